@@ -1,0 +1,50 @@
+"""A launcher together with its candidate configs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
+from typing import Any, Generic, Literal, TypeVar
+
+Config = Mapping[str, int]
+Result = TypeVar("Result")
+
+
+def size_bucket(size: int) -> int:
+    """The power of two at or above `size`, so that calls of about the same size share a config."""
+    return 1 << (size - 1).bit_length() if size > 0 else 0
+
+
+class Kernel(Generic[Result]):
+    """Calls `launch(*args, **config)` with the best known config for the arguments.
+
+    Args:
+        name: Unique, such as `"segment_reduce.triton"`.
+        launch: Takes a tensor first, allocates its own results and returns them. It changes no argument, so it can be
+            run any number of times.
+        compiler: What compiles the kernel; its version is part of the key.
+        candidates: The configs to choose from. The first is the default.
+        bucket: From the arguments, a dict of the dtypes, options and bucketed sizes that the choice depends on.
+        sources: The modules whose text decides the kernel's speed; their hash is part of the key.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        launch: Callable[..., Result],
+        *,
+        compiler: Literal["triton", "numba"],
+        candidates: Sequence[Config],
+        bucket: Callable[..., Mapping[str, Any]],
+        sources: Sequence[ModuleType],
+    ) -> None:
+        self.name = name
+        self.launch = launch
+        self.compiler = compiler
+        self.candidates = tuple(candidates)
+        self.bucket = bucket
+        self.sources = tuple(sources)
+
+    def config(self, *args: Any) -> Config:
+        return self.candidates[0]
+
+    def __call__(self, *args: Any) -> Result:
+        return self.launch(*args, **self.config(*args))

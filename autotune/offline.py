@@ -1,0 +1,58 @@
+"""Compiles Triton kernels for a GPU that is not there."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+_active = False
+
+
+def is_active() -> bool:
+    return _active
+
+
+class _Driver:
+    """As much of a GPU driver as Triton asks for before it launches."""
+
+    def __init__(self, target: Any) -> None:
+        self._target = target
+
+    def get_current_target(self) -> Any:
+        return self._target
+
+    def get_current_device(self) -> str:
+        return str(self._target)  # Triton only uses it as the key of a kernel's in-memory cache.
+
+    def get_current_stream(self, device: str) -> None:
+        return None
+
+
+@contextlib.contextmanager
+def compile_only(target: str) -> Iterator[list[Any]]:
+    """Turns each Triton launch into a compilation for `target`, such as `cuda:90` or `hip:gfx942`.
+
+    The real launcher runs on CPU tensors, so Triton sees the arguments and options that a GPU would give it. Nothing is
+    launched, and the results of the ops are garbage. The list receives the compiled kernels.
+    """
+    global _active
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import JITFunction, driver
+
+    backend, _, arch = target.partition(":")
+    gpu = (
+        GPUTarget("cuda", int(arch), 32)
+        if backend == "cuda"
+        else GPUTarget(backend, arch, 64 if arch.startswith("gfx9") else 32)
+    )
+    kernels: list[Any] = []
+    run, active_driver = JITFunction.run, driver._active
+
+    def compile_instead(function: Any, *args: Any, warmup: bool, **kwargs: Any) -> Any:
+        kernels.append(run(function, *args, warmup=True, **kwargs))
+        return kernels[-1]
+
+    JITFunction.run, driver._active, _active = compile_instead, _Driver(gpu), True
+    try:
+        yield kernels
+    finally:
+        JITFunction.run, driver._active, _active = run, active_driver, False

@@ -1,0 +1,1 @@
+"""What every CPU kernel is built from: compilation, vectors, threads and memory."""

@@ -1,0 +1,68 @@
+"""Compiles CPU kernels with numba, once for each combination of argument types, and keeps the code on disk."""
+
+import functools
+import hashlib
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numba
+import torch
+from numba import types
+
+from .pointer import Pointer
+
+# No reference counting, no Python exceptions from arithmetic, and no wrapper that nobody calls.
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    """A function that only kernels call. LLVM inlines it."""
+    return numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+
+
+class kernel:
+    """A function that Python calls and that runs without the GIL.
+
+    It takes tensors, which it sees as `Pointer`s, and ints, floats, bools, `None` and a `threads.Team`. Unlike numpy
+    views, pointers cost nothing to make and exist for every dtype. The caller answers for contiguity and sizes.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+        self._compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        key = tuple([getattr(arg, "dtype", None) or type(arg) for arg in args])
+        compiled = self._compiled.get(key)
+        if compiled is None:
+            compiled = self._compiled[key] = _compile(self._function, tuple(map(_numba_type, args)))
+        return compiled(*args)
+
+
+def _numba_type(arg: Any) -> types.Type:
+    if isinstance(arg, torch.Tensor):
+        return Pointer(str(arg.dtype).removeprefix("torch."))
+    return types.int64 if type(arg) is int else numba.typeof(arg)
+
+
+def _compile(function: Any, signature: tuple[types.Type, ...]) -> Callable[..., Any]:
+    # numba's cache notices a change to the function's own file only, and two processes that add signatures to one index
+    # can swap their files. A name for each signature and state of the sources gives each its own index.
+    source = Path(function.__code__.co_filename)
+    digest = hashlib.sha256(f"{_digest(source.parent)} {_digest(Path(__file__).parent)} {signature}".encode())
+    copy = FunctionType(function.__code__, function.__globals__, function.__name__)
+    copy.__qualname__ = f"{function.__name__}_{digest.hexdigest()[:16]}"
+    try:
+        dispatcher = numba.njit(copy, nogil=True, cache=True, **_OPTIONS)
+        return dispatcher.compile(signature)
+    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
+        # No folder is writable, the disk is full or a file is damaged. A fault of the kernel itself raises again here.
+        return numba.njit(copy, nogil=True, **_OPTIONS).compile(signature)
+
+
+@functools.cache
+def _digest(folder: Path) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()

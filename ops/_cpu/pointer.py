@@ -1,0 +1,108 @@
+"""How a compiled kernel sees a tensor: as a typed pointer to its first element.
+
+`pointer[i]`, `pointer[i] = x` and `pointer + i` work as in C, with no bounds checks. float16 and bfloat16 are read as
+float32 and rounded when written, so a kernel never computes in them.
+"""
+
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import NativeValue, intrinsic, lower_builtin, models, register_model, type_callable, unbox
+
+from . import halves
+
+_STORED = {"float16": types.uint16, "bfloat16": types.uint16, "bool": types.uint8}
+
+
+class Pointer(types.Type):
+    """The type of a tensor argument. `element` is torch's name for the dtype, and `value` is what a read gives."""
+
+    def __init__(self, element: str) -> None:
+        super().__init__(f"Pointer({element})")
+        self.element = element
+        self.stored = _STORED.get(element) or getattr(types, element)
+        self.value = types.float32 if element in halves.NAMES else self.stored
+
+
+@register_model(Pointer)
+class _PointerModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, pointer: Pointer) -> None:
+        super().__init__(manager, pointer, manager.lookup(pointer.stored).get_data_type().as_pointer())
+
+
+@unbox(Pointer)
+def _unbox(pointer: Pointer, tensor: Any, c: Any) -> NativeValue:
+    address = cgutils.alloca_once_value(c.builder, cgutils.voidptr_t(None))
+    boxed = c.pyapi.call_method(tensor, "data_ptr")
+    failed = cgutils.is_null(c.builder, boxed)
+    with c.builder.if_then(c.builder.not_(failed)):
+        c.builder.store(c.pyapi.long_as_voidptr(boxed), address)
+        c.pyapi.decref(boxed)
+    return NativeValue(c.builder.bitcast(c.builder.load(address), c.context.get_value_type(pointer)), is_error=failed)
+
+
+@type_callable(operator.add)
+def _type_advance(typing: Any) -> Any:
+    return lambda pointer, count: pointer(pointer, types.int64) if isinstance(pointer, Pointer) else None
+
+
+@lower_builtin(operator.add, Pointer, types.int64)
+def _advance(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    return builder.gep(args[0], [args[1]])
+
+
+@type_callable(operator.getitem)
+def _type_read(typing: Any) -> Any:
+    return lambda pointer, index: pointer.value(pointer, types.int64) if isinstance(pointer, Pointer) else None
+
+
+@lower_builtin(operator.getitem, Pointer, types.int64)
+def _read(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    stored = builder.load(builder.gep(args[0], [args[1]]), align=1)
+    return halves.widen(context, builder, stored, signature.args[0].element)
+
+
+@type_callable(operator.setitem)
+def _type_write(typing: Any) -> Any:
+    return lambda pointer, index, value: (
+        types.none(pointer, types.int64, pointer.value) if isinstance(pointer, Pointer) else None
+    )
+
+
+@lower_builtin(operator.setitem, Pointer, types.int64, types.Number)
+def _write(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    stored = halves.narrow(context, builder, args[2], signature.args[0].element)
+    builder.store(stored, builder.gep(args[0], [args[1]]), align=1)
+    return context.get_dummy_value()
+
+
+@intrinsic
+def allocate(typing: Any, count: Any, like: Any) -> Any:
+    """Scratch memory for `count` elements of the type of `like`, a scalar or a vector. Give it to `release`."""
+    element = types.unliteral(getattr(like, "dtype", like))
+    pointer = Pointer(element.name)
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        size = builder.add(builder.mul(args[0], args[0].type(element.bitwidth // 8)), args[0].type(1))
+        memory = builder.call(_libc(builder, "malloc", cgutils.voidptr_t, size.type), [size])
+        cgutils.guard_memory_error(context, builder, memory, "fanout-ops: no memory for a kernel's scratch")
+        return builder.bitcast(memory, context.get_value_type(pointer))
+
+    return pointer(types.int64, like), generate
+
+
+@intrinsic
+def release(typing: Any, pointer: Pointer) -> Any:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        free = _libc(builder, "free", ir.VoidType(), cgutils.voidptr_t)
+        builder.call(free, [builder.bitcast(args[0], cgutils.voidptr_t)])
+        return context.get_dummy_value()
+
+    return types.none(pointer), generate
+
+
+def _libc(builder: ir.IRBuilder, name: str, result: ir.Type, argument: ir.Type) -> ir.Function:
+    return cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, [argument]), name)

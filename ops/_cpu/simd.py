@@ -1,0 +1,277 @@
+"""Vectors of `LANES` numbers for numba kernels.
+
+numba leaves vectorising to LLVM, which gives up on short loops, NaN-aware comparisons and 16-bit floats. With these a
+kernel says what it wants, and LLVM only splits each vector into the processor's registers. Python's operators work
+lane by lane; a scalar operand takes the vector's element type, and a comparison gives a vector of booleans.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from . import halves
+from .pointer import Pointer
+
+LANES = 16
+
+_BIT, _WORD, _LONG = ir.IntType(1), ir.IntType(32), ir.IntType(64)
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: types.Type) -> None:
+        super().__init__(f"Vector({dtype})")
+        self.dtype = dtype
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.dtype).get_value_type(), LANES))
+
+
+def _element(like: Any) -> types.Type:
+    """The number type of a vector, of what a pointer reads, or of a scalar."""
+    return (
+        like.dtype if isinstance(like, Vector) else like.value if isinstance(like, Pointer) else types.unliteral(like)
+    )
+
+
+def _splat(builder: ir.IRBuilder, scalar: ir.Value, lanes: int = LANES) -> ir.Value:
+    single = builder.insert_element(ir.VectorType(scalar.type, lanes)(None), scalar, _WORD(0))
+    return builder.shuffle_vector(single, single, ir.VectorType(_WORD, lanes)(None))
+
+
+def _convert(context: Any, builder: ir.IRBuilder, value: ir.Value, source: Any, target: Vector) -> ir.Value:
+    if not isinstance(source, Vector):
+        return _splat(builder, context.cast(builder, value, source, target.dtype))
+    old, new, result = source.dtype, target.dtype, context.get_value_type(target)
+    if value.type == result:
+        return value
+    signed = getattr(old, "signed", False)
+    if isinstance(old, types.Float):
+        if isinstance(new, types.Float):
+            return (builder.fpext if new.bitwidth > old.bitwidth else builder.fptrunc)(value, result)
+        return builder.fptosi(value, result)
+    if isinstance(new, types.Float):
+        return (builder.sitofp if signed else builder.uitofp)(value, result)
+    if result.element.width < value.type.element.width:
+        return builder.trunc(value, result)
+    return (builder.sext if signed else builder.zext)(value, result)
+
+
+def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def _suffix(vector: ir.VectorType) -> str:
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
+# Operators
+
+
+def _define_operator(function: Any, emit: Callable[..., ir.Value], *, compares: bool = False) -> None:
+    def operand_type(left: Any, right: Any) -> Vector | None:
+        vectors = {side for side in (left, right) if isinstance(side, Vector)}
+        return vectors.pop() if len(vectors) == 1 else None
+
+    @type_callable(function)
+    def result_type(typing: Any) -> Any:
+        return lambda left, right: (
+            (vector := operand_type(left, right)) and (Vector(types.boolean) if compares else vector)
+        )
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        vector: Any = operand_type(*signature.args)
+        operands = (_convert(context, builder, *pair, vector) for pair in zip(args, signature.args, strict=True))
+        return emit(builder, vector.dtype, *operands)
+
+    for operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector), (Vector, types.Boolean)):
+        lower_builtin(function, *operands)(generate)
+
+
+def _define_arithmetic(name: str, on_floats: str, on_signed: str, on_unsigned: str | None = None) -> None:
+    def emit(builder: ir.IRBuilder, dtype: Any, left: ir.Value, right: ir.Value) -> ir.Value:
+        on_integers = on_signed if getattr(dtype, "signed", True) else on_unsigned or on_signed
+        return getattr(builder, on_floats if isinstance(dtype, types.Float) else on_integers)(left, right)
+
+    _define_operator(getattr(operator, f"__{name}__"), emit)
+    _define_operator(getattr(operator, f"__i{name}__"), emit)
+
+
+def _define_comparison(function: Any, symbol: str) -> None:
+    def emit(builder: ir.IRBuilder, dtype: Any, left: ir.Value, right: ir.Value) -> ir.Value:
+        if isinstance(dtype, types.Float):
+            return (builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered)(symbol, left, right)
+        return (builder.icmp_signed if dtype.signed else builder.icmp_unsigned)(symbol, left, right)
+
+    _define_operator(function, emit, compares=True)
+
+
+_define_arithmetic("add", "fadd", "add")
+_define_arithmetic("sub", "fsub", "sub")
+_define_arithmetic("mul", "fmul", "mul")
+_define_arithmetic("truediv", "fdiv", "")
+_define_arithmetic("and", "", "and_")
+_define_arithmetic("or", "", "or_")
+_define_arithmetic("xor", "", "xor")
+_define_arithmetic("lshift", "", "shl")
+_define_arithmetic("rshift", "", "ashr", "lshr")
+for _name, _symbol in {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items():
+    _define_comparison(getattr(operator, _name), _symbol)
+
+
+# Making and reshaping vectors
+
+
+@intrinsic
+def cast(typing: Any, value: Any, like: Any) -> Any:
+    """`value`, a vector or a scalar for every lane, as a vector of the number type of `like`."""
+    result = Vector(_element(like))
+    return result(value, like), lambda context, builder, _, args: _convert(context, builder, args[0], value, result)
+
+
+@intrinsic
+def to_bits(typing: Any, vector: Vector) -> Any:
+    """The lanes' bit patterns, as signed integers of the same width."""
+    result = Vector(types.Integer.from_bitwidth(vector.dtype.bitwidth))
+    return result(vector), lambda context, builder, _, args: builder.bitcast(args[0], context.get_value_type(result))
+
+
+@intrinsic
+def from_bits(typing: Any, bits: Vector) -> Any:
+    result = Vector(types.float32 if bits.dtype.bitwidth == 32 else types.float64)
+    return result(bits), lambda context, builder, _, args: builder.bitcast(args[0], context.get_value_type(result))
+
+
+@intrinsic
+def where(typing: Any, mask: Vector, chosen: Any, otherwise: Any) -> Any:
+    """As `torch.where`. At least one of the two values is a vector."""
+    result = chosen if isinstance(chosen, Vector) else otherwise
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        values = (_convert(context, builder, args[side], signature.args[side], result) for side in (1, 2))
+        return builder.select(args[0], *values)
+
+    return result(mask, chosen, otherwise), generate
+
+
+@intrinsic
+def multiply_add(typing: Any, left: Vector, right: Any, addend: Any) -> Any:
+    """`left * right + addend`, in one instruction where the processor has it."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        operands = (_convert(context, builder, *pair, left) for pair in zip(args, signature.args, strict=True))
+        return _call(builder, f"llvm.fmuladd.{_suffix(args[0].type)}", args[0].type, *operands)
+
+    return left(left, right, addend), generate
+
+
+def _first_lanes(builder: ir.IRBuilder, count: ir.Value, lanes: int = LANES) -> ir.Value:
+    capped = builder.select(builder.icmp_signed("<", count, _LONG(lanes)), count, _LONG(lanes))
+    numbers = ir.VectorType(_WORD, lanes)(list(range(lanes)))
+    return builder.icmp_signed("<", numbers, _splat(builder, builder.trunc(capped, _WORD), lanes))
+
+
+@intrinsic
+def first_lanes(typing: Any, count: Any) -> Any:
+    """The mask of the first `count` lanes."""
+    return Vector(types.boolean)(types.int64), lambda context, builder, _, args: _first_lanes(builder, args[0])
+
+
+@intrinsic
+def any_lane(typing: Any, mask: Vector) -> Any:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return cgutils.is_true(builder, builder.bitcast(args[0], ir.IntType(LANES)))
+
+    return types.boolean(mask), generate
+
+
+@intrinsic
+def lane(typing: Any, vector: Vector, index: Any) -> Any:
+    return vector.dtype(vector, types.int64), lambda context, builder, _, args: builder.extract_element(*args)
+
+
+@intrinsic(prefer_literal=True)
+def swap_lanes(typing: Any, vector: Vector, distance: types.IntegerLiteral) -> Any:
+    """Lane `i` takes lane `i ^ distance`: one step of a butterfly reduction."""
+    order = ir.VectorType(_WORD, LANES)([index ^ distance.literal_value for index in range(LANES)])
+    return vector(vector, distance), lambda context, builder, _, args: builder.shuffle_vector(args[0], args[0], order)
+
+
+# Memory
+
+
+def _load_some(builder: ir.IRBuilder, address: ir.Value, count: ir.Value, vector: ir.VectorType) -> ir.Value:
+    if vector.element == ir.IntType(16):  # AVX2 masks no element under 32 bits: move pairs, and the last by itself.
+        pairs = _load_some(builder, address, builder.lshr(count, _LONG(1)), ir.VectorType(_WORD, LANES // 2))
+        last = builder.sub(count, _LONG(1))
+        tail = _splat(builder, builder.load(builder.gep(address, [last]), align=1))
+        return builder.select(_first_lanes(builder, last), builder.bitcast(pairs, vector), tail)
+    pointer, mask = builder.bitcast(address, vector.as_pointer()), _first_lanes(builder, count, vector.count)
+    return _call(builder, f"llvm.masked.load.{_suffix(vector)}.p0", vector, pointer, _WORD(1), mask, vector(None))
+
+
+def _store_some(builder: ir.IRBuilder, address: ir.Value, count: ir.Value, value: ir.Value) -> None:
+    if value.type.element == ir.IntType(16):
+        pairs = builder.bitcast(value, ir.VectorType(_WORD, LANES // 2))
+        _store_some(builder, address, builder.lshr(count, _LONG(1)), pairs)
+        last = builder.sub(count, _LONG(1))
+        builder.store(builder.extract_element(value, last), builder.gep(address, [last]), align=1)
+        return
+    pointer, mask = builder.bitcast(address, value.type.as_pointer()), _first_lanes(builder, count, value.type.count)
+    _call(builder, f"llvm.masked.store.{_suffix(value.type)}.p0", ir.VoidType(), value, pointer, _WORD(1), mask)
+
+
+@intrinsic
+def load(typing: Any, pointer: Pointer, count: Any) -> Any:
+    """Reads `min(count, LANES)` elements, and at least one. The other lanes hold arbitrary numbers."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        address, count = args
+        vector = context.get_value_type(Vector(pointer.stored))
+        slot = cgutils.alloca_once(builder, vector)
+        with builder.if_else(builder.icmp_signed(">=", count, _LONG(LANES)), likely=True) as (whole, part):
+            with whole:
+                builder.store(builder.load(builder.bitcast(address, vector.as_pointer()), align=1), slot)
+            with part:
+                builder.store(_load_some(builder, address, count, vector), slot)
+        return halves.widen(context, builder, builder.load(slot), pointer.element)
+
+    return Vector(pointer.value)(pointer, types.int64), generate
+
+
+@intrinsic
+def store(typing: Any, pointer: Pointer, value: Any, count: Any) -> Any:
+    """Writes the first `min(count, LANES)` lanes, and at least one, converted to the pointer's type."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        address, _, count = args
+        converted = _convert(context, builder, args[1], value, Vector(pointer.value))
+        stored = halves.narrow(context, builder, converted, pointer.element)
+        with builder.if_else(builder.icmp_signed(">=", count, _LONG(LANES)), likely=True) as (whole, part):
+            with whole:
+                builder.store(stored, builder.bitcast(address, stored.type.as_pointer()), align=1)
+            with part:
+                _store_some(builder, address, count, stored)
+        return context.get_dummy_value()
+
+    return types.none(pointer, value, types.int64), generate
+
+
+@intrinsic
+def prefetch(typing: Any, pointer: Pointer) -> Any:
+    """Asks for a cache line ahead of its use. It is a hint, harmless at any address."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        address = builder.bitcast(args[0], cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _WORD(0), _WORD(3), _WORD(1))
+        return context.get_dummy_value()
+
+    return types.none(pointer), generate

@@ -1,0 +1,112 @@
+"""Defines a `torch.ops.fanout` op with all of its registrations."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from . import _torch_private as private
+
+LIBRARY = torch.library.Library("fanout", "FRAGMENT")
+
+Op = Callable[..., Any]
+
+
+def define(
+    schema: str,
+    run: Callable[..., Any],
+    *,
+    fake: Callable[..., Any],
+    save: Callable[[Any, tuple[Any, ...], Any], None] | None = None,
+    backward: Callable[..., Sequence[torch.Tensor | None]] | None = None,
+    vmap: Callable[..., Any] | None = None,
+) -> Op:
+    """Registers an op and returns its overload.
+
+    Args:
+        schema: Positional arguments only, with no defaults and no lists of tensors that need gradients. An `int` comes
+            before any `str` or `int[]`, because DTensor leaves earlier ones out of the key of its sharding cache.
+        run: The implementation, for real tensors on any device.
+        fake: Gives the results' shapes and dtypes. It shares its argument checks with `run`.
+        save: `save(ctx, inputs, output)`, as `setup_context` of a `torch.autograd.Function`.
+        backward: `backward(ctx, *grads)` gives the gradients of the leading arguments; the rest get `None`. Leave it
+            out only if no result is differentiable.
+        vmap: A rule as for `torch.library.register_vmap`. The default calls the op once for each batch element.
+    """
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    op = getattr(torch.ops.fanout, name).default
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(op, fake, lib=LIBRARY)
+    torch.library.register_vmap(op, vmap or functools.partial(vmap_by_loop, op), lib=LIBRARY)
+    if backward is None:
+        LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    else:
+        LIBRARY.impl(name, _autograd_kernel(name, op, run, save, backward), "Autograd", with_keyset=True)
+    return op
+
+
+def _autograd_kernel(
+    name: str, op: Any, run: Op, save: Op | None, backward: Callable[..., Sequence[torch.Tensor | None]]
+) -> Op:
+    def call_below(keys: Any, args: Sequence[Any]) -> Any:
+        with private.below_autograd():
+            if private.only_device_is_left(keys):
+                return run(*args)  # Spares a second trip through the dispatcher.
+            return op.redispatch(keys & private.KEYS_BELOW_AUTOGRAD, *args)
+
+    def forward(ctx: Any, *args_and_keys: Any) -> Any:
+        *args, keys = args_and_keys
+        if private.in_transform():
+            # A function's forward runs with gradients off, but the transforms further out must record this call too.
+            with torch.enable_grad(), private.forward_gradients_enabled(True):
+                output = call_below(keys, args)
+        else:
+            output = call_below(keys, args)
+        if save is not None:
+            save(ctx, tuple(args), output)
+        return output
+
+    def padded_backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        leading = backward(ctx, *grads)
+        return (*leading, *[None] * (len(ctx.needs_input_grad) - len(leading)))
+
+    def jvp(ctx: Any, *tangents: torch.Tensor) -> None:
+        raise NotImplementedError(f"{name}: forward-mode differentiation is not supported; use reverse mode")
+
+    methods = {"forward": forward, "backward": padded_backward, "jvp": jvp}
+    function: Any = type(
+        name.title().replace("_", ""),
+        (private.SingleLevelFunction,),
+        {key: staticmethod(method) for key, method in methods.items()},
+    )
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        if not ((torch.is_grad_enabled() and private.any_requires_grad(*args)) or private.in_forward_mode()):
+            return call_below(keys, args)
+        if not private.in_transform():
+            return function.apply(*args, keys)
+        with private.allow_single_level_functions():
+            return function.apply(*args, keys)
+
+    return kernel
+
+
+def vmap_by_loop(op: Op, info: Any, dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:
+    """The batching rule that is right for any op: one call for each batch element."""
+
+    def element(arg: Any, dim: Any, index: int) -> Any:
+        if not isinstance(dim, int):
+            return arg
+        if info.batch_size == 0:  # One call on zeros still tells the results' shapes.
+            return arg.new_zeros(arg.shape[:dim] + arg.shape[dim + 1 :])
+        return arg.select(dim, index)
+
+    results = [
+        op(*(element(arg, dim, index) for arg, dim in zip(args, dims, strict=True)))
+        for index in range(max(info.batch_size, 1))
+    ]
+    if isinstance(results[0], torch.Tensor):
+        return torch.stack(results)[: info.batch_size], 0
+    stacked = tuple(torch.stack(column)[: info.batch_size] for column in zip(*results, strict=True))
+    return stacked, (0,) * len(stacked)

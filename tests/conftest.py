@@ -1,0 +1,66 @@
+"""Fixtures for the whole suite. Without a GPU, Triton kernels run in the interpreter."""
+
+import contextlib
+import ctypes
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined.
+for name in ("FANOUT_BACKEND", "FANOUT_RECORD"):
+    os.environ.pop(name, None)
+os.environ["FANOUT_TUNE"] = "off"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+
+import ops  # noqa: E402
+from tests.support import audit  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path_factory, monkeypatch):
+    """No test sees another's random state, or the tuning cache of whoever runs the suite."""
+    torch.manual_seed(0)
+    monkeypatch.setenv("FANOUT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
+@contextlib.contextmanager
+def poisoned_memory():
+    """Has glibc fill new memory with ones, which read as NaN or -1, so that an unwritten element shows."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda option, value: None)
+    mallopt(-6, 0x100)  # M_PERTURB: new memory gets the complement of the low byte.
+    try:
+        yield
+    finally:
+        mallopt(-6, 0)
+
+
+@pytest.fixture(params=["portable", "cpu", pytest.param("triton", marks=[pytest.mark.gpu] * HAS_GPU)])
+def backend(request):
+    """Runs a test on each back end. In the interpreter, an access out of bounds fails it."""
+    with ops.use_backend(request.param), poisoned_memory(), audit.watch(keep=False):
+        yield request.param
+
+
+@pytest.fixture
+def device(backend):
+    """Where the tensors for `backend` belong."""
+    return torch.device("cuda" if HAS_GPU and backend == "triton" else "cpu")
+
+
+@pytest.fixture
+def launches():
+    """Forces the Triton back end in the interpreter, and lists each launch with its memory accesses."""
+    if HAS_GPU:
+        pytest.skip("the memory audit needs Triton's interpreter; hide the GPU with CUDA_VISIBLE_DEVICES=")
+    with ops.use_backend("triton"), audit.watch() as seen:
+        yield seen

@@ -1,0 +1,91 @@
+"""Watches every load and store that a kernel makes in Triton's interpreter."""
+
+import contextlib
+from collections import defaultdict
+from dataclasses import dataclass, field
+from unittest import mock
+
+import numpy as np
+import torch
+
+
+@dataclass
+class Launch:
+    """One kernel launch: its arguments by name, and for each program the addresses it touched, by element size."""
+
+    name: str
+    arguments: dict
+    programs: int
+    loads: dict = field(default_factory=lambda: defaultdict(list))
+    stores: dict = field(default_factory=lambda: defaultdict(list))
+
+    def bytes_by_program(self):
+        """An address counts once for each program that reads it, and once for each that writes it."""
+        moved = np.zeros(self.programs, dtype=np.int64)
+        for (program, size), addresses in (*self.loads.items(), *self.stores.items()):
+            moved[program] += size * np.unique(np.concatenate(addresses)).size
+        return moved
+
+
+def bytes_moved(launches):
+    return sum(int(launch.bytes_by_program().sum()) for launch in launches)
+
+
+def writes_by_byte(launches, tensor):
+    """How often each byte of the contiguous `tensor` was written. Launches keep their tensors, so none is reused."""
+    start = tensor.data_ptr()
+    counts = np.zeros(tensor.nbytes, dtype=np.int64)
+    for launch in launches:
+        for (_, size), addresses in launch.stores.items():
+            places = np.concatenate(addresses).astype(np.int64) - start
+            places = places[(places >= 0) & (places < tensor.nbytes)]
+            np.add.at(counts, (places[:, None] + np.arange(size)).ravel(), 1)
+    return counts
+
+
+def _extents(arguments):
+    for value in arguments:
+        if isinstance(value, tuple):
+            yield from _extents(value)
+        elif isinstance(value, torch.Tensor) and value.numel():
+            span = 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
+            yield value.data_ptr(), value.data_ptr() + span * value.element_size()
+
+
+@contextlib.contextmanager
+def watch(keep=True):
+    """Yields the list of launches. An access outside the launch's tensors raises before it happens."""
+    from triton.runtime import interpreter
+
+    launches, running = [], {}
+    execute = interpreter.GridExecutor.__call__
+
+    def record_launch(executor, *args, **kwargs):
+        arguments = dict(zip(executor.arg_names, args, strict=False)) | kwargs
+        extents = np.array(list(_extents(arguments.values())), dtype=np.uint64).reshape(-1, 2)
+        running.update(launch=Launch(executor.fn.__name__, arguments, executor.grid[0]), extents=extents)
+        if keep:
+            launches.append(running["launch"])
+        return execute(executor, *args, **kwargs)
+
+    def watched(method, kind, mask_position):
+        original = getattr(interpreter.InterpreterBuilder, method)
+
+        def access(builder, pointers, *args, **kwargs):
+            addresses = pointers.data[np.broadcast_to(args[mask_position].data, pointers.data.shape).astype(bool)]
+            size = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
+            starts, ends = running["extents"].T[:, :, None]
+            if not ((addresses >= starts) & (addresses + size <= ends)).any(axis=0).all():
+                raise AssertionError(f"{running['launch'].name} {kind} out of bounds in program {builder.grid_idx[0]}")
+            if keep:
+                getattr(running["launch"], kind)[builder.grid_idx[0], size].append(addresses)
+            return original(builder, pointers, *args, **kwargs)
+
+        return mock.patch.object(interpreter.InterpreterBuilder, method, access)
+
+    with (
+        mock.patch.object(interpreter.GridExecutor, "__call__", record_launch),
+        watched("create_masked_load", "loads", 0),
+        watched("create_masked_store", "stores", 1),
+    ):
+        yield launches

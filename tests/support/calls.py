@@ -1,0 +1,19 @@
+"""How a public function joins the suite in `tests/ops/test_contract.py`: through `CALLS` in its family's `calls.py`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Call:
+    """One way to call a public function.
+
+    `inputs(size)` makes CPU tensors that grow with `size`, which is 0 or at least 5, and `function(*inputs)` returns a
+    pytree of plain tensors. Gradients are taken of, and `vmap` maps over, the floating-point inputs.
+    """
+
+    name: str
+    function: Callable
+    inputs: Callable
+    differentiable: bool = True
+    returns_view: bool = False

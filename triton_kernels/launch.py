@@ -1,0 +1,36 @@
+"""The one way in which a kernel is started."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+def launch(kernel: Any, programs: int, first: torch.Tensor, *args: Any, **options: Any) -> None:
+    """Runs `programs` instances of `kernel(first, *args)` on the device of `first`.
+
+    Grids have one axis, because the other two stop at 65,535.
+    """
+    if programs == 0:
+        return
+    if INTERPRETED:
+        with np.errstate(all="ignore"):  # The interpreter computes with numpy, which warns of each inf and NaN.
+            kernel[(programs,)](first, *args, **options)
+    elif first.is_cuda and first.device.index != torch.cuda.current_device():
+        with torch.cuda.device(first.device):
+            kernel[(programs,)](first, *args, **options)
+    else:
+        kernel[(programs,)](first, *args, **options)
+
+
+# Triton's own `cdiv` and `next_power_of_2` go through its constexpr machinery, at microseconds a call.
+def ceil_div(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def power_of_two(size: int) -> int:
+    """The least power of two that is at least `size`, and at least 1."""
+    return 1 << max(size - 1, 0).bit_length()
