@@ -59,7 +59,8 @@ def parallel(body: Any) -> Any:
     """Turns `body(first, last, *args)` into `run(team, tiles, args)`, for use inside a kernel.
 
     `run` cuts `range(tiles)` into one contiguous share a thread, so that no two threads fault in the same page, and
-    calls `body` on each. Results must not depend on where the cuts fall. `body` is an `inline` function and never raises.
+    calls `body` on each. Results must not depend on where the cuts fall.
+    `body` is an `inline` function and never raises.
     """
 
     @intrinsic(prefer_literal=True)

@@ -1,1 +1,3 @@
 """Reductions over consecutive runs of rows."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Dispatch to one of several branches."""
+
+__all__: list[str] = []

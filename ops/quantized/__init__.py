@@ -1,0 +1,3 @@
+"""Exact copies of quantized tensors."""
+
+__all__: list[str] = []
