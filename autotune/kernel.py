@@ -1,11 +1,19 @@
 """A launcher together with its candidate configs."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any, Generic, Literal, TypeVar
 
 Config = Mapping[str, int]
 Result = TypeVar("Result")
+
+_KERNELS: dict[str, "Kernel[Any]"] = {}
+
+
+def kernels() -> dict[str, "Kernel[Any]"]:
+    """The kernels that have been made so far, by name."""
+    return dict(_KERNELS)
 
 
 def size_bucket(size: int) -> int:
@@ -42,9 +50,20 @@ class Kernel(Generic[Result]):
         self.candidates = tuple(candidates)
         self.bucket = bucket
         self.sources = tuple(sources)
+        self._forced: Config | None = None
+        _KERNELS[name] = self
+
+    @contextlib.contextmanager
+    def forced(self, config: Config) -> Iterator[None]:
+        """Has every call in the process use `config`, whatever is set or stored. For tests and benchmarks."""
+        previous, self._forced = self._forced, config
+        try:
+            yield
+        finally:
+            self._forced = previous
 
     def config(self, *args: Any) -> Config:
-        return self.candidates[0]
+        return self.candidates[0] if self._forced is None else self._forced
 
     def __call__(self, *args: Any) -> Result:
         return self.launch(*args, **self.config(*args))

@@ -1,0 +1,35 @@
+"""The kinds of workload line, one for each op."""
+
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+import torch
+
+
+class Workload(Protocol):
+    """One call of an op, described by its sizes, dtypes and options."""
+
+    def nbytes(self) -> int:
+        """The memory that `run` needs."""
+
+    def run(self, device: torch.device) -> None:
+        """Makes realistic inputs and makes the call. Under `precompile` the kernels' results are garbage."""
+
+
+_Class = TypeVar("_Class", bound=type[Workload])
+
+CLASSES: dict[str, type[Workload]] = {}
+
+
+def workload(op: str) -> Callable[[_Class], _Class]:
+    """Registers a frozen dataclass as the line for `op`.
+
+    Its fields are the line's keys: `int`, `bool`, `str`, `Literal[...]`, `torch.dtype` or `tuple[int, ...]`, each
+    optionally `| None` or with a default. Its `__post_init__` raises `ValueError` for a bad line.
+    """
+
+    def register(cls: _Class) -> _Class:
+        CLASSES[op] = cls
+        return cls
+
+    return register
