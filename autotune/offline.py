@@ -1,6 +1,7 @@
 """Compiles Triton kernels for a GPU that is not there."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,16 @@ _active = False
 
 def is_active() -> bool:
     return _active
+
+
+def check_target(target: str) -> str:
+    """Raises `ValueError` unless `target` has the form of a GPU's name."""
+    if not re.fullmatch(r"cuda:([7-9]|1\d)\d|hip:gfx(9|1\d)\d[0-9a-f]", target):
+        raise ValueError(
+            f"expected cuda: and a compute capability from 70, as in cuda:90, or an AMD name as in hip:gfx942; "
+            f"got {target!r}"
+        )
+    return target
 
 
 class _Driver:
@@ -38,7 +49,7 @@ def compile_only(target: str) -> Iterator[list[Any]]:
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 
-    backend, _, arch = target.partition(":")
+    backend, _, arch = check_target(target).partition(":")
     gpu = (
         GPUTarget("cuda", int(arch), 32)
         if backend == "cuda"

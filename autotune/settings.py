@@ -1,7 +1,10 @@
 """The `FANOUT_*` environment variables, read afresh on every call so that a change takes effect at once."""
 
+import functools
 import os
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 
 class Setting:
@@ -11,11 +14,11 @@ class Setting:
         self.name = name
         # `os.environ.get` costs a microsecond for an unset name, as it raises and catches a KeyError, and every op
         # call reads several. The dictionary behind it answers in 30 ns.
-        self._environment = os.environ._data  # type: ignore[attr-defined]
-        self._key = os.environ.encodekey(name)
+        environment = os.environ._data  # type: ignore[attr-defined]
+        self.raw: Callable[[], bytes | str | None] = functools.partial(environment.get, os.environ.encodekey(name))
 
     def get(self) -> str | None:
-        value = self._environment.get(self._key)
+        value = self.raw()
         return os.fsdecode(value) if value else None
 
 
@@ -25,10 +28,10 @@ class Choice(Setting):
     def __init__(self, name: str, values: Sequence[str]) -> None:
         super().__init__(name)
         self.values = tuple(values)
+        self._parse_raw = functools.cache(lambda raw: self.parse(os.fsdecode(raw or ""), name))
 
     def get(self) -> str:
-        value = self._environment.get(self._key)
-        return self.parse(os.fsdecode(value), self.name) if value else self.values[0]
+        return self._parse_raw(self.raw())
 
     def parse(self, text: str, source: str) -> str:
         value = text.strip().lower() or self.values[0]
@@ -39,3 +42,13 @@ class Choice(Setting):
 
 TUNE = Choice("FANOUT_TUNE", ("auto", "online", "cached", "off"))
 RECORD = Setting("FANOUT_RECORD")
+CACHE_DIR = Setting("FANOUT_CACHE_DIR")
+XDG_CACHE_HOME = Setting("XDG_CACHE_HOME")
+
+
+def cache_dir() -> Path:
+    folder = Path(CACHE_DIR.get() or Path(XDG_CACHE_HOME.get() or "~/.cache", "fanout-ops"))
+    try:
+        return folder.expanduser()
+    except RuntimeError:  # The user has no home, as in some containers.
+        return Path(tempfile.gettempdir(), "fanout-ops")
