@@ -5,6 +5,8 @@ from typing import Protocol, TypeVar
 
 import torch
 
+MOST_FILE_BYTES = 16 << 20
+
 
 class Workload(Protocol):
     """One call of an op, described by its sizes, dtypes and options."""
