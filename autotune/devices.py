@@ -23,6 +23,12 @@ def name(device: torch.device) -> str:
     return f"{_processor()}, {threads} thread{'s' * (threads > 1)}"
 
 
+def names() -> set[str]:
+    """Of the devices of this machine."""
+    gpus = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
+    return {INTERPRETER, name(torch.device("cpu")), *map(name, gpus)}
+
+
 @functools.cache
 def _processor() -> str:
     # A virtual machine may give several generations one name, and Arm gives none, so the numbers are kept too.

@@ -37,7 +37,8 @@ class Key:
     """All that the best config depends on."""
 
     kernel: str
-    source: str  # A hash of the kernel's source and candidates.
+    source: str  # A hash, as is the next.
+    candidates: str
     device: str
     compiler: str
     bucket: dict[str, Any]

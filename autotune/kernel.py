@@ -57,7 +57,7 @@ class Kernel(Generic[Result]):
         launch: Takes a tensor first, allocates its own results, writes all of them, and returns a tensor, `None` or a
             tuple of these. It changes no argument and draws no random number, so it can be run any number of times.
         compiler: What compiles the kernel; its version is part of the key.
-        candidates: The configs to choose from, the same on every machine. The first is the default.
+        candidates: The configs to choose from. The first is the default.
         bucket: From the arguments, a dict of the dtypes, options and bucketed sizes that the choice depends on. It runs
             on every call, always gives the same keys, and reads no tensor's values.
         sources: The modules whose text decides the kernel's speed; their hash is part of the key.
@@ -79,7 +79,8 @@ class Kernel(Generic[Result]):
         self.candidates = tuple(candidates)
         self.bucket = bucket
         self.sources = tuple(sources)
-        self.source_hash = _hash(self.sources, self.candidates)  # Now, while the files are what was imported.
+        self.source_hash = _hash(b"".join(map(_text, self.sources)))  # Now, while the files are what was imported.
+        self.candidates_hash = _hash(to_json([dict(config) for config in self.candidates], sort_keys=True).encode())
         self._forced: Config | None = None
         self._chosen: dict[Hashable, Config] = {}
         _KERNELS[name] = self
@@ -120,6 +121,7 @@ class Kernel(Generic[Result]):
         return Key(
             kernel=self.name,
             source=self.source_hash,
+            candidates=self.candidates_hash,
             device=devices.INTERPRETER if interpreted else devices.name(device),
             compiler=f"{self.compiler} {importlib.import_module(self.compiler).__version__}",
             bucket=json.loads(to_json(dict(self.bucket(*args)))),
@@ -174,12 +176,13 @@ def _surviving_faults(folder: Path, key: Key) -> Iterator[None]:
         warn_once((folder, "unusable"), message)
 
 
-def _hash(sources: Sequence[ModuleType], candidates: Sequence[Config]) -> str:
-    """Of the text alone, so that a checkout and an installed wheel share their entries."""
-    digest = hashlib.sha256(to_json([dict(config) for config in candidates], sort_keys=True).encode())
-    for module in sources:
-        digest.update(Path(str(module.__file__)).read_bytes().replace(b"\r\n", b"\n"))
-    return digest.hexdigest()[:16]
+def _text(module: ModuleType) -> bytes:
+    """Without its name or line ends, so that a checkout and an installed wheel share their entries."""
+    return Path(str(module.__file__)).read_bytes().replace(b"\r\n", b"\n")
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
 
 
 def _is_interpreted(module: ModuleType) -> bool:

@@ -12,7 +12,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from . import store
+from . import devices, store
 from .entries import DamagedError, Entry, NewerFormatError, describe
 from .kernel import kernels
 
@@ -122,4 +122,8 @@ def _obsolete(path: Path) -> str | None:
         raise _UnjudgedError("its kernel is not installed here")
     if entry.key.source != kernel.source_hash:
         return "stale: its kernel has changed"
+    if entry.key.candidates != kernel.candidates_hash:
+        if entry.key.device not in devices.names():
+            raise _UnjudgedError("its device may have other candidates than this machine's")
+        return "stale: its kernel's candidates have changed"
     return None if entry.config in kernel.candidates else "stale: its config is not a candidate"

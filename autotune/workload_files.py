@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import functools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_type_hints
@@ -14,6 +14,7 @@ from .notices import warn_once
 from .workloads import CLASSES, MOST_FILE_BYTES, Workload
 
 _MOST_FAULTS = 20
+_COMMENTS = ("#", "//", "```")
 _PADDING = " \t\ufeff\u00a0\u200b\x1a"  # Joining files leaves byte-order marks inside, and pasting odd spaces.
 
 _types = functools.cache(get_type_hints)
@@ -36,7 +37,7 @@ def read(paths: Sequence[Path], most_bytes: float) -> list[Line]:
     faults = []
     for path in paths:
         try:
-            texts = list(_texts(path))
+            texts = _texts(path)
         except (OSError, ValueError) as error:
             faults.append(f"{path}: {getattr(error, 'strerror', None) or error}")
             continue
@@ -53,7 +54,7 @@ def read(paths: Sequence[Path], most_bytes: float) -> list[Line]:
     return list(lines.values())
 
 
-def _texts(path: Path) -> Iterator[tuple[int, str]]:
+def _texts(path: Path) -> list[tuple[int, str]]:
     """The numbered lines that are neither blank nor comments."""
     with path.open("rb") as file:
         content = file.read(MOST_FILE_BYTES + 1)
@@ -62,14 +63,14 @@ def _texts(path: Path) -> Iterator[tuple[int, str]]:
     whole = content.decode(json.detect_encoding(content), errors="replace")
     if "\0" in whole:
         raise ValueError("expected JSON Lines, got binary data")
-    texts = (text.strip(_PADDING) for text in whole.replace("\r\n", "\n").replace("\r", "\n").split("\n"))
-    found = False
-    for number, text in enumerate(texts, start=1):
-        if text and not text.startswith(("#", "//")):
-            found = True
-            yield number, text
-    if not found:
+    stripped = (text.strip(_PADDING) for text in whole.replace("\r\n", "\n").replace("\r", "\n").split("\n"))
+    texts = [(number, text) for number, text in enumerate(stripped, 1) if text and not text.startswith(_COMMENTS)]
+    if not texts:
         raise ValueError("it holds no calls")
+    number, first = texts[0]
+    if first == "{" or first.startswith("["):
+        raise ValueError(f"line {number}: expected JSON Lines: each call whole on its own line, and no outer list")
+    return texts
 
 
 def _parse(place: str, text: str, most_bytes: float) -> Line:

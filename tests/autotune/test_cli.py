@@ -223,15 +223,17 @@ def test_prune_removes_only_what_is_stale_or_damaged(command, entry, folder):
     copy(entry, folder, device="a GPU")
     copy(entry, folder, compiler="numba 0.1")
     copy(entry, folder, kernel="unknown")
+    copy(entry, folder, device="another CPU", candidates="its own", config={"pause": 99})
     copy(entry, folder, device="newer").write_text('{"format": 2}')
     (folder / "notes.json").write_text("{")
     (folder / "triton").mkdir()
     live = set(folder.iterdir())
-    copy(entry, folder, source="older")
+    copy(entry, folder, source="older", device="a GPU")
+    copy(entry, folder, candidates="older")
     copy(entry, folder, device="edited", config={"pause": 99})
     copy(entry, folder, device="damaged").write_text("{")
     done = command("prune", "--dry-run")
-    assert (done.code, len(set(folder.iterdir()) - live)) == (0, 3)
-    assert "Would remove 3 and kept 5" in done.out
+    assert (done.code, len(set(folder.iterdir()) - live)) == (0, 4)
+    assert "Would remove 4 and kept 6" in done.out
     assert command("prune").code == 0
     assert set(folder.iterdir()) == live

@@ -42,7 +42,8 @@ def test_format_1_stays_readable(tmp_path):
     fields = {
         "format": 1,
         "kernel": "toy",
-        "source": "0123456789abcdef",
+        "source": "0123456789ab",
+        "candidates": "ba9876543210",
         "device": "a device",
         "compiler": "numba 0.61.0",
         "bucket": {"dtype": "float32", "rows": 128},
@@ -51,7 +52,7 @@ def test_format_1_stays_readable(tmp_path):
         "default_time_us": 21,
         "dropped": {},
     }
-    path = tmp_path / "toy-b1d28335f5717294cac15e19.json"
+    path = tmp_path / "toy-c148a8051902b03786f3f728.json"
     path.write_text(json.dumps(fields))
     assert store.read(path).as_dict() == fields
 
@@ -147,7 +148,7 @@ def test_a_process_adopts_the_config_that_another_stored_while_it_tuned(toy, fol
 
 
 def test_a_kernels_name_cannot_lead_out_of_the_folder(folder):
-    entry = Entry(Key("../up", "", "", "", {}), {}, 1.0, 1.0)
+    entry = Entry(Key("../up", "", "", "", "", {}), {}, 1.0, 1.0)
     store.write(folder, entry, keep=bool)
     assert [dataclasses.asdict(store.read(path)) for path in store.files(folder)] == [dataclasses.asdict(entry)]
 

@@ -35,6 +35,7 @@ def read(toy, tmp_path):
         TEXT.replace("\n", ",\n"),
         "\n \t\n" + TEXT.replace("\n", "  \n\n"),
         f"# größe\n{TEXT}// done".encode("cp1252"),
+        f"```json\n{TEXT}```",
         TEXT + TEXT,
         TEXT.upper(),
         *(TEXT.replace("float16", name) for name in ("torch.float16", "Float16", " half ", "FP16")),
@@ -101,6 +102,7 @@ def test_the_first_twenty_faults_are_listed(read):
     ("content", "cause"),
     [
         (b"\n# nothing\n", "holds no calls"),
+        (b'[\n  {\n    "op": "toy"', "line 1: expected JSON Lines"),
         (b"PK\3\4\0\0\0", "binary data"),
         pytest.param(b"\n" * (MOST_FILE_BYTES + 1), "limit of 16 MiB", id="large"),
     ],
