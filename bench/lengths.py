@@ -53,7 +53,7 @@ def _from_text(text: str) -> list[int]:
             continue
         if len(cells) > 1:
             raise ValueError(
-                f"line {number}: expected one integer, got {line.strip()!r}; keep one column, without thousands separators"
+                f"line {number}: expected one integer, got {line.strip()!r}; keep one column, with no separators"
             )
         lengths.append(_length(cells[0], f"line {number}"))
     return lengths

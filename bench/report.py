@@ -1,5 +1,6 @@
 """Shows the measured rows: as tables, as JSON and as a plot."""
 
+import contextlib
 import dataclasses
 import importlib.metadata
 import json
@@ -28,7 +29,8 @@ def machine(device: torch.device) -> dict[str, str]:
         facts["gpu"] = torch.cuda.get_device_name(device)
     facts |= {"device": str(device), "python": platform.python_version()}
     for package in ("torch", "triton", "numba", "torch_scatter", "torch_geometric"):
-        facts |= {package: found.version for found in importlib.metadata.distributions(name=package)}
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            facts[package] = importlib.metadata.version(package)
     if pages := re.search(r"\[(\w+)\]", _read("/sys/kernel/mm/transparent_hugepage/enabled")):
         facts["huge pages"] = pages[1]
     settings = ("FANOUT_BACKEND", "FANOUT_TUNE", "THP_MEM_ALLOC_ENABLE", "TRITON_INTERPRET")

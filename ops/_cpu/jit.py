@@ -12,6 +12,7 @@ import numba
 import torch
 from numba import types
 
+from .generic import Strategy, StrategyType
 from .pointer import Pointer
 
 # No reference counting, no Python exceptions from arithmetic, and no wrapper that nobody calls.
@@ -23,11 +24,16 @@ def inline(function: Callable[..., Any]) -> Any:
     return numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
 
 
+def outline(function: Callable[..., Any]) -> Any:
+    """As `inline`, for a large function, which is then optimised once and not again in each caller."""
+    return numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)
+
+
 class kernel:
     """A function that Python calls and that runs without the GIL.
 
-    It takes tensors, which it sees as `Pointer`s, and ints, floats, bools, `None` and a `threads.Team`. Unlike numpy
-    views, pointers cost nothing to make and exist for every dtype. The caller answers for contiguity and sizes.
+    It takes tensors, which it sees as `Pointer`s, ints, floats, bools, `None`, `Strategy`s and tuples of these. Unlike
+    numpy views, pointers cost nothing to make and exist for every dtype. The caller answers for contiguity and sizes.
     """
 
     def __init__(self, function: Any) -> None:
@@ -35,14 +41,22 @@ class kernel:
         self._compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
     def __call__(self, *args: Any) -> Any:
-        key = tuple([getattr(arg, "dtype", None) or type(arg) for arg in args])
+        key = _key(args)
         compiled = self._compiled.get(key)
         if compiled is None:
             compiled = self._compiled[key] = _compile(self._function, tuple(map(_numba_type, args)))
         return compiled(*args)
 
 
+def _key(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple([_key(arg) if type(arg) is tuple else getattr(arg, "dtype", type(arg)) for arg in args])
+
+
 def _numba_type(arg: Any) -> types.Type:
+    if type(arg) is tuple:
+        return types.BaseTuple.from_types([_numba_type(item) for item in arg])
+    if isinstance(arg, Strategy):
+        return StrategyType(type(arg))
     if isinstance(arg, torch.Tensor):
         return Pointer(str(arg.dtype).removeprefix("torch."))
     return types.int64 if type(arg) is int else numba.typeof(arg)

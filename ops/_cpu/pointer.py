@@ -18,12 +18,15 @@ _STORED = {"float16": types.uint16, "bfloat16": types.uint16, "bool": types.uint
 
 
 class Pointer(types.Type):
-    """The type of a tensor argument. `element` is torch's name for the dtype, and `value` is what a read gives."""
+    """The type of a tensor argument. `element` is torch's name for the dtype, and `value` is what a read gives.
 
-    def __init__(self, element: str) -> None:
+    Scratch memory may hold any numba type instead.
+    """
+
+    def __init__(self, element: str | types.Type) -> None:
         super().__init__(f"Pointer({element})")
-        self.element = element
-        self.stored = _STORED.get(element) or getattr(types, element)
+        self.element = str(element)
+        self.stored = (_STORED.get(element) or getattr(types, element)) if isinstance(element, str) else element
         self.value = types.float32 if element in halves.NAMES else self.stored
 
 
@@ -72,7 +75,7 @@ def _type_write(typing: Any) -> Any:
     )
 
 
-@lower_builtin(operator.setitem, Pointer, types.int64, types.Number)
+@lower_builtin(operator.setitem, Pointer, types.int64, types.Any)
 def _write(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
     stored = halves.narrow(context, builder, args[2], signature.args[0].element)
     builder.store(stored, builder.gep(args[0], [args[1]]), align=1)
@@ -81,17 +84,30 @@ def _write(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir
 
 @intrinsic
 def allocate(typing: Any, count: Any, like: Any) -> Any:
-    """Scratch memory for `count` elements of the type of `like`, a scalar or a vector. Give it to `release`."""
-    element = types.unliteral(getattr(like, "dtype", like))
-    pointer = Pointer(element.name)
+    """Scratch memory for `count` elements of the type of `like`, a number or a tuple. Give it to `release`."""
+    pointer = Pointer(types.unliteral(like))
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        size = builder.add(builder.mul(args[0], args[0].type(element.bitwidth // 8)), args[0].type(1))
+        element_bytes = context.get_abi_sizeof(context.get_data_type(pointer.stored))
+        size = builder.add(builder.mul(args[0], args[0].type(element_bytes)), args[0].type(1))
         memory = builder.call(_libc(builder, "malloc", cgutils.voidptr_t, size.type), [size])
         cgutils.guard_memory_error(context, builder, memory, "fanout-ops: no memory for a kernel's scratch")
         return builder.bitcast(memory, context.get_value_type(pointer))
 
     return pointer(types.int64, like), generate
+
+
+@intrinsic(prefer_literal=True)
+def on_stack(typing: Any, count: types.IntegerLiteral, like: Any) -> Any:
+    """As `allocate` for a constant `count`, until the calling function returns."""
+    pointer = Pointer(types.unliteral(like))
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        with builder.goto_entry_block():
+            memory = builder.alloca(ir.ArrayType(context.get_data_type(pointer.stored), count.literal_value))
+        return builder.bitcast(memory, context.get_value_type(pointer))
+
+    return pointer(count, like), generate
 
 
 @intrinsic

@@ -186,6 +186,11 @@ def first_lanes(typing: Any, count: Any) -> Any:
 
 
 @intrinsic
+def lane_numbers(typing: Any) -> Any:
+    return Vector(types.int32)(), lambda context, builder, _, args: ir.VectorType(_WORD, LANES)(list(range(LANES)))
+
+
+@intrinsic
 def any_lane(typing: Any, mask: Vector) -> Any:
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         return cgutils.is_true(builder, builder.bitcast(args[0], ir.IntType(LANES)))
@@ -263,6 +268,34 @@ def store(typing: Any, pointer: Pointer, value: Any, count: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(pointer, value, types.int64), generate
+
+
+@intrinsic(prefer_literal=True)
+def load_repeated(typing: Any, pointer: Pointer, period: types.IntegerLiteral) -> Any:
+    """Reads `period` elements, a constant that divides `LANES`, and repeats them over the lanes."""
+    count = period.literal_value
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        short = ir.VectorType(context.get_value_type(pointer.stored), count)
+        value = builder.load(builder.bitcast(args[0], short.as_pointer()), align=1)
+        value = halves.widen(context, builder, value, pointer.element)
+        return builder.shuffle_vector(value, value, ir.VectorType(_WORD, LANES)([i % count for i in range(LANES)]))
+
+    return Vector(pointer.value)(pointer, period), generate
+
+
+@intrinsic(prefer_literal=True)
+def store_first(typing: Any, pointer: Pointer, value: Vector, count: types.IntegerLiteral) -> Any:
+    """`store` for a constant `count`, which needs no mask."""
+    first = ir.VectorType(_WORD, count.literal_value)(list(range(count.literal_value)))
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        converted = _convert(context, builder, args[1], value, Vector(pointer.value))
+        stored = halves.narrow(context, builder, builder.shuffle_vector(converted, converted, first), pointer.element)
+        builder.store(stored, builder.bitcast(args[0], stored.type.as_pointer()), align=1)
+        return context.get_dummy_value()
+
+    return types.none(pointer, value, count), generate
 
 
 @intrinsic

@@ -1,3 +1,19 @@
 """Reductions over consecutive runs of rows."""
 
-__all__: list[str] = []
+from .api import (
+    segment_expand,
+    segment_log_softmax,
+    segment_logsumexp,
+    segment_reduce,
+    segment_reduce_backward,
+    segment_softmax,
+)
+
+__all__ = [
+    "segment_expand",
+    "segment_log_softmax",
+    "segment_logsumexp",
+    "segment_reduce",
+    "segment_reduce_backward",
+    "segment_softmax",
+]

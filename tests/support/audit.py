@@ -3,6 +3,7 @@
 import contextlib
 from collections import defaultdict
 from dataclasses import dataclass, field
+from types import ModuleType
 from unittest import mock
 
 import numpy as np
@@ -57,8 +58,8 @@ def watch(keep=True):
     """Yields the list of launches. An access outside the launch's tensors raises before it happens."""
     from triton.runtime import interpreter
 
-    launches, running = [], {}
-    execute = interpreter.GridExecutor.__call__
+    launches, running, patched = [], {}, {}
+    execute, patch_language = interpreter.GridExecutor.__call__, interpreter._patch_lang
 
     def record_launch(executor, *args, **kwargs):
         arguments = dict(zip(executor.arg_names, args, strict=False)) | kwargs
@@ -66,7 +67,15 @@ def watch(keep=True):
         running.update(launch=Launch(executor.fn.__name__, arguments, executor.grid[0]), extents=extents)
         if keep:
             launches.append(running["launch"])
+        patched.clear()
         return execute(executor, *args, **kwargs)
+
+    def patch_once(function):
+        """The interpreter patches `triton.language` anew for every call in a kernel, which takes most of its time."""
+        modules = frozenset(value.__name__ for value in function.__globals__.values() if isinstance(value, ModuleType))
+        if (modules := modules & {"triton.language", "triton.language.core"}) not in patched:
+            patched[modules] = patch_language(function)
+        return patched[modules]
 
     def watched(method, kind, mask_position):
         original = getattr(interpreter.InterpreterBuilder, method)
@@ -85,6 +94,7 @@ def watch(keep=True):
 
     with (
         mock.patch.object(interpreter.GridExecutor, "__call__", record_launch),
+        mock.patch.object(interpreter, "_patch_lang", patch_once),
         watched("create_masked_load", "loads", 0),
         watched("create_masked_store", "stores", 1),
     ):

@@ -1,0 +1,186 @@
+"""The public segment functions."""
+
+import torch
+from torch import Tensor
+
+from .. import _checks
+from . import arguments, library, library_softmax
+
+
+def segment_reduce(
+    data: Tensor,
+    reduce: str,
+    *,
+    lengths: Tensor | None = None,
+    indices: Tensor | None = None,
+    offsets: Tensor | None = None,
+    axis: int = 0,
+    unsafe: bool = False,
+    initial: complex | None = None,
+    num_segments: int | None = None,
+) -> Tensor:
+    """Reduces consecutive runs of rows along `axis`. A drop-in for `torch.segment_reduce`.
+
+    Args:
+        data: `[*batch, rows, *features]`.
+        reduce: `sum`, `mean`, `prod`, `max` (or `amax`), `min` (or `amin`).
+        lengths: `[segments]` or `[*batch, segments]`. They sum to `rows`.
+        indices: `[rows]` or `[*batch, rows]`: each row's segment, sorted.
+        offsets: `[segments + 1]` or `[*batch, segments + 1]`. They win over `lengths`, and need not cover every row.
+        axis: The dimension of the rows.
+        unsafe: Lets `lengths` sum to fewer rows. On a GPU it also skips the check of the bounds' values, and its sync.
+        initial: Joins every segment, and is the result of an empty one.
+        num_segments: With `indices`, the number of segments. The default is the last index plus one.
+
+    Returns:
+        `[*batch, segments, *features]`, in the dtype of `data`.
+
+    Raises:
+        RuntimeError: The bounds, shapes, dtypes or devices do not fit.
+        IndexError: `axis` or an index is out of range.
+        TypeError: An argument has the wrong Python type.
+
+    Example:
+        >>> ops.segment_reduce(torch.tensor([1.0, 2.0, 3.0, 4.0]), "mean", lengths=torch.tensor([3, 1]))
+        tensor([2., 4.])
+    """
+    op = "segment_reduce"
+    reduce, initial = arguments.reduction(op, reduce), arguments.initial(op, initial)
+    offsets, axis = _offsets_of_rows(op, data, (lengths, offsets, indices), axis, unsafe, num_segments)
+    if data.requires_grad and reduce in ("max", "min") and torch.is_grad_enabled():
+        return library.segment_reduce_and_ties(data, offsets, axis, reduce, initial)[0]  # Spares the backward a pass.
+    return library.segment_reduce(data, offsets, axis, reduce, initial)
+
+
+def segment_reduce_backward(
+    grad: Tensor,
+    output: Tensor,
+    data: Tensor,
+    reduce: str,
+    *,
+    lengths: Tensor | None = None,
+    offsets: Tensor | None = None,
+    axis: int = 0,
+    initial: complex | None = None,
+) -> Tensor:
+    """The gradient of `segment_reduce` for `data`. A drop-in for `torch.ops.aten._segment_reduce_backward`.
+
+    `output` is the forward's result, and `grad` has its shape and dtype. The other arguments and the errors are those of
+    `segment_reduce` with `unsafe=True`. Ties of a maximum or minimum share the gradient equally.
+
+    Example:
+        >>> data, lengths = torch.tensor([5.0, 1.0, 5.0, 2.0]), torch.tensor([3, 1])
+        >>> output = ops.segment_reduce(data, "max", lengths=lengths)
+        >>> ops.segment_reduce_backward(torch.ones(2), output, data, "max", lengths=lengths)
+        tensor([0.5000, 0.0000, 0.5000, 1.0000])
+    """
+    op = "segment_reduce_backward"
+    _checks.tensor(op, "grad", grad)
+    _checks.tensor(op, "output", output)
+    reduce, initial = arguments.reduction(op, reduce), arguments.initial(op, initial)
+    offsets, axis = _offsets_of_rows(op, data, (lengths, offsets, None), axis, True, None)
+    return library.segment_reduce_backward(grad, output, data, None, offsets, axis, reduce, initial)
+
+
+def segment_expand(
+    values: Tensor,
+    *,
+    lengths: Tensor | None = None,
+    indices: Tensor | None = None,
+    offsets: Tensor | None = None,
+    axis: int = 0,
+    unsafe: bool = False,
+    size: int | None = None,
+) -> Tensor:
+    """Gives each row its segment's value, and 0 to rows in no segment: the adjoint of the sum.
+
+    `values` is `[*batch, segments, *features]` and the result is `[*batch, size, *features]`. By default `size` is the
+    last segment's end, which costs a sync on a GPU. The other arguments and the errors are those of `segment_reduce`.
+
+    Example:
+        >>> ops.segment_expand(torch.tensor([7.0, 8.0]), offsets=torch.tensor([0, 2, 3]), size=4)
+        tensor([7., 7., 8., 0.])
+    """
+    op = "segment_expand"
+    axis, size = arguments.axis_of(op, "values", values, axis), arguments.count(op, "size", size)
+    if size is None and isinstance(indices, Tensor) and indices.ndim > 0:
+        size = indices.size(-1)
+    segments = None if indices is None else values.size(axis)
+    offsets = arguments.offsets(op, values, axis, (lengths, offsets, indices), size, segments, unsafe)
+    return library.segment_expand(values, offsets, axis, size, False)
+
+
+def segment_softmax(
+    data: Tensor,
+    *,
+    lengths: Tensor | None = None,
+    indices: Tensor | None = None,
+    offsets: Tensor | None = None,
+    axis: int = 0,
+    unsafe: bool = False,
+    num_segments: int | None = None,
+) -> Tensor:
+    """`torch.softmax` over each segment's rows, in the shape of `data`. Rows in no segment get 0.
+
+    The arguments and the errors are those of `segment_reduce`, for floating-point data.
+
+    Example:
+        >>> ops.segment_softmax(torch.tensor([1.0, 1.0, 9.0]), indices=torch.tensor([0, 0, 1]))
+        tensor([0.5000, 0.5000, 1.0000])
+    """
+    bounds = _offsets_of_rows("segment_softmax", data, (lengths, offsets, indices), axis, unsafe, num_segments)
+    return library_softmax.segment_softmax(data, *bounds, False)
+
+
+def segment_log_softmax(
+    data: Tensor,
+    *,
+    lengths: Tensor | None = None,
+    indices: Tensor | None = None,
+    offsets: Tensor | None = None,
+    axis: int = 0,
+    unsafe: bool = False,
+    num_segments: int | None = None,
+) -> Tensor:
+    """`torch.log_softmax` over each segment's rows, as `segment_softmax`. Rows in no segment get −inf.
+
+    Example:
+        >>> ops.segment_log_softmax(torch.tensor([1.0, 1.0, 9.0]), offsets=torch.tensor([0, 2]))
+        tensor([-0.6931, -0.6931,    -inf])
+    """
+    bounds = _offsets_of_rows("segment_log_softmax", data, (lengths, offsets, indices), axis, unsafe, num_segments)
+    return library_softmax.segment_softmax(data, *bounds, True)
+
+
+def segment_logsumexp(
+    data: Tensor,
+    *,
+    lengths: Tensor | None = None,
+    indices: Tensor | None = None,
+    offsets: Tensor | None = None,
+    axis: int = 0,
+    unsafe: bool = False,
+    num_segments: int | None = None,
+) -> Tensor:
+    """`torch.logsumexp` over each segment's rows: `[*batch, segments, *features]`. An empty segment gives −inf.
+
+    The arguments and the errors are those of `segment_reduce`, for floating-point data.
+
+    Example:
+        >>> ops.segment_logsumexp(torch.tensor([0.0, 0.0, 9.0]), lengths=torch.tensor([2, 1, 0]))
+        tensor([0.6931, 9.0000,   -inf])
+    """
+    bounds = _offsets_of_rows("segment_logsumexp", data, (lengths, offsets, indices), axis, unsafe, num_segments)
+    return library_softmax.segment_logsumexp(data, *bounds)
+
+
+def _offsets_of_rows(
+    op: str,
+    data: Tensor,
+    forms: tuple[Tensor | None, Tensor | None, Tensor | None],
+    axis: int,
+    unsafe: bool,
+    num_segments: int | None,
+) -> tuple[Tensor, int]:
+    axis, segments = arguments.axis_of(op, "data", data, axis), arguments.count(op, "num_segments", num_segments)
+    return arguments.offsets(op, data, axis, forms, data.shape[axis], segments, unsafe), axis

@@ -1,0 +1,72 @@
+"""Brings the Python arguments of the public functions into the form that the ops take."""
+
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _checks
+from .checks import FORMS
+from .library_bounds import segment_offsets
+
+_REDUCTIONS = {"sum": "sum", "mean": "mean", "prod": "prod", "max": "max", "amax": "max", "min": "min", "amin": "min"}
+
+
+def reduction(op: str, reduce: Any) -> str:
+    if not isinstance(reduce, str):
+        raise TypeError(f"{op}: reduce must be a str, got {type(reduce).__name__}")
+    if reduce not in _REDUCTIONS:
+        raise RuntimeError(f"{op}: unknown reduce {reduce!r}; expected one of {', '.join(_REDUCTIONS)}")
+    return _REDUCTIONS[reduce]
+
+
+def initial(op: str, value: Any) -> Any:
+    """A Python number or `None`."""
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        raise RuntimeError(f"{op}: initial must fit 64 bits, got {value}")
+    if value is None or isinstance(value, (int, float, complex, torch.SymInt, torch.SymFloat)):
+        return value
+    if isinstance(value, numbers.Number) or (isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad):
+        return value.item() if hasattr(value, "item") else float(value)  # type: ignore[arg-type]
+    raise TypeError(f"{op}: initial must be a number, got {type(value).__name__}")
+
+
+def axis_of(op: str, name: str, tensor: Any, axis: Any) -> int:
+    """Checks the call's main tensor, and gives `axis` counted from its front."""
+    _checks.tensor(op, name, tensor)
+    if tensor.ndim == 0:
+        raise RuntimeError(f"{op}: {name} must have at least one dimension, got a scalar tensor")
+    return _checks.dimension(op, "axis", axis, tensor.ndim)
+
+
+def count(op: str, name: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    value = _checks.integer(op, name, value)
+    if isinstance(value, int) and not torch.compiler.is_compiling() and not 0 <= value < 2**62:
+        raise RuntimeError(f"{op}: {name} must lie in [0, 2**62), got {value}")
+    return value
+
+
+def offsets(
+    op: str,
+    tensor: Tensor,
+    axis: int,
+    forms: tuple[Any, Any, Any],
+    rows: int | None,
+    segments: int | None,
+    unsafe: Any,
+    names: tuple[str, str, str] = FORMS,
+) -> Tensor:
+    """Checked int64 offsets from `forms`, which is `(lengths, offsets, indices)`. The caller knows them as `names`."""
+    form = 2 if forms[2] is not None else 1 if forms[1] is not None else 0
+    if forms[form] is None:
+        raise RuntimeError(f"{op}: expected lengths, offsets or indices, got none of them")
+    if form == 2 and (forms[0] is not None or forms[1] is not None):
+        raise RuntimeError(f"{op}: expected indices alone, got lengths or offsets with them")
+    if not isinstance(unsafe, bool):
+        raise TypeError(f"{op}: unsafe must be a bool, got {type(unsafe).__name__}")
+    _checks.tensor(op, names[form], forms[form])
+    _checks.same_device(op, names[form], forms[form], "the data", tensor)
+    return segment_offsets(forms[form], form, tensor.shape[:axis], rows, segments, unsafe, op, names[form])

@@ -1,0 +1,99 @@
+"""The Triton back end: the launchers with their candidate configs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import autotune
+
+from .. import _triton
+from . import bounds, tuning
+from .layout import Layout
+from .passes import Fold, Spread, Tensors
+
+_SOURCES = {
+    name: _triton.load(f"segments.{name}")
+    for name in ("fold", "spread", "tiling", "bounds", "tuples", "fold_formulas", "spread_formulas", "products")
+}
+_Sizes = _SOURCES["tiling"].Sizes
+
+_FOLD_CANDIDATES = [
+    {"programs": programs, "unroll": unroll, "num_warps": num_warps}
+    for programs, unroll, num_warps in (
+        (2048, 4, 4),
+        (1024, 8, 4),
+        (1024, 4, 8),
+        (4096, 2, 4),
+        (4096, 4, 2),
+        (512, 8, 8),
+    )
+]
+_SPREAD_CANDIDATES = [
+    {"vectors": vectors, "rounds": rounds, "num_warps": num_warps}
+    for vectors, rounds, num_warps in ((2, 8, 4), (4, 4, 4), (2, 8, 8), (2, 2, 4), (4, 16, 2), (1, 16, 8))
+]
+# The passes of a pair are tuned together, since only the second's result does not depend on the order of the work.
+_PAIR_CANDIDATES = [first | second for first, second in zip(_FOLD_CANDIDATES, _SPREAD_CANDIDATES, strict=True)]
+
+
+def offsets(
+    given: torch.Tensor, form: str, rows: int | None, segments: int | None, unsafe: bool
+) -> torch.Tensor | None:
+    """As `bounds.to_offsets`. The check syncs, so it is left out where the caller or a graph capture forbids that."""
+    check = not (unsafe or (given.is_cuda and torch.cuda.is_current_stream_capturing()))
+    return bounds.to_offsets(given, form, rows, segments, unsafe, check)
+
+
+def _sizes(layout: Layout) -> Any:
+    return _Sizes(layout.offsets, layout.offsets_stride, *layout[1:5])
+
+
+def _fold(
+    first: torch.Tensor,
+    layout: Layout,
+    formula: Fold,
+    per_row: Tensors,
+    per_segment: Tensors,
+    initial: float,
+    **config: int,
+) -> Tensors:
+    results = tuple([first.new_empty(layout.segment_shape, dtype=dtype) for dtype in formula.dtypes(first.dtype)])
+    inputs = (per_row[: formula.row_inputs], per_segment[: formula.segment_inputs])
+    _SOURCES["fold"].fold(_sizes(layout), formula.name, *inputs, results, initial, **config)
+    return results
+
+
+def _spread(
+    first: torch.Tensor, layout: Layout, formula: Spread, per_row: Tensors, per_segment: Tensors, **config: int
+) -> torch.Tensor:
+    result = first.new_empty(layout.row_shape)
+    _SOURCES["spread"].spread(_sizes(layout), formula.name, per_row, per_segment, result, formula.outside, **config)
+    return result
+
+
+def _fold_and_spread(
+    first: torch.Tensor,
+    layout: Layout,
+    fold: Fold,
+    spread: Spread,
+    per_row: Tensors,
+    per_segment: Tensors,
+    initial: float,
+    *,
+    programs: int,
+    unroll: int,
+    **config: int,
+) -> torch.Tensor:
+    fold_config = {"programs": programs, "unroll": unroll, "num_warps": config["num_warps"]}
+    folded = _fold(first, layout, fold, per_row, per_segment, initial, **fold_config)
+    return _spread(first, layout, spread, per_row, per_segment + folded, **config)
+
+
+_tuned: Callable[..., autotune.Kernel[Any]] = functools.partial(
+    autotune.Kernel, compiler="triton", bucket=tuning.bucket, sources=tuple(_SOURCES.values())
+)
+fold = _tuned("segment_fold.triton", _fold, candidates=_FOLD_CANDIDATES)
+spread = _tuned("segment_spread.triton", _spread, candidates=_SPREAD_CANDIDATES)
+fold_and_spread = _tuned("segment_fold_and_spread.triton", _fold_and_spread, candidates=_PAIR_CANDIDATES)

@@ -1,0 +1,74 @@
+"""The two passes that every segment op is made of, and the formulas that they can run.
+
+A *fold* reduces each segment's rows to one. A *spread* computes each row from its own inputs and its segment's. Each
+back end has the two passes once, and has each formula below under the same name:
+
+    fold(first, layout, formula, per_row, per_segment, initial) -> results
+    spread(first, layout, formula, per_row, per_segment) -> result
+    fold_and_spread(first, layout, fold, spread, per_row, per_segment, initial) -> result
+
+`per_row` and `per_segment` are tuples of contiguous tensors. In the third, the fold reads the leading ones, and its
+results are appended to `per_segment` for the spread. `first` is the first input, and gives the call's dtype and device.
+No result is empty, and there is at least one segment.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+Tensors = tuple[torch.Tensor, ...]
+
+_WIDE = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that `dtype` accumulates in."""
+    return _WIDE.get(dtype, dtype)
+
+
+class Fold(NamedTuple):
+    name: str
+    results: tuple[str, ...] = ("same",)  # Each in the call's dtype, in its `wide` one, or an int64 `index`.
+    neutral: float = 0.0  # The `initial` that changes nothing.
+    row_inputs: int = 1
+    segment_inputs: int = 0
+
+    def dtypes(self, dtype: torch.dtype) -> list[torch.dtype]:
+        return [dtype if kind == "same" else wide(dtype) if kind == "wide" else torch.int64 for kind in self.results]
+
+
+class Spread(NamedTuple):
+    name: str
+    outside: float = 0.0  # What rows in no segment get.
+
+
+SUM = Fold("sum")
+MEAN = Fold("mean")
+MEAN_FROM_INITIAL = Fold("mean_from_initial")  # An empty segment gives `initial`, not NaN.
+PROD = Fold("prod", neutral=1.0)
+MAX = Fold("max", neutral=-math.inf)
+MIN = Fold("min", neutral=math.inf)
+MAX_AND_TIES = Fold("max_and_ties", ("same", "wide"), -math.inf)
+MIN_AND_TIES = Fold("min_and_ties", ("same", "wide"), math.inf)
+MAX_AND_ROW = Fold("max_and_row", ("same", "index"))  # The first row wins, NaN loses, and no row gives (0, rows).
+MIN_AND_ROW = Fold("min_and_row", ("same", "index"))
+LOGSUMEXP = Fold("logsumexp")
+
+TIES = Fold("ties", ("wide",), segment_inputs=1)  # How many rows of (data) equal (output).
+FACTORS = Fold("factors", ("wide", "index"), 1.0)  # A product as a mantissa and a tally, which never overflow.
+EXP_SUM = Fold("exp_sum", ("wide", "wide"))  # The peak, and the sum of exp(data - peak).
+WIDE_SUM = Fold("sum", ("wide",))
+DOT = Fold("dot", ("wide",), row_inputs=2)
+
+# Each with its inputs, per row | per segment.
+COPY = Spread("copy")  # | values
+SHARE = Spread("share")  # | values, to be divided by the length
+PLACE = Spread("place")  # | values, the row that gets each
+EXTREMUM_GRAD = Spread("extremum_grad")  # data | output, grad, TIES
+PROD_GRAD = Spread("prod_grad")  # data | grad, FACTORS
+SOFTMAX = Spread("softmax")  # data | EXP_SUM
+LOG_SOFTMAX = Spread("log_softmax", -math.inf)  # data | EXP_SUM
+SOFTMAX_GRAD = Spread("softmax_grad")  # grad, output | DOT
+LOG_SOFTMAX_GRAD = Spread("log_softmax_grad")  # grad, output | WIDE_SUM
+LOGSUMEXP_GRAD = Spread("logsumexp_grad")  # data | grad, EXP_SUM
