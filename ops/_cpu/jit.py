@@ -12,7 +12,6 @@ import numba
 import torch
 from numba import types
 
-from .generic import Strategy, StrategyType
 from .pointer import Pointer
 
 # No reference counting, no Python exceptions from arithmetic, and no wrapper that nobody calls.
@@ -55,8 +54,6 @@ def _key(args: tuple[Any, ...]) -> tuple[Any, ...]:
 def _numba_type(arg: Any) -> types.Type:
     if type(arg) is tuple:
         return types.BaseTuple.from_types([_numba_type(item) for item in arg])
-    if isinstance(arg, Strategy):
-        return StrategyType(type(arg))
     if isinstance(arg, torch.Tensor):
         return Pointer(str(arg.dtype).removeprefix("torch."))
     return types.int64 if type(arg) is int else numba.typeof(arg)
