@@ -12,20 +12,22 @@ import numba
 import torch
 from numba import types
 
+from .link_only import LinkOnly
 from .pointer import Pointer
 
 # No reference counting, no Python exceptions from arithmetic, and no wrapper that nobody calls.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_INNER_OPTIONS = {**_OPTIONS, "no_cpython_wrapper": True, "pipeline_class": LinkOnly}
 
 
 def inline(function: Callable[..., Any]) -> Any:
     """A function that only kernels call. LLVM inlines it."""
-    return numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+    return numba.njit(function, forceinline=True, **_INNER_OPTIONS)
 
 
 def outline(function: Callable[..., Any]) -> Any:
-    """As `inline`, for a large function, which is then optimised once and not again in each caller."""
-    return numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)
+    """As `inline`, for a large function with several callers, which is then compiled once."""
+    return numba.njit(function, **_INNER_OPTIONS)
 
 
 class kernel:
