@@ -1,3 +1,29 @@
 """Exact copies of quantized tensors."""
 
-__all__: list[str] = []
+from .api import (
+    dequantize,
+    dequantize_repeat,
+    dequantize_repeat_interleave,
+    empty_quantized,
+    quantize,
+    quantized_cat,
+    quantized_index_select,
+    quantized_repeat,
+    quantized_repeat_interleave,
+    quantized_unfold,
+)
+from .qtensor import QTensor
+
+__all__ = [
+    "QTensor",
+    "dequantize",
+    "dequantize_repeat",
+    "dequantize_repeat_interleave",
+    "empty_quantized",
+    "quantize",
+    "quantized_cat",
+    "quantized_index_select",
+    "quantized_repeat",
+    "quantized_repeat_interleave",
+    "quantized_unfold",
+]

@@ -1,0 +1,103 @@
+"""Sums that take a gradient back from the copies of an element to the element, and from a block to its scale."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from .._library import define
+from . import checks
+from .formats import WHOLE, block_count
+
+Tensor = torch.Tensor
+
+
+def sum_repeated(grad: Tensor, shape: Sequence[int], repeats: Sequence[int]) -> Tensor:
+    new = len(repeats) - len(shape)
+    for _ in range(new):
+        grad = grad.sum(0)
+    for dim, (size, count) in enumerate(zip(shape, repeats[new:], strict=True)):
+        if count != 1:
+            grad = grad.unflatten(dim, (count, size)).sum(dim)
+    return grad
+
+
+def sum_interleaved(grad: Tensor, shape: Sequence[int], dim: int, repeats: int) -> Tensor:
+    dim %= len(shape)
+    return grad.unflatten(dim, (shape[dim], repeats)).sum(dim + 1)
+
+
+def block_sum(values: Tensor, block_shape: Sequence[int]) -> Tensor:
+    for dim, block in reversed(list(enumerate(block_shape))):
+        if block == WHOLE:
+            values = values.sum(dim, keepdim=True)
+        elif block > 1:
+            values = _block_sum(values, dim, block)
+    return values
+
+
+# The next two are ops so that a trace does not depend on whether the last block is full, nor on the device.
+
+
+def _resized(values: Tensor, dim: int, size: int) -> list[int]:
+    shape = list(values.shape)
+    shape[dim] = size
+    return shape
+
+
+def _fake_block_sum(values: Tensor, dim: int, block: int) -> Tensor:
+    return values.new_empty(_resized(values, dim, block_count(values.size(dim), block)))
+
+
+def _run_block_sum(values: Tensor, dim: int, block: int) -> Tensor:
+    dim, size = dim % values.ndim, values.size(dim)
+    count, block = block_count(size, block), min(block, size)
+    if count * block > size:
+        values = F.pad(values, (0, 0) * (values.ndim - 1 - dim) + (0, count * block - size))
+    return values.unflatten(dim, (count, block)).sum(dim + 1).contiguous()
+
+
+def _save_block_sum(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    values, ctx.dim, ctx.block = inputs
+    ctx.size = values.size(ctx.dim)
+
+
+def _block_sum_backward(ctx: Any, grad: Tensor) -> tuple[Tensor]:
+    return (grad.repeat_interleave(min(ctx.block, ctx.size), ctx.dim).narrow(ctx.dim, 0, ctx.size),)
+
+
+_block_sum = define(
+    "quantized_block_sum(Tensor values, int dim, int block) -> Tensor",
+    _run_block_sum,
+    fake=_fake_block_sum,
+    save=_save_block_sum,
+    backward=_block_sum_backward,
+)
+
+
+def _fake_index_sum(values: Tensor, dim: int, index: Tensor, size: int) -> Tensor:
+    checks.index_vector("quantized_index_sum", "index", index, values)
+    return values.new_empty(_resized(values, dim, size))
+
+
+def _run_index_sum(values: Tensor, dim: int, index: Tensor, size: int) -> Tensor:
+    sums, index = _fake_index_sum(values, dim, index, size).zero_(), index.reshape(-1)
+    if values.is_cpu:  # Each of the two adds in a fixed order on just one kind of device.
+        return sums.index_add_(dim, index, values)
+    sums.movedim(dim, 0).index_put_((index,), values.movedim(dim, 0), accumulate=True)
+    return sums
+
+
+def _save_index_sum(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    ctx.dim = inputs[1]
+    ctx.save_for_backward(inputs[2])
+
+
+index_sum = define(
+    "quantized_index_sum(Tensor values, int dim, Tensor index, SymInt size) -> Tensor",
+    _run_index_sum,
+    fake=_fake_index_sum,
+    save=_save_index_sum,
+    backward=lambda ctx, grad: (grad.index_select(ctx.dim, *ctx.saved_tensors),),
+)

@@ -1,0 +1,172 @@
+"""What becomes of the scales and zero points when codes move: they grow only as far as the values require."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from . import library
+from .checks import maybe
+from .formats import WHOLE, block_count, computing_dtype
+
+Tensor = torch.Tensor
+
+
+class Scales(NamedTuple):
+    scale: Tensor
+    zero_point: Tensor | None
+    block_shape: tuple[int, ...]
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Scales":
+        zero_point = None if self.zero_point is None else function(self.zero_point)
+        return Scales(function(self.scale), zero_point, self.block_shape)
+
+    def with_block(self, dim: int, block: int) -> "Scales":
+        return Scales(self.scale, self.zero_point, (*self.block_shape[:dim], block, *self.block_shape[dim + 1 :]))
+
+    def is_uniform(self, dim: int) -> bool:
+        """Whether `dim` has one block."""
+        return self.block_shape[dim] == WHOLE or maybe(self.scale.size(dim) == 1)
+
+
+def _common_divisor(block: int, size: int) -> int:
+    """`math.gcd` as an int. Of a traced `size` it asks only what divides it, so that other sizes reuse the trace."""
+    if not torch.compiler.is_compiling():
+        return math.gcd(block, size)
+    common, factor = 1, 2
+    while block > 1:
+        if factor * factor > block:
+            factor = block
+        if block % factor:
+            factor += 1
+            continue
+        block //= factor
+        if maybe(size % (common * factor) == 0):
+            common *= factor
+    return common
+
+
+def refine(scales: Scales, dim: int, size: int, block: int) -> Scales:
+    """The same values in blocks of `block` along `dim`. It divides the old block, unless there is just one."""
+    old = scales.block_shape[dim]
+    if block == old:
+        return scales
+    count = block_count(size, block)
+    if scales.is_uniform(dim):
+        sizes = [count if number == dim else -1 for number in range(scales.scale.ndim)]
+        return scales.map(lambda part: part.expand(sizes)).with_block(dim, block)
+    finer = scales.map(lambda part: library.repeat_interleave(part, 1, 0, dim, old // block).narrow(dim, 0, count))
+    return finer.with_block(dim, block)
+
+
+def repeat(scales: Scales, shape: Sequence[int], repeats: Sequence[int]) -> Scales:
+    new = len(repeats) - len(shape)
+    tiles, is_tiled = [1] * len(repeats), False
+    for dim, size in enumerate(shape):
+        count = repeats[new + dim]
+        if count == 1:
+            continue
+        if scales.is_uniform(dim):
+            scales = scales.with_block(dim, WHOLE)
+        else:  # Each copy must start a block.
+            scales = refine(scales, dim, size, _common_divisor(scales.block_shape[dim], size))
+            tiles[new + dim], is_tiled = count, True
+    if is_tiled:
+        scales = scales.map(lambda part: library.repeat(part, 1, 0, tiles))
+    elif new:
+        scales = scales.map(lambda part: part[(None,) * new])
+    return Scales(scales.scale, scales.zero_point, (WHOLE,) * new + scales.block_shape)
+
+
+def interleave(scales: Scales, dim: int, repeats: int) -> Scales:
+    if repeats == 1:
+        return scales
+    if scales.is_uniform(dim):
+        return scales.with_block(dim, WHOLE)
+    if repeats == 0:
+        return scales.map(lambda part: part.narrow(dim, 0, 0))
+    return scales.with_block(dim, scales.block_shape[dim] * operator.index(repeats))
+
+
+def select(scales: Scales, dim: int, index: Tensor) -> Scales:
+    if scales.is_uniform(dim):
+        return scales.with_block(dim, WHOLE)
+    block = scales.block_shape[dim]
+    blocks = index if block == 1 else index.long() // block
+    return scales.map(lambda part: library.index_select(part, 1, 0, dim, blocks)).with_block(dim, 1)
+
+
+def unfold(scales: Scales, dim: int, length: int, size: int, step: int) -> Scales:
+    block, windows = scales.block_shape[dim], (length - size) // step + 1
+    if scales.is_uniform(dim):
+        scales, across, within = scales.map(lambda part: part.unsqueeze(-1)), WHOLE, WHOLE
+    elif size == 0:
+        scales = scales.map(lambda part: part.sum(dim, keepdim=True, dtype=part.dtype).unsqueeze(-1)[..., :0])
+        across, within = WHOLE, 1
+    elif size <= step and block % step == 0:  # No window crosses into the next block.
+        across, within = block // operator.index(step), WHOLE
+        scales = scales.map(lambda part: part.narrow(dim, 0, block_count(windows, across)).unsqueeze(-1))
+    else:  # Each window must start a block.
+        across, within = 1, block if windows == 1 else _common_divisor(block, step)
+        stride = 1 if windows == 1 else step // within
+        scales = refine(scales, dim, length, within)
+        scales = scales.map(lambda part: part.unfold(dim, block_count(size, within), stride).narrow(dim, 0, windows))
+    return Scales(scales.scale, scales.zero_point, (*scales.with_block(dim, across).block_shape, within))
+
+
+def cat(parts: Sequence[Scales], shapes: Sequence[Sequence[int]], dim: int) -> Scales:
+    first = parts[0]
+    if all(_shares_scales(part, first, dim) for part in parts):
+        return first.with_block(dim, WHOLE)
+    sizes = [shape[dim] for shape in shapes]
+    filled = [number for number, size in enumerate(sizes) if not maybe(size == 0)]
+    for axis in range(len(first.block_shape)):
+        if axis == dim:  # Each part must start a block.
+            block = _common_block([parts[number] for number in filled], dim, [sizes[number] for number in filled[:-1]])
+            if block == WHOLE:
+                block = operator.index(sizes[filled[0]]) if filled else 1
+        else:
+            block = _common_block(parts, axis, [])
+        parts = [refine(part, axis, shape[axis], block) for part, shape in zip(parts, shapes, strict=True)]
+    return Scales(torch.cat([part.scale for part in parts], dim), _cat_zero_points(parts, dim), parts[0].block_shape)
+
+
+def _shares_scales(part: Scales, first: Scales, dim: int) -> bool:
+    return (
+        part.scale is first.scale
+        and part.zero_point is first.zero_point
+        and part.is_uniform(dim)
+        and part.with_block(dim, WHOLE).block_shape == first.with_block(dim, WHOLE).block_shape
+    )
+
+
+def _common_block(parts: Sequence[Scales], dim: int, starts: Sequence[int]) -> int:
+    """The largest block along `dim` that all parts can be refined to, and that divides `starts`."""
+    blocks = [part.block_shape[dim] for part in parts]
+    if not starts and len(set(blocks)) == 1:
+        return blocks[0]
+    # A part with one block fits any, but keeping a block that the others use keeps the layout of a growing cache.
+    bounds = [block for part, block in zip(parts, blocks, strict=True) if block == 1 or not part.is_uniform(dim)]
+    bounds += starts
+    if not bounds:
+        return WHOLE
+    common = operator.index(bounds[0])
+    for bound in bounds[1:]:
+        common = _common_divisor(common, bound)
+    return common
+
+
+def _cat_zero_points(parts: Sequence[Scales], dim: int) -> Tensor | None:
+    dtypes = [part.zero_point.dtype for part in parts if part.zero_point is not None]
+    if not dtypes:
+        return None
+    dtype = dtypes[0]
+    if any(other != dtype for other in dtypes):
+        dtype = computing_dtype(parts[0].scale) if any(other.is_floating_point for other in dtypes) else torch.int64
+    zero_points = [
+        torch.zeros_like(part.scale, dtype=dtype) if part.zero_point is None else part.zero_point.to(dtype)
+        for part in parts
+    ]
+    return torch.cat(zero_points, dim)

@@ -1,0 +1,150 @@
+"""The CPU back end: numba kernels with their candidate configs."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+
+import autotune
+
+from .._cpu import memory, threads
+from . import cpu_bytes, cpu_copy, cpu_dequantize, cpu_nest, cpu_packed, moves, tuning
+from .formats import Format, as_integers, computing_dtype, stored_shape
+from .moves import Move
+
+Tensor = torch.Tensor
+
+_NEVER = 1 << 62
+_NO_INDEX = torch.empty(0, dtype=torch.int64, device="cpu")
+
+
+def _index(index: Tensor | None) -> Tensor:
+    return _NO_INDEX if index is None else index.long()
+
+
+def _team(result: Tensor, effort: int) -> threads.Team:
+    """`effort` is the cost of a byte, in quarters of a plain copy's. The higher, the sooner another thread joins."""
+    return threads.team(result.nbytes * effort // 4)
+
+
+def _copy(data: Tensor, move: Move, index: Tensor | None, *, memcpy_bytes: int, effort: int) -> Tensor:
+    result = memory.empty(move.result, data.dtype)
+    loops, planes = cpu_nest.nest(moves.walk(move, data.stride(), data.element_size()), False)
+    places = (result.data_ptr(), result.nbytes, data.data_ptr(), cpu_nest.span(data))
+    cpu_copy.copy(_team(result, effort), *places, _index(index), planes, loops, memcpy_bytes)
+    return result
+
+
+@functools.cache
+def _spread(bits: int, copies: int) -> Tensor:
+    """For each byte, the word that holds each of its codes `copies` times."""
+    places = torch.arange(8 // bits * copies, device="cpu")
+    codes = torch.arange(256, device="cpu")[:, None] >> (places // copies * bits) & ((1 << bits) - 1)
+    return (codes << (places * bits)).sum(1)
+
+
+def _copy_packed(data: Tensor, move: Move, index: Tensor | None, packing: int, *, effort: int) -> Tensor:
+    result, bits = memory.empty(stored_shape(move.result, packing), torch.uint8), 8 // packing
+    data, strides = moves.in_codes(data, packing)
+    loops, planes = cpu_nest.nest(moves.walk(move, strides), False)
+    spread = _spread(bits, min(loops.copies, cpu_packed.MOST_SPREAD))
+    operands = (result, result.numel(), move.result[-1], bits, data, cpu_nest.span(data))
+    cpu_packed.copy(_team(result, effort), *operands, _index(index), planes, loops, spread)
+    return result
+
+
+def cat(parts: Sequence[Tensor], dim: int, shape: tuple[int, ...]) -> Tensor:
+    result = memory.empty(shape, parts[0].dtype)
+    torch.cat([as_integers(part) for part in parts], dim, out=as_integers(result))
+    return result
+
+
+def _cat_packed(first: Tensor, parts: Sequence[Tensor], lengths: Sequence[int], packing: int, *, effort: int) -> Tensor:
+    result = memory.empty(stored_shape((*first.shape[:-1], sum(lengths)), packing), torch.uint8)
+    parts, lengths = moves.as_rows(parts, lengths)
+    entries = [
+        (part.data_ptr(), cpu_nest.span(part), part.stride(0), length * 8 // packing)
+        for part, length in zip(parts, lengths, strict=True)
+    ]
+    table, rows = torch.tensor(entries, device="cpu"), math.prod(first.shape[:-1])
+    cpu_packed.cat(_team(result, effort), result, rows, result.size(-1), table, len(parts))
+    return result
+
+
+def _dequantize(
+    data: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    format: Format,
+    block_shape: tuple[int, ...],
+    move: Move,
+    index: Tensor | None,
+    dtype: torch.dtype,
+    *,
+    reuse_bytes: int,
+    effort: int,
+) -> Tensor:
+    result = memory.empty(move.result, dtype)
+    data, strides = moves.in_codes(data, format.packing)
+    loops, planes = cpu_nest.nest(moves.walk(move, strides, 1, block_shape), True)
+    # Converting these few numbers here leaves two dtypes of them to compile for, in place of forty pairs.
+    scale = scale.to(computing_dtype(scale)).contiguous()
+    centres = scale if zero_point is None else zero_point.to(scale.dtype).contiguous()
+    decoder = cpu_dequantize.DECODERS[format.name]
+    operands = (decoder, data.data_ptr(), cpu_nest.span(data), scale, centres, zero_point is not None)
+    cpu_dequantize.dequantize(
+        _team(result, effort),
+        result,
+        result.numel(),
+        dtype.itemsize,
+        operands,
+        _index(index),
+        planes,
+        loops,
+        reuse_bytes,
+    )
+    return result
+
+
+_EFFORTS = [{"effort": effort} for effort in (16, 4, 64)]
+_SHARED = (cpu_bytes, cpu_nest, moves)
+
+copy = autotune.Kernel(
+    "quantized_copy.numba",
+    _copy,
+    compiler="numba",
+    candidates=[
+        {"memcpy_bytes": memcpy_bytes, "effort": effort}
+        for memcpy_bytes, effort in ((_NEVER, 4), (1024, 4), (_NEVER, 1), (_NEVER, 16), (1024, 1))
+    ],
+    bucket=tuning.copy,
+    sources=(cpu_copy, *_SHARED),
+)
+copy_packed = autotune.Kernel(
+    "quantized_copy_packed.numba",
+    _copy_packed,
+    compiler="numba",
+    candidates=_EFFORTS,
+    bucket=tuning.copy_packed,
+    sources=(cpu_packed, *_SHARED),
+)
+cat_packed = autotune.Kernel(
+    "quantized_cat_packed.numba",
+    _cat_packed,
+    compiler="numba",
+    candidates=_EFFORTS,
+    bucket=tuning.cat_packed,
+    sources=(cpu_packed, *_SHARED),
+)
+dequantize = autotune.Kernel(
+    "dequantize.numba",
+    _dequantize,
+    compiler="numba",
+    candidates=[
+        {"reuse_bytes": reuse_bytes, "effort": effort}
+        for reuse_bytes, effort in ((1 << 18, 4), (_NEVER, 4), (1 << 12, 4), (1 << 18, 16), (1 << 18, 1))
+    ],
+    bucket=tuning.dequantize,
+    sources=(cpu_dequantize, *_SHARED),
+)

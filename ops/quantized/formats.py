@@ -1,0 +1,84 @@
+"""The code formats, and the sizes that follow from packing and from blocks."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+WHOLE = -1
+"""The entry of a block shape for a dimension whose elements all share a scale."""
+
+
+class Format(NamedTuple):
+    name: str
+    bits: int
+    dtype: torch.dtype  # Of unpacked codes.
+
+    @property
+    def packing(self) -> int:
+        """How many codes an element of `data` holds."""
+        return max(8 // self.bits, 1)
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return torch.uint8 if self.bits < 8 else self.dtype
+
+    @property
+    def lowest(self) -> int:
+        if self.dtype.is_floating_point:
+            return -self.highest
+        return -(1 << (self.bits - 1)) if self.dtype.is_signed else 0
+
+    @property
+    def highest(self) -> int:
+        if self.dtype.is_floating_point:
+            return int(torch.finfo(self.dtype).max)
+        return self.lowest + (1 << self.bits) - 1
+
+
+FORMATS = {
+    format.name: format
+    for format in (
+        Format("int8", 8, torch.int8),
+        Format("uint8", 8, torch.uint8),
+        Format("int32", 32, torch.int32),
+        Format("int4", 4, torch.int8),
+        Format("uint4", 4, torch.uint8),
+        Format("uint2", 2, torch.uint8),
+        Format("float8_e4m3fn", 8, torch.float8_e4m3fn),
+        Format("float8_e5m2", 8, torch.float8_e5m2),
+    )
+}
+
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """The same bits in a dtype that every device can copy, which float8 is not."""
+    return tensor.view(_INTEGER_OF_SIZE[tensor.element_size()])
+
+
+def computing_dtype(tensor: torch.Tensor) -> torch.dtype:
+    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+
+
+def padding_of(shape: Sequence[int], packing: int) -> int:
+    """How many places for a code stay empty at the end of each row."""
+    return -shape[-1] % packing if packing > 1 else 0
+
+
+def stored_shape(shape: Sequence[int], packing: int) -> tuple[int, ...]:
+    return (*shape[:-1], (shape[-1] + packing - 1) // packing) if packing > 1 else tuple(shape)
+
+
+def code_shape(data: torch.Tensor, packing: int, padding: int) -> tuple[int, ...]:
+    shape = tuple(data.shape)
+    return (*shape[:-1], shape[-1] * packing - padding) if packing > 1 else shape
+
+
+def block_count(size: int, block: int) -> int:
+    return 1 if block == WHOLE else (size + block - 1) // block
+
+
+def scale_shape(shape: Sequence[int], block_shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple([block_count(size, block) for size, block in zip(shape, block_shape, strict=True)])

@@ -1,0 +1,164 @@
+"""Conversion from and to PyTorch's own quantized tensors, which exist in eager mode only."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from . import blocks, library, moves
+from .formats import FORMATS, WHOLE, padding_of, stored_shape
+from .qtensor import QTensor, assemble
+
+Tensor = torch.Tensor
+
+_DTYPES = {
+    "uint8": torch.quint8,
+    "int8": torch.qint8,
+    "int32": torch.qint32,
+    "uint4": torch.quint4x2,
+    "uint2": torch.quint2x4,
+}
+_FORMATS = {dtype: FORMATS[name] for name, dtype in _DTYPES.items()}
+_ADVICE = "convert with QTensor.from_torch first"
+
+
+def is_native(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_quantized
+
+
+def _is_per_tensor(native: Tensor) -> bool:
+    return native.qscheme() == torch.per_tensor_affine
+
+
+def from_torch(native: Tensor) -> QTensor:
+    op = "QTensor.from_torch"
+    if not is_native(native):
+        given = f"a tensor of {native.dtype}" if isinstance(native, Tensor) else type(native).__name__
+        raise TypeError(f"{op}: native must be a quantized tensor, got {given}")
+    block_shape, sizes = [WHOLE] * native.ndim, [1] * native.ndim
+    if _is_per_tensor(native):
+        scale = torch.tensor(native.q_scale(), dtype=torch.float32, device=native.device)
+        zero_point = torch.tensor(native.q_zero_point(), device=native.device)
+    else:
+        scale, zero_point = native.q_per_channel_scales(), native.q_per_channel_zero_points()
+        axis = native.q_per_channel_axis()
+        block_shape[axis], sizes[axis] = 1, scale.numel()
+    name = _FORMATS[native.dtype].name
+    return assemble(
+        op, _data(op, native), scale.reshape(sizes), zero_point.reshape(sizes), name, block_shape, native.shape
+    )
+
+
+def _data(op: str, native: Tensor) -> Tensor:
+    format, shape = _FORMATS[native.dtype], tuple(native.shape)
+    # `native.view(torch.uint8)` crashes, and `int_repr` copies.
+    plain = torch.empty(0, dtype=format.stored_dtype, device=native.device)
+    if format.packing == 1:
+        return plain.set_(native.untyped_storage(), native.storage_offset(), shape, native.stride())
+    if not native.is_contiguous() or native.storage_offset() or not shape:
+        raise RuntimeError(
+            f"{op}: a {native.dtype} tensor must be contiguous, start its storage and have a dimension; "
+            f"got shape {list(shape)}, strides {list(native.stride())} and offset {native.storage_offset()}"
+        )
+    count = native.numel()
+    flat = plain.set_(native.untyped_storage(), 0, stored_shape((count,), format.packing), (1,))
+    if count and padding_of(shape, format.packing) and count > shape[-1]:  # PyTorch packs on across the ends of rows.
+        flat = library.unfold(flat, format.packing, padding_of((count,), format.packing), 0, shape[-1], shape[-1])
+    return flat.view(stored_shape(shape, format.packing))
+
+
+def to_torch(q: QTensor) -> Tensor:
+    op = "QTensor.to_torch"
+    if q.format not in _DTYPES:
+        raise RuntimeError(f"{op}: PyTorch has no dtype for {q.format}; expected one of {', '.join(_DTYPES)}")
+    blocked = [dim for dim, block in enumerate(q.block_shape) if block != WHOLE]
+    zero_point = 0 if q.zero_point is None or q.scale.numel() != 1 else q.zero_point.item()
+    format = FORMATS[q.format]
+    is_code = isinstance(zero_point, int) and format.lowest <= zero_point <= format.highest
+    is_channel = len(blocked) == 1 and q.block_shape[blocked[0]] == 1
+    if q.scale.numel() == 1 and is_code and not is_channel:
+        return _per_tensor(q, q.scale.item(), int(zero_point))
+    return _per_channel(op, q, blocked[0] if blocked else 0, "keep it as a QTensor")
+
+
+def restore(op: str, q: QTensor, like: Tensor, new_dims: int = 0) -> Tensor:
+    """The result of `op` as the same kind of tensor as its argument `like`. It has `new_dims` more in front."""
+    if _is_per_tensor(like):  # A copy of `like` keeps its scale, and the double is what `q_scale` must give.
+        return _per_tensor(q, like.q_scale(), like.q_zero_point())
+    return _per_channel(op, q, like.q_per_channel_axis() + new_dims, _ADVICE)
+
+
+def for_cat(op: str, natives: Sequence[Tensor]) -> list[QTensor]:
+    """The parts, sharing their scales where these are equal, so that the result does not repeat them."""
+    first, parts = natives[0], [from_torch(native) for native in natives]
+    for number, native in enumerate(natives):
+        if native.qscheme() != first.qscheme() or (
+            _is_per_tensor(first)
+            and (native.q_scale(), native.q_zero_point()) != (first.q_scale(), first.q_zero_point())
+        ):
+            raise RuntimeError(f"{op}: qs[{number}] has another quantizer than qs[0], expected the same; {_ADVICE}")
+    scale, zero_point = parts[0].scale, parts[0].zero_point
+
+    def shared(part: QTensor) -> QTensor:
+        assert part.zero_point is not None
+        assert zero_point is not None
+        if part.device == scale.device and part.scale.equal(scale) and part.zero_point.equal(zero_point):
+            return QTensor(part.data, scale, zero_point, part.format, part.block_shape, part._padding)
+        return part
+
+    return [shared(part) for part in parts]
+
+
+def rounds_otherwise(native: Tensor) -> bool:
+    """Whether ATen's values are not those of our formula: it subtracts from 32-bit codes in other precisions."""
+    return native.dtype == torch.qint32 and native.qscheme() != torch.per_channel_affine_float_qparams
+
+
+def _per_tensor(q: QTensor, scale: float, zero_point: int) -> Tensor:
+    empty = torch._empty_affine_quantized(
+        [0], scale=scale, zero_point=zero_point, dtype=_DTYPES[q.format], device=q.device
+    )
+    return _holding(empty, q)
+
+
+def _per_channel(op: str, q: QTensor, default_axis: int, advice: str) -> Tensor:
+    varying = [dim for dim, count in enumerate(q.scale.shape) if count != 1]
+    if len(varying) > 1 or not q.shape:
+        raise RuntimeError(
+            f"{op}: the scales have shape {list(q.scale.shape)}, but PyTorch's quantized tensors hold one scale with a "
+            f"zero point among the codes, or one for each channel along one dimension; {advice}"
+        )
+    axis = varying[0] if varying else default_axis
+    zeros = torch.zeros_like(q.scale, dtype=torch.int64) if q.zero_point is None else q.zero_point
+    channels = blocks.refine(blocks.Scales(q.scale, zeros, q.block_shape), axis, q.shape[axis], 1)
+    scale, zero_point, _ = channels.map(lambda part: part.detach().flatten().contiguous())
+    assert zero_point is not None
+    format = FORMATS[q.format]
+    # PyTorch dequantizes sub-byte channels, and zero points that are not codes, only with float32 parameters.
+    if (
+        format.packing > 1
+        or zero_point.is_floating_point()
+        or not zero_point.equal(zero_point.to(format.dtype).to(zero_point))
+    ):
+        if scale.dtype == torch.float64 and not scale.float().double().nan_to_num().equal(scale.nan_to_num()):
+            raise RuntimeError(f"{op}: PyTorch would round these float64 scales to float32; {advice}")
+        scale, zero_point = scale.float(), zero_point.float()
+    empty = torch._empty_per_channel_affine_quantized(
+        [0], scales=scale, zero_points=zero_point, axis=axis, dtype=_DTYPES[q.format], device=q.device
+    )
+    return _holding(empty, q)
+
+
+def _holding(empty: Tensor, q: QTensor) -> Tensor:
+    """The quantized tensor `empty`, given the codes of `q`."""
+    data, packing, shape = q.data, FORMATS[q.format].packing, tuple(q.shape)
+    if packing == 1:
+        data = data if _is_per_tensor(empty) else data.contiguous()
+        return empty.set_(data.untyped_storage(), data.storage_offset(), shape, data.stride())
+    count = math.prod(shape)
+    if count and q._padding:
+        data = library.backends(data).copy_packed(data, moves.reshape(shape, (count,)), None, packing)
+    elif data.storage_offset() or not data.is_contiguous():
+        data = data.clone(memory_format=torch.contiguous_format)
+    return empty.set_(data.untyped_storage(), 0, shape, torch.empty(shape, device="meta").stride())

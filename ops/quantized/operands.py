@@ -1,0 +1,97 @@
+"""Turns the arguments of a public function into those of the ops, and their results back."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .._library import Op
+from . import checks, coding, native
+from .blocks import Scales
+from .formats import FORMATS, padding_of
+from .qtensor import QTensor
+
+Tensor = torch.Tensor
+
+
+class Operand(NamedTuple):
+    """A checked quantized argument of the function `op`."""
+
+    op: str
+    data: Tensor
+    packing: int
+    padding: int
+    format: str
+    shape: tuple[int, ...]
+    scales: Scales
+    native: Tensor | None  # The argument, if it was one of PyTorch's quantized tensors.
+
+    @property
+    def codes(self) -> tuple[Tensor, int, int]:
+        """The leading arguments of a copying op."""
+        return self.data, self.packing, self.padding
+
+    def dimension(self, name: str, dim: Any) -> int:
+        return checks.dimension(self.op, name, operator.index(checks.integer(self.op, name, dim)), len(self.shape))
+
+    def length_after(self, dim: int, size: int) -> int:
+        """The length of a row once `dim` has `size`."""
+        return size if dim == len(self.shape) - 1 else self.shape[-1]
+
+    def result(self, data: Tensor, scales: Scales, length: int, new_dims: int = 0) -> Any:
+        """A tensor of the argument's kind, with rows of `length` codes."""
+        scale, zero_point, block_shape = scales.map(lambda part: part.contiguous())
+        q = QTensor(data, scale, zero_point, self.format, block_shape, padding_of((length,), self.packing))
+        return q if self.native is None else native.restore(self.op, q, self.native, new_dims)
+
+    def dequantize(self, fused: Op, copy: Op, dtype: Any, *how: Any) -> Tensor:
+        """The values, moved as `how` says. `copy` is the op that moves them alike without dequantizing."""
+        scale, zero_point, block_shape = self.scales
+        if dtype is None:
+            dtype = scale.dtype if self.native is None else torch.float32
+        checks.result_dtype(self.op, dtype)
+        if self.native is not None and native.rounds_otherwise(self.native):
+            return copy(self.native.dequantize().to(dtype), 1, 0, *how)
+        return fused(self.data, scale, zero_point, self.padding, self.format, block_shape, dtype, *how)
+
+
+def operand(op: str, given: Any, name: str = "q") -> Operand:
+    if isinstance(given, QTensor):
+        q, original = given, None
+    elif native.is_native(given):
+        q, original = native.from_torch(given), given
+    else:
+        kind = f"a tensor of {given.dtype}" if isinstance(given, Tensor) else type(given).__name__
+        raise TypeError(f"{op}: {name} must be a QTensor or one of PyTorch's quantized tensors, got {kind}")
+    block_shape = tuple([operator.index(block) for block in q.block_shape])  # A trace holds for one block layout.
+    shape = checks.layout(op, q.data, q.scale, q.zero_point, q._padding, q.format, block_shape)
+    packing = FORMATS[q.format].packing
+    scales = Scales(q.scale, q.zero_point, block_shape)
+    return Operand(op, q.data, packing, q._padding if packing > 1 else 0, q.format, shape, scales, original)
+
+
+def repeat_counts(op: str, repeats: Sequence[Any], ndim: int) -> tuple[int, ...]:
+    """The counts, whether they were given one by one or as a sequence."""
+    nested = len(repeats) == 1 and isinstance(repeats[0], (tuple, list))
+    counts = checks.integers(op, "repeats", repeats[0] if nested else repeats)
+    checks.repeats(op, counts, ndim)
+    return counts
+
+
+def interleaving(source: Operand, repeats: Any, dim: int, output_size: Any) -> int | Tensor:
+    """One count for all slices, or else the index of the slices that make the result."""
+    op, size = source.op, source.shape[dim]
+    if output_size is not None:
+        output_size = checks.integer(op, "output_size", output_size)
+        checks.not_negative(op, "output_size", (output_size,))
+    if not isinstance(repeats, Tensor):
+        count = checks.integer(op, "repeats", repeats)
+        checks.not_negative(op, "repeats", (count,))
+        if output_size is not None and output_size != size * count:
+            raise RuntimeError(f"{op}: output_size is {output_size}, expected {size * count}")
+        return count
+    checks.index_vector(op, "repeats", repeats, source.data)
+    if repeats.numel() != size and repeats.numel() != 1:
+        raise RuntimeError(f"{op}: repeats has {repeats.numel()} counts, expected 1 or the size of dim {dim}, {size}")
+    return coding.interleave_index(repeats.expand(size), output_size, op)

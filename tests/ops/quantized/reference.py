@@ -1,0 +1,83 @@
+"""Quantized tensors the slow way, sharing no code with the library, and random ones to test with."""
+
+import itertools
+import math
+
+import torch
+
+import ops
+
+RANGES = {
+    "int8": (-128, 127, torch.int8),
+    "uint8": (0, 255, torch.uint8),
+    "int32": (-(2**31), 2**31 - 1, torch.int32),
+    "int4": (-8, 7, torch.int8),
+    "uint4": (0, 15, torch.uint8),
+    "uint2": (0, 3, torch.uint8),
+}
+FLOAT8 = {"float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2}
+FORMATS = [*RANGES, *FLOAT8]
+PACKED_BITS = {"int4": 4, "uint4": 4, "uint2": 2}
+
+
+def random_codes(format, shape):
+    """Any bit pattern, so also the infinities and NaNs of float8."""
+    if format in FLOAT8:
+        return torch.randint(256, shape, dtype=torch.uint8).view(FLOAT8[format])
+    low, high, dtype = RANGES[format]
+    return torch.randint(low, high + 1, shape, dtype=dtype)
+
+
+def block_counts(shape, block_shape):
+    return [1 if block == -1 else math.ceil(size / block) for size, block in zip(shape, block_shape, strict=True)]
+
+
+def random_qtensor(format, shape, block_shape, scale_dtype=torch.float32, zero_point_dtype=None, device="cpu"):
+    counts = block_counts(shape, block_shape)
+    scale = (torch.rand(counts, dtype=torch.float64) + 0.01).to(scale_dtype)
+    zero_point = zero_point_dtype and (torch.rand(counts, dtype=torch.float64) * 9).to(zero_point_dtype)
+    codes = random_codes(format, shape)
+    return ops.QTensor.from_codes(codes, scale, zero_point, format=format, block_shape=block_shape).to(device)
+
+
+def codes_of(q):
+    """Reads packed codes one column at a time."""
+    if q.format not in PACKED_BITS:
+        return q.data.cpu()
+    bits, data = PACKED_BITS[q.format], q.data.cpu().long()
+    codes = torch.zeros(q.shape, dtype=torch.int64)
+    for column in range(q.shape[-1]):
+        byte, shift = divmod(column * bits, 8)
+        codes[..., column] = data[..., byte] // 2**shift % 2**bits
+    return torch.where(codes > RANGES[q.format][1], codes - 2**bits, codes).to(RANGES[q.format][2])
+
+
+def by_element(values, shape, block_shape):
+    """The entry of each element's block."""
+    assert list(values.shape) == block_counts(shape, block_shape)
+    for dim, (size, block) in enumerate(zip(shape, block_shape, strict=True)):
+        blocks = [0 if block == -1 else place // block for place in range(size)]
+        values = values.index_select(dim, torch.tensor(blocks, dtype=torch.int64))
+    return values
+
+
+def dequantize(q, dtype=None):
+    computing = torch.float64 if q.scale.dtype == torch.float64 else torch.float32
+    values = codes_of(q).to(computing)
+    if q.zero_point is not None:
+        values = values - by_element(q.zero_point.cpu().to(computing), q.shape, q.block_shape)
+    return (values * by_element(q.scale.cpu().to(computing), q.shape, q.block_shape)).to(dtype or q.scale.dtype)
+
+
+def each_block(shape, block_shape):
+    """The place of each block among the scales, and its slices."""
+    for place in itertools.product(*map(range, block_counts(shape, block_shape))):
+        pairs = zip(place, block_shape, strict=True)
+        yield place, tuple(slice(None) if block == -1 else slice(i * block, (i + 1) * block) for i, block in pairs)
+
+
+def assert_same_bits(actual, expected):
+    """Equal values with equal signs of zero. Any NaN stands for all."""
+    actual, expected = actual.detach().cpu(), expected.detach().cpu()
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(actual.signbit() & (actual == 0), expected.signbit() & (expected == 0))

@@ -1,0 +1,81 @@
+"""Repeats and gathers whole bytes."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from ..launch import launch
+from . import tiling
+from .tiling import VECTOR_BYTES, Axis, locate, own_tile, store_copies
+
+_LANE_TYPES = {1: tl.uint8, 2: tl.uint16, 4: tl.uint32, 8: tl.uint64, 16: tl.uint32}
+
+
+@triton.jit
+def _copy_words(
+    result: tl.tensor,
+    source: tl.tensor,
+    index: tl.tensor,
+    limit: tl.tensor,
+    positions: tl.tensor,
+    inner: tl.tensor,
+    copies: tl.tensor,
+    sizes: tl.tuple,
+    strides: tl.tuple,
+    LANE: tl.constexpr,
+    LANES: tl.constexpr,
+    INDEXED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SHARE: tl.constexpr,
+    FANS: tl.constexpr,
+    HUGE: tl.constexpr,
+) -> None:
+    """A program loads `BLOCK` words and stores each to its share of the copies.
+
+    A word is as wide as the runs of adjacent bytes allow, so that finding its source costs once for up to 16 bytes.
+    Where runs are narrow, positions follow the result, so stores stay whole vectors and loads hit the L1 cache.
+    """
+    position, place, count = own_tile(inner, copies, BLOCK, SHARE, FANS, HUGE)
+    mask = position < positions
+    word, _ = locate(position, mask, index, limit, sizes, strides, None, None, INDEXED)
+    lanes = source.to(tl.pointer_type(LANE)) + (word[:, None] * LANES + tl.arange(0, LANES)[None, :])
+    store_copies(result.to(tl.pointer_type(LANE)), place, tl.load(lanes, mask[:, None]), mask, inner, count, FANS)
+
+
+def copy(
+    source: torch.Tensor,
+    index: torch.Tensor | None,
+    limit: int,
+    axes: tuple[Axis, ...],
+    shape: Sequence[int],
+    *,
+    vectors: int,
+    share: int,
+    num_warps: int,
+) -> torch.Tensor:
+    """The tensor of `shape` that `axes`, which count bytes, visit in `source`. Indices must be below `limit`."""
+    result = source.new_empty(shape)
+    word = tiling.widest_word(axes, math.gcd(source.data_ptr(), VECTOR_BYTES))
+    tiles, block = tiling.tile(axes, limit, word, word), tiling.positions_per_program(word, vectors, num_warps)
+    launch(
+        _copy_words,
+        tiles.programs(block, share),
+        result,
+        source,
+        index,
+        limit,
+        *tiles[:5],
+        LANE=_LANE_TYPES[word],
+        LANES=4 if word == VECTOR_BYTES else 1,
+        INDEXED=tiles.indexed,
+        BLOCK=block,
+        SHARE=share,
+        FANS=tiles.copies > 1,
+        HUGE=tiles.is_huge,
+        num_warps=num_warps,
+        **tiling.assertions(index),
+    )
+    return result
