@@ -57,6 +57,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(console: Console, arguments: argparse.Namespace) -> bool:
+    try:
+        settings.TUNE.get()  # No command obeys it, but the servers that share this environment will.
+    except RuntimeError as error:
+        raise _UsageError(error) from error
     folder = settings.cache_dir()
     match arguments.command:
         case "warm":
@@ -86,7 +90,12 @@ def _dispatch(console: Console, arguments: argparse.Namespace) -> bool:
 
 def _library() -> Any:
     """Has every kernel and workload line registered. This is all that the package knows of `ops`."""
-    return importlib.import_module("ops._kernels")
+    try:
+        return importlib.import_module("ops._kernels")
+    except ModuleNotFoundError as error:
+        if error.name != "ops._kernels":
+            raise
+        raise _UsageError(f"{sys.modules['ops']} hides the `ops` of fanout-ops; run from another folder") from error
 
 
 def _lines(arguments: argparse.Namespace, device: torch.device) -> list[workload_files.Line]:

@@ -147,6 +147,8 @@ def _replay(
                     f"The budget is spent with {len(lines) - finished} of {len(lines)} lines left; run again."
                 )
                 return False
+            except OSError:
+                raise  # A full disk would waste the work on every later line too.
             except Exception as error:
                 failures += 1
                 console.print(f"{line.place}: failed: {notices.summary(error)}", style="red")

@@ -1,15 +1,17 @@
 """The commands, on a toy kernel."""
 
 import dataclasses
+import errno
 import json
+import sys
 import time
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
 
 import autotune
-from autotune import store, tuning
+from autotune import cli, store, tuning
 
 from .toys import FAST, MIDDLE, SLOW, Toy
 
@@ -146,6 +148,31 @@ def test_bad_usage(command, workload, args, message):
     done = command(*args.split())
     assert done.code == 2
     assert message in done.err
+
+
+def test_an_unknown_mode_is_bad_usage(command, monkeypatch):
+    monkeypatch.setenv("FANOUT_TUNE", "yes")
+    done = command("show")
+    assert (done.code, "auto, online, cached, off" in done.err) == (2, True)
+
+
+def test_another_package_named_ops_is_named(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ops", ModuleType("ops"))
+    monkeypatch.delitem(sys.modules, "ops._kernels", raising=False)
+    assert cli.main(["prune"]) == 2
+    assert "hides the `ops` of fanout-ops" in capsys.readouterr().err
+
+
+def test_a_full_disk_stops_warm_at_once(command, workload, monkeypatch):
+    attempts = []
+
+    def fsync(descriptor):
+        attempts.append(descriptor)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", fsync)
+    done = command("warm", workload(1, 2))
+    assert (done.code, len(attempts), "No space left" in done.err) == (1, 1, True)
 
 
 def test_a_line_beyond_the_machines_memory_is_refused(command, workload):

@@ -1,0 +1,150 @@
+"""The workload lines of the segment ops. Each makes just the one call that is recorded as that line."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import torch
+
+import autotune
+
+from . import library, library_softmax
+from .checks import FLOATS
+from .passes import wide
+
+_AXIS = 1
+_PERIOD = 1_000_003  # A prime, so that random numbers which repeat after so many do not line up with the rows.
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Line:
+    """`[batch, rows, features]` on one side of the op and `[batch, segments, features]` on the other."""
+
+    dtype: torch.dtype
+    rows: int
+    segments: int
+    features: int
+    batch: int = 1
+
+    def __post_init__(self) -> None:
+        if self.dtype not in FLOATS:
+            raise ValueError(f"dtype: expected float16, bfloat16, float32 or float64, got {self.dtype}")
+        for name in ("rows", "segments", "features", "batch"):
+            if getattr(self, name) < 1:
+                raise ValueError(f"{name}: expected at least 1, got {getattr(self, name)}")
+
+    def nbytes(self) -> int:
+        """Of a backward: three tensors on the side of the rows, and up to three wide ones on the other."""
+        per_feature = 3 * self.rows * self.dtype.itemsize + 3 * self.segments * 8
+        return self.batch * self.features * per_feature + 32 * self.segments
+
+    def offsets(self, device: torch.device) -> torch.Tensor:
+        """Log-normal lengths, as degrees and documents have: the longest tenth of the segments holds half the rows."""
+        ends = torch.empty(self.segments, dtype=torch.float64).log_normal_(std=1.25).cumsum(0)
+        ends = (ends / ends[-1] * self.rows).round().long()
+        return torch.cat([ends.new_zeros(1), ends]).to(device)
+
+    def values(self, count: int, device: torch.device, near_one: bool = False) -> torch.Tensor:
+        """Normal values, or values whose product over a segment stays finite."""
+        shape = (self.batch, count, self.features)
+        size = math.prod(shape)
+        period = torch.randn(min(size, _PERIOD), device=device)  # Drawing them all would take longer than the op.
+        if near_one:
+            period = period.div_(math.sqrt(count)).exp_()
+        return period.to(self.dtype).repeat(-(-size // _PERIOD))[:size].view(shape)
+
+
+def _canonical(reduce: str) -> str:
+    return {"amax": "max", "amin": "min"}.get(reduce, reduce)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Reduction(_Line):
+    reduce: Literal["sum", "mean", "prod", "max", "amax", "min", "amin"]
+    ties: bool = False  # Under autograd, the forward of max and min counts them for the backward.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ties and self.reduce in ("sum", "mean", "prod"):
+            raise ValueError(f"ties: only max and min have them, got {self.reduce}")
+
+    def data(self, device: torch.device) -> torch.Tensor:
+        return self.values(self.rows, device, near_one=self.reduce == "prod")
+
+
+@autotune.workload("segment_reduce")
+@dataclass(frozen=True, kw_only=True)
+class Reduce(_Reduction):
+    initial: bool = False
+
+    def run(self, device: torch.device) -> None:
+        op = library.segment_reduce_and_ties if self.ties else library.segment_reduce
+        op(self.data(device), self.offsets(device), _AXIS, _canonical(self.reduce), 1.0 if self.initial else None)
+
+
+@autotune.workload("segment_reduce_backward")
+@dataclass(frozen=True, kw_only=True)
+class ReduceBackward(_Reduction):
+    def run(self, device: torch.device) -> None:
+        grad, data, offsets = self.values(self.segments, device), self.data(device), self.offsets(device)
+        # Each segment's first row stands for its extremum. A real forward would reach a kernel that no line names.
+        output = data.index_select(_AXIS, offsets[:-1].clamp(max=self.rows - 1))
+        ties = torch.ones_like(output, dtype=wide(self.dtype)) if self.ties else None
+        library.segment_reduce_backward(grad, output, data, ties, offsets, _AXIS, _canonical(self.reduce), None)
+
+
+@autotune.workload("segment_expand")
+@dataclass(frozen=True, kw_only=True)
+class Expand(_Line):
+    def run(self, device: torch.device) -> None:
+        library.segment_expand(self.values(self.segments, device), self.offsets(device), _AXIS, self.rows, False)
+
+
+@autotune.workload("segment_extremum")
+@dataclass(frozen=True, kw_only=True)
+class Extremum(_Line):
+    reduce: Literal["max", "amax", "min", "amin"]
+    backward: bool = False
+
+    def run(self, device: torch.device) -> None:
+        offsets = self.offsets(device)
+        if self.backward:
+            grad = self.values(self.segments, device)
+            library.segment_place(grad, offsets[:-1, None].expand_as(grad), offsets, _AXIS, self.rows)
+        else:
+            library.segment_extremum(self.values(self.rows, device), offsets, _AXIS, _canonical(self.reduce))
+
+
+@autotune.workload("segment_softmax")
+@dataclass(frozen=True, kw_only=True)
+class Softmax(_Line):
+    log: ClassVar[bool] = False
+    backward: bool = False
+
+    def run(self, device: torch.device) -> None:
+        data, offsets = self.values(self.rows, device), self.offsets(device)
+        if self.backward:
+            output = self.values(self.rows, device).sigmoid_()
+            library_softmax.segment_softmax_backward(
+                data, output.log_() if self.log else output, offsets, _AXIS, self.log
+            )
+        else:
+            library_softmax.segment_softmax(data, offsets, _AXIS, self.log)
+
+
+@autotune.workload("segment_log_softmax")
+class LogSoftmax(Softmax):
+    log = True
+
+
+@autotune.workload("segment_logsumexp")
+@dataclass(frozen=True, kw_only=True)
+class LogSumExp(_Line):
+    backward: bool = False
+
+    def run(self, device: torch.device) -> None:
+        data, offsets = self.values(self.rows, device), self.offsets(device)
+        if self.backward:
+            library_softmax.segment_logsumexp_backward(self.values(self.segments, device), data, offsets, _AXIS)
+        else:
+            library_softmax.segment_logsumexp(data, offsets, _AXIS)
