@@ -1,3 +1,5 @@
 """Dispatch to one of several branches."""
 
-__all__: list[str] = []
+from .api import Route, route, switch_linear, switch_rows
+
+__all__ = ["Route", "route", "switch_linear", "switch_rows"]

@@ -1,0 +1,147 @@
+"""The CPU back end: launchers of the numba kernels, each with its candidate configs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autotune import Kernel
+
+from .._cpu.memory import empty
+from .._cpu.threads import team
+from . import buckets, cpu_matmul, cpu_rows, in_order
+
+_NEVER = 1 << 40
+_MULTIPLICATIONS_PER_BYTE = 4  # They take as long as moving a byte.
+
+# The tile of `cpu_matmul` is shaped for float32 in AVX2 registers. Elsewhere, long runs are better left to torch.
+_LONG_RUN = 64
+_BLAS_FROM, _OTHERWISE = (_NEVER, _LONG_RUN)[:: 1 if torch.backends.cpu.get_cpu_capability() == "AVX2" else -1]
+
+
+def route(index: Tensor, branches: int) -> tuple[Tensor, Tensor, Tensor]:
+    entries = index.numel()
+    order, inverse, offsets = (empty((size,), torch.int64) for size in (entries, entries, branches + 1))
+    cpu_rows.route(index, order, inverse, offsets, entries, branches)
+    return order, inverse, offsets
+
+
+def _gather(source: Tensor, gates: Tensor | None, order: Tensor, k: int, *, ahead: int = 2) -> Tensor:
+    places, (rows, features) = order.shape[0], source.shape
+    out = empty((places, features), source.dtype)
+    cpu_rows.gather(team(2 * out.nbytes), places, source, gates, order, out, (rows * k, features, k, ahead))
+    return out
+
+
+def _combine(source: Tensor, gates: Tensor | None, inverse: Tensor, *, ahead: int) -> Tensor:
+    (places, features), (rows, k) = source.shape, inverse.shape
+    out = empty((rows, features), source.dtype)
+    cpu_rows.combine(team(source.nbytes + out.nbytes), rows, source, gates, inverse, out, (places, features, k, ahead))
+    return out
+
+
+def _dot(left: Tensor, right: Tensor, inverse: Tensor, *, ahead: int) -> Tensor:
+    out = empty(inverse.shape, torch.promote_types(left.dtype, torch.float32))
+    sizes = (*right.shape, inverse.shape[1], ahead)
+    cpu_rows.dot(team(left.nbytes + right.nbytes), inverse.numel(), left, right, inverse, out, sizes)
+    return out
+
+
+def _suits_blas(dtype: torch.dtype, order: Tensor, offsets: Tensor, blas_from: int) -> bool:
+    return order.shape[0] >= (_LONG_RUN // 8 if dtype == torch.float64 else blas_from) * (offsets.shape[0] - 1)
+
+
+def _multiply(
+    source: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    k: int,
+    order: Tensor,
+    offsets: Tensor,
+    *,
+    rows_bytes: int,
+    weight_bytes: int,
+    few_rows: int,
+    blas_from: int,
+) -> Tensor:
+    """Blocks of rows and of the weight take about the given bytes. Runs of `blas_from` rows on average go to torch."""
+    order = in_order.routed(order, offsets)
+    places, (branches, width, depth) = order.shape[0], weight.shape
+    out = empty((places, width), source.dtype)
+    if _suits_blas(source.dtype, order, offsets, blas_from):
+        return in_order.multiply_runs(_gather(source, None, order, k), weight, bias, offsets, out)
+    row_bytes = 4 * max(depth, 16)
+    block = cpu_matmul.whole_tiles(min(rows_bytes // row_bytes, places), min(weight_bytes // row_bytes, width))
+    threads = team((places + 16 * min(places, branches)) * width * depth // _MULTIPLICATIONS_PER_BYTE + out.nbytes)
+    sizes = (branches, width, depth, k, *weight.stride(), *block, few_rows)
+    cpu_matmul.multiply(threads, source, weight, bias, order, offsets, out, sizes)
+    return out
+
+
+def _outer(
+    left: Tensor,
+    right: Tensor,
+    gates: Tensor | None,
+    ks: tuple[int, int],
+    order: Tensor,
+    offsets: Tensor,
+    *,
+    block_entries: int,
+    block_height: int,
+    block_width: int,
+    blas_from: int,
+) -> Tensor:
+    order = in_order.routed(order, offsets)
+    branches, height, width = offsets.shape[0] - 1, left.shape[1], right.shape[1]
+    out = empty((branches, height, width), left.dtype)
+    if _suits_blas(left.dtype, order, offsets, blas_from):
+        return in_order.outer_runs(_gather(left, gates, order, ks[0]), _gather(right, None, order, ks[1]), offsets, out)
+    block = cpu_matmul.whole_tiles(min(block_height, height), min(block_width, width))
+    threads = team(order.shape[0] * max(height, 16) * width // _MULTIPLICATIONS_PER_BYTE + out.nbytes)
+    sizes = (branches, height, width, *ks, block_entries, *block)
+    cpu_matmul.outer(threads, left, right, gates, order, offsets, out, sizes)
+    return out
+
+
+def _kernel(
+    name: str, launch: Callable[..., Tensor], bucket: Callable[..., Any], keys: str, *candidates: tuple[int, ...]
+) -> Kernel[Tensor]:
+    return Kernel(
+        f"{name}.numba",
+        launch,
+        compiler="numba",
+        candidates=[dict(zip(keys.split(), values, strict=True)) for values in candidates],
+        bucket=bucket,
+        sources=[cpu_rows, cpu_matmul],
+    )
+
+
+_PREFETCH_DISTANCES = ("ahead", (2,), (0,), (8,))
+gather = _kernel("gather_rows", _gather, buckets.gather, *_PREFETCH_DISTANCES)
+combine = _kernel("combine_rows", _combine, buckets.combine, *_PREFETCH_DISTANCES)
+dot = _kernel("dot_rows", _dot, buckets.dot, *_PREFETCH_DISTANCES)
+
+_PRODUCT_BLOCKS = (
+    "rows_bytes weight_bytes few_rows blas_from",
+    (128 << 10, 2 << 20, 10, _BLAS_FROM),
+    (32 << 10, 256 << 10, 4, _BLAS_FROM),
+    (256 << 10, 4 << 20, 24, _BLAS_FROM),
+    (128 << 10, 2 << 20, 10, _OTHERWISE),
+)
+_OUTER_BLOCKS = (
+    "block_entries block_height block_width blas_from",
+    (192, 516, 256, _BLAS_FROM),
+    (128, 516, 512, _BLAS_FROM),
+    (256, 264, 256, _BLAS_FROM),
+    (192, 516, 256, _OTHERWISE),
+)
+_layer = in_order.Layer(
+    route,
+    combine,
+    dot,
+    _kernel("switch_linear", _multiply, buckets.multiply, *_PRODUCT_BLOCKS),
+    _kernel("switch_linear_x_grad", _multiply, buckets.multiply, *_PRODUCT_BLOCKS),
+    _kernel("switch_linear_weight_grad", _outer, buckets.weight_grad, *_OUTER_BLOCKS),
+)
+linear, linear_backward = _layer.forward, _layer.backward
