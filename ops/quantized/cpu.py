@@ -9,7 +9,7 @@ import torch
 import autotune
 
 from .._cpu import memory, threads
-from . import cpu_bytes, cpu_copy, cpu_dequantize, cpu_nest, cpu_packed, moves, tuning
+from . import cpu_bytes, cpu_copy, cpu_dequantize, cpu_formats, cpu_nest, cpu_packed, moves, tuning
 from .formats import Format, as_integers, computing_dtype, stored_shape
 from .moves import Move
 
@@ -91,7 +91,7 @@ def _dequantize(
     # Converting these few numbers here leaves two dtypes of them to compile for, in place of forty pairs.
     scale = scale.to(computing_dtype(scale)).contiguous()
     centres = scale if zero_point is None else zero_point.to(scale.dtype).contiguous()
-    decoder = cpu_dequantize.DECODERS[format.name]
+    decoder = cpu_formats.DECODERS[format.name]
     operands = (decoder, data.data_ptr(), cpu_nest.span(data), scale, centres, zero_point is not None)
     cpu_dequantize.dequantize(
         _team(result, effort),
@@ -116,7 +116,7 @@ copy = autotune.Kernel(
     compiler="numba",
     candidates=[
         {"memcpy_bytes": memcpy_bytes, "effort": effort}
-        for memcpy_bytes, effort in ((_NEVER, 4), (1024, 4), (_NEVER, 1), (_NEVER, 16), (1024, 1))
+        for memcpy_bytes, effort in ((1024, 4), (_NEVER, 4), (1024, 1), (1024, 16), (_NEVER, 1))
     ],
     bucket=tuning.copy,
     sources=(cpu_copy, *_SHARED),
@@ -143,8 +143,8 @@ dequantize = autotune.Kernel(
     compiler="numba",
     candidates=[
         {"reuse_bytes": reuse_bytes, "effort": effort}
-        for reuse_bytes, effort in ((1 << 18, 4), (_NEVER, 4), (1 << 12, 4), (1 << 18, 16), (1 << 18, 1))
+        for reuse_bytes, effort in ((1 << 22, 4), (_NEVER, 4), (1 << 17, 4), (1 << 22, 16), (1 << 22, 1))
     ],
     bucket=tuning.dequantize,
-    sources=(cpu_dequantize, *_SHARED),
+    sources=(cpu_dequantize, cpu_formats, cpu_copy, *_SHARED),
 )

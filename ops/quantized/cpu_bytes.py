@@ -71,9 +71,14 @@ def read_lanes(typing: Any, source: Pointer, bits: types.IntegerLiteral) -> Any:
 
 @intrinsic
 def shuffle(typing: Any, vector: Vector, order: Vector) -> Any:
-    """Lane `i` takes lane `order[i]`. LLVM makes one instruction of this on x86 and on ARM."""
+    """Byte `i` takes byte `order[i]`."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        if "+ssse3" in context.codegen().magic_tuple()[2]:  # In a loop, LLVM does not find this instruction by itself.
+            kind = ir.FunctionType(args[0].type, [arg.type for arg in args])
+            return builder.call(
+                cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.ssse3.pshuf.b.128"), args
+            )
         result = args[0].type(None)
         for lane in map(_WORD, range(LANES)):
             chosen = builder.extract_element(args[0], builder.extract_element(args[1], lane))

@@ -10,20 +10,61 @@ from .._cpu.pointer import on_stack
 from .._cpu.simd import LANES
 from .._cpu.threads import Team, parallel
 from .cpu_bytes import bytes_at, copy_bytes, replicate, shuffle
-from .cpu_nest import LINE, divide, locate_plane
+from .cpu_nest import LINE, divide, locate_plane, rows_that_fit
 
 
 @inline
-def _shuffle_plan(loops: Any) -> tuple[Any, int, int]:
+def plan_shuffle(run: int, copies: int, rows_are_adjacent: bool) -> tuple[Any, int, int]:
     """How one vector of the source becomes one of the result: its order, the rows it covers, and its useful bytes."""
-    run = loops.run.size
-    row_bytes = loops.copies * run
-    adjacent = loops.rows.stride == run and not loops.rows.indexed
-    rows = max(LANES // row_bytes, 1) if adjacent else 1
+    rows = max(LANES // (copies * run), 1) if rows_are_adjacent else 1
     order = on_stack(LANES, np.uint8(0))
     for lane in range(LANES):
-        order[lane] = lane // row_bytes % rows * run + lane % run
+        order[lane] = lane // (copies * run) % rows * run + lane % run
     return simd.load(order, LANES), rows, LANES // run * run
+
+
+@inline
+def shuffle_row(target: Any, source: Any, row_bytes: int, plan: Any) -> None:
+    """Writes the copies of a run of up to a vector, or of several. It reads and writes up to a vector too much."""
+    order, _, step = plan
+    pattern = shuffle(simd.load(source, LANES), order)
+    simd.store(target, pattern, LANES)
+    done = step
+    while done < row_bytes:
+        simd.store(target + done, pattern, LANES)
+        done += step
+
+
+@inline
+def _whole_rows(
+    target: Any, source: Any, span: int, index: Any, loops: Any, row: int, last: int, plan: Any, memcpy_bytes: int
+) -> int:
+    """Writes rows `row` to `last` of a plane, and up to a vector beyond. Gives the row at which it had to stop."""
+    rows, run, together = loops.rows, loops.run.size, plan[1]
+    row_bytes = loops.copies * run
+    if run > LANES:
+        for number in range(row, last):
+            start = source + (index[number] if rows.indexed else number) * rows.stride
+            for copy in range(loops.copies):
+                copy_bytes(target + copy * run, start, run, memcpy_bytes)
+            target = target + row_bytes
+        return last
+    while row < last:
+        offset = (index[row] if rows.indexed else row) * rows.stride
+        if offset + LANES > span:
+            return row
+        shuffle_row(target, source + offset, row_bytes, plan)
+        target, row = target + together * row_bytes, row + together
+    return last
+
+
+@inline
+def _part_of_row(target: Any, source: Any, run: int, skipped: int, count: int, memcpy_bytes: int) -> None:
+    """Writes exactly `count` bytes of a run's copies, from byte `skipped` of the run on."""
+    head = min(run - skipped, count)
+    copy_bytes(target, source + skipped, head, memcpy_bytes)
+    copy_bytes(target + head, source, min(skipped, count - head), memcpy_bytes)
+    replicate(target, run, count, memcpy_bytes)
 
 
 @outline
@@ -41,34 +82,24 @@ def _copy_share(
 ) -> None:
     """Runs of up to a vector are shuffled into place, several rows or copies at once. Longer ones are copied."""
     target, source, rows, run = bytes_at(result), bytes_at(data), loops.rows, loops.run.size
-    row_bytes, is_narrow = loops.copies * run, run <= LANES
-    order, together, step = _shuffle_plan(loops)
+    row_bytes = loops.copies * run
+    plan = plan_shuffle(run, loops.copies, rows.stride == run and not rows.indexed)
     position, end = first * LINE, min(last * LINE, total)
     row, within = divide(position, row_bytes)
     plane, row = divide(row, rows.size)
     while position < end:
         base = locate_plane(loops, planes, index, plane)[0]
         while row < rows.size and position < end:
-            start = base + (index[row] if rows.indexed else row) * rows.stride
-            if is_narrow and not within and start + LANES <= span and position + row_bytes + LANES <= end:
-                pattern = shuffle(simd.load(source + start, LANES), order)
-                simd.store(target + position, pattern, LANES)
-                done = step
-                while done < row_bytes:
-                    simd.store(target + (position + done), pattern, LANES)
-                    done += step
-                count = min(together, rows.size - row)
-                row, position = row + count, position + count * row_bytes
-                continue
-            stop, skipped = min(position - within + row_bytes, end), divide(within, run)[1]
-            while position < stop:
-                count = min(run - skipped, stop - position)
-                copy_bytes(target + position, source + (start + skipped), count, memcpy_bytes)
-                if is_narrow and not skipped:
-                    count = stop - position
-                    replicate(target + position, run, count, memcpy_bytes)
-                position, skipped = position + count, 0
-            row, within = row + 1, 0
+            stop = row if within else row + rows_that_fit(rows.size - row, row_bytes, end - position - LANES)
+            stop = _whole_rows(
+                target + position, source + base, span - base, index, loops, row, stop, plan, memcpy_bytes
+            )
+            count = (stop - row) * row_bytes
+            if not count:  # At the ends of the share, and where a vector would read beyond the source.
+                start = source + (base + (index[row] if rows.indexed else row) * rows.stride)
+                stop, count = row + 1, min(row_bytes - within, end - position)
+                _part_of_row(target + position, start, run, divide(within, run)[1], count, memcpy_bytes)
+            position, row, within = position + count, stop, 0
         plane, row = plane + 1, 0
 
 

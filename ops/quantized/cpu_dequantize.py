@@ -1,136 +1,83 @@
-"""The CPU kernel that dequantizes while it repeats or gathers."""
+"""The CPU kernel that dequantizes while it repeats or gathers.
+
+`codes` is the format's decoder, the bytes and their span. `scales` is the scales, the zero points, and whether those
+count; both have the dtype to compute in.
+"""
 
 from typing import Any
 
 import numpy as np
 
 from .._cpu import simd
-from .._cpu.generic import Strategy
 from .._cpu.jit import inline, kernel, outline
 from .._cpu.pointer import on_stack
 from .._cpu.simd import LANES
 from .._cpu.threads import Team, parallel
 from .cpu_bytes import bytes_at, read, read_lanes, replicate
-from .cpu_nest import LINE, divide, locate_plane
+from .cpu_copy import plan_shuffle, shuffle_row
+from .cpu_nest import LINE, divide, locate_plane, rows_that_fit
 
-_MEMCPY_BYTES = 1 << 62  # Copies of a run come from the cache, where the C library is no faster.
-
-
-# Each decoder turns fields, as `read_lanes` gives them, into numbers.
-
-
-@inline
-def _signed(fields: Any, bits: int) -> Any:
-    return fields << (32 - bits) >> (32 - bits)
+_MEMCPY_BYTES = 1 << 62  # Copies come from the cache, where the C library is no faster.
+_STAGED = 512  # How many elements are decoded at a time before each is repeated.
 
 
 @inline
-def _unsigned(fields: Any, bits: int) -> Any:
-    return fields & ((1 << bits) - 1)
-
-
-@inline
-def _float8(fields: Any, mantissa: int, bias: int, first_special: int, infinity: int) -> Any:
-    """Subnormals are converted as integers, so that the processor never sees one."""
-    magnitude = fields & 0x7F
-    normal = (magnitude << (23 - mantissa)) + ((127 - bias) << 23)
-    subnormal = simd.to_bits(simd.cast(magnitude, np.float32(0)) * (1.0 / (1 << (bias + mantissa - 1))))
-    finite = simd.where(magnitude < (1 << mantissa), subnormal, normal)
-    special = simd.where(magnitude == infinity, simd.cast(0x7F800000, magnitude), 0x7FC00000)
-    return simd.from_bits(simd.where(magnitude >= first_special, special, finite) | (fields & 0x80) << 24)
-
-
-@inline
-def _float8_e4m3fn(fields: Any, bits: int) -> Any:
-    return _float8(fields, 3, 7, 0x7F, -1)
-
-
-@inline
-def _float8_e5m2(fields: Any, bits: int) -> Any:
-    return _float8(fields, 2, 15, 0x7C, 0x7C)
-
-
-class _Int8(Strategy):
-    bits, decode = 8, _signed
-
-
-class _Uint8(Strategy):
-    bits, decode = 8, _unsigned
-
-
-class _Int32(Strategy):
-    bits, decode = 32, _signed
-
-
-class _Int4(Strategy):
-    bits, decode = 4, _signed
-
-
-class _Uint4(Strategy):
-    bits, decode = 4, _unsigned
-
-
-class _Uint2(Strategy):
-    bits, decode = 2, _unsigned
-
-
-class _Float8_e4m3fn(Strategy):
-    bits, decode = 8, _float8_e4m3fn
-
-
-class _Float8_e5m2(Strategy):
-    bits, decode = 8, _float8_e5m2
-
-
-DECODERS = {
-    decoder.__name__[1:].lower(): decoder()
-    for decoder in (_Int8, _Uint8, _Int32, _Int4, _Uint4, _Uint2, _Float8_e4m3fn, _Float8_e5m2)
-}
-
-
-@inline
-def _codes(format: Any, source: Any, span: int, start: int, stride: int, count: int, scratch: Any) -> Any:
-    """A vector that begins with the `min(count, LANES)` codes from code `start` on."""
-    bit = start * format.bits
-    if stride == 1 and not bit & 7 and (bit >> 3) + LANES * format.bits // 8 <= span:
-        fields = read_lanes(source + (bit >> 3), format.bits)
-    else:
-        for lane in range(min(count, LANES)):
-            scratch[lane] = read(source + (bit >> 3), format.bits) >> (bit & 7)
-            bit += stride * format.bits
-        fields = simd.load(scratch, LANES)
-    return format.decode(fields, format.bits)
-
-
-@inline
-def _decode_run(
-    target: Any, room: int, codes: Any, start: int, scale: Any, zero_point: Any, run: Any, done: int, stop: int
-) -> None:
-    """Writes elements `done` to `stop` of a run. `target` is where element 0 would go, and ends at element `room`."""
-    format, source, span, has_zero_point, scratch = codes
-    zeros = simd.cast(0, scale)
-    if run.scale_stride and run.block == 1:
-        for place in range(done, stop, LANES):
-            left = stop - place
-            values = simd.cast(
-                _codes(format, source, span, start + place * run.stride, run.stride, left, scratch), scale
-            )
-            centred = values - (simd.load(zero_point + place, left) if has_zero_point else zeros)
-            simd.store(target + place, centred * simd.load(scale + place, left), room - place)
-        return
-    block = run.block if run.scale_stride else run.size
+def _decode_vectors(target: Any, codes: Any, start: int, scales: Any, block: int, done: int, stop: int) -> None:
+    """Writes elements `done` to `stop` of a run of adjacent codes by whole vectors, each of which starts on a byte."""
+    (format, source, _), (scale, zero_point, has_zero_point) = codes, scales
+    centre = simd.cast(0, scale)
     number = divide(done, block)[0]
     while done < stop:
-        edge = min((number + 1) * block, stop)
-        factor, centre = (
-            simd.cast(scale[number], scale),
-            simd.cast(zero_point[number], scale) if has_zero_point else zeros,
-        )
+        edge, factor = stop if block == 1 else min((number + 1) * block, stop), simd.cast(scale[number], scale)
+        if has_zero_point:
+            centre = simd.cast(zero_point[number], scale)
+        vector = source + ((start + done) * format.bits >> 3)
         while done < edge:
-            values = _codes(format, source, span, start + done * run.stride, run.stride, edge - done, scratch)
-            simd.store(target + done, (simd.cast(values, scale) - centre) * factor, room - done)
-            done += LANES
+            if block == 1:
+                factor = simd.load(scale + done, LANES)
+                if has_zero_point:
+                    centre = simd.load(zero_point + done, LANES)
+            values = simd.cast(format.decode(read_lanes(vector, format.bits), format.bits), scale)
+            simd.store(target + done, (values - centre) * factor, LANES)
+            done, vector = done + LANES, vector + LANES * format.bits // 8
         done, number = edge, number + 1
+
+
+@inline
+def _decode_lanes(
+    target: Any, room: int, codes: Any, start: int, stride: int, scales: Any, block: int, done: int, stop: int
+) -> None:
+    """As `_decode_vectors` for any run. It fills each vector lane by lane, and stores nothing beyond `room`."""
+    (format, source, _), (scale, zero_point, has_zero_point) = codes, scales
+    fields, factors, centres = on_stack(LANES, np.int32(0)), on_stack(LANES, scale[0]), on_stack(LANES, scale[0])
+    number, within = divide(done, block)
+    while done < stop:
+        for lane in range(min(stop - done, LANES)):
+            bit = (start + (done + lane) * stride) * format.bits
+            fields[lane] = read(source + (bit >> 3), format.bits) >> (bit & 7)
+            factors[lane], centres[lane] = scale[number], zero_point[number] if has_zero_point else 0
+            number, within = (number + 1, 0) if within + 1 == block else (number, within + 1)
+        values = simd.cast(format.decode(simd.load(fields, LANES), format.bits), scale)
+        simd.store(target + done, (values - simd.load(centres, LANES)) * simd.load(factors, LANES), room - done)
+        done += LANES
+
+
+@inline
+def _decode(target: Any, room: int, codes: Any, start: int, scales: Any, run: Any, done: int, stop: int) -> None:
+    """Writes elements `done` to `stop` of the axis `run`, and perhaps more up to `room`. `target` is its element 0."""
+    format, _, span = codes
+    block = run.block if run.scale_stride else run.size + 1
+    if run.stride == 1 and not (start + done) * format.bits & 7:
+        edge = min(min(span * 8 // format.bits - start, room) - LANES + 1, stop)
+        if block == 1:  # Vectors of scales must end inside the run.
+            edge = done + ((edge - done) & -LANES)
+        elif block * format.bits & 7 or start * format.bits & 7:  # Only the block that `done` is in starts on a byte.
+            edge = min(edge, (divide(done, block)[0] + 1) * block)
+        if edge > done:
+            _decode_vectors(target, codes, start, scales, block, done, edge)
+            done = edge
+    if done < stop:
+        _decode_lanes(target, room, codes, start, run.stride, scales, block, done, stop)
 
 
 @outline
@@ -146,39 +93,64 @@ def _dequantize_share(
     loops: Any,
     reuse_bytes: int,
 ) -> None:
-    """A run of up to `reuse_bytes` is decoded once and then copied. A longer one has left the cache by then."""
+    """Decodes a run or a plane once and then copies it, unless it is beyond `reuse_bytes` and has left the cache."""
     format, data, span, scale, zero_point, has_zero_point = operands
-    codes = (format, bytes_at(data), span, has_zero_point, on_stack(LANES, np.int32(0)))
-    rows, run = loops.rows, loops.run
-    row_size, reuses = loops.copies * run.size, loops.copies > 1 and run.size * itemsize <= reuse_bytes
-    position, end = first * LINE, min(last * LINE, total)
+    codes, rows, run = (format, bytes_at(data), span), loops.rows, loops.run
+    row_size, plane_size = loops.copies * run.size, rows.size * loops.copies * run.size
+    spreads = run.size == 1 and not rows.indexed
+    plan = plan_shuffle(itemsize, loops.copies, True)
+    position, end, previous = first * LINE, min(last * LINE, total), (-1, -1)
     row, within = divide(position, row_size)
     plane, row = divide(row, rows.size)
     while position < end:
-        base, scale_base = locate_plane(loops, planes, index, plane)
+        base, scale_base = place = locate_plane(loops, planes, index, plane)
+        if place == previous and plane_size * itemsize <= reuse_bytes:
+            count = min(plane_size, end - position)
+            _replicate(target + (position - plane_size), plane_size, plane_size + count, itemsize)
+            position, row = position + count, rows.size
+        elif not (row or within):
+            previous = place
         while row < rows.size and position < end:
-            turn = index[row] if rows.indexed else row
-            start, at = base + turn * rows.stride, scale_base + divide(turn, rows.block)[0] * rows.scale_stride
-            stop, skipped = min(position - within + row_size, end), divide(within, run.size)[1]
-            while position < stop:
-                origin, count = position - skipped, min(run.size - skipped, stop - position)
-                _decode_run(
-                    target + origin,
-                    end - origin,
-                    codes,
-                    start,
-                    scale + at,
-                    zero_point + at,
-                    run,
-                    skipped,
-                    skipped + count,
-                )
-                if reuses and not skipped:
-                    count = stop - position
-                    replicate(bytes_at(target + position), run.size * itemsize, count * itemsize, _MEMCPY_BYTES)
-                position, skipped = position + count, 0
-            row, within = row + 1, 0
+            # Single elements that repeat: a stretch of the rows is decoded further on in the share, then spread out.
+            staged = 0
+            if spreads and not within:
+                staged = rows_that_fit(min(rows.size - row, _STAGED), row_size + 1, end - position - 3 * LANES)
+            if staged:
+                axis, start, at, origin = rows, base, scale_base, position + staged * row_size + LANES - row
+                done, stop = row, row + staged
+            else:
+                turn, done = index[row] if rows.indexed else row, divide(within, run.size)[1]
+                start, at = base + turn * rows.stride, scale_base + divide(turn, rows.block)[0] * rows.scale_stride
+                axis, origin, stop = run, position - done, min(run.size, done + end - position)
+            _decode(
+                target + origin,
+                end - origin,
+                codes,
+                start,
+                (scale + at, zero_point + at, has_zero_point),
+                axis,
+                done,
+                stop,
+            )
+            if staged:
+                for number in range(0, staged, plan[1]):
+                    copies, element = target + (position + number * row_size), target + (origin + row + number)
+                    shuffle_row(bytes_at(copies), bytes_at(element), row_size * itemsize, plan)
+                position, row = position + staged * row_size, row + staged
+                continue
+            count = stop - done
+            if not done and run.size * itemsize <= reuse_bytes:
+                count = min(row_size - within, end - position)
+                _replicate(target + position, run.size, count, itemsize)
+            position, within = position + count, within + count
+            if within == row_size:
+                row, within = row + 1, 0
         plane, row = plane + 1, 0
+
+
+@inline
+def _replicate(target: Any, period: int, count: int, itemsize: int) -> None:
+    replicate(bytes_at(target), period * itemsize, count * itemsize, _MEMCPY_BYTES)
 
 
 _run = parallel(_dequantize_share)
@@ -196,6 +168,5 @@ def dequantize(
     loops: Any,
     reuse_bytes: int,
 ) -> None:
-    """Fills `total` elements. `operands` are the decoder, the address and span of the codes, the scales, the zero
-    points, and whether those count. Scales and zero points have the dtype to compute in."""
+    """Fills `total` elements. `operands` is `codes` and `scales` in one tuple, with an address for the bytes."""
     _run(team, (total + LINE - 1) // LINE, (result, total, itemsize, operands, index, planes, loops, reuse_bytes))

@@ -72,3 +72,8 @@ def divide(dividend: int, divisor: int) -> tuple[int, int]:
         return 0, dividend
     quotient = dividend // divisor
     return quotient, dividend - quotient * divisor
+
+
+@inline
+def rows_that_fit(rows: int, row_size: int, room: int) -> int:
+    return rows if rows * row_size <= room else max(room, 0) // row_size

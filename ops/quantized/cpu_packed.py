@@ -11,7 +11,7 @@ from .._cpu.jit import inline, kernel, outline
 from .._cpu.simd import LANES
 from .._cpu.threads import Team, parallel
 from .cpu_bytes import bytes_at, read, write
-from .cpu_nest import LINE, divide, locate_plane
+from .cpu_nest import LINE, divide, locate_plane, rows_that_fit
 
 Stream = tuple[int, int, int]
 
@@ -57,6 +57,17 @@ def _append(target: Any, end: int, stream: Stream, source: Any, span: int, start
     return stream
 
 
+@inline
+def _gather(target: Any, count: int, source: Any, base: int, index: Any, rows: Any, row: int, bits: int) -> None:
+    """Writes `count` bytes of one code from each row."""
+    for place in range(count):
+        byte = 0
+        for slot in range(8 // bits):
+            start = (base + (index[row + slot] if rows.indexed else row + slot) * rows.stride) * bits
+            byte |= (read(source + (start >> 3), 8) >> (start & 7) & ((1 << bits) - 1)) << (slot * bits)
+        target[place], row = byte, row + 8 // bits
+
+
 @outline
 def _copy_share(
     first: int,
@@ -75,6 +86,7 @@ def _copy_share(
     rows, copies, run, packing = loops.rows, loops.copies, loops.run.size, 8 // bits
     code_mask = (1 << bits) - 1
     ones = ((1 << _STEP_BITS) - 1) // code_mask  # A code times this is that code in every place.
+    is_gather = run == 1 and copies == 1
     by_table = run == 1 and 1 < copies <= MOST_SPREAD and rows.stride == 1 and not rows.indexed
     stream, end = (first * LINE, 0, 0), min(last * LINE, total)
     line, column = divide(stream[0], (length + packing - 1) // packing)
@@ -88,14 +100,18 @@ def _copy_share(
             plane, row = plane + 1, 0
             base = locate_plane(loops, planes, index, plane)[0]
         start = (base + (index[row] if rows.indexed else row) * rows.stride + done) * bits
-        whole = 0
-        if by_table and not (copy or stream[2] or start & 7):
-            whole = min(
-                (rows.size - row) * bits >> 3, min((length - column) * bits >> 3, end - stream[0] - 8) // copies
-            )
-        if whole > 0:  # Each byte of the source makes `copies` bytes of the result.
-            for byte in range(whole):
-                write(target + (stream[0] + byte * copies), spread[source[(start >> 3) + byte]])
+        whole = 0  # So many groups of `packing` rows, each of which makes `copies` whole bytes.
+        if (is_gather or (by_table and not start & 7)) and not (copy or stream[2]):
+            room = min((length - column) * bits >> 3, end - stream[0] - 7 * by_table)
+            whole = rows_that_fit((rows.size - row) * bits >> 3, copies, room)
+        if whole:
+            if by_table:
+                for byte in range(whole):
+                    write(target + (stream[0] + byte * copies), spread[source[(start >> 3) + byte]])
+            elif bits == 4:  # A constant lets LLVM unroll the loop over a byte.
+                _gather(target + stream[0], whole, source, base, index, rows, row, 4)
+            else:
+                _gather(target + stream[0], whole, source, base, index, rows, row, 2)
             stream, row, taken = (stream[0] + whole * copies, 0, 0), row + whole * packing, whole * packing * copies
         elif run == 1:
             taken = min(copies - copy, length - column, (_STEP_BITS - 8) >> (bits >> 1))

@@ -5,6 +5,7 @@ tensor takes the same arguments as the whole: the length of a packed row is told
 `padding`, the empty places at its end.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,22 +27,21 @@ Tensor = torch.Tensor
 # The ways to move. Each checks its arguments against a shape, and has an adjoint that sums a gradient back.
 
 
-def _repeat(op: str, data: Tensor, shape: tuple[int, ...], repeats: Sequence[int]) -> Move:
+def _repeat(op: str, shape: tuple[int, ...], repeats: Sequence[int]) -> Move:
     checks.repeats(op, repeats, len(shape))
     return moves.repeat(shape, repeats)
 
 
-def _interleave(op: str, data: Tensor, shape: tuple[int, ...], dim: int, repeats: int) -> Move:
+def _interleave(op: str, shape: tuple[int, ...], dim: int, repeats: int) -> Move:
     checks.not_negative(op, "repeats", (repeats,))
     return moves.interleave(shape, checks.dimension(op, "dim", dim, len(shape)), repeats)
 
 
-def _select(op: str, data: Tensor, shape: tuple[int, ...], dim: int, index: Tensor) -> Move:
-    checks.index_vector(op, "index", index, data)
-    return moves.select(shape, checks.dimension(op, "dim", dim, len(shape)), index.numel())
+def _select(op: str, shape: tuple[int, ...], dim: int, indices: int) -> Move:
+    return moves.select(shape, checks.dimension(op, "dim", dim, len(shape)), indices)
 
 
-def _unfold(op: str, data: Tensor, shape: tuple[int, ...], dim: int, size: int, step: int) -> Move:
+def _unfold(op: str, shape: tuple[int, ...], dim: int, size: int, step: int) -> Move:
     dim = checks.dimension(op, "dimension", dim, len(shape))
     checks.window(op, shape[dim], size, step)
     return moves.unfold(shape, dim, size, step)
@@ -51,9 +51,23 @@ def _sum_selected(grad: Tensor, shape: Sequence[int], dim: int, index: Tensor) -
     return index_sum(grad, dim, index, shape[dim])
 
 
+def _sizes(op: str, data: Tensor, how: Sequence[Any]) -> tuple[Any, ...]:
+    """The arguments of a move as its plan takes them: an index counts by its length alone."""
+    if isinstance(how[-1], Tensor):
+        checks.index_vector(op, "index", how[-1], data)
+        return how[0], how[-1].numel()
+    return (tuple(how[0]),) if len(how) == 1 else tuple(how)
+
+
+@functools.lru_cache(maxsize=512)
+def _real_plan(plan: Callable[..., Move], op: str, shape: tuple[int, ...], sizes: tuple[Any, ...]) -> Move:
+    move = plan(op, shape, *sizes)
+    checks.countable(op, move.result)
+    return move
+
+
 def _checked_index(op: str, move: Move, how: Sequence[Any]) -> Tensor | None:
     """The index among the arguments of a move, if it has one, as the kernels read it."""
-    checks.countable(op, move.result)
     if not isinstance(how[-1], Tensor):
         return None
     dim, index = how
@@ -77,11 +91,11 @@ def _restore(ctx: Any) -> tuple[Sequence[Any], Sequence[Any]]:
 
 def _define_copy(name: str, arguments: str, plan: Callable[..., Move], adjoint: Callable[..., Tensor] | None) -> Op:
     def fake(data: Tensor, packing: int, padding: int, *how: Any) -> Tensor:
-        move = plan(name, data, checks.packed_shape(name, data, packing, padding), *how)
+        move = plan(name, checks.packed_shape(name, data, packing, padding), *_sizes(name, data, how))
         return data.new_empty(stored_shape(move.result, packing))
 
     def run(data: Tensor, packing: int, padding: int, *how: Any) -> Tensor:
-        move = plan(name, data, checks.packed_shape(name, data, packing, padding), *how)
+        move = _real_plan(plan, name, checks.packed_shape(name, data, packing, padding), _sizes(name, data, how))
         index = _checked_index(name, move, how)
         if 0 in move.result:
             return data.new_empty(stored_shape(move.result, packing))
@@ -162,16 +176,17 @@ cat = define(
 
 
 def _define_dequantize(name: str, arguments: str, plan: Callable[..., Move], adjoint: Callable[..., Tensor]) -> Op:
-    def planned(data: Tensor, *args: Any) -> Move:
+    def checked(data: Tensor, *args: Any) -> tuple[tuple[int, ...], tuple[Any, ...]]:
         layout, dtype, how = args[:5], args[5], args[6:]
         checks.result_dtype(name, dtype)
-        return plan(name, data, checks.layout(name, data, *layout), *how)
+        return checks.layout(name, data, *layout), _sizes(name, data, how)
 
     def fake(data: Tensor, *args: Any) -> Tensor:
-        return data.new_empty(planned(data, *args).result, dtype=args[5])
+        shape, sizes = checked(data, *args)
+        return data.new_empty(plan(name, shape, *sizes).result, dtype=args[5])
 
     def run(data: Tensor, *args: Any) -> Tensor:
-        move = planned(data, *args)
+        move = _real_plan(plan, name, *checked(data, *args))
         scale, zero_point, _, format, block_shape, dtype, *how = args
         index = _checked_index(name, move, how)
         if 0 in move.result:

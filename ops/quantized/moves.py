@@ -60,6 +60,7 @@ def reshape(shape: tuple[int, ...], result: tuple[int, ...]) -> Move:
     return Move(shape, result, tuple(Loop(size, dim) for dim, size in enumerate(shape)))
 
 
+@functools.lru_cache(maxsize=512)
 def of_whole_bytes(move: Move, packing: int) -> Move | None:
     """The same move of packed codes as one of their bytes, if it leaves every code at its place in its byte."""
     length = move.source[-1]
