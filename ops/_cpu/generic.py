@@ -5,9 +5,9 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.imputils import lower_getattr_generic
+from numba.core.imputils import lower_constant, lower_getattr_generic
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
-from numba.extending import NativeValue, intrinsic, models, register_model, unbox
+from numba.extending import NativeValue, intrinsic, models, register_model, typeof_impl, unbox
 
 
 class Strategy:
@@ -20,7 +20,10 @@ class StrategyType(types.Type):
         self.strategy = strategy
 
 
+# The type says everything, so the value is a dummy.
 register_model(StrategyType)(models.OpaqueModel)
+typeof_impl.register(Strategy)(lambda instance, c: StrategyType(type(instance)))
+lower_constant(StrategyType)(lambda context, builder, strategy, instance: context.get_dummy_value())
 unbox(StrategyType)(lambda strategy, instance, c: NativeValue(c.context.get_dummy_value()))
 
 

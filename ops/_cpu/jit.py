@@ -12,21 +12,22 @@ import numba
 import torch
 from numba import types
 
-from .generic import Strategy, StrategyType
+from .link_only import LinkOnly
 from .pointer import Pointer
 
 # No reference counting, no Python exceptions from arithmetic, and no wrapper that nobody calls.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_INNER_OPTIONS = {**_OPTIONS, "no_cpython_wrapper": True, "pipeline_class": LinkOnly}
 
 
 def inline(function: Callable[..., Any]) -> Any:
     """A function that only kernels call. LLVM inlines it."""
-    return numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+    return numba.njit(function, forceinline=True, **_INNER_OPTIONS)
 
 
 def outline(function: Callable[..., Any]) -> Any:
-    """As `inline`, for a large function, which is then optimised once and not again in each caller."""
-    return numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)
+    """As `inline`, for a large function with several callers, which is then compiled once."""
+    return numba.njit(function, **_INNER_OPTIONS)
 
 
 class kernel:
@@ -55,8 +56,6 @@ def _key(args: tuple[Any, ...]) -> tuple[Any, ...]:
 def _numba_type(arg: Any) -> types.Type:
     if type(arg) is tuple:
         return types.BaseTuple.from_types([_numba_type(item) for item in arg])
-    if isinstance(arg, Strategy):
-        return StrategyType(type(arg))
     if isinstance(arg, torch.Tensor):
         return Pointer(str(arg.dtype).removeprefix("torch."))
     return types.int64 if type(arg) is int else numba.typeof(arg)
