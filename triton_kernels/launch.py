@@ -1,5 +1,6 @@
 """The one way in which a kernel is started."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,16 @@ def launch(kernel: Any, programs: int, first: torch.Tensor, *args: Any, **option
             kernel[(programs,)](first, *args, **options)
     else:
         kernel[(programs,)](first, *args, **options)
+
+
+def warp_size() -> int:
+    """Threads in a warp of the GPU that kernels are compiled for: 32, or 64 on AMD's data-centre parts."""
+    return 32 if INTERPRETED else _warp_size(triton.runtime.driver.active)
+
+
+@functools.lru_cache(maxsize=1)
+def _warp_size(driver: Any) -> int:
+    return driver.get_current_target().warp_size
 
 
 # Triton's own `cdiv` and `next_power_of_2` go through its constexpr machinery, at microseconds a call.

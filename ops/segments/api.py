@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .. import _checks
 from . import arguments, library, library_softmax
+from .bounds import MOST_ROWS, MOST_SEGMENTS
 
 
 def segment_reduce(
@@ -102,7 +103,7 @@ def segment_expand(
         tensor([7., 7., 8., 0.])
     """
     op = "segment_expand"
-    axis, size = arguments.axis_of(op, "values", values, axis), arguments.count(op, "size", size)
+    axis, size = arguments.axis_of(op, "values", values, axis), arguments.count(op, "size", size, MOST_ROWS)
     if size is None and isinstance(indices, Tensor) and indices.ndim > 0:
         size = indices.size(-1)
     segments = None if indices is None else values.size(axis)
@@ -182,5 +183,6 @@ def _offsets_of_rows(
     unsafe: bool,
     num_segments: int | None,
 ) -> tuple[Tensor, int]:
-    axis, segments = arguments.axis_of(op, "data", data, axis), arguments.count(op, "num_segments", num_segments)
+    axis = arguments.axis_of(op, "data", data, axis)
+    segments = arguments.count(op, "num_segments", num_segments, MOST_SEGMENTS)
     return arguments.offsets(op, data, axis, forms, data.shape[axis], segments, unsafe), axis

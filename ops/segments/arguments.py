@@ -40,12 +40,12 @@ def axis_of(op: str, name: str, tensor: Any, axis: Any) -> int:
     return _checks.dimension(op, "axis", axis, tensor.ndim)
 
 
-def count(op: str, name: str, value: Any) -> int | None:
+def count(op: str, name: str, value: Any, most: int) -> int | None:
     if value is None:
         return None
     value = _checks.integer(op, name, value)
-    if isinstance(value, int) and not torch.compiler.is_compiling() and not 0 <= value < 2**62:
-        raise RuntimeError(f"{op}: {name} must lie in [0, 2**62), got {value}")
+    if isinstance(value, int) and not torch.compiler.is_compiling() and not 0 <= value <= most:
+        raise RuntimeError(f"{op}: {name} must lie in [0, {most}], got {value}")
     return value
 
 

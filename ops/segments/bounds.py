@@ -3,11 +3,12 @@
 import torch
 
 MOST_ROWS = 2**62
+MOST_SEGMENTS = 2**40  # Their offsets alone would take 8 TiB.
 
 
 def count_segments(indices: torch.Tensor) -> int:
     """The last index plus one."""
-    return min(max(int(indices[..., -1].max()) + 1, 0), MOST_ROWS) if indices.numel() else 0
+    return max(int(indices[..., -1].max()) + 1, 0) if indices.numel() else 0
 
 
 def to_offsets(
@@ -38,7 +39,7 @@ def _from_indices(indices: torch.Tensor, segments: int | None, check: bool) -> t
         unsorted = (indices[..., 1:] < indices[..., :-1]).any().to(indices.dtype)
         faulty, lowest, highest = torch.stack([unsorted, *indices.aminmax()]).tolist()
         segments = max(highest + 1, 0) if segments is None else segments
-        if check and (faulty or lowest < 0 or highest >= segments):
+        if segments > MOST_SEGMENTS or (check and (faulty or lowest < 0 or highest >= segments)):
             return None
     numbers = torch.arange((segments or 0) + 1, device=indices.device)
     return torch.searchsorted(indices, numbers.expand(*indices.shape[:-1], -1).contiguous())
@@ -59,7 +60,7 @@ def fault(op: str, name: str, bounds: torch.Tensor, form: str, rows: int | None,
                 f"{op}: {name} must be sorted, but {first(falls)} is less than the one before; "
                 f"sort them, and the rows with them (`{name}, order = {name}.sort(stable=True)`)"
             )
-        count = count_segments(bounds) if segments is None else segments
+        count = min(count_segments(bounds) if segments is None else segments, MOST_SEGMENTS)
         return IndexError(
             f"{op}: {name} must lie in [0, {count}), got {first((bounds < 0) | (bounds.long() >= count))}"
         )

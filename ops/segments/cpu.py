@@ -30,6 +30,8 @@ def offsets(
     """As `bounds.to_offsets`, but the CPU always checks."""
     if segments is None:
         segments = bounds.count_segments(given)
+        if segments > bounds.MOST_SEGMENTS:
+            return None
     given, batches = given.contiguous(), math.prod(given.shape[:-1])
     result = memory.empty((*given.shape[:-1], segments + 1), torch.int64)
     most_rows = bounds.MOST_ROWS if rows is None else rows

@@ -16,7 +16,7 @@ def span(bounds: tl.tuple, segment: tl.tensor, BATCHED: tl.constexpr) -> tuple[t
     batch = tl.where(exists, segment // segments, 0) if BATCHED else tl.zeros_like(segment)
     entry = offsets + (segment + batch * (offsets_stride - segments))
     start = tl.minimum(tl.maximum(tl.load(entry, mask=exists, other=0), 0), rows)
-    end = tl.minimum(tl.maximum(tl.load(entry + 1, mask=exists, other=0), start), rows)
+    end = tl.minimum(tl.maximum(tl.load(entry + 1, mask=exists, other=0), 0), rows)
     base = batch * rows
     return base + start.to(rows.dtype), base + end.to(rows.dtype), base
 
@@ -27,22 +27,18 @@ def search(
     target: tl.tensor,
     first: tl.tensor,
     last: tl.tensor,
-    COUNT_SEGMENTS: tl.constexpr,
+    WEIGHT: tl.constexpr,
     BATCHED: tl.constexpr,
 ) -> tl.tensor:
-    """For each target, the first segment in `[first, last)` whose end is at least the target, or else `last`.
+    """For each target, the first segment `s` in `[first, last)` with `end + s * WEIGHT >= target`, or else `last`.
 
-    With `COUNT_SEGMENTS`, a segment's number is added to its end. `first` and `last` are scalars, so every element of
-    the binary search takes the same steps.
+    `first` and `last` are scalars, so every element of the binary search takes the same steps.
     """
     found = first + tl.zeros_like(target)
     remaining = last - first
     while remaining > 0:
         half = (remaining + 1) // 2
         probe = found + half - 1
-        end = span(bounds, probe, BATCHED)[1]
-        if COUNT_SEGMENTS:
-            end += probe
-        found = tl.where(end < target, probe + 1, found)
+        found = tl.where(span(bounds, probe, BATCHED)[1] + probe * WEIGHT < target, probe + 1, found)
         remaining -= half
     return found

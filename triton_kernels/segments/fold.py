@@ -1,8 +1,8 @@
 """Reduces each segment's rows to one, with the same work for every program whatever the lengths.
 
-The work is a sequence of items, as in a merge-path SpMV: each row, and after a segment's last row its close. Segment `s`
-opens at item `start + s` and closes at item `end + s`, so a binary search finds the place of any item. States are
-combined in a fixed order and without atomics, so the same config gives the same bits.
+The work is a line of items, as in a merge-path SpMV: one for each row, and after a segment's last row `UNROLL` for its
+close. Segment `s` thus opens at item `start + s * UNROLL` and closes at `end + s * UNROLL`, and a binary search finds
+the place of any item. States are combined in a fixed order and without atomics, so the same config gives the same bits.
 """
 
 from collections.abc import Sequence
@@ -15,9 +15,9 @@ from ..launch import ceil_div, launch
 from .bounds import search, span
 from .fold_formulas import FORMULAS
 from .tiling import UNSPECIALISED, Sizes, tiling
-from .tuples import load_each, shift_each, store_each, where_each
+from .tuples import lane_numbers, load_each, shift_each, store_each, where_each
 
-_LEAST_STEPS = 16  # A lane's search and scan cost about as much as a few steps.
+_LEAST_ROUNDS = 8  # A lane's search and scan cost about as much as a few rounds.
 _STATE_PARTS = tl.constexpr(2)
 _STITCH_UNROLL = tl.constexpr(4)
 
@@ -71,55 +71,56 @@ def _fold_tiles(
 ) -> None:
     """A program owns one tile of items and one block of features. It reads each row once.
 
-    The tile is cut into `LANES` equal runs, and each lane walks its own: a step adds a row to the lane's state, or stores
-    a segment's result. Lanes never talk while they walk, so a one-row segment costs what any two rows cost. Only the
-    first segment that a lane closes may have begun in other lanes; it waits for one scan across them at the end. What
-    crosses the tile's own edges goes to `scratch`, for `_stitch_tiles`.
+    The tile is cut into `LANES` equal runs, and each lane walks its own. In a round it adds up to `UNROLL` rows of one
+    segment to its state, and stores the result if they were the last. As a close is charged a whole round, no lane needs
+    more than `rounds`. Lanes never talk while they walk. Only the first segment that a lane closes may have begun in
+    other lanes; it waits for one scan across them at the end. What crosses the tile's own edges goes to `scratch`.
     """
     features = tl.cast(packs, INDEX) * PACK
-    rows, segments, steps = tl.cast(rows, INDEX), tl.cast(segments, INDEX), tl.cast(rounds, INDEX) * UNROLL
+    rows, segments, run = tl.cast(rows, INDEX), tl.cast(segments, INDEX), tl.cast(rounds, INDEX) * UNROLL
     all_segments = batches * segments
     bounds = (offsets, offsets_stride, rows, segments, all_segments)
     feature_blocks = (features + BLOCK_FEATURES - 1) // BLOCK_FEATURES
     tile = (tl.program_id(0) // feature_blocks).to(INDEX)
     column = tl.program_id(0) % feature_blocks * BLOCK_FEATURES + tl.arange(0, BLOCK_FEATURES)[None, :]
     in_row = column < features
-    lane = tl.arange(0, LANES)[:, None]
+    lane = lane_numbers(per_row[0], features, column, LANES)
 
-    item = (tile * LANES + lane) * steps
-    first_segment = search(bounds, item, tl.zeros_like(rows), all_segments, True, BATCHED)
-    first_start, first_end, base = span(bounds, first_segment, BATCHED)
-    segment, row, start, end = first_segment, item - first_segment, first_start, first_end
+    item = (tile * LANES + lane) * run
+    first_segment = search(bounds, item, tl.zeros_like(rows), all_segments, UNROLL, BATCHED)
+    segment, row = first_segment, item - first_segment * UNROLL
 
     zeros = tl.zeros((LANES, BLOCK_FEATURES), WIDE)
     initial = tl.full(zeros.shape, initial, WIDE)
     nothing = IDENTITY(zeros, tl.full(zeros.shape, rows, INDEX))
     state, head = nothing, nothing
     while rounds > 0:
-        # Walk ahead and issue all of a round's loads first, so that they are in flight together.
-        moves = ()
-        for _ in tl.static_range(UNROLL):
-            takes = (row >= start) & (row < end)
-            closes = (row >= end) & (segment < all_segments)
-            row_inputs = load_each(per_row, row * features + column, takes & in_row)
-            segment_inputs = load_each(per_segment, segment * features + column, takes & in_row)
-            lifted = LIFT(row_inputs, segment_inputs, tl.broadcast_to(row - base, zeros.shape))
-            moves += ((lifted, takes, closes, segment, end - start),)
-            row += (row < end).to(INDEX)
-            segment += closes.to(INDEX)
-            start, end, base = span(bounds, segment, BATCHED)
+        start, end, base = span(bounds, segment, BATCHED)
+        limit = item + run - segment * UNROLL  # The row at which this lane's run would end.
+        row, stop = tl.maximum(row, start), tl.minimum(end, limit)
+        shared = load_each(per_segment, segment * features + column, (row < stop) & in_row)
+        loaded = ()
+        for step in tl.static_range(UNROLL):  # All loads first, so that they are in flight together.
+            loaded += (load_each(per_row, (row + step) * features + column, (row + step < stop) & in_row),)
         for step in tl.static_range(UNROLL):
-            lifted, takes, closes, closed, length = moves[step]
-            is_head = closed == first_segment
-            store_each(results, closed * features + column, FINISH(state, length, initial), closes & ~is_head & in_row)
-            head = where_each(closes & is_head, state, head)
-            state = where_each(takes, COMBINE(state, lifted), where_each(closes, nothing, state))
+            lifted = LIFT(loaded[step], shared, tl.broadcast_to(row + step - base, zeros.shape))
+            state = where_each(row + step < stop, COMBINE(state, lifted), state)
+        row = tl.minimum(row + UNROLL, stop)
+
+        closes = (row == end) & (end < limit) & (segment < all_segments)
+        is_head = segment == first_segment
+        finished = FINISH(state, end - start, initial)
+        store_each(results, segment * features + column, finished, closes & ~is_head & in_row)
+        head = where_each(closes & is_head, state, head)
+        state = where_each(closes, nothing, state)
+        segment += closes.to(INDEX)
         rounds -= 1
 
     tails = _scan_lanes(state, segment, COMBINE, LANES)
     head = where_each(lane > 0, COMBINE(shift_each(tails, 1), head), head)
+    first_start, first_end, _ = span(bounds, first_segment, BATCHED)
     has_head = (segment > first_segment) & in_row
-    began_earlier = first_start + first_segment < tile * LANES * steps
+    began_earlier = first_start + first_segment * UNROLL < tile * LANES * run
     finished = FINISH(head, first_end - first_start, initial)
     store_each(results, first_segment * features + column, finished, has_head & ~began_earlier)
 
@@ -166,8 +167,8 @@ def _stitch_tiles(
     tile = (tl.program_id(0) // feature_blocks).to(INDEX)
     segment = tl.load(scratch + _STATE_PARTS * tiles * 2 * features + tile).to(INDEX)
     start, end, _ = span((offsets, offsets_stride, rows, segments, batches * segments), segment, BATCHED)
-    source = (start + segment) // tile_items
-    if (source < tile) & ((end + segment) // tile_items == tile) & (segment < batches * segments):
+    source = (start + segment * UNROLL) // tile_items
+    if (source < tile) & ((end + segment * UNROLL) // tile_items == tile) & (segment < batches * segments):
         column = tl.program_id(0) % feature_blocks * BLOCK_FEATURES + tl.arange(0, BLOCK_FEATURES)[None, :]
         lane = tl.arange(0, LANES)[:, None]
         zeros = tl.zeros((LANES, BLOCK_FEATURES), WIDE)
@@ -201,10 +202,11 @@ def fold(
     """Fills `results`, with about `programs` programs whose threads have `unroll` loads in flight."""
     data = per_row[0]
     shape = tiling(sizes, data.element_size(), 1, num_warps)
-    items = sizes.batches * (sizes.rows + sizes.segments)
+    items = sizes.batches * (sizes.rows + sizes.segments * unroll)
+    rounds = ceil_div(items, shape.lanes * unroll)
     # Lanes of narrow rows share cache lines, so their runs stay short. The others grow, which leaves less to stitch.
-    steps = 0 if shape.is_narrow else ceil_div(items * shape.feature_blocks, programs * shape.lanes)
-    rounds = ceil_div(min(max(steps, _LEAST_STEPS), ceil_div(items, shape.lanes)), unroll)
+    share = 0 if shape.is_narrow else ceil_div(rounds * shape.feature_blocks, programs)
+    rounds = min(rounds, max(share, _LEAST_ROUNDS))
     tiles = ceil_div(items, rounds * unroll * shape.lanes)
     scratch = data.new_empty(tiles * (_STATE_PARTS.value * 2 * sizes.features + 1), dtype=torch.int64)
 

@@ -10,7 +10,7 @@ from ..launch import ceil_div, launch
 from .bounds import search, span
 from .spread_formulas import FORMULAS
 from .tiling import UNSPECIALISED, Sizes, tiling
-from .tuples import load_each, store_each
+from .tuples import lane_numbers, load_each, store_each
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
@@ -49,14 +49,15 @@ def _spread_tiles(
     bottom = tl.minimum(top + rounds * LANES, batches * rows)
 
     extremes = search(
-        bounds, tl.where(tl.arange(0, 2) == 0, top + 1, bottom), tl.zeros_like(rows), all_segments, False, BATCHED
+        bounds, tl.where(tl.arange(0, 2) == 0, top + 1, bottom), tl.zeros_like(rows), all_segments, 0, BATCHED
     )
     first, last = tl.min(extremes), tl.max(extremes)
+    lane = lane_numbers(result, features, column, LANES)
     while top < bottom:
-        row = top + tl.arange(0, LANES)[:, None]
+        row = top + lane
         in_tile = (row < bottom) & (column < features)
         row_inputs = load_each(per_row, row * features + column, in_tile)  # In flight during the search.
-        segment = search(bounds, row + 1, first, last, False, BATCHED)
+        segment = search(bounds, row + 1, first, last, 0, BATCHED)
         start, end, base = span(bounds, segment, BATCHED)
         in_segment = (row >= start) & (row < end)
         segment_inputs = load_each(per_segment, segment * features + column, in_tile & in_segment)

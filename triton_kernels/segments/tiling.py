@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from ..launch import ceil_div, power_of_two
+from ..launch import ceil_div, power_of_two, warp_size
 
 UNSPECIALISED = ("offsets_stride", "batches", "rows", "segments", "tiles", "rounds")
 """Sizes that change from call to call, and for which Triton should not compile anew."""
@@ -14,7 +14,6 @@ UNSPECIALISED = ("offsets_stride", "batches", "rows", "segments", "tiles", "roun
 _LINE_BYTES = 128
 _WIDEST_BLOCK_BYTES = 512
 _VECTOR_BYTES = 16
-_WARP = 32
 
 
 class Sizes(NamedTuple):
@@ -48,10 +47,10 @@ def tiling(sizes: Sizes, element_bytes: int, vectors: int, num_warps: int) -> Ti
     # The compiler can only vectorise by what it knows to divide the row's length, so that is a constant.
     pack = features if features < 16 else math.gcd(features, 16)
     thread_features = min(pack & -pack, _VECTOR_BYTES // element_bytes)
-    block_features = min(block_features, _WARP * thread_features)
-    lanes = vectors * num_warps * _WARP * thread_features // block_features
+    block_features = min(block_features, warp_size() * thread_features)
+    lanes = vectors * num_warps * warp_size() * thread_features // block_features
     fits = (
-        batches * (rows + segments) * features < 2**28
+        batches * (rows + 8 * segments) * features < 2**29
     )  # With room for the scratch, and for the last tile's overhang.
     constants = {
         "PACK": pack,

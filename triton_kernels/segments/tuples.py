@@ -38,3 +38,17 @@ def shift_each(tiles: tl.tuple, distance: tl.constexpr) -> tl.tuple:
         source = tl.maximum(tl.arange(0, tiles[i].shape[0])[:, None] - distance, 0)
         values += (tl.gather(tiles[i], tl.broadcast_to(source, tiles[i].shape), 0),)
     return values
+
+
+@triton.jit
+def lane_numbers(pointer: tl.tensor, features: tl.tensor, column: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    """`arange(LANES)[:, None]`, held by the threads that load those rows of a tile of `pointer`.
+
+    Left to itself, the compiler spreads such a column over the threads in its own way, and moves everything derived from
+    it through shared memory at each use, with two barriers. It does keep the layout of a load, so this adds zeros that
+    come from one. The load is masked off and touches no memory.
+    """
+    lane = tl.arange(0, LANES)[:, None]
+    never = (column < features) & (tl.program_id(0) < 0)
+    zeros = tl.load(pointer + lane * features + column, mask=never, other=0) != 0
+    return lane + tl.max(zeros.to(tl.int32), 1, keep_dims=True)

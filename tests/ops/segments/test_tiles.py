@@ -1,0 +1,107 @@
+"""Every candidate config of the Triton and the numba kernels, on inputs whose segments cross tiles."""
+
+import contextlib
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import ops
+from ops.segments import cpu, gpu
+
+from . import reference
+
+SKEWED = [0, 3, 0, 0, 1, 700, 1, 1, 2, *[0] * 70, 130, 64, 0, 5]
+
+
+@contextlib.contextmanager
+def candidate(module, number):
+    with contextlib.ExitStack() as stack:
+        for kernel in (module.fold, module.spread, module.fold_and_spread):
+            stack.enter_context(kernel.forced(kernel.candidates[number]))
+        yield
+
+
+def check_all_passes(lengths, features, device, kinds=("mean", "max"), batches=()):
+    spans = reference.spans_of(lengths, first=2)
+    offsets = torch.tensor([2] + [end for _, end in spans], device=device)
+    data = torch.randn(spans[-1][1] + 3, features).mul(2).round()
+    grad = torch.randn(len(spans), features)
+    on_device = [tensor.to(device).expand(*batches, -1, -1) for tensor in (grad, data)]
+    options = {"offsets": offsets, "axis": len(batches)}
+    for kind in kinds:
+        output = ops.segment_reduce(on_device[1], kind, **options)
+        reference.assert_rounded(output, reference.reduce(data, kind, spans).expand(output.shape))
+        gradient = ops.segment_reduce_backward(on_device[0], output, on_device[1], kind, **options)
+        reference.assert_rounded(gradient, reference.backward(grad, data, kind, spans).expand(gradient.shape))
+
+
+CANDIDATES = [
+    (name, module, number)
+    for name, module in (("cpu", cpu), ("triton", gpu))
+    for number in range(len(module.fold.candidates))
+]
+
+
+@pytest.mark.parametrize(
+    ("backend", "module", "number"),
+    [
+        pytest.param(*case, marks=[pytest.mark.gpu] * (case[0] == "triton" and torch.cuda.is_available()))
+        for case in CANDIDATES
+    ],
+    indirect=["backend"],
+    ids=lambda value: getattr(value, "__name__", value),
+)
+def test_every_candidate(backend, device, module, number):
+    stretch = 1 if backend == "triton" and device.type == "cpu" else 300
+    with candidate(module, number):
+        check_all_passes([length * stretch if length > 60 else length for length in SKEWED], 40, device)
+
+
+@pytest.mark.parametrize(("features", "stretch"), [(1, 30), (2, 20), (3, 12), (4, 12), (8, 6), (17, 2), (1031, 0.1)])
+def test_every_tiling(backend, device, features, stretch):
+    stretch *= 0.3 if backend == "triton" and features < 1000 else 1 if backend == "triton" else 10
+    lengths = [int(length * stretch) if length > 60 else length for length in SKEWED[: 8 if features > 1000 else None]]
+    check_all_passes(lengths, features, device, ["max"], batches=(2,))
+
+
+def test_two_part_states_cross_tiles(device, backend):
+    lengths = [3, 600 if backend == "triton" else 20_000, 0, 2]
+    data = (torch.randn(sum(lengths), 20) / 50).exp().round(decimals=2).requires_grad_()
+
+    def results(data):
+        options = {"lengths": torch.tensor(lengths, device=data.device)}
+        outputs = [ops.segment_reduce(data, kind, **options) for kind in ("prod", "min")]
+        outputs += [ops.segment_softmax(data, **options), ops.segment_logsumexp(data, **options)]
+        return [(output, *torch.autograd.grad(output, data, output.detach().clamp(0, 1))) for output in outputs]
+
+    actual = results(data.to(device))
+    with ops.use_backend("portable"):
+        assert_close(actual, results(data.double()), check_dtype=False, check_device=False, rtol=2e-3, atol=1e-6)
+
+
+def test_cpu_results_do_not_depend_on_the_number_of_threads():
+    data, lengths = torch.randn(50_000, 20), torch.tensor([5, 49_000, 995])
+    threads, results = torch.get_num_threads(), []
+    try:
+        for count in (1, 2, 5):
+            torch.set_num_threads(count)
+            results.append(ops.segment_reduce(data, "sum", lengths=lengths))
+    finally:
+        torch.set_num_threads(threads)
+    assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("features", [1, 64])
+@pytest.mark.parametrize("where", ["cpu", *[pytest.param("cuda", marks=pytest.mark.gpu)] * torch.cuda.is_available()])
+def test_more_than_two_billion_elements(where, features):
+    rows = (2**31 + 2**20) // features
+    data = torch.zeros(rows, features, dtype=torch.bfloat16, device=where)
+    data[-4:] = torch.tensor([1.0, 7, 7, 3])[:, None]
+    lengths = torch.tensor([5, rows - 6, 1], device=where)
+    assert ops.segment_reduce(data, "sum", lengths=lengths)[:, -1].tolist() == [0, 15, 3]
+    output = ops.segment_reduce(data, "max", lengths=lengths)
+    gradient = ops.segment_reduce_backward(torch.full_like(output, 10), output, data, "max", lengths=lengths)
+    assert gradient[:6, 0].tolist() + gradient[-5:, -1].tolist() == [2, 2, 2, 2, 2, 0, 0, 0, 5, 5, 10]
+    assert gradient.count_nonzero() == 8 * features

@@ -1,0 +1,52 @@
+"""The segment kernels compile for real GPUs, without spills and with 128-bit accesses."""
+
+import pytest
+import torch
+
+import ops
+from tests.support.compiled import TARGETS, compile_for
+
+REDUCTIONS = ("sum", "mean", "max", "min", "prod")
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def forward_and_backward(kind, dtype, features, batch=()):
+    data = torch.zeros(*batch, 4096, features, dtype=dtype, requires_grad=True)
+    bounds = {"offsets": torch.arange(0, 4097, 16), "axis": len(batch)}
+    if kind in REDUCTIONS:
+        output = ops.segment_reduce(data.detach(), kind, **bounds)
+        ops.segment_reduce_backward(output, output, data.detach(), kind, **bounds)
+        output = ops.segment_reduce(data, kind, **bounds)
+    elif kind == "extremum":
+        output = torch.ops.fanout.segment_extremum(data, bounds["offsets"], len(batch), "max")[0]
+    else:
+        output = getattr(ops, f"segment_{kind}")(data, **bounds)
+    output.backward(output.detach())
+
+
+def cells():
+    """Each kind on each target, and each reduction in each dtype. The other combinations are slow tests."""
+    for row, kind in enumerate((*REDUCTIONS, "softmax", "log_softmax", "logsumexp", "extremum")):
+        for column, target in enumerate(TARGETS):
+            for place, dtype in enumerate(DTYPES):
+                is_quick = place == (row + column) % 4 and (kind in REDUCTIONS or column == row % 4)
+                yield pytest.param(
+                    target, kind, dtype, marks=[pytest.mark.slow] * (not is_quick), id=f"{target}-{kind}-{dtype}"
+                )
+
+
+@pytest.mark.parametrize(("target", "kind", "dtype"), list(cells()))
+def test_default_configs_do_not_spill_and_move_128_bits(target, kind, dtype):
+    kernels = compile_for(target, forward_and_backward, kind, dtype, 64)
+    assert {kernel.name for kernel in kernels} == {"_fold_tiles", "_stitch_tiles", "_spread_tiles"}
+    for kernel in kernels:
+        assert kernel.spilled_bytes == 0, kernel.name
+        assert kernel.loads_128_bits, kernel.name
+        assert kernel.stores_128_bits or kernel.name == "_stitch_tiles", kernel.name
+
+
+@pytest.mark.parametrize(("features", "batch"), [(1, ()), (3, (2,)), (24, ()), (1000, (2,))])
+def test_other_tilings_do_not_spill(features, batch):
+    for kernel in compile_for("cuda:90", forward_and_backward, "mean", torch.float32, features, batch):
+        assert kernel.spilled_bytes == 0, kernel.name
+        assert kernel.loads_128_bits or features % 4, kernel.name
