@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+_CUDA_TARGETS = [f"cuda:{number}" for number in (70, 75, 80, 86, 87, 89, 90, 100, 101, 103, 107, 110, 120, 121)]
+
 _active = False
 
 
@@ -13,12 +15,9 @@ def is_active() -> bool:
 
 
 def check_target(target: str) -> str:
-    """Raises `ValueError` unless `target` has the form of a GPU's name."""
-    if not re.fullmatch(r"cuda:([7-9]|1\d)\d|hip:gfx(9|1\d)\d[0-9a-f]", target):
-        raise ValueError(
-            f"expected cuda: and a compute capability from 70, as in cuda:90, or an AMD name as in hip:gfx942; "
-            f"got {target!r}"
-        )
+    """Raises `ValueError` unless `target` names a GPU. LLVM aborts the process for an NVIDIA one that does not exist."""
+    if target not in _CUDA_TARGETS and not re.fullmatch(r"hip:gfx(9|1\d)\d[0-9a-f]", target):
+        raise ValueError(f"expected an AMD name as in hip:gfx942, or one of {', '.join(_CUDA_TARGETS)}; got {target!r}")
     return target
 
 

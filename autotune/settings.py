@@ -28,10 +28,13 @@ class Choice(Setting):
     def __init__(self, name: str, values: Sequence[str]) -> None:
         super().__init__(name)
         self.values = tuple(values)
-        self._parse_raw = functools.cache(lambda raw: self.parse(os.fsdecode(raw or ""), name))
+        self._parsed: dict[bytes | str | None, str] = {}
 
     def get(self) -> str:
-        return self._parse_raw(self.raw())
+        raw = self.raw()
+        if raw not in self._parsed:
+            self._parsed[raw] = self.parse(os.fsdecode(raw or ""), self.name)
+        return self._parsed[raw]
 
     def parse(self, text: str, source: str) -> str:
         value = text.strip().lower() or self.values[0]

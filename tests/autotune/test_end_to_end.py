@@ -91,25 +91,20 @@ def test_warm_resumes_after_a_kill(tmp_path, folder):
     assert {path: path.read_bytes() for path in finished} == finished
 
 
-def test_online_launches_a_triton_config_other_than_the_default(backend_triton, folder, monkeypatch):
+def test_online_launches_a_triton_config_other_than_the_default(folder, monkeypatch):
     kernel = autotune.kernels()["segment_fold.triton"]
     favourite, launched, launch = kernel.candidates[1], [], kernel.launch
     monkeypatch.setattr(kernel, "launch", lambda *args, **config: (launched.append(config), launch(*args, **config))[1])
     for timer in ("_wall_time", "_gpu_time"):
         monkeypatch.setattr(f"autotune.tuning.{timer}", lambda call: 1.0 if call.keywords == favourite else 2.0)
     monkeypatch.setenv("FANOUT_TUNE", "online")
-    data = torch.randn(50, 4, device=backend_triton)
-    result = ops.segment_reduce(data, "sum", lengths=LENGTHS.to(backend_triton))
+    monkeypatch.setenv("FANOUT_BACKEND", "triton")
+    data = torch.randn(50, 4, device="cuda" if torch.cuda.is_available() else "cpu")
+    result = ops.segment_reduce(data, "sum", lengths=LENGTHS.to(data.device))
     torch.testing.assert_close(result, torch.stack([part.sum(0) for part in data.split(LENGTHS.tolist())]))
     assert launched == [*kernel.candidates, favourite]
     (entry,) = map(store.read, store.files(folder))
     assert (entry.key.device == "Triton interpreter") == data.is_cpu
-
-
-@pytest.fixture
-def backend_triton():
-    with ops.use_backend("triton"):
-        yield torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @pytest.mark.parametrize("segments", [lambda rows: 100, lambda rows: rows // 20 + rows % 7], ids=["fixed", "growing"])
