@@ -15,7 +15,7 @@ def is_active() -> bool:
 
 
 def check_target(target: str) -> str:
-    """Raises `ValueError` unless `target` names a GPU. LLVM aborts the process for an NVIDIA one that does not exist."""
+    """Raises `ValueError` unless `target` names a GPU. LLVM aborts the process for an unknown NVIDIA one."""
     if target not in _CUDA_TARGETS and not re.fullmatch(r"hip:gfx(9|1\d)\d[0-9a-f]", target):
         raise ValueError(f"expected an AMD name as in hip:gfx942, or one of {', '.join(_CUDA_TARGETS)}; got {target!r}")
     return target

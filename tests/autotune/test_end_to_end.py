@@ -191,6 +191,20 @@ def test_a_preset_has_no_repeats_and_fits_a_device_of_8_gib(preset):
     assert len(workload_files.read([preset], 4 * 2**30)) == len(lines)
 
 
+def test_the_lines_in_the_docs_are_valid(tmp_path):
+    page = (ROOT / "docs/autotuning.md").read_text(encoding="utf-8")
+    calls = write(
+        tmp_path / "calls.jsonl", *(json.loads(line) for line in page.splitlines() if line.startswith('{"op"'))
+    )
+    assert len(workload_files.read([calls], 2**31)) == 3
+
+
+def test_every_kernel_has_a_choice_of_distinct_candidates():
+    for kernel in autotune.kernels().values():
+        distinct = {tuple(sorted(config.items())) for config in kernel.candidates}
+        assert len(distinct) == len(kernel.candidates) > 1, kernel.name
+
+
 RECOMPILE = """
 import sys, triton
 from autotune.cli import main
