@@ -2,10 +2,9 @@
 
 import contextlib
 import functools
-import importlib
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +12,8 @@ import torch
 from autotune import Kernel, agreement, tuning
 from autotune.entries import Config
 from autotune.kernel import chosen_by
-from autotune.workloads import CLASSES
+from autotune.workloads import Workload
+from ops.segments.workloads import Reduce, ReduceBackward
 
 from .case import Case, Contest, Options
 
@@ -23,37 +23,38 @@ _SIZES = {
     "pooling": {"rows": 70_000, "segments": 256, "features": 768},
     "scalar": {"rows": 9_000_000, "segments": 500_000, "features": 1},
 }
-_CALLS = (("segment_reduce", "sum"), ("segment_reduce", "max"), ("segment_reduce_backward", "max"))
+_CALLS: dict[str, Callable[..., Workload]] = {
+    "sum forward": functools.partial(Reduce, reduce="sum"),
+    "max forward": functools.partial(Reduce, reduce="max"),
+    "max backward": functools.partial(ReduceBackward, reduce="max"),
+}
 _HITS = 1000
 
 
 def cases(options: Options) -> Iterator[Case]:
     for name in ["small"] if options.quick else _SIZES:
-        for op, reduce in _CALLS:
-            build = functools.partial(_tuned_against_default, op, reduce, name, options.device)
-            label = f"{name}, {reduce} {'backward' if op.endswith('backward') else 'forward'}"
-            yield Case("tuning", "Tuned against the default config", label, build, group="all")
+        for call in _CALLS:
+            build = functools.partial(_tuned_against_default, call, name, options.device)
+            yield Case("tuning", "Tuned against the default config", f"{name}, {call}", build, group="all")
     yield Case("tuning", "Finding a tuned config", f"{_HITS:,} hits", functools.partial(_hits, options.device))
 
 
-def _kernel_call(op: str, reduce: str, name: str, device: torch.device) -> tuple[Kernel[Any], Sequence[Any]]:
+def _kernel_call(call: str, name: str, device: torch.device) -> tuple[Kernel[Any], Sequence[Any]]:
     """The kernel that a workload line reaches, and its arguments."""
-    importlib.import_module("ops._kernels")
     calls = []
 
     def note(kernel: Kernel[Any], args: Sequence[Any]) -> Config:
         calls.append((kernel, args))
         return kernel.candidates[0]
 
-    line: Any = CLASSES[op]
     with chosen_by(note):
-        line(reduce=reduce, dtype=torch.float32, **_SIZES[name]).run(device)
+        _CALLS[call](dtype=torch.float32, **_SIZES[name]).run(device)
     return calls[-1]
 
 
-def _tuned_against_default(op: str, reduce: str, name: str, device: torch.device) -> Contest:
+def _tuned_against_default(call: str, name: str, device: torch.device) -> Contest:
     """The tuner chooses, and the benchmark then times its choice afresh."""
-    kernel, args = _kernel_call(op, reduce, name, device)
+    kernel, args = _kernel_call(call, name, device)
     entry = tuning.tune(kernel.key(*args), kernel.launch, kernel.candidates, args)
     default = functools.partial(kernel.launch, *args, **kernel.candidates[0])
     expected = default()
@@ -67,7 +68,7 @@ def _tuned_against_default(op: str, reduce: str, name: str, device: torch.device
 
 def _hits(device: torch.device) -> Contest:
     """All that lies between a kernel's arguments and its config: reading the settings, the bucket and the look-up."""
-    kernel, args = _kernel_call(*_CALLS[0], "small", device)
+    kernel, args = _kernel_call("sum forward", "small", device)
     folder = tempfile.TemporaryDirectory()
     with _environment(FANOUT_TUNE="online", FANOUT_CACHE_DIR=folder.name):
         tuned = kernel.config(*args)
