@@ -8,8 +8,10 @@ from .api import (
     segment_reduce_backward,
     segment_softmax,
 )
+from .aten import replace_aten
 
 __all__ = [
+    "replace_aten",
     "segment_expand",
     "segment_log_softmax",
     "segment_logsumexp",

@@ -1,24 +1,24 @@
 """Brings the Python arguments of the public functions into the form that the ops take."""
 
 import numbers
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _checks
-from .checks import FORMS
+from . import checks
 from .library_bounds import segment_offsets
 
 _REDUCTIONS = {"sum": "sum", "mean": "mean", "prod": "prod", "max": "max", "amax": "max", "min": "min", "amin": "min"}
 
 
-def reduction(op: str, reduce: Any) -> str:
+def reduction(op: str, reduce: Any, known: Mapping[str, str] = _REDUCTIONS) -> str:
     if not isinstance(reduce, str):
         raise TypeError(f"{op}: reduce must be a str, got {type(reduce).__name__}")
-    if reduce not in _REDUCTIONS:
-        raise RuntimeError(f"{op}: unknown reduce {reduce!r}; expected one of {', '.join(_REDUCTIONS)}")
-    return _REDUCTIONS[reduce]
+    checks.reduction(op, reduce, known)
+    return known[reduce]
 
 
 def initial(op: str, value: Any) -> Any:
@@ -57,9 +57,9 @@ def offsets(
     rows: int | None,
     segments: int | None,
     unsafe: Any,
-    names: tuple[str, str, str] = FORMS,
+    name: str | None = None,
 ) -> Tensor:
-    """Checked int64 offsets from `forms`, which is `(lengths, offsets, indices)`. The caller knows them as `names`."""
+    """Checked int64 offsets from `forms`, which is `(lengths, offsets, indices)`. Errors call them `name`."""
     form = 2 if forms[2] is not None else 1 if forms[1] is not None else 0
     if forms[form] is None:
         raise RuntimeError(f"{op}: expected lengths, offsets or indices, got none of them")
@@ -67,6 +67,7 @@ def offsets(
         raise RuntimeError(f"{op}: expected indices alone, got lengths or offsets with them")
     if not isinstance(unsafe, bool):
         raise TypeError(f"{op}: unsafe must be a bool, got {type(unsafe).__name__}")
-    _checks.tensor(op, names[form], forms[form])
-    _checks.same_device(op, names[form], forms[form], "the data", tensor)
-    return segment_offsets(forms[form], form, tensor.shape[:axis], rows, segments, unsafe, op, names[form])
+    name = name or checks.FORMS[form]
+    _checks.tensor(op, name, forms[form])
+    _checks.same_device(op, name, forms[form], "the data", tensor)
+    return segment_offsets(forms[form], form, tensor.shape[:axis], rows, segments, unsafe, op, name)

@@ -53,7 +53,7 @@ def bounds(
         if rows is not None and holds(shape[-1] != rows):
             raise RuntimeError(f"{op}: {name} must have one entry for each of the {rows} rows, got {shape[-1]}")
         return segments
-    count = shape[-1] - (form == "offsets")
+    count = shape[-1] - 1 if form == "offsets" else shape[-1]
     if holds(count < 0):
         raise RuntimeError(f"{op}: {name} must have at least one entry, got shape {list(shape)}")
     if segments is not None and holds(count != segments):

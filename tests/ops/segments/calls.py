@@ -56,6 +56,17 @@ CALLS = [
         lambda values, offsets: ops.segment_expand(values, offsets=offsets, size=2 * len(values) + 3),
         lambda size: (torch.randn(size, 3), offsets(size)),
     ),
+    Call("compat-segment_max_csr", ops.compat.segment_max_csr, by_offsets),
+    Call(
+        "compat-segment_coo",
+        lambda data, index: ops.compat.segment_coo(data, index, dim_size=len(data) + 1, reduce="mean"),
+        by_indices,
+    ),
+    Call(
+        "compat-gather_coo",
+        ops.compat.gather_coo,
+        lambda size: (torch.randn(size, 3), torch.repeat_interleave(lengths(size))),
+    ),
     Call("segment_softmax", lambda data, lengths: ops.segment_softmax(data, lengths=lengths), by_lengths),
     Call("segment_log_softmax", lambda data, offsets: ops.segment_log_softmax(data, offsets=offsets), by_offsets),
     Call("segment_logsumexp", lambda data, lengths: ops.segment_logsumexp(data, lengths=lengths, axis=1), batched),

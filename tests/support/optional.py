@@ -1,0 +1,11 @@
+import importlib
+
+import pytest
+
+
+def needs(name):
+    """The module, or a skip with the reason. A library may fail in any way on a torch that is newer than it."""
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        pytest.skip(f"{name} does not import: {error!r}")
