@@ -12,6 +12,8 @@ from .._cpu.threads import Team, parallel
 from .cpu_bytes import bytes_at, copy_bytes, replicate, shuffle
 from .cpu_nest import LINE, divide, locate_plane, rows_that_fit
 
+_ROWS_AHEAD = 24
+
 
 @inline
 def plan_shuffle(run: int, copies: int, rows_are_adjacent: bool) -> tuple[Any, int, int]:
@@ -36,6 +38,15 @@ def shuffle_row(target: Any, source: Any, row_bytes: int, plan: Any) -> None:
 
 
 @inline
+def _offset(source: Any, index: Any, rows: Any, row: int) -> int:
+    """Where a row starts in its plane. The processor cannot foresee a gather, so a later row is fetched now."""
+    if not rows.indexed:
+        return row * rows.stride
+    simd.prefetch(source + index[min(row + _ROWS_AHEAD, rows.size - 1)] * rows.stride)
+    return index[row] * rows.stride
+
+
+@inline
 def _whole_rows(
     target: Any, source: Any, span: int, index: Any, loops: Any, row: int, last: int, plan: Any, memcpy_bytes: int
 ) -> int:
@@ -44,13 +55,13 @@ def _whole_rows(
     row_bytes = loops.copies * run
     if run > LANES:
         for number in range(row, last):
-            start = source + (index[number] if rows.indexed else number) * rows.stride
+            start = source + _offset(source, index, rows, number)
             for copy in range(loops.copies):
                 copy_bytes(target + copy * run, start, run, memcpy_bytes)
             target = target + row_bytes
         return last
     while row < last:
-        offset = (index[row] if rows.indexed else row) * rows.stride
+        offset = _offset(source, index, rows, row)
         if offset + LANES > span:
             return row
         shuffle_row(target, source + offset, row_bytes, plan)
