@@ -95,6 +95,8 @@ def watch(keep=True):
     with (
         mock.patch.object(interpreter.GridExecutor, "__call__", record_launch),
         mock.patch.object(interpreter, "_patch_lang", patch_once),
+        # The overflow check asserts only in debug mode, yet is computed for every sum, at twice the cost of all else.
+        mock.patch.object(type(interpreter.interpreter_semantic), "binary_op_sanitize_overflow_impl", lambda *_: None),
         watched("create_masked_load", "loads", 0),
         watched("create_masked_store", "stores", 1),
     ):
