@@ -1,4 +1,4 @@
-"""Vectors of `LANES` numbers for numba kernels.
+"""Vectors for numba kernels, of `LANES` numbers unless a kernel asks for more.
 
 numba leaves vectorising to LLVM, which gives up on short loops, NaN-aware comparisons and 16-bit floats. With these a
 kernel says what it wants, and LLVM only splits each vector into the processor's registers. Python's operators work
@@ -23,15 +23,16 @@ _BIT, _WORD, _LONG = ir.IntType(1), ir.IntType(32), ir.IntType(64)
 
 
 class Vector(types.Type):
-    def __init__(self, dtype: types.Type) -> None:
-        super().__init__(f"Vector({dtype})")
+    def __init__(self, dtype: types.Type, lanes: int = LANES) -> None:
+        super().__init__(f"Vector({dtype}, {lanes})")
         self.dtype = dtype
+        self.lanes = lanes
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: Vector) -> None:
-        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.dtype).get_value_type(), LANES))
+        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.dtype).get_value_type(), vector.lanes))
 
 
 def _element(like: Any) -> types.Type:
@@ -48,7 +49,7 @@ def _splat(builder: ir.IRBuilder, scalar: ir.Value, lanes: int = LANES) -> ir.Va
 
 def _convert(context: Any, builder: ir.IRBuilder, value: ir.Value, source: Any, target: Vector) -> ir.Value:
     if not isinstance(source, Vector):
-        return _splat(builder, context.cast(builder, value, source, target.dtype))
+        return _splat(builder, context.cast(builder, value, source, target.dtype), target.lanes)
     old, new, result = source.dtype, target.dtype, context.get_value_type(target)
     if value.type == result:
         return value
@@ -84,7 +85,7 @@ def _define_operator(function: Any, emit: Callable[..., ir.Value], *, compares: 
     @type_callable(function)
     def result_type(typing: Any) -> Any:
         return lambda left, right: (
-            (vector := operand_type(left, right)) and (Vector(types.boolean) if compares else vector)
+            (vector := operand_type(left, right)) and (Vector(types.boolean, vector.lanes) if compares else vector)
         )
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
@@ -133,20 +134,20 @@ for _name, _symbol in {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">",
 @intrinsic
 def cast(typing: Any, value: Any, like: Any) -> Any:
     """`value`, a vector or a scalar for every lane, as a vector of the number type of `like`."""
-    result = Vector(_element(like))
+    result = Vector(_element(like), getattr(value, "lanes", getattr(like, "lanes", LANES)))
     return result(value, like), lambda context, builder, _, args: _convert(context, builder, args[0], value, result)
 
 
 @intrinsic
 def to_bits(typing: Any, vector: Vector) -> Any:
     """The lanes' bit patterns, as signed integers of the same width."""
-    result = Vector(types.Integer.from_bitwidth(vector.dtype.bitwidth))
+    result = Vector(types.Integer.from_bitwidth(vector.dtype.bitwidth), vector.lanes)
     return result(vector), lambda context, builder, _, args: builder.bitcast(args[0], context.get_value_type(result))
 
 
 @intrinsic
 def from_bits(typing: Any, bits: Vector) -> Any:
-    result = Vector(types.float32 if bits.dtype.bitwidth == 32 else types.float64)
+    result = Vector(types.float32 if bits.dtype.bitwidth == 32 else types.float64, bits.lanes)
     return result(bits), lambda context, builder, _, args: builder.bitcast(args[0], context.get_value_type(result))
 
 
@@ -185,17 +186,11 @@ def first_lanes(typing: Any, count: Any) -> Any:
     return Vector(types.boolean)(types.int64), lambda context, builder, _, args: _first_lanes(builder, args[0])
 
 
-@intrinsic
-def lane_numbers(typing: Any) -> Any:
-    return Vector(types.int32)(), lambda context, builder, _, args: ir.VectorType(_WORD, LANES)(list(range(LANES)))
-
-
-@intrinsic
-def any_lane(typing: Any, mask: Vector) -> Any:
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        return cgutils.is_true(builder, builder.bitcast(args[0], ir.IntType(LANES)))
-
-    return types.boolean(mask), generate
+@intrinsic(prefer_literal=True)
+def lane_numbers(typing: Any, lanes: types.IntegerLiteral) -> Any:
+    """0, 1, 2 and so on, in a vector of a constant number of `lanes`."""
+    numbers = ir.VectorType(_WORD, lanes.literal_value)(list(range(lanes.literal_value)))
+    return Vector(types.int32, lanes.literal_value)(lanes), lambda context, builder, _, args: numbers
 
 
 @intrinsic
@@ -206,7 +201,9 @@ def lane(typing: Any, vector: Vector, index: Any) -> Any:
 @intrinsic(prefer_literal=True)
 def swap_lanes(typing: Any, vector: Vector, distance: types.IntegerLiteral) -> Any:
     """Lane `i` takes lane `i ^ distance`: one step of a butterfly reduction."""
-    order = ir.VectorType(_WORD, LANES)([index ^ distance.literal_value for index in range(LANES)])
+    order = ir.VectorType(_WORD, vector.lanes)(
+        [(i ^ distance.literal_value) % vector.lanes for i in range(vector.lanes)]
+    )
     return vector(vector, distance), lambda context, builder, _, args: builder.shuffle_vector(args[0], args[0], order)
 
 
@@ -215,17 +212,17 @@ def swap_lanes(typing: Any, vector: Vector, distance: types.IntegerLiteral) -> A
 
 def _load_some(builder: ir.IRBuilder, address: ir.Value, count: ir.Value, vector: ir.VectorType) -> ir.Value:
     if vector.element == ir.IntType(16):  # AVX2 masks no element under 32 bits: move pairs, and the last by itself.
-        pairs = _load_some(builder, address, builder.lshr(count, _LONG(1)), ir.VectorType(_WORD, LANES // 2))
+        pairs = _load_some(builder, address, builder.lshr(count, _LONG(1)), ir.VectorType(_WORD, vector.count // 2))
         last = builder.sub(count, _LONG(1))
-        tail = _splat(builder, builder.load(builder.gep(address, [last]), align=1))
-        return builder.select(_first_lanes(builder, last), builder.bitcast(pairs, vector), tail)
+        tail = _splat(builder, builder.load(builder.gep(address, [last]), align=1), vector.count)
+        return builder.select(_first_lanes(builder, last, vector.count), builder.bitcast(pairs, vector), tail)
     pointer, mask = builder.bitcast(address, vector.as_pointer()), _first_lanes(builder, count, vector.count)
     return _call(builder, f"llvm.masked.load.{_suffix(vector)}.p0", vector, pointer, _WORD(1), mask, vector(None))
 
 
 def _store_some(builder: ir.IRBuilder, address: ir.Value, count: ir.Value, value: ir.Value) -> None:
     if value.type.element == ir.IntType(16):
-        pairs = builder.bitcast(value, ir.VectorType(_WORD, LANES // 2))
+        pairs = builder.bitcast(value, ir.VectorType(_WORD, value.type.count // 2))
         _store_some(builder, address, builder.lshr(count, _LONG(1)), pairs)
         last = builder.sub(count, _LONG(1))
         builder.store(builder.extract_element(value, last), builder.gep(address, [last]), align=1)
@@ -234,33 +231,45 @@ def _store_some(builder: ir.IRBuilder, address: ir.Value, count: ir.Value, value
     _call(builder, f"llvm.masked.store.{_suffix(value.type)}.p0", ir.VoidType(), value, pointer, _WORD(1), mask)
 
 
-@intrinsic
-def load(typing: Any, pointer: Pointer, count: Any) -> Any:
-    """Reads `min(count, LANES)` elements, and at least one. The other lanes hold arbitrary numbers."""
-
+def _loader(pointer: Pointer, lanes: int) -> Callable[..., ir.Value]:
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        address, count = args
-        vector = context.get_value_type(Vector(pointer.stored))
+        address, count = args[:2]
+        vector = context.get_value_type(Vector(pointer.stored, lanes))
         slot = cgutils.alloca_once(builder, vector)
-        with builder.if_else(builder.icmp_signed(">=", count, _LONG(LANES)), likely=True) as (whole, part):
+        with builder.if_else(builder.icmp_signed(">=", count, _LONG(lanes)), likely=True) as (whole, part):
             with whole:
                 builder.store(builder.load(builder.bitcast(address, vector.as_pointer()), align=1), slot)
             with part:
                 builder.store(_load_some(builder, address, count, vector), slot)
         return halves.widen(context, builder, builder.load(slot), pointer.element)
 
-    return Vector(pointer.value)(pointer, types.int64), generate
+    return generate
+
+
+@intrinsic
+def load(typing: Any, pointer: Pointer, count: Any) -> Any:
+    """Reads `min(count, LANES)` elements, and at least one. The other lanes hold arbitrary numbers."""
+    return Vector(pointer.value)(pointer, types.int64), _loader(pointer, LANES)
+
+
+@intrinsic(prefer_literal=True)
+def load_lanes(typing: Any, pointer: Pointer, count: Any, lanes: types.IntegerLiteral) -> Any:
+    """`load` for another constant number of `lanes`."""
+    return Vector(pointer.value, lanes.literal_value)(pointer, types.int64, lanes), _loader(
+        pointer, lanes.literal_value
+    )
 
 
 @intrinsic
 def store(typing: Any, pointer: Pointer, value: Any, count: Any) -> Any:
-    """Writes the first `min(count, LANES)` lanes, and at least one, converted to the pointer's type."""
+    """Writes the first `count` lanes, at most all and at least one, converted to the pointer's type."""
+    target = Vector(pointer.value, getattr(value, "lanes", LANES))
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         address, _, count = args
-        converted = _convert(context, builder, args[1], value, Vector(pointer.value))
+        converted = _convert(context, builder, args[1], value, target)
         stored = halves.narrow(context, builder, converted, pointer.element)
-        with builder.if_else(builder.icmp_signed(">=", count, _LONG(LANES)), likely=True) as (whole, part):
+        with builder.if_else(builder.icmp_signed(">=", count, _LONG(target.lanes)), likely=True) as (whole, part):
             with whole:
                 builder.store(stored, builder.bitcast(address, stored.type.as_pointer()), align=1)
             with part:
@@ -271,17 +280,18 @@ def store(typing: Any, pointer: Pointer, value: Any, count: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def load_repeated(typing: Any, pointer: Pointer, period: types.IntegerLiteral) -> Any:
-    """Reads `period` elements, a constant that divides `LANES`, and repeats them over the lanes."""
+def load_repeated(typing: Any, pointer: Pointer, period: types.IntegerLiteral, lanes: types.IntegerLiteral) -> Any:
+    """Reads `period` elements, and repeats them over `lanes` lanes. Both are constants."""
     count = period.literal_value
+    order = ir.VectorType(_WORD, lanes.literal_value)([i % count for i in range(lanes.literal_value)])
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         short = ir.VectorType(context.get_value_type(pointer.stored), count)
         value = builder.load(builder.bitcast(args[0], short.as_pointer()), align=1)
         value = halves.widen(context, builder, value, pointer.element)
-        return builder.shuffle_vector(value, value, ir.VectorType(_WORD, LANES)([i % count for i in range(LANES)]))
+        return builder.shuffle_vector(value, value, order)
 
-    return Vector(pointer.value)(pointer, period), generate
+    return Vector(pointer.value, lanes.literal_value)(pointer, period, lanes), generate
 
 
 @intrinsic(prefer_literal=True)
@@ -290,7 +300,7 @@ def store_first(typing: Any, pointer: Pointer, value: Vector, count: types.Integ
     first = ir.VectorType(_WORD, count.literal_value)(list(range(count.literal_value)))
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        converted = _convert(context, builder, args[1], value, Vector(pointer.value))
+        converted = _convert(context, builder, args[1], value, Vector(pointer.value, value.lanes))
         stored = halves.narrow(context, builder, builder.shuffle_vector(converted, converted, first), pointer.element)
         builder.store(stored, builder.bitcast(args[0], stored.type.as_pointer()), align=1)
         return context.get_dummy_value()

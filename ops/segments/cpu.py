@@ -17,10 +17,19 @@ from .layout import Layout
 from .passes import Fold, Spread, Tensors
 
 _CANDIDATES = [
-    {"tile_bytes": tile_kib << 10, "group_rows": group_rows}
-    for tile_kib, group_rows in ((1024, 8), (1024, 4), (1024, 16), (256, 8), (256, 32), (4096, 4), (4096, 16))
+    {"tile_bytes": tile_kib << 10, "group_rows": group_rows, "lookahead_bytes": lookahead}
+    for tile_kib, group_rows, lookahead in (
+        (1024, 8, 4096),
+        (1024, 4, 2048),
+        (1024, 16, 8192),
+        (256, 8, 4096),
+        (256, 2, 1024),
+        (4096, 4, 4096),
+    )
 ]
 _LEAST_TILES = 32  # Smaller inputs get smaller tiles, so that there are enough to share out.
+_LEAST_TILE_BYTES = 32 << 10
+_CHAIN_ROWS = 128  # Where one vector holds a row, groups only keep the chains of rounding errors short.
 _INT32, _INT64 = np.int32(0), np.int64(0)
 
 
@@ -44,16 +53,33 @@ def offsets(
     return result if valid else None
 
 
-def _plan(first: torch.Tensor, layout: Layout, tile_bytes: int, group_rows: int) -> tuple[Any, ...]:
+def _plan(
+    first: torch.Tensor, layout: Layout, tile_bytes: int, group_rows: int, lookahead_bytes: int
+) -> tuple[Any, ...]:
     """The threads, the vector layout, and the fields of a `Grid`."""
     offsets, batches, rows, segments, features = layout[:5]
-    packing = cpu_rows.PACKED.get(features)
-    item_bytes = first.element_size() * (features if packing else min(max(features, 16), cpu_tiles.PANEL))
-    items = batches * (rows + segments)
-    tile_items = max(min(tile_bytes // item_bytes, items // _LEAST_TILES), (32 << 10) // item_bytes, 32)
-    index_type = _INT32 if rows < 2**31 - 16 else _INT64
-    sizes = (offsets, layout.offsets_stride, batches, rows, segments, features, tile_items, group_rows, index_type)
-    return threads.team(items * features * first.element_size()), packing or cpu_rows.WIDE, sizes
+    packing, element_bytes, items = cpu_rows.packing_for(features), first.element_size(), batches * (rows + segments)
+    item_bytes = element_bytes * min(features, cpu_tiles.PANEL)
+    tile_items = max(min(tile_bytes // item_bytes, items // _LEAST_TILES), _LEAST_TILE_BYTES // item_bytes, 32)
+    lookahead = lookahead_bytes // element_bytes
+    if features <= packing.lanes:
+        group_rows = _CHAIN_ROWS
+    else:
+        lookahead = max(lookahead, group_rows * features)
+    index_type = _INT32 if rows < 2**31 - 64 else _INT64
+    sizes = (
+        offsets,
+        layout.offsets_stride,
+        batches,
+        rows,
+        segments,
+        features,
+        tile_items,
+        group_rows,
+        lookahead,
+        index_type,
+    )
+    return threads.team(items * features * element_bytes), packing, sizes
 
 
 def _fold(

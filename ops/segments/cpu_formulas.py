@@ -18,8 +18,11 @@ _swap_each = mapped(swap_lanes)
 
 
 @inline
-def _across(formula: Any, state: Any, period: Any) -> Any:
-    """Combines the lanes that are a multiple of `period` apart, and leaves the result in each of them."""
+def _across(formula: Any, state: Any, packing: Any) -> Any:
+    """Combines the lanes that are a multiple of the packing's period apart, and leaves the result in each of them."""
+    period = packing.period
+    if packing.lanes > 16:
+        state = formula.combine(state, _swap_each(state, 16))
     state = formula.combine(state, _swap_each(state, 8))
     if period <= 4:
         state = formula.combine(state, _swap_each(state, 4))
@@ -147,7 +150,7 @@ def _evaluate(product: Any) -> Any:
 
 
 class Factors(Sum):
-    identity = inline(lambda zero, rows: (zero + 1, cast(0, 0)))
+    identity = inline(lambda zero, rows: (zero + 1, cast(cast(0, rows), 0)))
     lift = inline(lambda row, segment, index: _factor(row[0]))
     combine = _multiply
     finish = inline(lambda state, length, initial: _multiply(state, _factor(initial)))
@@ -173,10 +176,10 @@ class ExpSum(Sum):
         return _larger(a[0], b[0]), where(rises, a[1], b[1]) * shrink + where(rises, b[1], a[1])
 
     @inline
-    def across(formula: Any, state: Any, period: Any) -> Any:
+    def across(formula: Any, state: Any, packing: Any) -> Any:
         """Finds the peak first, to spare the four exps in a row that combining would take."""
-        (peak,) = _across(_MAX, state[:1], period)
-        (total,) = _across(_SUM, (state[1] * floats.exp(where(state[0] == peak, 0, state[0] - peak)),), period)
+        (peak,) = _across(_MAX, state[:1], packing)
+        (total,) = _across(_SUM, (state[1] * floats.exp(where(state[0] == peak, 0, state[0] - peak)),), packing)
         return peak, total
 
 

@@ -10,11 +10,8 @@ from typing import Any, NamedTuple
 from .._cpu import threads
 from .._cpu.jit import inline, kernel, outline
 from .._cpu.pointer import allocate, on_stack, release
-from .._cpu.simd import LANES
 from .cpu_rows import identity, vectors_in
-from .cpu_tiles import PANEL, Grid, span, tile_at, tile_count
-
-_PANEL_VECTORS = PANEL // LANES
+from .cpu_tiles import Grid, span, tile_at, tile_count
 
 
 class _Fold(NamedTuple):
@@ -34,33 +31,34 @@ class _Spread(NamedTuple):
 
 
 @inline
-def _edge(grid: Any, number: int, is_tail: bool) -> int:
+def _edge(packing: Any, grid: Any, number: int, is_tail: bool) -> int:
     """Where the states of a tile's head or tail lie in the scratch memory."""
-    return (2 * number + is_tail) * min(-(-grid.features // LANES), _PANEL_VECTORS)
+    return (2 * number + is_tail) * min(-(-grid.features // packing.lanes), packing.most_vectors)
 
 
 @outline
 def _fold_tile(packing: Any, grid: Any, fold: Any, edges: Any, number: int, tile: Any) -> None:
-    states = on_stack(_PANEL_VECTORS, identity(grid, fold))
+    states = on_stack(packing.most_vectors, identity(packing, grid, fold))
     for segment in range(tile.first - tile.closes, tile.last + (tile.tail < tile.end)):
-        start, end, _ = span(grid, segment)
-        packing.fold(packing, grid, fold, tile, segment, max(start, tile.head), min(end, tile.end), states)
+        start, end, base = span(grid, segment)
+        piece = (segment, base, end - start, max(start, tile.head), min(end, tile.end))
+        packing.fold(packing, grid, fold, tile, piece, states)
         if tile.first <= segment < tile.last:
             packing.finish(packing, grid, fold, tile, segment, end - start, states)
         else:
-            for vector in range(vectors_in(tile)):
-                edges[_edge(grid, number, segment == tile.last) + vector] = states[vector]
+            for vector in range(vectors_in(packing, tile)):
+                edges[_edge(packing, grid, number, segment == tile.last) + vector] = states[vector]
 
 
 @inline
 def _stitch(packing: Any, grid: Any, fold: Any, edges: Any) -> None:
-    carried, is_open = on_stack(_PANEL_VECTORS, identity(grid, fold)), False
+    carried, is_open = on_stack(packing.most_vectors, identity(packing, grid, fold)), False
     for number in range(tile_count(grid)):
         tile = tile_at(grid, number)
         for is_tail in (False, True):
             if tile.tail < tile.end if is_tail else tile.closes:
-                for vector in range(vectors_in(tile)):
-                    state = edges[_edge(grid, number, is_tail) + vector]
+                for vector in range(vectors_in(packing, tile)):
+                    state = edges[_edge(packing, grid, number, is_tail) + vector]
                     carried[vector] = fold.formula.combine(carried[vector], state) if is_open else state
                 is_open = is_tail
                 if not is_tail:
@@ -68,7 +66,7 @@ def _stitch(packing: Any, grid: Any, fold: Any, edges: Any) -> None:
                     packing.finish(packing, grid, fold, tile, tile.first - 1, end - start, carried)
 
 
-@inline
+@outline
 def _fill(grid: Any, spread: Any, tile: Any, low: int, high: int) -> None:
     for row in range(low, high):
         for feature in range(tile.left, tile.right):
@@ -79,11 +77,11 @@ def _fill(grid: Any, spread: Any, tile: Any, low: int, high: int) -> None:
 def _spread_rows(packing: Any, grid: Any, spread: Any, tile: Any, first: int, last: int, row: int, stop: int) -> None:
     """Writes the rows `[row, stop)`, which lie in the segments `[first, last)` or in none."""
     for segment in range(first, last):
-        start, end, _ = span(grid, segment)
+        start, end, base = span(grid, segment)
         if start > row:
             _fill(grid, spread, tile, row, min(start, stop))
             row = min(start, stop)
-        packing.spread(packing, grid, spread, tile, segment, row, min(end, stop), stop)
+        packing.spread(packing, grid, spread, tile, (segment, base, end - start, row, min(end, stop)), stop)
         row = max(row, min(end, stop))
     _fill(grid, spread, tile, row, stop)
 
@@ -127,7 +125,7 @@ def _spread_edges(begin: int, end: int, packing: Any, grid: Any, spread: Any) ->
 @kernel
 def fold(team: Any, packing: Any, sizes: Any, operands: Any) -> None:
     grid, fold = Grid(*sizes), _Fold(*operands)
-    edges = allocate(_edge(grid, tile_count(grid), False), identity(grid, fold))
+    edges = allocate(_edge(packing, grid, tile_count(grid), False), identity(packing, grid, fold))
     _fold_tiles(team, tile_count(grid), (packing, grid, fold, edges))
     _stitch(packing, grid, fold, edges)
     release(edges)
@@ -142,7 +140,7 @@ def spread(team: Any, packing: Any, sizes: Any, operands: Any) -> None:
 @kernel
 def fold_and_spread(team: Any, packing: Any, sizes: Any, fold_operands: Any, spread_operands: Any) -> None:
     grid, fold, spread = Grid(*sizes), _Fold(*fold_operands), _Spread(*spread_operands)
-    edges = allocate(_edge(grid, tile_count(grid), False), identity(grid, fold))
+    edges = allocate(_edge(packing, grid, tile_count(grid), False), identity(packing, grid, fold))
     _fold_and_spread_bodies(team, tile_count(grid), (packing, grid, fold, edges, spread))
     _stitch(packing, grid, fold, edges)
     release(edges)

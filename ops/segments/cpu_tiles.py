@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from .._cpu.jit import inline
 
 PANEL = 1024
+PANEL_ALIGNMENT = 64  # Panels are about equal, and at most this much wider than `PANEL`.
 
 
 class Grid(NamedTuple):
@@ -22,6 +23,7 @@ class Grid(NamedTuple):
     features: int
     tile_items: int
     group_rows: int
+    lookahead: int  # How many elements ahead of its loads a kernel prefetches.
     index_type: Any  # A number of the integer type that can count the rows.
 
 
@@ -66,6 +68,12 @@ def tile_count(grid: Any) -> int:
 
 
 @inline
+def _panel_edge(grid: Any, panel: int) -> int:
+    edge = panel * grid.features // -(-grid.features // PANEL)
+    return edge if edge == grid.features else edge - edge % PANEL_ALIGNMENT
+
+
+@inline
 def _cut(grid: Any, item: int) -> tuple[int, int, int, int]:
     """The segment that is open at `item`, the row there, and that segment's first row and end."""
     rows, segments = grid.batches * grid.rows, grid.batches * grid.segments
@@ -91,5 +99,5 @@ def tile_at(grid: Any, number: int) -> Tile:
     closes = first_start < head and first < last
     body = max(min(first_end, end), head) if closes else head
     tail = min(max(last_start, body), end)
-    left = panel * PANEL
-    return Tile(head, body, tail, end, first + closes, last, closes, left, min(left + PANEL, grid.features))
+    left, right = _panel_edge(grid, panel), _panel_edge(grid, panel + 1)
+    return Tile(head, body, tail, end, first + closes, last, closes, left, right)
