@@ -1,6 +1,6 @@
 """The quantized ops against ATen's quantized op, and against the same op on plain codes and scales.
 
-The plain peers copy packed bytes as they are wherever that is right, and unpack only to move along the packed dimension.
+The plain peers copy packed bytes as they are, and unpack them only to move along the packed dimension.
 """
 
 import functools

@@ -130,7 +130,7 @@ def cat(parts: Sequence[Scales], shapes: Sequence[Sequence[int]], dim: int) -> S
         else:
             block = _common_block(parts, axis, [])
         parts = [refine(part, axis, shape[axis], block) for part, shape in zip(parts, shapes, strict=True)]
-    return Scales(torch.cat([part.scale for part in parts], dim), _cat_zero_points(parts, dim), parts[0].block_shape)
+    return Scales(_cat([part.scale for part in parts], dim), _cat_zero_points(parts, dim), parts[0].block_shape)
 
 
 def _shares_scales(part: Scales, first: Scales, dim: int) -> bool:
@@ -169,4 +169,12 @@ def _cat_zero_points(parts: Sequence[Scales], dim: int) -> Tensor | None:
         torch.zeros_like(part.scale, dtype=dtype) if part.zero_point is None else part.zero_point.to(dtype)
         for part in parts
     ]
-    return torch.cat(zero_points, dim)
+    return _cat(zero_points, dim)
+
+
+def _cat(tensors: list[Tensor], dim: int) -> Tensor:
+    device = tensors[0].device.type
+    if tensors[0].element_size() != 2 or device == "meta" or not torch.is_autocast_enabled(device):
+        return torch.cat(tensors, dim)
+    with torch.autocast(device, enabled=False):  # Autocast refuses the 16-bit float that is not its own.
+        return torch.cat(tensors, dim)

@@ -62,7 +62,7 @@ def _decode_lanes(
         done += LANES
 
 
-@inline
+@outline
 def _decode(target: Any, room: int, codes: Any, start: int, scales: Any, run: Any, done: int, stop: int) -> None:
     """Writes elements `done` to `stop` of the axis `run`, and perhaps more up to `room`. `target` is its element 0."""
     format, _, span = codes
@@ -78,6 +78,26 @@ def _decode(target: Any, room: int, codes: Any, start: int, scales: Any, run: An
             done = edge
     if done < stop:
         _decode_lanes(target, room, codes, start, run.stride, scales, block, done, stop)
+
+
+@inline
+def _replicate(target: Any, period: int, count: int, itemsize: int) -> None:
+    replicate(bytes_at(target), period * itemsize, count * itemsize, _MEMCPY_BYTES)
+
+
+@inline
+def _spread_elements(
+    target: Any, room: int, itemsize: int, codes: Any, start: int, scales: Any, loops: Any, row: int, plan: Any
+) -> int:
+    """Where a row is the copies of one element: decodes a stretch of rows further on in the share, shuffles them into
+    place, and gives their number."""
+    count = rows_that_fit(min(loops.rows.size - row, _STAGED), loops.copies + 1, room - 3 * LANES)
+    origin = count * loops.copies + LANES - row
+    _decode(target + origin, room - origin, codes, start, scales, loops.rows, row, row + count)
+    for number in range(0, count, plan[1]):
+        copies, element = target + number * loops.copies, target + (origin + row + number)
+        shuffle_row(bytes_at(copies), bytes_at(element), loops.copies * itemsize, plan)
+    return count
 
 
 @outline
@@ -97,7 +117,6 @@ def _dequantize_share(
     format, data, span, scale, zero_point, has_zero_point = operands
     codes, rows, run = (format, bytes_at(data), span), loops.rows, loops.run
     row_size, plane_size = loops.copies * run.size, rows.size * loops.copies * run.size
-    spreads = run.size == 1 and not rows.indexed
     plan = plan_shuffle(itemsize, loops.copies, True)
     position, end, previous = first * LINE, min(last * LINE, total), (-1, -1)
     row, within = divide(position, row_size)
@@ -111,46 +130,25 @@ def _dequantize_share(
         elif not (row or within):
             previous = place
         while row < rows.size and position < end:
-            # Single elements that repeat: a stretch of the rows is decoded further on in the share, then spread out.
-            staged = 0
-            if spreads and not within:
-                staged = rows_that_fit(min(rows.size - row, _STAGED), row_size + 1, end - position - 3 * LANES)
-            if staged:
-                axis, start, at, origin = rows, base, scale_base, position + staged * row_size + LANES - row
-                done, stop = row, row + staged
-            else:
-                turn, done = index[row] if rows.indexed else row, divide(within, run.size)[1]
-                start, at = base + turn * rows.stride, scale_base + divide(turn, rows.block)[0] * rows.scale_stride
-                axis, origin, stop = run, position - done, min(run.size, done + end - position)
-            _decode(
-                target + origin,
-                end - origin,
-                codes,
-                start,
-                (scale + at, zero_point + at, has_zero_point),
-                axis,
-                done,
-                stop,
-            )
-            if staged:
-                for number in range(0, staged, plan[1]):
-                    copies, element = target + (position + number * row_size), target + (origin + row + number)
-                    shuffle_row(bytes_at(copies), bytes_at(element), row_size * itemsize, plan)
-                position, row = position + staged * row_size, row + staged
-                continue
-            count = stop - done
-            if not done and run.size * itemsize <= reuse_bytes:
-                count = min(row_size - within, end - position)
+            room = end - position
+            if run.size == 1 and not (rows.indexed or within):
+                scales = (scale + scale_base, zero_point + scale_base, has_zero_point)
+                count = _spread_elements(target + position, room, itemsize, codes, base, scales, loops, row, plan)
+                if count:
+                    position, row = position + count * row_size, row + count
+                    continue
+            turn, done = index[row] if rows.indexed else row, divide(within, run.size)[1]
+            block = scale_base + divide(turn, rows.block)[0] * rows.scale_stride
+            scales, count = (scale + block, zero_point + block, has_zero_point), min(run.size - done, room)
+            start = base + turn * rows.stride
+            _decode(target + (position - done), room + done, codes, start, scales, run, done, done + count)
+            if loops.copies > 1 and not done and run.size * itemsize <= reuse_bytes:
+                count = min(row_size - within, room)
                 _replicate(target + position, run.size, count, itemsize)
             position, within = position + count, within + count
             if within == row_size:
                 row, within = row + 1, 0
         plane, row = plane + 1, 0
-
-
-@inline
-def _replicate(target: Any, period: int, count: int, itemsize: int) -> None:
-    replicate(bytes_at(target), period * itemsize, count * itemsize, _MEMCPY_BYTES)
 
 
 _run = parallel(_dequantize_share)

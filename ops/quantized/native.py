@@ -139,7 +139,7 @@ def _per_channel(op: str, q: QTensor, default_axis: int, advice: str) -> Tensor:
     if (
         format.packing > 1
         or zero_point.is_floating_point()
-        or not zero_point.equal(zero_point.to(format.dtype).to(zero_point))
+        or not zero_point.long().equal(zero_point.to(format.dtype).long())
     ):
         if scale.dtype == torch.float64 and not scale.float().double().nan_to_num().equal(scale.nan_to_num()):
             raise RuntimeError(f"{op}: PyTorch would round these float64 scales to float32; {advice}")

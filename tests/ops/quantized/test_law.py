@@ -102,12 +102,15 @@ def unfold(draw, q):
     return ops.quantized_unfold(q, dim, size, step), reference.dequantize(q).unfold(dim, size, step)
 
 
+COPIES = [repeat, repeat_interleave, index_select, cat, unfold]
+
+
 def examples(*name, count):
     for number in range(count):
         yield random.Random(f"{name} {number}")
 
 
-@pytest.mark.parametrize("op", [repeat, repeat_interleave, index_select, cat, unfold])
+@pytest.mark.parametrize("op", COPIES)
 @pytest.mark.parametrize("format", FORMATS)
 def test_copies_keep_the_values(format, op, backend, device):
     for draw in examples(

@@ -1,0 +1,75 @@
+"""`quantize` against a loop over blocks."""
+
+import pytest
+import torch
+
+import ops
+
+from . import reference
+from .reference import FLOAT8, FORMATS, RANGES, assert_same_bits
+
+SCHEMES = [(format, True) for format in FORMATS] + [(format, False) for format in RANGES]
+every_scheme = pytest.mark.parametrize(("format", "symmetric"), SCHEMES)
+
+
+def quantize_block(values, format, symmetric):
+    """The codes, scale and zero point of one block, in the dtype of `values`."""
+    if format in FLOAT8:
+        scale = values.abs().max() / torch.finfo(FLOAT8[format]).max
+        return (values / scale).to(FLOAT8[format]).double(), scale, 0
+    low, high, _ = RANGES[format]
+    if symmetric:
+        zero_point = 0 if low else (high + 1) // 2
+        scale = values.abs().max() / (high - zero_point)
+    else:
+        least, most = values.min().clamp(max=0), values.max().clamp(min=0)
+        scale = (most - least) / (high - low)
+        zero_point = min(low - int((least / scale).round()), high)
+    return ((values / scale).round().double() + zero_point).clamp(low, high), scale, zero_point
+
+
+@every_scheme
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+def test_codes_scales_and_zero_points(format, symmetric, dtype, device):
+    for shape, block_shape in (((3, 5, 7), None), ((3, 5, 7), (1, 2, -1)), ((5, 37), (-1, 1)), ((4, 75), (1, 32))):
+        x = (torch.randn(shape, dtype=torch.float64) + 0.7).to(dtype)
+        q = ops.quantize(x.to(device), format, block_shape=block_shape, symmetric=symmetric).to("cpu")
+        assert q.scale.dtype == (torch.float64 if dtype == torch.float64 else torch.float32)
+        assert (q.zero_point is None) == (symmetric and not format.startswith("u"))
+        assert q.zero_point is None or not q.zero_point.is_floating_point()
+        found = reference.codes_of(q).double()
+        for place, block in reference.each_block(shape, q.block_shape):
+            codes, scale, zero_point = quantize_block(x[block].to(q.scale.dtype), format, symmetric)
+            assert torch.equal(found[block], codes)
+            assert q.scale[place] == scale
+            assert q.zero_point is None or q.zero_point[place] == zero_point
+
+
+def test_ties_round_to_even(device):
+    x = torch.tensor([127, 0.5, 1.5, 2.5, -0.5, -1.5], device=device)
+    assert ops.quantize(x).codes().tolist() == [127, 0, 2, 2, 0, -2]
+
+
+@every_scheme
+def test_zeros_stay_zero_and_a_block_that_is_not_finite_becomes_nan(format, symmetric, device):
+    x = torch.tensor(
+        [[0, 0], [1, torch.nan], [1, torch.inf], [-torch.inf, 0], [0, 1e-45], [3e38, -3e38]], device=device
+    )
+    values = reference.dequantize(ops.quantize(x, format, block_shape=(1, -1), symmetric=symmetric), torch.float32)
+    assert_same_bits(values[0], torch.zeros(2))
+    assert values[1:4].isnan().all()
+    assert values[4].abs().max() <= 1.5e-45
+    assert values[5, 0] > 1e38 or values[5, 0].isinf()
+    assert values[5, 1] < -1e38
+
+
+@pytest.mark.parametrize("shape", [(0, 5), (3, 0), (0,)])
+@pytest.mark.parametrize("block", [-1, 2])
+def test_no_elements(shape, block, device):
+    q = ops.quantize(torch.ones(shape, device=device), "int4", block_shape=[block] * len(shape), symmetric=False)
+    assert ops.dequantize(q).shape == shape
+    assert q.scale.isfinite().all()
+
+
+def test_no_gradient_reaches_the_input():
+    assert not ops.quantize(torch.ones(3, requires_grad=True)).scale.requires_grad
