@@ -96,9 +96,7 @@ def switch_rows(
     first, result_spec = results[0]
     for number, (result, spec) in enumerate(results):
         if spec != result_spec:
-            raise RuntimeError(
-                f"switch_rows: Unmatched output spec: branch{number} returns another pytree than branch0"
-            )
+            raise RuntimeError(checks.unmatched_spec("switch_rows", number))
         for position, leaf in enumerate(result):
             checks.branch_result(number, leaf, first[position], lengths[number], index, gates is not None)
 

@@ -7,12 +7,17 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from . import switch_sharded
+from . import torch_private as private
+
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 COMPLEX = (torch.complex64, torch.complex128)
 INDICES = (
     *(torch.int64, torch.int32, torch.int16, torch.int8),
     *(torch.uint64, torch.uint32, torch.uint16, torch.uint8, torch.bool),
 )
+
+_EXPECTED_INDEX = "Expected index to be int or single-element tensor"
 
 
 def is_tensor(op: str, name: str, value: Any, *, optional: bool = False) -> None:
@@ -39,25 +44,8 @@ def same_device(op: str, index: Tensor, **others: Tensor | None) -> None:
 
 
 def has_shape(op: str, name: str, tensor: Tensor, expected: Sequence[int], meaning: str) -> None:
-    def message() -> str:
-        return f"{op}: {name} must have shape {list(expected)} ({meaning}), got {list(tensor.shape)}"
-
-    if tensor.ndim != len(expected):
-        raise RuntimeError(message())
-    for size, wanted in zip(tensor.shape, expected, strict=True):
-        _sizes_match(size, wanted, message)
-
-
-def _sizes_match(size: int, wanted: int, message: Any) -> None:
-    """A size that depends on data cannot be compared while tracing; the real op compares it."""
-    if torch.compiler.is_dynamo_compiling() or type(size) is not int or type(wanted) is not int:
-        from torch.fx.experimental.symbolic_shapes import guard_or_false
-
-        differs = guard_or_false(size != wanted)
-    else:
-        differs = size != wanted
-    if differs:
-        raise RuntimeError(message())
+    if tensor.ndim != len(expected) or private.sizes_differ(tensor.shape, expected):
+        raise RuntimeError(f"{op}: {name} must have shape {list(expected)} ({meaning}), got {list(tensor.shape)}")
 
 
 def index_dtype(op: str, index: Tensor) -> None:
@@ -179,3 +167,71 @@ def linear_backward(
         raise RuntimeError(f"{op}: grad must have the dtype of x, {x.dtype}, got {grad.dtype}")
     same_device(op, index, grad=grad)
     return [tensor if wanted >> bit & 1 else None for bit, tensor in enumerate((x, weight, bias, gates))]
+
+
+def switch(index: Any, branches: Any, operands: Any) -> None:
+    """The messages hold the phrases that callers of PyTorch's own `switch` match on."""
+    if isinstance(index, Tensor):
+        if index.numel() != 1 or index.dtype not in INDICES or index.layout != torch.strided:
+            given = f"a {index.dtype} tensor of shape {list(index.shape)} and layout {index.layout}"
+            raise RuntimeError(f"switch: {_EXPECTED_INDEX}, of an integer or bool dtype, but got {given}")
+    elif not isinstance(index, (int, torch.SymInt, torch.SymBool, Integral)):
+        raise RuntimeError(f"switch: {_EXPECTED_INDEX}, but got {type(index).__name__}")
+    is_sequence = isinstance(branches, (tuple, list, torch.nn.ModuleList))
+    if not is_sequence or len(branches) == 0:
+        given = f"{'an empty ' if is_sequence else ''}{type(branches).__name__}"
+        raise RuntimeError(f"switch: Expected branches to be a non-empty tuple or list of callables, but got {given}")
+    for number, branch in enumerate(branches):
+        if not callable(branch):
+            given = f"branch{number} is not callable, got {type(branch).__name__}"
+            raise RuntimeError(f"switch: Expected all branches to be callable. {given}")
+    if not isinstance(operands, (tuple, list)):
+        raise RuntimeError(f"switch: Expected operands to be a tuple or list, but got {type(operands).__name__}")
+    for operand in operands:
+        for leaf in () if isinstance(operand, Tensor) else private.pytree.tree_leaves(operand):
+            if not isinstance(leaf, Tensor):
+                raise RuntimeError(f"switch: All operand leaves must be a Tensor but got {type(leaf).__name__}")
+
+
+def clamped(index: Tensor, count: int) -> Tensor:
+    """The index of `switch` as an int64 scalar in range."""
+    wide = index.reshape(()).long()
+    if index.dtype == torch.uint64:  # Its upper half has just turned negative.
+        wide = torch.where(wide < 0, count, wide)
+    return wide.clamp(0, count - 1)
+
+
+def unmatched_spec(op: str, number: int) -> str:
+    return f"{op}: Unmatched output spec: branch{number} returns another pytree structure than branch0"
+
+
+def _kind(leaf: Any) -> str:
+    if isinstance(leaf, Tensor):
+        name = "DTensor" if switch_sharded.is_sharded(leaf) else "tensor"
+        return f"a {leaf.dtype} {name} of rank {leaf.ndim} on {leaf.device}"
+    return (
+        "int" if isinstance(leaf, torch.SymInt) else "bool" if isinstance(leaf, torch.SymBool) else type(leaf).__name__
+    )
+
+
+def same_kind(number: int, position: int, leaf: Any, first: Any) -> None:
+    if _kind(leaf) != _kind(first):
+        raise RuntimeError(
+            f"switch: Unmatched output spec: branches must agree in dtype, rank and device, but result {position} of "
+            f"branch{number} is {_kind(leaf)}; expected {_kind(first)}, as from branch0"
+        )
+
+
+def branches_agree(position: int, leaves: Sequence[Any], needs_gradient: bool) -> bool:
+    """One leaf of the results of all compiled branches. Returns whether the sizes agree too."""
+    first, same_sizes = leaves[0], True
+    for number, leaf in enumerate(leaves[1:], start=1):
+        same_kind(number, position, leaf, first)
+        is_ragged = isinstance(leaf, Tensor) and not private.sizes_agree(leaf.shape, first.shape)
+        same_sizes &= not is_ragged
+        if is_ragged and (needs_gradient or switch_sharded.is_sharded(leaf)):
+            raise RuntimeError(
+                f"switch: compiled branches must agree in size where gradients are needed, and for DTensors, but "
+                f"result {position} of branch{number} has shape {list(leaf.shape)}; expected {list(first.shape)}"
+            )
+    return same_sizes

@@ -1,0 +1,84 @@
+"""`switch`: one branch for the whole call."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import checks, switch_batched, switch_graph
+from . import torch_private as private
+from .torch_private import pytree
+
+Branches = Sequence[Callable[..., Any]] | torch.nn.ModuleList
+
+
+def switch(index: int | torch.SymInt | Tensor, branches: Branches, operands: Sequence[Any] = ()) -> Any:
+    """Returns `branches[index](*operands)`, with the index clamped into range, and runs no other branch.
+
+    In eager mode it is a checked, plain call. Compiled or exported, it is one graph that holds all branches, which must
+    then agree in the structure, dtypes and ranks of their results. Under `torch.vmap`, a batched index gives each
+    element its own branch, and all branches run.
+
+    Args:
+        index: An int, a SymInt, or a tensor with one integer or bool.
+        branches: A non-empty tuple, list or `ModuleList` of callables. They may close over tensors and parameters.
+        operands: A tuple or list whose pytree leaves are tensors.
+
+    Raises:
+        RuntimeError: An argument is not as described, or compiled branches break a rule in `docs/branching.md`.
+
+    Example:
+        >>> ops.switch(torch.tensor(1), [torch.neg, torch.square], (torch.tensor([3.0]),))
+        tensor([9.])
+    """
+    checks.switch(index, branches, operands)
+    last = len(branches) - 1
+    if last == 0:
+        return branches[0](*operands)
+    if torch.compiler.is_dynamo_compiling():
+        if not private.is_constant(index):
+            captured = _capture(index, branches, operands)
+            if captured is not None:  # Else the graph broke, and the call goes on as in eager mode.
+                return captured[0]
+    elif isinstance(index, int):
+        if torch.compiler.is_exporting():
+            warnings.warn(_KEEPS_ONE_BRANCH, UserWarning, stacklevel=2)
+    elif private.is_traced(index):
+        return private.call_under_dynamo(_capture, index, branches, operands)[0]
+    return _call(index, branches, operands)
+
+
+_KEEPS_ONE_BRANCH = (
+    "switch: Index is a Python constant, so the exported graph specializes on one of the branches and keeps only that. "
+    "To keep all branches, pass a tensor or a SymInt."
+)
+
+
+def _call(index: Any, branches: Branches, operands: Sequence[Any]) -> Any:
+    if isinstance(index, Tensor):
+        if private.in_transform() and private.is_batched(index):
+            leaves, spec = pytree.tree_flatten(operands)
+            calls = [functools.partial(_call_on_leaves, branch, spec) for branch in branches]
+            return switch_batched.select(index, calls, [leaves] * len(calls))
+        if index.is_meta:
+            raise RuntimeError("switch: index is a meta tensor, which has no value to choose a branch by; pass an int")
+        index = index.item()
+    return branches[max(0, min(int(index), len(branches) - 1))](*operands)
+
+
+def _call_on_leaves(branch: Callable[..., Any], spec: Any, *leaves: Tensor) -> Any:
+    return branch(*pytree.tree_unflatten(leaves, spec))
+
+
+def _capture(index: Any, branches: Branches, operands: Sequence[Any]) -> Any:
+    if not isinstance(index, Tensor):
+        index = torch.full((), index, dtype=torch.int64, device="cpu")
+    calls = [functools.partial(_call_on_operands, branch, operands) for branch in branches]
+    return private.capture_branches(switch_graph.run_branch, index, calls)
+
+
+def _call_on_operands(branch: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    return branch(*operands)

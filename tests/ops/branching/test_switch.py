@@ -1,0 +1,122 @@
+"""`switch` in eager mode and under `vmap`."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import ops
+
+BRANCHES = [torch.sin, torch.cos, torch.exp]
+
+
+@pytest.mark.parametrize(
+    ("index", "taken"),
+    [
+        *[(1, 1), (-5, 0), (99, 2), (2**70, 2), (True, 1), (np.int64(2), 2)],
+        *[(torch.tensor(-5), 0), (torch.tensor([[99]]), 2), (torch.tensor(True), 1)],
+        *[(torch.tensor(200, dtype=torch.uint8), 2), (torch.tensor(2**63, dtype=torch.uint64), 2)],
+    ],
+    ids=repr,
+)
+def test_runs_only_the_branch_of_the_clamped_index(index, taken):
+    ran = []
+    assert ops.switch(index, [lambda number=number: ran.append(number) or number for number in range(3)]) == taken
+    assert ran == [taken]
+
+
+def test_is_a_plain_call():
+    x, result = torch.ones(2), object()
+    assert ops.switch(torch.tensor(0), [lambda given: given["x"][0].add_(1), None.__eq__], [{"x": (x,)}]) is x
+    assert x.tolist() == [2, 2]
+    assert ops.switch(torch.tensor(1), (torch.neg, lambda: result)) is result
+
+
+def test_one_branch_is_called_without_reading_the_index():
+    assert ops.switch(torch.tensor(3, device="meta"), [torch.neg], (torch.ones(1),)) == -1
+
+
+def test_untaken_modules_get_no_gradient():
+    layers = nn.ModuleList(nn.Linear(2, 2) for _ in range(2))
+    ops.switch(torch.tensor(1), layers, (torch.ones(2),)).sum().backward()
+    assert layers[0].weight.grad is None
+    assert layers[1].weight.grad.tolist() == [[1, 1], [1, 1]]
+
+
+def test_transforms_with_one_index():
+    x = torch.randn(3)
+
+    def function(x):
+        return ops.switch(torch.tensor(1), [pytest.fail, torch.sin], (x,))
+
+    assert_close(torch.vmap(torch.func.grad(function))(x), x.cos())
+    assert_close(torch.func.jvp(function, (x,), (torch.ones(3),))[1], x.cos())
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_vmap_gives_each_element_its_own_branch(compiled):
+    def function(index, x):
+        return ops.switch(index, [lambda x, f=f: {"y": f(x), "rest": (3, None)} for f in BRANCHES], (x,))["y"]
+
+    index, x = torch.tensor([2, -1, 1, 7]), torch.randn(4, 5)
+    mapped = torch.vmap(function)
+    result = (torch.compile(mapped, backend="aot_eager", fullgraph=True) if compiled else mapped)(index, x)
+    assert_close(result, torch.stack([function(*pair) for pair in zip(index, x, strict=True)]))
+
+
+def test_vmap_lets_no_nan_out_of_an_untaken_branch():
+    def function(x, index):
+        return ops.switch(index, [torch.sqrt, torch.neg], (x,))
+
+    x, index = torch.tensor([4.0, -1, 0], requires_grad=True), torch.tensor([0, 1, 1])
+    assert torch.vmap(torch.func.grad(function))(x, index).tolist() == [0.25, -1, -1]
+    assert torch.autograd.grad(torch.vmap(function)(x, index).sum(), x)[0].tolist() == [0.25, -1, -1]
+
+
+def test_under_vmap_a_branch_edits_only_its_own_copy():
+    result = torch.vmap(lambda index, x: ops.switch(index, [torch.neg_, torch.square], (x,)))
+    assert result(torch.tensor([0, 1]), torch.tensor([2, 3])).tolist() == [-2, 9]
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (lambda x: x, "Unmatched output spec"),
+        (lambda x: (x.double(), 1), "must agree in dtype"),
+        (lambda x: (x[:1], 1), r"result 0 of branch1 has \[1\], expected \[2\]"),
+        (lambda x: (x, 2), "result 1 of branch1 has 2, expected 1"),
+    ],
+)
+def test_vmap_needs_branches_that_agree(other, message):
+    with pytest.raises(RuntimeError, match=message):
+        torch.vmap(lambda index: ops.switch(index, [lambda x: (x, 1), other], (torch.ones(2),))[0])(torch.arange(2))
+
+
+ERRORS = [
+    ({"index": torch.tensor(1.7)}, "Expected index to be int or single-element tensor.*torch.float32"),
+    ({"index": torch.tensor([0, 1])}, r"Expected index to be int or single-element tensor.*\[2\]"),
+    ({"index": 1.0}, "Expected index to be int or single-element tensor, but got float"),
+    ({"index": None}, "Expected index to be int or single-element tensor, but got NoneType"),
+    ({"branches": []}, "Expected branches to be a non-empty tuple or list of callables, but got an empty list"),
+    ({"branches": {0: torch.neg}}, "Expected branches to be a non-empty tuple or list of callables, but got dict"),
+    ({"branches": [torch.neg, 3]}, "Expected all branches to be callable. branch1 is not callable"),
+    ({"operands": torch.ones(2)}, "Expected operands to be a tuple or list, but got Tensor"),
+    ({"operands": ({"x": [1]},)}, "All operand leaves must be a Tensor but got int"),
+]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("change", "message"), ERRORS)
+def test_errors(change, message, compiled):
+    torch.compiler.reset()
+    function = torch.compile(ops.switch, backend="eager", fullgraph=True) if compiled else ops.switch
+    with pytest.raises(RuntimeError, match=message):
+        function(**{"index": torch.tensor(0), "branches": BRANCHES, "operands": (torch.ones(2),)} | change)
+
+
+def test_a_meta_index_is_refused_and_meta_operands_are_not():
+    x = torch.ones(2, device="meta")
+    assert ops.switch(torch.tensor(1), BRANCHES, (x,)).is_meta
+    with pytest.raises(RuntimeError, match="switch: index is a meta tensor"):
+        ops.switch(torch.tensor(1, device="meta"), BRANCHES, (x,))
