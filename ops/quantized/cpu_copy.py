@@ -60,12 +60,18 @@ def _whole_rows(
                 copy_bytes(target + copy * run, start, run, memcpy_bytes)
             target = target + row_bytes
         return last
+    if together > 1:  # Adjacent rows, several to a vector: a load, a shuffle and a store are all that is left to do.
+        last = row + rows_that_fit(last - row, run, span - LANES - row * run)
+        source = source + row * run
+        for number in range(0, last - row, together):
+            simd.store(target + number * row_bytes, shuffle(simd.load(source + number * run, LANES), plan[0]), LANES)
+        return last
     while row < last:
         offset = _offset(source, index, rows, row)
         if offset + LANES > span:
             return row
         shuffle_row(target, source + offset, row_bytes, plan)
-        target, row = target + together * row_bytes, row + together
+        target, row = target + row_bytes, row + 1
     return last
 
 
