@@ -19,7 +19,7 @@ def name(device: torch.device) -> str:
         gpu = torch.cuda.get_device_properties(device)
         architecture = gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
         return f"{gpu.name} ({architecture}, {gpu.multi_processor_count} multiprocessors)"
-    threads = 1 if _is_forked() else torch.get_num_threads()
+    threads = 1 if is_forked() else torch.get_num_threads()
     return f"{_processor()}, {threads} thread{'s' * (threads > 1)}"
 
 
@@ -45,7 +45,7 @@ def _read(path: str) -> str:
         return ""
 
 
-def _is_forked() -> bool:
+def is_forked() -> bool:
     """Whether this process is a fork without an exec. OpenMP's threads do not survive that, so kernels run on one."""
     fields = _read("/proc/self/stat").rpartition(")")[2].split()
     return len(fields) > 6 and bool(int(fields[6]) & 0x40)  # PF_FORKNOEXEC
@@ -84,7 +84,7 @@ def prepared_for_tuning(device: torch.device) -> Iterator[None]:
     if device.type == "cuda":
         with torch.cuda.device(device):  # Triton's timer records its events on the current device.
             yield
-    elif _is_forked() and (threads := torch.get_num_threads()) > 1:
+    elif is_forked() and (threads := torch.get_num_threads()) > 1:
         torch.set_num_threads(1)  # Comparing results would wait for ever on the threads that the fork left behind.
         try:
             yield

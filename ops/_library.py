@@ -22,7 +22,7 @@ def define(
     backward: Callable[..., Sequence[torch.Tensor | None]] | None = None,
     vmap: Callable[..., Any] | None = None,
 ) -> Op:
-    """Registers an op and returns its overload.
+    """Registers an op, and returns a function that calls it.
 
     Args:
         schema: Positional arguments only, with no defaults and no lists of tensors that need gradients. An `int` comes
@@ -39,30 +39,55 @@ def define(
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=LIBRARY)
     torch.library.register_vmap(op, vmap or functools.partial(vmap_by_loop, op), lib=LIBRARY)
+    private.hide_from_dynamo(run)
     if backward is None:
         LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    else:
-        LIBRARY.impl(name, _autograd_kernel(name, op, run, save, backward), "Autograd", with_keyset=True)
-    return op
+        return _shortcut(op, lambda keys, *args: _call_below(op, run, keys, args))
+    kernel = _autograd_kernel(name, op, run, save, backward)
+    LIBRARY.impl(name, kernel, "Autograd", with_keyset=True)
+    return _shortcut(op, kernel)
+
+
+def _shortcut(op: Any, kernel: Op) -> Op:
+    """Calls the Autograd kernel directly where the dispatcher would do just that, for the round trip is most of a small call."""
+    kinds = [str(argument.type) for argument in op._schema.arguments]
+    if "List[Tensor]" in kinds:
+        return op
+    tensor_places = [place for place, kind in enumerate(kinds) if "Tensor" in kind]
+    list_places = [place for place, kind in enumerate(kinds) if "List" in kind]
+
+    def call(*args: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return op(*args)
+        if not private.dispatcher_is_idle([args[place] for place in tensor_places if args[place] is not None]):
+            return op(*args)
+        given = list(args)
+        for place in list_places:
+            given[place] = given[place] if given[place] is None else list(given[place])
+        return kernel(None, *given)
+
+    return call
+
+
+def _call_below(op: Any, run: Op, keys: Any, args: Sequence[Any]) -> Any:
+    """Passes a call on from the Autograd key. `keys` is `None` for one that took the shortcut."""
+    with private.below_autograd():
+        if keys is None or private.only_device_is_left(keys):
+            return run(*args)
+        return op.redispatch(keys & private.KEYS_BELOW_AUTOGRAD, *args)
 
 
 def _autograd_kernel(
     name: str, op: Any, run: Op, save: Op | None, backward: Callable[..., Sequence[torch.Tensor | None]]
 ) -> Op:
-    def call_below(keys: Any, args: Sequence[Any]) -> Any:
-        with private.below_autograd():
-            if private.only_device_is_left(keys):
-                return run(*args)  # Spares a second trip through the dispatcher.
-            return op.redispatch(keys & private.KEYS_BELOW_AUTOGRAD, *args)
-
     def forward(ctx: Any, *args_and_keys: Any) -> Any:
         *args, keys = args_and_keys
         if private.in_transform():
             # A function's forward runs with gradients off, but the transforms further out must record this call too.
             with torch.enable_grad(), private.forward_gradients_enabled(True):
-                output = call_below(keys, args)
+                output = _call_below(op, run, keys, args)
         else:
-            output = call_below(keys, args)
+            output = _call_below(op, run, keys, args)
         if save is not None:
             save(ctx, tuple(args), output)
         return output
@@ -81,9 +106,12 @@ def _autograd_kernel(
         {key: staticmethod(method) for key, method in methods.items()},
     )
 
+    for method in (forward, padded_backward):
+        private.hide_from_dynamo(method)
+
     def kernel(keys: Any, *args: Any) -> Any:
         if not ((torch.is_grad_enabled() and private.any_requires_grad(*args)) or private.in_forward_mode()):
-            return call_below(keys, args)
+            return _call_below(op, run, keys, args)
         if not private.in_transform():
             return function.apply(*args, keys)
         with private.allow_single_level_functions():

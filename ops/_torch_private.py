@@ -1,7 +1,11 @@
 """The private parts of torch that op registration relies on, each with its reason."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 from torch._C import DispatchKey, DispatchKeySet
+from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad
 
 # `register_autograd` makes `torch.func.grad` raise and `jvp` return zeros. The function class that functorch builds
@@ -11,7 +15,8 @@ allow_single_level_functions = torch._functorch.utils.enable_single_level_autogr
 forward_gradients_enabled = forward_ad._set_fwd_grad_enabled
 
 # An Autograd kernel passes the call on below autograd; there is no public way to.
-below_autograd = torch._C._AutoDispatchBelowAutograd
+# Views are not tracked there either, so a result that is a view of a temporary may still be edited in place.
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 KEYS_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
 any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
 
@@ -24,6 +29,43 @@ _ORDINARY_KEYS = frozenset(
 def only_device_is_left(keys: DispatchKeySet) -> bool:
     """Whether no mode, subclass or transform lies between the Autograd kernel and the device's own."""
     return keys.raw_repr() in _ORDINARY_KEYS
+
+
+_keys_of, _switched_on = torch._C._dispatch_keys, torch._C._dispatch_tls_local_include_set
+_is_profiling, _is_overridden = torch._C._autograd._profiler_enabled, torch._C._has_torch_function
+_USUALLY_ON = DispatchKeySet(DispatchKey.BackendSelect), DispatchKeySet(DispatchKey.ADInplaceOrView)
+_PLAIN_THREADS = frozenset(keys.raw_repr() for keys in (_USUALLY_ON[0], _USUALLY_ON[0] | _USUALLY_ON[1]))
+_PLAIN_TENSORS = frozenset(
+    keys.raw_repr()
+    for device in ("CPU", "CUDA")
+    for inference in [
+        DispatchKeySet(getattr(DispatchKey, device)) | DispatchKeySet(getattr(DispatchKey, f"Autocast{device}"))
+    ]
+    for keys in (inference, inference | _USUALLY_ON[1] | DispatchKeySet(getattr(DispatchKey, f"Autograd{device}")))
+)
+
+
+def dispatcher_is_idle(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether the dispatcher would do nothing for a call but run its Autograd kernel and then the device's.
+
+    Every mode, transform and tracer switches a key on for the thread, and every subclass, lazy conjugate and sparse
+    layout adds one to its tensor. Only profilers and `__torch_function__` work otherwise.
+    """
+    if _switched_on().raw_repr() not in _PLAIN_THREADS or _is_overridden(tensors) or _is_profiling():
+        return False
+    for tensor in tensors:  # noqa: SIM110 (a generator would double the cost)
+        if _keys_of(tensor).raw_repr() not in _PLAIN_TENSORS:
+            return False
+    return True
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Keeps Dynamo out of `function` and all it calls, as when `backward()` runs inside a compiled function.
+
+    `torch.compiler.disable` would import Dynamo, and cost a microsecond on each call.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
 
 
 def in_forward_mode() -> bool:

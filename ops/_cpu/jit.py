@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -39,10 +39,13 @@ class kernel:
 
     def __init__(self, function: Any) -> None:
         self._function = function
-        self._compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
+        self._compiled: dict[Hashable, Callable[..., Any]] = {}
 
     def __call__(self, *args: Any) -> Any:
-        key = _key(args)
+        return self.keyed(_key(args), *args)
+
+    def keyed(self, key: Hashable, *args: Any) -> Any:
+        """A quicker call, for one who knows a `key` that tells the types of all arguments."""
         compiled = self._compiled.get(key)
         if compiled is None:
             compiled = self._compiled[key] = _compile(self._function, tuple(map(_numba_type, args)))

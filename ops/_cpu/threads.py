@@ -15,6 +15,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from autotune.devices import is_forked
+
 Team = tuple[int, int]
 """The address of `GOMP_parallel`, and the number of threads to ask it for."""
 
@@ -23,19 +25,10 @@ _ALONE: Team = (0, 1)
 _WORD, _LONG = ir.IntType(32), ir.IntType(64)
 
 
-def _was_forked() -> bool:
-    """Whether this process is a fork without an exec, which inherits OpenMP's books but not its threads."""
-    try:
-        with open("/proc/self/stat") as stat:
-            return bool(int(stat.read().rpartition(")")[2].split()[6]) & 0x40)  # PF_FORKNOEXEC
-    except OSError:
-        return False
-
-
 def _find_openmp() -> int:
     # Looking in torch's extension module searches the libraries that it links, whatever their names.
     function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    return 0 if function is None or _was_forked() else ctypes.cast(function, ctypes.c_void_p).value or 0
+    return 0 if function is None or is_forked() else ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def _forget_openmp() -> None:

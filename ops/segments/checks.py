@@ -70,18 +70,19 @@ def layout(
         raise IndexError(f"{op}: axis must lie in [0, {len(shape) - 1}] in a call of the op itself, got {axis}")
     leading, trailing = shape[:axis], shape[axis + 1 :]
     same_device(op, "offsets", offsets, name, tensor)
-    if offsets.dtype != torch.int64:
-        raise RuntimeError(f"{op}: offsets must be int64 in a call of the op itself, got {offsets.dtype}")
-    segments = bounds(op, "offsets", offsets, "offsets", leading, None, None)
-    assert segments is not None
+    *batch, entries = offsets.shape or (0,)
+    if offsets.dtype != torch.int64 or holds(entries == 0) or (batch and differ(batch, leading)):
+        raise RuntimeError(
+            f"{op}: offsets must be as segment_offsets gives them, got {offsets.dtype} of shape {list(offsets.shape)}"
+        )
+    segments = entries - 1
     if rows is None:
         rows = shape[axis]
     elif holds(shape[axis] != segments):
         raise RuntimeError(f"{op}: {name} must have one entry for each of the {segments} segments, got {shape[axis]}")
     row_shape, segment_shape = (*leading, rows, *trailing), (*leading, segments, *trailing)
-    return Layout(
-        offsets.contiguous(), math.prod(leading), rows, segments, math.prod(trailing), row_shape, segment_shape
-    )
+    sizes = (math.prod(leading), rows, segments, math.prod(trailing))
+    return Layout(offsets.contiguous(), entries if batch else 0, *sizes, row_shape, segment_shape)
 
 
 def companion(

@@ -10,11 +10,11 @@ import torch
 
 import autotune
 
-from .._cpu import memory, threads
+from .._cpu import jit, memory, threads
 from . import bounds, cpu_bounds, cpu_formulas, cpu_kernels, cpu_rows, cpu_tiles, tuning
 from .cpu_formulas import FORMULAS
 from .layout import Layout
-from .passes import Fold, Spread, Tensors
+from .passes import Fold, Spread, Tensors, result_dtypes
 
 _CANDIDATES = [
     {"tile_bytes": tile_kib << 10, "group_rows": group_rows, "lookahead_bytes": lookahead}
@@ -27,9 +27,6 @@ _CANDIDATES = [
         (4096, 4, 4096),
     )
 ]
-_LEAST_TILES = 32  # Smaller inputs get smaller tiles, so that there are enough to share out.
-_LEAST_TILE_BYTES = 32 << 10
-_CHAIN_ROWS = 128  # Where one vector holds a row, groups only keep the chains of rounding errors short.
 _INT32, _INT64 = np.int32(0), np.int64(0)
 
 
@@ -44,42 +41,27 @@ def offsets(
     given, batches = given.contiguous(), math.prod(given.shape[:-1])
     result = memory.empty((*given.shape[:-1], segments + 1), torch.int64)
     most_rows = bounds.MOST_ROWS if rows is None else rows
-    if form == "lengths":
-        valid = cpu_bounds.from_lengths(given, result, batches, segments, 0 if unsafe else rows or 0, most_rows)
-    elif form == "offsets":
-        valid = cpu_bounds.from_offsets(given, result, batches, segments, most_rows)
-    else:
-        valid = cpu_bounds.from_indices(given, result, batches, segments, most_rows)
+    least_rows = rows if form == "lengths" and rows is not None and not unsafe else 0
+    valid = cpu_bounds.KERNELS[form].keyed(given.dtype, given, result, batches, segments, least_rows, most_rows)
     return result if valid else None
 
 
-def _plan(
-    first: torch.Tensor, layout: Layout, tile_bytes: int, group_rows: int, lookahead_bytes: int
-) -> tuple[Any, ...]:
-    """The threads, the vector layout, and the fields of a `Grid`."""
-    offsets, batches, rows, segments, features = layout[:5]
-    packing, element_bytes, items = cpu_rows.packing_for(features), first.element_size(), batches * (rows + segments)
-    item_bytes = element_bytes * min(features, cpu_tiles.PANEL)
-    tile_items = max(min(tile_bytes // item_bytes, items // _LEAST_TILES), _LEAST_TILE_BYTES // item_bytes, 32)
-    lookahead = lookahead_bytes // element_bytes
-    if features <= packing.lanes:
-        group_rows = _CHAIN_ROWS
-    else:
-        lookahead = max(lookahead, group_rows * features)
-    index_type = _INT32 if rows < 2**31 - 64 else _INT64
-    sizes = (
-        offsets,
-        layout.offsets_stride,
-        batches,
-        rows,
-        segments,
-        features,
-        tile_items,
-        group_rows,
-        lookahead,
-        index_type,
-    )
-    return threads.team(items * features * element_bytes), packing, sizes
+def _run(
+    kernel: jit.kernel,
+    formulas: tuple[Fold | Spread, ...],
+    first: torch.Tensor,
+    layout: Layout,
+    operands: tuple[Any, ...],
+    tile_bytes: int,
+    group_rows: int,
+    lookahead_bytes: int,
+) -> None:
+    offsets, offsets_stride, batches, rows, segments, features, _, _ = layout
+    packing, element_bytes, is_short = cpu_rows.packing_for(features), first.element_size(), rows < 2**31 - 64
+    sizes = (offsets, offsets_stride, batches, rows, segments, features, _INT32 if is_short else _INT64)
+    team = threads.team(batches * (rows + segments) * features * element_bytes)
+    config = (element_bytes, tile_bytes, group_rows, lookahead_bytes)
+    kernel.keyed((formulas, first.dtype, packing, is_short), team, packing, sizes, config, *operands)
 
 
 def _fold(
@@ -91,8 +73,9 @@ def _fold(
     initial: float,
     **config: int,
 ) -> Tensors:
-    results = tuple([memory.empty(layout.segment_shape, dtype) for dtype in formula.dtypes(first.dtype)])
-    cpu_kernels.fold(*_plan(first, layout, **config), (FORMULAS[formula.name], per_row, per_segment, results, initial))
+    results = tuple([memory.empty(layout.segment_shape, dtype) for dtype in result_dtypes(formula, first.dtype)])
+    operands = (FORMULAS[formula.name], per_row, per_segment, results, initial)
+    _run(cpu_kernels.fold, (formula,), first, layout, (operands,), **config)
     return results
 
 
@@ -101,7 +84,7 @@ def _spread(
 ) -> torch.Tensor:
     result = memory.empty(layout.row_shape, first.dtype)
     operands = (FORMULAS[formula.name], per_row, per_segment, result, formula.outside)
-    cpu_kernels.spread(*_plan(first, layout, **config), operands)
+    _run(cpu_kernels.spread, (formula,), first, layout, (operands,), **config)
     return result
 
 
@@ -115,13 +98,13 @@ def _fold_and_spread(
     initial: float,
     **config: int,
 ) -> torch.Tensor:
-    folded = tuple([memory.empty(layout.segment_shape, dtype) for dtype in fold.dtypes(first.dtype)])
+    folded = tuple([memory.empty(layout.segment_shape, dtype) for dtype in result_dtypes(fold, first.dtype)])
     result = memory.empty(layout.row_shape, first.dtype)
-    cpu_kernels.fold_and_spread(
-        *_plan(first, layout, **config),
+    operands = (
         (FORMULAS[fold.name], per_row[: fold.row_inputs], per_segment[: fold.segment_inputs], folded, initial),
         (FORMULAS[spread.name], per_row, per_segment + folded, result, spread.outside),
     )
+    _run(cpu_kernels.fold_and_spread, (fold, spread), first, layout, operands, **config)
     return result
 
 

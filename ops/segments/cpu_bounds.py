@@ -1,4 +1,7 @@
-"""Each form of bounds as offsets, checked in the same sweep. A kernel returns whether the bounds were valid."""
+"""Each form of bounds as offsets, checked in the same sweep. A kernel returns whether the bounds were valid.
+
+The last segment must end at `rows` or before, and one given by lengths at `least_end` or after.
+"""
 
 from typing import Any
 
@@ -20,7 +23,7 @@ def from_lengths(lengths: Any, offsets: Any, batches: int, segments: int, least_
 
 
 @kernel
-def from_offsets(given: Any, offsets: Any, batches: int, segments: int, rows: int) -> bool:
+def from_offsets(given: Any, offsets: Any, batches: int, segments: int, least_end: int, rows: int) -> bool:
     for batch in range(batches):
         source, target = given + batch * (segments + 1), offsets + batch * (segments + 1)
         target[0] = signs = source[0] + 0
@@ -33,7 +36,7 @@ def from_offsets(given: Any, offsets: Any, batches: int, segments: int, rows: in
 
 
 @kernel
-def from_indices(indices: Any, offsets: Any, batches: int, segments: int, rows: int) -> bool:
+def from_indices(indices: Any, offsets: Any, batches: int, segments: int, least_end: int, rows: int) -> bool:
     """Every row writes its segment's end and the last write stands, so that no branch depends on the lengths."""
     for batch in range(batches):
         source, target = indices + batch * rows, offsets + batch * (segments + 1)
@@ -50,3 +53,6 @@ def from_indices(indices: Any, offsets: Any, batches: int, segments: int, rows: 
         for segment in range(segments + 1):
             target[segment] = end = max(end, target[segment])
     return True
+
+
+KERNELS = {"lengths": from_lengths, "offsets": from_offsets, "indices": from_indices}

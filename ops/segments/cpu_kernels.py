@@ -11,7 +11,7 @@ from .._cpu import threads
 from .._cpu.jit import inline, kernel, outline
 from .._cpu.pointer import allocate, on_stack, release
 from .cpu_rows import identity, vectors_in
-from .cpu_tiles import Grid, span, tile_at, tile_count
+from .cpu_tiles import make_grid, span, tile_at, tile_count
 
 
 class _Fold(NamedTuple):
@@ -123,8 +123,8 @@ def _spread_edges(begin: int, end: int, packing: Any, grid: Any, spread: Any) ->
 
 
 @kernel
-def fold(team: Any, packing: Any, sizes: Any, operands: Any) -> None:
-    grid, fold = Grid(*sizes), _Fold(*operands)
+def fold(team: Any, packing: Any, sizes: Any, config: Any, operands: Any) -> None:
+    grid, fold = make_grid(packing, sizes, config), _Fold(*operands)
     edges = allocate(_edge(packing, grid, tile_count(grid), False), identity(packing, grid, fold))
     _fold_tiles(team, tile_count(grid), (packing, grid, fold, edges))
     _stitch(packing, grid, fold, edges)
@@ -132,14 +132,14 @@ def fold(team: Any, packing: Any, sizes: Any, operands: Any) -> None:
 
 
 @kernel
-def spread(team: Any, packing: Any, sizes: Any, operands: Any) -> None:
-    grid = Grid(*sizes)
+def spread(team: Any, packing: Any, sizes: Any, config: Any, operands: Any) -> None:
+    grid = make_grid(packing, sizes, config)
     _spread_tiles(team, tile_count(grid), (packing, grid, _Spread(*operands)))
 
 
 @kernel
-def fold_and_spread(team: Any, packing: Any, sizes: Any, fold_operands: Any, spread_operands: Any) -> None:
-    grid, fold, spread = Grid(*sizes), _Fold(*fold_operands), _Spread(*spread_operands)
+def fold_and_spread(team: Any, packing: Any, sizes: Any, config: Any, fold_operands: Any, spread_operands: Any) -> None:
+    grid, fold, spread = make_grid(packing, sizes, config), _Fold(*fold_operands), _Spread(*spread_operands)
     edges = allocate(_edge(packing, grid, tile_count(grid), False), identity(packing, grid, fold))
     _fold_and_spread_bodies(team, tile_count(grid), (packing, grid, fold, edges, spread))
     _stitch(packing, grid, fold, edges)

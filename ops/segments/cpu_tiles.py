@@ -12,6 +12,9 @@ from .._cpu.jit import inline
 
 PANEL = 1024
 PANEL_ALIGNMENT = 64  # Panels are about equal, and at most this much wider than `PANEL`.
+_LEAST_TILES = 32  # Smaller inputs get smaller tiles, so that there are enough to share out.
+_LEAST_TILE_BYTES, _LEAST_TILE_ITEMS = 32 << 10, 32
+_CHAIN_ROWS = 128  # Where one vector holds a row, groups only keep the chains of rounding errors short.
 
 
 class Grid(NamedTuple):
@@ -21,10 +24,26 @@ class Grid(NamedTuple):
     rows: int
     segments: int
     features: int
+    index_type: Any  # A number of the integer type that can count the rows.
     tile_items: int
     group_rows: int
     lookahead: int  # How many elements ahead of its loads a kernel prefetches.
-    index_type: Any  # A number of the integer type that can count the rows.
+
+
+@inline
+def make_grid(packing: Any, sizes: Any, config: Any) -> Grid:
+    offsets, offsets_stride, batches, rows, segments, features, index_type = sizes
+    element_bytes, tile_bytes, group_rows, lookahead_bytes = config
+    item_bytes, lookahead = element_bytes * min(features, PANEL), lookahead_bytes // element_bytes
+    tile_items = min(tile_bytes // item_bytes, batches * (rows + segments) // _LEAST_TILES)
+    tile_items = max(tile_items, max(_LEAST_TILE_BYTES // item_bytes, _LEAST_TILE_ITEMS))
+    if features <= packing.lanes:
+        group_rows = _CHAIN_ROWS
+    else:
+        lookahead = max(lookahead, group_rows * features)
+    return Grid(
+        offsets, offsets_stride, batches, rows, segments, features, index_type, tile_items, group_rows, lookahead
+    )
 
 
 class Tile(NamedTuple):

@@ -11,7 +11,7 @@ from .._backend import Backends
 from . import portable
 from .checks import FLOATS
 from .layout import Layout
-from .passes import COPY, MEAN, SHARE, SUM, Fold, Spread, Tensors
+from .passes import COPY, MEAN, SHARE, SUM, Fold, Spread, Tensors, result_dtypes
 
 backends = Backends(__package__)
 
@@ -48,7 +48,7 @@ def _initial(formula: Fold, given: Any, dtype: torch.dtype) -> Any:
 
 def fold(layout: Layout, formula: Fold, data: torch.Tensor, initial: complex | None = None) -> Tensors:
     if not (layout.batches and layout.segments and layout.features):
-        return tuple(data.new_empty(layout.segment_shape, dtype=dtype) for dtype in formula.dtypes(data.dtype))
+        return tuple(data.new_empty(layout.segment_shape, dtype=dtype) for dtype in result_dtypes(formula, data.dtype))
     data = data.contiguous()
     if data.is_complex() and initial is None and formula in (SUM, MEAN):
         return (torch.view_as_complex(fold(_as_real(layout), formula, torch.view_as_real(data))[0]),)

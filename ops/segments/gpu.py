@@ -11,7 +11,7 @@ import autotune
 from .. import _triton
 from . import bounds, tuning
 from .layout import Layout
-from .passes import Fold, Spread, Tensors
+from .passes import Fold, Spread, Tensors, result_dtypes
 
 _SOURCES = {
     name: _triton.load(f"segments.{name}")
@@ -46,10 +46,6 @@ def offsets(
     return bounds.to_offsets(given, form, rows, segments, unsafe, check)
 
 
-def _sizes(layout: Layout) -> Any:
-    return _Sizes(layout.offsets, layout.offsets_stride, *layout[1:5])
-
-
 def _fold(
     first: torch.Tensor,
     layout: Layout,
@@ -59,9 +55,11 @@ def _fold(
     initial: float,
     **config: int,
 ) -> Tensors:
-    results = tuple([first.new_empty(layout.segment_shape, dtype=dtype) for dtype in formula.dtypes(first.dtype)])
+    results = tuple(
+        [first.new_empty(layout.segment_shape, dtype=dtype) for dtype in result_dtypes(formula, first.dtype)]
+    )
     inputs = (per_row[: formula.row_inputs], per_segment[: formula.segment_inputs])
-    _SOURCES["fold"].fold(_sizes(layout), formula.name, *inputs, results, initial, **config)
+    _SOURCES["fold"].fold(_Sizes(*layout[:6]), formula.name, *inputs, results, initial, **config)
     return results
 
 
@@ -69,7 +67,9 @@ def _spread(
     first: torch.Tensor, layout: Layout, formula: Spread, per_row: Tensors, per_segment: Tensors, **config: int
 ) -> torch.Tensor:
     result = first.new_empty(layout.row_shape)
-    _SOURCES["spread"].spread(_sizes(layout), formula.name, per_row, per_segment, result, formula.outside, **config)
+    _SOURCES["spread"].spread(
+        _Sizes(*layout[:6]), formula.name, per_row, per_segment, result, formula.outside, **config
+    )
     return result
 
 

@@ -14,14 +14,10 @@ class Layout(NamedTuple):
     """
 
     offsets: torch.Tensor
+    offsets_stride: int  # From one batch's offsets to the next one's.
     batches: int
     rows: int
     segments: int
     features: int
     row_shape: Sequence[int]
     segment_shape: Sequence[int]
-
-    @property
-    def offsets_stride(self) -> int:
-        """From one batch's offsets to the next one's."""
-        return self.segments + 1 if self.offsets.ndim > 1 else 0

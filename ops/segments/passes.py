@@ -12,6 +12,7 @@ results are appended to `per_segment` for the spread. `first` is the first input
 No result is empty, and there is at least one segment.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -34,8 +35,10 @@ class Fold(NamedTuple):
     row_inputs: int = 1
     segment_inputs: int = 0
 
-    def dtypes(self, dtype: torch.dtype) -> list[torch.dtype]:
-        return [dtype if kind == "same" else wide(dtype) if kind == "wide" else torch.int64 for kind in self.results]
+
+@functools.cache
+def result_dtypes(fold: Fold, dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    return tuple({"same": dtype, "wide": wide(dtype), "index": torch.int64}[kind] for kind in fold.results)
 
 
 class Spread(NamedTuple):

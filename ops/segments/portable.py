@@ -4,7 +4,7 @@ import torch
 
 from . import bounds
 from .layout import Layout
-from .passes import Fold, Spread, Tensors, wide
+from .passes import Fold, Spread, Tensors, result_dtypes, wide
 from .portable_formulas import FOLDS, SPREADS
 from .portable_rows import Rows
 
@@ -30,7 +30,7 @@ def fold(
     first: torch.Tensor, layout: Layout, formula: Fold, per_row: Tensors, per_segment: Tensors, initial: complex
 ) -> Tensors:
     results = FOLDS[formula.name](Rows(layout), initial, *_matrices(per_row + per_segment, layout))
-    pairs = zip(results, formula.dtypes(first.dtype), strict=True)
+    pairs = zip(results, result_dtypes(formula, first.dtype), strict=True)
     return tuple(result.to(dtype).view(layout.segment_shape) for result, dtype in pairs)
 
 

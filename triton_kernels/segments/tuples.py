@@ -49,6 +49,6 @@ def lane_numbers(pointer: tl.tensor, features: tl.tensor, column: tl.tensor, LAN
     come from one. The load is masked off and touches no memory.
     """
     lane = tl.arange(0, LANES)[:, None]
-    never = (column < features) & (tl.program_id(0) < 0)
+    never = column < tl.minimum(tl.program_id(0), 0) * 16  # The compiler cannot tell, yet sees whole vectors.
     zeros = tl.load(pointer + lane * features + column, mask=never, other=0) != 0
     return lane + tl.max(zeros.to(tl.int32), 1, keep_dims=True)

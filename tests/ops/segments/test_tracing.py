@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
@@ -74,3 +75,14 @@ def test_vmap_over_the_bounds_needs_the_size():
         torch.vmap(lambda indices: ops.segment_reduce(torch.ones(2), "sum", indices=indices))(bounds)
     with pytest.raises(RuntimeError, match="give size"):
         torch.vmap(lambda lengths: ops.segment_expand(torch.ones(2), lengths=lengths))(bounds)
+
+
+def test_backward_inside_a_compiled_function_is_not_traced():
+    def step(data, lengths):
+        ops.segment_reduce(data, "max", lengths=lengths).sum().backward()
+
+    torch.compiler.reset()
+    data, counter = torch.tensor([1.0, 3, 2], requires_grad=True), CompileCounter()
+    torch.compile(step, backend=counter)(data, torch.tensor([2, 1]))
+    assert data.grad.tolist() == [0, 1, 1]
+    assert counter.frame_count == 1
