@@ -26,6 +26,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--shard", default="1/1", metavar="I/N", help="run every Nth test, to split a run without xdist")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    shard, shards = map(int, config.getoption("shard").split("/"))
+    items[:] = items[shard - 1 :: shards]
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path_factory, monkeypatch):
     """No test sees another's random state, or the tuning cache of whoever runs the suite."""

@@ -1,8 +1,5 @@
 """What is true of every op, checked for each `Call` that a family lists."""
 
-import importlib
-from pathlib import Path
-
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -11,11 +8,9 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-CALLS = [
-    call
-    for path in sorted(Path(__file__).parent.glob("*/calls.py"))
-    for call in importlib.import_module(f"tests.ops.{path.parent.name}.calls").CALLS
-]
+from tests.support.calls import all_calls
+
+CALLS = all_calls()
 every_call = pytest.mark.parametrize("call", CALLS, ids=lambda call: call.name)
 every_differentiable_call = pytest.mark.parametrize(
     "call", [call for call in CALLS if call.differentiable], ids=lambda call: call.name

@@ -1,7 +1,9 @@
 """How a public function joins the suite in `tests/ops/test_contract.py`: through `CALLS` in its family's `calls.py`."""
 
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -17,3 +19,8 @@ class Call:
     inputs: Callable
     differentiable: bool = True
     returns_view: bool = False
+
+
+def all_calls():
+    paths = sorted(Path(__file__).parents[1].glob("ops/*/calls.py"))
+    return [call for path in paths for call in importlib.import_module(f"tests.ops.{path.parent.name}.calls").CALLS]

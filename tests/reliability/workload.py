@@ -1,0 +1,30 @@
+"""One call of each family, large enough for several threads. It raises unless the results are right."""
+
+import torch
+from torch.testing import assert_close
+
+import ops
+
+
+def all_families(seed=0, rows=4000):
+    generator = torch.Generator().manual_seed(seed)
+    data = torch.randint(-9, 9, (rows, 20), generator=generator).float().requires_grad_()
+    pooled = ops.segment_reduce(data, "sum", lengths=torch.tensor([1, rows - 1]))
+    assert_close(pooled, torch.stack([data[0], data[1:].sum(0)]))
+    assert torch.autograd.grad(pooled, data, torch.ones(2, 20))[0].eq(1).all()
+
+    codes = data.detach().to(torch.int8)
+    q = ops.QTensor.from_codes(codes, torch.ones(1, 1), format="int8", block_shape=(-1, -1))
+    assert torch.equal(ops.quantized_repeat(q, 4, 1).codes(), codes.repeat(4, 1))
+
+    index = torch.randint(2, (rows,), generator=generator)
+    assert_close(ops.switch_rows(index, [torch.neg, torch.abs], (data,)), torch.where(index[:, None] == 0, -data, data.abs()))
+    return seed
+
+
+class Dataset(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return all_families(index)

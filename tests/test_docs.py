@@ -1,0 +1,51 @@
+"""Every example in the manual and in the public docstrings runs, and every link leads somewhere."""
+
+import doctest
+import re
+
+import pytest
+import torch
+
+import ops
+from tests.support.process import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    torch.compiler.reset()
+    exec(compile(code_of(page), page.name, "exec"), {"__name__": page.stem})
+
+
+@every_page
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.+)$", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("name", ops.__all__)
+def test_docstring_examples(name):
+    public = getattr(ops, name)
+    examples = doctest.DocTestFinder().find(public, name, extraglobs={"ops": ops, "torch": torch})
+    runner = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS)
+    for example in examples:
+        runner.run(example)
+    assert runner.failures == 0
+    assert runner.tries > 0 or name == "Route"
+
+
+def test_the_api_page_names_everything_public():
+    page = (ROOT / "docs/api.md").read_text()
+    assert [name for name in ops.__all__ if not re.search(rf"\b{name}\b", page)] == []
