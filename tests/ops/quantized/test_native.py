@@ -101,7 +101,7 @@ def test_views_go_in_and_come_out():
     assert_same_bits(ops.quantized_repeat(view, 1, 2, 1).dequantize(), view.dequantize().repeat(1, 2, 1))
     assert ops.quantized_unfold(native, 2, 2, 1).data_ptr() == native.data_ptr()
     with pytest.raises(RuntimeError, match="must be contiguous"):
-        ops.dequantize(make(torch.quint4x2, "tensor")[1:])
+        ops.dequantize(make(torch.quint4x2, "tensor")[:1, :2, :2])
 
 
 @pytest.mark.parametrize(
