@@ -20,7 +20,7 @@ _INT64_END = 1 << 63
 def integer(op: str, name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, numbers.Integral)):
         raise TypeError(f"{op}: {name} must be an int, got {type(value).__name__}")
-    number: Any = value if isinstance(value, (int, torch.SymInt)) else int(value)
+    number: Any = value if type(value) is int or isinstance(value, torch.SymInt) else int(value)
     if not torch.compiler.is_compiling() and type(number) is int and abs(number) >= _INT64_END:
         raise RuntimeError(f"{op}: {name} is {number}, expected an int64")
     return number

@@ -1,5 +1,8 @@
 """Inputs that other implementations get wrong, and how far scales grow."""
 
+import enum
+
+import numpy as np
 import pytest
 import torch
 
@@ -50,6 +53,12 @@ def test_a_tensor_with_one_count_serves_all_slices(repeats):
     q = random_qtensor("int4", (3, 5), (1, 2))
     expected = reference.dequantize(q).repeat_interleave(2, 1)
     assert_same_bits(ops.dequantize(ops.quantized_repeat_interleave(q, repeats, 1)), expected)
+
+
+@pytest.mark.parametrize("count", [np.int32(3), enum.IntEnum("Beams", {"three": 3}).three], ids=["numpy", "enum"])
+def test_any_kind_of_integer_is_a_count(count):
+    q = random_qtensor("int8", (3, 5), (1, 2))
+    assert_same_bits(reference.dequantize(ops.quantized_repeat(q, count, count)), reference.dequantize(q).repeat(3, 3))
 
 
 def test_an_index_without_dimensions_selects_one_slice():

@@ -171,3 +171,15 @@ def test_autocast_changes_nothing(scale_dtype):
     with torch.autocast("cpu", torch.bfloat16):
         values = ops.dequantize(ops.quantized_cat(parts, 1), torch.float32)
     assert_same_bits(values, torch.cat([reference.dequantize(part, torch.float32) for part in parts], 1))
+
+
+def test_through_a_compiled_switch():
+    def function(index, q):
+        branches = [lambda q: ops.dequantize(q), lambda q: ops.dequantize(ops.quantized_index_select(q, 0, order))]
+        return ops.switch(index, branches, (q,))
+
+    torch.compiler.reset()
+    q, order = random_qtensor("int4", (3, 5), (1, 2)), torch.tensor([2, 0, 1])
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    assert_same_bits(compiled(torch.tensor(0), q), reference.dequantize(q))
+    assert_same_bits(compiled(torch.tensor(1), q), reference.dequantize(q)[order])
