@@ -1,14 +1,17 @@
 """The public functions that give each row its own branch."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from .. import _checks
 from . import checks, library_linear, library_rows
 from . import torch_private as private
 from .torch_private import pytree
+
+Branches = Sequence[Callable[..., Any]] | torch.nn.ModuleList
 
 
 class Route(NamedTuple):
@@ -43,13 +46,15 @@ def route(index: Tensor, num_branches: int) -> Route:
         >>> ops.route(torch.tensor([1, -1, 0, 1]), 2)
         Route(order=tensor([2, 0, 3, 1]), inverse=tensor([1, 3, 0, 2]), offsets=tensor([0, 1, 3]))
     """
-    checks.is_tensor("route", "index", index)
-    return Route(*library_rows.route(index, checks.as_int("route", "num_branches", num_branches)))
+    _checks.tensor("route", "index", index)
+    num_branches = _checks.integer("route", "num_branches", num_branches)
+    checks.route(index, num_branches)  # The dispatcher's own error for a huge number would not name it.
+    return Route(*library_rows.route(index, num_branches))
 
 
 def switch_rows(
     index: Tensor,
-    branches: Sequence[Callable[..., Any]] | torch.nn.ModuleList,
+    branches: Branches,
     operands: Sequence[Any],
     *,
     gates: Tensor | None = None,
@@ -77,8 +82,7 @@ def switch_rows(
         >>> ops.switch_rows(torch.tensor([1, 0, -1]), [torch.neg, torch.square], (torch.tensor([3.0, 4.0, 5.0]),))
         tensor([ 9., -4.,  0.])
     """
-    checks.is_tensor("switch_rows", "index", index)
-    checks.is_tensor("switch_rows", "gates", gates, optional=True)
+    checks.tensors("switch_rows", {"index": index}, {"gates": gates})
     leaves, operand_spec = pytree.tree_flatten(operands)
     checks.switch_rows(index, branches, operands, leaves)
     checks.gates_for("switch_rows", index, gates.real if gates is not None and gates.is_complex() else gates)
@@ -90,7 +94,7 @@ def switch_rows(
     runs = [private.split_for_editing(library_rows.gather(leaf, None, order, inverse), lengths) for leaf in leaves]
     results = [
         pytree.tree_flatten(branch(*pytree.tree_unflatten([run[number] for run in runs], operand_spec)))
-        for number, branch in enumerate(branches)
+        for number, branch in enumerate(cast(Sequence[Callable[..., Any]], branches))
     ]
 
     first, result_spec = results[0]
@@ -141,14 +145,11 @@ def switch_linear(
         tensor([[ 6.5000],
                 [15.0000]])
     """
-    for name, tensor in (("index", index), ("x", x), ("weight", weight)):
-        checks.is_tensor("switch_linear", name, tensor)
-    checks.is_tensor("switch_linear", "bias", bias, optional=True)
-    checks.is_tensor("switch_linear", "gates", gates, optional=True)
+    checks.tensors("switch_linear", {"index": index, "x": x, "weight": weight}, {"bias": bias, "gates": gates})
     if x.dtype in checks.COMPLEX:
         return _complex_linear(index, x, weight, bias, gates)
     device = x.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+    if not x.is_meta and torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
         x, weight, bias = (
             _autocast(x, dtype),

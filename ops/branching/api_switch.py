@@ -10,9 +10,8 @@ from torch import Tensor
 
 from . import checks, switch_batched, switch_graph
 from . import torch_private as private
+from .api import Branches
 from .torch_private import pytree
-
-Branches = Sequence[Callable[..., Any]] | torch.nn.ModuleList
 
 
 def switch(index: int | torch.SymInt | Tensor, branches: Branches, operands: Sequence[Any] = ()) -> Any:
@@ -38,17 +37,16 @@ def switch(index: int | torch.SymInt | Tensor, branches: Branches, operands: Seq
     last = len(branches) - 1
     if last == 0:
         return branches[0](*operands)
+    captured = None  # It stays so also where the graph breaks, and the call then goes on as in eager mode.
     if torch.compiler.is_dynamo_compiling():
         if not private.is_constant(index):
             captured = _capture(index, branches, operands)
-            if captured is not None:  # Else the graph broke, and the call goes on as in eager mode.
-                return captured[0]
     elif isinstance(index, int):
         if torch.compiler.is_exporting():
             warnings.warn(_KEEPS_ONE_BRANCH, UserWarning, stacklevel=2)
     elif private.is_traced(index):
-        return private.call_under_dynamo(_capture, index, branches, operands)[0]
-    return _call(index, branches, operands)
+        captured = private.call_under_dynamo(_capture, index, branches, operands)
+    return _call(index, branches, operands) if captured is None else captured[0]
 
 
 _KEEPS_ONE_BRANCH = (

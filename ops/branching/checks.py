@@ -1,12 +1,14 @@
 """Argument checks, shared by the public functions and by the real and the fake implementation of each op."""
 
+import operator
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import _checks
 from . import switch_sharded
 from . import torch_private as private
 
@@ -20,31 +22,28 @@ INDICES = (
 _EXPECTED_INDEX = "Expected index to be int or single-element tensor"
 
 
-def is_tensor(op: str, name: str, value: Any, *, optional: bool = False) -> None:
-    if optional and value is None:
-        return
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{op}: {name} must be a Tensor{' or None' if optional else ''}, got {type(value).__name__}")
-    if value.layout != torch.strided or value.is_nested or value.is_quantized:
-        raise RuntimeError(f"{op}: {name} must be a dense tensor, got a sparse, nested or quantized one")
-
-
-def as_int(op: str, name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
-        raise TypeError(f"{op}: {name} must be an int, got {type(value).__name__}")
-    if isinstance(value, int) and not -(2**62) < value < 2**62:
-        raise RuntimeError(f"{op}: {name} must lie between 0 and 2**62, got {value}")
-    return cast(int, value)
+def tensors(op: str, required: dict[str, Any], optional: dict[str, Any]) -> None:
+    for name, value in required.items():
+        _checks.tensor(op, name, value)
+    for name, value in optional.items():
+        if value is not None:
+            _checks.tensor(op, name, value)
 
 
 def same_device(op: str, index: Tensor, **others: Tensor | None) -> None:
     for name, tensor in others.items():
-        if tensor is not None and tensor.device != index.device:
-            raise RuntimeError(f"{op}: {name} must be on the device of index, {index.device}, got {tensor.device}")
+        if tensor is not None:
+            _checks.same_device(op, name, tensor, "index", index)
+
+
+def _differ(shape: Sequence[int], other: Sequence[int]) -> bool:
+    if torch.compiler.is_dynamo_compiling():  # There a symbolic size passes for an int, so `differ` would compare it.
+        return len(shape) != len(other) or any(private.is_known(size != other[dim]) for dim, size in enumerate(shape))
+    return _checks.differ(shape, other)
 
 
 def has_shape(op: str, name: str, tensor: Tensor, expected: Sequence[int], meaning: str) -> None:
-    if tensor.ndim != len(expected) or private.sizes_differ(tensor.shape, expected):
+    if _differ(tensor.shape, expected):
         raise RuntimeError(f"{op}: {name} must have shape {list(expected)} ({meaning}), got {list(tensor.shape)}")
 
 
@@ -55,8 +54,8 @@ def index_dtype(op: str, index: Tensor) -> None:
 
 def route(index: Tensor, num_branches: int) -> None:
     index_dtype("route", index)
-    if num_branches < 0:
-        raise RuntimeError(f"route: num_branches must not be negative, got {num_branches}")
+    if not 0 <= num_branches < 2**62:
+        raise RuntimeError(f"route: num_branches must lie in [0, 2**62), got {num_branches}")
 
 
 def gates_for(op: str, index: Tensor, gates: Tensor | None) -> None:
@@ -85,7 +84,7 @@ def switch_rows(index: Tensor, branches: Any, operands: Any, leaves: Sequence[An
     if len(leaves) == 0:
         raise RuntimeError(f"{op}: operands must hold at least one tensor, got none")
     for leaf in leaves:
-        is_tensor(op, "each leaf of operands", leaf)
+        _checks.tensor(op, "each leaf of operands", leaf)
         has_shape(op, "each leaf of operands", leaf, (index.shape[0], *leaf.shape[1:]), "as many rows as index")
         same_device(op, index, operands=leaf)
 
@@ -95,7 +94,7 @@ def branch_result(number: int, leaf: Any, first: Any, rows: int, index: Tensor, 
     op, name = "switch_rows", f"each result of branch{number}"
     if leaf is None and first is None:
         return
-    is_tensor(op, name, leaf)
+    _checks.tensor(op, name, leaf)
     if first is None or leaf.dtype != first.dtype:
         expected = None if first is None else first.dtype
         raise RuntimeError(f"{op}: {name} must be {expected}, as that of branch0, got {leaf.dtype}")
@@ -227,7 +226,7 @@ def branches_agree(position: int, leaves: Sequence[Any], needs_gradient: bool) -
     first, same_sizes = leaves[0], True
     for number, leaf in enumerate(leaves[1:], start=1):
         same_kind(number, position, leaf, first)
-        is_ragged = isinstance(leaf, Tensor) and not private.sizes_agree(leaf.shape, first.shape)
+        is_ragged = isinstance(leaf, Tensor) and not all(map(_checks.holds, map(operator.eq, leaf.shape, first.shape)))
         same_sizes &= not is_ragged
         if is_ragged and (needs_gradient or switch_sharded.is_sharded(leaf)):
             raise RuntimeError(

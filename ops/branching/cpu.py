@@ -13,11 +13,13 @@ from .._cpu.threads import team
 from . import buckets, cpu_matmul, cpu_rows, in_order
 
 _NEVER = 1 << 40
+_DEEPEST = 1 << 16  # Our kernel packs whole rows, and sums each in one chain.
 _MULTIPLICATIONS_PER_BYTE = 4  # They take as long as moving a byte.
 
 # The tile of `cpu_matmul` is shaped for float32 in AVX2 registers. Elsewhere, long runs are better left to torch.
 _LONG_RUN = 64
-_BLAS_FROM, _OTHERWISE = (_NEVER, _LONG_RUN)[:: 1 if torch.backends.cpu.get_cpu_capability() == "AVX2" else -1]
+_HAS_AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
+_BLAS_FROM, _OTHERWISE = (_NEVER, _LONG_RUN) if _HAS_AVX2 else (_LONG_RUN, _NEVER)
 
 
 def route(index: Tensor, branches: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -69,7 +71,7 @@ def _multiply(
     order = in_order.routed(order, offsets)
     places, (branches, width, depth) = order.shape[0], weight.shape
     out = empty((places, width), source.dtype)
-    if _suits_blas(source.dtype, order, offsets, blas_from):
+    if depth > _DEEPEST or _suits_blas(source.dtype, order, offsets, blas_from):
         return in_order.multiply_runs(_gather(source, None, order, k), weight, bias, offsets, out)
     row_bytes = 4 * max(depth, 16)
     block = cpu_matmul.whole_tiles(min(rows_bytes // row_bytes, places), min(weight_bytes // row_bytes, width))

@@ -16,6 +16,7 @@ from .cpu_rows import gated, sum_lanes
 _TALL = 6  # Rows of a tile. Its sums fill 12 of the 16 registers of AVX2.
 _PAIR = 2 * _TALL
 _LONGEST_PIECE = 256 * _TALL  # Runs are cut so that threads can share one, at the price of packing its weight again.
+_AHEAD = 4  # How many rows ahead a gather prefetches.
 _COST_OF_BRANCH = 16  # Writing a weight's gradient takes as long as summing so many entries into it.
 
 
@@ -76,7 +77,9 @@ def _pack_rows(rows: Any, stride: int, source: Any, order: Any, count: int, k: i
     """Gathers `count` rows, and repeats the last to fill its tile."""
     for place in range(_ceil_div(count, _TALL) * _TALL):
         row = source + order[min(place, count - 1)] // k * depth
+        upcoming = source + order[min(place + _AHEAD, count - 1)] // k * depth
         for at in range(0, depth, LANES):
+            simd.prefetch(upcoming + at)
             simd.store(rows + (place * stride + at), simd.load(row + at, depth - at), LANES)
 
 
@@ -150,7 +153,7 @@ def _pack_columns(
     """Lays `width` columns of `count` gathered rows out as `[panel, count, LANES]`, a panel for each `step` columns."""
     for place in range(count):
         entry, target = order[place], panels + place * LANES
-        row, upcoming = source + entry // k * stride, source + order[min(place + 4, count - 1)] // k * stride
+        row, upcoming = source + entry // k * stride, source + order[min(place + _AHEAD, count - 1)] // k * stride
         for at in range(0, width, step):
             simd.prefetch(upcoming + at)
             simd.store(target, gated(_load(row + at, width - at), gates, entry), LANES)

@@ -14,7 +14,7 @@ import autotune
 
 from .._library import define
 from . import checks
-from .library_rows import backends, contiguous, plain_index, reshaped
+from .library_rows import backends, contiguous, plain_index
 
 Grads = list[Tensor | None]
 """Gradients of `x`, `weight`, `bias` and `gates`."""
@@ -53,7 +53,7 @@ def _linear(index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, gates
     shape = checks.linear(index, x, weight, bias, gates)
     if _is_zero(index, x, weight):
         return x.new_zeros(shape)
-    return reshaped(backends(x).linear(*_for_backend(index, x, weight, bias, gates, 0)), shape)
+    return backends(x).linear(*_for_backend(index, x, weight, bias, gates, 0)).view(shape)
 
 
 def _fake_linear(index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, gates: Tensor | None) -> Tensor:
@@ -75,7 +75,7 @@ def _backward(grad: Tensor, index: Tensor, x: Tensor, weight: Tensor, *rest: Any
         [operand is not None for operand in operands],
     )
     return tuple(
-        grad.new_empty(0) if operand is None else reshaped(result.to(operand.dtype), operand.shape)
+        grad.new_empty(0) if operand is None else result.to(operand.dtype).view(operand.shape)
         for operand, result in zip(operands, results, strict=True)
     )
 

@@ -33,11 +33,6 @@ def contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
-def reshaped(result: Tensor, shape: Sequence[int]) -> Tensor:
-    """An op must not return a view, or autograd would forbid editing its result in place."""
-    return result.view(shape).detach()
-
-
 def _route(index: Tensor, num_branches: int) -> tuple[Tensor, Tensor, Tensor]:
     checks.route(index, num_branches)
     index = plain_index(index)
@@ -96,8 +91,8 @@ def _like(matrix: Tensor, data: Tensor) -> Tensor:
     """Undoes `_matrix` for a result with the dtype and the features of `data`."""
     shape = (matrix.shape[0], *data.shape[1:])
     if data.is_complex():
-        return reshaped(torch.view_as_complex(matrix.view(*shape, 2)), shape)
-    return reshaped(matrix.view(data.dtype), shape)
+        return torch.view_as_complex(matrix.view(*shape, 2))
+    return matrix.view(data.dtype).view(shape)
 
 
 def _record(matrix: Tensor, gates: Tensor | None, inverse: Tensor) -> None:

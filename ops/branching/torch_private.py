@@ -6,7 +6,7 @@ Modules that load Dynamo or sympy are imported where they are used, which is onl
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -50,20 +50,11 @@ def split_for_editing(fresh: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]
 # Symbolic numbers. Their helpers are documented, but live in `torch.fx.experimental`.
 
 
-def sizes_differ(sizes: Sequence[int], others: Sequence[int]) -> bool:
-    """A size that depends on data counts as equal while tracing: the real op compares it."""
-    if not torch.compiler.is_dynamo_compiling() and {*map(type, sizes), *map(type, others)} <= {int}:
-        return tuple(sizes) != tuple(others)
+def is_known(condition: bool) -> bool:
+    """False for a condition on sizes that depend on data."""
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-    return any(guard_or_false(size != other) for size, other in zip(sizes, others, strict=True))
-
-
-def sizes_agree(sizes: Sequence[int], others: Sequence[int]) -> bool:
-    """A size that depends on data counts as different. Symbols that agree are merged, under a guard."""
-    from torch.fx.experimental.symbolic_shapes import guard_or_false
-
-    return all(guard_or_false(size == other) for size, other in zip(sizes, others, strict=True))
+    return guard_or_false(condition)
 
 
 def is_constant(index: Any) -> bool:
@@ -130,10 +121,12 @@ def capture_branches(run: Callable[..., list[Any]], index: Tensor, branches: Seq
 
 
 def _capture_branches(context: Any) -> None:
+    from torch._dispatch.python import enable_python_dispatcher
     from torch._dynamo.exc import Unsupported
     from torch._dynamo.variables import ListVariable
     from torch._dynamo.variables.builder import wrap_fx_proxy
     from torch._dynamo.variables.higher_order_ops import _make_inlined, make_attr, speculate_subgraph
+    from torch.fx.experimental.proxy_tensor import _set_make_fx_tracer
 
     from .checks import unmatched_spec
 
@@ -145,9 +138,11 @@ def _capture_branches(context: Any) -> None:
             (leaves, spec), graph, lifted = speculate_subgraph(
                 *(tracer, branch, [], {}, "ops.switch"),
                 source_target=torch.ops.higher_order.cond,
+                restore_side_effects=False,  # Else the objects that a branch returns lose their attributes.
                 should_flatten_outputs=True,
                 remove_consts_from_outputs=False,
                 supports_input_mutation=False,
+                supports_aliasing=True,
             )
         except Unsupported as error:
             context.graph_break(
@@ -156,7 +151,7 @@ def _capture_branches(context: Any) -> None:
             )
         tracer.fake_mode.epoch += 1  # Sizes that depend on data are not shared between branches.
         if number == 0:
-            first_leaves, first_spec = leaves.items, spec.treespec
+            first_leaves, first_spec = cast(Any, leaves).items, spec.treespec
         elif _make_inlined(tracer, pytree.TreeSpec.__eq__)(spec.treespec, first_spec).as_python_constant() is not True:
             raise RuntimeError(unmatched_spec("switch", number))
         outside = {inner.node: outer for outer, inner in lifted.items()}
@@ -166,7 +161,8 @@ def _capture_branches(context: Any) -> None:
     run, index = local["run"].get_function(), local["index"].as_proxy()
     fake_index, fake_inputs = pytree.tree_map(lambda proxy: proxy.node.meta["example_value"], (index, inputs))
     try:
-        with tracer.fake_mode, torch._dispatch.python.enable_python_dispatcher():
+        # A `make_fx` that is running further out has fake tensors of its own.
+        with tracer.fake_mode, enable_python_dispatcher(), _set_make_fx_tracer(cast(Any, None)):
             example = run(fake_index, graphs, fake_inputs)
     except CannotCompileError as error:
         context.graph_break(str(error))
@@ -174,9 +170,9 @@ def _capture_branches(context: Any) -> None:
         context.graph_break("switch: ints that differ between branches need fullgraph=True or capture_scalar_outputs")
     attributes = [make_attr(tracer, tracer.output.install_subgraph("switch_branch", graph)) for graph in graphs]
     proxy = tracer.output.create_proxy("call_function", _as_operator(run), (index, attributes, inputs), {})
-    results = wrap_fx_proxy(tracer, proxy, example_value=example).items
-    leaves = [old if value is None else new for value, old, new in zip(example, first_leaves, results, strict=True)]
-    local["leaves"], local["spec"] = ListVariable(leaves), first_spec
+    results = cast(Any, wrap_fx_proxy(tracer, proxy, example_value=example)).items
+    merged = [old if value is None else new for value, old, new in zip(example, first_leaves, results, strict=True)]
+    local["leaves"], local["spec"] = ListVariable(merged), first_spec
 
 
 @functools.cache
@@ -300,11 +296,12 @@ def _mend_inductor() -> None:
 
     # A branch is compiled for the strides of eager mode, but its inputs come in the layout that Inductor likes best.
     def with_eager_strides(lower: Callable[..., Any], *args: Any) -> Any:
+        nodes: Any = virtualized.V.graph.current_node.args[-1]
         inputs = [
             ir.ExternKernel.require_exact_strides(value, node.meta["val"].stride())
             if isinstance(value, ir.TensorBox)
             else value
-            for value, node in zip(args[-1], virtualized.V.graph.current_node.args[-1], strict=True)
+            for value, node in zip(args[-1], nodes, strict=True)
         ]
         return lower(*args[:-1], inputs)
 

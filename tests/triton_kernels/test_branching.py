@@ -236,6 +236,19 @@ def test_linear_compiles_for_widths_that_are_no_multiple_of_16(widths, aligned):
     assert_fit(compile_for("cuda:90", launch_linear, torch.bfloat16, 0, widths), tensor_cores=True, aligned=aligned)
 
 
+def launch_with_sizes_of_one():
+    """Triton compiles an argument that is 1 as a constant, which the interpreter does not."""
+    linear_step(*operands("gated rows", rows=1, branches=1, widths=(1, 1)))
+    linear_step(*operands("rows", rows=1, branches=1, widths=(1, 1), bias=False))
+    zero = torch.zeros(1, dtype=torch.int64)
+    torch.ops.fanout.gather_rows(torch.ones(1, dtype=torch.bool), None, zero, zero[None])
+    torch.ops.fanout.combine_rows(torch.ones(1), None, zero, zero[None])
+
+
+def test_sizes_of_one_compile():
+    assert len({compiled.name for compiled in compile_for("cuda:90", launch_with_sizes_of_one)}) == 7
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @every_candidate(*LINEAR_KERNELS)

@@ -74,7 +74,7 @@ def multiply_rows(
     place = start + tl.arange(0, BLOCK_ROWS)
     column = (program % across).to(width.dtype) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)
     is_entry, is_column = place < end, column < width
-    is_routed = is_entry & (branch < branches)
+    is_routed = place < tl.where(branch < branches, end, start)
     entry = tl.load(order_ptr + place, mask=is_entry, other=0)
 
     inner = tl.arange(0, BLOCK_DEPTH)
@@ -94,7 +94,9 @@ def multiply_rows(
         weight_ptrs += BLOCK_DEPTH if LINES_ARE_DEEP else BLOCK_DEPTH * line_stride
 
     if bias_ptr is not None:
-        bias = tl.load(bias_ptr + branch * width + column, mask=is_column & (branch < branches), other=0.0)
+        bias = tl.load(
+            bias_ptr + branch * width + column, mask=column < tl.where(branch < branches, width, 0), other=0.0
+        )
         total += widen(bias)[None, :]
     if partner_ptr is not None:
         partner = load_rows(partner_ptr, entry // PARTNER_K, is_routed, column, width)

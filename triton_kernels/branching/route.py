@@ -79,7 +79,8 @@ def place_entries(
     else:
         cell = key * tl.num_programs(0) + program
         next_place = tl.load(totals_ptr + cell - 1, mask=(cell > 0) & (key <= branches), other=0)
-    tl.store(offsets_ptr + key, next_place, mask=(key <= branches) & (program == 0))
+    if program == 0:
+        tl.store(offsets_ptr + key, next_place, mask=key <= branches)
 
     lane = tl.arange(0, BLOCK)
     for first in steps(start, end, BLOCK):

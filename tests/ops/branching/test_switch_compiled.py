@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import ops
+from tests.ops.test_contract import Module
 
 
 @pytest.fixture(autouse=True)
@@ -264,7 +265,12 @@ def test_a_constant_index_compiles_one_branch():
     assert compiled(torch.ones(1)) == -1
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+OLD_INDUCTOR = pytest.mark.xfail(
+    torch.__version__ < "2.14", reason="it fails on inner sizes that differ", raises=RuntimeError
+)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=OLD_INDUCTOR)])
 def test_sizes_may_differ_without_gradients(backend):
     def function(index, x):
         return ops.switch(index, [lambda x: x[:2], lambda x: x.repeat(2, 1), lambda x: x[:, 1:]], (x,)) * 2
@@ -299,6 +305,33 @@ def test_export_saves_and_loads_all_branches(strict):
     loaded, x = torch.export.load(io.BytesIO(file.getvalue())).module(), torch.randn(9, 4)
     for index in map(torch.tensor, (-1, 1, 2, 3)):
         assert_close(loaded(index, x), model(index, x))
+
+
+@pytest.mark.parametrize("function", [mixed_leaves, returns_operands_and_views, nested])
+def test_export_of_closures_aliases_and_ints(function):
+    x, w = torch.randn(4, 4), torch.randn(4, 4)
+    program = torch.export.export(Module(function), (torch.tensor(0), x, w), strict=False).run_decompositions()
+    for index in map(torch.tensor, range(3)):
+        assert_close(program.module()(index, x, w), function(index, x, w))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_with_a_size_as_the_index(strict):
+    model = Module(lambda x: ops.switch(x.shape[0] - 3, [torch.sin, torch.cos, torch.exp], (x,)))
+    shapes = {"inputs": ({0: torch.export.Dim("rows")},)}
+    program = torch.export.export(model, (torch.ones(4),), dynamic_shapes=shapes, strict=strict)
+    for x in map(torch.randn, (2, 4, 9)):
+        assert_close(program.module()(x), model(x))
+
+
+def test_quantized_tensors_in_inference_mode():
+    def function(index, q):
+        return ops.dequantize(ops.switch(index, [lambda q: q, lambda q: ops.quantize(-ops.dequantize(q))], (q,)))
+
+    q, compiled = ops.quantize(torch.randn(4, 4)), torch.compile(function, backend="aot_eager", fullgraph=True)
+    with torch.inference_mode():
+        for index in map(torch.tensor, range(2)):
+            assert_close(compiled(index, q), function(index, q))
 
 
 def test_export_warns_that_an_int_keeps_one_branch():

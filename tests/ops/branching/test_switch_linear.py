@@ -147,6 +147,10 @@ def test_long_runs_in_16_bits_do_not_stall(device):
     assert all((grad == 2048).all() for grad in torch.autograd.grad(result.sum(), [weight, bias]))
 
 
+def test_very_wide_rows_on_the_cpu():
+    assert layer(torch.tensor([0, 1]), torch.ones(2, 70_000), torch.ones(1, 1, 70_000)).tolist() == [[70_000], [0]]
+
+
 def test_every_cpu_config_across_blocks_pieces_and_threads():
     index, *floats = operands(rows=1200, branches=4, widths=(530, 540))
     index[:, 0], index[:900, 1] = 0, 0
@@ -179,7 +183,7 @@ def test_every_cpu_config_across_blocks_pieces_and_threads():
     ("change", "error", "message"),
     [
         ({"index": 1}, TypeError, "index must be a Tensor, got int"),
-        ({"bias": 0.0}, TypeError, "bias must be a Tensor or None, got float"),
+        ({"bias": 0.0}, TypeError, "bias must be a Tensor, got float"),
         ({"index": torch.zeros(9, 2)}, RuntimeError, "index must have an integer or bool dtype, got torch.float32"),
         ({"index": torch.zeros(9, 2, 1).long()}, RuntimeError, r"index must have shape .*, got \[9, 2, 1\]"),
         ({"index": torch.tensor(0)}, RuntimeError, r"gates must be None with an index of shape \[\]"),

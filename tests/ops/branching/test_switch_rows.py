@@ -60,6 +60,11 @@ def test_dtypes(device, dtype, gates_dtype):
     check(torch.randint(-1, 5, (20, 2)).to(device), BRANCHES, x.requires_grad_(), gates.requires_grad_())
 
 
+def test_conjugate_views(device):
+    x, gates = (torch.randn(6, 2, dtype=torch.cfloat, device=device, requires_grad=True) for _ in range(2))
+    check(torch.randint(2, (6, 2)).to(device), [torch.conj, torch.neg], x.conj(), gates.conj())
+
+
 def test_every_cpu_config_on_several_threads():
     index, x, gates = torch.randint(-1, 4, (300, 2)), torch.randn(300, 300), torch.rand(300, 2)
     ops.route(index, 1)
