@@ -14,7 +14,7 @@ import torch_geometric.typing
 from torch import Tensor, nn
 from torch_geometric import EdgeIndex
 from torch_geometric.nn import SAGEConv
-from torch_geometric.nn.aggr import AttentionalAggregation, MultiAggregation
+from torch_geometric.nn.aggr import AttentionalAggregation
 
 import ops
 
@@ -28,7 +28,7 @@ class Classifier(nn.Module):
         super().__init__()
         # Aggregations that are made in deterministic mode use `ptr` where they have it, and not the unsorted `index`.
         torch.use_deterministic_algorithms(True)
-        self.layers = nn.ModuleList(SAGEConv(width, width, MultiAggregation(["mean", "max"])) for _ in range(2))
+        self.layers = nn.ModuleList(SAGEConv(width, width, aggr) for aggr in ("mean", "max"))
         self.pool = AttentionalAggregation(nn.Linear(width, 1))
         torch.use_deterministic_algorithms(False)
         self.head = nn.Linear(width, CLASSES)

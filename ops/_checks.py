@@ -39,7 +39,7 @@ def same_device(op: str, name: str, value: torch.Tensor, other_name: str, other:
 
 def holds(condition: bool | torch.SymBool) -> bool:
     """Whether a condition on sizes is known to hold. One on sizes that depend on values is left to the real op."""
-    if type(condition) is bool:
+    if not torch.compiler.is_dynamo_compiling() and type(condition) is bool:  # To Dynamo, a SymBool is a bool.
         return condition
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # Slow to import, and loaded by now.
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 
@@ -96,8 +97,8 @@ def companion(
         )
 
 
-def size_from_values(op: str, name: str, tensor: torch.Tensor) -> torch.SymInt:
+def size_from_values(op: str, name: str, tensor: torch.Tensor, least: int = 0) -> Any:
     """In a fake op, a size that only the values tell. `name` is the argument that would have given it."""
     if tensor.is_meta:
         raise RuntimeError(f"{op}: meta tensors have no values to take the result's size from; give {name}")
-    return torch.library.get_ctx().new_dynamic_size()
+    return torch.library.get_ctx().new_dynamic_size(min=least)

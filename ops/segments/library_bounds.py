@@ -41,10 +41,9 @@ def _offsets_fake(
     op: str,
     name: str,
 ) -> torch.Tensor:
-    count: Any = checks.bounds(op, name, given, FORMS[form], leading, rows, segments)
-    if count is None:
-        count = checks.size_from_values(op, "num_segments", given)
-    return given.new_empty((*given.shape[:-1], count + 1), dtype=torch.int64)
+    count = checks.bounds(op, name, given, FORMS[form], leading, rows, segments)
+    entries = checks.size_from_values(op, "num_segments", given, least=1) if count is None else count + 1
+    return given.new_empty((*given.shape[:-1], entries), dtype=torch.int64)
 
 
 def _offsets_vmap(

@@ -75,8 +75,12 @@ def test_conventions(device, kind, form):
 @pytest.mark.parametrize("kind", KINDS)
 def test_torch_scatter_has_the_same_conventions(kind, form):
     torch_scatter = pytest.importorskip("torch_scatter")
-    for variant in VARIANTS:
-        check(torch_scatter, "cpu", kind, form, *variant)
+    for dtype, is_shared, with_out in VARIANTS:
+        if form == "csr" or not (is_shared or with_out):
+            check(torch_scatter, "cpu", kind, form, dtype, is_shared, with_out)
+    # With a broadcast index its backward fails, and with `out` its args are stale, so there only values are compared.
+    src, out, index = torch.randn(2, 7, 3), torch.randn(2, 5, 3), bounds_of(LENGTHS[:1], "coo")
+    assert_close(*(module.segment_coo(src, index, out.clone(), reduce=kind) for module in (compat, torch_scatter)))
 
 
 def test_torch_scatter_has_the_same_signatures_and_gathers():

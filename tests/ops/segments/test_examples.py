@@ -15,8 +15,8 @@ def test_graph_network_trains_to_the_same_losses_on_our_kernels(monkeypatch):
     (theirs, _), (ours, _) = results["ATen"], results["replace_aten"]
     assert ours == pytest.approx(theirs, rel=1e-5)
     assert ours[-1] < ours[0]
-    # In each step: two reductions in each of two layers, and the softmax's two and the sum in the pooling.
-    assert sum(event.name == "fanout::segment_reduce" for event in profile.events()) == 3 * 7
+    # In each step: a reduction in each of two layers, and the softmax's two and the sum in the pooling.
+    assert sum(event.name == "fanout::segment_reduce" for event in profile.events()) == 3 * 5
 
 
 def test_sentence_pooling_agrees_with_the_padded_form():
