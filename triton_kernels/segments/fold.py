@@ -129,7 +129,7 @@ def _fold_tiles(
     store_each(edges, place, head, has_head & began_earlier)
     store_each(edges, place + features, tails, (lane == LANES - 1) & in_row)
     first_segments = scratch + _STATE_PARTS * tiles * 2 * features
-    tl.store(first_segments + tile + lane, first_segment, mask=(lane == 0) & (tl.program_id(0) % feature_blocks == 0))
+    tl.store(first_segments + tile + lane, first_segment, mask=lane + tl.program_id(0) % feature_blocks == 0)
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
