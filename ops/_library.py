@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from . import _sharding
 from . import _torch_private as private
 
 LIBRARY = torch.library.Library("fanout", "FRAGMENT")
@@ -40,6 +41,7 @@ def define(
     torch.library.register_fake(op, fake, lib=LIBRARY)
     torch.library.register_vmap(op, vmap or functools.partial(vmap_by_loop, op), lib=LIBRARY)
     private.hide_from_dynamo(run)
+    _sharding.register_on_first_use(LIBRARY, op, fake)
     if backward is None:
         LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
         return _shortcut(op, lambda keys, *args: _call_below(op, run, keys, args))

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._sharding import is_sharded
 from .passes import wide
 
 _ops: Any = torch.ops.fanout
@@ -38,10 +39,14 @@ def save_reduce(ctx: Any, inputs: tuple[Any, ...], result: Any) -> None:
         ctx.mark_non_differentiable(ties)
     ctx.set_materialize_grads(False)
     ctx.options = (axis, kind, initial, data.size(axis))
-    if kind in ("sum", "mean"):
-        ctx.save_for_backward(offsets)
-    else:
+    if kind not in ("sum", "mean"):
         ctx.save_for_backward(offsets, None if kind == "prod" else output, data, ties)
+    elif is_sharded(data):  # Its placements tell the backward which rows a rank needs.
+        from .._sharding_private import hollow
+
+        ctx.save_for_backward(offsets, None, hollow(data), None)
+    else:
+        ctx.save_for_backward(offsets)
 
 
 def reduce(ctx: Any, grad: Tensor | None, *_: Any) -> Gradients:

@@ -1,0 +1,170 @@
+"""How the quantized ops run on DTensors: a dimension along which nothing moves may be sharded.
+
+The shards of codes, bytes, scales and results are each cut by their own size, so a split lists as its grains what has
+to be cut at the same places.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import Partial, Shard
+
+from .._sharding_call import WHOLE, Call, Rule, Split
+from . import blocks, checks, formats
+from .formats import FORMATS, block_count, code_shape
+
+Grains = list[tuple[int, int]]
+
+
+def _packing(call: Call) -> int:
+    return call["packing"] if "packing" in call.args else FORMATS[call["format"]].packing
+
+
+def _bytes(shape: Sequence[int], dim: int, packing: int) -> Grains:
+    """The grain that shards codes where their bytes are sharded."""
+    return [(shape[dim], packing)] if packing > 1 and dim == len(shape) - 1 else []
+
+
+def _own_padding(call: Call, name: str, data: Tensor, padding: int) -> int:
+    """Only the rank with the last byte of a row has empty places."""
+    if _packing(call) == 1 or Shard(data.ndim - 1) not in call.placements(name):
+        return padding
+    first, length = call.span(name, data.ndim - 1)
+    return padding if length > 0 and first + length == data.size(-1) else 0
+
+
+def _unmoved(call: Call, shape: Sequence[int]) -> Iterator[tuple[int, int, Grains]]:
+    """The dimensions along which a shard of the result comes from the same shard of the source.
+
+    Each comes with its place in the result. Repeating slices in place keeps them on their rank if shards are even.
+    """
+    repeats, last = call.args.get("repeats"), len(shape) - 1
+    for dim, size in enumerate(shape):
+        if isinstance(repeats, list):
+            new = len(repeats) - len(shape)
+            if new >= 0 and checks.maybe(repeats[new + dim] == 1):
+                yield dim, new + dim, []
+        elif dim == last and _packing(call) > 1 and (dim == call["dim"] % len(shape) or "step" in call.args):
+            continue  # The codes would be packed anew.
+        elif dim != call["dim"] % len(shape):
+            yield dim, dim, []
+        elif repeats is not None and checks.maybe(repeats > 0):
+            yield dim, dim, [(size * repeats, repeats)]
+
+
+# Copies
+
+
+def _copy_splits(call: Call) -> Iterator[Split]:
+    for dim, result, grains in _unmoved(call, call["data"].shape):
+        yield Split(f"dim {dim}", {"data": Shard(dim)}, (Shard(result),), grains)
+
+
+def _copy(call: Call) -> Tensor:
+    return call.run(padding=_own_padding(call, "data", call["data"], call["padding"]))
+
+
+def _cat_splits(call: Call) -> Iterator[Split]:
+    ndim = min(part.ndim for part in call["parts"])
+    for dim in range(ndim):
+        if dim != call["dim"] % ndim:
+            yield Split(f"dim {dim}", {"parts": Shard(dim)}, (Shard(dim),))
+
+
+def _cat(call: Call) -> Tensor:
+    return call.run(paddings=[_own_padding(call, "parts", call["parts"][0], padding) for padding in call["paddings"]])
+
+
+# Dequantization
+
+
+def _dequantize_splits(call: Call) -> Iterator[Split]:
+    shape = code_shape(call["data"], _packing(call), call["padding"])
+    for dim, result, grains in _unmoved(call, shape):
+        grains, block = grains + _bytes(shape, dim, _packing(call)), call["block_shape"][dim]
+        if block != formats.WHOLE and not checks.maybe(call["scale"].size(dim) == 1):
+            inputs = dict.fromkeys(("data", "scale", "zero_point"), Shard(dim))
+            yield Split(f"dim {dim}", inputs, (Shard(result),), [*grains, (shape[dim], block)])
+        yield Split(f"dim {dim} of the codes", {"data": Shard(dim)}, (Shard(result),), grains)
+
+
+def _dequantize(call: Call) -> Tensor:
+    data, packing = call["data"], _packing(call)
+    shape, padding = code_shape(data, packing, call["padding"]), _own_padding(call, "data", data, call["padding"])
+    scales = blocks.Scales(call.local("scale"), call.local("zero_point"), tuple(call["block_shape"]))
+    for dim in range(data.ndim):
+        if call.mesh_dims(f"dim {dim} of the codes"):
+            first, length = call.span("data", dim)
+            if dim == data.ndim - 1:
+                first, length = first * packing, length * packing - padding
+            scales = _own_scales(scales, dim, shape[dim], first, length)
+    scale, zero_point, block_shape = scales
+    return call.run(scale=scale, zero_point=zero_point, block_shape=block_shape, padding=padding)
+
+
+def _own_scales(scales: blocks.Scales, dim: int, size: int, first: int, length: int) -> blocks.Scales:
+    """From all scales along `dim`, those of the codes from `first` on, in blocks so small that one starts there."""
+    if scales.is_uniform(dim):
+        return scales.with_block(dim, formats.WHOLE)
+    if length == 0:
+        return scales.map(lambda part: part.narrow(dim, 0, 0))
+    block = math.gcd(scales.block_shape[dim], first) if isinstance(first, int) else 1
+    finer = blocks.refine(scales, dim, size, block)
+    return finer.map(lambda part: part.narrow(dim, first // block, block_count(length, block)))
+
+
+# Making and reading codes
+
+
+def _quantize_splits(call: Call) -> Iterator[Split]:
+    shape = call["x"].shape
+    for dim, (size, block) in enumerate(zip(shape, call["block_shape"], strict=False)):
+        if block > 0:
+            grains = [(size, block), *_bytes(shape, dim, _packing(call))]
+            yield Split(f"dim {dim}", {"x": Shard(dim)}, (Shard(dim),) * 3, grains)
+
+
+def _pack_splits(call: Call) -> Iterator[Split]:
+    shape = call["codes"].shape
+    for dim in range(len(shape)):
+        yield Split(f"dim {dim}", {"codes": Shard(dim)}, (Shard(dim),), _bytes(shape, dim, call["packing"]))
+
+
+def _unpack_splits(call: Call) -> Iterator[Split]:
+    shape = code_shape(call["data"], call["packing"], call["padding"])
+    for dim in range(len(shape)):
+        yield Split(f"dim {dim}", {"data": Shard(dim)}, (Shard(dim),), _bytes(shape, dim, call["packing"]))
+
+
+# The sums of the backward
+
+
+def _sum_splits(call: Call) -> Iterator[Split]:
+    values = call["values"]
+    yield Split("terms", {"values": Partial()}, (Partial(),))
+    for dim in range(values.ndim):
+        if dim != call["dim"] % values.ndim:
+            yield Split(f"dim {dim}", {"values": Shard(dim)}, (Shard(dim),))
+        elif "block" in call.args:
+            yield Split(f"dim {dim}", {"values": Shard(dim)}, (Shard(dim),), [(values.size(dim), call["block"])])
+
+
+_COPY, _DEQUANTIZE = Rule(_copy_splits, _copy), Rule(_dequantize_splits, _dequantize)
+
+RULES: dict[str, Rule] = {
+    "quantized_repeat": _COPY,
+    "quantized_repeat_interleave": _COPY,
+    "quantized_index_select": _COPY,
+    "quantized_unfold": _COPY,
+    "quantized_cat": Rule(_cat_splits, _cat),
+    "dequantize_repeat": _DEQUANTIZE,
+    "dequantize_repeat_interleave": _DEQUANTIZE,
+    "dequantize_index_select": _DEQUANTIZE,
+    "quantize": Rule(_quantize_splits),
+    "quantized_pack": Rule(_pack_splits),
+    "quantized_unpack": Rule(_unpack_splits, _copy),
+    "quantized_block_sum": Rule(_sum_splits),
+    "quantized_index_sum": Rule(_sum_splits),
+}

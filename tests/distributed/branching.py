@@ -1,0 +1,114 @@
+"""Checks of the branching ops on DTensors."""
+
+import itertools
+
+import pytest
+import torch
+
+import ops
+
+from .compare import PLAIN, P, R, S, compare, place
+
+
+def _linear(index, x, weight, bias=None, gates=None):
+    return ops.switch_linear(index, x, weight, bias, gates=gates)
+
+
+def _calls(rows=5, branches=3, out=3, features=5):
+    """The arguments of every form of call. Some entries name no branch."""
+    forms = [((), (), 4), ((rows,), (), 3), ((rows,), (), 5), ((rows, 2), (), 4), ((rows, 2), (), 5), ((rows, 2), (2,), 5)]
+    for index, choices, count in forms:
+        shapes = [(rows, *choices, features), (branches, out, features), (branches, out), index]
+        floats = [torch.randn(shape, dtype=torch.float64) for shape in shapes]
+        yield [torch.randint(-1, branches + 1, index) if index else torch.tensor(branches - 1), *floats][:count]
+
+
+def _without_collectives(mesh, inputs, placements, gives):
+    return compare(mesh, _linear, inputs, placements[: len(inputs)], gives=gives, collectives=(0, 0))
+
+
+def rows_need_no_collective(mesh):
+    for inputs, index in itertools.product([*_calls(), *_calls(rows=1)], (PLAIN, R, S(0))):
+        index = index if inputs[0].ndim else PLAIN
+        grads = _without_collectives(mesh, inputs, (index, S(0), R, R, S(0)), S(0))
+        assert [grad.placements for grad in grads[:2]] == [(S(0),), (P,)]
+
+
+def output_features_need_no_collective(mesh):
+    for inputs in [*_calls(), *_calls(out=1)]:
+        _without_collectives(mesh, inputs, (PLAIN, R, S(1), S(1), R), S(_linear(*inputs).ndim - 1))
+
+
+def input_features_give_a_partial_result(mesh):
+    for inputs in [*_calls(), *_calls(features=1)]:
+        _without_collectives(mesh, inputs, (PLAIN, S(inputs[1].ndim - 1), S(2), R, R), P)
+
+
+def branches_give_a_partial_result(mesh):
+    for inputs in [*_calls(), *_calls(branches=1)]:
+        _without_collectives(mesh, inputs, (PLAIN, R, S(0), S(0), R), P)
+
+
+def every_placement_gives_the_right_result(mesh):
+    def any_for(ndim, *others):
+        options = [R, *others, *map(S, range(ndim))]
+        return options[torch.randint(len(options), ())]
+
+    for inputs in [call for _ in range(12) for call in _calls()]:
+        placements = [any_for(inputs[0].ndim, PLAIN), *(any_for(tensor.ndim, P) for tensor in inputs[1:])]
+        compare(mesh, _linear, inputs, placements, grads=any_for(_linear(*inputs).ndim, P))
+
+
+def complex_data_and_autocast(mesh):
+    index, *floats = list(_calls())[-2]
+    for placements in [(PLAIN, S(0), R, R, S(0)), (PLAIN, R, S(1), S(1), R), (PLAIN, S(1), S(2), R, R)]:
+        compare(mesh, _linear, [index, *(torch.complex(part, part.flip(0)) for part in floats)], placements)
+
+    def in_bfloat16(*inputs):
+        with torch.autocast(inputs[1].device.type, torch.bfloat16):
+            return _linear(*inputs)
+
+    inputs = [index, *(part.float() for part in floats)]
+    compare(mesh, in_bfloat16, inputs, (PLAIN, S(0), R, R, S(0)), gives=S(0), rtol=0.03, atol=0.03)
+
+
+def a_plain_weight_is_refused(mesh):
+    index, x, weight = (tensor.to(mesh.device_type) for tensor in list(_calls())[1])
+    with pytest.raises(RuntimeError, match="switch_linear: weight must be a DTensor, as x is"):
+        ops.switch_linear(index, place(x, mesh, S(0)), weight)
+
+
+def route_and_switch_rows_gather(mesh):
+    index, x, gates = torch.randint(-1, 2, (5, 2)), torch.randn(5, 3), torch.randn(5, 2)
+    compare(mesh, lambda index: ops.route(index, 2), [index], [S(0)], gives=R)
+
+    def rows(index, x, gates):
+        return ops.switch_rows(index, [torch.sin, torch.cos], (x,), gates=gates)
+
+    for placements in [(PLAIN, S(0), S(0)), (S(0), S(1), R)]:
+        compare(mesh, rows, (index, x, gates), placements)
+
+
+def switch_passes_dtensors_through(mesh):
+    def function(index, x, y):
+        return ops.switch(index, [torch.add, lambda x, y: x * y * 2], (x, y))
+
+    for index, where, placement in itertools.product((0, 1), (PLAIN, R), (S(0), S(1), R)):
+        inputs = (torch.tensor(index), torch.randn(5, 3), torch.randn(5, 3))
+        compare(mesh, function, inputs, (where, placement, placement), gives=placement, collectives=(0, 0))
+
+
+CHECKS = {
+    f"branching: {check.__name__}": check
+    for check in (
+        rows_need_no_collective,
+        output_features_need_no_collective,
+        input_features_give_a_partial_result,
+        branches_give_a_partial_result,
+        every_placement_gives_the_right_result,
+        complex_data_and_autocast,
+        a_plain_weight_is_refused,
+        route_and_switch_rows_gather,
+        switch_passes_dtensors_through,
+    )
+}

@@ -1,0 +1,113 @@
+"""Checks of the quantized ops on a `QTensor` of DTensors."""
+
+import itertools
+from functools import partial
+
+import torch
+
+import ops
+
+from .compare import PLAIN, P, R, S, compare
+
+# Each leaves dimensions 0 and 2 as they are.
+MOVES = {
+    "repeat": lambda q, index: ops.quantized_repeat(q, 1, 3, 1),
+    "repeat with a new dimension": lambda q, index: ops.quantized_repeat(q, 2, 1, 2, 1),
+    "interleave": lambda q, index: ops.quantized_repeat_interleave(q, 3, 1),
+    "interleave by counts": lambda q, index: ops.quantized_repeat_interleave(q, index, 1),
+    "select": lambda q, index: ops.quantized_index_select(q, 1, index),
+    "cat": lambda q, index: ops.quantized_cat([q, q], 1),
+    "dequantize": lambda q, index: ops.dequantize(q),
+    "dequantize_repeat": lambda q, index: ops.dequantize_repeat(q, 2, 1, 3, 1),
+    "dequantize_repeat_interleave": lambda q, index: ops.dequantize_repeat_interleave(q, 3, 1),
+    "dequantize_repeat_interleave by counts": lambda q, index: ops.dequantize_repeat_interleave(q, index, 1),
+}
+UNFOLD = {"unfold": lambda q, index: ops.quantized_unfold(q, 1, 2, 1)}
+INDEX = torch.tensor([2, 0, 1, 2, 4])
+
+
+def _compare(mesh, name, shape, format, block_shape, codes, scales, index=PLAIN, moves=MOVES | UNFOLD, **options):
+    q = ops.quantize(torch.randn(shape, dtype=torch.float64), format, block_shape=block_shape, symmetric=False)
+
+    def function(data, scale, zero_point, index, name):
+        given = ops.QTensor.from_packed(data, scale, zero_point, format=format, block_shape=block_shape, shape=shape)
+        moved = moves[name](given, index)
+        return moved if isinstance(moved, torch.Tensor) else (moved.data, ops.dequantize(moved))
+
+    function.__qualname__ = f"{format} in blocks of {block_shape}"
+    inputs = (q.data, q.scale, q.zero_point.double(), INDEX)
+    compare(mesh, partial(function, name=name), inputs, (codes, scales, scales, index), **options)
+
+
+def a_dimension_that_is_not_repeated_needs_no_collective(mesh):
+    layouts = [
+        ((3, 5, 7), "int8", (-1, -1, -1), S(0), R),
+        ((3, 5, 7), "int4", (1, 2, 4), S(0), S(0)),
+        ((1, 5, 7), "uint2", (-1, 1, -1), S(0), R),
+        ((3, 5, 7), "int4", (1, 2, 4), S(2), S(2)),
+        ((3, 5, 7), "int8", (1, 1, -1), S(2), R),
+        ((3, 5, 1), "uint4", (1, 1, -1), S(2), R),
+    ]
+    for name, layout in itertools.product(MOVES, layouts):
+        _compare(mesh, name, *layout, collectives=(0, 0))
+
+
+def a_block_on_two_ranks_moves_no_codes(mesh):
+    for name, layout in itertools.product(MOVES, [((3, 5, 12), "int4", (1, 1, 4)), ((3, 5, 9), "int8", (1, 1, 3))]):
+        _compare(mesh, name, *layout, S(2), R, collectives=(0, 0))
+        _compare(mesh, name, *layout, S(2), S(2))
+
+
+def sharded_heads_interleave_in_place(mesh):
+    for name in ("interleave", "dequantize_repeat_interleave"):
+        _compare(mesh, name, (3, 4, 7), "int4", (1, 1, -1), S(1), S(1), gives=S(1), collectives=(0, 0))
+
+
+def unfolding_needs_no_collective_along_another_dimension(mesh):
+    for format in ("int8", "int4"):
+        _compare(mesh, "unfold", (3, 5, 7), format, (1, 1, -1), S(0), S(0), gives=S(0), collectives=(0, 0))
+
+
+def every_placement_gives_the_right_result(mesh):
+    along_rows = {
+        "repeat rows": lambda q, index: ops.quantized_repeat(q, 1, 1, 3),
+        "interleave rows": lambda q, index: ops.quantized_repeat_interleave(q, 2, 2),
+        "select in rows": lambda q, index: ops.quantized_index_select(q, 2, index),
+        "cat rows": lambda q, index: ops.quantized_cat([q, q], 2),
+        "dequantize_repeat_interleave rows": lambda q, index: ops.dequantize_repeat_interleave(q, 3, 2),
+    }
+    moves, placements = MOVES | UNFOLD | along_rows, (R, S(0), S(1), S(2))
+    layouts = [((3, 5, 7), "int4", (2, 1, 3)), ((3, 5, 6), "uint2", (-1, 2, 2)), ((2, 5, 8), "int8", (1, -1, 4))]
+
+    def any_of(options):
+        return options[torch.randint(len(options), ())]
+
+    for name, codes, layout in itertools.product(moves, placements, layouts):
+        scales, index, grads = any_of((*placements, P)), any_of((PLAIN, R, S(0))), any_of((*placements, P))
+        _compare(mesh, name, *layout, codes, scales, index, moves, grads=grads)
+
+
+def quantize_and_codes(mesh):
+    def there_and_back(x, format, block_shape):
+        q = ops.quantize(x, format, block_shape=block_shape)
+        again = ops.QTensor.from_codes(q.codes(), q.scale, q.zero_point, format=format, block_shape=block_shape)
+        return again.data, q.scale, q.codes()
+
+    for format, block_shape, dim in itertools.product(("int8", "uint2"), ((1, 4), (-1, 3), (2, -1)), (0, 1)):
+        function = partial(there_and_back, format=format, block_shape=block_shape)
+        for length in (7, 9):
+            is_aligned = block_shape[dim] in (1, 2) or (block_shape[dim], length) == (4, 7)
+            compare(mesh, function, (torch.randn(3, length),), (S(dim),), collectives=(0, 0) if is_aligned else None)
+
+
+CHECKS = {
+    f"quantized: {check.__name__}": check
+    for check in (
+        a_dimension_that_is_not_repeated_needs_no_collective,
+        a_block_on_two_ranks_moves_no_codes,
+        sharded_heads_interleave_in_place,
+        unfolding_needs_no_collective_along_another_dimension,
+        every_placement_gives_the_right_result,
+        quantize_and_codes,
+    )
+}
