@@ -26,6 +26,7 @@ class Contest:
         check: Raises `AssertionError` unless it is given the right result.
         read_bytes, written_bytes: The least traffic that the computation needs. They give GB/s and the memory floor.
         floor: Replaces the memory floor where arithmetic is the limit. Its result is not checked.
+        note: What else was measured, to stand under the table.
     """
 
     ours: Implementation
@@ -34,6 +35,7 @@ class Contest:
     read_bytes: int = 0
     written_bytes: int = 0
     floor: Implementation | None = None
+    note: str = ""
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ class Row:
     moved_bytes: int
     timings: dict[str, Timing]
     wrong: dict[str, str]  # Peers whose result failed the check. They are timed, but are not the fastest peer.
+    note: str = ""
 
     def ratio(self, other: str | None) -> float | None:
         """The time of `other` over ours."""
@@ -66,7 +67,7 @@ def measure(case: Case, device: torch.device, quick: bool) -> Row:
         implementations[FLOOR] = contest.floor or _memory_floor(contest.read_bytes, contest.written_bytes, device)
         implementations[FLOOR]()
     timings = _interleave(implementations, device, *((3, 0.1) if quick else (7, 1.0)))
-    return Row(case.op, case.table, case.name, case.group, moved, timings, wrong)
+    return Row(case.op, case.table, case.name, case.group, moved, timings, wrong, contest.note)
 
 
 def _memory_floor(read_bytes: int, written_bytes: int, device: torch.device) -> Implementation:

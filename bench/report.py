@@ -91,6 +91,9 @@ def print_tables(console: Console, rows: Sequence[Row], facts: dict[str, str], m
             if group is not None and len(grouped) > 1:
                 table.add_row(f"geometric mean: {group}", "", "", "", "", *_ratios(grouped), style="bold")
         console.print(table)
+        for row in members:
+            if row.note:
+                console.print(f"{row.name}: {row.note}", markup=False, highlight=False)
     for row in rows:
         for peer, reason in row.wrong.items():
             console.print(f"{row.table}, {row.name}: {peer} is wrong: {reason[:200]}", markup=False)

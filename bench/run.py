@@ -18,7 +18,7 @@ from bench.case import Case, Options
 from bench.lengths import read_lengths
 from bench.measure import Row, WrongResultError, measure
 
-FAMILIES = ("segments", "quantized", "branching", "tuning")
+FAMILIES = ("segments", "quantized", "branching", "tuning", "training")
 
 
 def _parser() -> argparse.ArgumentParser:

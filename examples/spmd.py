@@ -105,7 +105,9 @@ class Training:
         if compiler is not None:  # Just the forward: DDP and FSDP2 communicate in hooks around it.
             model.forward = torch.compile(model.forward, backend=compiler, fullgraph=True, dynamic=False)  # type: ignore[method-assign]
         self.model, self.batch = distribute(model, Batch(*(part.to(mesh.device_type) for part in batch)), layout, mesh)
-        self.optimizer = torch.optim.Adam(self.model.parameters(), 0.003, fused=adam == "fused", foreach=adam != "fused")
+        self.optimizer = torch.optim.Adam(
+            self.model.parameters(), 0.003, fused=adam == "fused", foreach=adam != "fused"
+        )
         self.layout, self.mesh = layout, mesh
 
     def step(self) -> Tensor:

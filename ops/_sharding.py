@@ -1,4 +1,4 @@
-"""Gives an op its sharding rule when it first meets a DTensor.
+"""Gives an op its sharding rule when it first meets a DTensor, and supplies two views that DTensor lacks.
 
 `torch.distributed.tensor` is slow to import, so `import ops` cannot register the rules. Instead each op has a kernel
 for the `Python` dispatch key, which a call reaches only on its way to a tensor subclass or a mode. Plain tensors never
@@ -12,6 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from . import _torch_private as private
 
 _lock = threading.Lock()
 
@@ -42,4 +44,33 @@ def register_on_first_use(library: torch.library.Library, op: Any, fake: Callabl
                     register(type(value))
         return to_subclass.call_boxed(keys, *args)
 
+    private.hide_from_dynamo(kernel)
     library.impl(op, kernel, "Python", with_keyset=True)
+
+
+def unflatten(tensor: torch.Tensor, dim: int, sizes: tuple[int, int]) -> torch.Tensor:
+    """`Tensor.unflatten`. A DTensor is gathered along `dim` first, unless the ranks share `sizes[0]` evenly."""
+    if is_sharded(tensor) and (sizes[0] == 0 or sizes[0] % tensor.device_mesh.size()):  # type: ignore[attr-defined]
+        tensor = _whole_along(tensor, dim)
+    return tensor.unflatten(dim, sizes)
+
+
+def unfold(tensor: torch.Tensor, dim: int, size: int, step: int) -> torch.Tensor:
+    """`Tensor.unfold`. A DTensor is gathered along `dim` first."""
+    if not is_sharded(tensor):
+        return tensor.unfold(dim, size, step)
+    whole = _whole_along(tensor, dim, keep_partial=False)
+    shape, strides = [*whole.shape, size], [*whole.stride(), whole.stride(dim)]
+    shape[dim], strides[dim] = (shape[dim] - size) // step + 1, strides[dim] * step
+    shard = whole.to_local().unfold(dim, size, step)
+    return type(whole).from_local(shard, whole.device_mesh, whole.placements, shape=tuple(shape), stride=tuple(strides))
+
+
+def _whole_along(tensor: Any, dim: int, keep_partial: bool = True) -> Any:
+    from torch.distributed.tensor import Replicate
+
+    placements = [
+        one if (one.is_shard() and not one.is_shard(dim)) or (keep_partial and one.is_partial()) else Replicate()
+        for one in tensor.placements
+    ]
+    return tensor.redistribute(placements=placements)

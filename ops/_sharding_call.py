@@ -6,6 +6,7 @@ arguments, while a rank needs its own offsets and `initial` must count once.
 
 import functools
 import importlib
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -97,18 +98,23 @@ class Call:
                 split
                 for split in splits
                 if any(split.inputs.get(name) == placement for name, placement in placed)
-                and self._keeps_grains(split, mesh_dim)
+                and self._may_follow(split, mesh_dim)
             ]
             moves = [[split.inputs.get(name) != placement for name, placement in placed] for split in fitting]
             self.chosen.append(fitting[moves.index(min(moves))] if fitting else _UNSPLIT)
 
-    def _keeps_grains(self, split: Split, mesh_dim: int) -> bool:
-        ranks, earlier = self.mesh.size(mesh_dim), 1
-        for dim in self.mesh_dims(split.name):
-            earlier *= self.mesh.size(dim)
+    def _may_follow(self, split: Split, mesh_dim: int) -> bool:
+        """Whether `split` keeps its grains, also where earlier dimensions of the mesh have cut the same dimension."""
+        cuts = [(name, placement) for name, placement in split.inputs.items() if isinstance(placement, Shard)]
+        earlier = [dim for dim, other in enumerate(self.chosen) if any(cut in other.inputs.items() for cut in cuts)]
+        if any(self.chosen[dim].name != split.name for dim in earlier):
+            return False
+        ranks = math.prod(self.mesh.size(dim) for dim in (*earlier, mesh_dim))
         return all(
-            size % (unit * ranks * earlier) == 0
-            or (earlier == 1 and _ceil_div(size, ranks) == unit * _ceil_div(_ceil_div(size, unit), ranks))
+            unit == 1
+            or size <= 1
+            or size % (unit * ranks) == 0
+            or (not earlier and _ceil_div(size, ranks) == unit * _ceil_div(_ceil_div(size, unit), ranks))
             for size, unit in split.grains
         )
 
@@ -125,7 +131,17 @@ class Call:
 
     def span(self, name: str, dim: int) -> tuple[int, int]:
         """Where this rank's part of an argument starts along `dim`, and its length."""
-        return private.span(_listed(self[name])[0].shape, dim, self.mesh, self.placements(name))
+        return self._span(_listed(self[name])[0].size(dim), dim, self.placements(name))
+
+    def _span(self, size: Any, dim: int, placements: Sequence[Placement]) -> tuple[int, int]:
+        """Each dimension of the mesh cuts what the earlier ones left, as `torch.chunk` does."""
+        first = 0
+        for mesh_dim, placement in enumerate(placements):
+            if placement == Shard(dim):
+                chunk, rank = _ceil_div(size, self.mesh.size(mesh_dim)), self.mesh.get_local_rank(mesh_dim)
+                start, end = (torch.sym_min(chunk * number, size) for number in (rank, rank + 1))
+                first, size = first + start, end - start
+        return first, size
 
     def local(self, name: str) -> Any:
         """This rank's part of an argument. Each call may communicate."""
@@ -138,9 +154,8 @@ class Call:
         if isinstance(value, DTensor):
             return private.shard_of(value, placements)
         if isinstance(value, Tensor):
-            shape = value.shape
             for dim in sorted({placement.dim for placement in placements if isinstance(placement, Shard)}):
-                value = value.narrow(dim, *private.span(shape, dim, self.mesh, placements))
+                value = value.narrow(dim, *self._span(value.size(dim), dim, placements))
         return value
 
     def run(self, **replaced: Any) -> Any:
@@ -156,9 +171,9 @@ class Call:
 
 def dispatch(fake: Callable[..., Any], kind: type, op: Any, types: Any, args: Sequence[Any], kwargs: Any) -> Any:
     """The `__torch_dispatch__` of our ops for DTensors."""
+    private.keep_compiled_code_to_this_rank()
     call, rule = Call(op, args), _rules().get(op.__name__.removesuffix(".default"), Rule())
-    is_spread = any(placement != WHOLE for _, value in call._tensors for placement in getattr(value, "placements", ()))
-    call.choose(list(rule.splits(call)) if is_spread else [], rule.heavy)
+    call.choose(list(rule.splits(call)), rule.heavy)
     is_member = call.mesh.get_coordinate() is not None
     if is_member and all(split is _UNSPLIT for split in call.chosen):
         results = wholes = rule.run(call)

@@ -1,4 +1,4 @@
-"""The private parts of DTensor that the sharding rules rely on.
+"""The private parts of DTensor that the sharding rules rely on, and one workaround.
 
 A rule runs below autograd, where the public `from_local`, `to_local` and `redistribute`, which are autograd functions,
 have no place. These are what they call.
@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.distributed.tensor import DeviceMesh, DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._redistribute import redistribute_local_tensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 
 def _spec(whole: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> DTensorSpec:
@@ -32,13 +31,20 @@ def shard_of(tensor: DTensor, placements: Sequence[Placement]) -> Tensor:
     return redistribute_local_tensor(tensor._local_tensor, current, wanted)
 
 
-def span(shape: Sequence[int], dim: int, mesh: DeviceMesh, placements: Sequence[Placement]) -> tuple[int, int]:
-    """Where this rank's shard starts along `dim`, and its length."""
-    lengths, starts = compute_local_shape_and_global_offset(torch.Size(shape), mesh, placements)
-    return starts[dim], lengths[dim]
-
-
 def hollow(tensor: DTensor) -> DTensor:
     """A DTensor that is laid out as `tensor` is, but holds one element."""
     shard = tensor._local_tensor
     return DTensor(shard.new_empty(()).expand(shard.shape), tensor._spec, requires_grad=False)
+
+
+def keep_compiled_code_to_this_rank() -> None:
+    """Puts the rank into the key of the compiler's caches, if a trace is under way. The look-up follows the trace.
+
+    A trace holds constants of its rank, such as the first row of its shard. The key of the AOTAutograd cache has none
+    of them, so a rank would load the code of any other that shares its cache folder, and compute with the wrong rows.
+    """
+    if torch._guards.TracingContext.try_get() is None:
+        return
+    tag = f"[fanout-ops rank {torch.distributed.get_rank()}]"
+    if tag not in torch.compiler.config.cache_key_tag:
+        torch.compiler.config.cache_key_tag += tag

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from .._library import define
+from .._sharding import unflatten
 from . import checks
 from .formats import WHOLE, block_count
 
@@ -19,13 +20,13 @@ def sum_repeated(grad: Tensor, shape: Sequence[int], repeats: Sequence[int]) -> 
         grad = grad.sum(0)
     for dim, (size, count) in enumerate(zip(shape, repeats[new:], strict=True)):
         if count != 1:
-            grad = grad.unflatten(dim, (count, size)).sum(dim)
+            grad = unflatten(grad, dim, (count, size)).sum(dim)
     return grad
 
 
 def sum_interleaved(grad: Tensor, shape: Sequence[int], dim: int, repeats: int) -> Tensor:
     dim %= len(shape)
-    return grad.unflatten(dim, (shape[dim], repeats)).sum(dim + 1)
+    return unflatten(grad, dim, (shape[dim], repeats)).sum(dim + 1)
 
 
 def block_sum(values: Tensor, block_shape: Sequence[int]) -> Tensor:

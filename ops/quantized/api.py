@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from .. import _sharding
 from . import blocks, checks, coding, library, native
 from .formats import WHOLE, padding_of, stored_shape
 from .operands import Operand, interleaving, operand, repeat_counts
@@ -210,7 +211,7 @@ def quantized_unfold(q: Quantized, dimension: int, size: int, step: int) -> Quan
     size, step = checks.integer(source.op, "size", size), checks.integer(source.op, "step", step)
     checks.window(source.op, source.shape[dim], size, step)
     packed = source.packing > 1
-    data = library.unfold(*source.codes, dim, size, step) if packed else source.data.unfold(dim, size, step)
+    data = library.unfold(*source.codes, dim, size, step) if packed else _sharding.unfold(source.data, dim, size, step)
     return source.result(data, blocks.unfold(source.scales, dim, source.shape[dim], size, step), size)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from .. import _sharding
 from . import library
 from .checks import maybe
 from .formats import WHOLE, block_count, computing_dtype
@@ -112,7 +113,8 @@ def unfold(scales: Scales, dim: int, length: int, size: int, step: int) -> Scale
         across, within = 1, block if windows == 1 else _common_divisor(block, step)
         stride = 1 if windows == 1 else step // within
         scales = refine(scales, dim, length, within)
-        scales = scales.map(lambda part: part.unfold(dim, block_count(size, within), stride).narrow(dim, 0, windows))
+        count = block_count(size, within)
+        scales = scales.map(lambda part: _sharding.unfold(part, dim, count, stride).narrow(dim, 0, windows))
     return Scales(scales.scale, scales.zero_point, (*scales.with_block(dim, across).block_shape, within))
 
 

@@ -6,12 +6,12 @@ to be cut at the same places.
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import Partial, Shard
 
-from .._sharding_call import WHOLE, Call, Rule, Split
+from .._sharding_call import Call, Rule, Split
 from . import blocks, checks, formats
 from .formats import FORMATS, block_count, code_shape
 
@@ -149,6 +149,19 @@ def _sum_splits(call: Call) -> Iterator[Split]:
             yield Split(f"dim {dim}", {"values": Shard(dim)}, (Shard(dim),))
         elif "block" in call.args:
             yield Split(f"dim {dim}", {"values": Shard(dim)}, (Shard(dim),), [(values.size(dim), call["block"])])
+            yield Split("within blocks", {"values": Shard(dim)}, (Partial(),))
+
+
+def _block_sum(call: Call) -> Tensor:
+    """Where a block lies on several ranks, each sums its own values at their place among all blocks."""
+    if not call.mesh_dims("within blocks"):
+        return call.run()
+    values, block = call["values"], call["block"]
+    dim = call["dim"] % values.ndim
+    first, later_dims = call.span("values", dim)[0], (0, 0) * (values.ndim - 1 - dim)
+    sums = call.run(values=F.pad(call.local("values"), (*later_dims, first % block, 0)))
+    blocks_after = block_count(values.size(dim), block) - first // block - sums.size(dim)
+    return F.pad(sums, (*later_dims, first // block, blocks_after))
 
 
 _COPY, _DEQUANTIZE = Rule(_copy_splits, _copy), Rule(_dequantize_splits, _dequantize)
@@ -165,6 +178,6 @@ RULES: dict[str, Rule] = {
     "quantize": Rule(_quantize_splits),
     "quantized_pack": Rule(_pack_splits),
     "quantized_unpack": Rule(_unpack_splits, _copy),
-    "quantized_block_sum": Rule(_sum_splits),
+    "quantized_block_sum": Rule(_sum_splits, _block_sum),
     "quantized_index_sum": Rule(_sum_splits),
 }

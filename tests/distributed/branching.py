@@ -16,7 +16,14 @@ def _linear(index, x, weight, bias=None, gates=None):
 
 def _calls(rows=5, branches=3, out=3, features=5):
     """The arguments of every form of call. Some entries name no branch."""
-    forms = [((), (), 4), ((rows,), (), 3), ((rows,), (), 5), ((rows, 2), (), 4), ((rows, 2), (), 5), ((rows, 2), (2,), 5)]
+    forms = [
+        ((), (), 4),
+        ((rows,), (), 3),
+        ((rows,), (), 5),
+        ((rows, 2), (), 4),
+        ((rows, 2), (), 5),
+        ((rows, 2), (2,), 5),
+    ]
     for index, choices, count in forms:
         shapes = [(rows, *choices, features), (branches, out, features), (branches, out), index]
         floats = [torch.randn(shape, dtype=torch.float64) for shape in shapes]

@@ -32,7 +32,9 @@ def assert_equal(got, expected, **tolerance):
     torch.testing.assert_close(got.full_tensor().cpu(), expected, equal_nan=True, **tolerance)
 
 
-def compare(mesh, function, tensors, placements, *, gives=None, collectives=None, grads=None, through=None, **tolerance):
+def compare(
+    mesh, function, tensors, placements, *, gives=None, collectives=None, grads=None, through=None, **tolerance
+):
     """Asserts that the results, and the gradients of all floats, are those of one process. Returns the gradients.
 
     Args:
@@ -63,7 +65,9 @@ def compare(mesh, function, tensors, placements, *, gives=None, collectives=None
                 place(seed, mesh, grads or tuple(R if one.is_partial() else one for one in got.placements))
                 for seed, got in zip(seeds, results, strict=True)
             ]
-            gradients, backward = _counted(collectives, torch.autograd.grad, results, [shards[n] for n in floats], placed)
+            gradients, backward = _counted(
+                collectives, torch.autograd.grad, results, [shards[n] for n in floats], placed
+            )
             wanted_gradients = torch.autograd.grad(expected, [wholes[n] for n in floats], seeds)
             for got, wanted in zip(gradients, wanted_gradients, strict=True):
                 assert_equal(got, wanted, **tolerance)

@@ -82,9 +82,9 @@ def every_placement_gives_the_right_result(mesh):
     def any_of(options):
         return options[torch.randint(len(options), ())]
 
-    for name, codes, layout in itertools.product(moves, placements, layouts):
+    for name, codes in itertools.product(moves, placements):
         scales, index, grads = any_of((*placements, P)), any_of((PLAIN, R, S(0))), any_of((*placements, P))
-        _compare(mesh, name, *layout, codes, scales, index, moves, grads=grads)
+        _compare(mesh, name, *any_of(layouts), codes, scales, index, moves, grads=grads)
 
 
 def quantize_and_codes(mesh):

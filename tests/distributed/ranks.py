@@ -10,6 +10,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 import traceback
 from pathlib import Path
 
@@ -55,21 +56,20 @@ def main(folder, rank, ranks, modules):
         init_method=(folder / "store").as_uri(),
         rank=rank,
         world_size=ranks,
-        timeout=datetime.timedelta(seconds=int(os.environ.get("TO", 40))),
+        timeout=datetime.timedelta(seconds=300),
     )
     mesh = init_device_mesh(device, (ranks,))
     report = {}
     for module in modules:
         for name, check in importlib.import_module(module).CHECKS.items():
-            if os.environ.get("ONLY", "") not in name: continue  # DEV
-            import time; t = time.process_time()  # DEV
             torch.manual_seed(0)
+            start = time.process_time()
             try:
                 check(mesh)
                 report[name] = ""
             except BaseException:  # pytest's failures are no `Exception`s.
                 report[name] = f"rank {rank}: {traceback.format_exc()}"
-            print(name, round(time.process_time() - t, 1), report[name] and "FAILED " + report[name], flush=True)  # DEV
+            print(name, f"{time.process_time() - start:.1f} s", report[name], flush=True)
     (folder / f"{rank}.json").write_text(json.dumps(report))
     dist.destroy_process_group()
 

@@ -24,7 +24,9 @@ def _data(*shape):
 
 
 def _by(form, function, **options):
-    return partial(lambda data, bounds, function, **more: function(data, **{form: bounds}, **more), function=function, **options)
+    return partial(
+        lambda data, bounds, function, **more: function(data, **{form: bounds}, **more), function=function, **options
+    )
 
 
 def features_need_no_collective(mesh):
@@ -43,7 +45,9 @@ def batches_need_no_collective(mesh):
 
 def a_sum_or_mean_of_sharded_rows_is_partial(mesh):
     cases = [(7, "lengths", LENGTHS), (7, "offsets", torch.tensor([1, 1, 6])), (1, "indices", torch.tensor([2]))]
-    for reduce, initial, (rows, form, bounds), where in itertools.product(("sum", "mean"), (None, 3), cases, (PLAIN, R)):
+    for reduce, initial, (rows, form, bounds), where in itertools.product(
+        ("sum", "mean"), (None, 3), cases, (PLAIN, R)
+    ):
         function = _by(form, ops.segment_reduce, reduce=reduce, initial=initial)
         (grad,) = compare(mesh, function, (_data(rows, 3), bounds), (S(0), where), gives=P, collectives=(0, 0))
         assert grad.placements == (S(0),)
@@ -80,7 +84,9 @@ def expand_and_the_standalone_backward(mesh):
     data = _data(7, 3)
     for reduce, where, small in itertools.product(REDUCTIONS, (S(0), S(1)), (R, S(0), S(1))):
         output = ops.segment_reduce(data, reduce, lengths=LENGTHS)
-        backward = torch.no_grad()(lambda *args, reduce=reduce: ops.segment_reduce_backward(*args[:3], reduce, lengths=args[3]))
+        backward = torch.no_grad()(
+            lambda *args, reduce=reduce: ops.segment_reduce_backward(*args[:3], reduce, lengths=args[3])
+        )
         free = (0, 0) if where == small == S(1) else None
         compare(mesh, backward, (_data(4, 3), output, data, LENGTHS), (small, small, where, PLAIN), collectives=free)
 

@@ -1,0 +1,82 @@
+"""Starts the processes that run the checks in this folder, and the example."""
+
+import importlib
+import socket
+
+import pytest
+import torch
+
+from tests.support.process import python
+
+from . import ranks
+
+pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="torch was built without distributed")
+
+
+def assert_all_pass(folder, modules, count):
+    """One test for all checks: as separate tests they would make a launch on every worker of xdist."""
+    modules = [f"{__package__}.{module}" for module in modules]
+    failures = ranks.launch(folder, modules, count)
+    assert list(failures) == [name for module in modules for name in importlib.import_module(module).CHECKS]
+    failed = {name: failure for name, failure in failures.items() if failure}
+    if failed:
+        pytest.fail("\n".join([*failed, *(f"\n{name}\n{failure}" for name, failure in failed.items())]), pytrace=False)
+
+
+def test_two_ranks(tmp_path):
+    assert_all_pass(tmp_path, ["segments", "quantized", "branching", "meshes", "training"], 2)
+
+
+@pytest.mark.slow
+def test_four_ranks(tmp_path):
+    assert_all_pass(tmp_path, ["meshes"], 4)
+
+
+def test_the_example_prints_the_same_losses_in_every_layout():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        2,
+        "--master-addr",
+        "127.0.0.1",
+        "--master-port",
+        port,
+    ]
+    example = ["examples/spmd.py", "--compiler", "none", "--steps", 2]
+    lines = python(*torchrun, *example, FANOUT_BACKEND="portable", **ranks.ON_LOOPBACK).stdout.splitlines()
+    losses = torch.tensor(
+        [[float(word) for word in line.split()[-2:]] for line in lines if "foreach" in line or "fused" in line]
+    )
+    torch.testing.assert_close(losses, losses[0].expand(10, 2), rtol=0, atol=1e-4)
+
+
+FIRST_CALL = """
+import sys, torch
+{imports}
+from torch.testing._internal.distributed.fake_pg import FakeStore
+torch.distributed.init_process_group("fake", store=FakeStore(), rank=1, world_size=2)
+mesh = dtensor.init_device_mesh("cpu", (2,))
+
+def total(data):
+    return ops.segment_reduce(data, "sum", lengths=torch.tensor([1, 2, 1]))
+
+with torch.inference_mode({inference}):
+    result = {call}(dtensor.DTensor.from_local(torch.tensor([1.0, 2.0]), mesh, [dtensor.Shard(0)]))
+assert result.placements == (dtensor.Partial(),) and result.to_local().tolist() == [0, 1, 2]
+"""
+OPS_FIRST = (
+    "import ops; assert 'torch.distributed.tensor' not in sys.modules; import torch.distributed.tensor as dtensor"
+)
+OPS_LAST = "import torch.distributed.tensor as dtensor; import ops"
+
+
+@pytest.mark.parametrize(
+    ("imports", "inference", "call"),
+    [(OPS_FIRST, True, "total"), (OPS_LAST, False, "torch.compile(total, backend='aot_eager', fullgraph=True)")],
+    ids=["ops first, inference mode", "ops last, compiled"],
+)
+def test_the_first_call_of_a_process_has_its_rule(imports, inference, call):
+    python("-c", FIRST_CALL.format(imports=imports, inference=inference, call=call), FANOUT_BACKEND="portable")
