@@ -88,7 +88,7 @@ def _product_of_others(
 ) -> tuple[Tensor, Tensor]:
     """For each row the product of its segment's other rows, and that product's derivative along `direction`.
 
-    It multiplies the rows before by the rows after, in doubling steps. Nothing is divided, so zeros are no special case.
+    It multiplies the rows before by those after, in doubling steps. Nothing is divided, so zeros are no special case.
     """
     rows, dtype = data.size(axis), data.dtype
     numbers = torch.arange(1, offsets.size(-1), device=data.device).expand(*data.shape[:axis], -1)
@@ -119,7 +119,7 @@ def save_expand(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def expand(ctx: Any, grad: Tensor) -> Gradients:
-    return (_adjoint_of_expand(grad, *ctx.saved_tensors, ctx.axis, ctx.mean),)
+    return (_adjoint_of_expand(grad, ctx.saved_tensors[0], ctx.axis, ctx.mean),)
 
 
 def _adjoint_of_expand(grad: Tensor, offsets: Tensor, axis: int, mean: bool) -> Tensor:

@@ -111,6 +111,8 @@ def second_derivatives(mesh):
 
     for function, dim in itertools.product([*FUNCTIONS[:4], *SOFTMAXES], (0, 1)):
         compare(mesh, partial(gradient, function=function), (_data(7, 3), torch.tensor([2, 4, 1])), (S(dim), PLAIN))
+    with pytest.raises(RuntimeError, match="DTensor"):
+        compare(mesh, partial(gradient, function=FUNCTIONS[4]), (_data(7, 3), LENGTHS), (S(1), PLAIN))
 
 
 def compat(mesh):

@@ -7,6 +7,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 import ops
+from bench.training import CollectiveBytes
 from examples import spmd
 
 from .compare import PLAIN, S, assert_equal, compare, place
@@ -33,6 +34,20 @@ def example_trains_as_on_one_process(mesh, layout):
         torch.testing.assert_close(seen, expected)
     if layout in ("ddp", "fsdp"):
         assert (spmd.KINDS - 1 in training.batch.kinds) == (mesh.get_local_rank() == 0)
+
+
+def a_step_sends_no_tokens(mesh):
+    """It also checks the benchmark's count, against the sizes of the parameters and of the pooled rows."""
+    sent = {}
+    for layout in ("rows", "ddp"):
+        training = spmd.Training(layout, "fused", mesh, documents=4, width=12, compiler=None)
+        for _ in range(3):  # DDP rebuilds its buckets in the second.
+            with CollectiveBytes() as counter:
+                training.step()
+        sent[layout] = counter.total
+    parameters = 4 * sum(parameter.numel() for parameter in training.model.parameters())
+    assert sent["ddp"] == parameters
+    assert 0 < sent["rows"] - parameters <= 4 * (4 * 4 * 12), sent
 
 
 def all_families_compile(mesh):
@@ -83,6 +98,7 @@ def no_rank_loads_the_compiled_code_of_another(mesh):
 CHECKS = {
     f"training: {check.__name__}": check
     for check in (
+        a_step_sends_no_tokens,
         all_families_compile,
         dynamic_shapes,
         sizes_from_values_compile,
