@@ -35,11 +35,11 @@ class QuantizedLayer(DynamicLayer):
 
     def __init__(self, scheme: dict[str, Any]) -> None:
         super().__init__()
-        self.quantize = functools.partial(ops.quantize, **scheme)
+        self.scheme = scheme
         self.stored: list[ops.QTensor] = []
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
-        new = [self.quantize(keys), self.quantize(values)]
+        new = [ops.quantize(keys, **self.scheme), ops.quantize(values, **self.scheme)]
         self.stored = (
             [ops.quantized_cat(pair, 2) for pair in zip(self.stored, new, strict=True)] if self.stored else new
         )

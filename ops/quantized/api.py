@@ -80,7 +80,8 @@ def empty_quantized(size: Sequence[int], qtensor: Quantized) -> Quantized:
     checks.not_negative(op, "size", size)
     checks.countable(op, size)
     checks.packable(op, len(size), source.packing)
-    scales, block_shape = source.scales, source.scales.block_shape
+    scales: blocks.Scales = source.scales
+    block_shape: tuple[int, ...] = scales.block_shape
     if len(size) != len(block_shape) and all(block == WHOLE for block in block_shape[len(size) :]):
         counts = (*scales.scale.shape, *(1,) * len(size))[: len(size)]
         scales = scales.map(lambda part: part.reshape(counts))
