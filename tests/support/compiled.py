@@ -18,6 +18,7 @@ class Compiled:
     assembly: str  # PTX or AMDGCN
     registers: int
     spilled_bytes: int
+    signature: dict
 
     @property
     def loads_128_bits(self):
@@ -55,16 +56,17 @@ def _compile(target, function, args):
 def _describe(kernel):
     import triton
 
+    signature = {name: str(kind) for name, kind in kernel.src.signature.items()}
     if "amdgcn" in kernel.asm:
         assembly = kernel.asm["amdgcn"]
         registers, spilled = _number(r"\.vgpr_count:", assembly), _number(r"\.private_segment_fixed_size:", assembly)
-        return Compiled(kernel.name, assembly, registers, spilled)
+        return Compiled(kernel.name, assembly, registers, spilled, signature)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
     spilled = _number("STACK:", usage) + _number("LOCAL:", usage)
-    return Compiled(kernel.name, kernel.asm["ptx"], _number("REG:", usage), spilled)
+    return Compiled(kernel.name, kernel.asm["ptx"], _number("REG:", usage), spilled, signature)
 
 
 def _number(label, text):

@@ -50,3 +50,14 @@ def test_other_tilings_do_not_spill(features, batch):
     for kernel in compile_for("cuda:90", forward_and_backward, "mean", torch.float32, features, batch):
         assert kernel.spilled_bytes == 0, kernel.name
         assert kernel.loads_128_bits or features % 4, kernel.name
+
+
+def beyond_two_billion_rows():
+    data = torch.empty(2**31 + 5, dtype=torch.bfloat16)  # Never touched, so it takes no memory.
+    offsets = torch.tensor([0, len(data)])
+    ops.segment_expand(ops.segment_reduce(data, "sum", offsets=offsets), offsets=offsets)
+
+
+def test_more_than_two_billion_rows_are_passed_in_64_bits():
+    kernels = compile_for("cuda:90", beyond_two_billion_rows)
+    assert [(kernel.signature["rows"], kernel.spilled_bytes) for kernel in kernels] == [("i64", 0)] * 3
