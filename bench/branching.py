@@ -10,6 +10,7 @@ from torch import Tensor
 
 import ops
 
+from . import branching_switch
 from .case import Case, Contest, Options
 
 K = 2
@@ -168,3 +169,5 @@ def cases(options: Options) -> Iterator[Case]:
 
     for rows, count in ((16384, 8), (16384, 1024), (1 << 22, 64))[: 1 if options.quick else 3]:
         yield Case("route", "route", f"{rows} rows, {count} branches", partial(_route, rows, count, device))
+
+    yield from branching_switch.cases(options)

@@ -85,6 +85,7 @@ def switch_rows(
     checks.tensors("switch_rows", {"index": index}, {"gates": gates})
     leaves, operand_spec = pytree.tree_flatten(operands)
     checks.switch_rows(index, branches, operands, leaves)
+    is_flat = all(isinstance(operand, Tensor) for operand in operands)
     checks.gates_for("switch_rows", index, gates.real if gates is not None and gates.is_complex() else gates)
 
     order, inverse, offsets = library_rows.route(index, len(branches))
@@ -92,14 +93,16 @@ def switch_rows(
     order = order.narrow(0, 0, torch.sym_sum(lengths))
     inverse = inverse.view(index.shape[0], index.shape[1] if index.ndim == 2 else 1)
     runs = [private.split_for_editing(library_rows.gather(leaf, None, order, inverse), lengths) for leaf in leaves]
-    results = [
-        pytree.tree_flatten(branch(*pytree.tree_unflatten([run[number] for run in runs], operand_spec)))
-        for number, branch in enumerate(cast(Sequence[Callable[..., Any]], branches))
-    ]
+    results = []
+    for number, branch in enumerate(cast(Sequence[Callable[..., Any]], branches)):
+        given = [run[number] for run in runs]  # Plain tensors skip the pytrees, which cost as much as a small layer.
+        result = branch(*(given if is_flat else pytree.tree_unflatten(given, operand_spec)))
+        is_leaf = isinstance(result, Tensor) or pytree.tree_is_leaf(result)
+        results.append(([result], None) if is_leaf else pytree.tree_flatten(result))
 
     first, result_spec = results[0]
     for number, (result, spec) in enumerate(results):
-        if spec != result_spec:
+        if (spec is None) != (result_spec is None) or spec != result_spec:
             raise RuntimeError(checks.unmatched_spec("switch_rows", number))
         for position, leaf in enumerate(result):
             checks.branch_result(number, leaf, first[position], lengths[number], index, gates is not None)
@@ -112,7 +115,7 @@ def switch_rows(
         return _gated(lambda real: library_rows.combine(by_place, real.reshape(inverse.shape), order, inverse), gates)
 
     restored = [None if leaf is None else restore(position) for position, leaf in enumerate(first)]
-    return pytree.tree_unflatten(restored, result_spec)
+    return restored[0] if result_spec is None else pytree.tree_unflatten(restored, result_spec)
 
 
 def switch_linear(

@@ -1,16 +1,13 @@
 """The CPU back end: launchers of the numba kernels, each with its candidate configs."""
 
-from collections.abc import Callable
-from typing import Any
+import functools
 
 import torch
 from torch import Tensor
 
-from autotune import Kernel
-
 from .._cpu.memory import empty
 from .._cpu.threads import team
-from . import buckets, cpu_matmul, cpu_rows, in_order
+from . import cpu_matmul, cpu_rows, in_order, tuning
 
 _NEVER = 1 << 40
 _DEEPEST = 1 << 16  # Our kernel packs whole rows, and sums each in one chain.
@@ -106,23 +103,12 @@ def _outer(
     return out
 
 
-def _kernel(
-    name: str, launch: Callable[..., Tensor], bucket: Callable[..., Any], keys: str, *candidates: tuple[int, ...]
-) -> Kernel[Tensor]:
-    return Kernel(
-        f"{name}.numba",
-        launch,
-        compiler="numba",
-        candidates=[dict(zip(keys.split(), values, strict=True)) for values in candidates],
-        bucket=bucket,
-        sources=[cpu_rows, cpu_matmul],
-    )
-
+_kernel = functools.partial(tuning.kernel, "numba", [cpu_rows, cpu_matmul])
 
 _PREFETCH_DISTANCES = ("ahead", (2,), (0,), (8,))
-gather = _kernel("gather_rows", _gather, buckets.gather, *_PREFETCH_DISTANCES)
-combine = _kernel("combine_rows", _combine, buckets.combine, *_PREFETCH_DISTANCES)
-dot = _kernel("dot_rows", _dot, buckets.dot, *_PREFETCH_DISTANCES)
+gather = _kernel("gather_rows", _gather, tuning.gather, *_PREFETCH_DISTANCES)
+combine = _kernel("combine_rows", _combine, tuning.combine, *_PREFETCH_DISTANCES)
+dot = _kernel("dot_rows", _dot, tuning.dot, *_PREFETCH_DISTANCES)
 
 _PRODUCT_BLOCKS = (
     "rows_bytes weight_bytes few_rows blas_from",
@@ -142,8 +128,8 @@ _layer = in_order.Layer(
     route,
     combine,
     dot,
-    _kernel("switch_linear", _multiply, buckets.multiply, *_PRODUCT_BLOCKS),
-    _kernel("switch_linear_x_grad", _multiply, buckets.multiply, *_PRODUCT_BLOCKS),
-    _kernel("switch_linear_weight_grad", _outer, buckets.weight_grad, *_OUTER_BLOCKS),
+    _kernel("switch_linear", _multiply, tuning.multiply, *_PRODUCT_BLOCKS),
+    _kernel("switch_linear_x_grad", _multiply, tuning.multiply, *_PRODUCT_BLOCKS),
+    _kernel("switch_linear_weight_grad", _outer, tuning.weight_grad, *_OUTER_BLOCKS),
 )
 linear, linear_backward = _layer.forward, _layer.backward

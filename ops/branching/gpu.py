@@ -1,63 +1,50 @@
 """The Triton back end: the launchers of `triton_kernels/branching`, each with its candidate configs."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+from collections.abc import Sequence
 
 from torch import Tensor
 
-from autotune import Kernel, size_bucket
-
 from .. import _triton
-from . import buckets, portable
+from . import portable, tuning
 
 _route, _rows, _matmul, _linear, _parameters = (
     _triton.load(f"branching.{name}") for name in ("route", "rows", "matmul", "linear", "parameter_grads")
 )
 
 
-def _kernel(
-    name: str, launch: Callable[..., Any], bucket: Callable[..., Any], keys: str, *candidates: tuple[int, ...]
-) -> Kernel[Any]:
-    return Kernel(
-        f"{name}.triton",
-        launch,
-        compiler="triton",
-        candidates=[dict(zip(keys.split(), values, strict=True)) for values in candidates],
-        bucket=bucket,
-        sources=[_route] if name == "route" else [_rows, _matmul, _linear, _parameters],
-    )
-
+_kernel = functools.partial(tuning.kernel, "triton", [_route, _rows, _matmul, _linear, _parameters])
 
 _sort = _kernel(
     "route",
     _route.route,
-    lambda index, branches: {"entries": size_bucket(index.numel()), "branches": size_bucket(branches + 1)},
+    tuning.route,
     "block one_launch_work num_warps",
     *((128, 1 << 20, 8), (128, 0, 4), (64, 0, 4), (128, 1 << 22, 8)),
 )
 
 _ROW_TILES = ("tile_bytes num_warps", (8192, 4), (4096, 4), (16384, 8), (2048, 2))
-gather = _kernel("gather_rows", _rows.gather, buckets.gather, *_ROW_TILES)
-combine = _kernel("combine_rows", _rows.combine, buckets.combine, *_ROW_TILES)
-dot = _kernel("dot_rows", _rows.dot, buckets.dot, *_ROW_TILES)
+gather = _kernel("gather_rows", _rows.gather, tuning.gather, *_ROW_TILES)
+combine = _kernel("combine_rows", _rows.combine, tuning.combine, *_ROW_TILES)
+dot = _kernel("dot_rows", _rows.dot, tuning.dot, *_ROW_TILES)
 
 _PRODUCT_TILES = (
     "block_rows block_width block_depth num_warps num_stages",
     *((128, 128, 64, 8, 3), (64, 128, 64, 4, 4), (128, 64, 64, 4, 4), (64, 64, 64, 4, 4), (32, 64, 128, 4, 3)),
 )
-_multiply = _kernel("switch_linear", _linear.multiply, buckets.multiply, *_PRODUCT_TILES)
-_multiply_back = _kernel("switch_linear_x_grad", _linear.multiply, buckets.multiply, *_PRODUCT_TILES)
+_multiply = _kernel("switch_linear", _linear.multiply, tuning.multiply, *_PRODUCT_TILES)
+_multiply_back = _kernel("switch_linear_x_grad", _linear.multiply, tuning.multiply, *_PRODUCT_TILES)
 _weight_grad = _kernel(
     "switch_linear_weight_grad",
     _parameters.weight_grad,
-    buckets.weight_grad,
+    tuning.weight_grad,
     "block_rows block_out block_in programs num_warps num_stages",
     *((32, 128, 128, 256, 8, 5), (64, 128, 128, 128, 8, 3), (64, 64, 128, 256, 4, 3), (64, 64, 64, 1024, 4, 3)),
 )
 _bias_grad = _kernel(
     "switch_linear_bias_grad",
     _parameters.bias_grad,
-    buckets.bias_grad,
+    tuning.bias_grad,
     "block_rows block_features programs num_warps",
     *((64, 64, 512, 4), (32, 128, 1024, 4), (128, 64, 128, 8)),
 )

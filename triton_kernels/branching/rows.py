@@ -177,7 +177,7 @@ def dot(
     """`out[n, j] = left[n] @ right[inverse[n, j]]`, in float32 or float64."""
     (places, features), entries, k = right.shape, inverse.numel(), inverse.shape[1]
     out = left.new_empty(inverse.shape, dtype=torch.promote_types(left.dtype, torch.float32))
-    vector, block_rows, block_features = _tiling(left, tile_bytes)
+    vector, block_rows, block_features = _tiling(left, tile_bytes // 2)  # It holds two tiles and their sums.
     arguments = (left, right, inverse, out, places, entries, features, k, vector, block_rows, block_features)
     launch(dot_rows, ceil_div(entries, block_rows), *arguments, num_warps=num_warps)
     return out

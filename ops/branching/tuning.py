@@ -1,12 +1,32 @@
-"""What the choice of each kernel's config depends on, from its launcher's arguments. The same on a CPU and a GPU."""
+"""How a launcher joins `autotune`, and what the choice of each config depends on. The same on a CPU and a GPU."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, Literal
 
 from torch import Tensor
 
-from autotune import size_bucket
+from autotune import Kernel, size_bucket
 
 Bucket = dict[str, Any]
+
+
+def kernel(
+    compiler: Literal["triton", "numba"],
+    sources: Sequence[ModuleType],
+    name: str,
+    launch: Callable[..., Any],
+    bucket: Callable[..., Bucket],
+    keys: str,
+    *candidates: tuple[int, ...],
+) -> Kernel[Any]:
+    """The candidates come as a table: the names of its columns, then a row for each."""
+    configs = [dict(zip(keys.split(), values, strict=True)) for values in candidates]
+    return Kernel(f"{name}.{compiler}", launch, compiler=compiler, candidates=configs, bucket=bucket, sources=sources)
+
+
+def route(index: Tensor, branches: int) -> Bucket:
+    return {"entries": size_bucket(index.numel()), "branches": size_bucket(branches + 1)}
 
 
 def _rows(data: Tensor, rows: int, k: int) -> Bucket:
