@@ -5,13 +5,14 @@ import torch
 from torch.autograd import gradcheck, gradgradcheck
 
 import ops
+from ops._backend import backend_for
 
 OFFSETS = [[1, 4, 4, 6], [0, 1, 5, 7]]  # Batched, with an empty segment and rows in none.
 
 
 def check_twice(function, *inputs):
-    # The interpreter is too slow for whole Jacobians, so each check there takes one random direction.
-    fast = ops._backend.backend_for(inputs[0]) == "triton"
+    # The formulas are the same on all back ends. The quickest gets whole Jacobians, the others one random direction.
+    fast = backend_for(inputs[0]) != "cpu" or inputs[0].is_complex()
     assert gradcheck(function, inputs, fast_mode=fast)
     assert gradgradcheck(function, inputs, fast_mode=fast)
 

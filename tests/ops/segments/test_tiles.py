@@ -58,11 +58,14 @@ def test_every_candidate(backend, device, module, number):
         check_all_passes([length * stretch if length > 60 else length for length in SKEWED], 40, device)
 
 
-@pytest.mark.parametrize(("features", "stretch"), [(1, 30), (2, 20), (3, 12), (4, 12), (8, 6), (17, 2), (1031, 0.1)])
-def test_every_tiling(backend, device, features, stretch):
-    stretch *= 0.3 if backend == "triton" and features < 1000 else 1 if backend == "triton" else 10
-    lengths = [int(length * stretch) if length > 60 else length for length in SKEWED[: 8 if features > 1000 else None]]
-    check_all_passes(lengths, features, device, ["max"], batches=(2,))
+@pytest.mark.parametrize("features", [1, 2, 3, 4, 8, 17, 64, 1031])
+def test_every_tiling(backend, device, features):
+    if backend == "triton" and device.type == "cpu":  # Just enough for several programs.
+        features = 144 if features > 1000 else features
+        longest = {1: 9000, 2: 9000, 3: 2200, 4: 9000, 8: 4500, 17: 300, 64: 600, 144: 300}[features]
+    else:
+        longest = 200_000 // features
+    check_all_passes([0, 3, 0, 1, longest, 1, 2, *[0] * 9, longest // 5, 5], features, device, ["max"], batches=(2,))
 
 
 def test_two_part_states_cross_tiles(device, backend):
