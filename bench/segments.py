@@ -179,7 +179,11 @@ def cases(options: Options) -> Iterator[Case]:
     for group, members in groups.items():
         for shape in members:
             for table in tables:
-                is_slow = options.quick and options.device.type == "cpu" and shape in (shapes.GRAPH, shapes.POOLING, shapes.SCALAR, shapes.GIANT)
+                is_slow = (
+                    options.quick
+                    and options.device.type == "cpu"
+                    and shape in (shapes.GRAPH, shapes.POOLING, shapes.SCALAR, shapes.GIANT)
+                )
                 reductions = _REDUCTIONS if not is_slow else ("sum",) if table == "segment_reduce_backward" else ()
                 yield from (case(table, shape, reduce, group) for reduce in reductions)
             if shape is shapes.GIANT and not options.quick:

@@ -46,7 +46,11 @@ def random_graphs(graphs: int, width: int) -> tuple[Tensor, Any, Tensor, Tensor]
     nodes = torch.randn(len(graph), width) + nn.functional.one_hot(labels[graph], width) / 4
     targets = torch.repeat_interleave((torch.randn(len(graph)) + 2.3).exp().long().clamp(1, 500))
     sources = ptr[graph[targets]] + (torch.rand(len(targets)) * sizes[graph[targets]]).long()
-    edges = EdgeIndex(torch.stack([sources, targets]), sparse_size=(len(graph), len(graph)), sort_order="col")
+    # Repeated edges would tie in the maximum, where ATen's gradient is wrong, and the two runs would drift apart.
+    pairs = (targets * len(graph) + sources).unique()
+    edges = EdgeIndex(
+        torch.stack([pairs % len(graph), pairs // len(graph)]), sparse_size=(len(graph), len(graph)), sort_order="col"
+    )
     return nodes, edges, ptr, labels
 
 

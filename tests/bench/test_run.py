@@ -46,7 +46,9 @@ def test_a_wrong_peer_is_flagged_and_our_wrong_result_stops_the_run():
         def check(result):
             assert result == 2, "not two"
 
-        return Case("op", "table", "row", lambda: Contest(lambda: ours, {"right": lambda: 2, "hasty": lambda: 3}, check))
+        return Case(
+            "op", "table", "row", lambda: Contest(lambda: ours, {"right": lambda: 2, "hasty": lambda: 3}, check)
+        )
 
     row = measure(case(2), CPU, quick=True)
     assert (list(row.wrong), row.fastest_peer) == (["hasty"], "right")

@@ -31,8 +31,32 @@ PUBLIC = {
 } | {method.__code__: method for method in (ops.QTensor.from_codes, ops.QTensor.from_packed)}
 
 NUMBERS = (-(2**63), -7, -1, 0, 1, 2, 3, 5, 64, 2**45, 2**62, 2**63 - 1)
-ODD_VALUES = (None, "", "max", "int4", 0.5, float("nan"), True, 1j, (), [1], (2, -1), 2**70, torch.tensor(1), torch.int8)
-DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, torch.uint32, torch.float8_e5m2, torch.complex64)
+ODD_VALUES = (
+    None,
+    "",
+    "max",
+    "int4",
+    0.5,
+    float("nan"),
+    True,
+    1j,
+    (),
+    [1],
+    (2, -1),
+    2**70,
+    torch.tensor(1),
+    torch.int8,
+)
+DTYPES = (
+    torch.bool,
+    torch.uint8,
+    torch.int8,
+    torch.int32,
+    torch.int64,
+    torch.uint32,
+    torch.float8_e5m2,
+    torch.complex64,
+)
 _protect = ctypes.CDLL(None).mprotect
 
 
@@ -72,7 +96,12 @@ def extra_calls(seen):
 
 
 def against_a_guard_page(tensor, choose):
-    if tensor.device.type != "cpu" or tensor.layout != torch.strided or not tensor.is_contiguous() or not tensor.numel():
+    if (
+        tensor.device.type != "cpu"
+        or tensor.layout != torch.strided
+        or not tensor.is_contiguous()
+        or not tensor.numel()
+    ):
         return tensor
     inner = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = torch.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), dtype=torch.uint8)

@@ -32,8 +32,15 @@ def test_the_committed_tree_installs_and_runs(source, tmp_path):
     run(python, "-m", "pip", "install", requirement, cwd=tmp_path)
 
     run(python, "-c", re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1], cwd=tmp_path)
-    run(python, "-c", "import importlib.util, ops._kernels; assert not importlib.util.find_spec('triton_kernels')", cwd=tmp_path)
-    (tmp_path / "calls.jsonl").write_text('{"op": "segment_expand", "dtype": "float32", "rows": 900, "segments": 9, "features": 1}')
+    run(
+        python,
+        "-c",
+        "import importlib.util, ops._kernels; assert not importlib.util.find_spec('triton_kernels')",
+        cwd=tmp_path,
+    )
+    (tmp_path / "calls.jsonl").write_text(
+        '{"op": "segment_expand", "dtype": "float32", "rows": 900, "segments": 9, "features": 1}'
+    )
     run(tmp_path / "env/bin/fanout-autotune", "warm", "calls.jsonl", "--device", "cpu", cwd=tmp_path)
     assert "segment_spread" in run(tmp_path / "env/bin/fanout-autotune", "show", "--json", cwd=tmp_path)
     assert "kv-cache" in run(tmp_path / "env/bin/fanout-autotune", "warm", "--help", cwd=tmp_path)

@@ -18,7 +18,9 @@ def all_families(seed=0, rows=4000):
     assert torch.equal(ops.quantized_repeat(q, 4, 1).codes(), codes.repeat(4, 1))
 
     index = torch.randint(2, (rows,), generator=generator)
-    assert_close(ops.switch_rows(index, [torch.neg, torch.abs], (data,)), torch.where(index[:, None] == 0, -data, data.abs()))
+    assert_close(
+        ops.switch_rows(index, [torch.neg, torch.abs], (data,)), torch.where(index[:, None] == 0, -data, data.abs())
+    )
     return seed
 
 
