@@ -81,10 +81,16 @@ def valid_calls():
 
 
 def extra_calls(seen):
-    """The functions that are one of those under another name."""
+    """The functions that the suite leaves to tests of their own, or that are one of its functions under another name."""
     arguments = {function.__name__: given for function, given in seen}
     like = {"segment_csr": "segment_max_csr", "gather_csr": "segment_max_csr"}
-    calls = []
+    q = ops.quantize(torch.randn(4, 5), "uint4", block_shape=(1, 4))
+    parts = {name: getattr(q, name) for name in ("data", "scale", "zero_point", "format", "block_shape", "shape")}
+    calls = [
+        (ops.QTensor.from_packed, parts),
+        (ops.empty_quantized, {"size": (4, 7), "qtensor": q}),
+        (ops.switch, {"index": torch.tensor(1), "branches": (torch.clone, torch.clone), "operands": (torch.ones(2),)}),
+    ]
     for function in PUBLIC.values():
         name = function.__name__
         if function.__module__ == "ops.compat" and name not in arguments:
