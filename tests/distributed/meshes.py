@@ -4,11 +4,12 @@ import functools
 import itertools
 
 import torch
-from torch.distributed.tensor import DTensor, init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, init_device_mesh
+from torch.distributed.tensor.placement_types import _StridedShard
 
 import ops
 
-from .compare import PLAIN, R, S, compare
+from .compare import PLAIN, R, S, assert_equal, compare
 
 
 def all_families(index, x, weight, bias, lengths, codes, scale):
@@ -56,6 +57,17 @@ def blocks_and_bytes_on_a_mesh_of_two_dimensions(mesh):
             compare(grid, functools.partial(function, length=length), (q.data, q.scale), (codes, scales))
 
 
+def other_kinds_of_placement_are_redistributed(mesh):
+    """The strided shard is what FSDP2 makes of a parameter that is sharded already."""
+    grid = init_device_mesh(mesh.device_type, (mesh.size() // 2, 2))
+    shard = torch.randn(mesh.size(), 4, 3)[mesh.get_local_rank()].to(mesh.device_type)
+    for placements in ([Partial("max")] * 2, [_StridedShard(0, split_factor=2), S(0)]):
+        data = DTensor.from_local(shard, grid, placements)
+        lengths = torch.tensor([3, len(data) - 3], device=mesh.device_type)
+        expected = ops.segment_reduce(data.full_tensor(), "sum", lengths=lengths)
+        assert_equal(ops.segment_reduce(data, "sum", lengths=lengths), expected.cpu())
+
+
 def a_rank_outside_the_mesh_holds_nothing(mesh):
     first = torch.distributed.DeviceMesh(mesh.device_type, [0])
     data = DTensor.from_local(torch.ones(3, 2, device=mesh.device_type), first, [S(0)], shape=(3, 2), stride=(2, 1))
@@ -70,6 +82,7 @@ CHECKS = {
         a_mesh_of_one_dimension,
         a_mesh_of_two_dimensions,
         blocks_and_bytes_on_a_mesh_of_two_dimensions,
+        other_kinds_of_placement_are_redistributed,
         a_rank_outside_the_mesh_holds_nothing,
     )
 }

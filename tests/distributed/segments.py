@@ -6,11 +6,10 @@ from functools import partial
 
 import pytest
 import torch
-from torch.distributed.tensor import DTensor
 
 import ops
 
-from .compare import PLAIN, P, R, S, assert_equal, compare, place
+from .compare import PLAIN, P, R, S, compare, place
 
 REDUCTIONS = ("sum", "max", "mean", "min", "prod")  # "max" follows "sum", whose rule it must not reuse.
 LENGTHS = torch.tensor([2, 0, 4, 1])  # The third segment lies on both ranks.
@@ -111,7 +110,7 @@ def second_derivatives(mesh):
 
     for function, dim in itertools.product([*FUNCTIONS[:4], *SOFTMAXES], (0, 1)):
         compare(mesh, partial(gradient, function=function), (_data(7, 3), torch.tensor([2, 4, 1])), (S(dim), PLAIN))
-    with pytest.raises(RuntimeError, match="DTensor"):
+    with pytest.raises(RuntimeError, match=r"mixed torch\.Tensor and DTensor|sharding strategy"):
         compare(mesh, partial(gradient, function=FUNCTIONS[4]), (_data(7, 3), LENGTHS), (S(1), PLAIN))
 
 
@@ -141,18 +140,6 @@ def bad_calls_are_refused_on_every_rank(mesh):
         ops.segment_reduce_backward(wide, narrow, place(_data(7, 3), mesh, S(1)), "max", lengths=lengths)
 
 
-def other_kinds_of_placement_are_redistributed(mesh):
-    from torch.distributed.tensor import Partial
-    from torch.distributed.tensor.placement_types import _StridedShard
-
-    shard = torch.randn(mesh.size(), 4, 3, device=mesh.device_type)[mesh.get_local_rank()]
-    for placement in (Partial("max"), _StridedShard(0, split_factor=2)):
-        data = DTensor.from_local(shard, mesh, [placement])
-        lengths = torch.tensor([3, len(data) - 3], device=mesh.device_type)
-        expected = ops.segment_reduce(data.full_tensor(), "sum", lengths=lengths)
-        assert_equal(ops.segment_reduce(data, "sum", lengths=lengths), expected.cpu())
-
-
 CHECKS = {
     f"segments: {check.__name__}": check
     for check in (
@@ -167,6 +154,5 @@ CHECKS = {
         compat,
         every_backend_takes_a_rank_with_few_rows,
         bad_calls_are_refused_on_every_rank,
-        other_kinds_of_placement_are_redistributed,
     )
 }
