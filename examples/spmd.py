@@ -148,6 +148,7 @@ def main() -> None:
     mesh = init_device_mesh(device, (dist.get_world_size(),))
     compiler = None if arguments.compiler == "none" else arguments.compiler
     for layout, adam in itertools.product(arguments.layout, arguments.adam):
+        torch.compiler.reset()  # Else all these models would count as recompilations of one function.
         training = Training(layout, adam, mesh, documents=16 * mesh.size(), width=64, compiler=compiler)
         losses = [training.of_batch(training.step()) for _ in range(arguments.steps)]
         if dist.get_rank() == 0:
