@@ -66,7 +66,7 @@ def measure(case: Case, device: torch.device, quick: bool) -> Row:
     if contest.floor or moved:
         implementations[FLOOR] = contest.floor or _memory_floor(contest.read_bytes, contest.written_bytes, device)
         implementations[FLOOR]()
-    timings = _interleave(implementations, device, *((3, 0.1) if quick else (7, 1.0)))
+    timings = _interleave(implementations, device, *((3, 0.1) if quick else (7, 0.5)))
     return Row(case.op, case.table, case.name, case.group, moved, timings, wrong, contest.note)
 
 
@@ -96,9 +96,7 @@ def _interleave(
     deadline = time.perf_counter() + seconds
     gc.disable()
     try:
-        while (rounds := len(samples[OURS])) < least_rounds or (
-            rounds < _MOST_ROUNDS and time.perf_counter() < deadline
-        ):
+        for rounds in range(1, _MOST_ROUNDS + 1):
             shuffle(order)
             for name in order:
                 sample = _time(implementations[name], repeats[name], device)
@@ -106,9 +104,18 @@ def _interleave(
                     repeats[name] = int(_SAMPLE_SECONDS / sample)
                     sample = _time(implementations[name], repeats[name], device)
                 samples[name].append(sample)
+            if rounds >= least_rounds and time.perf_counter() > deadline:
+                break
+            order = [name for name in order if not _is_far_behind(name, samples)]
     finally:
         gc.enable()
     return {name: _summarise(times) for name, times in samples.items()}
+
+
+def _is_far_behind(name: str, samples: dict[str, list[float]]) -> bool:
+    """Whether a slow peer has had its share of the time: three samples, all at twice the time of another peer."""
+    peers = [statistics.median(times) for peer, times in samples.items() if peer not in (OURS, FLOOR)]
+    return name not in (OURS, FLOOR) and len(samples[name]) >= 3 and min(samples[name]) > max(2 * min(peers), 0.1)
 
 
 def _time(implementation: Implementation, repeats: int, device: torch.device) -> float:

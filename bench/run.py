@@ -79,7 +79,11 @@ def _measure_all(cases: Sequence[Case], options: Options) -> list[Row]:
             if not console.is_terminal:
                 print(f"{done + 1}/{len(cases)} {case.table}, {case.name}", file=sys.stderr, flush=True)
             torch.manual_seed(0)
-            rows.append(measure(case, options.device, options.quick))
+            try:
+                rows.append(measure(case, options.device, options.quick))
+            except KeyboardInterrupt:
+                print(f"Interrupted after {done} of {len(cases)} rows.", file=sys.stderr)
+                break
     return rows
 
 
@@ -102,7 +106,7 @@ def main() -> int:
         report.write_json(arguments.json, rows, facts, missing)
     if arguments.plot:
         report.write_plot(arguments.plot, rows, facts)
-    return 0
+    return 0 if len(rows) == len(cases) else 130
 
 
 if __name__ == "__main__":
