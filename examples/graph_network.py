@@ -1,6 +1,7 @@
 """Trains an unmodified PyTorch Geometric model twice from one seed: on ATen's kernels, and under `ops.replace_aten()`.
 
-PyTorch Geometric calls `torch.segment_reduce` where it has sorted segments as a `ptr` and torch_scatter is not installed.
+PyTorch Geometric calls `torch.segment_reduce` where it has sorted segments as a `ptr` and torch_scatter is not
+installed.
 """
 
 import argparse

@@ -67,7 +67,7 @@ def main() -> None:
         AutoModel.from_pretrained(arguments.model), batch["input_ids"], mask
     ).items():
         print(
-            f"{reduce:>4}: padded {padded * 1e3:.2f} ms, packed {packed * 1e3:.2f} ms ({padded / packed:.1f}× as fast), "
+            f"{reduce:>4}: padded {padded * 1e3:.2f} ms, packed {packed * 1e3:.2f} ms ({padded / packed:.1f}×), "
             f"largest difference {difference:.1e}"
         )
 

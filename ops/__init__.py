@@ -1,12 +1,58 @@
 """Fast segment reductions, quantized repeats and branch dispatch for PyTorch.
 
-The names in `__all__` are the public interface. Every module below is private.
+The names in `__all__` are the public interface. Every other module below is private.
 """
 
-from . import branching, compat, quantized, segments
+from . import compat
 from ._backend import use_backend
-from .branching import *  # noqa: F403
-from .quantized import *  # noqa: F403
-from .segments import *  # noqa: F403
+from .branching import Route, route, switch, switch_linear, switch_rows
+from .quantized import (
+    QTensor,
+    dequantize,
+    dequantize_repeat,
+    dequantize_repeat_interleave,
+    empty_quantized,
+    quantize,
+    quantized_cat,
+    quantized_index_select,
+    quantized_repeat,
+    quantized_repeat_interleave,
+    quantized_unfold,
+)
+from .segments import (
+    replace_aten,
+    segment_expand,
+    segment_log_softmax,
+    segment_logsumexp,
+    segment_reduce,
+    segment_reduce_backward,
+    segment_softmax,
+)
 
-__all__ = ["compat", "use_backend", *segments.__all__, *quantized.__all__, *branching.__all__]
+__all__ = [
+    "QTensor",
+    "Route",
+    "compat",
+    "dequantize",
+    "dequantize_repeat",
+    "dequantize_repeat_interleave",
+    "empty_quantized",
+    "quantize",
+    "quantized_cat",
+    "quantized_index_select",
+    "quantized_repeat",
+    "quantized_repeat_interleave",
+    "quantized_unfold",
+    "replace_aten",
+    "route",
+    "segment_expand",
+    "segment_log_softmax",
+    "segment_logsumexp",
+    "segment_reduce",
+    "segment_reduce_backward",
+    "segment_softmax",
+    "switch",
+    "switch_linear",
+    "switch_rows",
+    "use_backend",
+]

@@ -16,7 +16,7 @@ def tensor(op: str, name: str, value: Any) -> None:
         )
 
 
-def integer(op: str, name: str, value: Any) -> int:
+def integer(op: str, name: str, value: Any) -> Any:
     """`value` as an int, or as it is if it is symbolic."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{op}: {name} must be an int, got {type(value).__name__}")

@@ -51,7 +51,7 @@ def define(
 
 
 def _shortcut(op: Any, kernel: Op) -> Op:
-    """Calls the Autograd kernel directly where the dispatcher would do just that, for the round trip is most of a small call."""
+    """Calls the Autograd kernel directly where the dispatcher would do just that: a third off a small call."""
     kinds = [str(argument.type) for argument in op._schema.arguments]
     if "List[Tensor]" in kinds:
         return op
@@ -108,9 +108,6 @@ def _autograd_kernel(
         {key: staticmethod(method) for key, method in methods.items()},
     )
 
-    for method in (forward, padded_backward):
-        private.hide_from_dynamo(method)
-
     def kernel(keys: Any, *args: Any) -> Any:
         if not ((torch.is_grad_enabled() and private.any_requires_grad(*args)) or private.in_forward_mode()):
             return _call_below(op, run, keys, args)
@@ -119,6 +116,8 @@ def _autograd_kernel(
         with private.allow_single_level_functions():
             return function.apply(*args, keys)
 
+    for hidden in (forward, padded_backward, kernel):
+        private.hide_from_dynamo(hidden)
     return kernel
 
 

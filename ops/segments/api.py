@@ -66,8 +66,8 @@ def segment_reduce_backward(
 ) -> Tensor:
     """The gradient of `segment_reduce` for `data`. A drop-in for `torch.ops.aten._segment_reduce_backward`.
 
-    `output` is the forward's result, and `grad` has its shape and dtype. The other arguments and the errors are those of
-    `segment_reduce` with `unsafe=True`. Ties of a maximum or minimum share the gradient equally.
+    `output` is the forward's result, and `grad` has its shape and dtype. The other arguments and the errors are those
+    of `segment_reduce` with `unsafe=True`. Ties of a maximum or minimum share the gradient equally.
 
     Example:
         >>> data, lengths = torch.tensor([5.0, 1.0, 5.0, 2.0]), torch.tensor([3, 1])

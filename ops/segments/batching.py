@@ -14,7 +14,9 @@ def rule(name: str) -> Callable[..., Any]:
             return tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
         count = next(place for place, arg in enumerate(args) if isinstance(arg, int)) - 1
-        tensors = [arg if arg is None else in_front(arg, dim) for arg, dim in zip(args[:count], dims, strict=False)]
+        tensors: list[Any] = [
+            arg if arg is None else in_front(arg, dim) for arg, dim in zip(args[:count], dims, strict=False)
+        ]
         offsets, axis, *rest = args[count:]
         if dims[count] is not None or offsets.ndim > 1:
             offsets = in_front(offsets, dims[count])

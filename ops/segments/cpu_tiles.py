@@ -47,7 +47,7 @@ def make_grid(packing: Any, sizes: Any, config: Any) -> Grid:
 
 
 class Tile(NamedTuple):
-    """Rows `[head, body)` end a split segment, `[body, tail)` hold whole ones, and `[tail, end)` go on in the next tile.
+    """Rows `[head, body)` end a split segment, `[body, tail)` hold whole ones, and `[tail, end)` go on further.
 
     The whole segments are `[first, last)`. The head belongs to `first - 1`, and may be empty yet `closes` it. The tail
     belongs to `last`. Features are `[left, right)`.

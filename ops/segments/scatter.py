@@ -72,7 +72,7 @@ def _axis(op: str, src: Tensor, bounds: Tensor, name: str, out: Tensor | None) -
 def _offsets(
     op: str, src: Tensor, bounds: Tensor, name: str, axis: int, rows: int | None, segments: int | None
 ) -> Tensor:
-    """Broadcasts the bounds. A GPU checks an `index`, which may be unsorted by mistake, but does not sync for `indptr`."""
+    """Broadcasts the bounds. A GPU syncs to check an `index`, which may well be unsorted, but not `indptr`."""
     if axis > 0 and all(size == 1 for size in bounds.shape[:-1]):
         bounds = bounds[(0,) * axis]
     elif axis > 0:

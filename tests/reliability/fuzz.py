@@ -1,7 +1,7 @@
 """Calls every public function with damaged arguments: `python -m tests.reliability.fuzz BACKEND CALLS [SEED]`.
 
-A call may succeed or raise one of the contract's errors. Inputs lie against an unreadable page, so that a stray access of
-a CPU kernel kills the process, and the interpreter's accesses are audited.
+A call may succeed or raise one of the contract's errors. Inputs lie against an unreadable page, so that a stray access
+of a CPU kernel kills the process, and the interpreter's accesses are audited.
 """
 
 import collections
@@ -81,7 +81,7 @@ def valid_calls():
 
 
 def extra_calls(seen):
-    """The functions that the suite leaves to tests of their own, or that are one of its functions under another name."""
+    """The functions that the suite leaves to tests of their own, or that are others under a second name."""
     arguments = {function.__name__: given for function, given in seen}
     like = {"segment_csr": "segment_max_csr", "gather_csr": "segment_max_csr"}
     q = ops.quantize(torch.randn(4, 5), "uint4", block_shape=(1, 4))

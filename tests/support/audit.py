@@ -44,6 +44,10 @@ def writes_by_byte(launches, tensor):
     return counts
 
 
+def _do_nothing(*args):
+    pass
+
+
 def _extents(arguments):
     for value in arguments:
         if isinstance(value, tuple):
@@ -96,7 +100,7 @@ def watch(keep=True):
         mock.patch.object(interpreter.GridExecutor, "__call__", record_launch),
         mock.patch.object(interpreter, "_patch_lang", patch_once),
         # The overflow check asserts only in debug mode, yet is computed for every sum, at twice the cost of all else.
-        mock.patch.object(type(interpreter.interpreter_semantic), "binary_op_sanitize_overflow_impl", lambda *_: None),
+        mock.patch.object(type(interpreter.interpreter_semantic), "binary_op_sanitize_overflow_impl", _do_nothing),
         watched("create_masked_load", "loads", 0),
         watched("create_masked_store", "stores", 1),
     ):

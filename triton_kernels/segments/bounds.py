@@ -1,7 +1,7 @@
 """How a kernel reads the offsets. Batches are laid end to end, so rows and segments are numbered through all of them.
 
-`bounds` is the tuple `(offsets, offsets_stride, rows, segments, all_segments)`, with `rows` and `segments` for one batch.
-Offsets are clamped as they are read, so that bad ones give bad numbers but never a stray access.
+`bounds` is the tuple `(offsets, offsets_stride, rows, segments, all_segments)`, with `rows` and `segments` for one
+batch. Offsets are clamped as they are read, so that bad ones give bad numbers but never a stray access.
 """
 
 import triton

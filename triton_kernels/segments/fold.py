@@ -25,7 +25,7 @@ _STITCH_UNROLL = tl.constexpr(4)
 @triton.jit
 def _edges(scratch: tl.tensor, state: tl.tuple, part_size: tl.tensor) -> tl.tuple:
     """Typed pointers to the parts of the scratch memory, each `[tiles, 2, features]` for the tiles' heads and tails."""
-    pointers = ()
+    pointers = ()  # type: tuple
     for i in tl.static_range(len(state)):
         pointers += ((scratch + i * part_size).to(tl.pointer_type(state[i].dtype)),)
     return pointers
@@ -72,9 +72,9 @@ def _fold_tiles(
     """A program owns one tile of items and one block of features. It reads each row once.
 
     The tile is cut into `LANES` equal runs, and each lane walks its own. In a round it adds up to `UNROLL` rows of one
-    segment to its state, and stores the result if they were the last. As a close is charged a whole round, no lane needs
-    more than `rounds`. Lanes never talk while they walk. Only the first segment that a lane closes may have begun in
-    other lanes; it waits for one scan across them at the end. What crosses the tile's own edges goes to `scratch`.
+    segment to its state, and stores the result if they were the last. As a close is charged a whole round, no lane
+    needs more than `rounds`. Lanes never talk while they walk. Only the first segment that a lane closes may have begun
+    in other lanes; it waits for one scan across them at the end. What crosses the tile's own edges goes to `scratch`.
     """
     features = tl.cast(packs, INDEX) * PACK
     rows, segments, run = tl.cast(rows, INDEX), tl.cast(segments, INDEX), tl.cast(rounds, INDEX) * UNROLL
@@ -99,7 +99,7 @@ def _fold_tiles(
         limit = item + run - segment * UNROLL  # The row at which this lane's run would end.
         row, stop = tl.maximum(row, start), tl.minimum(end, limit)
         shared = load_each(per_segment, segment * features + column, (row < stop) & in_row)
-        loaded = ()
+        loaded = ()  # type: tuple
         for step in tl.static_range(UNROLL):  # All loads first, so that they are in flight together.
             loaded += (load_each(per_row, (row + step) * features + column, (row + step < stop) & in_row),)
         for step in tl.static_range(UNROLL):
@@ -211,10 +211,10 @@ def fold(
     scratch = data.new_empty(tiles * (_STATE_PARTS.value * 2 * sizes.features + 1), dtype=torch.int64)
 
     identity, lift, combine, finish = FORMULAS[formula]
-    arguments = (scratch, *shape.arguments, tiles, rounds, initial, tuple(results))
+    arguments = (*shape.arguments, tiles, rounds, initial, tuple(results))
     wide = tl.float64 if data.dtype == torch.float64 else tl.float32
     constants = dict(shape.constants, IDENTITY=identity, COMBINE=combine, FINISH=finish, WIDE=wide, UNROLL=unroll)
     count = tiles * shape.feature_blocks
-    launch(_fold_tiles, count, *arguments, tuple(per_row), tuple(per_segment), LIFT=lift, **constants)
+    launch(_fold_tiles, count, scratch, *arguments, tuple(per_row), tuple(per_segment), LIFT=lift, **constants)
     if tiles > 1:
-        launch(_stitch_tiles, count, *arguments, **constants)
+        launch(_stitch_tiles, count, scratch, *arguments, **constants)

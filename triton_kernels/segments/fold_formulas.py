@@ -1,8 +1,8 @@
 """What a fold can compute. The formulas touch no memory, so each serves every tiling.
 
-A state is a tuple of tiles. `identity` is the state of no rows, `lift` that of one row, `combine` joins two, and `finish`
-gives the results. `row` and `segment` are tuples of inputs, `index` is a row's number in its batch, and `rows` is the
-number past the last. Each minimum is the negated maximum of the negated rows.
+A state is a tuple of tiles. `identity` is the state of no rows, `lift` that of one row, `combine` joins two, and
+`finish` gives the results. `row` and `segment` are tuples of inputs, `index` is a row's number in its batch, and `rows`
+is the number past the last. Each minimum is the negated maximum of the negated rows.
 """
 
 from typing import Any, NamedTuple

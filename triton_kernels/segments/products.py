@@ -1,7 +1,7 @@
 """Products that neither overflow nor underflow, and from which any factor can be taken out again.
 
-A product is a mantissa and an int64 tally. The tally's low bits count zeros, infinities and NaNs, each as 0, 1 or "more"
-with a spare bit to add into. The rest of it is the exponent.
+A product is a mantissa and an int64 tally. The tally's low bits count zeros, infinities and NaNs, each as 0, 1 or
+"more" with a spare bit to add into. The rest of it is the exponent.
 """
 
 import triton

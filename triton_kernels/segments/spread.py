@@ -1,4 +1,4 @@
-"""Computes each row from its own inputs and its segment's, with the same work for every program whatever the lengths."""
+"""Computes each row from its own inputs and its segment's, with equal work for all programs whatever the lengths."""
 
 from collections.abc import Sequence
 
@@ -36,8 +36,8 @@ def _spread_tiles(
     """A program owns a tile of `rounds * LANES` rows and one block of features, and writes each element once.
 
     It searches all offsets only for the segments of its first and last row. Each row then searches between those two:
-    no step at all inside a long segment, and a few that hit the cache among short ones. Rows of one segment read the same
-    addresses of its inputs, so those come from memory about once.
+    no step at all inside a long segment, and a few that hit the cache among short ones. Rows of one segment read the
+    same addresses of its inputs, so those come from memory about once.
     """
     features = tl.cast(packs, INDEX) * PACK
     rows, segments = tl.cast(rows, INDEX), tl.cast(segments, INDEX)

@@ -1,4 +1,4 @@
-"""What a spread can compute: a row's result from its own inputs, its segment's, that segment's length and its number."""
+"""What a spread can compute: a row's result from its own inputs, its segment's, the length and its number."""
 
 import triton
 import triton.language as tl

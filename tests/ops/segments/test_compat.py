@@ -1,4 +1,4 @@
-"""`ops.compat` against a loop with torch_scatter's conventions, and against torch_scatter itself where it is installed."""
+"""`ops.compat` against a loop with torch_scatter's conventions, and against torch_scatter where installed."""
 
 import inspect
 import itertools
