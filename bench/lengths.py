@@ -12,6 +12,8 @@ import torch
 
 MOST_ROWS = 1 << 40
 
+_COMMENT = re.compile(r"^```.*|#(?!N/A|[A-Z/0]+[!?]|#+\s*$).*")  # A spreadsheet's #N/A, #DIV/0! or #### is no comment.
+
 
 def read_lengths(path: Path) -> torch.Tensor:
     """Reads a `.npy` file, or text with one column of integers. Raises `ValueError` with the line and the cause."""
@@ -45,12 +47,20 @@ def _decode(content: bytes) -> str:
 def _from_text(text: str) -> list[int]:
     """Skips blank lines, `#` comments, empty cells, and headings above the first number."""
     lengths: list[int] = []
+    heading = ""
     for number, line in enumerate(text.rstrip("\x1a").splitlines(), start=1):
-        line = line.partition("#")[0]
+        line = _COMMENT.sub("", line)
         delimiter = next((mark for mark in ";\t|" if mark in line), ",")
         cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), []) if cell.strip()]
-        if not cells or (not lengths and not any(map(_starts_as_number, cells))):
+        if not cells:
             continue
+        if not lengths and not any(map(_starts_as_number, cells)):
+            heading = cells[0]
+            continue
+        if not lengths and re.search(r"\s\d+$", heading):
+            raise ValueError(
+                f"{heading!r}, above line {number}, may be a heading or a length; remove its number or its words"
+            )
         if len(cells) > 1:
             raise ValueError(
                 f"line {number}: expected one integer, got {line.strip()!r}; keep one column, with no separators"
@@ -60,7 +70,7 @@ def _from_text(text: str) -> list[int]:
 
 
 def _starts_as_number(cell: str) -> bool:
-    return bool(re.match(r"\W*\d|(nan|inf|n/?a|null)$", cell, re.IGNORECASE))
+    return bool(re.match(r"\W*\d|#|(nan|inf|n/?a|null)$", cell, re.IGNORECASE))
 
 
 def _length(text: str, place: str) -> int:
