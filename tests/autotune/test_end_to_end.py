@@ -39,8 +39,7 @@ def keys_of(function, *args):
 @pytest.fixture
 def no_launches(monkeypatch):
     """The segment launchers allocate their results and start no kernel."""
-    for name in ("fold", "spread", "fold_and_spread"):
-        monkeypatch.setattr(f"ops.segments.cpu_kernels.{name}", lambda *args: None)
+    monkeypatch.setattr("ops.segments.cpu._run", lambda *args, **config: None)
 
 
 def write(path, *lines):
