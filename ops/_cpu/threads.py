@@ -17,23 +17,26 @@ from numba.extending import intrinsic
 
 from autotune.devices import is_forked
 
-Team = tuple[int, int]
-"""The address of `GOMP_parallel`, and the number of threads to ask it for."""
+Team = tuple[int, int, int, int]
+"""The addresses of `_FUNCTIONS`, and then the number of threads to ask for."""
 
+_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 _BYTES_PER_THREAD = 128 << 10  # Below this, waking a thread costs more than it saves.
-_ALONE: Team = (0, 1)
+_ALONE: Team = (0, 0, 0, 1)
 _WORD, _LONG = ir.IntType(32), ir.IntType(64)
 
 
-def _find_openmp() -> int:
+def _find_openmp() -> Any:
     # Looking in torch's extension module searches the libraries that it links, whatever their names.
-    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    return 0 if function is None or is_forked() else ctypes.cast(function, ctypes.c_void_p).value or 0
+    library = ctypes.CDLL(torch._C.__file__)
+    if is_forked() or not all(hasattr(library, name) for name in _FUNCTIONS):
+        return ()
+    return tuple(ctypes.cast(getattr(library, name), ctypes.c_void_p).value for name in _FUNCTIONS)
 
 
 def _forget_openmp() -> None:
     global _openmp
-    _openmp = 0
+    _openmp = ()
 
 
 _openmp = _find_openmp()
@@ -45,7 +48,7 @@ def team(moved_bytes: int) -> Team:
     """The threads for a kernel that moves so many bytes: at most `torch.get_num_threads()`."""
     if moved_bytes < 2 * _BYTES_PER_THREAD or not _openmp:
         return _ALONE
-    return _openmp, min(torch.get_num_threads(), moved_bytes // _BYTES_PER_THREAD)
+    return *_openmp, min(torch.get_num_threads(), moved_bytes // _BYTES_PER_THREAD)
 
 
 def parallel(body: Any) -> Any:
@@ -62,8 +65,8 @@ def parallel(body: Any) -> Any:
         body_signature = typing.resolve_function_type(body_type, (types.int64, types.int64, *args), {})
 
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-            openmp, threads = cgutils.unpack_tuple(builder, values[0])
-            job = cgutils.make_anonymous_struct(builder, [_LONG(0), threads, values[1], values[2]])
+            openmp, _, _, threads = cgutils.unpack_tuple(builder, values[0])
+            job = cgutils.make_anonymous_struct(builder, values)
             job_address = builder.bitcast(cgutils.alloca_once_value(builder, job), cgutils.voidptr_t)
             compiled = body.overloads[body_signature.args]
             context.add_linking_libs([compiled.library])
@@ -83,28 +86,25 @@ def parallel(body: Any) -> Any:
 
 
 def _define_worker(context: Any, module: ir.Module, job_type: ir.Type, body: Any, arg_types: Any) -> ir.Function:
-    """What each thread runs. It claims shares until none is left, as OpenMP may give fewer threads than asked for."""
+    """What each thread runs. Thread `i` takes share `i`, as in torch's ops, so it finds its data in its own cache."""
     worker = ir.Function(module, ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t]), module.get_unique_name("worker"))
     worker.linkage = "internal"
     worker.attributes.add("noinline")
-    entry, claim, work, done = (worker.append_basic_block(name) for name in ("entry", "claim", "work", "done"))
-
-    builder = ir.IRBuilder(entry)
+    builder = ir.IRBuilder(worker.append_basic_block())
     job = builder.bitcast(worker.args[0], job_type.as_pointer())
-    shares, tiles, args = (builder.load(cgutils.gep_inbounds(builder, job, 0, field)) for field in (1, 2, 3))
-    builder.branch(claim)
+    team, tiles, args = (builder.load(cgutils.gep_inbounds(builder, job, 0, field)) for field in range(3))
+    _, *queries, threads = cgutils.unpack_tuple(builder, team)
 
-    builder.position_at_end(claim)
-    share = builder.atomic_rmw("add", cgutils.gep_inbounds(builder, job, 0, 0), _LONG(1), "monotonic")
-    builder.cbranch(builder.icmp_signed("<", share, shares), work, done)
+    slots = [cgutils.alloca_once_value(builder, _LONG(alone)) for alone in (0, 1)]
+    with builder.if_then(builder.icmp_signed(">", threads, _LONG(1))):  # OpenMP may give fewer than were asked for.
+        for query, slot in zip(queries, slots, strict=True):
+            function = builder.inttoptr(query, ir.FunctionType(_WORD, []).as_pointer())
+            builder.store(builder.sext(builder.call(function, []), _LONG), slot)
+    share, shares = map(builder.load, slots)
 
-    builder.position_at_end(work)
     cuts = [builder.sdiv(builder.mul(index, tiles), shares) for index in (share, builder.add(share, _LONG(1)))]
     given = zip(cgutils.unpack_tuple(builder, args), arg_types, body.signature.args[2:], strict=True)
     values = [context.cast(builder, value, source, target) for value, source, target in given]
     context.call_internal_no_propagate(builder, body.fndesc, body.signature, [*cuts, *values])
-    builder.branch(claim)
-
-    builder.position_at_end(done)
     builder.ret_void()
     return worker

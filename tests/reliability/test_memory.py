@@ -36,7 +36,7 @@ def segment_ops_need_little_beyond_their_result():
 
 def memory_stays_flat(rounds):
     for number in range(rounds):
-        if number == rounds // 10:
+        if number == 500:  # Each size has come once, so the bounded caches of plans are full.
             before = resident()
         all_families(number, rows=2 + number * 7919 % 500)
     assert resident() - before < 1 << 20

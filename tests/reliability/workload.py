@@ -6,12 +6,13 @@ from torch.testing import assert_close
 import ops
 
 
-def all_families(seed=0, rows=4000):
+def all_families(seed=0, rows=4000, with_autograd=True):
     generator = torch.Generator().manual_seed(seed)
     data = torch.randint(-9, 9, (rows, 20), generator=generator).float().requires_grad_()
     pooled = ops.segment_reduce(data, "sum", lengths=torch.tensor([1, rows - 1]))
     assert_close(pooled, torch.stack([data[0], data[1:].sum(0)]))
-    assert torch.autograd.grad(pooled, data, torch.ones(2, 20))[0].eq(1).all()
+    if with_autograd:
+        assert torch.autograd.grad(pooled, data, torch.ones(2, 20))[0].eq(1).all()
 
     codes = data.detach().to(torch.int8)
     q = ops.QTensor.from_codes(codes, torch.ones(1, 1), format="int8", block_shape=(-1, -1))
@@ -29,4 +30,4 @@ class Dataset(torch.utils.data.Dataset):
         return 2
 
     def __getitem__(self, index):
-        return all_families(index)
+        return all_families(index, with_autograd=False)  # torch refuses a backward in a forked child.

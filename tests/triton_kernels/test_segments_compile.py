@@ -41,8 +41,9 @@ def test_default_configs_do_not_spill_and_move_128_bits(target, kind, dtype):
     assert {kernel.name for kernel in kernels} == {"_fold_tiles", "_stitch_tiles", "_spread_tiles"}
     for kernel in kernels:
         assert kernel.spilled_bytes == 0, kernel.name
-        assert kernel.loads_128_bits, kernel.name
-        assert kernel.stores_128_bits or kernel.name == "_stitch_tiles", kernel.name
+        if kernel.name != "_stitch_tiles":  # It reads no rows, only states, which may be narrower than the data.
+            assert kernel.loads_128_bits, kernel.name
+            assert kernel.stores_128_bits, kernel.name
 
 
 @pytest.mark.parametrize(("features", "batch"), [(1, ()), (3, (2,)), (24, ()), (1000, (2,))])
