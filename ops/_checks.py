@@ -18,9 +18,10 @@ def tensor(op: str, name: str, value: Any) -> None:
 
 def integer(op: str, name: str, value: Any) -> Any:
     """`value` as an int, or as it is if it is symbolic."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    is_int = isinstance(value, (int, torch.SymInt))  # Asked first, as Dynamo 2.11 cannot trace hasattr of a SymInt.
+    if isinstance(value, bool) or not (is_int or hasattr(value, "__index__")):
         raise TypeError(f"{op}: {name} must be an int, got {type(value).__name__}")
-    return value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
+    return value if is_int else operator.index(value)
 
 
 def dimension(op: str, name: str, value: Any, ndim: int) -> int:
