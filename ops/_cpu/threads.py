@@ -17,7 +17,7 @@ from numba.extending import intrinsic
 
 from autotune.devices import is_forked
 
-Team = tuple[int, int, int, int]
+Team = tuple[int, ...]
 """The addresses of `_FUNCTIONS`, and then the number of threads to ask for."""
 
 _FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
