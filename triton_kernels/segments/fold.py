@@ -201,6 +201,8 @@ def fold(
 ) -> None:
     """Fills `results`, with about `programs` programs whose threads have `unroll` loads in flight."""
     data = per_row[0]
+    if formula in ("prod", "factors") and data.element_size() == 2:  # Eight wide states a thread leave few registers.
+        unroll = min(unroll, 2)
     shape = tiling(sizes, data.element_size(), 1, num_warps)
     items = sizes.batches * (sizes.rows + sizes.segments * unroll)
     rounds = ceil_div(items, shape.lanes * unroll)
