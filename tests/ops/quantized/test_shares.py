@@ -17,10 +17,10 @@ SHAPES = [(700, 1), (500, 3), (3, 90, 16), (40, 2, 50), (2, 5, 384), (3, 1201), 
 @pytest.fixture
 def shares(monkeypatch):
     """Cuts every result into seven shares, however small."""
-    openmp, _ = threads.team(1 << 30)
-    if not openmp:
+    *openmp, _ = threads.team(1 << 30)
+    if not any(openmp):
         pytest.skip("torch has loaded no OpenMP")
-    monkeypatch.setattr(threads, "team", lambda moved_bytes: (openmp, 7))
+    monkeypatch.setattr(threads, "team", lambda moved_bytes: (*openmp, 7))
     with ops.use_backend("cpu"), poisoned_memory():
         yield
 
