@@ -20,7 +20,7 @@ def name(device: torch.device) -> str:
         architecture = gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
         return f"{gpu.name} ({architecture}, {gpu.multi_processor_count} multiprocessors)"
     threads = 1 if is_forked() else torch.get_num_threads()
-    return f"{_processor()}, {threads} thread{'s' * (threads > 1)}"
+    return f"{processor()}, {threads} thread{'s' * (threads > 1)}"
 
 
 def names() -> set[str]:
@@ -30,15 +30,16 @@ def names() -> set[str]:
 
 
 @functools.cache
-def _processor() -> str:
-    # A virtual machine may give several generations one name, and Arm gives none, so the numbers are kept too.
-    facts = dict(reversed(re.findall(r"^(.+?)\s*: (.+)$", _read("/proc/cpuinfo"), re.MULTILINE)))
+def processor() -> str:
+    """A virtual machine may give several generations one name, and Arm gives none, so the numbers are kept too."""
+    facts = dict(reversed(re.findall(r"^(.+?)\s*: (.+)$", read_text("/proc/cpuinfo"), re.MULTILINE)))
     model = facts.get("model name") or platform.processor() or platform.machine()
     numbers = [facts[field] for field in ("cpu family", "model", "CPU implementer", "CPU part") if field in facts]
     return " ".join(model.split()) + (f" ({'/'.join(numbers)})" if numbers else "")
 
 
-def _read(path: str) -> str:
+def read_text(path: str) -> str:
+    """A file of the system's, or nothing if this system has none such."""
     try:
         return Path(path).read_text(errors="replace")
     except OSError:
@@ -47,7 +48,7 @@ def _read(path: str) -> str:
 
 def is_forked() -> bool:
     """Whether this process is a fork without an exec. OpenMP's threads do not survive that, so kernels run on one."""
-    fields = _read("/proc/self/stat").rpartition(")")[2].split()
+    fields = read_text("/proc/self/stat").rpartition(")")[2].split()
     return len(fields) > 6 and bool(int(fields[6]) & 0x40)  # PF_FORKNOEXEC
 
 
@@ -55,7 +56,7 @@ def memory(device: torch.device) -> int | None:
     """The device's bytes of memory, or the container's if that is less; `None` where the system does not say."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    limits = [_read(f"/sys/fs/cgroup/{file}").strip() for file in ("memory.max", "memory/memory.limit_in_bytes")]
+    limits = [read_text(f"/sys/fs/cgroup/{file}").strip() for file in ("memory.max", "memory/memory.limit_in_bytes")]
     sizes = [int(limit) for limit in limits if limit.isdigit()]
     if hasattr(os, "sysconf"):
         sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))

@@ -17,6 +17,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from autotune import devices
+
 from .measure import ATEN, FLOOR, OURS, Row
 
 _Key = TypeVar("_Key")
@@ -24,26 +26,17 @@ _Key = TypeVar("_Key")
 
 def machine(device: torch.device) -> dict[str, str]:
     """The hardware, versions and settings that the figures depend on."""
-    facts = {"cpu": _processor(), "threads": str(torch.get_num_threads())}
+    facts = {"cpu": devices.processor(), "threads": str(torch.get_num_threads())}
     if device.type == "cuda":
         facts["gpu"] = torch.cuda.get_device_name(device)
     facts |= {"device": str(device), "python": platform.python_version()}
     for package in ("torch", "triton", "numba", "torch_scatter", "torch_geometric"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             facts[package] = importlib.metadata.version(package)
-    if pages := re.search(r"\[(\w+)\]", _read("/sys/kernel/mm/transparent_hugepage/enabled")):
+    if pages := re.search(r"\[(\w+)\]", devices.read_text("/sys/kernel/mm/transparent_hugepage/enabled")):
         facts["huge pages"] = pages[1]
     settings = ("FANOUT_BACKEND", "FANOUT_TUNE", "THP_MEM_ALLOC_ENABLE", "TRITON_INTERPRET")
     return facts | {name: os.environ[name] for name in settings if os.environ.get(name)}
-
-
-def _processor() -> str:
-    model = re.search(r"model name\s*: (.+)", _read("/proc/cpuinfo"))
-    return model[1] if model else platform.processor() or platform.machine()
-
-
-def _read(path: str) -> str:
-    return Path(path).read_text() if Path(path).exists() else ""
 
 
 def _grouped(rows: Iterable[Row], key: Callable[[Row], _Key]) -> dict[_Key, list[Row]]:

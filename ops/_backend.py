@@ -12,7 +12,7 @@ import torch
 from autotune import offline
 from autotune.settings import Choice
 
-from . import _triton
+from . import _checks, _triton
 
 _SETTING = Choice("FANOUT_BACKEND", ("auto", "triton", "cpu", "portable"))
 _MODULES = {"triton": "gpu", "cpu": "cpu", "portable": "portable"}
@@ -35,7 +35,7 @@ def use_backend(name: str) -> Iterator[None]:
         tensor([1., 2.])
     """
     if not isinstance(name, str):
-        raise TypeError(f"use_backend: name must be a str, got {type(name).__name__}")
+        raise _checks.wrong_type("use_backend", "name", name, "a str")
     entry = (object(), _SETTING.parse(name, "use_backend"))
     _forced.append(entry)
     try:

@@ -1,51 +1,77 @@
 """Argument checks that every family makes."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
+from ._torch_private.symbolic import holds
 
-def tensor(op: str, name: str, value: Any) -> None:
+INT64_END = 1 << 63
+
+
+def wrong_type(op: str, name: str, value: Any, expected: str) -> TypeError:
+    return TypeError(f"{op}: {name} must be {expected}, got {type(value).__name__}")
+
+
+def tensor(op: str, name: str, value: Any, dtypes: Collection[torch.dtype] | None = None) -> None:
     if not isinstance(value, torch.Tensor):
-        raise TypeError(f"{op}: {name} must be a Tensor, got {type(value).__name__}")
+        raise wrong_type(op, name, value, "a Tensor")
     if value.layout != torch.strided or value.is_nested:
-        raise RuntimeError(
-            f"{op}: {name} must be a dense tensor, got a {'nested' if value.is_nested else value.layout} one"
-        )
+        kind = "nested" if value.is_nested else value.layout
+        raise RuntimeError(f"{op}: {name} must be a dense tensor, got a {kind} one")
+    if dtypes is not None:
+        dtype(op, name, value, dtypes)
+
+
+def dtype(op: str, name: str, value: torch.Tensor, allowed: Collection[torch.dtype], purpose: str = "") -> None:
+    if value.dtype not in allowed:
+        expected = f"{purpose and f'for {purpose}, '}expected {' or '.join(map(str, allowed))}"
+        raise RuntimeError(f"{op}: {name} has dtype {value.dtype}, {expected}")
+
+
+def flag(op: str, name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise wrong_type(op, name, value, "a bool")
+
+
+def one_of(op: str, name: str, value: Any, known: Collection[str]) -> None:
+    if not isinstance(value, str):
+        raise wrong_type(op, name, value, "a str")
+    if value not in known:
+        raise RuntimeError(f"{op}: unknown {name} {value!r}; expected one of {', '.join(known)}")
 
 
 def integer(op: str, name: str, value: Any) -> Any:
     """`value` as an int, or as it is if it is symbolic."""
     is_int = isinstance(value, (int, torch.SymInt))  # Asked first, as Dynamo 2.11 cannot trace hasattr of a SymInt.
     if isinstance(value, bool) or not (is_int or hasattr(value, "__index__")):
-        raise TypeError(f"{op}: {name} must be an int, got {type(value).__name__}")
-    return value if is_int else operator.index(value)
+        raise wrong_type(op, name, value, "an int")
+    number = value if is_int else operator.index(value)
+    if not torch.compiler.is_compiling() and type(number) is int and abs(number) >= INT64_END:
+        raise RuntimeError(f"{op}: {name} is {number}, expected an int64")
+    return number
 
 
 def dimension(op: str, name: str, value: Any, ndim: int) -> int:
-    """`value` as a dimension in `[0, ndim)`."""
-    if type(value) is not int:
-        value = operator.index(integer(op, name, value))
+    """`value` as a dimension in `[0, ndim)`. A trace holds for one dimension."""
+    value = operator.index(value if type(value) is int else integer(op, name, value))
     if not -ndim <= value < ndim:
-        raise IndexError(f"{op}: {name} must lie in [{-ndim}, {ndim - 1}], got {value}")
+        expected = f"expected {-ndim} to {ndim - 1}" if ndim else "but the tensor has no dimensions"
+        raise IndexError(f"{op}: {name} is {value}, {expected}")
     return value % ndim
 
 
 def same_device(op: str, name: str, value: torch.Tensor, other_name: str, other: torch.Tensor) -> None:
-    if value.device != other.device:
-        raise RuntimeError(f"{op}: {name} must be on the device of {other_name}, {other.device}, got {value.device}")
-
-
-def holds(condition: bool | torch.SymBool) -> bool:
-    """Whether a condition on sizes is known to hold. One on sizes that depend on values is left to the real op."""
-    if not torch.compiler.is_dynamo_compiling() and type(condition) is bool:  # To Dynamo, a SymBool is a bool.
-        return condition
-    from torch.fx.experimental.symbolic_shapes import guard_or_false  # Slow to import, and loaded by now.
-
-    return guard_or_false(condition)
+    if not (value.is_cpu and other.is_cpu) and value.device != other.device:  # `device` makes a new object.
+        raise RuntimeError(f"{op}: {name} is on {value.device}, expected the device of {other_name}, {other.device}")
 
 
 def differ(shape: Sequence[int], other: Sequence[int]) -> bool:
-    return len(shape) != len(other) or any(map(holds, map(operator.ne, shape, other)))
+    """Whether two shapes are known to differ."""
+    return len(shape) != len(other) or any(holds(size != other[dim]) for dim, size in enumerate(shape))
+
+
+def unmatched_spec(op: str, number: int) -> str:
+    return f"{op}: Unmatched output spec: branch{number} returns another pytree structure than branch0"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from . import _sharding
-from . import _torch_private as private
+from ._torch_private import dispatcher
 
 LIBRARY = torch.library.Library("fanout", "FRAGMENT")
 
@@ -40,7 +40,7 @@ def define(
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=LIBRARY)
     torch.library.register_vmap(op, vmap or functools.partial(vmap_by_loop, op), lib=LIBRARY)
-    private.hide_from_dynamo(run)
+    dispatcher.hide_from_dynamo(run)
     _sharding.register_on_first_use(LIBRARY, op, fake)
     if backward is None:
         LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
@@ -52,7 +52,7 @@ def define(
 
 def _shortcut(op: Any, kernel: Op) -> Op:
     """Calls the Autograd kernel directly where the dispatcher would do just that: a third off a small call."""
-    kinds = [str(argument.type) for argument in op._schema.arguments]
+    kinds = dispatcher.arguments_of(op).values()
     if "List[Tensor]" in kinds:
         return op
     tensor_places = [place for place, kind in enumerate(kinds) if "Tensor" in kind]
@@ -61,7 +61,7 @@ def _shortcut(op: Any, kernel: Op) -> Op:
     def call(*args: Any) -> Any:
         if torch.compiler.is_compiling():
             return op(*args)
-        if not private.dispatcher_is_idle([args[place] for place in tensor_places if args[place] is not None]):
+        if not dispatcher.is_idle([args[place] for place in tensor_places if args[place] is not None]):
             return op(*args)
         given = list(args)
         for place in list_places:
@@ -73,10 +73,10 @@ def _shortcut(op: Any, kernel: Op) -> Op:
 
 def _call_below(op: Any, run: Op, keys: Any, args: Sequence[Any]) -> Any:
     """Passes a call on from the Autograd key. `keys` is `None` for one that took the shortcut."""
-    with private.below_autograd():
-        if keys is None or private.only_device_is_left(keys):
+    with dispatcher.below_autograd():
+        if keys is None or dispatcher.only_device_is_left(keys):
             return run(*args)
-        return op.redispatch(keys & private.KEYS_BELOW_AUTOGRAD, *args)
+        return op.redispatch(keys & dispatcher.KEYS_BELOW_AUTOGRAD, *args)
 
 
 def _autograd_kernel(
@@ -84,9 +84,9 @@ def _autograd_kernel(
 ) -> Op:
     def forward(ctx: Any, *args_and_keys: Any) -> Any:
         *args, keys = args_and_keys
-        if private.in_transform():
+        if dispatcher.in_transform():
             # A function's forward runs with gradients off, but the transforms further out must record this call too.
-            with torch.enable_grad(), private.forward_gradients_enabled(True):
+            with torch.enable_grad(), dispatcher.forward_gradients_enabled(True):
                 output = _call_below(op, run, keys, args)
         else:
             output = _call_below(op, run, keys, args)
@@ -104,20 +104,20 @@ def _autograd_kernel(
     methods = {"forward": forward, "backward": padded_backward, "jvp": jvp}
     function: Any = type(
         name.title().replace("_", ""),
-        (private.SingleLevelFunction,),
+        (dispatcher.SingleLevelFunction,),
         {key: staticmethod(method) for key, method in methods.items()},
     )
 
     def kernel(keys: Any, *args: Any) -> Any:
-        if not ((torch.is_grad_enabled() and private.any_requires_grad(*args)) or private.in_forward_mode()):
+        if not ((torch.is_grad_enabled() and dispatcher.any_requires_grad(*args)) or dispatcher.in_forward_mode()):
             return _call_below(op, run, keys, args)
-        if not private.in_transform():
+        if not dispatcher.in_transform():
             return function.apply(*args, keys)
-        with private.allow_single_level_functions():
+        with dispatcher.allow_single_level_functions():
             return function.apply(*args, keys)
 
     for hidden in (forward, padded_backward, kernel):
-        private.hide_from_dynamo(hidden)
+        dispatcher.hide_from_dynamo(hidden)
     return kernel
 
 

@@ -13,16 +13,15 @@ from typing import Any
 
 import torch
 
-from . import _torch_private as private
+from ._torch_private import dispatcher
 
 _lock = threading.Lock()
 
 
 def is_sharded(value: Any) -> bool:
     """Whether `value` is a DTensor. Whoever has one has imported its module."""
-    return type(value) is not torch.Tensor and isinstance(
-        value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
-    )
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
 
 
 def register_on_first_use(library: torch.library.Library, op: Any, fake: Callable[..., Any]) -> None:
@@ -44,7 +43,7 @@ def register_on_first_use(library: torch.library.Library, op: Any, fake: Callabl
                     register(type(value))
         return to_subclass.call_boxed(keys, *args)
 
-    private.hide_from_dynamo(kernel)
+    dispatcher.hide_from_dynamo(kernel)
     library.impl(op, kernel, "Python", with_keyset=True)
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DeviceMesh, DTensor, Placement, Replicate, Shard
 
-from . import _sharding_private as private
+from ._torch_private import dispatcher, dtensor
 
 WHOLE = Replicate()
 
@@ -152,7 +152,7 @@ class Call:
 
     def _part(self, value: Any, placements: Sequence[Placement]) -> Any:
         if isinstance(value, DTensor):
-            return private.shard_of(value, placements)
+            return dtensor.shard_of(value, placements)
         if isinstance(value, Tensor):
             for dim in sorted({placement.dim for placement in placements if isinstance(placement, Shard)}):
                 value = value.narrow(dim, *self._span(value.size(dim), dim, placements))
@@ -166,12 +166,12 @@ class Call:
         """The tensors of one shape that the ranks along `mesh_dim` hold, stacked."""
         placements = [Shard(0) if dim == mesh_dim else WHOLE for dim in range(self.mesh.ndim)]
         whole = torch.empty((self.mesh.size(mesh_dim), *tensor.shape), dtype=tensor.dtype, device="meta")
-        return private.shard_of(private.wrap(tensor[None], whole, self.mesh, placements), [WHOLE] * self.mesh.ndim)
+        return dtensor.shard_of(dtensor.wrap(tensor[None], whole, self.mesh, placements), [WHOLE] * self.mesh.ndim)
 
 
 def dispatch(fake: Callable[..., Any], kind: type, op: Any, types: Any, args: Sequence[Any], kwargs: Any) -> Any:
     """The `__torch_dispatch__` of our ops for DTensors."""
-    private.keep_compiled_code_to_this_rank()
+    dtensor.keep_compiled_code_to_this_rank()
     call, rule = Call(op, args), _rules().get(op.__name__.removesuffix(".default"), Rule())
     call.choose(list(rule.splits(call)), rule.heavy)
     is_member = call.mesh.get_coordinate() is not None
@@ -182,7 +182,7 @@ def dispatch(fake: Callable[..., Any], kind: type, op: Any, types: Any, args: Se
         wholes = fake(*map(_on_meta, call.args.values()))
         results = rule.run(call) if is_member else _nothing(wholes, call.mesh)
     wrapped = [
-        private.wrap(shard, whole, call.mesh, [(split.outputs or [WHOLE] * (n + 1))[n] for split in call.chosen])
+        dtensor.wrap(shard, whole, call.mesh, [(split.outputs or [WHOLE] * (n + 1))[n] for split in call.chosen])
         for n, (shard, whole) in enumerate(zip(_listed(results), _listed(wholes), strict=True))
     ]
     return wrapped[0] if isinstance(wholes, Tensor) else type(wholes)(wrapped)
@@ -196,7 +196,7 @@ def _rules() -> dict[str, Rule]:
 
 @functools.cache
 def _argument_names(op: Any) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]
+    return list(dispatcher.arguments_of(op))
 
 
 def _listed(value: Any) -> Sequence[Any]:

@@ -74,3 +74,8 @@ def launches():
         pytest.skip("the memory audit needs Triton's interpreter; hide the GPU with CUDA_VISIBLE_DEVICES=")
     with ops.use_backend("triton"), audit.watch() as seen:
         yield seen
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()

@@ -1,38 +1,18 @@
-"""Vectors for numba kernels, of `LANES` numbers unless a kernel asks for more.
+"""What kernels do with vectors beyond arithmetic: make them, rearrange their lanes, load them and store them."""
 
-numba leaves vectorising to LLVM, which gives up on short loops, NaN-aware comparisons and 16-bit floats. With these a
-kernel says what it wants, and LLVM only splits each vector into the processor's registers. Python's operators work
-lane by lane; a scalar operand takes the vector's element type, and a comparison gives a vector of booleans.
-"""
-
-import operator
 from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import intrinsic
 
 from . import halves
 from .pointer import Pointer
+from .vector import LANES, Vector, convert, splat
 
-LANES = 16
-
-_BIT, _WORD, _LONG = ir.IntType(1), ir.IntType(32), ir.IntType(64)
-
-
-class Vector(types.Type):
-    def __init__(self, dtype: types.Type, lanes: int = LANES) -> None:
-        super().__init__(f"Vector({dtype}, {lanes})")
-        self.dtype = dtype
-        self.lanes = lanes
-
-
-@register_model(Vector)
-class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: Vector) -> None:
-        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.dtype).get_value_type(), vector.lanes))
+_WORD, _LONG = ir.IntType(32), ir.IntType(64)
 
 
 def _element(like: Any) -> types.Type:
@@ -40,29 +20,6 @@ def _element(like: Any) -> types.Type:
     return (
         like.dtype if isinstance(like, Vector) else like.value if isinstance(like, Pointer) else types.unliteral(like)
     )
-
-
-def _splat(builder: ir.IRBuilder, scalar: ir.Value, lanes: int = LANES) -> ir.Value:
-    single = builder.insert_element(ir.VectorType(scalar.type, lanes)(None), scalar, _WORD(0))
-    return builder.shuffle_vector(single, single, ir.VectorType(_WORD, lanes)(None))
-
-
-def _convert(context: Any, builder: ir.IRBuilder, value: ir.Value, source: Any, target: Vector) -> ir.Value:
-    if not isinstance(source, Vector):
-        return _splat(builder, context.cast(builder, value, source, target.dtype), target.lanes)
-    old, new, result = source.dtype, target.dtype, context.get_value_type(target)
-    if value.type == result:
-        return value
-    signed = getattr(old, "signed", False)
-    if isinstance(old, types.Float):
-        if isinstance(new, types.Float):
-            return (builder.fpext if new.bitwidth > old.bitwidth else builder.fptrunc)(value, result)
-        return builder.fptosi(value, result)
-    if isinstance(new, types.Float):
-        return (builder.sitofp if signed else builder.uitofp)(value, result)
-    if result.element.width < value.type.element.width:
-        return builder.trunc(value, result)
-    return (builder.sext if signed else builder.zext)(value, result)
 
 
 def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
@@ -74,60 +31,6 @@ def _suffix(vector: ir.VectorType) -> str:
     return f"v{vector.count}{vector.element.intrinsic_name}"
 
 
-# Operators
-
-
-def _define_operator(function: Any, emit: Callable[..., ir.Value], *, compares: bool = False) -> None:
-    def operand_type(left: Any, right: Any) -> Vector | None:
-        vectors = {side for side in (left, right) if isinstance(side, Vector)}
-        return vectors.pop() if len(vectors) == 1 else None
-
-    @type_callable(function)
-    def result_type(typing: Any) -> Any:
-        return lambda left, right: (
-            (vector := operand_type(left, right)) and (Vector(types.boolean, vector.lanes) if compares else vector)
-        )
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        vector: Any = operand_type(*signature.args)
-        operands = (_convert(context, builder, *pair, vector) for pair in zip(args, signature.args, strict=True))
-        return emit(builder, vector.dtype, *operands)
-
-    for operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector), (Vector, types.Boolean)):
-        lower_builtin(function, *operands)(generate)
-
-
-def _define_arithmetic(name: str, on_floats: str, on_signed: str, on_unsigned: str | None = None) -> None:
-    def emit(builder: ir.IRBuilder, dtype: Any, left: ir.Value, right: ir.Value) -> ir.Value:
-        on_integers = on_signed if getattr(dtype, "signed", True) else on_unsigned or on_signed
-        return getattr(builder, on_floats if isinstance(dtype, types.Float) else on_integers)(left, right)
-
-    _define_operator(getattr(operator, f"__{name}__"), emit)
-    _define_operator(getattr(operator, f"__i{name}__"), emit)
-
-
-def _define_comparison(function: Any, symbol: str) -> None:
-    def emit(builder: ir.IRBuilder, dtype: Any, left: ir.Value, right: ir.Value) -> ir.Value:
-        if isinstance(dtype, types.Float):
-            return (builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered)(symbol, left, right)
-        return (builder.icmp_signed if dtype.signed else builder.icmp_unsigned)(symbol, left, right)
-
-    _define_operator(function, emit, compares=True)
-
-
-_define_arithmetic("add", "fadd", "add")
-_define_arithmetic("sub", "fsub", "sub")
-_define_arithmetic("mul", "fmul", "mul")
-_define_arithmetic("truediv", "fdiv", "")
-_define_arithmetic("and", "", "and_")
-_define_arithmetic("or", "", "or_")
-_define_arithmetic("xor", "", "xor")
-_define_arithmetic("lshift", "", "shl")
-_define_arithmetic("rshift", "", "ashr", "lshr")
-for _name, _symbol in {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items():
-    _define_comparison(getattr(operator, _name), _symbol)
-
-
 # Making and reshaping vectors
 
 
@@ -135,7 +38,7 @@ for _name, _symbol in {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">",
 def cast(typing: Any, value: Any, like: Any) -> Any:
     """`value`, a vector or a scalar for every lane, as a vector of the number type of `like`."""
     result = Vector(_element(like), getattr(value, "lanes", getattr(like, "lanes", LANES)))
-    return result(value, like), lambda context, builder, _, args: _convert(context, builder, args[0], value, result)
+    return result(value, like), lambda context, builder, _, args: convert(context, builder, args[0], value, result)
 
 
 @intrinsic
@@ -157,7 +60,7 @@ def where(typing: Any, mask: Vector, chosen: Any, otherwise: Any) -> Any:
     result = chosen if isinstance(chosen, Vector) else otherwise
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        values = (_convert(context, builder, args[side], signature.args[side], result) for side in (1, 2))
+        values = (convert(context, builder, args[side], signature.args[side], result) for side in (1, 2))
         return builder.select(args[0], *values)
 
     return result(mask, chosen, otherwise), generate
@@ -168,7 +71,7 @@ def multiply_add(typing: Any, left: Vector, right: Any, addend: Any) -> Any:
     """`left * right + addend`, in one instruction where the processor has it."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        operands = (_convert(context, builder, *pair, left) for pair in zip(args, signature.args, strict=True))
+        operands = (convert(context, builder, *pair, left) for pair in zip(args, signature.args, strict=True))
         return _call(builder, f"llvm.fmuladd.{_suffix(args[0].type)}", args[0].type, *operands)
 
     return left(left, right, addend), generate
@@ -177,7 +80,7 @@ def multiply_add(typing: Any, left: Vector, right: Any, addend: Any) -> Any:
 def _first_lanes(builder: ir.IRBuilder, count: ir.Value, lanes: int = LANES) -> ir.Value:
     capped = builder.select(builder.icmp_signed("<", count, _LONG(lanes)), count, _LONG(lanes))
     numbers = ir.VectorType(_WORD, lanes)(list(range(lanes)))
-    return builder.icmp_signed("<", numbers, _splat(builder, builder.trunc(capped, _WORD), lanes))
+    return builder.icmp_signed("<", numbers, splat(builder, builder.trunc(capped, _WORD), lanes))
 
 
 @intrinsic
@@ -214,7 +117,7 @@ def _load_some(builder: ir.IRBuilder, address: ir.Value, count: ir.Value, vector
     if vector.element == ir.IntType(16):  # AVX2 masks no element under 32 bits: move pairs, and the last by itself.
         pairs = _load_some(builder, address, builder.lshr(count, _LONG(1)), ir.VectorType(_WORD, vector.count // 2))
         last = builder.sub(count, _LONG(1))
-        tail = _splat(builder, builder.load(builder.gep(address, [last]), align=1), vector.count)
+        tail = splat(builder, builder.load(builder.gep(address, [last]), align=1), vector.count)
         return builder.select(_first_lanes(builder, last, vector.count), builder.bitcast(pairs, vector), tail)
     pointer, mask = builder.bitcast(address, vector.as_pointer()), _first_lanes(builder, count, vector.count)
     return _call(builder, f"llvm.masked.load.{_suffix(vector)}.p0", vector, pointer, _WORD(1), mask, vector(None))
@@ -267,7 +170,7 @@ def store(typing: Any, pointer: Pointer, value: Any, count: Any) -> Any:
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         address, _, count = args
-        converted = _convert(context, builder, args[1], value, target)
+        converted = convert(context, builder, args[1], value, target)
         stored = halves.narrow(context, builder, converted, pointer.element)
         with builder.if_else(builder.icmp_signed(">=", count, _LONG(target.lanes)), likely=True) as (whole, part):
             with whole:
@@ -300,7 +203,7 @@ def store_first(typing: Any, pointer: Pointer, value: Vector, count: types.Integ
     first = ir.VectorType(_WORD, count.literal_value)(list(range(count.literal_value)))
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        converted = _convert(context, builder, args[1], value, Vector(pointer.value, value.lanes))
+        converted = convert(context, builder, args[1], value, Vector(pointer.value, value.lanes))
         stored = halves.narrow(context, builder, builder.shuffle_vector(converted, converted, first), pointer.element)
         builder.store(stored, builder.bitcast(args[0], stored.type.as_pointer()), align=1)
         return context.get_dummy_value()

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .. import _checks
+from .._dtypes import COMPLEX
+from .._torch_private.tensors import name_for_export, pytree, split_for_editing
 from . import checks, library_linear, library_rows
-from . import torch_private as private
-from .torch_private import pytree
 
 Branches = Sequence[Callable[..., Any]] | torch.nn.ModuleList
 
@@ -28,7 +28,7 @@ class Route(NamedTuple):
     offsets: Tensor
 
 
-private.name_for_export(Route, "ops.Route")
+name_for_export(Route, "ops.Route")
 
 
 def route(index: Tensor, num_branches: int) -> Route:
@@ -48,7 +48,6 @@ def route(index: Tensor, num_branches: int) -> Route:
     """
     _checks.tensor("route", "index", index)
     num_branches = _checks.integer("route", "num_branches", num_branches)
-    checks.route(index, num_branches)  # The dispatcher's own error for a huge number would not name it.
     return Route(*library_rows.route(index, num_branches))
 
 
@@ -92,7 +91,7 @@ def switch_rows(
     lengths = library_rows.run_lengths(offsets)
     order = order.narrow(0, 0, torch.sym_sum(lengths))
     inverse = inverse.view(index.shape[0], index.shape[1] if index.ndim == 2 else 1)
-    runs = [private.split_for_editing(library_rows.gather(leaf, None, order, inverse), lengths) for leaf in leaves]
+    runs = [split_for_editing(library_rows.gather(leaf, None, order, inverse), lengths) for leaf in leaves]
     results = []
     for number, branch in enumerate(cast(Sequence[Callable[..., Any]], branches)):
         given = [run[number] for run in runs]  # Plain tensors skip the pytrees, which cost as much as a small layer.
@@ -103,7 +102,7 @@ def switch_rows(
     first, result_spec = results[0]
     for number, (result, spec) in enumerate(results):
         if (spec is None) != (result_spec is None) or spec != result_spec:
-            raise RuntimeError(checks.unmatched_spec("switch_rows", number))
+            raise RuntimeError(_checks.unmatched_spec("switch_rows", number))
         for position, leaf in enumerate(result):
             checks.branch_result(number, leaf, first[position], lengths[number], index, gates is not None)
 
@@ -149,7 +148,7 @@ def switch_linear(
                 [15.0000]])
     """
     checks.tensors("switch_linear", {"index": index, "x": x, "weight": weight}, {"bias": bias, "gates": gates})
-    if x.dtype in checks.COMPLEX:
+    if x.dtype in COMPLEX:
         return _complex_linear(index, x, weight, bias, gates)
     device = x.device.type
     if not x.is_meta and torch.is_autocast_enabled(device):

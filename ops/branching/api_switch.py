@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch_private import capture, dispatcher, symbolic
+from .._torch_private.tensors import is_batched, is_traced, pytree
 from . import checks, switch_batched, switch_graph
-from . import torch_private as private
 from .api import Branches
-from .torch_private import pytree
 
 
 def switch(index: int | torch.SymInt | Tensor, branches: Branches, operands: Sequence[Any] = ()) -> Any:
@@ -39,13 +39,13 @@ def switch(index: int | torch.SymInt | Tensor, branches: Branches, operands: Seq
         return branches[0](*operands)
     captured = None  # It stays so also where the graph breaks, and the call then goes on as in eager mode.
     if torch.compiler.is_dynamo_compiling():
-        if not private.is_constant(index):
+        if not symbolic.is_constant(index):
             captured = _capture(index, branches, operands)
     elif isinstance(index, int):
         if torch.compiler.is_exporting():
             warnings.warn(_KEEPS_ONE_BRANCH, UserWarning, stacklevel=2)
-    elif private.is_traced(index):
-        captured = private.call_under_dynamo(_capture, index, branches, operands)
+    elif is_traced(index):
+        captured = capture.call_under_dynamo(_capture, index, branches, operands)
     return _call(index, branches, operands) if captured is None else captured[0]
 
 
@@ -57,7 +57,7 @@ _KEEPS_ONE_BRANCH = (
 
 def _call(index: Any, branches: Branches, operands: Sequence[Any]) -> Any:
     if isinstance(index, Tensor):
-        if private.in_transform() and private.is_batched(index):
+        if dispatcher.in_transform() and is_batched(index):
             leaves, spec = pytree.tree_flatten(operands)
             calls = [functools.partial(_call_on_leaves, branch, spec) for branch in branches]
             return switch_batched.select(index, calls, [leaves] * len(calls))
@@ -75,7 +75,7 @@ def _capture(index: Any, branches: Branches, operands: Sequence[Any]) -> Any:
     if not isinstance(index, Tensor):
         index = torch.full((), index, dtype=torch.int64, device="cpu")
     calls = [functools.partial(_call_on_operands, branch, operands) for branch in branches]
-    return private.capture_branches(switch_graph.run_branch, index, calls)
+    return capture.capture_branches(switch_graph.run_branch, index, calls)
 
 
 def _call_on_operands(branch: Callable[..., Any], operands: Sequence[Any]) -> Any:

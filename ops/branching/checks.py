@@ -9,16 +9,12 @@ import torch
 from torch import Tensor
 
 from .. import _checks
-from . import switch_sharded
-from . import torch_private as private
+from .._dtypes import FLOATS, INEXACT, INTEGERS
+from .._sharding import is_sharded
+from .._torch_private.symbolic import holds
+from .._torch_private.tensors import pytree
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-COMPLEX = (torch.complex64, torch.complex128)
-INDICES = (
-    *(torch.int64, torch.int32, torch.int16, torch.int8),
-    *(torch.uint64, torch.uint32, torch.uint16, torch.uint8, torch.bool),
-)
-
+_INDICES = (*INTEGERS, torch.uint64, torch.uint32, torch.uint16, torch.bool)
 _EXPECTED_INDEX = "Expected index to be int or single-element tensor"
 
 
@@ -36,19 +32,13 @@ def same_device(op: str, index: Tensor, **others: Tensor | None) -> None:
             _checks.same_device(op, name, tensor, "index", index)
 
 
-def _differ(shape: Sequence[int], other: Sequence[int]) -> bool:
-    if torch.compiler.is_dynamo_compiling():  # There a symbolic size passes for an int, so `differ` would compare it.
-        return len(shape) != len(other) or any(private.is_known(size != other[dim]) for dim, size in enumerate(shape))
-    return _checks.differ(shape, other)
-
-
 def has_shape(op: str, name: str, tensor: Tensor, expected: Sequence[int], meaning: str) -> None:
-    if _differ(tensor.shape, expected):
+    if _checks.differ(tensor.shape, expected):
         raise RuntimeError(f"{op}: {name} must have shape {list(expected)} ({meaning}), got {list(tensor.shape)}")
 
 
 def index_dtype(op: str, index: Tensor) -> None:
-    if index.dtype not in INDICES:
+    if index.dtype not in _INDICES:
         raise RuntimeError(f"{op}: index must have an integer or bool dtype, got {index.dtype}")
 
 
@@ -73,14 +63,14 @@ def switch_rows(index: Tensor, branches: Any, operands: Any, leaves: Sequence[An
     if index.ndim not in (1, 2):
         raise RuntimeError(f"{op}: index must have shape [rows] or [rows, k], got {list(index.shape)}")
     if not isinstance(branches, (tuple, list, torch.nn.ModuleList)):
-        raise TypeError(f"{op}: branches must be a tuple, list or ModuleList, got {type(branches).__name__}")
+        raise _checks.wrong_type(op, "branches", branches, "a tuple, list or ModuleList")
     if len(branches) == 0:
         raise RuntimeError(f"{op}: branches must hold at least one callable, got none")
     for number, branch in enumerate(branches):
         if not callable(branch):
             raise TypeError(f"{op}: branches must be callable, got {type(branch).__name__} for branch{number}")
     if not isinstance(operands, (tuple, list)):
-        raise TypeError(f"{op}: operands must be a tuple or list, got {type(operands).__name__}")
+        raise _checks.wrong_type(op, "operands", operands, "a tuple or list")
     if len(leaves) == 0:
         raise RuntimeError(f"{op}: operands must hold at least one tensor, got none")
     for leaf in leaves:
@@ -100,7 +90,7 @@ def branch_result(number: int, leaf: Any, first: Any, rows: int, index: Tensor, 
         raise RuntimeError(f"{op}: {name} must be {expected}, as that of branch0, got {leaf.dtype}")
     has_shape(op, name, leaf, (rows, *first.shape[1:]), "the rows it was given, then the sizes that branch0 returns")
     same_device(op, index, results=leaf)
-    if gated and leaf.dtype not in FLOATS + COMPLEX:
+    if gated and leaf.dtype not in INEXACT:
         raise RuntimeError(f"{op}: with gates, {name} must be floating point or complex, got {leaf.dtype}")
 
 
@@ -119,7 +109,7 @@ def rows(
             has_shape(op, name, tensor, (count, *data.shape[1:]), "rows or places, then features")
     if by_place is not None and by_place.dtype != data.dtype:
         raise RuntimeError(f"{op}: by_place must be {data.dtype}, as by_row, got {by_place.dtype}")
-    if (by_place is not None or gates is not None) and data.dtype not in FLOATS + COMPLEX:
+    if (by_place is not None or gates is not None) and data.dtype not in INEXACT:
         raise RuntimeError(f"{op}: data that is scaled or summed must be floating point or complex, got {data.dtype}")
 
 
@@ -171,7 +161,7 @@ def linear_backward(
 def switch(index: Any, branches: Any, operands: Any) -> None:
     """The messages hold the phrases that callers of PyTorch's own `switch` match on."""
     if isinstance(index, Tensor):
-        if index.numel() != 1 or index.dtype not in INDICES or index.layout != torch.strided:
+        if index.numel() != 1 or index.dtype not in _INDICES or index.layout != torch.strided:
             given = f"a {index.dtype} tensor of shape {list(index.shape)} and layout {index.layout}"
             raise RuntimeError(f"switch: {_EXPECTED_INDEX}, of an integer or bool dtype, but got {given}")
     elif not isinstance(index, (int, torch.SymInt, torch.SymBool, Integral)):
@@ -187,7 +177,7 @@ def switch(index: Any, branches: Any, operands: Any) -> None:
     if not isinstance(operands, (tuple, list)):
         raise RuntimeError(f"switch: Expected operands to be a tuple or list, but got {type(operands).__name__}")
     for operand in operands:
-        for leaf in () if isinstance(operand, Tensor) else private.pytree.tree_leaves(operand):
+        for leaf in () if isinstance(operand, Tensor) else pytree.tree_leaves(operand):
             if not isinstance(leaf, Tensor):
                 raise RuntimeError(f"switch: All operand leaves must be a Tensor but got {type(leaf).__name__}")
 
@@ -200,13 +190,9 @@ def clamped(index: Tensor, count: int) -> Tensor:
     return wide.clamp(0, count - 1)
 
 
-def unmatched_spec(op: str, number: int) -> str:
-    return f"{op}: Unmatched output spec: branch{number} returns another pytree structure than branch0"
-
-
 def _kind(leaf: Any) -> str:
     if isinstance(leaf, Tensor):
-        name = "DTensor" if switch_sharded.is_sharded(leaf) else "tensor"
+        name = "DTensor" if is_sharded(leaf) else "tensor"
         return f"a {leaf.dtype} {name} of rank {leaf.ndim} on {leaf.device}"
     return (
         "int" if isinstance(leaf, torch.SymInt) else "bool" if isinstance(leaf, torch.SymBool) else type(leaf).__name__
@@ -226,9 +212,9 @@ def branches_agree(position: int, leaves: Sequence[Any], needs_gradient: bool) -
     first, same_sizes = leaves[0], True
     for number, leaf in enumerate(leaves[1:], start=1):
         same_kind(number, position, leaf, first)
-        is_ragged = isinstance(leaf, Tensor) and not all(map(_checks.holds, map(operator.eq, leaf.shape, first.shape)))
+        is_ragged = isinstance(leaf, Tensor) and not all(map(holds, map(operator.eq, leaf.shape, first.shape)))
         same_sizes &= not is_ragged
-        if is_ragged and (needs_gradient or switch_sharded.is_sharded(leaf)):
+        if is_ragged and (needs_gradient or is_sharded(leaf)):
             raise RuntimeError(
                 f"switch: compiled branches must agree in size where gradients are needed, and for DTensors, but "
                 f"result {position} of branch{number} has shape {list(leaf.shape)}; expected {list(first.shape)}"

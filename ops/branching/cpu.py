@@ -7,6 +7,8 @@ from torch import Tensor
 
 from .._cpu.memory import empty
 from .._cpu.threads import team
+from .._dtypes import wide
+from .._tuning import tuned
 from . import cpu_matmul, cpu_rows, in_order, tuning
 
 _NEVER = 1 << 40
@@ -41,7 +43,7 @@ def _combine(source: Tensor, gates: Tensor | None, inverse: Tensor, *, ahead: in
 
 
 def _dot(left: Tensor, right: Tensor, inverse: Tensor, *, ahead: int) -> Tensor:
-    out = empty(inverse.shape, torch.promote_types(left.dtype, torch.float32))
+    out = empty(inverse.shape, wide(left.dtype))
     sizes = (*right.shape, inverse.shape[1], ahead)
     cpu_rows.dot(team(left.nbytes + right.nbytes), inverse.numel(), left, right, inverse, out, sizes)
     return out
@@ -103,12 +105,12 @@ def _outer(
     return out
 
 
-_kernel = functools.partial(tuning.kernel, "numba", [cpu_rows, cpu_matmul])
+_tuned = functools.partial(tuned, "numba", [cpu_rows, cpu_matmul])
 
 _PREFETCH_DISTANCES = ("ahead", (2,), (0,), (8,))
-gather = _kernel("gather_rows", _gather, tuning.gather, *_PREFETCH_DISTANCES)
-combine = _kernel("combine_rows", _combine, tuning.combine, *_PREFETCH_DISTANCES)
-dot = _kernel("dot_rows", _dot, tuning.dot, *_PREFETCH_DISTANCES)
+gather = _tuned("gather_rows", _gather, tuning.gather, *_PREFETCH_DISTANCES)
+combine = _tuned("combine_rows", _combine, tuning.combine, *_PREFETCH_DISTANCES)
+dot = _tuned("dot_rows", _dot, tuning.dot, *_PREFETCH_DISTANCES)
 
 _PRODUCT_BLOCKS = (
     "rows_bytes weight_bytes few_rows blas_from",
@@ -128,8 +130,8 @@ _layer = in_order.Layer(
     route,
     combine,
     dot,
-    _kernel("switch_linear", _multiply, tuning.multiply, *_PRODUCT_BLOCKS),
-    _kernel("switch_linear_x_grad", _multiply, tuning.multiply, *_PRODUCT_BLOCKS),
-    _kernel("switch_linear_weight_grad", _outer, tuning.weight_grad, *_OUTER_BLOCKS),
+    _tuned("switch_linear", _multiply, tuning.multiply, *_PRODUCT_BLOCKS),
+    _tuned("switch_linear_x_grad", _multiply, tuning.multiply, *_PRODUCT_BLOCKS),
+    _tuned("switch_linear_weight_grad", _outer, tuning.weight_grad, *_OUTER_BLOCKS),
 )
 linear, linear_backward = _layer.forward, _layer.backward

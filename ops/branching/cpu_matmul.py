@@ -9,8 +9,8 @@ from typing import Any
 from .._cpu import simd
 from .._cpu.jit import inline, kernel
 from .._cpu.pointer import allocate, release
-from .._cpu.simd import LANES
 from .._cpu.threads import Team, parallel
+from .._cpu.vector import LANES
 from .cpu_rows import gated, sum_lanes
 
 _TALL = 6  # Rows of a tile. Its sums fill 12 of the 16 registers of AVX2.

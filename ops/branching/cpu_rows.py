@@ -4,8 +4,8 @@ from typing import Any
 
 from .._cpu import simd
 from .._cpu.jit import inline, kernel
-from .._cpu.simd import LANES
 from .._cpu.threads import Team, parallel
+from .._cpu.vector import LANES
 
 
 @inline

@@ -1,4 +1,4 @@
-"""The Triton back end: the launchers of `triton_kernels/branching`, each with its candidate configs."""
+"""The Triton back end: the launchers of `triton_tuneds/branching`, each with its candidate configs."""
 
 import functools
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .. import _triton
+from .._tuning import tuned
 from . import portable, tuning
 
 _route, _rows, _matmul, _linear, _parameters = (
@@ -13,9 +14,9 @@ _route, _rows, _matmul, _linear, _parameters = (
 )
 
 
-_kernel = functools.partial(tuning.kernel, "triton", [_route, _rows, _matmul, _linear, _parameters])
+_tuned = functools.partial(tuned, "triton", [_route, _rows, _matmul, _linear, _parameters])
 
-_sort = _kernel(
+_sort = _tuned(
     "route",
     _route.route,
     tuning.route,
@@ -24,24 +25,24 @@ _sort = _kernel(
 )
 
 _ROW_TILES = ("tile_bytes num_warps", (8192, 4), (4096, 4), (16384, 8), (2048, 2))
-gather = _kernel("gather_rows", _rows.gather, tuning.gather, *_ROW_TILES)
-combine = _kernel("combine_rows", _rows.combine, tuning.combine, *_ROW_TILES)
-dot = _kernel("dot_rows", _rows.dot, tuning.dot, *_ROW_TILES)
+gather = _tuned("gather_rows", _rows.gather, tuning.gather, *_ROW_TILES)
+combine = _tuned("combine_rows", _rows.combine, tuning.combine, *_ROW_TILES)
+dot = _tuned("dot_rows", _rows.dot, tuning.dot, *_ROW_TILES)
 
 _PRODUCT_TILES = (
     "block_rows block_width block_depth num_warps num_stages",
     *((128, 128, 64, 8, 3), (64, 128, 64, 4, 4), (128, 64, 64, 4, 4), (64, 64, 64, 4, 4), (32, 64, 128, 4, 3)),
 )
-_multiply = _kernel("switch_linear", _linear.multiply, tuning.multiply, *_PRODUCT_TILES)
-_multiply_back = _kernel("switch_linear_x_grad", _linear.multiply, tuning.multiply, *_PRODUCT_TILES)
-_weight_grad = _kernel(
+_multiply = _tuned("switch_linear", _linear.multiply, tuning.multiply, *_PRODUCT_TILES)
+_multiply_back = _tuned("switch_linear_x_grad", _linear.multiply, tuning.multiply, *_PRODUCT_TILES)
+_weight_grad = _tuned(
     "switch_linear_weight_grad",
     _parameters.weight_grad,
     tuning.weight_grad,
     "block_rows block_out block_in programs num_warps num_stages",
     *((32, 128, 128, 256, 8, 5), (64, 128, 128, 128, 8, 3), (64, 64, 128, 256, 4, 3), (64, 64, 64, 1024, 4, 3)),
 )
-_bias_grad = _kernel(
+_bias_grad = _tuned(
     "switch_linear_bias_grad",
     _parameters.bias_grad,
     tuning.bias_grad,

@@ -15,18 +15,17 @@ from torch import Tensor
 import autotune
 
 from .._backend import Backends
+from .._dtypes import FLOATS, INDICES, as_integers, wide
 from .._library import define
+from .._torch_private import dispatcher, symbolic
 from . import checks
-from . import torch_private as private
 
 backends = Backends(__package__)
-
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def plain_index(index: Tensor) -> Tensor:
     """The index as the back ends take it: contiguous, and int32 or int64."""
-    return (index if index.dtype in (torch.int32, torch.int64) else index.long()).contiguous()
+    return (index if index.dtype in INDICES else index.long()).contiguous()
 
 
 def contiguous(tensor: Tensor | None) -> Tensor | None:
@@ -66,14 +65,14 @@ _run_markers = define(
     "run_markers(Tensor offsets) -> Tensor[]",
     lambda offsets: _markers(offsets, offsets.diff().tolist()),
     fake=lambda offsets: _markers(
-        offsets, [0 if offsets.is_meta else private.unknown_size() for _ in range(offsets.shape[0] - 1)]
+        offsets, [0 if offsets.is_meta else symbolic.unknown_size() for _ in range(offsets.shape[0] - 1)]
     ),
     vmap=_refuse_batched_index,
 )
 
 
 def run_lengths(offsets: Tensor) -> list[int]:
-    if torch.compiler.is_compiling() or private.in_transform() or type(offsets) is not Tensor or offsets.is_meta:
+    if torch.compiler.is_compiling() or dispatcher.in_transform() or type(offsets) is not Tensor or offsets.is_meta:
         return [marker.shape[0] for marker in _run_markers(offsets)]
     return offsets.diff().tolist()
 
@@ -82,8 +81,8 @@ def _matrix(data: Tensor) -> Tensor:
     """Contiguous rows of real floats, or of integers that hold the bits of any other dtype."""
     if data.is_complex():
         data = torch.view_as_real(data)
-    elif data.dtype not in checks.FLOATS:
-        data = data.view(_WORDS[data.element_size()])
+    elif data.dtype not in FLOATS:
+        data = as_integers(data)
     return data.contiguous().view(data.shape[0], math.prod(data.shape[1:]))
 
 
@@ -133,7 +132,7 @@ def _combine(by_place: Tensor, gates: Tensor | None, order: Tensor, inverse: Ten
 
 def _fake_dot(by_row: Tensor, by_place: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
     checks.rows("dot_rows", by_row, by_place, None, order, inverse)
-    return by_row.new_empty(inverse.shape, dtype=torch.promote_types(by_row.dtype.to_real(), torch.float32))
+    return by_row.new_empty(inverse.shape, dtype=wide(by_row.dtype.to_real()))
 
 
 def _dot(by_row: Tensor, by_place: Tensor, order: Tensor, inverse: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._dtypes import wide
 from . import in_order
 
 
@@ -14,7 +15,7 @@ def route(index: Tensor, branches: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _wide(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor.to(wide(tensor.dtype))
 
 
 def _select(source: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _checks
+from .._torch_private.tensors import pytree
 from . import checks
-from .torch_private import pytree
 
 
 def select(index: Tensor, branches: Sequence[Callable[..., Any]], inputs: Sequence[Sequence[Any]]) -> Any:
@@ -24,7 +25,7 @@ def select(index: Tensor, branches: Sequence[Callable[..., Any]], inputs: Sequen
             chosen, first_spec = leaves, spec
             continue
         if spec != first_spec:
-            raise RuntimeError(checks.unmatched_spec("switch", number))
+            raise RuntimeError(_checks.unmatched_spec("switch", number))
         for position, (leaf, first) in enumerate(zip(leaves, chosen, strict=True)):
             checks.same_kind(number, position, leaf, first)
             is_tensor = isinstance(leaf, Tensor)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import torch_private as private
+from .._torch_private import control_flow
 
 Branch = Callable[..., Sequence[Tensor]]
 
@@ -54,13 +54,13 @@ class _Switch(torch.autograd.Function):
         }
         slots = _share_slots(inputs, owners)
         given = [grad for grad, has in zip(grads, ctx.has_gradient, strict=True) if has]
-        arguments = private.without_aliases([*inputs, *given])
+        arguments = control_flow.without_aliases([*inputs, *given])
         graphs = [
-            private.trace(functools.partial(_gradients, ctx, number, slots), arguments)
+            control_flow.trace(functools.partial(_gradients, ctx, number, slots), arguments)
             for number in range(len(ctx.branches))
         ]
         results: list[Tensor | None] = [None] * len(inputs)
-        for slot, grad in zip(slots, private.run_one_of(graphs, index, arguments), strict=True):
+        for slot, grad in zip(slots, control_flow.run_one_of(graphs, index, arguments), strict=True):
             for position in slot:
                 is_mine = (index == owners[position][0]).to(grad.device) if len(slot) > 1 else None
                 results[position] = grad if is_mine is None else torch.where(is_mine, grad, 0)
@@ -106,6 +106,6 @@ def _gradients(ctx: Any, number: int, slots: list[list[int]], *arguments: Any) -
                 [pair[0] for pair in pairs], wanted, [pair[1] for pair in pairs], allow_unused=True
             )
     return tuple(
-        tensor.new_zeros(tensor.shape) if grad is None else private.fresh(grad)
+        tensor.new_zeros(tensor.shape) if grad is None else control_flow.fresh(grad)
         for tensor, grad in zip(wanted, grads, strict=True)
     )

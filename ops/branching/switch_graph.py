@@ -13,18 +13,19 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from .._torch_private import capture, control_flow, dispatcher, symbolic
+from .._torch_private.tensors import is_traced
 from . import checks, switch_batched, switch_gradient, switch_sharded
-from . import torch_private as private
 
 
 def run_branch(index: Tensor, graphs: Sequence[GraphModule], inputs: Sequence[Sequence[Any]]) -> list[Any]:
     """The leaves of `graphs[index](*inputs[index])`, with `None` for a constant that all branches return."""
     columns = list(zip(*(graph.graph.find_nodes(op="output")[0].args[0] for graph in graphs), strict=True))
     varying = [position for position, column in enumerate(columns) if not _is_one_constant(column)]
-    if private.in_transform():
+    if dispatcher.in_transform():
         results = switch_batched.select(index, graphs, inputs)
         results = [results[position] for position in varying]
-    elif private.is_traced(index):
+    elif is_traced(index):
         results = _trace(checks.clamped(switch_sharded.whole(index), len(graphs)), graphs, inputs, varying)
     else:  # The compiler's back end runs the graph as it is.
         number = int(checks.clamped(index, len(graphs)))
@@ -42,7 +43,7 @@ def _is_one_constant(column: Sequence[Any]) -> bool:
 
 def _fresh(leaf: Any) -> Tensor:
     if isinstance(leaf, Tensor):
-        return private.fresh(leaf)
+        return control_flow.fresh(leaf)
     dtype = torch.bool if isinstance(leaf, bool | torch.SymBool) else torch.int64
     return torch.full((), 0 if leaf is None else leaf, dtype=dtype, device="cpu")
 
@@ -70,7 +71,7 @@ class _Branch:
     def _input(self, value: Any, inputs: Sequence[Any]) -> Any:
         if id(value) in self._positions:
             return switch_sharded.like(inputs[self._positions[id(value)]], value)
-        return private.specialize(value)
+        return symbolic.specialize(value)
 
 
 def _trace(
@@ -78,9 +79,9 @@ def _trace(
 ) -> list[Any]:
     distinct = {id(value): value for values in given for value in values if isinstance(value, Tensor | torch.SymInt)}
     positions = {key: position for position, key in enumerate(distinct)}
-    inputs = private.without_aliases([switch_sharded.local(value) for value in distinct.values()])
+    inputs = control_flow.without_aliases([switch_sharded.local(value) for value in distinct.values()])
     branches = [_Branch(graph, values, positions, varying) for graph, values in zip(graphs, given, strict=True)]
-    traced = [private.trace(branch, inputs) for branch in branches]
+    traced = [control_flow.trace(branch, inputs) for branch in branches]
     for number, graph in enumerate(traced):
         _refuse_effects(number, graph)
     columns = list(zip(*(branch.results for branch in branches), strict=True))
@@ -95,8 +96,10 @@ def _trace(
     if any(placements):
         for branch in branches:
             branch.placements = placements
-        traced = [private.trace(branch, inputs) for branch in branches]
-    run: Callable[..., Sequence[Tensor]] = functools.partial(private.run_one_of, traced, same_sizes=all(same_sizes))
+        traced = [control_flow.trace(branch, inputs) for branch in branches]
+    run: Callable[..., Sequence[Tensor]] = functools.partial(
+        control_flow.run_one_of, traced, same_sizes=all(same_sizes)
+    )
     if any(differentiable):
         reads = [branch.reads for branch in branches]
         run = functools.partial(switch_gradient.differentiable, run, branches, reads, differentiable)
@@ -109,25 +112,26 @@ def _restore(result: Tensor, column: Sequence[Any], placements: Any) -> Any:
         return switch_sharded.like(result, column[0], placements)
     number = result.item()
     if all(type(leaf) is int for leaf in column):
-        private.assume_between(number, min(column), max(column))
+        symbolic.assume_between(number, min(column), max(column))
     return number
 
 
 def _refuse_effects(number: int, branch: GraphModule) -> None:
     """The backward runs the branch again: it would draw other numbers, and write twice."""
     graphs = [module.graph for module in branch.modules() if isinstance(module, GraphModule)]
-    for node in (node for graph in graphs for node in graph.nodes if private.is_aten_call(node)):
+    for node in (node for graph in graphs for node in graph.nodes if control_flow.is_aten_call(node)):
         # Attention, recurrent layers and dropout itself are tagged as random also while dropout is off.
         is_off = any(
-            private.arguments_by_name(node).get(name) == 0 for name in ("dropout_p", "dropout", "train", "training")
+            control_flow.arguments_by_name(node).get(name) == 0
+            for name in ("dropout_p", "dropout", "train", "training")
         )
         if torch.Tag.nondeterministic_seeded in node.target.tags and not is_off:
-            raise private.CannotCompileError(
+            raise capture.CannotCompileError(
                 f"switch: branch{number} draws random numbers ({node.target}), which a compiled branch cannot do. "
                 "Draw them outside and pass them as an operand, or use switch_rows."
             )
-        if private.writes_input(node):
-            raise private.CannotCompileError(
+        if control_flow.writes_input(node):
+            raise capture.CannotCompileError(
                 f"switch: branch{number} cannot be compiled. A compiled branch must not mutate its inputs, as "
                 f"{node.target} does."
             )

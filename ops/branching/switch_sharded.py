@@ -3,24 +3,17 @@
 Anything else passes through these functions as it is.
 """
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
-
-def _module(value: Any) -> Any:
-    """`torch.distributed.tensor` if `value` is a DTensor. It is slow to import, and whoever has one has imported it."""
-    module = sys.modules.get("torch.distributed.tensor")
-    return module if module is not None and isinstance(value, module.DTensor) else None
+from .._sharding import is_sharded
 
 
-def is_sharded(value: Any) -> bool:
-    return _module(value) is not None
-
-
-def _without_partial(module: Any, placements: Sequence[Any]) -> list[Any]:
+def _without_partial(placements: Sequence[Any]) -> list[Any]:
     """Also the placements of a gradient: each term of a sum gets all of it."""
-    return [module.Replicate() if placement.is_partial() else placement for placement in placements]
+    from torch.distributed.tensor import Replicate  # Slow to import, but whoever has a DTensor has done so.
+
+    return [Replicate() if placement.is_partial() else placement for placement in placements]
 
 
 def whole(value: Any) -> Any:
@@ -28,22 +21,22 @@ def whole(value: Any) -> Any:
 
 
 def local(value: Any, placements: Sequence[Any] | None = None) -> Any:
-    if (module := _module(value)) is None:
+    if not is_sharded(value):
         return value
     if placements is not None:
         value = value.redistribute(placements=placements)
-    return value.to_local(grad_placements=_without_partial(module, value.placements))
+    return value.to_local(grad_placements=_without_partial(value.placements))
 
 
 def like(shard: Any, model: Any, placements: Sequence[Any] | None = None) -> Any:
     """Undoes `local(model, placements)`."""
-    if (module := _module(model)) is None:
+    if not is_sharded(model):
         return shard
     placements = placements or model.placements
     strides = model.stride() if not shard.is_contiguous() else _contiguous_strides(model.shape)
-    value = module.DTensor.from_local(shard, model.device_mesh, placements, shape=model.shape, stride=strides)
+    value = type(model).from_local(shard, model.device_mesh, placements, shape=model.shape, stride=strides)
     if value.requires_grad:
-        value.register_hook(lambda grad: grad.redistribute(placements=_without_partial(module, placements)))
+        value.register_hook(lambda grad: grad.redistribute(placements=_without_partial(placements)))
     return value
 
 
@@ -56,7 +49,6 @@ def _contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 def common_placements(results: Sequence[Any]) -> list[Any] | None:
     """Where to put a result that the branches place differently: as the first does. `None` if they agree."""
-    module = _module(results[0])
-    if module is None or all(result.placements == results[0].placements for result in results):
+    if not is_sharded(results[0]) or all(result.placements == results[0].placements for result in results):
         return None
-    return _without_partial(module, results[0].placements)
+    return _without_partial(results[0].placements)

@@ -1,28 +1,12 @@
-"""How a launcher joins `autotune`, and what the choice of each config depends on. The same on a CPU and a GPU."""
+"""What the choice of a config depends on, for the Triton and the numba kernels alike."""
 
-from collections.abc import Callable, Sequence
-from types import ModuleType
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor
 
-from autotune import Kernel, size_bucket
+from autotune import size_bucket
 
-Bucket = dict[str, Any]
-
-
-def kernel(
-    compiler: Literal["triton", "numba"],
-    sources: Sequence[ModuleType],
-    name: str,
-    launch: Callable[..., Any],
-    bucket: Callable[..., Bucket],
-    keys: str,
-    *candidates: tuple[int, ...],
-) -> Kernel[Any]:
-    """The candidates come as a table: the names of its columns, then a row for each."""
-    configs = [dict(zip(keys.split(), values, strict=True)) for values in candidates]
-    return Kernel(f"{name}.{compiler}", launch, compiler=compiler, candidates=configs, bucket=bucket, sources=sources)
+from .._tuning import Bucket
 
 
 def route(index: Tensor, branches: int) -> Bucket:

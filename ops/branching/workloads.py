@@ -8,7 +8,8 @@ from torch import Tensor
 
 import autotune
 
-from . import api, checks, library_rows
+from .._dtypes import FLOATS, INDICES, INEXACT
+from . import api, library_rows
 
 
 def _check(line: object, sizes: str, dtypes: tuple[torch.dtype, ...] = (), dtype_keys: str = "") -> None:
@@ -34,7 +35,7 @@ class Route:
     index_dtype: torch.dtype = torch.int64
 
     def __post_init__(self) -> None:
-        _check(self, "rows branches k", (torch.int32, torch.int64), "index_dtype")
+        _check(self, "rows branches k", INDICES, "index_dtype")
 
     def nbytes(self) -> int:
         return 8 * (5 * self.rows * self.k + 2 * self.branches)
@@ -56,7 +57,7 @@ class SwitchRows:
     gates_dtype: torch.dtype | None = None
 
     def __post_init__(self) -> None:
-        _check(self, "rows features k branches", checks.FLOATS, "gates_dtype")
+        _check(self, "rows features k branches", FLOATS, "gates_dtype")
 
     def nbytes(self) -> int:
         return self.rows * (self.k + 1) * (4 * self.features * self.dtype.itemsize + 64) + 16 * (self.branches or 0)
@@ -70,7 +71,7 @@ class SwitchRows:
         by_row = torch.rand(rows, self.features, device=device).to(self.dtype)
         by_place = library_rows.gather(by_row, None, order, inverse)
         library_rows.gather(by_place, None, inverse.flatten(), order.unsqueeze(1))
-        if self.dtype in checks.FLOATS + checks.COMPLEX:
+        if self.dtype in INEXACT:
             gates = torch.rand(rows, k, device=device).to(self.gates_dtype or self.dtype.to_real())
             library_rows.gather(by_row, gates, order, inverse)
             library_rows.combine(by_place, gates, order, inverse)
@@ -98,8 +99,8 @@ class SwitchLinear:
     index_dtype: torch.dtype = torch.int64
 
     def __post_init__(self) -> None:
-        _check(self, "rows branches k in_features out_features", checks.FLOATS, "dtype gates_dtype")
-        _check(self, "", (torch.int32, torch.int64), "index_dtype")
+        _check(self, "rows branches k in_features out_features", FLOATS, "dtype gates_dtype")
+        _check(self, "", INDICES, "index_dtype")
 
     def nbytes(self) -> int:
         by_entry = self.rows * self.k * (self.in_features + self.out_features + 16)

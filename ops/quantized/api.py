@@ -5,10 +5,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from .. import _sharding
+from .. import _checks, _sharding
+from .._dtypes import FLOATS
 from . import blocks, checks, coding, library, native
+from .arguments import Operand, interleaving, operand, repeat_counts
 from .formats import WHOLE, padding_of, stored_shape
-from .operands import Operand, interleaving, operand, repeat_counts
 from .qtensor import QTensor, assemble, static_blocks
 
 Tensor = torch.Tensor
@@ -37,9 +38,8 @@ def quantize(
     """
     op = "quantize"
     known = checks.known_format(op, format)
-    checks.tensor(op, "x", x, checks.FLOATS)
-    if not isinstance(symmetric, bool):
-        raise TypeError(f"{op}: symmetric must be a bool, got {type(symmetric).__name__}")
+    _checks.tensor(op, "x", x, FLOATS)
+    _checks.flag(op, "symmetric", symmetric)
     block_shape = (WHOLE,) * x.ndim if block_shape is None else static_blocks(op, block_shape)
     checks.blocks(op, block_shape, x.ndim)
     data, scale, zero_point = coding.quantize(x.detach(), int(symmetric), format, block_shape)
@@ -174,7 +174,7 @@ def quantized_cat(qs: Sequence[Quantized], dim: int) -> Quantized:
     """
     op = "quantized_cat"
     if not isinstance(qs, (tuple, list)):
-        raise TypeError(f"{op}: qs must be a tuple or list, got {type(qs).__name__}")
+        raise _checks.wrong_type(op, "qs", qs, "a tuple or list")
     if not qs:
         raise RuntimeError(f"{op}: qs is empty, expected at least one tensor")
     are_native = all(native.is_native(q) for q in qs)
@@ -209,7 +209,7 @@ def quantized_unfold(q: Quantized, dimension: int, size: int, step: int) -> Quan
     """
     source = operand("quantized_unfold", q)
     dim = source.dimension("dimension", dimension)
-    size, step = checks.integer(source.op, "size", size), checks.integer(source.op, "step", step)
+    size, step = _checks.integer(source.op, "size", size), _checks.integer(source.op, "step", step)
     checks.window(source.op, source.shape[dim], size, step)
     packed = source.packing > 1
     data = library.unfold(*source.codes, dim, size, step) if packed else _sharding.unfold(source.data, dim, size, step)

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 
 from .. import _sharding
+from .._dtypes import wide
+from .._torch_private.symbolic import holds
 from . import library
-from .checks import maybe
-from .formats import WHOLE, block_count, computing_dtype
+from .formats import WHOLE, block_count
 
 Tensor = torch.Tensor
 
@@ -29,7 +30,7 @@ class Scales(NamedTuple):
 
     def is_uniform(self, dim: int) -> bool:
         """Whether `dim` has one block."""
-        return self.block_shape[dim] == WHOLE or maybe(self.scale.size(dim) == 1)
+        return self.block_shape[dim] == WHOLE or holds(self.scale.size(dim) == 1)
 
 
 def _common_divisor(block: int, size: int) -> int:
@@ -44,7 +45,7 @@ def _common_divisor(block: int, size: int) -> int:
             factor += 1
             continue
         block //= factor
-        if maybe(size % (common * factor) == 0):
+        if holds(size % (common * factor) == 0):
             common *= factor
     return common
 
@@ -123,7 +124,7 @@ def cat(parts: Sequence[Scales], shapes: Sequence[Sequence[int]], dim: int) -> S
     if all(_shares_scales(part, first, dim) for part in parts):
         return first.with_block(dim, WHOLE)
     sizes = [shape[dim] for shape in shapes]
-    filled = [number for number, size in enumerate(sizes) if not maybe(size == 0)]
+    filled = [number for number, size in enumerate(sizes) if not holds(size == 0)]
     for axis in range(len(first.block_shape)):
         if axis == dim:  # Each part must start a block.
             block = _common_block([parts[number] for number in filled], dim, [sizes[number] for number in filled[:-1]])
@@ -166,7 +167,7 @@ def _cat_zero_points(parts: Sequence[Scales], dim: int) -> Tensor | None:
         return None
     dtype = dtypes[0]
     if any(other != dtype for other in dtypes):
-        dtype = computing_dtype(parts[0].scale) if any(other.is_floating_point for other in dtypes) else torch.int64
+        dtype = wide(parts[0].scale.dtype) if any(other.is_floating_point for other in dtypes) else torch.int64
     zero_points = [
         torch.zeros_like(part.scale, dtype=dtype) if part.zero_point is None else part.zero_point.to(dtype)
         for part in parts

@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 
+from .. import _checks
+from .._dtypes import INTEGERS, wide
 from .._library import define, vmap_by_loop
+from .._torch_private.tensors import assert_on_device
 from . import checks, portable
-from .formats import computing_dtype, scale_shape, stored_shape
+from .formats import scale_shape, stored_shape
 
 Tensor = torch.Tensor
 
@@ -18,7 +21,7 @@ def _fake_quantize(x: Tensor, symmetric: int, format: str, block_shape: Sequence
     blocks = scale_shape(x.shape, block_shape)
     return (
         x.new_empty(stored_shape(x.shape, known.packing), dtype=known.stored_dtype),
-        x.new_empty(blocks, dtype=computing_dtype(x)),
+        x.new_empty(blocks, dtype=wide(x.dtype)),
         x.new_empty(blocks, dtype=torch.int8 if known.dtype.is_floating_point else known.dtype),
     )
 
@@ -37,7 +40,7 @@ quantize = define(
 
 def _fake_pack(codes: Tensor, packing: int, format: str) -> Tensor:
     op = "QTensor.from_codes"
-    checks.tensor(op, "codes", codes, checks.INTEGERS)
+    _checks.tensor(op, "codes", codes, INTEGERS)
     checks.packable(op, codes.ndim, packing)
     return codes.new_empty(stored_shape(codes.shape, packing), dtype=checks.known_format(op, format).stored_dtype)
 
@@ -84,7 +87,7 @@ def _interleave_index(repeats: Tensor, output_size: int | None, op: str) -> Tens
     least, total = (torch.minimum(repeats, ends).min(), ends[-1]) if len(repeats) else ends.new_zeros(2)
     if output_size is not None and not repeats.is_cpu:
         message = f"{op}: repeats must not be negative, and must sum to output_size"
-        torch._assert_async((least >= 0) & (total == output_size), message)
+        assert_on_device((least >= 0) & (total == output_size), message)
         return torch.searchsorted(ends, torch.arange(output_size, device=ends.device), right=True)
     lowest, size = torch.stack([least, total]).tolist()
     if lowest < 0:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import torch
 
-import autotune
-
 from .._cpu import memory, threads
+from .._dtypes import as_integers, wide
+from .._tuning import tuned
 from . import cpu_bytes, cpu_copy, cpu_dequantize, cpu_formats, cpu_nest, cpu_packed, moves, tuning
-from .formats import Format, as_integers, computing_dtype, stored_shape
+from .formats import Format, stored_shape
 from .moves import Move
 
 Tensor = torch.Tensor
@@ -89,7 +89,7 @@ def _dequantize(
     data, strides = moves.in_codes(data, format.packing)
     loops, planes = cpu_nest.nest(moves.walk(move, strides, 1, block_shape), True)
     # Converting these few numbers here leaves two dtypes of them to compile for, in place of forty pairs.
-    scale = scale.to(computing_dtype(scale)).contiguous()
+    scale = scale.to(wide(scale.dtype)).contiguous()
     centres = scale if zero_point is None else zero_point.to(scale.dtype).contiguous()
     decoder = cpu_formats.DECODERS[format.name]
     operands = (decoder, data.data_ptr(), cpu_nest.span(data), scale, centres, zero_point is not None)
@@ -107,44 +107,14 @@ def _dequantize(
     return result
 
 
-_EFFORTS = [{"effort": effort} for effort in (16, 4, 64)]
-_SHARED = (cpu_bytes, cpu_nest, moves)
+_tuned = functools.partial(
+    tuned, "numba", (cpu_bytes, cpu_copy, cpu_dequantize, cpu_formats, cpu_nest, cpu_packed, moves)
+)
 
-copy = autotune.Kernel(
-    "quantized_copy.numba",
-    _copy,
-    compiler="numba",
-    candidates=[
-        {"memcpy_bytes": memcpy_bytes, "effort": effort}
-        for memcpy_bytes, effort in ((1024, 4), (_NEVER, 4), (1024, 1), (1024, 16), (_NEVER, 1))
-    ],
-    bucket=tuning.copy,
-    sources=(cpu_copy, *_SHARED),
-)
-copy_packed = autotune.Kernel(
-    "quantized_copy_packed.numba",
-    _copy_packed,
-    compiler="numba",
-    candidates=_EFFORTS,
-    bucket=tuning.copy_packed,
-    sources=(cpu_packed, *_SHARED),
-)
-cat_packed = autotune.Kernel(
-    "quantized_cat_packed.numba",
-    _cat_packed,
-    compiler="numba",
-    candidates=_EFFORTS,
-    bucket=tuning.cat_packed,
-    sources=(cpu_packed, *_SHARED),
-)
-dequantize = autotune.Kernel(
-    "dequantize.numba",
-    _dequantize,
-    compiler="numba",
-    candidates=[
-        {"reuse_bytes": reuse_bytes, "effort": effort}
-        for reuse_bytes, effort in ((1 << 22, 4), (_NEVER, 4), (1 << 17, 4), (1 << 22, 16), (1 << 22, 1))
-    ],
-    bucket=tuning.dequantize,
-    sources=(cpu_dequantize, cpu_formats, cpu_copy, *_SHARED),
-)
+_COPIES = ("memcpy_bytes effort", (1024, 4), (_NEVER, 4), (1024, 1), (1024, 16), (_NEVER, 1))
+_EFFORTS = ("effort", (16,), (4,), (64,))
+_REUSES = ("reuse_bytes effort", (1 << 22, 4), (_NEVER, 4), (1 << 17, 4), (1 << 22, 16), (1 << 22, 1))
+copy = _tuned("quantized_copy", _copy, tuning.copy, *_COPIES)
+copy_packed = _tuned("quantized_copy_packed", _copy_packed, tuning.copy_packed, *_EFFORTS)
+cat_packed = _tuned("quantized_cat_packed", _cat_packed, tuning.cat_packed, *_EFFORTS)
+dequantize = _tuned("dequantize", _dequantize, tuning.dequantize, *_REUSES)

@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 
 from .._cpu.jit import inline
 from .._cpu.pointer import Pointer
-from .._cpu.simd import LANES, Vector
+from .._cpu.vector import LANES, Vector
 
 _BYTE, _WORD, _LONG = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _SOURCE_BYTES = 4096  # How far `replicate` lets its pattern grow: it is to stay in the first-level cache.

@@ -50,17 +50,6 @@ FORMATS = {
     )
 }
 
-_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def as_integers(tensor: torch.Tensor) -> torch.Tensor:
-    """The same bits in a dtype that every device can copy, which float8 is not."""
-    return tensor.view(_INTEGER_OF_SIZE[tensor.element_size()])
-
-
-def computing_dtype(tensor: torch.Tensor) -> torch.dtype:
-    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
-
 
 def padding_of(shape: Sequence[int], packing: int) -> int:
     """How many places for a code stay empty at the end of each row."""

@@ -1,14 +1,15 @@
 """The Triton back end: the launchers with their candidate configs."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
 
-import autotune
-
 from .. import _triton
+from .._dtypes import as_integers
+from .._tuning import tuned
 from . import moves, portable, tuning
-from .formats import Format, as_integers, stored_shape
+from .formats import Format, stored_shape
 from .moves import Move
 
 Tensor = torch.Tensor
@@ -57,41 +58,11 @@ def _dequantize(
     return _dequantizing.dequantize(data, *scales, format.name, format.bits, *walk, dtype, **config)
 
 
-_FANNING = [
-    {"vectors": vectors, "share": share, "num_warps": num_warps}
-    for vectors, share, num_warps in ((2, 8, 4), (4, 8, 4), (1, 8, 4), (2, 8, 8), (4, 2, 8), (1, 32, 2))
-]
-_BY_BYTE = [{"block": block, "num_warps": num_warps} for block, num_warps in ((2048, 4), (512, 4), (1024, 8), (256, 2))]
+_tuned = functools.partial(tuned, "triton", (_tiling, _copying, _packed, _dequantizing, moves))
 
-copy = autotune.Kernel(
-    "quantized_copy.triton",
-    _copy,
-    compiler="triton",
-    candidates=_FANNING,
-    bucket=tuning.copy,
-    sources=(_copying, _tiling, moves),
-)
-copy_packed = autotune.Kernel(
-    "quantized_copy_packed.triton",
-    _copy_packed,
-    compiler="triton",
-    candidates=_BY_BYTE,
-    bucket=tuning.copy_packed,
-    sources=(_packed, _tiling, moves),
-)
-cat_packed = autotune.Kernel(
-    "quantized_cat_packed.triton",
-    _cat_packed,
-    compiler="triton",
-    candidates=_BY_BYTE,
-    bucket=tuning.cat_packed,
-    sources=(_packed,),
-)
-dequantize = autotune.Kernel(
-    "dequantize.triton",
-    _dequantize,
-    compiler="triton",
-    candidates=_FANNING,
-    bucket=tuning.dequantize,
-    sources=(_dequantizing, _tiling, moves),
-)
+_FANNING = ("vectors share num_warps", (2, 8, 4), (4, 8, 4), (1, 8, 4), (2, 8, 8), (4, 2, 8), (1, 32, 2))
+_BY_BYTE = ("block num_warps", (2048, 4), (512, 4), (1024, 8), (256, 2))
+copy = _tuned("quantized_copy", _copy, tuning.copy, *_FANNING)
+copy_packed = _tuned("quantized_copy_packed", _copy_packed, tuning.copy_packed, *_BY_BYTE)
+cat_packed = _tuned("quantized_cat_packed", _cat_packed, tuning.cat_packed, *_BY_BYTE)
+dequantize = _tuned("dequantize", _dequantize, tuning.dequantize, *_FANNING)

@@ -13,11 +13,13 @@ import torch
 
 import autotune
 
+from .. import _checks
 from .._backend import Backends
+from .._dtypes import wide
 from .._library import Op, define
 from . import checks, moves, recording
-from .adjoints import block_sum, index_sum, sum_interleaved, sum_repeated
-from .formats import computing_dtype, stored_shape
+from .derivatives import block_sum, index_sum, sum_interleaved, sum_repeated
+from .formats import stored_shape
 from .moves import Move
 
 backends = Backends(__package__)
@@ -34,15 +36,15 @@ def _repeat(op: str, shape: tuple[int, ...], repeats: Sequence[int]) -> Move:
 
 def _interleave(op: str, shape: tuple[int, ...], dim: int, repeats: int) -> Move:
     checks.not_negative(op, "repeats", (repeats,))
-    return moves.interleave(shape, checks.dimension(op, "dim", dim, len(shape)), repeats)
+    return moves.interleave(shape, _checks.dimension(op, "dim", dim, len(shape)), repeats)
 
 
 def _select(op: str, shape: tuple[int, ...], dim: int, indices: int) -> Move:
-    return moves.select(shape, checks.dimension(op, "dim", dim, len(shape)), indices)
+    return moves.select(shape, _checks.dimension(op, "dim", dim, len(shape)), indices)
 
 
 def _unfold(op: str, shape: tuple[int, ...], dim: int, size: int, step: int) -> Move:
-    dim = checks.dimension(op, "dimension", dim, len(shape))
+    dim = _checks.dimension(op, "dimension", dim, len(shape))
     checks.window(op, shape[dim], size, step)
     return moves.unfold(shape, dim, size, step)
 
@@ -113,7 +115,7 @@ def _define_copy(name: str, arguments: str, plan: Callable[..., Move], adjoint: 
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor]:
         assert adjoint is not None
-        return (adjoint(grad.to(computing_dtype(grad)), ctx.shape, *_restore(ctx)[1]).to(grad.dtype),)
+        return (adjoint(grad.to(wide(grad.dtype)), ctx.shape, *_restore(ctx)[1]).to(grad.dtype),)
 
     schema = f"{name}(Tensor data, int packing, SymInt padding, {arguments}) -> Tensor"
     return define(schema, run, fake=fake, save=save, backward=backward if adjoint else None)
@@ -131,10 +133,10 @@ def _joined(parts: Sequence[Tensor], packing: int, paddings: Sequence[int], dim:
     if not parts or len(paddings) != len(parts):
         raise RuntimeError(f"{op}: got {len(parts)} parts and {len(paddings)} paddings, expected as many and not 0")
     for number, part in enumerate(parts):
-        checks.tensor(op, f"qs[{number}]", part, (parts[0].dtype,))
-        checks.same_device(op, f"qs[{number}]", part, parts[0])
+        _checks.tensor(op, f"qs[{number}]", part, (parts[0].dtype,))
+        _checks.same_device(op, f"qs[{number}]", part, "the codes", parts[0])
     shapes = [checks.packed_shape(op, part, packing, padding) for part, padding in zip(parts, paddings, strict=True)]
-    dim = checks.dimension(op, "dim", dim, len(shapes[0]))
+    dim = _checks.dimension(op, "dim", dim, len(shapes[0]))
     return list(checks.joined_shape(op, shapes, dim)), [shape[-1] for shape in shapes]
 
 
@@ -203,7 +205,7 @@ def _define_dequantize(name: str, arguments: str, plan: Callable[..., Move], adj
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (data, scale, zero_point), how = _restore(ctx)
         padding, format, block_shape = ctx.layout
-        dtype = computing_dtype(scale)
+        dtype = wide(scale.dtype)
         shape = checks.packed_shape(name, data, checks.known_format(name, format).packing, padding)
         grad = adjoint(grad.to(dtype), shape, *how)
         scale_grad = zero_point_grad = None

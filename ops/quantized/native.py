@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .._torch_private.tensors import empty_per_channel_quantized, empty_per_tensor_quantized
 from . import blocks, library, moves
 from .formats import FORMATS, WHOLE, padding_of, stored_shape
 from .qtensor import QTensor, assemble
@@ -116,7 +117,7 @@ def rounds_otherwise(native: Tensor) -> bool:
 
 
 def _per_tensor(q: QTensor, scale: float, zero_point: int) -> Tensor:
-    empty = torch._empty_affine_quantized(
+    empty = empty_per_tensor_quantized(
         [0], scale=scale, zero_point=zero_point, dtype=_DTYPES[q.format], device=q.device
     )
     return _holding(empty, q)
@@ -144,7 +145,7 @@ def _per_channel(op: str, q: QTensor, default_axis: int, advice: str) -> Tensor:
         if scale.dtype == torch.float64 and not scale.float().double().nan_to_num().equal(scale.nan_to_num()):
             raise RuntimeError(f"{op}: PyTorch would round these float64 scales to float32; {advice}")
         scale, zero_point = scale.float(), zero_point.float()
-    empty = torch._empty_per_channel_affine_quantized(
+    empty = empty_per_channel_quantized(
         [0], scales=scale, zero_points=zero_point, axis=axis, dtype=_DTYPES[q.format], device=q.device
     )
     return _holding(empty, q)

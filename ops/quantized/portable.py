@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
-from .formats import WHOLE, Format, as_integers, block_count, computing_dtype, padding_of
+from .._dtypes import as_integers, wide
+from .formats import WHOLE, Format, block_count, padding_of
 from .moves import Move
 
 
@@ -71,10 +72,10 @@ def dequantize(
         for dim, (size, block) in enumerate(zip(move.source, block_shape, strict=True)):
             if block > 1 and values.size(dim) > 1:
                 values = values.repeat_interleave(block, dim).narrow(dim, 0, size)
-        return values.to(computing_dtype(scale))
+        return values.to(wide(scale.dtype))
 
     codes = unpack(data, format.packing, move.source[-1], format.dtype) if format.packing > 1 else data
-    centred = codes.to(computing_dtype(scale))
+    centred = codes.to(wide(scale.dtype))
     if zero_point is not None:
         centred = centred - by_element(zero_point)
     return copy((centred * by_element(scale)).to(dtype), move, index)
@@ -84,7 +85,7 @@ def quantize(
     x: torch.Tensor, symmetric: bool, format: Format, block_shape: tuple[int, ...]
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The data, scales and zero points. Those of a symmetric signed format are zeros."""
-    values = _by_block(x.to(computing_dtype(x)), block_shape)
+    values = _by_block(x.to(wide(x.dtype)), block_shape)
     within = tuple(range(1, values.ndim, 2))
     low, high = values.amin(within, keepdim=True).clamp(max=0), values.amax(within, keepdim=True).clamp(min=0)
     centre = 0 if format.dtype.is_signed else 1 << (format.bits - 1)

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from .. import _checks
+from .._dtypes import INTEGERS
+from .._torch_private.tensors import pytree
 from . import checks, coding
 from .formats import FORMATS, code_shape, padding_of, stored_shape
 
@@ -69,7 +71,7 @@ class QTensor:
         """
         op = "QTensor.from_codes"
         known = checks.known_format(op, format)
-        checks.tensor(op, "codes", codes, (known.dtype,) if known.dtype.is_floating_point else checks.INTEGERS)
+        _checks.tensor(op, "codes", codes, (known.dtype,) if known.dtype.is_floating_point else INTEGERS)
         fits = known.packing == 1 and codes.dtype == known.dtype
         data = codes if fits else coding.pack(codes, known.packing, format)
         return assemble(op, data, scale, zero_point, format, block_shape, codes.shape)
@@ -161,7 +163,7 @@ def static_blocks(op: str, block_shape: Any) -> tuple[int, ...]:
 def assemble(op: str, data: Any, scale: Any, zero_point: Any, format: Any, block_shape: Any, shape: Any) -> QTensor:
     """A `QTensor` from parts that nothing has checked yet."""
     known, shape = checks.known_format(op, format), checks.integers(op, "shape", shape)
-    checks.tensor(op, "data", data, (known.stored_dtype,))
+    _checks.tensor(op, "data", data, (known.stored_dtype,))
     checks.not_negative(op, "shape", shape)
     checks.packable(op, len(shape), known.packing)
     if data.shape != stored_shape(shape, known.packing):

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.distributed.tensor import Partial, Shard
 
 from .._sharding_call import Call, Rule, Split
-from . import blocks, checks, formats
+from .._torch_private.symbolic import holds
+from . import blocks, formats
 from .formats import FORMATS, block_count, code_shape
 
 Grains = list[tuple[int, int]]
@@ -44,13 +45,13 @@ def _unmoved(call: Call, shape: Sequence[int]) -> Iterator[tuple[int, int, Grain
     for dim, size in enumerate(shape):
         if isinstance(repeats, list):
             new = len(repeats) - len(shape)
-            if new >= 0 and checks.maybe(repeats[new + dim] == 1):
+            if new >= 0 and holds(repeats[new + dim] == 1):
                 yield dim, new + dim, []
         elif dim == last and _packing(call) > 1 and (dim == call["dim"] % len(shape) or "step" in call.args):
             continue  # The codes would be packed anew.
         elif dim != call["dim"] % len(shape):
             yield dim, dim, []
-        elif repeats is not None and checks.maybe(repeats > 0):
+        elif repeats is not None and holds(repeats > 0):
             yield dim, dim, [(size * repeats, repeats)]
 
 
@@ -84,7 +85,7 @@ def _dequantize_splits(call: Call) -> Iterator[Split]:
     shape = code_shape(call["data"], _packing(call), call["padding"])
     for dim, result, grains in _unmoved(call, shape):
         grains, block = grains + _bytes(shape, dim, _packing(call)), call["block_shape"][dim]
-        if block != formats.WHOLE and not checks.maybe(call["scale"].size(dim) == 1):
+        if block != formats.WHOLE and not holds(call["scale"].size(dim) == 1):
             inputs = dict.fromkeys(("data", "scale", "zero_point"), Shard(dim))
             yield Split(f"dim {dim}", inputs, (Shard(result),), [*grains, (shape[dim], block)])
         yield Split(f"dim {dim} of the codes", {"data": Shard(dim)}, (Shard(result),), grains)

@@ -2,17 +2,15 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
 from autotune import size_bucket
 
+from .._tuning import Bucket
 from .formats import Format
 from .moves import Move
-
-Bucket = Mapping[str, Any]
 
 
 @functools.lru_cache(maxsize=512)

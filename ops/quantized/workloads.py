@@ -6,8 +6,10 @@ import torch
 
 import autotune
 
+from .. import _checks
+from .._dtypes import as_integers
 from . import api, checks
-from .formats import WHOLE, as_integers, scale_shape, stored_shape
+from .formats import WHOLE, scale_shape, stored_shape
 from .qtensor import QTensor
 
 
@@ -50,7 +52,7 @@ class _Line:
         return QTensor.from_packed(data, scale, zero_point, format=self.format, block_shape=block_shape, shape=shape)
 
     def size_along(self, dim: int) -> int:
-        return self.shape[checks.dimension("workload", "dim", dim, len(self.shape))]
+        return self.shape[_checks.dimension("workload", "dim", dim, len(self.shape))]
 
 
 def _nbytes(value: QTensor | torch.Tensor) -> int:
@@ -110,7 +112,7 @@ class Cat(_Line):
     sizes: tuple[int, ...]
 
     def call(self, device: torch.device) -> QTensor | torch.Tensor:
-        dim = checks.dimension("workload", "dim", self.dim, len(self.shape))
+        dim = _checks.dimension("workload", "dim", self.dim, len(self.shape))
         shapes = [self.shape, *((*self.shape[:dim], size, *self.shape[dim + 1 :]) for size in self.sizes)]
         return api.quantized_cat([self.operand(shape, device) for shape in shapes], dim)
 

@@ -15,9 +15,7 @@ _REDUCTIONS = {"sum": "sum", "mean": "mean", "prod": "prod", "max": "max", "amax
 
 
 def reduction(op: str, reduce: Any, known: Mapping[str, str] = _REDUCTIONS) -> str:
-    if not isinstance(reduce, str):
-        raise TypeError(f"{op}: reduce must be a str, got {type(reduce).__name__}")
-    checks.reduction(op, reduce, known)
+    _checks.one_of(op, "reduce", reduce, known)
     return known[reduce]
 
 
@@ -29,7 +27,7 @@ def initial(op: str, value: Any) -> Any:
         return value
     if isinstance(value, numbers.Number) or (isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad):
         return value.item() if hasattr(value, "item") else float(value)  # type: ignore[arg-type]
-    raise TypeError(f"{op}: initial must be a number, got {type(value).__name__}")
+    raise _checks.wrong_type(op, "initial", value, "a number")
 
 
 def axis_of(op: str, name: str, tensor: Any, axis: Any) -> int:
@@ -65,8 +63,7 @@ def offsets(
         raise RuntimeError(f"{op}: expected lengths, offsets or indices, got none of them")
     if form == 2 and (forms[0] is not None or forms[1] is not None):
         raise RuntimeError(f"{op}: expected indices alone, got lengths or offsets with them")
-    if not isinstance(unsafe, bool):
-        raise TypeError(f"{op}: unsafe must be a bool, got {type(unsafe).__name__}")
+    _checks.flag(op, "unsafe", unsafe)
     name = name or checks.FORMS[form]
     _checks.tensor(op, name, forms[form])
     _checks.same_device(op, name, forms[form], "the data", tensor)

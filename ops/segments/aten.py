@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from .._torch_private import dispatcher
 from . import api
 
 _lock = threading.Lock()
@@ -27,7 +28,7 @@ class Replacement:
         with _lock:
             _handles.discard(self)
             if not _handles and _libraries:
-                _libraries.pop()._destroy()  # Dropping it would leave the moment to the garbage collector.
+                dispatcher.unregister(_libraries.pop())
 
     def __enter__(self) -> Self:
         return self

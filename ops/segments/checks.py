@@ -1,33 +1,21 @@
 """Checks of dtypes and shapes, shared by the real and the fake ops. They make a direct call of an op safe too."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from .._checks import differ, holds, same_device
+from .._checks import differ, dtype, same_device
+from .._dtypes import FLOATS, INDICES, INEXACT, INTEGERS
+from .._torch_private.symbolic import holds
 from .layout import Layout
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-INEXACT = (*FLOATS, torch.complex64, torch.complex128)
-_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-NUMBERS = (*INEXACT, *_INTEGERS)
-ORDERED = (*FLOATS, *_INTEGERS)
+NUMBERS = (*INEXACT, *INTEGERS)
+ORDERED = (*FLOATS, *INTEGERS)
 DTYPES = {"sum": NUMBERS, "mean": INEXACT, "prod": NUMBERS, "max": ORDERED, "min": ORDERED}
 
 FORMS = ("lengths", "offsets", "indices")
-
-
-def dtype(op: str, name: str, tensor: torch.Tensor, allowed: Sequence[torch.dtype], purpose: str = "") -> None:
-    if tensor.dtype not in allowed:
-        names = ", ".join(str(one).removeprefix("torch.") for one in allowed)
-        raise RuntimeError(f"{op}: {name} has dtype {tensor.dtype}; {purpose and f'for {purpose}, '}expected {names}")
-
-
-def reduction(op: str, reduce: str, known: Collection[str] = DTYPES) -> None:
-    if reduce not in known:
-        raise RuntimeError(f"{op}: unknown reduce {reduce!r}; expected one of {', '.join(known)}")
 
 
 def initial(op: str, value: complex, of: torch.dtype) -> None:
@@ -45,7 +33,7 @@ def bounds(
     op: str, name: str, given: torch.Tensor, form: str, leading: Sequence[int], rows: int | None, segments: int | None
 ) -> int | None:
     """Checks the user's bounds, and gives the number of segments unless that depends on their values."""
-    dtype(op, name, given, _INTEGERS[:2])
+    dtype(op, name, given, INDICES)
     shape = given.shape
     if len(shape) != 1 and (not shape or differ(shape[:-1], leading)):
         batched = f", or have the data's {list(leading)} before its last dimension" if leading else " when axis is 0"

@@ -2,31 +2,18 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-import autotune
-
 from .._cpu import jit, memory, threads
+from .._tuning import tuned
 from . import bounds, cpu_bounds, cpu_formulas, cpu_kernels, cpu_rows, cpu_tiles, tuning
 from .cpu_formulas import FORMULAS
 from .layout import Layout
 from .passes import Fold, Spread, Tensors, result_dtypes
 
-_CANDIDATES = [
-    {"tile_bytes": tile_kib << 10, "group_rows": group_rows, "lookahead_bytes": lookahead}
-    for tile_kib, group_rows, lookahead in (
-        (1024, 8, 4096),
-        (1024, 4, 2048),
-        (1024, 16, 8192),
-        (256, 8, 4096),
-        (256, 2, 1024),
-        (4096, 4, 4096),
-    )
-]
 _INT32, _INT64 = np.int32(0), np.int64(0)
 
 
@@ -108,13 +95,13 @@ def _fold_and_spread(
     return result
 
 
-_tuned: Callable[..., autotune.Kernel[Any]] = functools.partial(
-    autotune.Kernel,
-    compiler="numba",
-    candidates=_CANDIDATES,
-    bucket=tuning.bucket,
-    sources=(cpu_kernels, cpu_rows, cpu_tiles, cpu_formulas),
+_tuned = functools.partial(tuned, "numba", (cpu_kernels, cpu_rows, cpu_tiles, cpu_formulas))
+
+_TILES = (
+    "tile_bytes group_rows lookahead_bytes",
+    *((1 << 20, 8, 4096), (1 << 20, 4, 2048), (1 << 20, 16, 8192)),
+    *((1 << 18, 8, 4096), (1 << 18, 2, 1024), (1 << 22, 4, 4096)),
 )
-fold = _tuned("segment_fold.numba", _fold)
-spread = _tuned("segment_spread.numba", _spread)
-fold_and_spread = _tuned("segment_fold_and_spread.numba", _fold_and_spread)
+fold = _tuned("segment_fold", _fold, tuning.bucket, *_TILES)
+spread = _tuned("segment_spread", _spread, tuning.bucket, *_TILES)
+fold_and_spread = _tuned("segment_fold_and_spread", _fold_and_spread, tuning.bucket, *_TILES)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._dtypes import wide
 from .._sharding import is_sharded
-from .passes import wide
 
 _ops: Any = torch.ops.fanout
 Gradients = tuple[Tensor | None, ...]
@@ -42,7 +42,7 @@ def save_reduce(ctx: Any, inputs: tuple[Any, ...], result: Any) -> None:
     if kind not in ("sum", "mean"):
         ctx.save_for_backward(offsets, None if kind == "prod" else output, data, ties)
     elif is_sharded(data):  # Its placements tell the backward which rows a rank needs.
-        from .._sharding_private import hollow
+        from .._torch_private.dtensor import hollow
 
         ctx.save_for_backward(offsets, None, hollow(data), None)
     else:

@@ -8,8 +8,8 @@ import torch
 import autotune
 
 from .._backend import Backends
+from .._dtypes import FLOATS
 from . import portable
-from .checks import FLOATS
 from .layout import Layout
 from .passes import COPY, MEAN, SHARE, SUM, Fold, Spread, Tensors, result_dtypes
 

@@ -1,14 +1,11 @@
 """The Triton back end: the launchers with their candidate configs."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
-import autotune
-
 from .. import _triton
+from .._tuning import tuned
 from . import bounds, tuning
 from .layout import Layout
 from .passes import Fold, Spread, Tensors, result_dtypes
@@ -18,24 +15,6 @@ _SOURCES = {
     for name in ("fold", "spread", "tiling", "bounds", "tuples", "fold_formulas", "spread_formulas", "products")
 }
 _Sizes = _SOURCES["tiling"].Sizes
-
-_FOLD_CANDIDATES = [
-    {"programs": programs, "unroll": unroll, "num_warps": num_warps}
-    for programs, unroll, num_warps in (
-        (2048, 4, 4),
-        (1024, 8, 4),
-        (1024, 4, 8),
-        (4096, 2, 4),
-        (4096, 4, 2),
-        (512, 8, 8),
-    )
-]
-_SPREAD_CANDIDATES = [
-    {"vectors": vectors, "rounds": rounds, "num_warps": num_warps}
-    for vectors, rounds, num_warps in ((2, 8, 4), (4, 4, 4), (2, 8, 8), (2, 2, 4), (4, 16, 2), (1, 16, 8))
-]
-# The passes of a pair are tuned together, since only the second's result does not depend on the order of the work.
-_PAIR_CANDIDATES = [first | second for first, second in zip(_FOLD_CANDIDATES, _SPREAD_CANDIDATES, strict=True)]
 
 
 def offsets(
@@ -91,9 +70,17 @@ def _fold_and_spread(
     return _spread(first, layout, spread, per_row, per_segment + folded, **config)
 
 
-_tuned: Callable[..., autotune.Kernel[Any]] = functools.partial(
-    autotune.Kernel, compiler="triton", bucket=tuning.bucket, sources=tuple(_SOURCES.values())
+_tuned = functools.partial(tuned, "triton", tuple(_SOURCES.values()))
+
+_FOLDS = ((2048, 4, 4), (1024, 8, 4), (1024, 4, 8), (4096, 2, 4), (4096, 4, 2), (512, 8, 8))
+_SPREADS = ((2, 8, 4), (4, 4, 4), (2, 8, 8), (2, 2, 4), (4, 16, 2), (1, 16, 8))
+fold = _tuned("segment_fold", _fold, tuning.bucket, "programs unroll num_warps", *_FOLDS)
+spread = _tuned("segment_spread", _spread, tuning.bucket, "vectors rounds num_warps", *_SPREADS)
+# The passes of a pair are tuned together, since only the second's result does not depend on the order of the work.
+fold_and_spread = _tuned(
+    "segment_fold_and_spread",
+    _fold_and_spread,
+    tuning.bucket,
+    "programs unroll vectors rounds num_warps",
+    *(first[:2] + second for first, second in zip(_FOLDS, _SPREADS, strict=True)),
 )
-fold = _tuned("segment_fold.triton", _fold, candidates=_FOLD_CANDIDATES)
-spread = _tuned("segment_spread.triton", _spread, candidates=_SPREAD_CANDIDATES)
-fold_and_spread = _tuned("segment_fold_and_spread.triton", _fold_and_spread, candidates=_PAIR_CANDIDATES)

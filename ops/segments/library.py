@@ -8,6 +8,8 @@ from torch import Tensor
 
 import autotune
 
+from .. import _checks
+from .._dtypes import FLOATS, INEXACT, wide
 from .._library import Op, define
 from . import batching, checks, derivatives, dispatch, passes
 from .layout import Layout
@@ -28,8 +30,8 @@ def define_batched(schema: str, run: Op, **registrations: Callable[..., Any]) ->
 def _check_reduce(
     data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: Any, op: str = "segment_reduce"
 ) -> Layout:
-    checks.reduction(op, reduce)
-    checks.dtype(op, "data", data, checks.DTYPES[reduce], reduce)
+    _checks.one_of(op, "reduce", reduce, checks.DTYPES)
+    _checks.dtype(op, "data", data, checks.DTYPES[reduce], reduce)
     if initial is not None:
         checks.initial(op, initial, data.dtype)
     return checks.layout(op, "data", data, offsets, axis)
@@ -48,8 +50,8 @@ def _reduce_fake(data: Tensor, *args: Any) -> Tensor:
 
 
 def _check_ties(data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: Any) -> Layout:
-    checks.reduction("segment_reduce", reduce, _WITH_TIES)
-    checks.dtype("segment_reduce", "data", data, checks.FLOATS, reduce)
+    _checks.one_of("segment_reduce", "reduce", reduce, _WITH_TIES)
+    _checks.dtype("segment_reduce", "data", data, FLOATS, reduce)
     return _check_reduce(data, offsets, axis, reduce, initial)
 
 
@@ -62,7 +64,7 @@ def _reduce_and_ties(data: Tensor, offsets: Tensor, axis: int, reduce: str, init
 
 def _reduce_and_ties_fake(data: Tensor, *args: Any) -> Tensors:
     shape = _check_ties(data, *args).segment_shape
-    return data.new_empty(shape), data.new_empty(shape, dtype=passes.wide(data.dtype))
+    return data.new_empty(shape), data.new_empty(shape, dtype=wide(data.dtype))
 
 
 segment_reduce = define_batched(
@@ -95,7 +97,7 @@ def _check_backward(
     initial: Any,
 ) -> Layout:
     op = "segment_reduce_backward"
-    checks.dtype(op, "data", data, checks.INEXACT)
+    _checks.dtype(op, "data", data, INEXACT)
     layout = _check_reduce(data, offsets, axis, reduce, initial, op)
     checks.companion(op, "grad", grad, layout.segment_shape, data.dtype, data)
     if output is not None:
@@ -103,7 +105,7 @@ def _check_backward(
     elif reduce in _WITH_TIES:
         raise RuntimeError(f"{op}: {reduce} needs output, got None")
     if ties is not None:
-        checks.companion(op, "ties", ties, layout.segment_shape, passes.wide(data.dtype), data)
+        checks.companion(op, "ties", ties, layout.segment_shape, wide(data.dtype), data)
     return layout
 
 
@@ -140,7 +142,7 @@ segment_reduce_backward = define_batched(
 
 
 def _check_expand(values: Tensor, offsets: Tensor, axis: int, size: Any, mean: bool) -> Layout:
-    checks.dtype("segment_expand", "values", values, checks.INEXACT if mean else (*checks.NUMBERS, torch.bool))
+    _checks.dtype("segment_expand", "values", values, INEXACT if mean else (*checks.NUMBERS, torch.bool))
     return checks.layout("segment_expand", "values", values, offsets, axis, size)
 
 
@@ -172,7 +174,7 @@ segment_expand = define_batched(
 
 
 def _check_extremum(data: Tensor, offsets: Tensor, axis: int, reduce: str) -> Layout:
-    checks.reduction("segment_extremum", reduce, _WITH_ROW)
+    _checks.one_of("segment_extremum", "reduce", reduce, _WITH_ROW)
     return _check_reduce(data, offsets, axis, reduce, None, "segment_extremum")
 
 
@@ -189,7 +191,7 @@ def _extremum_fake(data: Tensor, *args: Any) -> Tensors:
 
 
 def _check_place(values: Tensor, chosen: Tensor, offsets: Tensor, axis: int, size: int) -> Layout:
-    checks.dtype("segment_place", "values", values, checks.FLOATS)
+    _checks.dtype("segment_place", "values", values, FLOATS)
     layout = checks.layout("segment_place", "values", values, offsets, axis, size)
     checks.companion("segment_place", "chosen", chosen, layout.segment_shape, torch.int64, values)
     return layout

@@ -6,6 +6,8 @@ from torch import Tensor
 
 import autotune
 
+from .. import _checks
+from .._dtypes import FLOATS
 from . import checks, derivatives, dispatch, passes
 from .layout import Layout
 from .library import define_batched
@@ -16,7 +18,7 @@ def _name(log: bool) -> str:
 
 
 def _check(op: str, data: Tensor, offsets: Tensor, axis: int) -> Layout:
-    checks.dtype(op, "data", data, checks.FLOATS)
+    _checks.dtype(op, "data", data, FLOATS)
     return checks.layout(op, "data", data, offsets, axis)
 
 

@@ -18,14 +18,9 @@ from typing import NamedTuple
 
 import torch
 
+from .._dtypes import wide
+
 Tensors = tuple[torch.Tensor, ...]
-
-_WIDE = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
-
-
-def wide(dtype: torch.dtype) -> torch.dtype:
-    """The dtype that `dtype` accumulates in."""
-    return _WIDE.get(dtype, dtype)
 
 
 class Fold(NamedTuple):

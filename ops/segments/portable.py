@@ -2,9 +2,10 @@
 
 import torch
 
+from .._dtypes import wide
 from . import bounds
 from .layout import Layout
-from .passes import Fold, Spread, Tensors, result_dtypes, wide
+from .passes import Fold, Spread, Tensors, result_dtypes
 from .portable_formulas import FOLDS, SPREADS
 from .portable_rows import Rows
 

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from .. import _checks
-from . import arguments, checks, library, passes
+from .._dtypes import wide
+from .._torch_private.symbolic import holds
+from . import arguments, checks, library
 from .bounds import MOST_SEGMENTS
 
 _REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean", "min": "min", "max": "max"}
@@ -43,7 +45,7 @@ def gather(op: str, src: Tensor, bounds: Tensor, name: str, out: Tensor | None) 
     axis = _axis(op, src, bounds, name, out)
     size = bounds.size(-1) if name == "index" else None if out is None else out.size(axis)
     offsets = _offsets(op, src, bounds, name, axis, size, src.size(axis) if name == "index" else None)
-    if _checks.holds(offsets.size(-1) - 1 != src.size(axis)):
+    if holds(offsets.size(-1) - 1 != src.size(axis)):
         raise RuntimeError(
             f"{op}: src must have one entry for each of the {offsets.size(-1) - 1} segments, got {src.size(axis)}"
         )
@@ -59,7 +61,7 @@ def gather(op: str, src: Tensor, bounds: Tensor, name: str, out: Tensor | None) 
 def _axis(op: str, src: Tensor, bounds: Tensor, name: str, out: Tensor | None) -> int:
     _checks.tensor(op, "src", src)
     _checks.tensor(op, name, bounds)
-    checks.dtype(op, "src", src, checks.ORDERED)
+    _checks.dtype(op, "src", src, checks.ORDERED)
     if not 1 <= bounds.ndim <= src.ndim:
         raise RuntimeError(f"{op}: {name} must have from 1 to the {src.ndim} dimensions of src, got {bounds.ndim}")
     if out is not None:
@@ -80,9 +82,9 @@ def _offsets(
             *[full if size == 1 else size for size, full in zip(bounds.shape[:-1], src.shape, strict=False)], -1
         )
     if name == "index":
-        index = bounds.expand(*bounds.shape[:-1], rows) if _checks.holds(bounds.size(-1) == 1) else bounds  # type: ignore[arg-type]
+        index = bounds.expand(*bounds.shape[:-1], rows) if holds(bounds.size(-1) == 1) else bounds  # type: ignore[arg-type]
         return arguments.offsets(op, src, axis, (None, None, index), rows, segments, False, name)
-    indptr = bounds.new_zeros(1) if _checks.holds(bounds.size(-1) == 0) else bounds
+    indptr = bounds.new_zeros(1) if holds(bounds.size(-1) == 0) else bounds
     return arguments.offsets(op, src, axis, (None, indptr, None), rows, segments, True, name)
 
 
@@ -100,6 +102,6 @@ def _reduce(src: Tensor, offsets: Tensor, axis: int, reduce: str, start: Tensor 
     if src.is_floating_point() and start is None:
         return library.segment_reduce(src, offsets, axis, "mean", 0), None
     counts = _along_rows(offsets.diff().clamp(min=1), src, axis)
-    wide = src.to(passes.wide(src.dtype) if src.is_floating_point() else torch.int64)
-    total = _reduce(wide, offsets, axis, "sum", start)[0]
+    widened = src.to(wide(src.dtype) if src.is_floating_point() else torch.int64)
+    total = _reduce(widened, offsets, axis, "sum", start)[0]
     return total.div(counts, rounding_mode=None if src.is_floating_point() else "trunc").to(src.dtype), None

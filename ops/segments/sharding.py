@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import Partial, Shard
 
-from .. import _sharding_private as private
+from .._dtypes import wide
 from .._sharding_call import WHOLE, Call, Rule, Split
+from .._torch_private import dtensor
 from . import library
 from .checks import FORMS
-from .passes import wide
 
 _SHAPED_AS_DATA = ("data", "output", "grad", "values", "ties", "chosen")  # But for the size along the axis.
 
@@ -133,7 +133,7 @@ def _backward(call: Call) -> Tensor:
 def _expand_splits(call: Call) -> Iterator[Split]:
     if call["size"] is None:  # The longest of all batches decides it. A call without features finds that.
         offsets = call["offsets"]
-        offsets = private.shard_of(offsets, [WHOLE] * call.mesh.ndim) if hasattr(offsets, "placements") else offsets
+        offsets = dtensor.shard_of(offsets, [WHOLE] * call.mesh.ndim) if hasattr(offsets, "placements") else offsets
         nothing = offsets.new_empty((*call["values"].shape[: call["axis"] + 1], 0))
         call.args["size"] = library.segment_expand(nothing, offsets, call["axis"], None, False).size(call["axis"])
     return _independent(call)

@@ -6,11 +6,12 @@ import torch
 
 from autotune import size_bucket
 
+from .._tuning import Bucket
 from .layout import Layout
 from .passes import Fold, Spread
 
 
-def bucket(first: torch.Tensor, layout: Layout, formula: Fold | Spread, then: Any, *_: Any) -> dict[str, Any]:
+def bucket(first: torch.Tensor, layout: Layout, formula: Fold | Spread, then: Any, *_: Any) -> Bucket:
     """Lengths enter only through their mean, which needs no sync, in steps of four."""
     length = size_bucket(layout.rows // layout.segments)
     return {

@@ -8,9 +8,8 @@ import torch
 
 import autotune
 
+from .._dtypes import FLOATS, wide
 from . import library, library_softmax
-from .checks import FLOATS
-from .passes import wide
 
 _AXIS = 1
 _PERIOD = 1_000_003  # A prime, so that random numbers which repeat after so many do not line up with the rows.

@@ -110,7 +110,7 @@ def test_a_changed_kernel_device_or_call_misses(toy, tmp_path, monkeypatch, chan
         case "name":
             options["name"] = "other"
         case "device":
-            monkeypatch.setattr(devices, "_processor", lambda: "another processor")
+            monkeypatch.setattr(devices, "processor", lambda: "another processor")
         case "threads":
             monkeypatch.setattr(torch, "get_num_threads", lambda: 1000)
         case "compiler":

@@ -47,7 +47,7 @@ def test_a_scalar_is_one_entry(device):
         (torch.tensor([1]).to_sparse(), 2, RuntimeError, "route: index must be a dense tensor"),
         (torch.tensor([1]), 2.0, TypeError, "route: num_branches must be an int, got float"),
         (torch.tensor([1]), -1, RuntimeError, r"route: num_branches must lie in \[0, 2\*\*62\), got -1"),
-        (torch.tensor([1]), 2**70, RuntimeError, "route: num_branches must lie in"),
+        (torch.tensor([1]), 2**70, RuntimeError, "route: num_branches is .*, expected an int64"),
     ],
 )
 def test_errors(index, branches, error, message):

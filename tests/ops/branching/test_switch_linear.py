@@ -196,7 +196,11 @@ def test_every_cpu_config_across_blocks_pieces_and_threads():
             RuntimeError,
             "weight must have the dtype of x, torch.float32, got",
         ),
-        ({"weight": torch.zeros(3, 7, 5, device="meta")}, RuntimeError, "weight must be on the device of index, cpu"),
+        (
+            {"weight": torch.zeros(3, 7, 5, device="meta")},
+            RuntimeError,
+            "weight is on meta, expected the device of index, cpu",
+        ),
         ({"bias": torch.zeros(7)}, RuntimeError, r"bias must have shape \[3, 7\] .*, got \[7\]"),
         ({"gates": torch.zeros(9)}, RuntimeError, r"gates must have shape \[9, 2\] .*, got \[9\]"),
         ({"gates": torch.zeros(9, 2).long()}, RuntimeError, "gates must be float16, .*, got torch.int64"),

@@ -206,7 +206,11 @@ def test_the_ops_never_follow_a_position_out_of_range(device):
         ({"operands": ()}, RuntimeError, "operands must hold at least one tensor"),
         ({"operands": (3,)}, TypeError, "each leaf of operands must be a Tensor, got int"),
         ({"operands": (torch.ones(3, 3),)}, RuntimeError, r"each leaf of operands must have shape \[2, 3\]"),
-        ({"operands": (torch.ones(2, device="meta"),)}, RuntimeError, "operands must be on the device of index"),
+        (
+            {"operands": (torch.ones(2, device="meta"),)},
+            RuntimeError,
+            "operands is on meta, expected the device of index",
+        ),
         ({"gates": torch.ones(2, 1)}, RuntimeError, r"gates must have shape \[2\]"),
         ({"branches": [torch.neg, lambda x: (x,)]}, RuntimeError, "Unmatched output spec: branch1"),
         ({"branches": [torch.neg, lambda x: 1]}, TypeError, "each result of branch1 must be a Tensor, got int"),

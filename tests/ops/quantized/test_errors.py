@@ -41,7 +41,7 @@ BAD_CALLS = [
     (lambda q: from_codes(scale=ONE.long()), RuntimeError, "scale has dtype torch.int64"),
     (lambda q: from_codes(scale=ONE.to("meta")), RuntimeError, "scale is on meta"),
     (lambda q: from_codes(CODES.float()), RuntimeError, "codes has dtype torch.float32"),
-    (lambda q: from_codes(CODES.to_sparse()), RuntimeError, "codes is sparse"),
+    (lambda q: from_codes(CODES.to_sparse()), RuntimeError, "codes must be a dense tensor"),
     (lambda q: from_codes(format="float8_e5m2"), RuntimeError, "expected torch.float8_e5m2"),
     (lambda q: from_codes(CODES + 8, format="int4"), RuntimeError, "holds 8, .* expected -8 to 7"),
     (lambda q: from_codes(CODES - 1, format="uint8"), RuntimeError, "holds -1, .* expected 0 to 255"),

@@ -23,7 +23,7 @@ BAD_REDUCE = [
     ({"lengths": [[3], [3]], "axis": 1}, RuntimeError, r"lengths must be 1-D, or have the data's \[6\]"),
     ({"lengths": [[6]]}, RuntimeError, "lengths must be 1-D when axis is 0"),
     ({"lengths": torch.tensor(6)}, RuntimeError, "lengths must be 1-D"),
-    ({"lengths": [6.0]}, RuntimeError, "lengths has dtype torch.float32; expected int64, int32"),
+    ({"lengths": [6.0]}, RuntimeError, "lengths has dtype torch.float32, expected torch.int64 or torch.int32"),
     ({"lengths": (6,)}, TypeError, "lengths must be a Tensor, got tuple"),
     ({"lengths": [6], "num_segments": 2}, RuntimeError, "num_segments is 2, but lengths describes 1"),
     ({"indices": [0, 1, 0, 1, 2, 2]}, RuntimeError, r"indices must be sorted, but indices\[2\] = 0 .* sort them"),
@@ -35,7 +35,7 @@ BAD_REDUCE = [
     ({"indices": [0] * 6, "num_segments": 1.0}, TypeError, "num_segments must be an int, got float"),
     ({"indices": [0] * 6, "lengths": [6]}, RuntimeError, "expected indices alone"),
     ({}, RuntimeError, "expected lengths, offsets or indices"),
-    ({"lengths": [6], "axis": 2}, IndexError, r"axis must lie in \[-2, 1\], got 2"),
+    ({"lengths": [6], "axis": 2}, IndexError, "axis is 2, expected -2 to 1"),
     ({"lengths": [6], "axis": "0"}, TypeError, "axis must be an int, got str"),
     ({"lengths": [6], "unsafe": "no"}, TypeError, "unsafe must be a bool"),
     ({"lengths": [6], "initial": "1"}, TypeError, "initial must be a number, got str"),
@@ -48,9 +48,9 @@ BAD_REDUCE = [
     (
         {"lengths": [6], "reduce": "mean", "data": [1] * 6},
         RuntimeError,
-        "data has dtype torch.int64; for mean, expected",
+        "data has dtype torch.int64, for mean, expected",
     ),
-    ({"lengths": [6], "reduce": "max", "data": [1j] * 6}, RuntimeError, "data has dtype torch.complex64; for max"),
+    ({"lengths": [6], "reduce": "max", "data": [1j] * 6}, RuntimeError, "data has dtype torch.complex64, for max"),
     ({"lengths": [6], "data": [True] * 6}, RuntimeError, "data has dtype torch.bool"),
     ({"lengths": [6], "data": np.ones(6)}, TypeError, "data must be a Tensor, got ndarray"),
     ({"lengths": [1], "data": torch.tensor(1.0)}, RuntimeError, "data must have at least one dimension"),
@@ -106,9 +106,9 @@ def test_bad_softmax(device, function):
 
 def test_tensors_on_different_devices():
     data, lengths = torch.ones(2), torch.tensor([1, 1])
-    with pytest.raises(RuntimeError, match="lengths must be on the device of the data, cpu, got meta"):
+    with pytest.raises(RuntimeError, match="lengths is on meta, expected the device of the data, cpu"):
         ops.segment_reduce(data, "sum", lengths=lengths.to("meta"))
-    with pytest.raises(RuntimeError, match="grad must be on the device of the data, cpu, got meta"):
+    with pytest.raises(RuntimeError, match="grad is on meta, expected the device of the data, cpu"):
         ops.segment_reduce_backward(data.to("meta"), data, data, "sum", lengths=lengths)
 
 

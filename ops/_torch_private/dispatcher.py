@@ -1,4 +1,4 @@
-"""The private parts of torch that op registration relies on, each with its reason."""
+"""What the registration of ops relies on."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -45,7 +45,7 @@ _PLAIN_TENSORS = frozenset(
 )
 
 
-def dispatcher_is_idle(tensors: Sequence[torch.Tensor]) -> bool:
+def is_idle(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether the dispatcher would do nothing for a call but run its Autograd kernel and then the device's.
 
     Every mode, transform and tracer switches a key on for the thread, and every subclass, lazy conjugate and sparse
@@ -76,3 +76,13 @@ def in_forward_mode() -> bool:
 def in_transform() -> bool:
     """Whether the call is inside `vmap`, `grad` or another `torch.func` transform."""
     return torch._C._are_functorch_transforms_active()
+
+
+def arguments_of(op: Any) -> dict[str, str]:
+    """The type of each argument of an op, by name."""
+    return {argument.name: str(argument.type) for argument in op._schema.arguments}
+
+
+def unregister(library: torch.library.Library) -> None:
+    """Dropping a library would leave the moment to the garbage collector."""
+    library._destroy()

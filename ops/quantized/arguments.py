@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import _checks
 from .._library import Op
 from . import checks, coding, native
 from .blocks import Scales
@@ -33,7 +34,7 @@ class Operand(NamedTuple):
         return self.data, self.packing, self.padding
 
     def dimension(self, name: str, dim: Any) -> int:
-        return checks.dimension(self.op, name, operator.index(checks.integer(self.op, name, dim)), len(self.shape))
+        return _checks.dimension(self.op, name, dim, len(self.shape))
 
     def length_after(self, dim: int, size: int) -> int:
         """The length of a row once `dim` has `size`."""
@@ -83,10 +84,10 @@ def interleaving(source: Operand, repeats: Any, dim: int, output_size: Any) -> i
     """One count for all slices, or else the index of the slices that make the result."""
     op, size = source.op, source.shape[dim]
     if output_size is not None:
-        output_size = checks.integer(op, "output_size", output_size)
+        output_size = _checks.integer(op, "output_size", output_size)
         checks.not_negative(op, "output_size", (output_size,))
     if not isinstance(repeats, Tensor):
-        count = checks.integer(op, "repeats", repeats)
+        count = _checks.integer(op, "repeats", repeats)
         checks.not_negative(op, "repeats", (count,))
         if output_size is not None and output_size != size * count:
             raise RuntimeError(f"{op}: output_size is {output_size}, expected {size * count}")

@@ -1,4 +1,4 @@
-"""The private parts of DTensor that the sharding rules rely on, and one workaround.
+"""What the sharding rules need of DTensor.
 
 A rule runs below autograd, where the public `from_local`, `to_local` and `redistribute`, which are autograd functions,
 have no place. These are what they call.

@@ -1,0 +1,46 @@
+"""Symbolic numbers. Their helpers are documented, but live in `torch.fx.experimental`."""
+
+from typing import Any
+
+import torch
+
+
+def holds(condition: bool | torch.SymBool) -> bool:
+    """Whether a condition on sizes is known to hold. One on sizes that depend on values is left to the real op."""
+    if condition is True or condition is False:  # Not `type`: to Dynamo, a SymBool is a bool.
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
+def unknown_size() -> int:
+    """In a fake implementation, a size that depends on data.
+
+    The public `new_dynamic_size` breaks the graph unless the user sets `fullgraph` or a flag of Dynamo's.
+    """
+    context = torch.library.get_ctx()
+    if context._shape_env is None:
+        return context.new_dynamic_size()  # type: ignore[return-value]  # Raises torch's usual error.
+    size = context._shape_env.create_unbacked_symint()
+    torch._check(size >= 0)
+    return size
+
+
+def is_constant(index: Any) -> bool:
+    """Under Dynamo a SymInt passes for an int."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return isinstance(index, int) and has_static_value(index)
+
+
+def specialize(number: Any) -> Any:
+    """Torch's control flow takes no symbolic float or bool, so a branch is compiled for the value."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(number) if isinstance(number, torch.SymFloat | torch.SymBool) else number
+
+
+def assume_between(number: Any, low: int, high: int) -> None:
+    torch._check(number >= low)
+    torch._check(number <= high)

@@ -1,0 +1,57 @@
+"""What torch has no public way to ask of a tensor, or to do with one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Pytrees have no public module that Dynamo, export and `torch.func` all share.
+from torch.utils import _pytree as pytree
+
+from .dispatcher import in_transform
+
+# A device-side assertion, which needs no sync.
+assert_on_device = torch._assert_async
+
+# The public ways to make a quantized tensor start from floats.
+empty_per_tensor_quantized = torch._empty_affine_quantized
+empty_per_channel_quantized = torch._empty_per_channel_affine_quantized
+
+
+def name_for_export(named_tuple: type, name: str) -> None:
+    """`torch.export.save` refuses a program that returns a named tuple without a registered name."""
+    pytree._register_namedtuple(named_tuple, serialized_type_name=name)
+
+
+def split_for_editing(fresh: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]:
+    """Splits a tensor that nothing else refers to into pieces that may be edited in place, as by `ReLU(inplace=True)`.
+
+    Autograd forbids that for the views of `split`. The undocumented variant shares memory without making views, but has
+    no rule for `vmap`. A compiler removes the copies.
+    """
+    if torch.compiler.is_compiling() or in_transform():
+        return [piece.clone() for piece in fresh.split_with_sizes(lengths)]
+    return fresh.unsafe_split_with_sizes(lengths)
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether any enclosing `vmap` maps over it."""
+    functorch = torch._C._functorch
+    while not functorch.is_batchedtensor(tensor):
+        if not functorch.is_functorch_wrapped_tensor(tensor):
+            return False
+        tensor = functorch.get_unwrapped(tensor)
+    return True
+
+
+def is_traced(index: Any) -> bool:
+    """Whether it is symbolic or fake, or a tracer is at work, so that reading its value would fail or be baked in."""
+    if not isinstance(index, Tensor):
+        return isinstance(index, torch.SymInt | torch.SymBool)
+    if type(index) is Tensor and not torch._C._len_torch_dispatch_stack() and not in_transform():
+        return False
+    from torch._subclasses.fake_tensor import is_fake
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return is_fake(index) or get_proxy_mode() is not None
