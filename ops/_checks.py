@@ -1,14 +1,47 @@
 """Argument checks that every family makes."""
 
 import operator
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
 
 import torch
 
 from ._torch_private.symbolic import holds
 
 INT64_END = 1 << 63
+
+_MOST_REMEMBERED = 512
+_UNSEEN: Any = object()
+_VALUES = frozenset({int, bool, float, str, tuple, torch.Size, torch.dtype, type(None)})
+_signature = operator.attrgetter("shape", "dtype", "device", "layout")
+
+Result = TypeVar("Result")
+
+
+def remembered(check: Callable[..., Result]) -> Callable[..., Result]:
+    """Skips `check` for a call like one that has passed it, as checks are a good part of a small call's time.
+
+    `check` reads no tensor's values or strides, and returns something that holds no tensor and cannot be edited.
+    """
+    passed: dict[tuple[Any, ...], Result] = {}
+
+    def recall(*args: Any) -> Result:
+        if torch.compiler.is_compiling():
+            return check(*args)
+        try:
+            key = tuple([(type(arg), arg) if type(arg) in _VALUES else _signature(arg) for arg in args])
+            result = passed.get(key, _UNSEEN)
+        except (AttributeError, TypeError, RuntimeError):  # Something symbolic, or that the check will refuse.
+            key, result = None, _UNSEEN
+        if result is _UNSEEN:
+            result = check(*args)
+            if len(passed) >= _MOST_REMEMBERED:
+                passed.clear()
+            if key is not None:
+                passed[key] = result
+        return result
+
+    return recall
 
 
 def wrong_type(op: str, name: str, value: Any, expected: str) -> TypeError:
@@ -45,13 +78,15 @@ def one_of(op: str, name: str, value: Any, known: Collection[str]) -> None:
 
 def integer(op: str, name: str, value: Any) -> Any:
     """`value` as an int, or as it is if it is symbolic."""
-    is_int = isinstance(value, (int, torch.SymInt))  # Asked first, as Dynamo 2.11 cannot trace hasattr of a SymInt.
-    if isinstance(value, bool) or not (is_int or hasattr(value, "__index__")):
-        raise wrong_type(op, name, value, "an int")
-    number = value if is_int else operator.index(value)
-    if not torch.compiler.is_compiling() and type(number) is int and abs(number) >= INT64_END:
-        raise RuntimeError(f"{op}: {name} is {number}, expected an int64")
-    return number
+    if type(value) is not int:
+        if isinstance(value, torch.SymInt):  # Asked first, as Dynamo 2.11 cannot trace hasattr of one.
+            return value
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise wrong_type(op, name, value, "an int")
+        value = operator.index(value)
+    if not torch.compiler.is_compiling() and not -INT64_END < value < INT64_END:
+        raise RuntimeError(f"{op}: {name} is {value}, expected an int64")
+    return value
 
 
 def dimension(op: str, name: str, value: Any, ndim: int) -> int:

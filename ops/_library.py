@@ -1,6 +1,7 @@
 """Defines a `torch.ops.fanout` op with all of its registrations."""
 
 import functools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,9 @@ from ._torch_private import dispatcher
 LIBRARY = torch.library.Library("fanout", "FRAGMENT")
 
 Op = Callable[..., Any]
+
+defined = types.SimpleNamespace()
+"""What `define` has returned, by name: for the derivatives, which come before the ops that they call."""
 
 
 def define(
@@ -42,33 +46,44 @@ def define(
     torch.library.register_vmap(op, vmap or functools.partial(vmap_by_loop, op), lib=LIBRARY)
     dispatcher.hide_from_dynamo(run)
     _sharding.register_on_first_use(LIBRARY, op, fake)
-    if backward is None:
+    function = None if backward is None else _autograd_function(name, op, run, save, backward)
+    if function is None:
         LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-        return _shortcut(op, lambda keys, *args: _call_below(op, run, keys, args))
-    kernel = _autograd_kernel(name, op, run, save, backward)
-    LIBRARY.impl(name, kernel, "Autograd", with_keyset=True)
-    return _shortcut(op, kernel)
+    else:
+        LIBRARY.impl(name, _autograd_kernel(op, run, function), "Autograd", with_keyset=True)
+    setattr(defined, name, _shortcut(op, run, function))
+    return getattr(defined, name)
 
 
-def _shortcut(op: Any, kernel: Op) -> Op:
-    """Calls the Autograd kernel directly where the dispatcher would do just that: a third off a small call."""
+def _shortcut(op: Any, run: Op, function: Any) -> Op:
+    """Does the dispatcher's work where that is only autograd and the call itself, in a fraction of its time."""
     kinds = dispatcher.arguments_of(op).values()
     if "List[Tensor]" in kinds:
         return op
-    tensor_places = [place for place, kind in enumerate(kinds) if "Tensor" in kind]
-    list_places = [place for place, kind in enumerate(kinds) if "List" in kind]
+    places = [place for place, kind in enumerate(kinds) if "Tensor" in kind]
 
     def call(*args: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or not dispatcher.is_idle(args, places):
             return op(*args)
-        if not dispatcher.is_idle([args[place] for place in tensor_places if args[place] is not None]):
-            return op(*args)
-        given = list(args)
-        for place in list_places:
-            given[place] = given[place] if given[place] is None else list(given[place])
-        return kernel(None, *given)
+        if function is not None and dispatcher.needs_autograd(args):
+            return function.apply(*args, None)
+        with dispatcher.below_autograd():
+            return run(*args)
 
     return call
+
+
+def _autograd_kernel(op: Any, run: Op, function: Any) -> Op:
+    def kernel(keys: Any, *args: Any) -> Any:
+        if not dispatcher.needs_autograd(args):
+            return _call_below(op, run, keys, args)
+        if not dispatcher.in_transform():
+            return function.apply(*args, keys)
+        with dispatcher.allow_single_level_functions():
+            return function.apply(*args, keys)
+
+    dispatcher.hide_from_dynamo(kernel)
+    return kernel
 
 
 def _call_below(op: Any, run: Op, keys: Any, args: Sequence[Any]) -> Any:
@@ -79,19 +94,17 @@ def _call_below(op: Any, run: Op, keys: Any, args: Sequence[Any]) -> Any:
         return op.redispatch(keys & dispatcher.KEYS_BELOW_AUTOGRAD, *args)
 
 
-def _autograd_kernel(
-    name: str, op: Any, run: Op, save: Op | None, backward: Callable[..., Sequence[torch.Tensor | None]]
-) -> Op:
+def _autograd_function(name: str, op: Any, run: Op, save: Op | None, backward: Op) -> Any:
     def forward(ctx: Any, *args_and_keys: Any) -> Any:
-        *args, keys = args_and_keys
-        if dispatcher.in_transform():
+        args, keys = args_and_keys[:-1], args_and_keys[-1]
+        if keys is not None and dispatcher.in_transform():
             # A function's forward runs with gradients off, but the transforms further out must record this call too.
             with torch.enable_grad(), dispatcher.forward_gradients_enabled(True):
                 output = _call_below(op, run, keys, args)
         else:
             output = _call_below(op, run, keys, args)
         if save is not None:
-            save(ctx, tuple(args), output)
+            save(ctx, args, output)
         return output
 
     def padded_backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -101,24 +114,10 @@ def _autograd_kernel(
     def jvp(ctx: Any, *tangents: torch.Tensor) -> None:
         raise NotImplementedError(f"{name}: forward-mode differentiation is not supported; use reverse mode")
 
-    methods = {"forward": forward, "backward": padded_backward, "jvp": jvp}
-    function: Any = type(
-        name.title().replace("_", ""),
-        (dispatcher.SingleLevelFunction,),
-        {key: staticmethod(method) for key, method in methods.items()},
-    )
-
-    def kernel(keys: Any, *args: Any) -> Any:
-        if not ((torch.is_grad_enabled() and dispatcher.any_requires_grad(*args)) or dispatcher.in_forward_mode()):
-            return _call_below(op, run, keys, args)
-        if not dispatcher.in_transform():
-            return function.apply(*args, keys)
-        with dispatcher.allow_single_level_functions():
-            return function.apply(*args, keys)
-
-    for hidden in (forward, padded_backward, kernel):
-        dispatcher.hide_from_dynamo(hidden)
-    return kernel
+    dispatcher.hide_from_dynamo(forward)
+    dispatcher.hide_from_dynamo(padded_backward)
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(padded_backward), "jvp": staticmethod(jvp)}
+    return type(name.title().replace("_", ""), (dispatcher.SingleLevelFunction,), methods)
 
 
 def vmap_by_loop(op: Op, info: Any, dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:

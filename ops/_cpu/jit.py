@@ -42,18 +42,16 @@ class kernel:
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
 
     def __call__(self, *args: Any) -> Any:
-        return self.keyed(_key(args), *args)
+        """For arguments whose tuples hold only ints."""
+        key = [len(arg) if type(arg) is tuple else getattr(arg, "dtype", type(arg)) for arg in args]
+        return self.keyed(tuple(key), *args)
 
     def keyed(self, key: Hashable, *args: Any) -> Any:
-        """A quicker call, for one who knows a `key` that tells the types of all arguments."""
+        """For any arguments, and quicker, with a `key` that tells the types of them all."""
         compiled = self._compiled.get(key)
         if compiled is None:
             compiled = self._compiled[key] = _compile(self._function, tuple(map(_numba_type, args)))
         return compiled(*args)
-
-
-def _key(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple([_key(arg) if type(arg) is tuple else getattr(arg, "dtype", type(arg)) for arg in args])
 
 
 def _numba_type(arg: Any) -> types.Type:

@@ -1,12 +1,14 @@
 """Allocation of results. It needs no numba."""
 
 import ctypes
+import functools
 import mmap
 from collections.abc import Sequence
 
 import torch
 
-_CPU = torch.device("cpu")
+from .._torch_private.tensors import contiguous_strides, empty_strided_cpu
+
 _HUGE_PAGE = 2 << 20
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only.
 
@@ -21,9 +23,14 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     Filling fresh memory costs several times more in 4 KiB page faults than in stores. The advice covers only huge
     pages that lie wholly inside the tensor, and a system that declines it loses nothing but the speed.
     """
-    tensor = torch.empty(shape, dtype=dtype, device=_CPU)
+    tensor = empty_strided_cpu(*_contiguous(tuple(shape)), dtype)
     if tensor.nbytes >= _HUGE_PAGE and _ADVICE is not None:
         address = tensor.data_ptr()
         skipped = -address % _HUGE_PAGE
         _madvise(address + skipped, (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE, _ADVICE)
     return tensor
+
+
+@functools.lru_cache(maxsize=512)
+def _contiguous(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return shape, contiguous_strides(shape)

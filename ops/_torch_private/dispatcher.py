@@ -18,7 +18,7 @@ forward_gradients_enabled = forward_ad._set_fwd_grad_enabled
 # Views are not tracked there either, so a result that is a view of a temporary may still be edited in place.
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 KEYS_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
-any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+_any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
 
 _ORDINARY_KEYS = frozenset(
     (DispatchKeySet(device) | DispatchKeySet(autograd)).raw_repr()
@@ -45,16 +45,16 @@ _PLAIN_TENSORS = frozenset(
 )
 
 
-def is_idle(tensors: Sequence[torch.Tensor]) -> bool:
+def is_idle(args: Sequence[Any], tensor_places: Sequence[int]) -> bool:
     """Whether the dispatcher would do nothing for a call but run its Autograd kernel and then the device's.
 
     Every mode, transform and tracer switches a key on for the thread, and every subclass, lazy conjugate and sparse
     layout adds one to its tensor. Only profilers and `__torch_function__` work otherwise.
     """
-    if _switched_on().raw_repr() not in _PLAIN_THREADS or _is_overridden(tensors) or _is_profiling():
+    if _switched_on().raw_repr() not in _PLAIN_THREADS or _is_overridden(args) or _is_profiling():
         return False
-    for tensor in tensors:  # noqa: SIM110 (a generator would double the cost)
-        if _keys_of(tensor).raw_repr() not in _PLAIN_TENSORS:
+    for place in tensor_places:
+        if args[place] is not None and _keys_of(args[place]).raw_repr() not in _PLAIN_TENSORS:
             return False
     return True
 
@@ -68,9 +68,9 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
 
 
-def in_forward_mode() -> bool:
-    """Whether tensors may carry tangents, which `requires_grad` does not show."""
-    return forward_ad._current_level >= 0
+def needs_autograd(args: Sequence[Any]) -> bool:
+    """Whether a call has to be recorded. In forward mode tensors may carry tangents, which `requires_grad` hides."""
+    return (torch.is_grad_enabled() and _any_requires_grad(*args)) or forward_ad._current_level >= 0
 
 
 def in_transform() -> bool:

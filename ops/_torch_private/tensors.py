@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import guards
 
 # Pytrees have no public module that Dynamo, export and `torch.func` all share.
 from torch.utils import _pytree as pytree
@@ -14,9 +15,20 @@ from .dispatcher import in_transform
 # A device-side assertion, which needs no sync.
 assert_on_device = torch._assert_async
 
+# What Inductor's code allocates with: `(shape, strides, dtype)`. It takes a third of the time of `torch.empty`.
+empty_strided_cpu = guards._empty_strided_cpu
+
 # The public ways to make a quantized tensor start from floats.
 empty_per_tensor_quantized = torch._empty_affine_quantized
 empty_per_channel_quantized = torch._empty_per_channel_affine_quantized
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """Those of `torch.empty(shape)`, also for symbolic sizes. torch's own function for this imports sympy."""
+    strides = [1]
+    for size in reversed(shape):
+        strides.append(strides[-1] * torch.sym_max(size, 1))
+    return tuple(reversed(strides[:-1]))
 
 
 def name_for_export(named_tuple: type, name: str) -> None:

@@ -94,6 +94,7 @@ def branch_result(number: int, leaf: Any, first: Any, rows: int, index: Tensor, 
         raise RuntimeError(f"{op}: with gates, {name} must be floating point or complex, got {leaf.dtype}")
 
 
+@_checks.remembered
 def rows(
     op: str, by_row: Tensor | None, by_place: Tensor | None, gates: Tensor | None, order: Tensor, inverse: Tensor
 ) -> None:
@@ -134,6 +135,7 @@ def linear_operands(index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | Non
     same_device(op, index, x=x, weight=weight, bias=bias)
 
 
+@_checks.remembered
 def linear(index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, gates: Tensor | None) -> tuple[int, ...]:
     """Returns the shape of the result."""
     op = "switch_linear"

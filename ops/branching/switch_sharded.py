@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._sharding import is_sharded
+from .._torch_private.tensors import contiguous_strides
 
 
 def _without_partial(placements: Sequence[Any]) -> list[Any]:
@@ -33,18 +34,11 @@ def like(shard: Any, model: Any, placements: Sequence[Any] | None = None) -> Any
     if not is_sharded(model):
         return shard
     placements = placements or model.placements
-    strides = model.stride() if not shard.is_contiguous() else _contiguous_strides(model.shape)
+    strides = model.stride() if not shard.is_contiguous() else contiguous_strides(model.shape)
     value = type(model).from_local(shard, model.device_mesh, placements, shape=model.shape, stride=strides)
     if value.requires_grad:
         value.register_hook(lambda grad: grad.redistribute(placements=_without_partial(placements)))
     return value
-
-
-def _contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    strides = [1]
-    for size in reversed(shape):
-        strides.append(strides[-1] * size)
-    return tuple(reversed(strides[:-1]))
 
 
 def common_placements(results: Sequence[Any]) -> list[Any] | None:

@@ -16,7 +16,8 @@ from .formats import FORMATS, WHOLE, Format, code_shape, scale_shape
 def integers(op: str, name: str, values: Any) -> tuple[int, ...]:
     if not isinstance(values, (tuple, list)):
         raise _checks.wrong_type(op, name, values, "a tuple or list of ints")
-    return tuple([_checks.integer(op, f"each entry of {name}", value) for value in values])
+    name = f"each entry of {name}"
+    return tuple([_checks.integer(op, name, value) for value in values])
 
 
 def known_format(op: str, format: Any) -> Format:
@@ -72,6 +73,7 @@ def blocks(op: str, block_shape: Sequence[int], ndim: int) -> None:
             raise RuntimeError(f"{op}: block_shape is {list(block_shape)}, expected positive int64 entries or -1")
 
 
+@_checks.remembered
 def layout(
     op: str,
     data: torch.Tensor,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from .._cpu import memory, threads
-from .._dtypes import as_integers, wide
+from .._dtypes import as_integers
 from .._tuning import tuned
 from . import cpu_bytes, cpu_copy, cpu_dequantize, cpu_formats, cpu_nest, cpu_packed, moves, tuning
 from .formats import Format, stored_shape
@@ -32,7 +32,7 @@ def _copy(data: Tensor, move: Move, index: Tensor | None, *, memcpy_bytes: int, 
     result = memory.empty(move.result, data.dtype)
     loops, planes = cpu_nest.nest(moves.walk(move, data.stride(), data.element_size()), False)
     places = (result.data_ptr(), result.nbytes, data.data_ptr(), cpu_nest.span(data))
-    cpu_copy.copy(_team(result, effort), *places, _index(index), planes, loops, memcpy_bytes)
+    cpu_copy.copy.keyed(None, _team(result, effort), *places, _index(index), planes, loops, memcpy_bytes)
     return result
 
 
@@ -50,7 +50,7 @@ def _copy_packed(data: Tensor, move: Move, index: Tensor | None, packing: int, *
     loops, planes = cpu_nest.nest(moves.walk(move, strides), False)
     spread = _spread(bits, min(loops.copies, cpu_packed.MOST_SPREAD))
     operands = (result, result.numel(), move.result[-1], bits, data, cpu_nest.span(data))
-    cpu_packed.copy(_team(result, effort), *operands, _index(index), planes, loops, spread)
+    cpu_packed.copy.keyed(None, _team(result, effort), *operands, _index(index), planes, loops, spread)
     return result
 
 
@@ -89,11 +89,12 @@ def _dequantize(
     data, strides = moves.in_codes(data, format.packing)
     loops, planes = cpu_nest.nest(moves.walk(move, strides, 1, block_shape), True)
     # Converting these few numbers here leaves two dtypes of them to compile for, in place of forty pairs.
-    scale = scale.to(wide(scale.dtype)).contiguous()
+    scale = (scale.float() if scale.element_size() == 2 else scale).contiguous()
     centres = scale if zero_point is None else zero_point.to(scale.dtype).contiguous()
     decoder = cpu_formats.DECODERS[format.name]
     operands = (decoder, data.data_ptr(), cpu_nest.span(data), scale, centres, zero_point is not None)
-    cpu_dequantize.dequantize(
+    cpu_dequantize.dequantize.keyed(
+        (dtype, scale.dtype, decoder),
         _team(result, effort),
         result,
         result.numel(),

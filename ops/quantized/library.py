@@ -179,9 +179,9 @@ cat = define(
 
 def _define_dequantize(name: str, arguments: str, plan: Callable[..., Move], adjoint: Callable[..., Tensor]) -> Op:
     def checked(data: Tensor, *args: Any) -> tuple[tuple[int, ...], tuple[Any, ...]]:
-        layout, dtype, how = args[:5], args[5], args[6:]
+        layout, block_shape, dtype, how = args[:4], args[4], args[5], args[6:]
         checks.result_dtype(name, dtype)
-        return checks.layout(name, data, *layout), _sizes(name, data, how)
+        return checks.layout(name, data, *layout, tuple(block_shape)), _sizes(name, data, how)
 
     def fake(data: Tensor, *args: Any) -> Tensor:
         shape, sizes = checked(data, *args)

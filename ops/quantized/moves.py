@@ -7,6 +7,7 @@ It holds no strides, so it also gives the shape of a fake result. `walk` binds i
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -21,7 +22,8 @@ class Loop(NamedTuple):
     indexed: bool = False  # Turn `i` is at `index[i]`.
 
 
-class Move(NamedTuple):
+@dataclass(frozen=True, eq=False)  # Moves are cached, and so is what follows from them: by identity, which is quick.
+class Move:
     source: tuple[int, ...]
     result: tuple[int, ...]
     loops: tuple[Loop, ...]
@@ -52,8 +54,8 @@ def select(shape: tuple[int, ...], dim: int, count: int) -> Move:
 
 def unfold(shape: tuple[int, ...], dim: int, size: int, step: int) -> Move:
     windows = (shape[dim] - size) // step + 1
-    _, result, loops = _along(shape, dim, windows, Loop(windows, dim, step))
-    return Move(shape, (*result, size), (*loops, Loop(size, dim)))
+    starts = _along(shape, dim, windows, Loop(windows, dim, step))
+    return Move(shape, (*starts.result, size), (*starts.loops, Loop(size, dim)))
 
 
 def reshape(shape: tuple[int, ...], result: tuple[int, ...]) -> Move:

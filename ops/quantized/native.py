@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._torch_private.tensors import empty_per_channel_quantized, empty_per_tensor_quantized
+from .._torch_private.tensors import contiguous_strides, empty_per_channel_quantized, empty_per_tensor_quantized
 from . import blocks, library, moves
 from .formats import FORMATS, WHOLE, padding_of, stored_shape
 from .qtensor import QTensor, assemble
@@ -162,4 +162,4 @@ def _holding(empty: Tensor, q: QTensor) -> Tensor:
         data = library.backends(data).copy_packed(data, moves.reshape(shape, (count,)), None, packing)
     elif data.storage_offset() or not data.is_contiguous():
         data = data.clone(memory_format=torch.contiguous_format)
-    return empty.set_(data.untyped_storage(), 0, shape, torch.empty(shape, device="meta").stride())
+    return empty.set_(data.untyped_storage(), 0, shape, contiguous_strides(shape))

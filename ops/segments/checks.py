@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._checks import differ, dtype, same_device
+from .._checks import differ, dtype, remembered, same_device
 from .._dtypes import FLOATS, INDICES, INEXACT, INTEGERS
 from .._torch_private.symbolic import holds
 from .layout import Layout
@@ -29,6 +29,7 @@ def initial(op: str, value: complex, of: torch.dtype) -> None:
         raise RuntimeError(f"{op}: initial must be a value that the data's {of} can hold, got {value}")
 
 
+@remembered
 def bounds(
     op: str, name: str, given: torch.Tensor, form: str, leading: Sequence[int], rows: int | None, segments: int | None
 ) -> int | None:
@@ -71,7 +72,7 @@ def layout(
         raise RuntimeError(f"{op}: {name} must have one entry for each of the {segments} segments, got {shape[axis]}")
     row_shape, segment_shape = (*leading, rows, *trailing), (*leading, segments, *trailing)
     sizes = (math.prod(leading), rows, segments, math.prod(trailing))
-    return Layout(offsets.contiguous(), entries if batch else 0, *sizes, row_shape, segment_shape)
+    return Layout(entries if batch else 0, *sizes, row_shape, segment_shape)
 
 
 def companion(

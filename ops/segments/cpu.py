@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from .passes import Fold, Spread, Tensors, result_dtypes
 _INT32, _INT64 = np.int32(0), np.int64(0)
 
 
-def offsets(
+def to_offsets(
     given: torch.Tensor, form: str, rows: int | None, segments: int | None, unsafe: bool
 ) -> torch.Tensor | None:
     """As `bounds.to_offsets`, but the CPU always checks."""
@@ -33,26 +34,26 @@ def offsets(
     return result if valid else None
 
 
+@functools.lru_cache(maxsize=512)
+def _plan(layout: Layout, dtype: torch.dtype) -> tuple[Any, ...]:
+    """The packing, the sizes, what else tells the kernel's types, and the bytes to move."""
+    offsets_stride, batches, rows, segments, features, _, _ = layout
+    packing, is_short = cpu_rows.packing_for(features), rows < 2**31 - 64
+    sizes = (offsets_stride, batches, rows, segments, features, dtype.itemsize, _INT32 if is_short else _INT64)
+    return packing, sizes, (dtype, packing, is_short), batches * (rows + segments) * features * dtype.itemsize
+
+
 def _run(
-    kernel: jit.kernel,
-    formulas: tuple[Fold | Spread, ...],
-    first: torch.Tensor,
-    layout: Layout,
-    operands: tuple[Any, ...],
-    tile_bytes: int,
-    group_rows: int,
-    lookahead_bytes: int,
+    kernel: jit.kernel, formulas: Hashable, first: torch.Tensor, layout: Layout, config: dict[str, int], *operands: Any
 ) -> None:
-    offsets, offsets_stride, batches, rows, segments, features, _, _ = layout
-    packing, element_bytes, is_short = cpu_rows.packing_for(features), first.element_size(), rows < 2**31 - 64
-    sizes = (offsets, offsets_stride, batches, rows, segments, features, _INT32 if is_short else _INT64)
-    team = threads.team(batches * (rows + segments) * features * element_bytes)
-    config = (element_bytes, tile_bytes, group_rows, lookahead_bytes)
-    kernel.keyed((formulas, first.dtype, packing, is_short), team, packing, sizes, config, *operands)
+    packing, sizes, types, moved_bytes = _plan(layout, first.dtype)
+    tiling = (config["tile_bytes"], config["group_rows"], config["lookahead_bytes"])
+    kernel.keyed((formulas, types), threads.team(moved_bytes), packing, sizes, tiling, *operands)
 
 
 def _fold(
     first: torch.Tensor,
+    offsets: torch.Tensor,
     layout: Layout,
     formula: Fold,
     per_row: Tensors,
@@ -62,21 +63,28 @@ def _fold(
 ) -> Tensors:
     results = tuple([memory.empty(layout.segment_shape, dtype) for dtype in result_dtypes(formula, first.dtype)])
     operands = (FORMULAS[formula.name], per_row, per_segment, results, initial)
-    _run(cpu_kernels.fold, (formula,), first, layout, (operands,), **config)
+    _run(cpu_kernels.fold, formula, first, layout, config, offsets, operands)
     return results
 
 
 def _spread(
-    first: torch.Tensor, layout: Layout, formula: Spread, per_row: Tensors, per_segment: Tensors, **config: int
+    first: torch.Tensor,
+    offsets: torch.Tensor,
+    layout: Layout,
+    formula: Spread,
+    per_row: Tensors,
+    per_segment: Tensors,
+    **config: int,
 ) -> torch.Tensor:
     result = memory.empty(layout.row_shape, first.dtype)
     operands = (FORMULAS[formula.name], per_row, per_segment, result, formula.outside)
-    _run(cpu_kernels.spread, (formula,), first, layout, (operands,), **config)
+    _run(cpu_kernels.spread, formula, first, layout, config, offsets, operands)
     return result
 
 
 def _fold_and_spread(
     first: torch.Tensor,
+    offsets: torch.Tensor,
     layout: Layout,
     fold: Fold,
     spread: Spread,
@@ -91,7 +99,7 @@ def _fold_and_spread(
         (FORMULAS[fold.name], per_row[: fold.row_inputs], per_segment[: fold.segment_inputs], folded, initial),
         (FORMULAS[spread.name], per_row, per_segment + folded, result, spread.outside),
     )
-    _run(cpu_kernels.fold_and_spread, (fold, spread), first, layout, operands, **config)
+    _run(cpu_kernels.fold_and_spread, (fold, spread), first, layout, config, offsets, *operands)
     return result
 
 

@@ -123,8 +123,8 @@ def _spread_edges(begin: int, end: int, packing: Any, grid: Any, spread: Any) ->
 
 
 @kernel
-def fold(team: Any, packing: Any, sizes: Any, config: Any, operands: Any) -> None:
-    grid, fold = make_grid(packing, sizes, config), _Fold(*operands)
+def fold(team: Any, packing: Any, sizes: Any, config: Any, offsets: Any, operands: Any) -> None:
+    grid, fold = make_grid(packing, sizes, config, offsets), _Fold(*operands)
     edges = allocate(_edge(packing, grid, tile_count(grid), False), identity(packing, grid, fold))
     _fold_tiles(team, tile_count(grid), (packing, grid, fold, edges))
     _stitch(packing, grid, fold, edges)
@@ -132,14 +132,16 @@ def fold(team: Any, packing: Any, sizes: Any, config: Any, operands: Any) -> Non
 
 
 @kernel
-def spread(team: Any, packing: Any, sizes: Any, config: Any, operands: Any) -> None:
-    grid = make_grid(packing, sizes, config)
+def spread(team: Any, packing: Any, sizes: Any, config: Any, offsets: Any, operands: Any) -> None:
+    grid = make_grid(packing, sizes, config, offsets)
     _spread_tiles(team, tile_count(grid), (packing, grid, _Spread(*operands)))
 
 
 @kernel
-def fold_and_spread(team: Any, packing: Any, sizes: Any, config: Any, fold_operands: Any, spread_operands: Any) -> None:
-    grid, fold, spread = make_grid(packing, sizes, config), _Fold(*fold_operands), _Spread(*spread_operands)
+def fold_and_spread(
+    team: Any, packing: Any, sizes: Any, config: Any, offsets: Any, fold_operands: Any, spread_operands: Any
+) -> None:
+    grid, fold, spread = make_grid(packing, sizes, config, offsets), _Fold(*fold_operands), _Spread(*spread_operands)
     edges = allocate(_edge(packing, grid, tile_count(grid), False), identity(packing, grid, fold))
     _fold_and_spread_bodies(team, tile_count(grid), (packing, grid, fold, edges, spread))
     _stitch(packing, grid, fold, edges)

@@ -31,9 +31,9 @@ class Grid(NamedTuple):
 
 
 @inline
-def make_grid(packing: Any, sizes: Any, config: Any) -> Grid:
-    offsets, offsets_stride, batches, rows, segments, features, index_type = sizes
-    element_bytes, tile_bytes, group_rows, lookahead_bytes = config
+def make_grid(packing: Any, sizes: Any, config: Any, offsets: Any) -> Grid:
+    offsets_stride, batches, rows, segments, features, element_bytes, index_type = sizes
+    tile_bytes, group_rows, lookahead_bytes = config
     item_bytes, lookahead = element_bytes * min(features, PANEL), lookahead_bytes // element_bytes
     tile_items = min(tile_bytes // item_bytes, batches * (rows + segments) // _LEAST_TILES)
     tile_items = max(tile_items, max(_LEAST_TILE_BYTES // item_bytes, _LEAST_TILE_ITEMS))

@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from .._dtypes import wide
+from .._library import defined
 from .._sharding import is_sharded
 
-_ops: Any = torch.ops.fanout
 Gradients = tuple[Tensor | None, ...]
 
 
 def _sum(data: Tensor, offsets: Tensor, axis: int) -> Tensor:
-    return _ops.segment_reduce.default(data, offsets, axis, "sum", None)
+    return defined.segment_reduce(data, offsets, axis, "sum", None)
 
 
 def _expand(values: Tensor, offsets: Tensor, axis: int, rows: int, mean: bool = False) -> Tensor:
-    return _ops.segment_expand.default(values, offsets, axis, rows, mean)
+    return defined.segment_expand(values, offsets, axis, rows, mean)
 
 
 def _total(data: Tensor, offsets: Tensor, axis: int) -> Tensor:
@@ -55,7 +55,7 @@ def reduce(ctx: Any, grad: Tensor | None, *_: Any) -> Gradients:
     (offsets, *saved), (axis, kind, initial, rows) = ctx.saved_tensors, ctx.options
     if not saved:
         return (_expand(grad, offsets, axis, rows, kind == "mean"),)
-    return (_ops.segment_reduce_backward.default(grad, *saved, offsets, axis, kind, initial),)
+    return (defined.segment_reduce_backward(grad, *saved, offsets, axis, kind, initial),)
 
 
 def save_backward(ctx: Any, inputs: tuple[Any, ...], result: Tensor) -> None:
@@ -70,9 +70,7 @@ def backward(ctx: Any, outer: Tensor) -> Gradients:
         return (_adjoint_of_expand(outer, offsets, axis, kind == "mean"),)
     grad, output, data, ties = saved
     if kind != "prod":
-        shares = _ops.segment_reduce_backward.default(
-            torch.ones_like(grad), output, data, ties, offsets, axis, kind, None
-        )
+        shares = defined.segment_reduce_backward(torch.ones_like(grad), output, data, ties, offsets, axis, kind, None)
         return (_sum(torch.where(shares == 0, 0, outer * shares.detach()), offsets, axis),)
     others, slope = _product_of_others(data, outer, offsets, axis, initial)
     return _sum(outer * others, offsets, axis), None, slope.conj() * _expand(grad, offsets, axis, data.size(axis))
@@ -124,7 +122,7 @@ def expand(ctx: Any, grad: Tensor) -> Gradients:
 
 def _adjoint_of_expand(grad: Tensor, offsets: Tensor, axis: int, mean: bool) -> Tensor:
     # The initial 0 gives an empty segment, whose value reaches no row, the gradient 0 rather than NaN.
-    return _ops.segment_reduce.default(grad, offsets, axis, *(("mean", 0) if mean else ("sum", None)))
+    return defined.segment_reduce(grad, offsets, axis, *(("mean", 0) if mean else ("sum", None)))
 
 
 def save_extremum(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -135,7 +133,7 @@ def save_extremum(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tenso
 
 
 def extremum(ctx: Any, grad: Tensor | None, _: None) -> Gradients:
-    return () if grad is None else (_ops.segment_place.default(grad, *ctx.saved_tensors, *ctx.options),)
+    return () if grad is None else (defined.segment_place(grad, *ctx.saved_tensors, *ctx.options),)
 
 
 def save_place(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -154,7 +152,7 @@ def save_softmax(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def softmax(ctx: Any, grad: Tensor) -> Gradients:
-    return (_ops.segment_softmax_backward.default(grad, *ctx.saved_tensors, *ctx.options),)
+    return (defined.segment_softmax_backward(grad, *ctx.saved_tensors, *ctx.options),)
 
 
 def softmax_backward(ctx: Any, outer: Tensor) -> Gradients:
@@ -166,17 +164,15 @@ def softmax_backward(ctx: Any, outer: Tensor) -> Gradients:
             grad, offsets, axis
         )
     of_output = outer * (grad - _total(grad * output, offsets, axis)) - grad * _total(outer * output, offsets, axis)
-    return _ops.segment_softmax_backward.default(outer, output, offsets, axis, False), of_output
+    return defined.segment_softmax_backward(outer, output, offsets, axis, False), of_output
 
 
 def logsumexp(ctx: Any, grad: Tensor) -> Gradients:
-    return (_ops.segment_logsumexp_backward.default(grad, *ctx.saved_tensors, *ctx.options),)
+    return (defined.segment_logsumexp_backward(grad, *ctx.saved_tensors, *ctx.options),)
 
 
 def logsumexp_backward(ctx: Any, outer: Tensor) -> Gradients:
     (grad, data, offsets), (axis,) = ctx.saved_tensors, ctx.options
-    weights = _ops.segment_softmax.default(data, offsets, axis, False)
+    weights = defined.segment_softmax(data, offsets, axis, False)
     scaled = outer * _expand(grad, offsets, axis, data.size(axis))
-    return _sum(outer * weights, offsets, axis), _ops.segment_softmax_backward.default(
-        scaled, weights, offsets, axis, False
-    )
+    return _sum(outer * weights, offsets, axis), defined.segment_softmax_backward(scaled, weights, offsets, axis, False)

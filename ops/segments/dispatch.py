@@ -46,16 +46,21 @@ def _initial(formula: Fold, given: Any, dtype: torch.dtype) -> Any:
     return int(min(max(value, torch.iinfo(dtype).min), torch.iinfo(dtype).max))
 
 
-def fold(layout: Layout, formula: Fold, data: torch.Tensor, initial: complex | None = None) -> Tensors:
+def fold(
+    offsets: torch.Tensor, layout: Layout, formula: Fold, data: torch.Tensor, initial: complex | None = None
+) -> Tensors:
     if not (layout.batches and layout.segments and layout.features):
         return tuple(data.new_empty(layout.segment_shape, dtype=dtype) for dtype in result_dtypes(formula, data.dtype))
     data = data.contiguous()
-    if data.is_complex() and initial is None and formula in (SUM, MEAN):
-        return (torch.view_as_complex(fold(_as_real(layout), formula, torch.view_as_real(data))[0]),)
-    return _backend(data).fold(data, layout, formula, (data,), (), _initial(formula, initial, data.dtype))
+    if data.dtype.is_complex and initial is None and formula in (SUM, MEAN):
+        return (torch.view_as_complex(fold(offsets, _as_real(layout), formula, torch.view_as_real(data))[0]),)
+    return _backend(data).fold(
+        data, offsets.contiguous(), layout, formula, (data,), (), _initial(formula, initial, data.dtype)
+    )
 
 
 def spread(
+    offsets: torch.Tensor,
     layout: Layout,
     formula: Spread,
     per_row: Tensors,
@@ -69,7 +74,9 @@ def spread(
         return first.new_full(layout.row_shape, formula.outside)
     if after is not None:
         initial = _initial(after, initial, first.dtype)
-        return _backend(first).fold_and_spread(first, layout, after, formula, per_row, per_segment, initial)
-    if first.is_complex() and formula in (COPY, SHARE):
-        return torch.view_as_complex(spread(_as_real(layout), formula, (), (torch.view_as_real(first),)))
-    return _backend(first).spread(first, layout, formula, per_row, per_segment)
+        return _backend(first).fold_and_spread(
+            first, offsets.contiguous(), layout, after, formula, per_row, per_segment, initial
+        )
+    if first.dtype.is_complex and formula in (COPY, SHARE):
+        return torch.view_as_complex(spread(offsets, _as_real(layout), formula, (), (torch.view_as_real(first),)))
+    return _backend(first).spread(first, offsets.contiguous(), layout, formula, per_row, per_segment)

@@ -17,7 +17,7 @@ _SOURCES = {
 _Sizes = _SOURCES["tiling"].Sizes
 
 
-def offsets(
+def to_offsets(
     given: torch.Tensor, form: str, rows: int | None, segments: int | None, unsafe: bool
 ) -> torch.Tensor | None:
     """As `bounds.to_offsets`. The check syncs, so it is left out where the caller or a graph capture forbids that."""
@@ -27,6 +27,7 @@ def offsets(
 
 def _fold(
     first: torch.Tensor,
+    offsets: torch.Tensor,
     layout: Layout,
     formula: Fold,
     per_row: Tensors,
@@ -38,22 +39,29 @@ def _fold(
         [first.new_empty(layout.segment_shape, dtype=dtype) for dtype in result_dtypes(formula, first.dtype)]
     )
     inputs = (per_row[: formula.row_inputs], per_segment[: formula.segment_inputs])
-    _SOURCES["fold"].fold(_Sizes(*layout[:6]), formula.name, *inputs, results, initial, **config)
+    _SOURCES["fold"].fold(_Sizes(offsets, *layout[:5]), formula.name, *inputs, results, initial, **config)
     return results
 
 
 def _spread(
-    first: torch.Tensor, layout: Layout, formula: Spread, per_row: Tensors, per_segment: Tensors, **config: int
+    first: torch.Tensor,
+    offsets: torch.Tensor,
+    layout: Layout,
+    formula: Spread,
+    per_row: Tensors,
+    per_segment: Tensors,
+    **config: int,
 ) -> torch.Tensor:
     result = first.new_empty(layout.row_shape)
     _SOURCES["spread"].spread(
-        _Sizes(*layout[:6]), formula.name, per_row, per_segment, result, formula.outside, **config
+        _Sizes(offsets, *layout[:5]), formula.name, per_row, per_segment, result, formula.outside, **config
     )
     return result
 
 
 def _fold_and_spread(
     first: torch.Tensor,
+    offsets: torch.Tensor,
     layout: Layout,
     fold: Fold,
     spread: Spread,
@@ -66,8 +74,8 @@ def _fold_and_spread(
     **config: int,
 ) -> torch.Tensor:
     fold_config = {"programs": programs, "unroll": unroll, "num_warps": config["num_warps"]}
-    folded = _fold(first, layout, fold, per_row, per_segment, initial, **fold_config)
-    return _spread(first, layout, spread, per_row, per_segment + folded, **config)
+    folded = _fold(first, offsets, layout, fold, per_row, per_segment, initial, **fold_config)
+    return _spread(first, offsets, layout, spread, per_row, per_segment + folded, **config)
 
 
 _tuned = functools.partial(tuned, "triton", tuple(_SOURCES.values()))

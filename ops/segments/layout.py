@@ -1,23 +1,19 @@
 """The form in which every back end sees a call."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
-
-import torch
 
 
 class Layout(NamedTuple):
     """Contiguous `[batches, rows, features]` on one side, and `[batches, segments, features]` on the other.
 
-    `offsets` is contiguous int64, with `segments + 1` entries for each batch or once for all. Its values are not
+    The offsets are contiguous int64, with `segments + 1` entries for each batch or once for all. Their values are not
     trusted: every kernel clamps them, so that bad ones give bad numbers but never a stray access.
     """
 
-    offsets: torch.Tensor
     offsets_stride: int  # From one batch's offsets to the next one's.
     batches: int
     rows: int
     segments: int
     features: int
-    row_shape: Sequence[int]
-    segment_shape: Sequence[int]
+    row_shape: tuple[int, ...]
+    segment_shape: tuple[int, ...]

@@ -27,6 +27,7 @@ def define_batched(schema: str, run: Op, **registrations: Callable[..., Any]) ->
 # segment_reduce, and for autograd's sake the same with the number of ties of a maximum or minimum
 
 
+@_checks.remembered
 def _check_reduce(
     data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: Any, op: str = "segment_reduce"
 ) -> Layout:
@@ -42,13 +43,14 @@ def _reduce(data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: Any)
     if autotune.is_recording():
         dispatch.record("segment_reduce", data, layout, reduce=reduce, initial=initial is not None)
     formula = passes.MEAN_FROM_INITIAL if initial is not None and reduce == "mean" else _FOLDS[reduce]
-    return dispatch.fold(layout, formula, data, initial)[0]
+    return dispatch.fold(offsets, layout, formula, data, initial)[0]
 
 
 def _reduce_fake(data: Tensor, *args: Any) -> Tensor:
     return data.new_empty(_check_reduce(data, *args).segment_shape)
 
 
+@_checks.remembered
 def _check_ties(data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: Any) -> Layout:
     _checks.one_of("segment_reduce", "reduce", reduce, _WITH_TIES)
     _checks.dtype("segment_reduce", "data", data, FLOATS, reduce)
@@ -59,7 +61,7 @@ def _reduce_and_ties(data: Tensor, offsets: Tensor, axis: int, reduce: str, init
     layout = _check_ties(data, offsets, axis, reduce, initial)
     if autotune.is_recording():
         dispatch.record("segment_reduce", data, layout, reduce=reduce, ties=True)
-    return dispatch.fold(layout, _WITH_TIES[reduce], data, initial)
+    return dispatch.fold(offsets, layout, _WITH_TIES[reduce], data, initial)
 
 
 def _reduce_and_ties_fake(data: Tensor, *args: Any) -> Tensors:
@@ -86,6 +88,7 @@ segment_reduce_and_ties = define_batched(
 # segment_reduce_backward
 
 
+@_checks.remembered
 def _check_backward(
     grad: Tensor,
     output: Tensor | None,
@@ -117,15 +120,17 @@ def _backward(
         dispatch.record("segment_reduce_backward", data, layout, reduce=reduce, ties=ties is not None)
     grad = grad.contiguous()
     if reduce in ("sum", "mean"):
-        return dispatch.spread(layout, passes.COPY if reduce == "sum" else passes.SHARE, (), (grad,))
+        return dispatch.spread(offsets, layout, passes.COPY if reduce == "sum" else passes.SHARE, (), (grad,))
     data = data.contiguous()
     if data.is_complex():
         return derivatives.complex_prod(grad, data, offsets, axis, initial)
     if reduce == "prod":
-        return dispatch.spread(layout, passes.PROD_GRAD, (data,), (grad,), passes.FACTORS, initial)
+        return dispatch.spread(offsets, layout, passes.PROD_GRAD, (data,), (grad,), passes.FACTORS, initial)
     if ties is None:
-        return dispatch.spread(layout, passes.EXTREMUM_GRAD, (data,), (output.contiguous(), grad), passes.TIES)
-    return dispatch.spread(layout, passes.EXTREMUM_GRAD, (data,), (output.contiguous(), grad, ties.contiguous()))
+        return dispatch.spread(offsets, layout, passes.EXTREMUM_GRAD, (data,), (output.contiguous(), grad), passes.TIES)
+    return dispatch.spread(
+        offsets, layout, passes.EXTREMUM_GRAD, (data,), (output.contiguous(), grad, ties.contiguous())
+    )
 
 
 segment_reduce_backward = define_batched(
@@ -141,6 +146,7 @@ segment_reduce_backward = define_batched(
 # segment_expand, which with `mean` is the adjoint of the mean
 
 
+@_checks.remembered
 def _check_expand(values: Tensor, offsets: Tensor, axis: int, size: Any, mean: bool) -> Layout:
     _checks.dtype("segment_expand", "values", values, INEXACT if mean else (*checks.NUMBERS, torch.bool))
     return checks.layout("segment_expand", "values", values, offsets, axis, size)
@@ -153,7 +159,7 @@ def _expand(values: Tensor, offsets: Tensor, axis: int, size: int | None, mean: 
     if autotune.is_recording():
         line = {"op": "segment_reduce_backward", "reduce": "mean"} if mean else {"op": "segment_expand"}
         dispatch.record(first=values, layout=layout, **line)
-    return dispatch.spread(layout, passes.SHARE if mean else passes.COPY, (), (values.contiguous(),))
+    return dispatch.spread(offsets, layout, passes.SHARE if mean else passes.COPY, (), (values.contiguous(),))
 
 
 def _expand_fake(values: Tensor, offsets: Tensor, axis: int, size: int | None, mean: bool) -> Tensor:
@@ -173,6 +179,7 @@ segment_expand = define_batched(
 # segment_extremum, a maximum or minimum with its row as torch_scatter has them, and its adjoint segment_place
 
 
+@_checks.remembered
 def _check_extremum(data: Tensor, offsets: Tensor, axis: int, reduce: str) -> Layout:
     _checks.one_of("segment_extremum", "reduce", reduce, _WITH_ROW)
     return _check_reduce(data, offsets, axis, reduce, None, "segment_extremum")
@@ -182,7 +189,7 @@ def _extremum(data: Tensor, offsets: Tensor, axis: int, reduce: str) -> Tensors:
     layout = _check_extremum(data, offsets, axis, reduce)
     if autotune.is_recording():
         dispatch.record("segment_extremum", data, layout, reduce=reduce)
-    return dispatch.fold(layout, _WITH_ROW[reduce], data)
+    return dispatch.fold(offsets, layout, _WITH_ROW[reduce], data)
 
 
 def _extremum_fake(data: Tensor, *args: Any) -> Tensors:
@@ -190,6 +197,7 @@ def _extremum_fake(data: Tensor, *args: Any) -> Tensors:
     return data.new_empty(shape), data.new_empty(shape, dtype=torch.int64)
 
 
+@_checks.remembered
 def _check_place(values: Tensor, chosen: Tensor, offsets: Tensor, axis: int, size: int) -> Layout:
     _checks.dtype("segment_place", "values", values, FLOATS)
     layout = checks.layout("segment_place", "values", values, offsets, axis, size)
@@ -201,7 +209,7 @@ def _place(values: Tensor, chosen: Tensor, offsets: Tensor, axis: int, size: int
     layout = _check_place(values, chosen, offsets, axis, size)
     if autotune.is_recording():
         dispatch.record("segment_extremum", values, layout, reduce="max", backward=True)
-    return dispatch.spread(layout, passes.PLACE, (), (values.contiguous(), chosen.contiguous()))
+    return dispatch.spread(offsets, layout, passes.PLACE, (), (values.contiguous(), chosen.contiguous()))
 
 
 segment_extremum = define_batched(

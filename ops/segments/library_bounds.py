@@ -24,8 +24,8 @@ def _offsets(
     op: str,
     name: str,
 ) -> torch.Tensor:
-    segments = checks.bounds(op, name, given, FORMS[form], leading, rows, segments)
-    offsets = backends(given).offsets(given, FORMS[form], rows, segments, unsafe)
+    segments = checks.bounds(op, name, given, FORMS[form], tuple(leading), rows, segments)
+    offsets = backends(given).to_offsets(given, FORMS[form], rows, segments, unsafe)
     if offsets is None:
         raise bounds.fault(op, name, given, FORMS[form], rows, segments)
     return offsets

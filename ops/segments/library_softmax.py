@@ -17,6 +17,7 @@ def _name(log: bool) -> str:
     return "segment_log_softmax" if log else "segment_softmax"
 
 
+@_checks.remembered
 def _check(op: str, data: Tensor, offsets: Tensor, axis: int) -> Layout:
     _checks.dtype(op, "data", data, FLOATS)
     return checks.layout(op, "data", data, offsets, axis)
@@ -27,10 +28,11 @@ def _softmax(data: Tensor, offsets: Tensor, axis: int, log: bool) -> Tensor:
     if autotune.is_recording():
         dispatch.record(_name(log), data, layout)
     return dispatch.spread(
-        layout, passes.LOG_SOFTMAX if log else passes.SOFTMAX, (data.contiguous(),), (), passes.EXP_SUM
+        offsets, layout, passes.LOG_SOFTMAX if log else passes.SOFTMAX, (data.contiguous(),), (), passes.EXP_SUM
     )
 
 
+@_checks.remembered
 def _check_softmax_backward(grad: Tensor, output: Tensor, offsets: Tensor, axis: int, log: bool) -> Layout:
     layout = _check(_name(log), output, offsets, axis)
     checks.companion(_name(log), "grad", grad, layout.row_shape, output.dtype, output)
@@ -42,16 +44,17 @@ def _softmax_backward(grad: Tensor, output: Tensor, offsets: Tensor, axis: int, 
     if autotune.is_recording():
         dispatch.record(_name(log), output, layout, backward=True)
     spread, fold = (passes.LOG_SOFTMAX_GRAD, passes.WIDE_SUM) if log else (passes.SOFTMAX_GRAD, passes.DOT)
-    return dispatch.spread(layout, spread, (grad.contiguous(), output.contiguous()), (), fold)
+    return dispatch.spread(offsets, layout, spread, (grad.contiguous(), output.contiguous()), (), fold)
 
 
 def _logsumexp(data: Tensor, offsets: Tensor, axis: int) -> Tensor:
     layout = _check("segment_logsumexp", data, offsets, axis)
     if autotune.is_recording():
         dispatch.record("segment_logsumexp", data, layout)
-    return dispatch.fold(layout, passes.LOGSUMEXP, data)[0]
+    return dispatch.fold(offsets, layout, passes.LOGSUMEXP, data)[0]
 
 
+@_checks.remembered
 def _check_logsumexp_backward(grad: Tensor, data: Tensor, *args: Any) -> Layout:
     layout = _check("segment_logsumexp", data, *args)
     checks.companion("segment_logsumexp", "grad", grad, layout.segment_shape, data.dtype, data)
@@ -63,7 +66,9 @@ def _logsumexp_backward(grad: Tensor, data: Tensor, offsets: Tensor, axis: int) 
     layout = _check_logsumexp_backward(grad, data, offsets, axis)
     if autotune.is_recording():
         dispatch.record("segment_logsumexp", data, layout, backward=True)
-    return dispatch.spread(layout, passes.LOGSUMEXP_GRAD, (data.contiguous(),), (grad.contiguous(),), passes.EXP_SUM)
+    return dispatch.spread(
+        offsets, layout, passes.LOGSUMEXP_GRAD, (data.contiguous(),), (grad.contiguous(),), passes.EXP_SUM
+    )
 
 
 segment_softmax = define_batched(

@@ -3,9 +3,9 @@
 A *fold* reduces each segment's rows to one. A *spread* computes each row from its own inputs and its segment's. Each
 back end has the two passes once, and has each formula below under the same name:
 
-    fold(first, layout, formula, per_row, per_segment, initial) -> results
-    spread(first, layout, formula, per_row, per_segment) -> result
-    fold_and_spread(first, layout, fold, spread, per_row, per_segment, initial) -> result
+    fold(first, offsets, layout, formula, per_row, per_segment, initial) -> results
+    spread(first, offsets, layout, formula, per_row, per_segment) -> result
+    fold_and_spread(first, offsets, layout, fold, spread, per_row, per_segment, initial) -> result
 
 `per_row` and `per_segment` are tuples of contiguous tensors. In the third, the fold reads the leading ones, and its
 results are appended to `per_segment` for the spread. `first` is the first input, and gives the call's dtype and device.

@@ -10,7 +10,7 @@ from .portable_formulas import FOLDS, SPREADS
 from .portable_rows import Rows
 
 
-def offsets(
+def to_offsets(
     given: torch.Tensor, form: str, rows: int | None, segments: int | None, unsafe: bool
 ) -> torch.Tensor | None:
     return bounds.to_offsets(given, form, rows, segments, unsafe, check=given.is_cpu or not unsafe)
@@ -28,21 +28,30 @@ def _spread(
 
 
 def fold(
-    first: torch.Tensor, layout: Layout, formula: Fold, per_row: Tensors, per_segment: Tensors, initial: complex
+    first: torch.Tensor,
+    offsets: torch.Tensor,
+    layout: Layout,
+    formula: Fold,
+    per_row: Tensors,
+    per_segment: Tensors,
+    initial: complex,
 ) -> Tensors:
-    results = FOLDS[formula.name](Rows(layout), initial, *_matrices(per_row + per_segment, layout))
+    results = FOLDS[formula.name](Rows(offsets, layout), initial, *_matrices(per_row + per_segment, layout))
     pairs = zip(results, result_dtypes(formula, first.dtype), strict=True)
     return tuple(result.to(dtype).view(layout.segment_shape) for result, dtype in pairs)
 
 
 def spread(
-    first: torch.Tensor, layout: Layout, formula: Spread, per_row: Tensors, per_segment: Tensors
+    first: torch.Tensor, offsets: torch.Tensor, layout: Layout, formula: Spread, per_row: Tensors, per_segment: Tensors
 ) -> torch.Tensor:
-    return _spread(first, layout, Rows(layout), formula, _matrices(per_row, layout), _matrices(per_segment, layout))
+    return _spread(
+        first, layout, Rows(offsets, layout), formula, _matrices(per_row, layout), _matrices(per_segment, layout)
+    )
 
 
 def fold_and_spread(
     first: torch.Tensor,
+    offsets: torch.Tensor,
     layout: Layout,
     fold: Fold,
     spread: Spread,
@@ -50,6 +59,6 @@ def fold_and_spread(
     per_segment: Tensors,
     initial: complex,
 ) -> torch.Tensor:
-    rows, of_rows, of_segments = Rows(layout), _matrices(per_row, layout), _matrices(per_segment, layout)
+    rows, of_rows, of_segments = Rows(offsets, layout), _matrices(per_row, layout), _matrices(per_segment, layout)
     folded = FOLDS[fold.name](rows, initial, *of_rows[: fold.row_inputs], *of_segments[: fold.segment_inputs])
     return _spread(first, layout, rows, spread, of_rows, [*of_segments, *folded])

@@ -12,8 +12,8 @@ from .passes import Tensors
 class Rows:
     """Which rows belong to which segment."""
 
-    def __init__(self, layout: Layout) -> None:
-        offsets = layout.offsets.view(-1, layout.segments + 1).clamp(0, layout.rows).cummax(1).values
+    def __init__(self, offsets: torch.Tensor, layout: Layout) -> None:
+        offsets = offsets.view(-1, layout.segments + 1).clamp(0, layout.rows).cummax(1).values
         offsets = offsets + torch.arange(layout.batches, device=offsets.device)[:, None] * layout.rows
         self.starts, self.ends = offsets[:, :-1].flatten(), offsets[:, 1:].flatten()
         self.lengths = (self.ends - self.starts)[:, None]
