@@ -79,3 +79,16 @@ def launches():
 @pytest.fixture
 def fresh_compiler():
     torch.compiler.reset()
+
+
+@pytest.fixture
+def shares(monkeypatch):
+    """Forces the CPU back end, and cuts every kernel's work into seven shares, however small."""
+    from ops._cpu import threads
+
+    *openmp, _ = threads.team(1 << 30)
+    if not any(openmp):
+        pytest.skip("torch has loaded no OpenMP")
+    monkeypatch.setattr(threads, "team", lambda moved_bytes: (*openmp, 7))
+    with ops.use_backend("cpu"), poisoned_memory():
+        yield

@@ -11,6 +11,7 @@ from typing import Any
 import numba
 import torch
 from numba import types
+from numba.core.registry import cpu_target
 
 from .link_only import LinkOnly
 from .pointer import Pointer
@@ -18,6 +19,11 @@ from .pointer import Pointer
 # No reference counting, no Python exceptions from arithmetic, and no wrapper that nobody calls.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _INNER_OPTIONS = {**_OPTIONS, "no_cpython_wrapper": True, "pipeline_class": LinkOnly}
+
+
+def processor_has(feature: str) -> bool:
+    """Whether kernels are compiled for an instruction set, by LLVM's name for it. Cached code is kept apart by it."""
+    return f"+{feature}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 
 
 def inline(function: Callable[..., Any]) -> Any:

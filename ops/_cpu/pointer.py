@@ -15,6 +15,7 @@ from numba.extending import NativeValue, intrinsic, lower_builtin, models, regis
 from . import halves
 
 _STORED = {"float16": types.uint16, "bfloat16": types.uint16, "bool": types.uint8}
+_LINE, _LONG = 64, ir.IntType(64)
 
 
 class Pointer(types.Type):
@@ -89,10 +90,14 @@ def allocate(typing: Any, count: Any, like: Any) -> Any:
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         element_bytes = context.get_abi_sizeof(context.get_data_type(pointer.stored))
-        size = builder.add(builder.mul(args[0], args[0].type(element_bytes)), args[0].type(1))
-        memory = builder.call(_libc(builder, "malloc", cgutils.voidptr_t, size.type), [size])
+        size = builder.add(builder.mul(args[0], _LONG(element_bytes)), _LONG(_LINE))
+        memory = builder.call(_libc(builder, "malloc", cgutils.voidptr_t, _LONG), [size])
         cgutils.guard_memory_error(context, builder, memory, "fanout-ops: no memory for a kernel's scratch")
-        return builder.bitcast(memory, context.get_value_type(pointer))
+        # It starts on the next cache line, and the byte before it says how far that is. Windows has no `aligned_alloc`.
+        skipped = builder.sub(_LONG(_LINE), builder.and_(builder.ptrtoint(memory, _LONG), _LONG(_LINE - 1)))
+        start = builder.gep(memory, [skipped])
+        builder.store(builder.trunc(skipped, cgutils.int8_t), builder.gep(start, [_LONG(-1)]))
+        return builder.bitcast(start, context.get_value_type(pointer))
 
     return pointer(types.int64, like), generate
 
@@ -114,7 +119,9 @@ def on_stack(typing: Any, count: types.IntegerLiteral, like: Any) -> Any:
 def release(typing: Any, pointer: Pointer) -> Any:
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         free = _libc(builder, "free", ir.VoidType(), cgutils.voidptr_t)
-        builder.call(free, [builder.bitcast(args[0], cgutils.voidptr_t)])
+        start = builder.bitcast(args[0], cgutils.voidptr_t)
+        skipped = builder.zext(builder.load(builder.gep(start, [_LONG(-1)])), _LONG)
+        builder.call(free, [builder.gep(start, [builder.neg(skipped)])])
         return context.get_dummy_value()
 
     return types.none(pointer), generate

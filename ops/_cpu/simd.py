@@ -77,16 +77,10 @@ def multiply_add(typing: Any, left: Vector, right: Any, addend: Any) -> Any:
     return left(left, right, addend), generate
 
 
-def _first_lanes(builder: ir.IRBuilder, count: ir.Value, lanes: int = LANES) -> ir.Value:
+def _first_lanes(builder: ir.IRBuilder, count: ir.Value, lanes: int) -> ir.Value:
     capped = builder.select(builder.icmp_signed("<", count, _LONG(lanes)), count, _LONG(lanes))
     numbers = ir.VectorType(_WORD, lanes)(list(range(lanes)))
     return builder.icmp_signed("<", numbers, splat(builder, builder.trunc(capped, _WORD), lanes))
-
-
-@intrinsic
-def first_lanes(typing: Any, count: Any) -> Any:
-    """The mask of the first `count` lanes."""
-    return Vector(types.boolean)(types.int64), lambda context, builder, _, args: _first_lanes(builder, args[0])
 
 
 @intrinsic(prefer_literal=True)
@@ -209,6 +203,29 @@ def store_first(typing: Any, pointer: Pointer, value: Vector, count: types.Integ
         return context.get_dummy_value()
 
     return types.none(pointer, value, count), generate
+
+
+@intrinsic
+def transpose(typing: Any, target: Pointer, target_stride: Any, source: Pointer, source_stride: Any) -> Any:
+    """Copies a square of `LANES` by `LANES` elements, mirrored, to a `target` of the type that `source` reads as."""
+    half = LANES // 2
+    orders = [
+        ir.VectorType(_WORD, LANES)([first + i // 2 + i % 2 * LANES for i in range(LANES)]) for first in (0, half)
+    ]
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        def lines(pointer: ir.Value, stride: ir.Value) -> list[ir.Value]:
+            line = ir.VectorType(pointer.type.pointee, LANES).as_pointer()
+            return [builder.bitcast(builder.gep(pointer, [builder.mul(stride, _LONG(i))]), line) for i in range(LANES)]
+
+        rows = [halves.widen(context, builder, builder.load(at, align=1), source.element) for at in lines(*args[2:])]
+        for _ in range(half.bit_length()):  # Each round of interleaving swaps one bit of the row and of the column.
+            rows = [builder.shuffle_vector(rows[i], rows[i + half], order) for i in range(half) for order in orders]
+        for row, at in zip(rows, lines(*args[:2]), strict=True):
+            builder.store(row, at, align=1)
+        return context.get_dummy_value()
+
+    return types.none(target, types.int64, source, types.int64), generate
 
 
 @intrinsic

@@ -5,52 +5,60 @@ import functools
 import torch
 from torch import Tensor
 
+from .._cpu import threads
+from .._cpu.jit import processor_has
 from .._cpu.memory import empty
-from .._cpu.threads import team
 from .._dtypes import wide
 from .._tuning import tuned
-from . import cpu_matmul, cpu_rows, in_order, tuning
+from . import cpu_matmul, cpu_route, cpu_rows, in_order, tuning
 
 _NEVER = 1 << 40
 _DEEPEST = 1 << 16  # Our kernel packs whole rows, and sums each in one chain.
 _MULTIPLICATIONS_PER_BYTE = 4  # They take as long as moving a byte.
 
-# The tile of `cpu_matmul` is shaped for float32 in AVX2 registers. Elsewhere, long runs are better left to torch.
+# The tile of `cpu_matmul` is shaped for float32 in AVX2 or AVX-512. Elsewhere, long runs are better left to torch.
 _LONG_RUN = 64
-_HAS_AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
-_BLAS_FROM, _OTHERWISE = (_NEVER, _LONG_RUN) if _HAS_AVX2 else (_LONG_RUN, _NEVER)
+_BLAS_FROM, _OTHERWISE = (_NEVER, _LONG_RUN) if processor_has("avx2") else (_LONG_RUN, _NEVER)
+# So are float64, and bfloat16 where the processor can multiply it as it is.
+_ALWAYS_FROM = {torch.float64: 8, torch.bfloat16: 256 if processor_has("avx512bf16") else _NEVER}
 
 
 def route(index: Tensor, branches: int) -> tuple[Tensor, Tensor, Tensor]:
     entries = index.numel()
-    order, inverse, offsets = (empty((size,), torch.int64) for size in (entries, entries, branches + 1))
-    cpu_rows.route(index, order, inverse, offsets, entries, branches)
+    team = threads.team(24 * entries if entries > 8 * branches else 0)  # Else most of the work is to add up counters.
+    chunks, stride = team[-1], branches + 8  # No two chunks count in one cache line.
+    order, inverse = empty((entries,), torch.int64), empty((entries,), torch.int64)
+    offsets, counts = empty((branches + 1,), torch.int64), empty((chunks, stride), torch.int64)
+    sizes = (entries, branches, -(-entries // chunks), stride)
+    cpu_route.route.keyed(index.dtype, team, chunks, index, counts, order, inverse, offsets, sizes)
     return order, inverse, offsets
 
 
 def _gather(source: Tensor, gates: Tensor | None, order: Tensor, k: int, *, ahead: int = 2) -> Tensor:
     places, (rows, features) = order.shape[0], source.shape
     out = empty((places, features), source.dtype)
-    cpu_rows.gather(team(2 * out.nbytes), places, source, gates, order, out, (rows * k, features, k, ahead))
+    cpu_rows.gather(threads.team(2 * out.nbytes), places, source, gates, order, out, (rows * k, features, k, ahead))
     return out
 
 
 def _combine(source: Tensor, gates: Tensor | None, inverse: Tensor, *, ahead: int) -> Tensor:
     (places, features), (rows, k) = source.shape, inverse.shape
     out = empty((rows, features), source.dtype)
-    cpu_rows.combine(team(source.nbytes + out.nbytes), rows, source, gates, inverse, out, (places, features, k, ahead))
+    cpu_rows.combine(
+        threads.team(source.nbytes + out.nbytes), rows, source, gates, inverse, out, (places, features, k, ahead)
+    )
     return out
 
 
 def _dot(left: Tensor, right: Tensor, inverse: Tensor, *, ahead: int) -> Tensor:
     out = empty(inverse.shape, wide(left.dtype))
     sizes = (*right.shape, inverse.shape[1], ahead)
-    cpu_rows.dot(team(left.nbytes + right.nbytes), inverse.numel(), left, right, inverse, out, sizes)
+    cpu_rows.dot(threads.team(left.nbytes + right.nbytes), inverse.numel(), left, right, inverse, out, sizes)
     return out
 
 
 def _suits_blas(dtype: torch.dtype, order: Tensor, offsets: Tensor, blas_from: int) -> bool:
-    return order.shape[0] >= (_LONG_RUN // 8 if dtype == torch.float64 else blas_from) * (offsets.shape[0] - 1)
+    return order.shape[0] >= min(_ALWAYS_FROM.get(dtype, _NEVER), blas_from) * (offsets.shape[0] - 1)
 
 
 def _multiply(
@@ -74,9 +82,9 @@ def _multiply(
         return in_order.multiply_runs(_gather(source, None, order, k), weight, bias, offsets, out)
     row_bytes = 4 * max(depth, 16)
     block = cpu_matmul.whole_tiles(min(rows_bytes // row_bytes, places), min(weight_bytes // row_bytes, width))
-    threads = team((places + 16 * min(places, branches)) * width * depth // _MULTIPLICATIONS_PER_BYTE + out.nbytes)
+    team = threads.team((places + 16 * min(places, branches)) * width * depth // _MULTIPLICATIONS_PER_BYTE + out.nbytes)
     sizes = (branches, width, depth, k, *weight.stride(), *block, few_rows)
-    cpu_matmul.multiply(threads, source, weight, bias, order, offsets, out, sizes)
+    cpu_matmul.multiply(team, source, weight, bias, order, offsets, out, sizes)
     return out
 
 
@@ -99,9 +107,9 @@ def _outer(
     if _suits_blas(left.dtype, order, offsets, blas_from):
         return in_order.outer_runs(_gather(left, gates, order, ks[0]), _gather(right, None, order, ks[1]), offsets, out)
     block = cpu_matmul.whole_tiles(min(block_height, height), min(block_width, width))
-    threads = team(order.shape[0] * max(height, 16) * width // _MULTIPLICATIONS_PER_BYTE + out.nbytes)
+    team = threads.team(order.shape[0] * max(height, 16) * width // _MULTIPLICATIONS_PER_BYTE + out.nbytes)
     sizes = (branches, height, width, *ks, block_entries, *block)
-    cpu_matmul.outer(threads, left, right, gates, order, offsets, out, sizes)
+    cpu_matmul.outer(team, left, right, gates, order, offsets, out, sizes)
     return out
 
 

@@ -7,13 +7,14 @@ a block for the cache, widen 16-bit floats on the way, and give each thread a sh
 from typing import Any
 
 from .._cpu import simd
-from .._cpu.jit import inline, kernel
+from .._cpu.jit import inline, kernel, processor_has
 from .._cpu.pointer import allocate, release
 from .._cpu.threads import Team, parallel
 from .._cpu.vector import LANES
 from .cpu_rows import gated, sum_lanes
 
-_TALL = 6  # Rows of a tile. Its sums fill 12 of the 16 registers of AVX2.
+# The rows and columns of a tile. Its sums fill 24 of the 32 registers of AVX-512, or 12 of the 16 of AVX2.
+_TALL, _WIDE = 6, 64 if processor_has("avx512f") else 16
 _PAIR = 2 * _TALL
 _LONGEST_PIECE = 256 * _TALL  # Runs are cut so that threads can share one, at the price of packing its weight again.
 _AHEAD = 4  # How many rows ahead a gather prefetches.
@@ -25,7 +26,7 @@ def _tile(left: Any, row_stride: int, step: int, panel: Any, depth: int, start: 
     """`start` plus the product of `_TALL` rows of `left` and a `panel` of `depth` vectors. All the time goes here."""
     sum0 = sum1 = sum2 = sum3 = sum4 = sum5 = start
     for inner in range(depth):
-        vector, column = simd.load(panel + inner * LANES, LANES), left + inner * step
+        vector, column = simd.load_lanes(panel + inner * _WIDE, _WIDE, _WIDE), left + inner * step
         sum0 = simd.multiply_add(vector, column[0], sum0)
         sum1 = simd.multiply_add(vector, column[row_stride], sum1)
         sum2 = simd.multiply_add(vector, column[2 * row_stride], sum2)
@@ -39,7 +40,13 @@ def _tile(left: Any, row_stride: int, step: int, panel: Any, depth: int, start: 
 def _load(pointer: Any, count: int) -> Any:
     """With zeros beyond `count`: stray subnormals there would slow the arithmetic."""
     vector = simd.load(pointer, count)
-    return vector if count >= LANES else simd.where(simd.first_lanes(count), vector, 0)
+    return vector if count >= LANES else simd.where(simd.lane_numbers(LANES) < count, vector, 0)
+
+
+@inline
+def _zeros(like: Any) -> Any:
+    """A row of a tile."""
+    return simd.cast(simd.lane_numbers(_WIDE) * 0, like)
 
 
 @inline
@@ -55,29 +62,37 @@ def _my_share(first: int, last: int, before: int, cost: int, count: int) -> tupl
 
 @inline
 def _pack_weight(panels: Any, matrix: Any, width: int, depth: int, width_stride: int, depth_stride: int) -> None:
-    """Lays `width` rows of `matrix` out as `[panel, depth, LANES]`, reading along whichever side is contiguous."""
+    """Lays `width` rows of `matrix` out as `[panel, depth, _WIDE]`, reading along whichever side is contiguous."""
+    if width % _WIDE:
+        for inner in range(depth):
+            simd.store(panels + (width // _WIDE * depth + inner) * _WIDE, _zeros(panels), _WIDE)
     if width_stride == 1:
         for inner in range(depth):
             for at in range(0, width, LANES):
                 vector = _load(matrix + (inner * depth_stride + at), width - at)
-                simd.store(panels + (at * depth + inner * LANES), vector, LANES)
+                simd.store(panels + ((at & -_WIDE) * depth + inner * _WIDE + at % _WIDE), vector, LANES)
         return
     for at in range(0, width, LANES):
-        lanes = min(width - at, LANES)
-        for inner in range(depth):
-            source, target = matrix + (at * width_stride + inner * depth_stride), panels + (at * depth + inner * LANES)
-            if lanes < LANES:
-                simd.store(target, simd.cast(0, panels), LANES)
-            for lane in range(lanes):
-                target[lane] = source[lane * width_stride]
+        source, target = matrix + at * width_stride, panels + ((at & -_WIDE) * depth + at % _WIDE)
+        squares = depth & -LANES if depth_stride == 1 and at + LANES <= width else 0
+        for inner in range(0, squares, LANES):
+            simd.transpose(target + inner * _WIDE, _WIDE, source + inner, width_stride)
+        for inner in range(squares, depth):
+            for lane in range(min(width - at, LANES)):
+                target[inner * _WIDE + lane] = source[lane * width_stride + inner * depth_stride]
+
+
+@inline
+def _gathered(source: Any, order: Any, place: int, count: int, k: int, stride: int) -> tuple[Any, Any]:
+    """The row of a place, and one to prefetch."""
+    return source + order[place] // k * stride, source + order[min(place + _AHEAD, count - 1)] // k * stride
 
 
 @inline
 def _pack_rows(rows: Any, stride: int, source: Any, order: Any, count: int, k: int, depth: int) -> None:
     """Gathers `count` rows, and repeats the last to fill its tile."""
     for place in range(_ceil_div(count, _TALL) * _TALL):
-        row = source + order[min(place, count - 1)] // k * depth
-        upcoming = source + order[min(place + _AHEAD, count - 1)] // k * depth
+        row, upcoming = _gathered(source, order, min(place, count - 1), count, k, depth)
         for at in range(0, depth, LANES):
             simd.prefetch(upcoming + at)
             simd.store(rows + (place * stride + at), simd.load(row + at, depth - at), LANES)
@@ -85,7 +100,7 @@ def _pack_rows(rows: Any, stride: int, source: Any, order: Any, count: int, k: i
 
 @inline
 def _bias(bias: Any, position: int, count: int, like: Any) -> Any:
-    return simd.cast(0, like) if bias is None else _load(bias + position, count)
+    return _zeros(like) if bias is None else simd.load_lanes(bias + position, count, _WIDE)
 
 
 @inline
@@ -117,7 +132,7 @@ def _multiply(
 ) -> None:
     """A job is one panel of columns for one piece of a run, and costs the piece's length."""
     branches, width, depth, k, branch_stride, width_stride, depth_stride, block_rows, block_width, few = sizes
-    across, stride = _ceil_div(width, LANES), (_ceil_div(depth, LANES) | 1) * LANES  # Odd: rows use other cache sets.
+    across, stride = _ceil_div(width, _WIDE), (_ceil_div(depth, LANES) | 1) * LANES  # Odd: rows use other cache sets.
     zero = simd.lane(simd.cast(0, source), 0)
     panels, rows = allocate(block_width * depth, zero), allocate(block_rows * stride, zero)
     for branch in range(branches):
@@ -125,8 +140,8 @@ def _multiply(
         for start in range(offsets[branch], offsets[branch + 1], _LONGEST_PIECE):
             end = min(start + _LONGEST_PIECE, offsets[branch + 1])
             first_panel, last_panel = _my_share(first, last, start * across, end - start, across)
-            for left in range(first_panel * LANES, last_panel * LANES, block_width):
-                right = min(left + block_width, last_panel * LANES, width)
+            for left in range(first_panel * _WIDE, last_panel * _WIDE, block_width):
+                right = min(left + block_width, last_panel * _WIDE, width)
                 if depth_stride == 1 and end - start <= min(few, block_rows):
                     _pack_rows(rows, stride, source, order + start, end - start, k, depth)
                     span = (bias, branch * width, left, right, width, depth)
@@ -136,7 +151,7 @@ def _multiply(
                 for top in range(start, end, block_rows):
                     count = min(block_rows, end - top)
                     _pack_rows(rows, stride, source, order + top, count, k, depth)
-                    for at in range(left, right, LANES):
+                    for at in range(left, right, _WIDE):
                         initial = _bias(bias, branch * width + at, right - at, source)
                         for row in range(0, count, _TALL):
                             sums = _tile(rows + row * stride, stride, 1, panels + (at - left) * depth, depth, initial)
@@ -147,17 +162,25 @@ def _multiply(
 
 
 @inline
-def _pack_columns(
-    panels: Any, source: Any, gates: Any, order: Any, count: int, k: int, stride: int, width: int, step: int
-) -> None:
-    """Lays `width` columns of `count` gathered rows out as `[panel, count, LANES]`, a panel for each `step` columns."""
+def _pack_pairs(panels: Any, source: Any, gates: Any, order: Any, count: int, k: int, stride: int, width: int) -> None:
+    """Lays `width` columns of `count` gathered rows out as `[panel, count, LANES]`, with `_PAIR` to a panel."""
     for place in range(count):
-        entry, target = order[place], panels + place * LANES
-        row, upcoming = source + entry // k * stride, source + order[min(place + _AHEAD, count - 1)] // k * stride
-        for at in range(0, width, step):
+        target, (row, upcoming) = panels + place * LANES, _gathered(source, order, place, count, k, stride)
+        for at in range(0, width, _PAIR):
             simd.prefetch(upcoming + at)
-            simd.store(target, gated(_load(row + at, width - at), gates, entry), LANES)
+            simd.store(target, gated(_load(row + at, width - at), gates, order[place]), LANES)
             target = target + count * LANES
+
+
+@inline
+def _pack_panels(panels: Any, source: Any, order: Any, count: int, k: int, stride: int, width: int) -> None:
+    """The same as `[panel, count, _WIDE]`."""
+    for place in range(count):
+        row, upcoming = _gathered(source, order, place, count, k, stride)
+        for at in range(0, _ceil_div(width, _WIDE) * _WIDE, LANES):
+            simd.prefetch(upcoming + at)
+            vector = _load(row + at, width - at) if at < width else simd.cast(0, source)
+            simd.store(panels + ((at & -_WIDE) * count + place * _WIDE + at % _WIDE), vector, LANES)
 
 
 @inline
@@ -166,7 +189,7 @@ def _outer(
 ) -> None:
     """A job is `_PAIR` rows of one branch's result. A run is summed in blocks, so that a long sum does not stall."""
     branches, height, width, left_k, right_k, block_entries, block_height, block_width = sizes
-    down, zero = _ceil_div(height, _PAIR), simd.cast(0, left)
+    down, zero = _ceil_div(height, _PAIR), _zeros(left)
     like = simd.lane(zero, 0)
     lefts = allocate(block_height // _PAIR * LANES * block_entries, like)
     rights, totals = allocate(block_width * block_entries, like), allocate(block_height * block_width, like)
@@ -180,19 +203,21 @@ def _outer(
                 wide, corner = min(block_width, width - side), out + ((branch * height + top) * width + side)
                 for place in range(start, max(end, start + 1), block_entries):  # An empty run writes zeros.
                     count, total = min(block_entries, end - place), totals
-                    _pack_columns(lefts, left + top, gates, order + place, count, left_k, height, tall, _PAIR)
-                    _pack_columns(rights, right + side, None, order + place, count, right_k, width, wide, LANES)
+                    _pack_pairs(lefts, left + top, gates, order + place, count, left_k, height, tall)
+                    _pack_panels(rights, right + side, order + place, count, right_k, width, wide)
                     for row in range(0, tall, _TALL):
                         columns = lefts + (row // _PAIR * count * LANES + row % _PAIR)
-                        for at in range(0, wide, LANES):
+                        for at in range(0, wide, _WIDE):
                             sums = _tile(columns, 1, LANES, rights + at * count, count, zero)
                             for step in range(min(_TALL, tall - row)):
-                                vector = sums[step] if place == start else sums[step] + simd.load(total, LANES)
+                                vector = (
+                                    sums[step] if place == start else sums[step] + simd.load_lanes(total, _WIDE, _WIDE)
+                                )
                                 if place + count < end:
-                                    simd.store(total, vector, LANES)
+                                    simd.store(total, vector, _WIDE)
                                 else:
                                     simd.store(corner + ((row + step) * width + at), vector, wide - at)
-                                total = total + LANES
+                                total = total + _WIDE
     release(lefts)
     release(rights)
     release(totals)
@@ -203,7 +228,7 @@ _run_multiply, _run_outer = parallel(_multiply), parallel(_outer)
 
 @kernel
 def multiply(team: Team, source: Any, weight: Any, bias: Any, order: Any, offsets: Any, out: Any, sizes: Any) -> None:
-    work = offsets[sizes[0]] * _ceil_div(sizes[1], LANES)
+    work = offsets[sizes[0]] * _ceil_div(sizes[1], _WIDE)
     _run_multiply(team, work, (source, weight, bias, order, offsets, out, sizes))
 
 
@@ -215,4 +240,4 @@ def outer(team: Team, left: Any, right: Any, gates: Any, order: Any, offsets: An
 
 def whole_tiles(rows: int, columns: int) -> tuple[int, int]:
     """The sides of a block, rounded up to what the kernels need."""
-    return max(-(-rows // _PAIR), 1) * _PAIR, max(-(-columns // LANES), 1) * LANES
+    return max(-(-rows // _PAIR), 1) * _PAIR, max(-(-columns // _WIDE), 1) * _WIDE

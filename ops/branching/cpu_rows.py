@@ -1,4 +1,4 @@
-"""numba kernels that route entries, and move rows into branch order and back. `library_rows` explains the terms."""
+"""numba kernels that move rows into branch order and back. `library_rows` explains the terms."""
 
 from typing import Any
 
@@ -6,29 +6,6 @@ from .._cpu import simd
 from .._cpu.jit import inline, kernel
 from .._cpu.threads import Team, parallel
 from .._cpu.vector import LANES
-
-
-@inline
-def _key(index: Any, entry: int, branches: int) -> int:
-    branch = index[entry]
-    return branch if (branch >= 0) & (branch < branches) else branches
-
-
-@kernel
-def route(index: Any, order: Any, inverse: Any, offsets: Any, entries: int, branches: int) -> None:
-    """A counting sort. Filling each run from its end leaves the counters at the runs' starts, which are the offsets."""
-    for key in range(branches + 1):
-        offsets[key] = 0
-    for entry in range(entries):
-        offsets[_key(index, entry, branches)] += 1
-    for key in range(branches):
-        offsets[key + 1] += offsets[key]
-    for entry in range(entries - 1, -1, -1):
-        key = _key(index, entry, branches)
-        place = offsets[key] - 1
-        offsets[key] = place
-        order[place] = entry
-        inverse[entry] = place
 
 
 @inline
@@ -106,7 +83,7 @@ def _dot(
             for at in range(0, features, LANES):
                 simd.prefetch(upcoming + at)
                 products = simd.load(row + at, features - at) * simd.load(other + at, features - at)
-                total += simd.where(simd.first_lanes(features - at), products, 0)
+                total += simd.where(simd.lane_numbers(LANES) < min(features - at, LANES), products, 0)
         out[entry] = sum_lanes(total)
 
 

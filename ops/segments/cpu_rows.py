@@ -4,7 +4,7 @@ from typing import Any
 
 from .._cpu import simd
 from .._cpu.generic import Strategy, mapped
-from .._cpu.jit import inline
+from .._cpu.jit import inline, processor_has
 from .._cpu.simd import cast
 from .cpu_tiles import PANEL, PANEL_ALIGNMENT
 
@@ -114,7 +114,7 @@ class _Packed(Strategy):
     and the later rows overwrite the excess. `Narrow` does the same.
     """
 
-    lanes, most_vectors = 32, 1
+    lanes, most_vectors = 16 if processor_has("avx512f") else 32, 1  # The quicker of the two, as measured on each.
 
     @inline
     def fold(packing: Any, grid: Any, fold: Any, tile: Any, piece: Any, states: Any) -> None:

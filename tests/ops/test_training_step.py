@@ -18,9 +18,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.get_autocast_gpu_dtype")
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler():
+def portable(fresh_compiler):
     """A graph does not depend on the back end, and this one has no kernels to compile."""
-    torch.compiler.reset()
     with ops.use_backend("portable"):
         yield
 

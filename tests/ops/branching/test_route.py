@@ -23,6 +23,13 @@ def test_many_branches(device, branches):
     assert_close(tuple(ops.route(index.to(device), branches)), reference.route(index, branches), check_device=False)
 
 
+@pytest.mark.usefixtures("shares")
+@pytest.mark.parametrize("rows", [0, 3, 1001])
+def test_threads_keep_the_order_stable(rows):
+    index = torch.randint(-1, 6, (rows,))
+    assert_close(tuple(ops.route(index, 5)), reference.route(index, 5))
+
+
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.uint32])
 def test_index_dtypes_too_narrow_for_the_number_of_branches(device, dtype):
     index = torch.tensor([1, 0, 127, 1, 0]).to(dtype)

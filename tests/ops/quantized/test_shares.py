@@ -4,25 +4,12 @@ import pytest
 import torch
 
 import ops
-from ops._cpu import threads
 from ops.quantized import cpu
-from tests.conftest import poisoned_memory
 
 from . import reference, test_law
 from .reference import assert_same_bits, random_qtensor
 
 SHAPES = [(700, 1), (500, 3), (3, 90, 16), (40, 2, 50), (2, 5, 384), (3, 1201), (2, 2, 70, 32)]
-
-
-@pytest.fixture
-def shares(monkeypatch):
-    """Cuts every result into seven shares, however small."""
-    *openmp, _ = threads.team(1 << 30)
-    if not any(openmp):
-        pytest.skip("torch has loaded no OpenMP")
-    monkeypatch.setattr(threads, "team", lambda moved_bytes: (*openmp, 7))
-    with ops.use_backend("cpu"), poisoned_memory():
-        yield
 
 
 def examples(format, *name):
