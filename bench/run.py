@@ -18,7 +18,8 @@ from bench.case import Case, Options
 from bench.lengths import read_lengths
 from bench.measure import Row, WrongResultError, measure
 
-FAMILIES = ("segments", "quantized", "branching", "tuning", "training")
+USUAL = ("segments", "quantized", "branching", "tuning", "training")
+FAMILIES = (*USUAL, "scaling")  # That one needs 8 GB of memory.
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -54,7 +55,7 @@ def _options(arguments: argparse.Namespace) -> Options:
 
 
 def _select(options: Options, only: str | None, match: str) -> list[Case]:
-    families = [only] if only in FAMILIES else FAMILIES if options.lengths is None else ["segments"]
+    families = [only] if only in FAMILIES else USUAL if options.lengths is None else ["segments"]
     cases = [case for family in families for case in importlib.import_module(f"bench.{family}").cases(options)]
     if only is not None and only not in FAMILIES:
         known = dict.fromkeys([*FAMILIES, *(case.op for case in cases)])
