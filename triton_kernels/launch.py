@@ -29,12 +29,17 @@ def launch(kernel: Any, programs: int, first: torch.Tensor, *args: Any, **option
 
 def warp_size() -> int:
     """Threads in a warp of the GPU that kernels are compiled for: 32, or 64 on AMD's data-centre parts."""
-    return 32 if INTERPRETED else _warp_size(triton.runtime.driver.active)
+    return 32 if INTERPRETED else _target(triton.runtime.driver.active).warp_size
+
+
+def all_registers() -> dict[str, int]:
+    """Launch options under which NVIDIA's assembler does not spill a few values to fit in more warps."""
+    return {} if INTERPRETED or _target(triton.runtime.driver.active).backend != "cuda" else {"maxnreg": 255}
 
 
 @functools.lru_cache(maxsize=1)
-def _warp_size(driver: Any) -> int:
-    return driver.get_current_target().warp_size
+def _target(driver: Any) -> Any:
+    return driver.get_current_target()
 
 
 # Triton's own `cdiv` and `next_power_of_2` go through its constexpr machinery, at microseconds a call.

@@ -49,7 +49,7 @@ class kernel:
 
     def __call__(self, *args: Any) -> Any:
         """For arguments whose tuples hold only ints."""
-        key = [len(arg) if type(arg) is tuple else getattr(arg, "dtype", type(arg)) for arg in args]
+        key: list[Any] = [len(arg) if type(arg) is tuple else getattr(arg, "dtype", type(arg)) for arg in args]
         return self.keyed(tuple(key), *args)
 
     def keyed(self, key: Hashable, *args: Any) -> Any:

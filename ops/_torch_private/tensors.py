@@ -16,7 +16,7 @@ from .dispatcher import in_transform
 assert_on_device = torch._assert_async
 
 # What Inductor's code allocates with: `(shape, strides, dtype)`. It takes a third of the time of `torch.empty`.
-empty_strided_cpu = guards._empty_strided_cpu
+empty_strided_cpu = guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 # The public ways to make a quantized tensor start from floats.
 empty_per_tensor_quantized = torch._empty_affine_quantized
@@ -25,7 +25,7 @@ empty_per_channel_quantized = torch._empty_per_channel_affine_quantized
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     """Those of `torch.empty(shape)`, also for symbolic sizes. torch's own function for this imports sympy."""
-    strides = [1]
+    strides: list[Any] = [1]
     for size in reversed(shape):
         strides.append(strides[-1] * torch.sym_max(size, 1))
     return tuple(reversed(strides[:-1]))

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import ops
 from ops._cpu import floats, simd
 from ops._cpu.jit import kernel
 from tests.support.process import python
@@ -23,6 +24,18 @@ def exp_and_log(source, exps, logs, size):
         values = simd.load(source + place, size - place)
         simd.store(exps + place, floats.exp(values * -1), size - place)
         simd.store(logs + place, floats.log(values), size - place)
+
+
+@kernel
+def transpose(target, source, stride):
+    simd.transpose(target, simd.LANES, source, stride)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_transpose(dtype):
+    source, target = torch.randn(16, 21).to(dtype), torch.empty(16, 16)
+    transpose(target, source, 21)
+    assert torch.equal(target, source[:, :16].T.float())
 
 
 def converted(source, dtype, step):
@@ -56,3 +69,16 @@ def test_exp_and_log_are_within_a_few_ulps(dtype):
     exp_and_log(source, exps, logs, len(source))
     assert_close(exps.double(), source.double().neg().exp(), rtol=2 * limits.eps, atol=limits.tiny, equal_nan=True)
     assert_close(logs.double(), source.double().log(), rtol=3 * limits.eps, atol=0, equal_nan=True)
+
+
+def the_tilings_that_follow_the_processor():
+    index, x, weight = torch.randint(2, (40,)), torch.randn(40, 70), torch.randn(2, 150, 70, requires_grad=True)
+    results = ops.switch_linear(index, x, weight), (weight[index] @ x[..., None])[..., 0]
+    assert_close(*((y, *torch.autograd.grad(y.sum(), weight)) for y in results), rtol=1e-4, atol=1e-4)
+    lengths = torch.arange(70)
+    data = torch.randn(int(lengths.sum()))
+    assert_close(*(module.segment_reduce(data, "sum", lengths=lengths) for module in (ops, torch)))
+
+
+def test_the_tilings_for_a_processor_without_avx_512():
+    python("-c", f"import {__name__} as m; m.the_tilings_that_follow_the_processor()", NUMBA_CPU_NAME="generic")
