@@ -5,6 +5,8 @@ READY := $(VENV)/.installed
 
 TORCH_VERSIONS := 2.11 2.16
 PYTEST := -m pytest -q --numprocesses 2 --dist worksteal
+# Workers share the cores, so one's idle OpenMP threads must not spin while the other has work.
+test fuzz test-versions: export OMP_WAIT_POLICY := passive
 SHARDS ?= $(shell nproc | awk '{ print ($$1 < 16 ? $$1 : 16) }')
 
 .PHONY: bench test test-slow test-versions fuzz lint gpu
@@ -36,7 +38,7 @@ test-versions: $(TORCH_VERSIONS:%=test-torch-%)
 
 test-torch-%: $(READY)
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VENV)-$*
-	$(BIN)/uv pip install --quiet --python $(VENV)-$*/bin/python "torch==$*.*" --editable ".[test]"
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV)-$*/bin/python "torch==$*.*" --editable ".[test]"
 	$(VENV)-$*/bin/python $(PYTEST) $(ARGS)
 
 # Uses the Python at hand and installs nothing. Most of the tests' time is compilation, so they run in shards.

@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 import ops
 
 from .case import Case, Contest, Implementation, Options
 
-Tensor = torch.Tensor
 Plain = Callable[[Tensor], Tensor]
 
 CACHE = (8, 8, 2048, 128)  # Batch, heads, tokens, features.

@@ -2,11 +2,14 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+gc.set_threshold(50_000)  # Tracing makes objects by the million, and a full collection walks all of torch's.
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:

@@ -2,6 +2,8 @@
 
 import doctest
 import re
+import sys
+import types
 
 import pytest
 import torch
@@ -22,7 +24,8 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     torch.compiler.reset()
-    exec(compile(code_of(page), page.name, "exec"), {"__name__": page.stem})
+    monkeypatch.setitem(sys.modules, "page", module := types.ModuleType("page"))  # Dynamo 2.11 imports it by name.
+    exec(compile(code_of(page), page.name, "exec"), vars(module))
 
 
 @every_page

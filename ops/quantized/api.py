@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from .. import _checks, _sharding
 from .._dtypes import FLOATS
@@ -12,7 +13,6 @@ from .arguments import Operand, interleaving, operand, repeat_counts
 from .formats import WHOLE, padding_of, stored_shape
 from .qtensor import QTensor, assemble, static_blocks
 
-Tensor = torch.Tensor
 Quantized = TypeVar("Quantized", QTensor, Tensor)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from .. import _checks
 from .._library import Op
@@ -12,8 +13,6 @@ from . import checks, coding, native
 from .blocks import Scales
 from .formats import FORMATS, padding_of
 from .qtensor import QTensor
-
-Tensor = torch.Tensor
 
 
 class Operand(NamedTuple):

@@ -6,14 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from .. import _sharding
 from .._dtypes import wide
 from .._torch_private.symbolic import holds
 from . import library
 from .formats import WHOLE, block_count
-
-Tensor = torch.Tensor
 
 
 class Scales(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .. import _checks
 from .._dtypes import INTEGERS, wide
@@ -12,8 +13,6 @@ from .._library import define, vmap_by_loop
 from .._torch_private.tensors import assert_on_device
 from . import checks, portable
 from .formats import scale_shape, stored_shape
-
-Tensor = torch.Tensor
 
 
 def _fake_quantize(x: Tensor, symmetric: int, format: str, block_shape: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:

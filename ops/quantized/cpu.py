@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from .._cpu import memory, threads
 from .._dtypes import as_integers
@@ -12,8 +13,6 @@ from .._tuning import tuned
 from . import cpu_bytes, cpu_copy, cpu_dequantize, cpu_formats, cpu_nest, cpu_packed, moves, tuning
 from .formats import Format, stored_shape
 from .moves import Move
-
-Tensor = torch.Tensor
 
 _NEVER = 1 << 62
 _NO_INDEX = torch.empty(0, dtype=torch.int64, device="cpu")

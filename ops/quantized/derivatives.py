@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from .._library import define
 from .._sharding import unflatten
 from . import checks
 from .formats import WHOLE, block_count
-
-Tensor = torch.Tensor
 
 
 def sum_repeated(grad: Tensor, shape: Sequence[int], repeats: Sequence[int]) -> Tensor:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from .. import _triton
 from .._dtypes import as_integers
@@ -11,8 +12,6 @@ from .._tuning import tuned
 from . import moves, portable, tuning
 from .formats import Format, stored_shape
 from .moves import Move
-
-Tensor = torch.Tensor
 
 _tiling, _copying, _packed, _dequantizing = (
     _triton.load(f"quantized.{name}") for name in ("tiling", "copy", "packed", "dequantize")

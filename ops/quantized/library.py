@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import autotune
 
@@ -23,7 +24,6 @@ from .formats import stored_shape
 from .moves import Move
 
 backends = Backends(__package__)
-Tensor = torch.Tensor
 
 
 # The ways to move. Each checks its arguments against a shape, and has an adjoint that sums a gradient back.

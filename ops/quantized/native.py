@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._torch_private.tensors import contiguous_strides, empty_per_channel_quantized, empty_per_tensor_quantized
 from . import blocks, library, moves
 from .formats import FORMATS, WHOLE, padding_of, stored_shape
 from .qtensor import QTensor, assemble
-
-Tensor = torch.Tensor
 
 _DTYPES = {
     "uint8": torch.quint8,

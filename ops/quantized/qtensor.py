@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .. import _checks
 from .._dtypes import INTEGERS
 from .._torch_private.tensors import pytree
 from . import checks, coding
 from .formats import FORMATS, code_shape, padding_of, stored_shape
-
-Tensor = torch.Tensor
 
 _FILE_VERSION = 1
 _FIELDS = ("data", "scale", "zero_point", "format", "block_shape")

@@ -11,10 +11,10 @@ from .. import _checks
 from . import checks
 from .library_bounds import segment_offsets
 
-_REDUCTIONS = {"sum": "sum", "mean": "mean", "prod": "prod", "max": "max", "amax": "max", "min": "min", "amin": "min"}
+REDUCTIONS = {"sum": "sum", "mean": "mean", "prod": "prod", "max": "max", "amax": "max", "min": "min", "amin": "min"}
 
 
-def reduction(op: str, reduce: Any, known: Mapping[str, str] = _REDUCTIONS) -> str:
+def reduction(op: str, reduce: Any, known: Mapping[str, str] = REDUCTIONS) -> str:
     _checks.one_of(op, "reduce", reduce, known)
     return known[reduce]
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from .._dtypes import wide
 from .._library import defined
 from .._sharding import is_sharded
+from .layout import along_axis
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -90,8 +91,8 @@ def _product_of_others(
     """
     rows, dtype = data.size(axis), data.dtype
     numbers = torch.arange(1, offsets.size(-1), device=data.device).expand(*data.shape[:axis], -1)
-    segment = _expand(numbers, offsets, axis, rows)[(..., *[None] * (data.ndim - axis - 1))]  # 0 for a row in none.
-    place = torch.arange(rows, device=data.device)[(..., *[None] * (data.ndim - axis - 1))]
+    segment = along_axis(_expand(numbers, offsets, axis, rows), data, axis)  # 0 for a row in none.
+    place = along_axis(torch.arange(rows, device=data.device), data, axis)
 
     def neighbour(pair: tuple[Tensor, Tensor], shift: int) -> tuple[Tensor, Tensor]:
         same = (segment.roll(shift, axis) == segment) & (place >= shift) & (place < rows + shift) & (segment > 0)
@@ -160,9 +161,8 @@ def softmax_backward(ctx: Any, outer: Tensor) -> Gradients:
     if log:
         weighted = outer * output.exp()
         is_inside = _total(torch.ones_like(grad), offsets, axis) > 0
-        return torch.where(is_inside, outer, 0) - _total(weighted, offsets, axis), -weighted * _total(
-            grad, offsets, axis
-        )
+        of_grad = torch.where(is_inside, outer, 0) - _total(weighted, offsets, axis)
+        return of_grad, -weighted * _total(grad, offsets, axis)
     of_output = outer * (grad - _total(grad * output, offsets, axis)) - grad * _total(outer * output, offsets, axis)
     return defined.segment_softmax_backward(outer, output, offsets, axis, False), of_output
 

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import torch
+
 
 class Layout(NamedTuple):
     """Contiguous `[batches, rows, features]` on one side, and `[batches, segments, features]` on the other.
@@ -17,3 +19,8 @@ class Layout(NamedTuple):
     features: int
     row_shape: tuple[int, ...]
     segment_shape: tuple[int, ...]
+
+
+def along_axis(vector: torch.Tensor, like: torch.Tensor, axis: int) -> torch.Tensor:
+    """`vector`, whose last dimension is the axis, with dimensions of size 1 for the features of `like`."""
+    return vector[(..., *[None] * (like.ndim - axis - 1))]

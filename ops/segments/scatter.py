@@ -10,6 +10,7 @@ from .._dtypes import wide
 from .._torch_private.symbolic import holds
 from . import arguments, checks, library
 from .bounds import MOST_SEGMENTS
+from .layout import along_axis
 
 _REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean", "min": "min", "max": "max"}
 
@@ -54,7 +55,7 @@ def gather(op: str, src: Tensor, bounds: Tensor, name: str, out: Tensor | None) 
         return result
     checks.companion(op, "out", out, result.shape, src.dtype, src)
     row = torch.arange(out.size(axis), device=src.device)
-    is_inside = _along_rows((row >= offsets[..., :1]) & (row < offsets[..., -1:]), src, axis)
+    is_inside = along_axis((row >= offsets[..., :1]) & (row < offsets[..., -1:]), src, axis)
     return out.copy_(torch.where(is_inside, result, out))
 
 
@@ -88,10 +89,6 @@ def _offsets(
     return arguments.offsets(op, src, axis, (None, indptr, None), rows, segments, True, name)
 
 
-def _along_rows(vector: Tensor, src: Tensor, axis: int) -> Tensor:
-    return vector[(..., *[None] * (src.ndim - axis - 1))]
-
-
 def _reduce(src: Tensor, offsets: Tensor, axis: int, reduce: str, start: Tensor | None = None) -> tuple[Tensor, Any]:
     """`start` is added to a sum, also that of a mean."""
     if reduce in ("min", "max"):
@@ -101,7 +98,7 @@ def _reduce(src: Tensor, offsets: Tensor, axis: int, reduce: str, start: Tensor 
         return total if start is None else total + start, None
     if src.is_floating_point() and start is None:
         return library.segment_reduce(src, offsets, axis, "mean", 0), None
-    counts = _along_rows(offsets.diff().clamp(min=1), src, axis)
+    counts = along_axis(offsets.diff().clamp(min=1), src, axis)
     widened = src.to(wide(src.dtype) if src.is_floating_point() else torch.int64)
     total = _reduce(widened, offsets, axis, "sum", start)[0]
     return total.div(counts, rounding_mode=None if src.is_floating_point() else "trunc").to(src.dtype), None

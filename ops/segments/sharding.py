@@ -16,6 +16,7 @@ from .._sharding_call import WHOLE, Call, Rule, Split
 from .._torch_private import dtensor
 from . import library
 from .checks import FORMS
+from .layout import along_axis
 
 _SHAPED_AS_DATA = ("data", "output", "grad", "values", "ties", "chosen")  # But for the size along the axis.
 
@@ -39,7 +40,7 @@ def _own_offsets(call: Call, offsets: Tensor) -> Tensor:
 def _lengths(offsets: Tensor, like: Tensor, axis: int) -> Tensor:
     """Each segment's length, to be combined with `like`, which has one row for each."""
     lengths = offsets[..., 1:] - offsets[..., :-1]
-    return lengths[(..., *[None] * (like.ndim - axis - 1))].to(wide(like.dtype.to_real()))
+    return along_axis(lengths, like, axis).to(wide(like.dtype.to_real()))
 
 
 # segment_offsets

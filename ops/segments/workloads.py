@@ -10,6 +10,7 @@ import autotune
 
 from .._dtypes import FLOATS, wide
 from . import library, library_softmax
+from .arguments import REDUCTIONS
 
 _AXIS = 1
 _PERIOD = 1_000_003  # A prime, so that random numbers which repeat after so many do not line up with the rows.
@@ -53,10 +54,6 @@ class _Line:
         return period.to(self.dtype).repeat(-(-size // _PERIOD))[:size].view(shape)
 
 
-def _canonical(reduce: str) -> str:
-    return {"amax": "max", "amin": "min"}.get(reduce, reduce)
-
-
 @dataclass(frozen=True, kw_only=True)
 class _Reduction(_Line):
     reduce: Literal["sum", "mean", "prod", "max", "amax", "min", "amin"]
@@ -78,7 +75,7 @@ class Reduce(_Reduction):
 
     def run(self, device: torch.device) -> None:
         op = library.segment_reduce_and_ties if self.ties else library.segment_reduce
-        op(self.data(device), self.offsets(device), _AXIS, _canonical(self.reduce), 1.0 if self.initial else None)
+        op(self.data(device), self.offsets(device), _AXIS, REDUCTIONS[self.reduce], 1.0 if self.initial else None)
 
 
 @autotune.workload("segment_reduce_backward")
@@ -89,7 +86,7 @@ class ReduceBackward(_Reduction):
         # Each segment's first row stands for its extremum. A real forward would reach a kernel that no line names.
         output = data.index_select(_AXIS, offsets[:-1].clamp(max=self.rows - 1))
         ties = torch.ones_like(output, dtype=wide(self.dtype)) if self.ties else None
-        library.segment_reduce_backward(grad, output, data, ties, offsets, _AXIS, _canonical(self.reduce), None)
+        library.segment_reduce_backward(grad, output, data, ties, offsets, _AXIS, REDUCTIONS[self.reduce], None)
 
 
 @autotune.workload("segment_expand")
@@ -111,7 +108,7 @@ class Extremum(_Line):
             grad = self.values(self.segments, device)
             library.segment_place(grad, offsets[:-1, None].expand_as(grad), offsets, _AXIS, self.rows)
         else:
-            library.segment_extremum(self.values(self.rows, device), offsets, _AXIS, _canonical(self.reduce))
+            library.segment_extremum(self.values(self.rows, device), offsets, _AXIS, REDUCTIONS[self.reduce])
 
 
 @autotune.workload("segment_softmax")

@@ -4,6 +4,7 @@ A check is a function of the mesh that asserts. Each rank writes how each one we
 """
 
 import datetime
+import gc
 import importlib
 import json
 import os
@@ -47,6 +48,7 @@ def launch(folder, modules, ranks=2):
 def main(folder, rank, ranks, modules):
     from torch.distributed.device_mesh import init_device_mesh
 
+    gc.set_threshold(50_000)  # As in conftest.py.
     device = "cuda" if torch.cuda.device_count() >= ranks else "cpu"
     if device == "cuda":
         torch.cuda.set_device(rank)

@@ -134,7 +134,7 @@ def multiply(
     vector = alignment(dtype, *sizes)
     block_rows = fit(block_rows, 2 * ceil_div(entries, branches), dtype, vector)
     block_width, block_depth = fit(block_width, width, dtype, vector), fit(block_depth, depth, dtype, vector)
-    if dtype == torch.float32 and precision(dtype) == "ieee":  # No tensor cores: the depth sits in registers.
+    if dtype.itemsize > 2 and precision(dtype) == "ieee":  # These products hold the whole depth in registers.
         block_depth = 16
     across = ceil_div(width, block_width)
     out = source.new_empty((entries, width))

@@ -49,9 +49,7 @@ def tiling(sizes: Sizes, element_bytes: int, vectors: int, num_warps: int) -> Ti
     thread_features = min(pack & -pack, _VECTOR_BYTES // element_bytes)
     block_features = min(block_features, warp_size() * thread_features)
     lanes = vectors * num_warps * warp_size() * thread_features // block_features
-    fits = (
-        batches * (rows + 8 * segments) * features < 2**29
-    )  # With room for the scratch, and for the last tile's overhang.
+    fits = batches * (rows + 8 * segments) * features < 2**29  # With room for the scratch and a last tile's overhang.
     constants = {
         "PACK": pack,
         "LANES": lanes,
