@@ -19,9 +19,8 @@ _lock = threading.Lock()
 
 
 def is_sharded(value: Any) -> bool:
-    """Whether `value` is a DTensor. Whoever has one has imported its module."""
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
+    """Whether `value` is a DTensor. Whoever has one has imported its module, which another thread may be midway in."""
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def register_on_first_use(library: torch.library.Library, op: Any, fake: Callable[..., Any]) -> None:

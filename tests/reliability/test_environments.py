@@ -2,11 +2,14 @@
 
 import os
 import shutil
+import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
+import ops
 from tests.support.process import ROOT, python
 
 from .workload import Dataset, all_families
@@ -21,6 +24,11 @@ def test_eight_threads_at_once_from_the_first_call_on():
 def in_threads():
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(all_families, range(64))) == list(range(64))
+
+
+def test_while_another_thread_is_importing_dtensor(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch.distributed.tensor", types.ModuleType("half_imported"))
+    assert ops.segment_reduce(torch.ones(2, requires_grad=True), "sum", lengths=torch.tensor([2])).item() == 2
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])

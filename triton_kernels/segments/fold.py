@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import all_registers, ceil_div, launch
+from ..launch import ceil_div, launch
 from .bounds import search, span
 from .fold_formulas import FORMULAS
 from .tiling import UNSPECIALISED, Sizes, tiling
@@ -216,8 +216,6 @@ def fold(
     arguments = (*shape.arguments, tiles, rounds, initial, tuple(results))
     wide = tl.float64 if data.dtype == torch.float64 else tl.float32
     constants = dict(shape.constants, IDENTITY=identity, COMBINE=combine, FINISH=finish, WIDE=wide, UNROLL=unroll)
-    if formula in ("exp_sum", "logsumexp"):
-        constants |= all_registers()
     count = tiles * shape.feature_blocks
     launch(_fold_tiles, count, scratch, *arguments, tuple(per_row), tuple(per_segment), LIFT=lift, **constants)
     if tiles > 1:

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import all_registers, ceil_div, launch
+from ..launch import ceil_div, launch
 from .bounds import search, span
 from .spread_formulas import FORMULAS
 from .tiling import UNSPECIALISED, Sizes, tiling
@@ -82,5 +82,4 @@ def spread(
     shape = tiling(sizes, result.element_size(), vectors, num_warps)
     count = ceil_div(sizes.batches * sizes.rows, rounds * shape.lanes) * shape.feature_blocks
     operands = (rounds, outside, tuple(per_row), tuple(per_segment))
-    constants = shape.constants | (all_registers() if formula.startswith("log") else {})
-    launch(_spread_tiles, count, result, *shape.arguments, *operands, FORMULA=FORMULAS[formula], **constants)
+    launch(_spread_tiles, count, result, *shape.arguments, *operands, FORMULA=FORMULAS[formula], **shape.constants)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from ..launch import ceil_div, power_of_two, warp_size
+from ..launch import all_registers, ceil_div, power_of_two, warp_size
 
 UNSPECIALISED = ("offsets_stride", "batches", "rows", "segments", "tiles", "rounds")
 """Sizes that change from call to call, and for which Triton should not compile anew."""
@@ -57,6 +57,7 @@ def tiling(sizes: Sizes, element_bytes: int, vectors: int, num_warps: int) -> Ti
         "INDEX": tl.int32 if fits else tl.int64,
         "BATCHED": batches > 1,
         "num_warps": num_warps,
+        **all_registers(),
     }
     arguments = (offsets, offsets_stride, batches, rows, segments, features // pack)
     is_narrow = features * element_bytes < _LINE_BYTES
