@@ -15,6 +15,7 @@ from .._torch_private.symbolic import holds
 from .._torch_private.tensors import pytree
 
 _INDICES = (*INTEGERS, torch.uint64, torch.uint32, torch.uint16, torch.bool)
+_kind_of = operator.attrgetter("dtype", "device", "layout")
 _EXPECTED_INDEX = "Expected index to be int or single-element tensor"
 
 
@@ -79,11 +80,18 @@ def switch_rows(index: Tensor, branches: Any, operands: Any, leaves: Sequence[An
         same_device(op, index, operands=leaf)
 
 
+def _is_like(leaf: Any, first: Any, rows: int) -> bool:
+    """The usual case of `branch_result`, told quickly: with many small branches, the checks would show."""
+    if torch.compiler.is_compiling() or type(leaf) is not Tensor or first is None or leaf.is_nested:
+        return False
+    return _kind_of(leaf) == _kind_of(first) and leaf.shape == (rows, *first.shape[1:])
+
+
 def branch_result(number: int, leaf: Any, first: Any, rows: int, index: Tensor, gated: bool) -> None:
     """One leaf of what a branch of `switch_rows` returned for `rows` rows, against that of the first branch."""
-    op, name = "switch_rows", f"each result of branch{number}"
-    if leaf is None and first is None:
+    if (leaf is None and first is None) or (number > 0 and _is_like(leaf, first, rows)):
         return
+    op, name = "switch_rows", f"each result of branch{number}"
     _checks.tensor(op, name, leaf)
     if first is None or leaf.dtype != first.dtype:
         expected = None if first is None else first.dtype
