@@ -149,7 +149,7 @@ def _parser() -> argparse.ArgumentParser:
         if replays:
             one.epilog = _LINES
             one.add_argument("workloads", nargs="*", type=Path, metavar="WORKLOAD.jsonl", help="files of calls")
-            presets = "a workload that comes with the library: gnn, pooling, kv-cache or moe; may be repeated"
+            presets = "gnn, pooling, kv-cache or moe: a workload that comes with the library; may be repeated"
             one.add_argument("--preset", action="append", default=[], type=str.lower, metavar="NAME", help=presets)
             memory = "the most that one line may need (default: half of the device's memory)"
             one.add_argument("--max-memory", type=_amount, metavar="GIB", help=memory)

@@ -43,4 +43,5 @@ def test_the_committed_tree_installs_and_runs(source, tmp_path):
     )
     run(tmp_path / "env/bin/fanout-autotune", "warm", "calls.jsonl", "--device", "cpu", cwd=tmp_path)
     assert "segment_spread" in run(tmp_path / "env/bin/fanout-autotune", "show", "--json", cwd=tmp_path)
-    assert "kv-cache" in run(tmp_path / "env/bin/fanout-autotune", "warm", "--help", cwd=tmp_path)
+    presets = "import ops._kernels; print(*sorted(path.stem for path in ops._kernels.PRESETS.iterdir()))"
+    assert run(python, "-c", presets, cwd=tmp_path).split() == ["gnn", "kv-cache", "moe", "pooling"]
