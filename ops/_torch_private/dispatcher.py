@@ -8,9 +8,17 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad
 
-# `register_autograd` makes `torch.func.grad` raise and `jvp` return zeros. The function class that functorch builds
-# for itself works at one level of its stack, so from the Autograd key it serves every transform.
-SingleLevelFunction = torch.autograd.function._SingleLevelFunction
+
+class SingleLevelFunction(torch.autograd.function._SingleLevelFunction):
+    """The base of every op's autograd, as `register_autograd` makes `torch.func.grad` raise and `jvp` return zeros.
+
+    This class of functorch's works at one level of its stack, so from the Autograd key it serves every transform.
+    """
+
+    # Compiled autograd asks a function for this, and only the public class has it.
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+
 allow_single_level_functions = torch._functorch.utils.enable_single_level_autograd_function
 forward_gradients_enabled = forward_ad._set_fwd_grad_enabled
 

@@ -153,6 +153,16 @@ def test_compiles_once_for_all_sizes(call):
     assert counter.frame_count == 1
 
 
+@every_differentiable_call
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiled_autograd(call):
+    inputs = inputs_of(call, requires_grad=True)
+    expected, total = gradients(call.function(*inputs), inputs), loss(call.function(*inputs))
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        total.backward()
+    assert_same([torch.zeros_like(t) if t.grad is None else t.grad for t in inputs if t.requires_grad], expected)
+
+
 @every_call
 @pytest.mark.parametrize("dim", [0, -1])
 def test_vmap(call, dim):
