@@ -7,9 +7,9 @@ TORCH_VERSIONS := 2.11 2.16
 PYTEST := -m pytest -q --numprocesses 2 --dist worksteal
 # Workers share the cores, so one's idle OpenMP threads must not spin while the other has work.
 test fuzz test-versions: export OMP_WAIT_POLICY := passive
-SHARDS ?= $(shell nproc | awk '{ print ($$1 < 16 ? $$1 : 16) }')
+GPU_STAGES := gpu-smoke gpu-bench gpu-suite gpu-sanitize gpu-tune
 
-.PHONY: bench test test-slow test-versions fuzz lint gpu
+.PHONY: bench test test-slow test-versions fuzz lint gpu $(GPU_STAGES)
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -41,10 +41,9 @@ test-torch-%: $(READY)
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV)-$*/bin/python "torch==$*.*" --editable ".[test]"
 	$(VENV)-$*/bin/python $(PYTEST) $(ARGS)
 
-# Uses the Python at hand and installs nothing. Most of the tests' time is compilation, so they run in shards.
+# These use the Python at hand and install nothing. Each stage takes under ten minutes, and none needs another.
 gpu:
-	@$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'make gpu: torch finds no GPU')"
-	seq $(SHARDS) | OMP_NUM_THREADS=1 xargs -P $(SHARDS) -I{} \
-		$(PYTHON) -m pytest -q -m "gpu and not slow" --shard {}/$(SHARDS) -p no:cacheprovider
-	FANOUT_CACHE_DIR=$$(mktemp -d) $(PYTHON) -m autotune warm tests/autotune/short.jsonl
-	FANOUT_TUNE=cached $(PYTHON) bench/run.py --quick $(ARGS)
+	@$(MAKE) --no-print-directory --keep-going --jobs=1 $(GPU_STAGES)
+
+$(GPU_STAGES): gpu-%:
+	$(PYTHON) -m bench.gpu $* $(if $(OUT),--out $(OUT)) $(if $(SHARDS),--shards $(SHARDS)) $(ARGS)

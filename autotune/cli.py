@@ -72,7 +72,7 @@ def _dispatch(console: Console, arguments: argparse.Namespace) -> bool:
             return replay.verify(console, _lines(arguments, device), device, folder)
         case "precompile":
             if importlib.util.find_spec("triton") is None:
-                raise OSError("precompile needs Triton, which is not installed")
+                raise OSError("precompile needs Triton, which is not installed; `fanout-ops[triton]` brings it")
             os.environ.pop("TRITON_INTERPRET", None)  # Kernels that are defined under it cannot be compiled.
             lines = _lines(arguments, torch.device("cpu"))
             with _library().use_backend("triton"):

@@ -1,17 +1,21 @@
-"""Compiles Triton kernels for a GPU that is not there."""
+"""Stands in for the driver of a GPU that is not there, so that Triton compiles for it and launches on CPU tensors."""
 
 import contextlib
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _CUDA_TARGETS = [f"cuda:{number}" for number in (70, 75, 80, 86, 87, 89, 90, 100, 101, 103, 107, 110, 120, 121)]
 
-_active = False
+Launcher = Callable[[Any, tuple[int, int, int], tuple[Any, ...]], None]
+"""Takes Triton's `CompiledKernel`, the grid and all of the kernel's arguments."""
+
+_launchers: list[Launcher] = []
 
 
 def is_active() -> bool:
-    return _active
+    return bool(_launchers)
 
 
 def check_target(target: str) -> str:
@@ -22,47 +26,63 @@ def check_target(target: str) -> str:
 
 
 class _Driver:
-    """As much of a GPU driver as Triton asks for before it launches."""
+    """As much of a GPU driver as Triton asks for. It is its own `utils`."""
 
     def __init__(self, target: Any) -> None:
-        self._target = target
+        self._target, self._device, self.utils = target, str(target), self
 
     def get_current_target(self) -> Any:
         return self._target
 
     def get_current_device(self) -> str:
-        return str(self._target)  # Triton only uses it as the key of a kernel's in-memory cache.
+        return self._device  # Triton only uses it as the key of a kernel's in-memory cache.
 
     def get_current_stream(self, device: str) -> None:
         return None
 
+    def get_device_properties(self, device: str) -> dict[str, float]:
+        return {"max_shared_mem": math.inf}
+
+    def load_binary(self, *binary: Any) -> tuple[Any, ...]:
+        """No module, which Triton would unload later through another driver; no function or usage; any threads."""
+        return None, None, 0, 0, math.inf
+
+    def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
+        """A kernel keeps what this returns, so that looks up the launcher of the day at each launch."""
+        kernel = next(each for each in source.fn.device_caches[self._device][0].values() if each.src is source)
+        return lambda *args: _launchers[-1](kernel, args[:3], args[9:])
+
 
 @contextlib.contextmanager
-def compile_only(target: str) -> Iterator[list[Any]]:
-    """Turns each Triton launch into a compilation for `target`, such as `cuda:90` or `hip:gfx942`.
+def stand_in(target: str, launcher: Launcher) -> Iterator[None]:
+    """Has Triton compile for `target`, such as `cuda:90` or `hip:gfx942`, and give each launch to `launcher`.
 
-    The real launcher runs on CPU tensors, so Triton sees the arguments and options that a GPU would give it. Nothing is
-    launched, and the results of the ops are garbage. The list receives the compiled kernels.
+    All of Triton's own code runs, on CPU tensors, so it sees the arguments and options that a GPU would give it.
     """
-    global _active
+    from triton import knobs
     from triton.backends.compiler import GPUTarget
-    from triton.runtime import JITFunction, driver
+    from triton.runtime import driver
 
+    if knobs.runtime.interpret:
+        raise RuntimeError("kernels that are defined under TRITON_INTERPRET cannot be compiled; unset it")
     backend, _, arch = check_target(target).partition(":")
     gpu = (
         GPUTarget("cuda", int(arch), 32)
         if backend == "cuda"
         else GPUTarget(backend, arch, 64 if arch.startswith("gfx9") else 32)
     )
-    kernels: list[Any] = []
-    run, active_driver = JITFunction.run, driver._active
-
-    def compile_instead(function: Any, *args: Any, warmup: bool, **kwargs: Any) -> Any:
-        kernels.append(run(function, *args, warmup=True, **kwargs))
-        return kernels[-1]
-
-    JITFunction.run, driver._active, _active = compile_instead, _Driver(gpu), True
+    real, driver._active = driver._active, _Driver(gpu)
+    _launchers.append(launcher)
     try:
-        yield kernels
+        yield
     finally:
-        JITFunction.run, driver._active, _active = run, active_driver, False
+        driver._active = real
+        _launchers.pop()
+
+
+@contextlib.contextmanager
+def compile_only(target: str) -> Iterator[list[Any]]:
+    """Launches nothing, so the results of the ops are garbage. The list receives the compiled kernels."""
+    kernels: list[Any] = []
+    with stand_in(target, lambda kernel, grid, arguments: kernels.append(kernel)):
+        yield kernels

@@ -14,6 +14,7 @@ class Options:
     device: torch.device
     quick: bool
     lengths: torch.Tensor | None
+    scale: int = 1  # How many times larger the large cases are made.
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import torch
 
 from .case import Case, Implementation
+from .timers import Sample, timer
 
 OURS, FLOOR, ATEN = "ours", "floor", "ATen"
 
-_SAMPLE_SECONDS = 2e-3  # Quicker calls are repeated within a sample.
 _MOST_ROUNDS = 40
 
 
@@ -24,6 +24,7 @@ class Timing:
     low: float
     high: float
     samples: int
+    host: float | None = None  # On a GPU, the median time that the call takes to return.
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Row:
     group: str | None
     moved_bytes: int
     timings: dict[str, Timing]
-    wrong: dict[str, str]  # Peers whose result failed the check. They are timed, but are not the fastest peer.
+    wrong: dict[str, str]  # Peers that raised, or whose result failed the check. They are not the fastest peer.
     note: str = ""
 
     def ratio(self, other: str | None) -> float | None:
@@ -55,13 +56,18 @@ def measure(case: Case, device: torch.device, quick: bool) -> Row:
     contest = case.build()
     implementations = {OURS: contest.ours, **contest.peers}
     wrong = {}
-    for name, implementation in implementations.items():
+    for name, implementation in list(implementations.items()):
         try:
             contest.check(implementation())
         except AssertionError as error:
             if name == OURS:
                 raise WrongResultError(f"{case.table}, {case.name}: {error}") from error
             wrong[name] = " ".join(str(error).split())
+        except Exception as error:
+            if name == OURS:
+                raise
+            wrong[name] = " ".join(f"it raised {type(error).__name__}: {error}".split())
+            del implementations[name]
     moved = contest.read_bytes + contest.written_bytes
     if contest.floor or moved:
         implementations[FLOOR] = contest.floor or _memory_floor(contest.read_bytes, contest.written_bytes, device)
@@ -90,8 +96,8 @@ def _interleave(
     implementations: dict[str, Implementation], device: torch.device, least_rounds: int, seconds: float
 ) -> dict[str, Timing]:
     """Takes one sample of each implementation in each round, in a new order, so that drift and caches favour none."""
-    samples: dict[str, list[float]] = {name: [] for name in implementations}
-    repeats = dict.fromkeys(implementations, 1)
+    samples: dict[str, list[Sample]] = {name: [] for name in implementations}
+    timers = {name: timer(implementation, device) for name, implementation in implementations.items()}
     order, shuffle = list(implementations), random.Random(0).shuffle
     deadline = time.perf_counter() + seconds
     gc.disable()
@@ -99,11 +105,7 @@ def _interleave(
         for rounds in range(1, _MOST_ROUNDS + 1):
             shuffle(order)
             for name in order:
-                sample = _time(implementations[name], repeats[name], device)
-                while sample * repeats[name] < _SAMPLE_SECONDS / 2:
-                    repeats[name] = int(_SAMPLE_SECONDS / sample)
-                    sample = _time(implementations[name], repeats[name], device)
-                samples[name].append(sample)
+                samples[name].append(timers[name]())
             if rounds >= least_rounds and time.perf_counter() > deadline:
                 break
             order = [name for name in order if not _is_far_behind(name, samples)]
@@ -112,27 +114,15 @@ def _interleave(
     return {name: _summarise(times) for name, times in samples.items()}
 
 
-def _is_far_behind(name: str, samples: dict[str, list[float]]) -> bool:
+def _is_far_behind(name: str, samples: dict[str, list[Sample]]) -> bool:
     """Whether a slow peer has had its share of the time: three samples, all at twice the time of another peer."""
-    peers = [statistics.median(times) for peer, times in samples.items() if peer not in (OURS, FLOOR)]
-    return name not in (OURS, FLOOR) and len(samples[name]) >= 3 and min(samples[name]) > max(2 * min(peers), 0.1)
+    peers = {peer: [each.seconds for each in taken] for peer, taken in samples.items() if peer not in (OURS, FLOOR)}
+    if len(peers.get(name, ())) < 3:
+        return False
+    return min(peers[name]) > max(2 * min(map(statistics.median, peers.values())), 0.1)
 
 
-def _time(implementation: Implementation, repeats: int, device: torch.device) -> float:
-    """Wall time, which includes allocating and freeing the result, and on a GPU the launch."""
-    _synchronize(device)
-    start = time.perf_counter()
-    for _ in range(repeats):
-        implementation()
-    _synchronize(device)
-    return (time.perf_counter() - start) / repeats
-
-
-def _synchronize(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-
-
-def _summarise(times: list[float]) -> Timing:
-    low, median, high = statistics.quantiles(times, n=4, method="inclusive")
-    return Timing(median, low, high, len(times))
+def _summarise(samples: list[Sample]) -> Timing:
+    low, median, high = statistics.quantiles([each.seconds for each in samples], n=4, method="inclusive")
+    host = [each.host_seconds for each in samples if each.host_seconds is not None]
+    return Timing(median, low, high, len(samples), statistics.median(host) if host else None)

@@ -9,7 +9,7 @@ import os
 import shutil
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -31,6 +31,10 @@ class Input:
     format: str
     shape: tuple[int, ...]
     block_shape: tuple[int, ...] | None = None
+
+    def times(self, scale: int) -> "Input":
+        """With `scale` times the first dimension, unless that is 1."""
+        return self if self.shape[0] == 1 else replace(self, shape=(self.shape[0] * scale, *self.shape[1:]))
 
     def make(self, device: torch.device) -> ops.QTensor:
         blocks = self.block_shape or (-1,) * len(self.shape)
@@ -66,7 +70,7 @@ def _eager_and_compiled(function: Callable[..., Any], q: ops.QTensor, options: O
 
 def _copy(given: Input, ours: Callable[[Any], Any], plain: Plain, dim: int, options: Options) -> Contest:
     """`ours` and `plain` move along `dim` alone."""
-    q = given.make(options.device)
+    q = given.times(options.scale).make(options.device)
     unpacks = q.format == "int4" and dim == len(q.shape) - 1
     length, scales_move = q.shape[-1], q.scale.size(dim) > 1
 
@@ -104,13 +108,14 @@ def _interleave(given: Input, count: int, dim: int, options: Options) -> Contest
 
 
 def _select(given: Input, count: int, dim: int, options: Options) -> Contest:
-    index = torch.randint(given.shape[dim], (count,), device=options.device)
+    scale = options.scale if dim == 0 else 1
+    index = torch.randint(given.shape[dim] * scale, (count * scale,), device=options.device)
     ours = functools.partial(ops.quantized_index_select, dim=dim, index=index)
     return _copy(given, ours, lambda x: x.index_select(dim, index), dim, options)
 
 
 def _dequantize(given: Input, dtype: torch.dtype, options: Options) -> Contest:
-    q = given.make(options.device)
+    q = given.times(options.scale).make(options.device)
     shape, is_packed = q.shape, q.format == "int4"
     by_block = [part for size, count in zip(shape, q.scale.shape, strict=True) for part in (count, size // count)]
     of_block = [part for count in q.scale.shape for part in (count, 1)]

@@ -22,6 +22,7 @@ from autotune import devices
 from .measure import ATEN, FLOOR, OURS, Row
 
 _Key = TypeVar("_Key")
+_Row = TypeVar("_Row")
 
 
 def machine(device: torch.device) -> dict[str, str]:
@@ -39,8 +40,8 @@ def machine(device: torch.device) -> dict[str, str]:
     return facts | {name: os.environ[name] for name in settings if os.environ.get(name)}
 
 
-def _grouped(rows: Iterable[Row], key: Callable[[Row], _Key]) -> dict[_Key, list[Row]]:
-    groups: dict[_Key, list[Row]] = {}
+def grouped(rows: Iterable[_Row], key: Callable[[_Row], _Key]) -> dict[_Key, list[_Row]]:
+    groups: dict[_Key, list[_Row]] = {}
     for row in rows:
         groups.setdefault(key(row), []).append(row)
     return groups
@@ -64,25 +65,26 @@ def _ratios(rows: Sequence[Row]) -> tuple[str, str]:
 
 
 def print_tables(console: Console, rows: Sequence[Row], facts: dict[str, str], missing: Iterable[str]) -> None:
-    for title, members in _grouped(rows, lambda row: row.table).items():
+    for title, members in grouped(rows, lambda row: row.table).items():
         table = Table("case", title=title, title_justify="left", box=box.SIMPLE_HEAD, collapse_padding=True)
-        for heading in ("median", "spread", "GB/s", "of floor", "vs ATen", "vs peer"):
+        host = ["host"] * (members[0].timings[OURS].host is not None)
+        for heading in ("median", *host, "spread", "GB/s", "of floor", "vs ATen", "vs peer"):
             table.add_column(heading, justify="right", no_wrap=True)
         table.add_column("fastest peer")
         for row in members:
             ours, floor = row.timings[OURS], row.ratio(FLOOR)
             table.add_row(
                 row.name,
-                _duration(ours.median),
+                *(_duration(seconds) for seconds in (ours.median, ours.host) if seconds is not None),
                 f"±{(ours.high - ours.low) / 2 / ours.median:.0%}",
                 f"{row.moved_bytes / ours.median / 1e9:.1f}" if row.moved_bytes else "",
                 f"{floor:.0%}" if floor else "",
                 *_ratios([row]),
                 row.fastest_peer,
             )
-        for group, grouped in _grouped(members, lambda row: row.group).items():
-            if group is not None and len(grouped) > 1:
-                table.add_row(f"geometric mean: {group}", "", "", "", "", *_ratios(grouped), style="bold")
+        for group, alike in grouped(members, lambda row: row.group).items():
+            if group is not None and len(alike) > 1:
+                table.add_row(f"geometric mean: {group}", *[""] * (4 + len(host)), *_ratios(alike), style="bold")
         console.print(table)
         for row in members:
             if row.note:
@@ -92,6 +94,8 @@ def print_tables(console: Console, rows: Sequence[Row], facts: dict[str, str], m
             console.print(f"{row.table}, {row.name}: {peer} is wrong: {reason[:200]}", markup=False)
     if missing := sorted(missing):
         console.print(f"Not installed, so not measured: {', '.join(missing)}.")
+    if "gpu" in facts:
+        console.print("The median is the device's time from a cold L2 cache; host is the time until the call returns.")
     console.print("Spread is half the interquartile range. A ratio is the other's median over ours.")
     console.print(", ".join(f"{name}: {value}" for name, value in facts.items()), highlight=False)
 
@@ -114,7 +118,7 @@ def write_plot(path: Path, rows: Sequence[Row], facts: dict[str, str]) -> None:
     """One line for each table, with a dot for each of its rows."""
     from matplotlib.figure import Figure
 
-    tables = _grouped(rows, lambda row: row.table)
+    tables = grouped(rows, lambda row: row.table)
     figure = Figure(figsize=(9, 1.6 + 0.36 * len(tables)), layout="constrained")
     axes = figure.subplots()
     series: dict[str, tuple[float, Callable[[Row], float | None]]] = {

@@ -3,9 +3,12 @@
 import argparse
 import importlib
 import importlib.util
+import os
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 sys.path[0] = str(Path(__file__).resolve().parents[1])  # Run from a bare checkout, and keep bench/ itself off the path.
 
@@ -16,10 +19,13 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from bench import report
 from bench.case import Case, Options
 from bench.lengths import read_lengths
-from bench.measure import Row, WrongResultError, measure
+from bench.measure import WrongResultError, measure
 
 USUAL = ("segments", "quantized", "branching", "tuning", "training")
 FAMILIES = (*USUAL, "scaling")  # That one needs 8 GB of memory.
+MODELLED = ("segments", "quantized")  # The model knows no tensor cores.
+
+_Row = TypeVar("_Row")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -31,6 +37,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--lengths", metavar="FILE", type=Path, help="your own segment lengths: .npy, or text with a column of integers"
     )
+    parser.add_argument("--scale", metavar="N", type=int, default=1, help="make the large cases N times as large")
+    parser.add_argument("--model", action="store_true", help="time nothing, and model the GPU kernels on an H100")
     parser.add_argument("--json", metavar="FILE", type=Path, help="write every timing as JSON")
     parser.add_argument("--plot", metavar="FILE", type=Path, help="write a plot of the speed-ups (needs matplotlib)")
     return parser
@@ -38,7 +46,15 @@ def _parser() -> argparse.ArgumentParser:
 
 def _options(arguments: argparse.Namespace) -> Options:
     """Raises `ValueError` now for whatever would otherwise fail after minutes of measuring."""
-    name = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if arguments.scale < 1:
+        raise ValueError(f"--scale {arguments.scale}: expected at least 1")
+    if arguments.model:
+        if arguments.plot or arguments.device not in (None, "cpu"):
+            raise ValueError("--model runs on the CPU, and draws no plot")
+        if not importlib.util.find_spec("triton"):
+            raise ValueError("--model needs Triton")
+        os.environ.pop("TRITON_INTERPRET", None)  # Kernels that are defined under it cannot be compiled.
+    name = "cpu" if arguments.model else arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
         device = torch.zeros(1, device=name).device
         torch.zeros(1, device=device).item()
@@ -51,14 +67,16 @@ def _options(arguments: argparse.Namespace) -> Options:
         raise ValueError("--plot needs matplotlib")
     if arguments.plot and arguments.plot.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg"):
         raise ValueError(f"--plot {arguments.plot}: expected a name that ends in .png, .svg, .pdf or .jpg")
-    return Options(device, arguments.quick, read_lengths(arguments.lengths) if arguments.lengths else None)
+    lengths = read_lengths(arguments.lengths) if arguments.lengths else None
+    return Options(device, arguments.quick and not arguments.model, lengths, arguments.scale)
 
 
-def _select(options: Options, only: str | None, match: str) -> list[Case]:
-    families = [only] if only in FAMILIES else USUAL if options.lengths is None else ["segments"]
+def _select(options: Options, only: str | None, match: str, modelled: bool) -> list[Case]:
+    offered, usual = (MODELLED, MODELLED) if modelled else (FAMILIES, USUAL)
+    families = [only] if only in offered else usual if options.lengths is None else ["segments"]
     cases = [case for family in families for case in importlib.import_module(f"bench.{family}").cases(options)]
-    if only is not None and only not in FAMILIES:
-        known = dict.fromkeys([*FAMILIES, *(case.op for case in cases)])
+    if only is not None and only not in offered:
+        known = dict.fromkeys([*offered, *(case.op for case in cases)])
         if only not in known:
             raise ValueError(f"--only {only}: expected one of {', '.join(known)}")
         cases = [case for case in cases if case.op == only]
@@ -68,8 +86,12 @@ def _select(options: Options, only: str | None, match: str) -> list[Case]:
     return cases
 
 
-def _measure_all(cases: Sequence[Case], options: Options) -> list[Row]:
-    rows = []
+def _run_all(
+    cases: Sequence[Case], run: Callable[[Case], _Row], path: Path | None, write: Callable[[Path, list[_Row]], None]
+) -> tuple[list[_Row], int]:
+    """The rows and the exit code. The rows are written after each case, and one that fails loses no other."""
+    rows: list[_Row] = []
+    code = 0
     console = Console(stderr=True)
     # No thread redraws the bar, as it would take a core from the timings.
     columns = (MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
@@ -81,11 +103,47 @@ def _measure_all(cases: Sequence[Case], options: Options) -> list[Row]:
                 print(f"{done + 1}/{len(cases)} {case.table}, {case.name}", file=sys.stderr, flush=True)
             torch.manual_seed(0)
             try:
-                rows.append(measure(case, options.device, options.quick))
+                rows.append(run(case))
             except KeyboardInterrupt:
                 print(f"Interrupted after {done} of {len(cases)} rows.", file=sys.stderr)
-                break
-    return rows
+                return rows, code or 130
+            except WrongResultError as error:
+                print(f"Wrong result: {error}", file=sys.stderr)
+                code = 1
+            except Exception:
+                print(f"{case.table}, {case.name} failed:\n{traceback.format_exc()}", file=sys.stderr)
+                code = 1
+            if path:
+                write(path, rows)
+    return rows, code
+
+
+def _measure(console: Console, cases: Sequence[Case], options: Options, arguments: argparse.Namespace) -> int:
+    facts, missing = report.machine(options.device), {name for case in cases for name in case.missing}
+    facts |= {"scale": str(options.scale)} if options.scale > 1 else {}
+    rows, code = _run_all(
+        cases,
+        lambda case: measure(case, options.device, options.quick),
+        arguments.json,
+        lambda path, rows: report.write_json(path, rows, facts, missing),
+    )
+    report.print_tables(console, rows, facts, missing)
+    if arguments.plot:
+        report.write_plot(arguments.plot, rows, facts)
+    return code
+
+
+def _model(console: Console, cases: Sequence[Case], arguments: argparse.Namespace) -> int:
+    from bench import model
+
+    rows, code = _run_all(
+        cases,
+        lambda case: model.model(case, arguments.quick),
+        arguments.json,
+        lambda path, rows: model.write_json(path, rows, arguments.quick),
+    )
+    model.print_tables(console, rows, arguments.quick)
+    return code
 
 
 def main() -> int:
@@ -93,21 +151,11 @@ def main() -> int:
     arguments = parser.parse_args()
     try:
         options = _options(arguments)
-        cases = _select(options, arguments.only, arguments.match)
+        cases = _select(options, arguments.only, arguments.match, arguments.model)
     except ValueError as error:
         parser.error(str(error))
-    try:
-        rows = _measure_all(cases, options)
-    except WrongResultError as error:
-        print(f"Wrong result: {error}", file=sys.stderr)
-        return 1
-    facts, missing = report.machine(options.device), {name for case in cases for name in case.missing}
-    report.print_tables(Console(width=None if sys.stdout.isatty() else 120), rows, facts, missing)
-    if arguments.json:
-        report.write_json(arguments.json, rows, facts, missing)
-    if arguments.plot:
-        report.write_plot(arguments.plot, rows, facts)
-    return 0 if len(rows) == len(cases) else 130
+    console = Console(width=None if sys.stdout.isatty() else 120)
+    return _model(console, cases, arguments) if arguments.model else _measure(console, cases, options, arguments)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,15 @@ class Shape:
     features: int
     values: Callable[[], torch.Tensor] | None = None  # Standard normal by default.
 
+    def times(self, scale: int) -> "Shape":
+        """With `scale` times the rows: in more segments, or in longer ones if there are only a few."""
+
+        def lengths() -> torch.Tensor:
+            own = self.lengths()
+            return own.repeat(scale) if len(own) > 100 else own * scale
+
+        return self if scale == 1 else Shape(self.name, lengths, self.features)
+
     def make(self, device: torch.device, dtype: torch.dtype = torch.float32) -> tuple[torch.Tensor, torch.Tensor]:
         lengths = self.lengths()
         data = self.values() if self.values else _normal(int(lengths.sum()), self.features)

@@ -16,6 +16,7 @@ from .segment_data import Shape
 from .segment_peers import Bounds, Forward
 
 _REDUCTIONS = ("sum", "mean", "max")
+_LARGE = (shapes.GRAPH, shapes.POOLING, shapes.SCALAR, shapes.GIANT)
 _CHECKED_ELEMENTS = 1 << 22  # The references work on so many at a time, to keep their float64 copies small.
 
 
@@ -169,7 +170,8 @@ def cases(options: Options) -> Iterator[Case]:
     def case(table: str, shape: Shape, reduce: str, group: str | None, dtype: torch.dtype = torch.float32) -> Case:
         op, contest = _TABLES[table]
         label = f"{shape.name} {reduce}" + ("" if dtype == torch.float32 else f", {str(dtype).removeprefix('torch.')}")
-        return Case(op, table, label, lambda: contest(_Problem(shape, reduce, options.device, dtype)), group, missing)
+        sized = shape.times(options.scale) if shape in _LARGE else shape
+        return Case(op, table, label, lambda: contest(_Problem(sized, reduce, options.device, dtype)), group, missing)
 
     if (given := options.lengths) is not None:
         groups = {"yours": [Shape(f"{len(given):,} segments × {width}", lambda: given, width) for width in (1, 64)]}
@@ -179,11 +181,7 @@ def cases(options: Options) -> Iterator[Case]:
     for group, members in groups.items():
         for shape in members:
             for table in tables:
-                is_slow = (
-                    options.quick
-                    and options.device.type == "cpu"
-                    and shape in (shapes.GRAPH, shapes.POOLING, shapes.SCALAR, shapes.GIANT)
-                )
+                is_slow = options.quick and options.device.type == "cpu" and shape in _LARGE
                 reductions = _REDUCTIONS if not is_slow else ("sum",) if table == "segment_reduce_backward" else ()
                 yield from (case(table, shape, reduce, group) for reduce in reductions)
             if shape is shapes.GIANT and not options.quick:
@@ -196,8 +194,7 @@ def cases(options: Options) -> Iterator[Case]:
 
     no_pyg = () if peers.is_installed("torch_geometric") else ("torch_geometric",)
     for heads in (1, 8)[: 1 if options.quick else 2]:
-        edges = Shape(
-            f"{heads} head{'s' * (heads > 1)}", shapes.GRAPH.lengths if given is None else lambda: given, heads
-        )
+        lengths = shapes.GRAPH.times(options.scale).lengths if given is None else lambda: given
+        edges = Shape(f"{heads} head{'s' * (heads > 1)}", lengths, heads)
         build = functools.partial(_softmax, edges, options.device, not options.quick)
         yield Case("segment_softmax", "segment_softmax, forward + backward", edges.name, build, missing=no_pyg)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from ._torch_private.symbolic import holds
+from ._torch_private.tensors import assert_on_device
 
 INT64_END = 1 << 63
 
@@ -106,6 +107,18 @@ def same_device(op: str, name: str, value: torch.Tensor, other_name: str, other:
 def differ(shape: Sequence[int], other: Sequence[int]) -> bool:
     """Whether two shapes are known to differ."""
     return len(shape) != len(other) or any(holds(size != other[dim]) for dim, size in enumerate(shape))
+
+
+def is_capturing(value: torch.Tensor) -> bool:
+    return value.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def passes(condition: torch.Tensor, message: str) -> bool:
+    """Reads the outcome of a check of values. A CUDA graph cannot wait for that, so there the device asserts it."""
+    if is_capturing(condition):
+        assert_on_device(condition, message)
+        return True
+    return bool(condition)
 
 
 def unmatched_spec(op: str, number: int) -> str:

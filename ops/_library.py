@@ -26,6 +26,7 @@ def define(
     save: Callable[[Any, tuple[Any, ...], Any], None] | None = None,
     backward: Callable[..., Sequence[torch.Tensor | None]] | None = None,
     vmap: Callable[..., Any] | None = None,
+    syncs: bool = False,
 ) -> Op:
     """Registers an op, and returns a function that calls it.
 
@@ -38,8 +39,9 @@ def define(
         backward: `backward(ctx, *grads)` gives the gradients of the leading arguments; the rest get `None`. Leave it
             out only if no result is differentiable.
         vmap: A rule as for `torch.library.register_vmap`. The default calls the op once for each batch element.
+        syncs: Whether `run` always waits for the device, so that Inductor must keep it out of CUDA graphs.
     """
-    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag, *[torch.Tag.cudagraph_unsafe] * syncs])
     op = getattr(torch.ops.fanout, name).default
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=LIBRARY)

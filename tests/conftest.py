@@ -1,7 +1,5 @@
 """Fixtures for the whole suite. Without a GPU, Triton kernels run in the interpreter."""
 
-import contextlib
-import ctypes
 import gc
 import os
 
@@ -21,22 +19,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 
 import ops  # noqa: E402
-from tests.support import audit  # noqa: E402
+from tests.support import audit, compiled  # noqa: E402
+from tests.support.poison import poisoned_memory  # noqa: E402
+from tests.support.shards import pytest_addoption, pytest_configure  # noqa: E402, F401
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-
-
-def pytest_addoption(parser):
-    parser.addoption("--shard", default="1/1", metavar="I/N", help="run every Nth test, to split a run without xdist")
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(config, items):
-    shard, shards = map(int, config.getoption("shard").split("/"))
-    items[:] = items[shard - 1 :: shards]
 
 
 @pytest.fixture(autouse=True)
@@ -46,21 +36,11 @@ def isolated(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("FANOUT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
 
 
-@contextlib.contextmanager
-def poisoned_memory():
-    """Has glibc fill new memory with ones, which read as NaN or -1, so that an unwritten element shows."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda option, value: None)
-    mallopt(-6, 0x100)  # M_PERTURB: new memory gets the complement of the low byte.
-    try:
-        yield
-    finally:
-        mallopt(-6, 0)
-
-
 @pytest.fixture(params=["portable", "cpu", pytest.param("triton", marks=[pytest.mark.gpu] * HAS_GPU)])
 def backend(request):
     """Runs a test on each back end. In the interpreter, an access out of bounds fails it."""
-    with ops.use_backend(request.param), poisoned_memory(), audit.watch(keep=False):
+    on_gpu = HAS_GPU and request.param == "triton"
+    with ops.use_backend(request.param), poisoned_memory(on_gpu), audit.watch(keep=False):
         yield request.param
 
 
@@ -77,6 +57,12 @@ def launches():
         pytest.skip("the memory audit needs Triton's interpreter; hide the GPU with CUDA_VISIBLE_DEVICES=")
     with ops.use_backend("triton"), audit.watch() as seen:
         yield seen
+
+
+@pytest.fixture(params=["ptx", *[pytest.param("gpu", marks=pytest.mark.gpu)] * HAS_GPU])
+def run_compiled(request):
+    """`run(check, *args)` calls `check(device, *args)` with compiled kernels: in the PTX executor, and on any GPU."""
+    return compiled.run_on_gpu if request.param == "gpu" else compiled.run_in_executor
 
 
 @pytest.fixture

@@ -8,6 +8,8 @@ import torch
 import triton
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+VECTOR_BYTES = 16  # The widest access of a thread.
+SECTOR_BYTES = 32  # The least that memory moves.
 
 
 def launch(kernel: Any, programs: int, first: torch.Tensor, *args: Any, **options: Any) -> None:
@@ -33,7 +35,7 @@ def warp_size() -> int:
 
 
 def all_registers() -> dict[str, int]:
-    """Launch options under which NVIDIA's assembler does not spill a few values to fit in more warps."""
+    """The launch options under which ptxas never spills a few registers to fit one more block on a multiprocessor."""
     return {} if INTERPRETED or _target(triton.runtime.driver.active).backend != "cuda" else {"maxnreg": 255}
 
 

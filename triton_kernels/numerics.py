@@ -37,3 +37,30 @@ def divide(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
     """Correctly rounded division: on a GPU, `/` on float32 may be two units off, so that 41 / 41 is not 1."""
     dividend, divisor = tl.broadcast(dividend, divisor.to(dividend.dtype))
     return dividend / divisor if dividend.dtype == tl.float64 else tl.div_rn(dividend, divisor)
+
+
+@triton.jit
+def divide_by_count(dividend: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """`divide` for a tile whose rows each have one positive divisor, which is inverted only once.
+
+    One step on the exact remainder corrects the product with a rough reciprocal (Markstein, 1990). For counts below
+    2**19 that is the correctly rounded quotient. The interpreter's `fma` rounds twice, and so is of no use.
+    """
+    if _INTERPRETED:
+        quotient = divide(dividend, count)
+    else:
+        divisor = count.to(dividend.dtype)
+        reciprocal = 1 / divisor
+        quotient = dividend * reciprocal
+        remainder = tl.fma(-quotient, divisor, dividend)
+        quotient = tl.where(tl.abs(remainder) > 0, tl.fma(remainder, reciprocal, quotient), quotient)  # Keeps inf, -0.
+    return quotient
+
+
+@triton.jit
+def count_bits(bits: tl.tensor) -> tl.tensor:
+    """How many bits of an int32 are set. LLVM knows this idiom, and makes one instruction of it."""
+    bits = bits.to(tl.uint32, bitcast=True)
+    bits -= (bits >> 1) & 0x55555555
+    bits = (bits & 0x33333333) + ((bits >> 2) & 0x33333333)
+    return ((((bits + (bits >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)

@@ -68,6 +68,7 @@ _run_markers = define(
         offsets, [0 if offsets.is_meta else symbolic.unknown_size() for _ in range(offsets.shape[0] - 1)]
     ),
     vmap=_refuse_batched_index,
+    syncs=True,
 )
 
 

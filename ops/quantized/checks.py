@@ -166,8 +166,10 @@ def index_values(op: str, index: torch.Tensor, dim: int, size: int) -> None:
 def code_values(op: str, codes: torch.Tensor, format: Format) -> None:
     if not codes.numel():
         return
-    low, high = torch.stack(torch.aminmax(codes)).tolist()
-    if low < format.lowest or high > format.highest:
+    extremes = torch.stack(torch.aminmax(codes)).long()
+    fits = (extremes.clamp(format.lowest, format.highest) == extremes).all()
+    if not _checks.passes(fits, f"{op}: codes must lie in the range of {format.name}"):
+        low, high = extremes.tolist()
         raise RuntimeError(
             f"{op}: codes holds {low if low < format.lowest else high}, which is outside the range of {format.name}; "
             f"expected {format.lowest} to {format.highest}"

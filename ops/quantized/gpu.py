@@ -13,8 +13,8 @@ from . import moves, portable, tuning
 from .formats import Format, stored_shape
 from .moves import Move
 
-_tiling, _copying, _packed, _dequantizing = (
-    _triton.load(f"quantized.{name}") for name in ("tiling", "copy", "packed", "dequantize")
+_division, _tiling, _copying, _packed, _joining, _dequantizing = (
+    _triton.load(f"quantized.{name}") for name in ("division", "tiling", "copy", "packed", "cat", "dequantize")
 )
 
 cat = portable.cat  # torch's own kernel copies all parts in one launch.
@@ -37,7 +37,7 @@ def _copy_packed(data: Tensor, move: Move, index: Tensor | None, packing: int, *
 
 def _cat_packed(first: Tensor, parts: Sequence[Tensor], lengths: Sequence[int], packing: int, **config: int) -> Tensor:
     shape = stored_shape((*first.shape[:-1], sum(lengths)), packing)
-    return _packed.cat(*moves.as_rows(parts, lengths), packing, **config).view(shape)
+    return _joining.cat(*moves.as_rows(parts, lengths), packing, **config).view(shape)
 
 
 def _dequantize(
@@ -57,11 +57,11 @@ def _dequantize(
     return _dequantizing.dequantize(data, *scales, format.name, format.bits, *walk, dtype, **config)
 
 
-_tuned = functools.partial(tuned, "triton", (_tiling, _copying, _packed, _dequantizing, moves))
+_tuned = functools.partial(tuned, "triton", (_division, _tiling, _copying, _packed, _joining, _dequantizing, moves))
 
 _FANNING = ("vectors share num_warps", (2, 8, 4), (4, 8, 4), (1, 8, 4), (2, 8, 8), (4, 2, 8), (1, 32, 2))
-_BY_BYTE = ("block num_warps", (2048, 4), (512, 4), (1024, 8), (256, 2))
+_BY_BYTE = ((2048, 4), (512, 4), (1024, 8), (256, 2))
 copy = _tuned("quantized_copy", _copy, tuning.copy, *_FANNING)
-copy_packed = _tuned("quantized_copy_packed", _copy_packed, tuning.copy_packed, *_BY_BYTE)
-cat_packed = _tuned("quantized_cat_packed", _cat_packed, tuning.cat_packed, *_BY_BYTE)
+copy_packed = _tuned("quantized_copy_packed", _copy_packed, tuning.copy_packed, "block num_warps", (4096, 4), *_BY_BYTE)
+cat_packed = _tuned("quantized_cat_packed", _cat_packed, tuning.cat_packed, "block num_warps", *_BY_BYTE)
 dequantize = _tuned("dequantize", _dequantize, tuning.dequantize, *_FANNING)

@@ -2,6 +2,8 @@
 
 import torch
 
+from .._checks import passes
+
 MOST_ROWS = 2**62
 MOST_SEGMENTS = 2**40  # Their offsets alone would take 8 TiB.
 
@@ -31,15 +33,19 @@ def to_offsets(
     faulty = (offsets.clamp(0, limit) != offsets).any() | (offsets[..., 1:] < offsets[..., :-1]).any()
     if form == "lengths" and rows is not None and not unsafe:
         faulty |= (offsets[..., -1] != rows).any()
-    return None if faulty else offsets
+    return offsets if passes(~faulty, f"fanout-ops: invalid segment {form}") else None
 
 
 def _from_indices(indices: torch.Tensor, segments: int | None, check: bool) -> torch.Tensor | None:
     if indices.numel() and (check or segments is None):
-        unsorted = (indices[..., 1:] < indices[..., :-1]).any().to(indices.dtype)
-        faulty, lowest, highest = torch.stack([unsorted, *indices.aminmax()]).tolist()
-        segments = max(highest + 1, 0) if segments is None else segments
-        if segments > MOST_SEGMENTS or (check and (faulty or lowest < 0 or highest >= segments)):
+        lowest, highest = indices.aminmax()
+        is_sound = (indices[..., 1:] >= indices[..., :-1]).all() & (lowest >= 0)
+        if segments is None:
+            passed, last = torch.stack([is_sound.to(indices.dtype), highest]).tolist()
+            segments = max(last + 1, 0)
+        else:
+            passed = passes(is_sound & (highest.long() < segments), "fanout-ops: invalid segment indices")
+        if segments > MOST_SEGMENTS or (check and not passed):
             return None
     numbers = torch.arange((segments or 0) + 1, device=indices.device)
     return torch.searchsorted(indices, numbers.expand(*indices.shape[:-1], -1).contiguous())

@@ -8,11 +8,22 @@ from .. import _triton
 from .._tuning import tuned
 from . import bounds, tuning
 from .layout import Layout
-from .passes import Fold, Spread, Tensors, result_dtypes
+from .passes import TIES, Fold, Spread, Tensors, result_dtypes
 
 _SOURCES = {
     name: _triton.load(f"segments.{name}")
-    for name in ("fold", "spread", "tiling", "bounds", "tuples", "fold_formulas", "spread_formulas", "products")
+    for name in (
+        "fold",
+        "stitch",
+        "spread",
+        "tiling",
+        "bounds",
+        "chunks",
+        "tuples",
+        "fold_formulas",
+        "spread_formulas",
+        "products",
+    )
 }
 _Sizes = _SOURCES["tiling"].Sizes
 
@@ -20,9 +31,7 @@ _Sizes = _SOURCES["tiling"].Sizes
 def to_offsets(
     given: torch.Tensor, form: str, rows: int | None, segments: int | None, unsafe: bool
 ) -> torch.Tensor | None:
-    """As `bounds.to_offsets`. The check syncs, so it is left out where the caller or a graph capture forbids that."""
-    check = not (unsafe or (given.is_cuda and torch.cuda.is_current_stream_capturing()))
-    return bounds.to_offsets(given, form, rows, segments, unsafe, check)
+    return bounds.to_offsets(given, form, rows, segments, unsafe, check=not unsafe)
 
 
 def _fold(
@@ -74,21 +83,28 @@ def _fold_and_spread(
     **config: int,
 ) -> torch.Tensor:
     fold_config = {"programs": programs, "unroll": unroll, "num_warps": config["num_warps"]}
+    if fold is TIES:  # The fold leaves a bit for each tie, so that the data is read only once.
+        sizes, shares, result = _Sizes(offsets, *layout[:5]), torch.empty_like(per_segment[1]), torch.empty_like(first)
+        chunk = _SOURCES["fold"].chunk_rows(layout.features, first.element_size(), unroll)
+        marks = _SOURCES["fold"].empty_marks(sizes, chunk)
+        _SOURCES["fold"].fold(sizes, "share_of_ties", per_row, per_segment, (shares,), 0.0, marks, **fold_config)
+        _SOURCES["spread"].spread(sizes, "marked", (), (shares,), result, 0.0, marks, chunk, **config)
+        return result
     folded = _fold(first, offsets, layout, fold, per_row, per_segment, initial, **fold_config)
     return _spread(first, offsets, layout, spread, per_row, per_segment + folded, **config)
 
 
 _tuned = functools.partial(tuned, "triton", tuple(_SOURCES.values()))
 
-_FOLDS = ((2048, 4, 4), (1024, 8, 4), (1024, 4, 8), (4096, 2, 4), (4096, 4, 2), (512, 8, 8))
-_SPREADS = ((2, 8, 4), (4, 4, 4), (2, 8, 8), (2, 2, 4), (4, 16, 2), (1, 16, 8))
+_FOLDS = ((1024, 8, 4), (2048, 8, 4), (1024, 4, 8), (4096, 4, 4), (4096, 8, 2), (512, 8, 8))
+_SPREADS = ((8, 4), (4, 4), (4, 8), (2, 4), (8, 2), (8, 8))
 fold = _tuned("segment_fold", _fold, tuning.bucket, "programs unroll num_warps", *_FOLDS)
-spread = _tuned("segment_spread", _spread, tuning.bucket, "vectors rounds num_warps", *_SPREADS)
+spread = _tuned("segment_spread", _spread, tuning.bucket, "vectors num_warps", *_SPREADS)
 # The passes of a pair are tuned together, since only the second's result does not depend on the order of the work.
 fold_and_spread = _tuned(
     "segment_fold_and_spread",
     _fold_and_spread,
     tuning.bucket,
-    "programs unroll vectors rounds num_warps",
+    "programs unroll vectors num_warps",
     *(first[:2] + second for first, second in zip(_FOLDS, _SPREADS, strict=True)),
 )

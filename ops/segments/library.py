@@ -1,6 +1,5 @@
 """The `torch.ops.fanout` ops of the reductions and their adjoints. All take the offsets of `library_bounds.py`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ _WITH_TIES = {"max": passes.MAX_AND_TIES, "min": passes.MIN_AND_TIES}
 _WITH_ROW = {"max": passes.MAX_AND_ROW, "min": passes.MIN_AND_ROW}
 
 
-def define_batched(schema: str, run: Op, **registrations: Callable[..., Any]) -> Op:
+def define_batched(schema: str, run: Op, **registrations: Any) -> Op:
     return define(schema, run, vmap=batching.rule(schema.partition("(")[0]), **registrations)
 
 

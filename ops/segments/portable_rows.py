@@ -54,20 +54,25 @@ class Rows:
     def pairwise(
         self, state: Tensors, combine: Callable[[Tensors, Tensors], Tensors], identity: tuple[int, ...]
     ) -> Tensors:
-        """Halves every segment until one row is left. Unlike atomic adds, this is repeatable and does not stall."""
+        """Halves every segment until one row is left. Unlike atomic adds, this is repeatable and does not stall.
+
+        Off the CPU it reads no length: each step has room for the most rows that can be left, and the last are spare.
+        """
         starts, lengths = self.starts, self.lengths[:, 0]
-        for _ in range(max(int(lengths.max()) - 1, 0).bit_length()):
-            halves = (lengths + 1) // 2
-            new_starts = halves.cumsum(0) - halves
-            segment = torch.repeat_interleave(halves)
-            place = 2 * (torch.arange(len(segment), device=segment.device) - new_starts[segment])
-            left, has_right = starts[segment] + place, place + 1 < lengths[segment]
+        longest = int(lengths.max()) if lengths.is_cpu else self.per_batch
+        for _ in range(max(longest - 1, 0).bit_length()):
+            halves, rows = (lengths + 1) // 2, len(state[0])
+            new_ends = halves.cumsum(0)
+            new_starts = new_ends - halves
+            slot = torch.arange(min((rows + len(starts)) // 2, rows), device=starts.device)
+            segment = torch.searchsorted(new_ends[:-1], slot, right=True)
+            place = 2 * (slot - new_starts[segment])
+            left, has_right = (starts[segment] + place).clamp(max=rows - 1), place + 1 < lengths[segment]
             lefts, rights = (tuple(part.index_select(0, side) for part in state) for side in (left, left + has_right))
             state = tuple(map(torch.where, [has_right[:, None]] * len(state), combine(lefts, rights), lefts))
             starts, lengths = new_starts, halves
-        results = tuple(
-            part.new_full((len(starts), part.size(1)), value) for part, value in zip(state, identity, strict=True)
+        last = torch.where(lengths > 0, starts, len(state[0]))
+        return tuple(
+            torch.cat([part, part.new_full((1, part.size(1)), value)]).index_select(0, last)
+            for part, value in zip(state, identity, strict=True)
         )
-        for result, part in zip(results, state, strict=True):
-            result[lengths > 0] = part[starts[lengths > 0]]
-        return results

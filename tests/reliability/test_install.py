@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import pytest
@@ -45,3 +46,8 @@ def test_the_committed_tree_installs_and_runs(source, tmp_path):
     assert "segment_spread" in run(tmp_path / "env/bin/fanout-autotune", "show", "--json", cwd=tmp_path)
     presets = "import ops._kernels; print(*sorted(path.stem for path in ops._kernels.PRESETS.iterdir()))"
     assert run(python, "-c", presets, cwd=tmp_path).split() == ["gnn", "kv-cache", "moe", "pooling"]
+
+
+def test_an_install_leaves_the_triton_that_torch_brought():
+    requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert [requirement for requirement in requirements if "triton" in requirement] == []

@@ -1,13 +1,17 @@
-"""Compiles the kernels that a call would launch, for a GPU that need not be there."""
+"""Compiles and runs the kernels that a call would launch, for a GPU that need not be there."""
 
+import contextlib
 import functools
+import importlib
 import multiprocessing
 import os
 import re
-import subprocess
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+
+import torch
+
+from .poison import poisoned_memory
 
 TARGETS = ("cuda:80", "cuda:90", "cuda:100", "hip:gfx942")
 
@@ -34,6 +38,57 @@ def compile_for(target, function, *args):
     return _compiler().submit(_compile, target, function, args).result()
 
 
+def run_in_executor(check, *args, target="cuda:90", candidate=0):
+    """Calls `check(device, *args)` while the PTX executor runs each launch, and gives the kernels that ran."""
+    return _compiler().submit(_execute, target, candidate, check, args).result()
+
+
+def run_on_gpu(check, *args, target=None, candidate=0):
+    with _on_triton(candidate), poisoned_memory(on_gpu=True):
+        check(torch.device("cuda"), *args)
+        torch.cuda.synchronize()
+
+
+def outside_interpreter(test):
+    """Runs a test function, which takes no fixtures, in the process that can compile."""
+
+    @functools.wraps(test)
+    def forward(**arguments):
+        return (
+            test(**arguments) if multiprocessing.parent_process() else _compiler().submit(forward, **arguments).result()
+        )
+
+    return forward
+
+
+def triton_kernels():
+    import autotune
+
+    importlib.import_module("ops._kernels")
+    return [kernel for kernel in autotune.kernels().values() if kernel.compiler == "triton" and kernel.sources]
+
+
+@contextlib.contextmanager
+def _on_triton(candidate):
+    """Forces each kernel's config with that number, counting round."""
+    import ops
+
+    torch.manual_seed(0)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(ops.use_backend("triton"))
+        for kernel in triton_kernels():
+            stack.enter_context(kernel.forced(kernel.candidates[candidate % len(kernel.candidates)]))
+        yield
+
+
+def _execute(target, candidate, check, args):
+    from .ptx import execute
+
+    with _on_triton(candidate), poisoned_memory(), execute(target) as launches:
+        check(torch.device("cpu"), *args)
+    return [_describe(kernel) for kernel in dict.fromkeys(launch.kernel for launch in launches)]
+
+
 @functools.cache
 def _compiler():
     """A process of its own, since one that has loaded kernels into the interpreter cannot compile them."""
@@ -54,19 +109,14 @@ def _compile(target, function, args):
 
 
 def _describe(kernel):
-    import triton
+    from .ptx.cost import usage
 
     signature = {name: str(kind) for name, kind in kernel.src.signature.items()}
     if "amdgcn" in kernel.asm:
         assembly = kernel.asm["amdgcn"]
         registers, spilled = _number(r"\.vgpr_count:", assembly), _number(r"\.private_segment_fixed_size:", assembly)
         return Compiled(kernel.name, assembly, registers, spilled, signature)
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
-    spilled = _number("STACK:", usage) + _number("LOCAL:", usage)
-    return Compiled(kernel.name, kernel.asm["ptx"], _number("REG:", usage), spilled, signature)
+    return Compiled(kernel.name, kernel.asm["ptx"], *usage(kernel.asm["cubin"]), signature)
 
 
 def _number(label, text):

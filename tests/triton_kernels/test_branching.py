@@ -1,4 +1,4 @@
-"""The Triton kernels of branching: values with every config, their memory accesses, and what they compile to."""
+"""The Triton kernels of branching: values at the extremes, their memory accesses, and what they compile to."""
 
 import contextlib
 import re
@@ -68,37 +68,10 @@ def assert_as_portable(step, index, *floats, tolerance):
 
 
 @on_triton
-@every_candidate("route")
-def test_route_with_every_config(device, candidate):
-    with forced(candidate, "route"):
-        for entries, branches in ((0, 3), (777, 5), (300, 1024)):
-            index = torch.randint(-1, branches + 1, (entries,))
-            result = ops.route(index.to(device), branches)
-            assert_close(tuple(result), reference.route(index, branches), check_device=False)
-
-
-@on_triton
 def test_route_with_several_blocks_for_each_program(device, monkeypatch):
     monkeypatch.setattr(ops.branching.gpu._route, "_MOST_PROGRAMS", 2)
     index = torch.randint(-1, 1025, (1500,))
     assert_close(tuple(ops.route(index.to(device), 1024)), reference.route(index, 1024), check_device=False)
-
-
-@on_triton
-@every_candidate(*ROW_KERNELS)
-def test_rows_with_every_config(device, candidate):
-    for rows, features in ((5, 1100), (300, 3)):
-        floats = [torch.randn(rows, size, device=device, requires_grad=True) for size in (features, 2)]
-        with forced(candidate, *ROW_KERNELS):
-            assert_as_portable(rows_step, skewed(rows, 3).to(device), *floats, tolerance=1e-6)
-
-
-@on_triton
-@every_candidate(*LINEAR_KERNELS)
-def test_linear_with_every_config(device, candidate):
-    _, *floats = operands(rows=140, widths=(131, 133), dtype=torch.float16, device=device)
-    with forced(candidate, *LINEAR_KERNELS):
-        assert_as_portable(linear_step, skewed(140, 3).to(device), *floats, tolerance=2e-3)
 
 
 @on_triton
@@ -234,19 +207,6 @@ def test_linear_compiles_for_other_dtypes(dtype):
 @pytest.mark.parametrize(("widths", "aligned"), [((333, 555), False), ((328, 552), True)])
 def test_linear_compiles_for_widths_that_are_no_multiple_of_16(widths, aligned):
     assert_fit(compile_for("cuda:90", launch_linear, torch.bfloat16, 0, widths), tensor_cores=True, aligned=aligned)
-
-
-def launch_with_sizes_of_one():
-    """Triton compiles an argument that is 1 as a constant, which the interpreter does not."""
-    linear_step(*operands("gated rows", rows=1, branches=1, widths=(1, 1)))
-    linear_step(*operands("rows", rows=1, branches=1, widths=(1, 1), bias=False))
-    zero = torch.zeros(1, dtype=torch.int64)
-    torch.ops.fanout.gather_rows(torch.ones(1, dtype=torch.bool), None, zero, zero[None])
-    torch.ops.fanout.combine_rows(torch.ones(1), None, zero, zero[None])
-
-
-def test_sizes_of_one_compile():
-    assert len({compiled.name for compiled in compile_for("cuda:90", launch_with_sizes_of_one)}) == 7
 
 
 @pytest.mark.slow

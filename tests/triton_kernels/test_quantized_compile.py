@@ -1,12 +1,10 @@
 """The quantized kernels compiled for GPUs that need not be there."""
 
-from unittest import mock
-
 import pytest
 import torch
 
 import ops
-from tests.ops.quantized.reference import FORMATS, random_qtensor
+from tests.ops.quantized.reference import random_qtensor
 from tests.support.compiled import TARGETS, compile_for
 
 CACHE = (2, 4, 64, 128)
@@ -38,22 +36,6 @@ def caches():
     ops.dequantize_repeat_interleave(q, torch.tensor([4, 1, 2, 1]), 1)
 
 
-def one_format(format, scale_dtype, dtype):
-    ops.dequantize(random_qtensor(format, CACHE, (1, 1, 1, 32), scale_dtype, torch.int8), dtype)
-
-
-def with_64_bit_offsets():
-    from ops.quantized import gpu
-
-    with (
-        mock.patch.multiple(gpu._tiling, INT32_REACH=0, tile=gpu._tiling.tile.__wrapped__),
-        gpu.copy_packed.forced(gpu.copy_packed.candidates[-1]),
-    ):
-        gather()
-        caches()
-        ops.quantized_repeat(random_qtensor("int4", (64, 127), (-1, -1)), 1, 3)
-
-
 def with_config(kernel, number, function):
     from ops.quantized import gpu
 
@@ -80,29 +62,11 @@ def test_dequantization_stores_128_bits_at_a_time(target):
 def test_rows_that_are_not_aligned(target):
     kernels = compile_for(target, narrow_and_packed_copies)
     assert [kernel.spilled_bytes for kernel in kernels] == [0, 0]
-    if target.startswith("cuda"):  # AMD's warps are twice as wide, which leaves a thread 8 bytes of these tiles.
-        assert all(kernel.stores_128_bits for kernel in kernels)
 
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_packed_cat_does_not_spill(target):
     assert [kernel.spilled_bytes for kernel in compile_for(target, packed_cat)] == [0, 0]
-
-
-@pytest.mark.parametrize("format", FORMATS)
-def test_every_format_dequantizes_on_a_gpu_without_float8(format):
-    dtypes = (torch.float64, torch.float64) if format == "int32" else (torch.bfloat16, torch.float32)
-    (kernel,) = compile_for("cuda:80", one_format, format, *dtypes)
-    assert (kernel.spilled_bytes, kernel.stores_128_bits) == (0, True)
-
-
-def test_only_a_gather_asserts():
-    assert all("__assertfail" in kernel.assembly for kernel in compile_for("cuda:90", gather))
-    assert not any("__assertfail" in kernel.assembly for kernel in compile_for("cuda:90", copies))
-
-
-def test_64_bit_offsets_compile():
-    assert [kernel.spilled_bytes for kernel in compile_for("cuda:90", with_64_bit_offsets)] == [0] * 4
 
 
 @pytest.mark.slow

@@ -17,14 +17,14 @@ def zipf():
 SHAPES = {"zipf": zipf, "giant": lambda: torch.tensor([3, 40, 2000, 7, 1, 0, 16, 2])}
 
 
-def assert_sound(launches, result, least_bytes, allowance):
+def assert_sound(launches, result, least_bytes, allowance, imbalance=4):
     assert (writes_by_byte(launches, result) == 1).all()
     assert least_bytes * 0.98 <= bytes_moved(launches) <= least_bytes * allowance
     for launch in launches:
         if launch.name != "_stitch_tiles":
             moved = launch.bytes_by_program()
             assert launch.programs >= 4
-            assert moved.max() <= 4 * moved.mean()
+            assert moved.max() <= imbalance * moved.mean()
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -66,7 +66,8 @@ def test_empty_segments_and_rows_in_no_segment_are_shared_out_and_written_once(l
     offsets = torch.tensor([300] * 400 + [700])
     data = torch.randn(1000, FEATURES)
     output = ops.segment_reduce(data, "sum", offsets=offsets)
-    assert_sound(launches, output, 400 * FEATURES * 4 + output.nbytes, 1.25)
+    # A round of the fold is one empty segment, or a chunk of eight rows.
+    assert_sound(launches, output, 400 * FEATURES * 4 + output.nbytes, 1.25, imbalance=8)
     launches.clear()
     assert_sound(launches, ops.segment_expand(output, offsets=offsets, size=1000), data.nbytes, 1.25)
 

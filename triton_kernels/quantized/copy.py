@@ -7,9 +7,9 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import launch
+from ..launch import VECTOR_BYTES, launch
 from . import tiling
-from .tiling import VECTOR_BYTES, Axis, locate, own_tile, store_copies
+from .tiling import Axis, locate, own_tile, store_copies
 
 _LANE_TYPES = {1: tl.uint8, 2: tl.uint16, 4: tl.uint32, 8: tl.uint64, 16: tl.uint32}
 
@@ -21,12 +21,12 @@ def _copy_words(
     index: tl.tensor,
     limit: tl.tensor,
     positions: tl.tensor,
-    inner: tl.tensor,
+    inner: tl.tuple,
     copies: tl.tensor,
-    sizes: tl.tuple,
-    strides: tl.tuple,
+    steps: tl.tuple,
     LANE: tl.constexpr,
     LANES: tl.constexpr,
+    GROUP: tl.constexpr,
     INDEXED: tl.constexpr,
     BLOCK: tl.constexpr,
     SHARE: tl.constexpr,
@@ -36,13 +36,23 @@ def _copy_words(
     """A program loads `BLOCK` words and stores each to its share of the copies.
 
     A word is as wide as the runs of adjacent bytes allow, so that finding its source costs once for up to 16 bytes.
-    Where runs are narrow, positions follow the result, so stores stay whole vectors and loads hit the L1 cache.
+    Where runs are narrow, positions follow the result and loads hit the L1 cache. A thread then joins `GROUP` words to
+    32 bits, or the compiler would pass each byte through shared memory on its way to a vector.
     """
-    position, place, count = own_tile(inner, copies, BLOCK, SHARE, FANS, HUGE)
-    mask = position < positions
-    word, _ = locate(position, mask, index, limit, sizes, strides, None, None, INDEXED)
-    lanes = source.to(tl.pointer_type(LANE)) + (word[:, None] * LANES + tl.arange(0, LANES)[None, :])
-    store_copies(result.to(tl.pointer_type(LANE)), place, tl.load(lanes, mask[:, None]), mask, inner, count, FANS)
+    top, copy = own_tile(copies, BLOCK, SHARE, FANS, HUGE)
+    source = source.to(tl.pointer_type(LANE))
+    if GROUP > 1 and top + BLOCK <= positions:
+        group = top // GROUP + tl.arange(0, BLOCK // GROUP)
+        bits = tl.zeros(group.shape, tl.uint32)
+        for part in tl.static_range(GROUP):
+            narrow = tl.load(source + locate(group * GROUP + part, index, limit, steps, INDEXED)[0])
+            bits += narrow.to(tl.uint32) << part * 32 // GROUP
+        tl.store(result.to(tl.pointer_type(tl.uint32)) + group, bits)
+    else:
+        position = top + tl.arange(0, BLOCK)
+        word, _ = locate(tl.minimum(position, positions - 1), index, limit, steps, INDEXED)
+        words = tl.load(source + (word[:, None] * LANES + tl.arange(0, LANES)[None, :]))
+        store_copies(result.to(tl.pointer_type(LANE)), words, position, positions, copy, inner, copies, SHARE, FANS)
 
 
 def copy(
@@ -67,9 +77,10 @@ def copy(
         source,
         index,
         limit,
-        *tiles[:5],
+        *tiles[:4],
         LANE=_LANE_TYPES[word],
         LANES=4 if word == VECTOR_BYTES else 1,
+        GROUP=max(4 // word, 1) if tiles.copies == 1 else 1,
         INDEXED=tiles.indexed,
         BLOCK=block,
         SHARE=share,

@@ -7,27 +7,25 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import launch
+from ..launch import VECTOR_BYTES, launch
 from ..numerics import narrow, widen
 from . import tiling
-from .tiling import VECTOR_BYTES, Axis, locate, own_tile, store_copies
+from .tiling import Axis, locate, own_tile, store_copies
 
 
 @triton.jit
-def _load_fields(
-    data: tl.tensor, word: tl.tensor, mask: tl.tensor, BITS: tl.constexpr, LANES: tl.constexpr
-) -> tl.tensor:
+def _load_fields(data: tl.tensor, word: tl.tensor, BITS: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
     """`[positions, LANES]` codes, each in the low bits of an int32, under whatever followed it."""
     lane = tl.arange(0, LANES)[None, :]
     if BITS >= 8:
-        fields = tl.load(data + (word[:, None] * LANES + lane), mask[:, None]).to(tl.int32)
+        fields = tl.load(data + (word[:, None] * LANES + lane)).to(tl.int32)
     elif LANES == 1:
         PACKING: tl.constexpr = 8 // BITS
-        byte = tl.load(data + (word >> (PACKING // 2)), mask).to(tl.int32)
+        byte = tl.load(data + (word >> (PACKING // 2))).to(tl.int32)
         fields = (byte >> ((word & (PACKING - 1)).to(tl.int32) * BITS))[:, None]
     else:
         WORD: tl.constexpr = tl.uint8 if LANES * BITS == 8 else tl.uint16 if LANES * BITS == 16 else tl.uint32
-        fields = tl.load(data.to(tl.pointer_type(WORD)) + word, mask).to(tl.int32)[:, None] >> (lane * BITS)
+        fields = tl.load(data.to(tl.pointer_type(WORD)) + word).to(tl.int32)[:, None] >> (lane * BITS)
     return fields
 
 
@@ -49,8 +47,8 @@ def _decode(fields: tl.tensor, FORMAT: tl.constexpr, BITS: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _load_scales(scales: tl.tensor, place: tl.tensor, mask: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
-    return tl.load(scales + (place[:, None] * LANES + tl.arange(0, LANES)[None, :]), mask[:, None])
+def _load_scales(scales: tl.tensor, place: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    return tl.load(scales + (place[:, None] * LANES + tl.arange(0, LANES)[None, :]))
 
 
 @triton.jit
@@ -62,12 +60,9 @@ def _dequantize_words(
     index: tl.tensor,
     limit: tl.tensor,
     positions: tl.tensor,
-    inner: tl.tensor,
+    inner: tl.tuple,
     copies: tl.tensor,
-    sizes: tl.tuple,
-    strides: tl.tuple,
-    blocks: tl.tuple,
-    scale_strides: tl.tuple,
+    steps: tl.tuple,
     FORMAT: tl.constexpr,
     BITS: tl.constexpr,
     LANES: tl.constexpr,
@@ -82,20 +77,20 @@ def _dequantize_words(
 
     A word is the `LANES` codes that make one vector of the result. It has one scale, or one for each lane.
     """
-    position, place, count = own_tile(inner, copies, BLOCK, SHARE, FANS, HUGE)
-    mask = position < positions
-    word, block = locate(position, mask, index, limit, sizes, strides, blocks, scale_strides, INDEXED)
-    factor = widen(_load_scales(scale, block, mask, SCALE_LANES))
-    centred = _decode(_load_fields(data, word, mask, BITS, LANES), FORMAT, BITS).to(factor.dtype)
+    top, copy = own_tile(copies, BLOCK, SHARE, FANS, HUGE)
+    position = top + tl.arange(0, BLOCK)
+    word, block = locate(tl.minimum(position, positions - 1), index, limit, steps, INDEXED)
+    factor = widen(_load_scales(scale, block, SCALE_LANES))
+    centred = _decode(_load_fields(data, word, BITS, LANES), FORMAT, BITS).to(factor.dtype)
     if zero_point is not None:
-        centre = _load_scales(zero_point, block, mask, SCALE_LANES)
+        centre = _load_scales(zero_point, block, SCALE_LANES)
         if centre.dtype.is_floating():
             centre = widen(centre)
         centred -= centre.to(factor.dtype)
     values = centred * factor
     if result.dtype.element_ty != tl.float64:  # As torch does, float64 reaches the 16-bit types by way of float32.
         values = values.to(tl.float32)
-    store_copies(result, place, narrow(values, result.dtype.element_ty), mask, inner, count, FANS)
+    store_copies(result, narrow(values, result.dtype.element_ty), position, positions, copy, inner, copies, SHARE, FANS)
 
 
 def dequantize(
@@ -133,7 +128,7 @@ def dequantize(
         zero_point,
         index,
         limit,
-        *tiles[:7],
+        *tiles[:4],
         FORMAT=format,
         BITS=bits,
         LANES=lanes,

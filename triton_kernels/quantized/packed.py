@@ -1,6 +1,10 @@
-"""Moves sub-byte codes to other places in their bytes. Each byte of the result is put together by one thread."""
+"""Moves sub-byte codes to other places in their bytes.
 
-import itertools
+The innermost axis cuts the result into *runs*: adjacent codes of the source, or one code several times. A thread puts a
+word of 32 bits together from the runs that reach into it, so it looks for a source once a run and not once a code.
+"""
+
+import math
 from collections.abc import Sequence
 
 import torch
@@ -9,15 +13,34 @@ import triton.language as tl
 
 from ..launch import ceil_div, launch
 from . import tiling
+from .division import divisor, split
 from .tiling import Axis, locate
 
 
 @triton.jit
-def _load_codes(source: tl.tensor, code: tl.tensor, mask: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
-    """The codes with these numbers, and 0 where masked."""
+def _load_run(
+    source: tl.tensor,
+    code: tl.tensor,
+    last_code: tl.tensor,
+    PACKING: tl.constexpr,
+    REPEATS: tl.constexpr,
+    BYTES: tl.constexpr,
+) -> tl.tensor:
+    """A word with the run from `code` on in its low bits, and anything above them.
+
+    Near the end of the source the `BYTES` are read from further back, which is cheaper than a mask for each.
+    """
     BITS: tl.constexpr = 8 // PACKING
-    byte = tl.load(source + (code >> (PACKING // 2)), mask, other=0).to(tl.int32)
-    return (byte >> ((code & (PACKING - 1)).to(tl.int32) * BITS)) & ((1 << BITS) - 1)
+    first = code >> PACKING // 2
+    if BYTES > 1:
+        first = tl.minimum(first, (last_code >> PACKING // 2) - (BYTES - 1))
+    bits = tl.zeros(code.shape, tl.uint64 if BYTES > 4 else tl.uint32)
+    for byte in tl.static_range(BYTES):
+        bits += tl.load(source + first + byte).to(bits.dtype) << 8 * byte
+    bits = (bits >> ((code - first * PACKING) * BITS).to(bits.dtype)).to(tl.uint32).to(tl.int32)
+    if REPEATS:
+        bits = (bits & (1 << BITS) - 1) * (0xFFFFFFFF // ((1 << BITS) - 1))
+    return bits
 
 
 @triton.jit
@@ -26,26 +49,57 @@ def _copy_codes(
     source: tl.tensor,
     index: tl.tensor,
     limit: tl.tensor,
+    last_code: tl.tensor,
     total: tl.tensor,
-    width: tl.tensor,
+    runs: tl.tensor,
     length: tl.tensor,
-    sizes: tl.tuple,
-    strides: tl.tuple,
+    width: tl.tuple,
+    run_length: tl.tuple,
+    steps: tl.tuple,
     PACKING: tl.constexpr,
+    PADDING: tl.constexpr,
+    REPEATS: tl.constexpr,
+    BYTES: tl.constexpr,
+    RUNS: tl.constexpr,
     INDEXED: tl.constexpr,
     BLOCK: tl.constexpr,
     HUGE: tl.constexpr,
 ) -> None:
-    """A program owns `BLOCK` adjacent bytes of the result, whose rows are `length` codes in `width` bytes."""
-    place = tl.program_id(0).to(tl.int64 if HUGE else tl.int32) * BLOCK + tl.arange(0, BLOCK)
-    row = place // width
-    first = (place - row * width) * PACKING
-    byte = tl.zeros((BLOCK,), tl.int32)
-    for slot in range(PACKING):
-        mask = (place < total) & (first + slot < length)
-        code, _ = locate(row * length + first + slot, mask, index, limit, sizes, strides, None, None, INDEXED)
-        byte |= _load_codes(source, code, mask, PACKING) << (slot * (8 // PACKING))
-    tl.store(result + place, byte.to(tl.uint8), place < total)
+    """A program owns `BLOCK` adjacent words of the `total` bytes, whose rows are `length` codes in `width` bytes.
+
+    At most `RUNS` runs reach into a word. Each overwrites what the one before left above its own codes, and the first
+    run of a row brings the zeros that pad the row before it.
+    """
+    BITS: tl.constexpr = 8 // PACKING
+    top = tl.program_id(0).to(tl.int64 if HUGE else tl.int32) * BLOCK
+    place = top + tl.arange(0, BLOCK)
+    byte = place * 4
+    row, column = split(byte, width)
+    run, turn = split(byte * PACKING - row * PADDING, run_length)
+    left_in_row = length - column * PACKING
+    word, filled, gap = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
+    for _ in tl.range(RUNS, loop_unroll_factor=min(RUNS, 4)):
+        code = locate(tl.minimum(run, runs - 1), index, limit, steps, INDEXED)[0]
+        bits = _load_run(source, code if REPEATS else code + turn, last_code, PACKING, REPEATS, BYTES)
+        word = tl.where(filled < 32, word & ~(-1 << filled) | bits << gap << filled, word)
+        count = run_length[0] - turn
+        filled += gap + tl.minimum(count, 32).to(tl.int32) * BITS
+        if PADDING:
+            gap = tl.where(left_in_row == count, PADDING * BITS, 0)
+            left_in_row = tl.where(left_in_row == count, length, left_in_row - count)
+        run, turn = run + 1, tl.zeros_like(turn)
+    if (top + BLOCK) * 4 <= total:
+        tl.store(result.to(tl.pointer_type(tl.int32)) + place, word)
+    else:
+        for part in tl.static_range(4):
+            tl.store(result + (byte + part), (word >> 8 * part).to(tl.uint8), byte + part < total)
+
+
+def _into_runs(axes: tuple[Axis, ...], length: int) -> tuple[int, bool, list[Axis]]:
+    """The length of runs that end with the rows, whether they repeat, and the axes that visit them from the inside."""
+    *outer, (size, stride, indexed, _, _) = axes
+    run = 1 if indexed or stride > 1 else math.gcd(size, length)
+    return run, stride == 0 or run == 1, [(size // run, stride * run, indexed, 1, 0), *reversed(outer)]
 
 
 def copy(
@@ -59,88 +113,30 @@ def copy(
     block: int,
     num_warps: int,
 ) -> torch.Tensor:
-    """The packed codes of `shape` that `axes`, which count codes, visit in `source`. Indices must be below `limit`."""
-    width, tiles = ceil_div(shape[-1], packing), tiling.tile(axes, limit)
-    result = source.new_empty((*shape[:-1], width))
+    """The packed codes of `shape` that `axes`, which count codes, visit in `source`. Indices must be below `limit`.
+
+    A program writes `block` bytes.
+    """
+    length, width, word = shape[-1], ceil_div(shape[-1], packing), 4 * packing
+    result, padding = source.new_empty((*shape[:-1], width)), -length % packing
+    is_huge = tiling.needs_64_bits(axes, limit) or result.numel() * packing >= tiling.INT32_REACH
+    run, repeats, inward = _into_runs(axes, length)
+    steps, indexed = tiling.steps(inward, is_huge)
+    last_code = sum(((limit if is_indexed else size) - 1) * stride for size, stride, is_indexed, _, _ in axes)
     launch(
         _copy_codes,
         ceil_div(result.numel(), block),
-        result,
-        source,
-        index,
-        limit,
-        result.numel(),
-        width,
-        shape[-1],
-        tiles.sizes,
-        tiles.strides,
+        *(result, source, index, limit, last_code, result.numel(), math.prod(shape) // run, length),
+        *(divisor(width, is_huge), divisor(run, is_huge), steps),
         PACKING=packing,
-        INDEXED=tiles.indexed,
-        BLOCK=block,
-        HUGE=tiles.is_huge,
+        PADDING=padding,
+        REPEATS=repeats,
+        BYTES=1 if repeats else min(ceil_div(min(run, word) - 1, packing), last_code // packing) + 1,
+        RUNS=1 + ceil_div(word - math.gcd(run, word, padding), run),
+        INDEXED=indexed,
+        BLOCK=block // 4,
+        HUGE=is_huge,
         num_warps=num_warps,
         **tiling.assertions(index),
     )
-    return result
-
-
-@triton.jit
-def _join_codes(
-    result: tl.tensor,
-    total: tl.tensor,
-    width: tl.tensor,
-    first_byte: tl.tensor,
-    own_width: tl.tensor,
-    parts: tl.tuple,
-    strides: tl.tuple,
-    starts: tl.tuple,
-    PACKING: tl.constexpr,
-    BLOCK: tl.constexpr,
-    HUGE: tl.constexpr,
-) -> None:
-    """Writes the `own_width` bytes of each row whose first code comes from `parts[0]`; a program owns `BLOCK` of them.
-
-    The last of these bytes is filled up from the parts that follow. Part `i` begins at column `starts[i]`.
-    """
-    number = tl.program_id(0).to(tl.int64 if HUGE else tl.int32) * BLOCK + tl.arange(0, BLOCK)
-    row = number // own_width
-    place = first_byte + number - row * own_width
-    byte = tl.zeros((BLOCK,), tl.int32)
-    for slot in range(PACKING):
-        column = place * PACKING + slot
-        for part in tl.static_range(len(parts)):
-            mask = (number < total) & (column >= starts[part]) & (column < starts[part + 1])
-            code = row * strides[part] * PACKING + column - starts[part]
-            byte |= _load_codes(parts[part], code, mask, PACKING) << (slot * (8 // PACKING))
-    tl.store(result + (row * width + place), byte.to(tl.uint8), number < total)
-
-
-def cat(
-    parts: Sequence[torch.Tensor], lengths: Sequence[int], packing: int, *, block: int, num_warps: int
-) -> torch.Tensor:
-    """Joins the rows of packed matrices, which hold `lengths` codes, and at least one. One launch for each part."""
-    starts = (0, *itertools.accumulate(lengths))
-    rows, width = len(parts[0]), ceil_div(starts[-1], packing)
-    result = parts[0].new_empty((rows, width))
-    strides = tuple([part.stride(0) for part in parts])
-    for number in range(len(parts)):
-        first_byte, end_byte = ceil_div(starts[number], packing), ceil_div(starts[number + 1], packing)
-        last = number + sum(start < end_byte * packing for start in starts[number:-1][:packing])
-        total = rows * (end_byte - first_byte)
-        launch(
-            _join_codes,
-            ceil_div(total, block),
-            result,
-            total,
-            width,
-            first_byte,
-            end_byte - first_byte,
-            tuple(parts[number:last]),
-            strides[number:last],
-            starts[number : last + 1],
-            PACKING=packing,
-            BLOCK=block,
-            HUGE=rows * max(width, *strides) * packing >= tiling.INT32_REACH,
-            num_warps=num_warps,
-        )
     return result

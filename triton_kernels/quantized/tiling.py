@@ -10,32 +10,32 @@ copies. The other axes number the positions, each of which is a word of one or m
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from ..launch import ceil_div
+from ..launch import VECTOR_BYTES, ceil_div
+from .division import Divisor, divisor, split
 
 Axis = tuple[int, int, bool, int, int]
+Step = tuple[Divisor | None, int | None, Divisor | None, int | None]
+"""An axis as `locate` takes it: size, stride, block and scale stride. What adds nothing is `None`."""
 
-VECTOR_BYTES = 16
 _LEAST_FAN_BYTES = 512  # A warp's stores to one copy must fill whole sectors.
 INT32_REACH = 2**31 - 2**20  # With room for the positions of a last tile that are masked off.
 
 
 class Tiling(NamedTuple):
-    """Axes from the inside out, counted in words."""
+    """Counted in words."""
 
     positions: int
-    inner: int  # The positions inside the fan.
+    inner: Divisor  # The positions inside the fan.
     copies: int
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
-    blocks: tuple[int, ...]
-    scale_strides: tuple[int, ...]
-    indexed: int  # The number of that axis, or -1.
+    steps: tuple[Step, ...]  # From the inside out.
+    indexed: int  # The number of that step, or -1.
     is_huge: bool  # Whether offsets need 64 bits.
 
     def programs(self, block: int, share: int) -> int:
@@ -51,11 +51,29 @@ def widest_word(axes: tuple[Axis, ...], most: int) -> int:
     return math.gcd(most, size, block if block > 1 else 0, *(axis[1] for axis in axes[:-1]))
 
 
+def needs_64_bits(axes: tuple[Axis, ...], limit: int) -> bool:
+    reach = sum((limit if indexed else size) * max(stride, scales) for size, stride, indexed, _, scales in axes)
+    return max(reach, math.prod(axis[0] for axis in axes)) >= INT32_REACH
+
+
+def steps(inward: Sequence[Axis], is_huge: bool) -> tuple[tuple[Step, ...], int]:
+    """The steps of these axes, and the number of the indexed one or -1."""
+    kept = [axis for axis in inward if axis[0] > 1 or axis[2]] or [(1, 1, False, 1, 0)]
+    return tuple(
+        (
+            divisor(size, is_huge) if number + 1 < len(kept) else None,
+            stride or None,
+            divisor(block, is_huge) if scale_stride else None,
+            scale_stride or None,
+        )
+        for number, (size, stride, _, block, scale_stride) in enumerate(kept)
+    ), next((number for number, axis in enumerate(kept) if axis[2]), -1)
+
+
 @functools.lru_cache(maxsize=512)
 def tile(axes: tuple[Axis, ...], limit: int, word: int = 1, word_bytes: int = 0) -> Tiling:
     """The axes in words of `word` elements, with a fan if the `word_bytes` of a word in the result allow one."""
-    reach = sum((limit if indexed else size) * max(stride, scales) for size, stride, indexed, _, scales in axes)
-    is_huge = max(reach, math.prod(axis[0] for axis in axes)) >= INT32_REACH
+    is_huge = needs_64_bits(axes, limit)
     *outer, (size, stride, indexed, block, scale_stride) = axes
     per_word = word if scale_stride and block == 1 else 1  # Scales that come in words too.
     inward = [(size // word, stride, indexed, max(block // word, 1), scale_stride)]
@@ -66,10 +84,8 @@ def tile(axes: tuple[Axis, ...], limit: int, word: int = 1, word_bytes: int = 0)
         if not (stride or indexed or scale_stride) and size > copies and inside * word_bytes >= _LEAST_FAN_BYTES:
             fan, inner, copies = number, inside, size
         inside *= size
-    kept = [axis for number, axis in enumerate(inward) if number != fan and (axis[0] > 1 or axis[2])]
-    sizes, strides, flags, blocks, scale_strides = zip(*kept or inward[:1], strict=True)
-    indexed_axis = flags.index(True) if any(flags) else -1
-    return Tiling(inside // copies, inner, copies, sizes, strides, blocks, scale_strides, indexed_axis, is_huge)
+    others = [axis for number, axis in enumerate(inward) if number != fan]
+    return Tiling(inside // copies, divisor(inner, is_huge), copies, *steps(others, is_huge), is_huge)
 
 
 def positions_per_program(word_bytes: int, vectors: int, num_warps: int) -> int:
@@ -84,77 +100,60 @@ def assertions(index: torch.Tensor | None) -> dict[str, Any]:
 
 @triton.jit
 def own_tile(
-    inner: tl.tensor,
-    copies: tl.tensor,
-    BLOCK: tl.constexpr,
-    SHARE: tl.constexpr,
-    FANS: tl.constexpr,
-    HUGE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's positions, the place of their first copy in the result, and how many copies it is to store.
+    copies: tl.tensor, BLOCK: tl.constexpr, SHARE: tl.constexpr, FANS: tl.constexpr, HUGE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """This program's first position and its first copy.
 
     The programs of a tile are neighbours, so that all but the first find it in the L2 cache.
     """
     program = tl.program_id(0).to(tl.int64 if HUGE else tl.int32)
-    if FANS:
-        groups = (copies + SHARE - 1) // SHARE
-        position, first = program // groups * BLOCK + tl.arange(0, BLOCK), program % groups * SHARE
-        place, count = (
-            (position // inner * copies + first) * inner + position % inner,
-            tl.minimum(copies - first, SHARE),
-        )
-    else:
-        position = program * BLOCK + tl.arange(0, BLOCK)
-        place, count = position, 1
-    return position, place, count
+    groups = (copies + SHARE - 1) // SHARE if FANS else 1
+    return program // groups * BLOCK, program % groups * SHARE
 
 
 @triton.jit
 def locate(
-    position: tl.tensor,
-    mask: tl.tensor,
-    index: tl.tensor,
-    limit: tl.tensor,
-    sizes: tl.tuple,
-    strides: tl.tuple,
-    blocks: tl.tuple,
-    scale_strides: tl.tuple,
-    INDEXED: tl.constexpr,
+    position: tl.tensor, index: tl.tensor, limit: tl.tensor, steps: tl.tuple, INDEXED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The places of each position's word and of its scale. An index out of range is asserted, and never followed."""
     word, scale = tl.zeros_like(position), tl.zeros_like(position)
-    for axis in tl.static_range(len(sizes)):
+    for axis in tl.static_range(len(steps)):
         turn = position
-        if axis + 1 < len(sizes):
-            position = turn // sizes[axis]
-            turn -= position * sizes[axis]
+        if steps[axis][0] is not None:
+            position, turn = split(position, steps[axis][0])
         if axis == INDEXED:
-            chosen = tl.load(index + turn, mask, other=0)
+            chosen = tl.load(index + turn)
             is_valid = (chosen >= 0) & (chosen < limit)
             tl.device_assert(is_valid, "fanout-ops: index out of range")
             turn = tl.where(is_valid, chosen, 0).to(turn.dtype)
-        word += turn * strides[axis]
-        if blocks is not None:
-            scale += turn // blocks[axis] * scale_strides[axis]
+        if steps[axis][1] is not None:
+            word += turn * steps[axis][1]
+        if steps[axis][3] is not None:
+            scale += split(turn, steps[axis][2])[0] * steps[axis][3]
     return word, scale
 
 
 @triton.jit
 def store_copies(
     result: tl.tensor,
-    place: tl.tensor,
     words: tl.tensor,
-    mask: tl.tensor,
-    inner: tl.tensor,
-    count: tl.tensor,
+    position: tl.tensor,
+    positions: tl.tensor,
+    copy: tl.tensor,
+    inner: tl.tuple,
+    copies: tl.tensor,
+    SHARE: tl.constexpr,
     FANS: tl.constexpr,
 ) -> None:
-    """Stores `words`, which are `[positions, lanes]`, `count` times."""
-    lanes: tl.constexpr = words.shape[1]
+    """Stores `words`, which are `[positions, lanes]`, to up to `SHARE` copies from `copy` on."""
+    LANES: tl.constexpr = words.shape[1]
+    lane, mask = tl.arange(0, LANES)[None, :], position[:, None] < positions
     if FANS:
+        place = position + (split(position, inner)[0] * (copies - 1) + copy) * inner[0]
+        count = tl.minimum(copies - copy, SHARE)
         while count > 0:
-            tl.store(result + (place[:, None] * lanes + tl.arange(0, lanes)[None, :]), words, mask[:, None])
-            place += inner
+            tl.store(result + (place[:, None] * LANES + lane), words, mask)
+            place += inner[0]
             count -= 1
     else:
-        tl.store(result + (place[:, None] * lanes + tl.arange(0, lanes)[None, :]), words, mask[:, None])
+        tl.store(result + (position[:, None] * LANES + lane), words, mask)

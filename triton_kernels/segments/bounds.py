@@ -1,11 +1,20 @@
 """How a kernel reads the offsets. Batches are laid end to end, so rows and segments are numbered through all of them.
 
 `bounds` is the tuple `(offsets, offsets_stride, rows, segments, all_segments)`, with `rows` and `segments` for one
-batch. Offsets are clamped as they are read, so that bad ones give bad numbers but never a stray access.
+batch. The offsets are not trusted: whatever they hold, a span lies in its batch and a search ends in its range.
 """
 
 import triton
 import triton.language as tl
+
+_WAYS = tl.constexpr(32)
+
+
+@triton.jit
+def clamped(offset: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """One unsigned comparison finds both kinds of fault, and the selects are as narrow as `rows`."""
+    is_valid = offset.to(tl.uint64, bitcast=True) <= rows.to(tl.uint64)
+    return tl.where(is_valid, offset.to(rows.dtype), tl.where(offset < 0, 0, rows))
 
 
 @triton.jit
@@ -15,30 +24,41 @@ def span(bounds: tl.tuple, segment: tl.tensor, BATCHED: tl.constexpr) -> tuple[t
     exists = segment < all_segments
     batch = tl.where(exists, segment // segments, 0) if BATCHED else tl.zeros_like(segment)
     entry = offsets + (segment + batch * (offsets_stride - segments))
-    start = tl.minimum(tl.maximum(tl.load(entry, mask=exists, other=0), 0), rows)
-    end = tl.minimum(tl.maximum(tl.load(entry + 1, mask=exists, other=0), 0), rows)
+    start, end = tl.load(entry, mask=exists, other=0), tl.load(entry + 1, mask=exists, other=0)
     base = batch * rows
-    return base + start.to(rows.dtype), base + end.to(rows.dtype), base
+    return base + clamped(start, rows), base + clamped(end, rows), base
+
+
+# Both searches count the segments that lie before a target. `BEFORE(segment, target)` tells whether one does.
 
 
 @triton.jit
-def search(
-    bounds: tl.tuple,
-    target: tl.tensor,
-    first: tl.tensor,
-    last: tl.tensor,
-    WEIGHT: tl.constexpr,
-    BATCHED: tl.constexpr,
-) -> tl.tensor:
-    """For each target, the first segment `s` in `[first, last)` with `end + s * WEIGHT >= target`, or else `last`.
+def bracket(BEFORE: tl.constexpr, low: tl.tuple, high: tl.tuple, segments: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Searches all segments for a program's first and last target.
 
-    `first` and `last` are scalars, so every element of the binary search takes the same steps.
+    A step waits for memory, so a warp makes 32 probes in each: four steps for a million segments, and no barrier.
     """
-    found = first + tl.zeros_like(target)
-    remaining = last - first
-    while remaining > 0:
-        half = (remaining + 1) // 2
-        probe = found + half - 1
-        found = tl.where(span(bounds, probe, BATCHED)[1] + probe * WEIGHT < target, probe + 1, found)
-        remaining -= half
-    return found
+    way = tl.arange(1, _WAYS + 1)
+    first, last, stride = tl.zeros_like(segments), tl.zeros_like(segments), segments + 1
+    while stride > 1:
+        stride = (stride + _WAYS - 1) // _WAYS
+        first += _passed(BEFORE, low, first + way * stride - 1, segments) * stride
+        last += _passed(BEFORE, high, last + way * stride - 1, segments) * stride
+    return first, last
+
+
+@triton.jit
+def _passed(BEFORE: tl.constexpr, target: tl.tuple, probes: tl.tensor, segments: tl.tensor) -> tl.tensor:
+    return tl.sum((BEFORE(tl.minimum(probes, segments - 1), target) & (probes < segments)).to(tl.int32))
+
+
+@triton.jit
+def bisect(BEFORE: tl.constexpr, targets: tl.tuple, found: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Searches the `count` segments from `found` on. As `count` is a scalar, all targets take the same steps."""
+    half = (count + 1) // 2
+    probe = found + (half - 1)
+    while count > 0:
+        count -= half
+        half, previous = (count + 1) // 2, half
+        probe += tl.where(BEFORE(probe, targets), half, half - previous)
+    return probe + 1

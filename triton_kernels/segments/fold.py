@@ -1,8 +1,9 @@
 """Reduces each segment's rows to one, with the same work for every program whatever the lengths.
 
-The work is a line of items, as in a merge-path SpMV: one for each row, and after a segment's last row `UNROLL` for its
-close. Segment `s` thus opens at item `start + s * UNROLL` and closes at `end + s * UNROLL`, and a binary search finds
-the place of any item. States are combined in a fixed order and without atomics, so the same config gives the same bits.
+Rows are cut into chunks at the multiples of `CHUNK`. The work is a line of items, as in a merge-path SpMV: item
+`chunk + segment` is what that chunk holds of that segment. From one item to the next, either the segment closes or
+the chunk does, so a search finds the place of any item. States are combined in a fixed order and without atomics,
+and the same config gives the same bits.
 """
 
 from collections.abc import Sequence
@@ -11,35 +12,26 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import ceil_div, launch
-from .bounds import search, span
+from ..launch import SECTOR_BYTES, VECTOR_BYTES, all_registers, ceil_div, launch, power_of_two
+from ..numerics import count_bits
+from .bounds import bisect, bracket, span
+from .chunks import lane_numbers, load_packed_rows, load_remainder, load_rows
 from .fold_formulas import FORMULAS
-from .tiling import UNSPECIALISED, Sizes, tiling
-from .tuples import lane_numbers, load_each, shift_each, store_each, where_each
+from .stitch import edges_in, empty_scratch, scan_lanes, stitch
+from .tiling import UNSPECIALISED, Sizes, own_block, tiling
+from .tuples import load_each, store_each, take_each, where_each
 
-_LEAST_ROUNDS = 8  # A lane's search and scan cost about as much as a few rounds.
-_STATE_PARTS = tl.constexpr(2)
-_STITCH_UNROLL = tl.constexpr(4)
-
-
-@triton.jit
-def _edges(scratch: tl.tensor, state: tl.tuple, part_size: tl.tensor) -> tl.tuple:
-    """Typed pointers to the parts of the scratch memory, each `[tiles, 2, features]` for the tiles' heads and tails."""
-    pointers = ()  # type: tuple
-    for i in tl.static_range(len(state)):
-        pointers += ((scratch + i * part_size).to(tl.pointer_type(state[i].dtype)),)
-    return pointers
+_LINE_BYTES = 128
+_LEAST_ROUNDS = 4  # A lane's search and scan cost about as much.
+_MOST_NARROW_ROUNDS = 8  # Lanes of narrow rows share cache lines, so their runs stay short.
+_LONGEST_CHUNK = 16
+_PLAIN_SUMS = ("sum", "mean")  # These never spill, and would only waste more registers.
 
 
 @triton.jit
-def _scan_lanes(states: tl.tuple, segment: tl.tensor, COMBINE: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
-    """Gives each lane the combined states of itself and the lanes above it that are in the same segment."""
-    lane = tl.arange(0, LANES)[:, None]
-    for level in tl.static_range(10):
-        if 1 << level < LANES:
-            joins = (lane >= 1 << level) & (shift_each((segment,), 1 << level)[0] == segment)
-            states = where_each(joins, COMBINE(shift_each(states, 1 << level), states), states)
-    return states
+def _closes_before(segment: tl.tensor, target: tl.tuple) -> tl.tensor:
+    item, bounds, CHUNK, BATCHED = target
+    return span(bounds, segment, BATCHED)[1] // CHUNK + segment < item
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
@@ -50,141 +42,120 @@ def _fold_tiles(
     batches: tl.tensor,
     rows: tl.tensor,
     segments: tl.tensor,
-    packs: tl.tensor,
+    width: tl.tensor,
     tiles: tl.tensor,
     rounds: tl.tensor,
     initial: tl.float64,
     results: tl.tuple,
-    per_row: tl.tuple,
     per_segment: tl.tuple,
+    per_row: tl.tuple,
+    marks: tl.tensor,
     IDENTITY: tl.constexpr,
     LIFT: tl.constexpr,
     COMBINE: tl.constexpr,
     FINISH: tl.constexpr,
     WIDE: tl.constexpr,
-    UNROLL: tl.constexpr,
-    PACK: tl.constexpr,
+    CHUNK: tl.constexpr,
+    PACKED: tl.constexpr,
     LANES: tl.constexpr,
+    FEATURES: tl.constexpr,
+    VECTOR: tl.constexpr,
     BLOCK_FEATURES: tl.constexpr,
     INDEX: tl.constexpr,
     BATCHED: tl.constexpr,
 ) -> None:
-    """A program owns one tile of items and one block of features. It reads each row once.
+    """A program owns one tile of `LANES * rounds` items and one block of features. It reads each row once.
 
-    The tile is cut into `LANES` equal runs, and each lane walks its own. In a round it adds up to `UNROLL` rows of one
-    segment to its state, and stores the result if they were the last. As a close is charged a whole round, no lane
-    needs more than `rounds`. Lanes never talk while they walk. Only the first segment that a lane closes may have begun
-    in other lanes; it waits for one scan across them at the end. What crosses the tile's own edges goes to `scratch`.
+    Each lane walks its own run of items, one a round: it adds the item's rows to its state, and stores the result if
+    they were the segment's last. A round waits for memory once, as it reads the next segment's bounds beside the rows.
+    Lanes never talk while they walk. Only the first segment that a lane closes may have begun in other lanes; it waits
+    for one scan across them at the end. What crosses the tile's own edges goes to `scratch`.
+
+    `marks`, if given, is `[items, features]` and gets a bit for each row whose lifted state is 1 and not 0.
     """
-    features = tl.cast(packs, INDEX) * PACK
-    rows, segments, run = tl.cast(rows, INDEX), tl.cast(segments, INDEX), tl.cast(rounds, INDEX) * UNROLL
-    all_segments = batches * segments
+    features, tile, column = own_block(width, FEATURES, VECTOR, BLOCK_FEATURES, INDEX)
+    rows, segments, run = tl.cast(rows, INDEX), tl.cast(segments, INDEX), tl.cast(rounds, INDEX)
+    all_rows, all_segments = batches * rows, batches * segments
     bounds = (offsets, offsets_stride, rows, segments, all_segments)
-    feature_blocks = (features + BLOCK_FEATURES - 1) // BLOCK_FEATURES
-    tile = (tl.program_id(0) // feature_blocks).to(INDEX)
-    column = tl.program_id(0) % feature_blocks * BLOCK_FEATURES + tl.arange(0, BLOCK_FEATURES)[None, :]
     in_row = column < features
     lane = lane_numbers(per_row[0], features, column, LANES)
+    if PACKED:
+        remainder = load_remainder(per_row, all_rows * FEATURES, CHUNK * FEATURES, PACKED)
 
-    item = (tile * LANES + lane) * run
-    first_segment = search(bounds, item, tl.zeros_like(rows), all_segments, UNROLL, BATCHED)
-    segment, row = first_segment, item - first_segment * UNROLL
+    top = tile * LANES * run
+    item, bottom = top + lane * run, top + (LANES - 1) * run
+    first, last = bracket(_closes_before, (top, bounds, CHUNK, BATCHED), (bottom, bounds, CHUNK, BATCHED), all_segments)
+    head_segment = bisect(_closes_before, (item, bounds, CHUNK, BATCHED), first + tl.zeros_like(item), last - first)
+    segment = head_segment
+    start, end, base = span(bounds, segment, BATCHED)
+    head_length = end - start
 
     zeros = tl.zeros((LANES, BLOCK_FEATURES), WIDE)
     initial = tl.full(zeros.shape, initial, WIDE)
     nothing = IDENTITY(zeros, tl.full(zeros.shape, rows, INDEX))
     state, head = nothing, nothing
     while rounds > 0:
-        start, end, base = span(bounds, segment, BATCHED)
-        limit = item + run - segment * UNROLL  # The row at which this lane's run would end.
-        row, stop = tl.maximum(row, start), tl.minimum(end, limit)
-        shared = load_each(per_segment, segment * features + column, (row < stop) & in_row)
-        loaded = ()  # type: tuple
-        for step in tl.static_range(UNROLL):  # All loads first, so that they are in flight together.
-            loaded += (load_each(per_row, (row + step) * features + column, (row + step < stop) & in_row),)
-        for step in tl.static_range(UNROLL):
-            lifted = LIFT(loaded[step], shared, tl.broadcast_to(row + step - base, zeros.shape))
-            state = where_each(row + step < stop, COMBINE(state, lifted), state)
-        row = tl.minimum(row + UNROLL, stop)
+        following = span(bounds, segment + 1, BATCHED)
+        chunk = item - segment
+        low, high = _within(start - chunk * CHUNK, CHUNK), _within(end - chunk * CHUNK, CHUNK)
+        live = (-1 << low) & ~(-1 << high)
+        if PACKED:
+            is_whole = (live != 0) & (chunk < all_rows // CHUNK)
+            loaded = load_packed_rows(per_row, chunk, is_whole, remainder, FEATURES, CHUNK)
+        else:
+            loaded = load_rows(per_row, chunk, live, features, column, CHUNK)
+        exists = (segment < all_segments) & in_row
+        shared = load_each(per_segment, segment * features + column, exists)
+        bits = tl.zeros(zeros.shape, tl.int32)
+        for step in tl.static_range(CHUNK):
+            lifted = LIFT(loaded[step], shared, tl.broadcast_to(chunk * CHUNK + step - base, zeros.shape))
+            if marks is None:
+                state = where_each(live & 1 << step != 0, COMBINE(state, lifted), state)
+            else:
+                bits += lifted[0].to(tl.int32) << step
+        if marks is not None:
+            state = COMBINE(state, (count_bits(bits & live).to(INDEX),))
+            tl.store(marks + item * features + column, bits, mask=exists & (live != 0))
 
-        closes = (row == end) & (end < limit) & (segment < all_segments)
-        is_head = segment == first_segment
-        finished = FINISH(state, end - start, initial)
+        closes = (high < CHUNK) & (segment < all_segments)
+        is_head = segment == head_segment
+        finished = FINISH(state, shared, end - start, initial)
         store_each(results, segment * features + column, finished, closes & ~is_head & in_row)
         head = where_each(closes & is_head, state, head)
         state = where_each(closes, nothing, state)
+        start, end, base = where_each(closes, following, (start, end, base))
         segment += closes.to(INDEX)
+        item += 1
         rounds -= 1
 
-    tails = _scan_lanes(state, segment, COMBINE, LANES)
-    head = where_each(lane > 0, COMBINE(shift_each(tails, 1), head), head)
-    first_start, first_end, _ = span(bounds, first_segment, BATCHED)
-    has_head = (segment > first_segment) & in_row
-    began_earlier = first_start + first_segment * UNROLL < tile * LANES * run
-    finished = FINISH(head, first_end - first_start, initial)
-    store_each(results, first_segment * features + column, finished, has_head & ~began_earlier)
+    tails = scan_lanes(state, item - (start // CHUNK + segment), run, COMBINE)
+    head = where_each(lane > 0, COMBINE(take_each(tails, tl.maximum(lane - 1, 0)), head), head)
+    has_head, is_stitched = (segment > head_segment) & in_row, (head_segment == first) & (tile > 0)
+    place, is_final = head_segment * features + column, has_head & ~is_stitched
+    store_each(results, place, FINISH(head, load_each(per_segment, place, is_final), head_length, initial), is_final)
 
-    edges = _edges(scratch, state, tiles * 2 * features)
-    place = tl.broadcast_to(tile * 2 * features + column, zeros.shape)
-    store_each(edges, place, head, has_head & began_earlier)
-    store_each(edges, place + features, tails, (lane == LANES - 1) & in_row)
-    first_segments = scratch + _STATE_PARTS * tiles * 2 * features
-    tl.store(first_segments + tile + lane, first_segment, mask=lane + tl.program_id(0) % feature_blocks == 0)
+    edges, first_segments = edges_in(scratch, state, tiles, features)
+    place = tl.broadcast_to(tile * features + column, zeros.shape)
+    store_each(edges, place, tails, (lane == LANES - 1) & in_row)
+    store_each(edges, place + tiles * features, head, has_head & is_stitched)
+    tl.store(first_segments + tile, first, mask=tl.min(column) == 0)
 
 
-@triton.jit(do_not_specialize=UNSPECIALISED)
-def _stitch_tiles(
-    scratch: tl.tensor,
-    offsets: tl.tensor,
-    offsets_stride: tl.tensor,
-    batches: tl.tensor,
-    rows: tl.tensor,
-    segments: tl.tensor,
-    packs: tl.tensor,
-    tiles: tl.tensor,
-    rounds: tl.tensor,
-    initial: tl.float64,
-    results: tl.tuple,
-    IDENTITY: tl.constexpr,
-    COMBINE: tl.constexpr,
-    FINISH: tl.constexpr,
-    WIDE: tl.constexpr,
-    UNROLL: tl.constexpr,
-    PACK: tl.constexpr,
-    LANES: tl.constexpr,
-    BLOCK_FEATURES: tl.constexpr,
-    INDEX: tl.constexpr,
-    BATCHED: tl.constexpr,
-) -> None:
-    """A program owns the segment that began before its tile and closes in it, if there is one, and a block of features.
+@triton.jit
+def _within(row: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+    return tl.minimum(tl.maximum(row, 0), CHUNK).to(tl.int32)
 
-    It reads the tails of the tiles that the segment crossed and its own tile's head, and stores the result.
-    """
-    features = tl.cast(packs, INDEX) * PACK
-    rows, segments = tl.cast(rows, INDEX), tl.cast(segments, INDEX)
-    tile_items = tl.cast(rounds, INDEX) * UNROLL * LANES
-    feature_blocks = (features + BLOCK_FEATURES - 1) // BLOCK_FEATURES
-    tile = (tl.program_id(0) // feature_blocks).to(INDEX)
-    segment = tl.load(scratch + _STATE_PARTS * tiles * 2 * features + tile).to(INDEX)
-    start, end, _ = span((offsets, offsets_stride, rows, segments, batches * segments), segment, BATCHED)
-    source = (start + segment * UNROLL) // tile_items
-    if (source < tile) & ((end + segment * UNROLL) // tile_items == tile) & (segment < batches * segments):
-        column = tl.program_id(0) % feature_blocks * BLOCK_FEATURES + tl.arange(0, BLOCK_FEATURES)[None, :]
-        lane = tl.arange(0, LANES)[:, None]
-        zeros = tl.zeros((LANES, BLOCK_FEATURES), WIDE)
-        state = IDENTITY(zeros, tl.full(zeros.shape, rows, INDEX))
-        edges = _edges(scratch, state, tiles * 2 * features)
-        while source <= tile:
-            for step in tl.static_range(_STITCH_UNROLL):
-                crossed = source + step * LANES + lane
-                place = (crossed * 2 + (crossed < tile).to(INDEX)) * features + column
-                edge = load_each(edges, place, (crossed <= tile) & (column < features))
-                state = where_each(crossed <= tile, COMBINE(state, edge), state)
-            source += _STITCH_UNROLL * LANES
-        state = _scan_lanes(state, tl.zeros_like(lane), COMBINE, LANES)
-        finished = FINISH(state, end - start, tl.full(zeros.shape, initial, WIDE))
-        place = tl.broadcast_to(segment * features + column, zeros.shape)
-        store_each(results, place, finished, (lane == LANES - 1) & (column < features))
+
+def chunk_rows(features: int, element_bytes: int, unroll: int) -> int:
+    """`unroll` rows; more if they would not fill a sector, or if a thread's part of each is a single register."""
+    if features > 1 and features % 2 and element_bytes <= 4:
+        unroll *= 2
+    return min(max(unroll, SECTOR_BYTES // power_of_two(features * element_bytes)), _LONGEST_CHUNK)
+
+
+def empty_marks(sizes: Sizes, chunk: int) -> torch.Tensor:
+    items = sizes.batches * sizes.rows // chunk + sizes.batches * sizes.segments
+    return sizes.offsets.new_empty((items, sizes.features), dtype=torch.uint8 if chunk <= 8 else torch.int16)
 
 
 def fold(
@@ -194,29 +165,39 @@ def fold(
     per_segment: Sequence[torch.Tensor],
     results: Sequence[torch.Tensor],
     initial: float,
+    marks: torch.Tensor | None = None,
     *,
     programs: int,
     unroll: int,
     num_warps: int,
 ) -> None:
-    """Fills `results`, with about `programs` programs whose threads have `unroll` loads in flight."""
-    data = per_row[0]
-    if formula in ("prod", "factors") and data.element_size() == 2:  # Eight wide states a thread leave few registers.
+    """Fills `results`, with about `programs` programs whose lanes have at least `unroll` rows in flight."""
+    data, features = per_row[0], sizes.features
+    size = data.element_size()
+    if formula in ("prod", "factors") and size == 2:  # Eight wide states a thread leave few registers.
         unroll = min(unroll, 2)
-    shape = tiling(sizes, data.element_size(), 1, num_warps)
-    items = sizes.batches * (sizes.rows + sizes.segments * unroll)
-    rounds = ceil_div(items, shape.lanes * unroll)
-    # Lanes of narrow rows share cache lines, so their runs stay short. The others grow, which leaves less to stitch.
-    share = 0 if shape.is_narrow else ceil_div(rounds * shape.feature_blocks, programs)
-    rounds = min(rounds, max(share, _LEAST_ROUNDS))
-    tiles = ceil_div(items, rounds * unroll * shape.lanes)
-    scratch = data.new_empty(tiles * (_STATE_PARTS.value * 2 * sizes.features + 1), dtype=torch.int64)
+    shape, chunk = tiling(sizes, size, num_warps), chunk_rows(features, size, unroll)
+    items = sizes.batches * sizes.rows // chunk + sizes.batches * sizes.segments
+    rounds = max(ceil_div(items * shape.feature_blocks, programs * shape.lanes), _LEAST_ROUNDS)
+    rounds = min(rounds, ceil_div(items, shape.lanes), _MOST_NARROW_ROUNDS if features * size < _LINE_BYTES else rounds)
+    tiles = ceil_div(items, rounds * shape.lanes)
+    scratch = empty_scratch(sizes, tiles)
 
     identity, lift, combine, finish = FORMULAS[formula]
-    arguments = (*shape.arguments, tiles, rounds, initial, tuple(results))
+    operands = (tiles, rounds, initial, tuple(results), tuple(per_segment))
     wide = tl.float64 if data.dtype == torch.float64 else tl.float32
-    constants = dict(shape.constants, IDENTITY=identity, COMBINE=combine, FINISH=finish, WIDE=wide, UNROLL=unroll)
-    count = tiles * shape.feature_blocks
-    launch(_fold_tiles, count, scratch, *arguments, tuple(per_row), tuple(per_segment), LIFT=lift, **constants)
-    if tiles > 1:
-        launch(_stitch_tiles, count, scratch, *arguments, **constants)
+    constants = {"IDENTITY": identity, "COMBINE": combine, "FINISH": finish, "WIDE": wide, "CHUNK": chunk}
+    is_packed = features * size < VECTOR_BYTES and features == shape.block_features
+    launch(
+        _fold_tiles,
+        tiles * shape.feature_blocks,
+        scratch,
+        *(*shape.arguments, *operands, tuple(per_row), marks),
+        LIFT=lift,
+        PACKED=is_packed and VECTOR_BYTES // size,
+        LANES=shape.lanes,
+        **constants,
+        **shape.constants,
+        **({} if formula in _PLAIN_SUMS else all_registers()),
+    )
+    stitch(sizes, scratch, tiles, operands, TILE_LANES=shape.lanes, **constants)

@@ -35,7 +35,7 @@ def _larger(a: tensor, b: tensor) -> tensor:
 
 
 @triton.jit
-def _as_it_is(state: State, length: tensor, initial: tensor) -> State:
+def _as_it_is(state: State, segment: State, length: tensor, initial: tensor) -> State:
     return state
 
 
@@ -68,22 +68,27 @@ def _is_tie(row: State, segment: State, index: tensor) -> State:
 
 
 @triton.jit
+def _share_of_ties(state: State, segment: State, length: tensor, initial: tensor) -> State:
+    return (divide(segment[1], tl.maximum(state[0], 1)),)
+
+
+@triton.jit
 def _add(a: State, b: State) -> State:
     return (a[0] + b[0],)
 
 
 @triton.jit
-def _sum(state: State, length: tensor, initial: tensor) -> State:
+def _sum(state: State, segment: State, length: tensor, initial: tensor) -> State:
     return (state[0] + initial,)
 
 
 @triton.jit
-def _mean(state: State, length: tensor, initial: tensor) -> State:
+def _mean(state: State, segment: State, length: tensor, initial: tensor) -> State:
     return (divide(state[0], length),)
 
 
 @triton.jit
-def _mean_from_initial(state: State, length: tensor, initial: tensor) -> State:
+def _mean_from_initial(state: State, segment: State, length: tensor, initial: tensor) -> State:
     return (divide(state[0] + initial, tl.maximum(length, 1)),)
 
 
@@ -106,12 +111,12 @@ def _keep_larger(a: State, b: State) -> State:
 
 
 @triton.jit
-def _max(state: State, length: tensor, initial: tensor) -> State:
+def _max(state: State, segment: State, length: tensor, initial: tensor) -> State:
     return _larger(state[0], initial), state[len(state) - 1]
 
 
 @triton.jit
-def _min(state: State, length: tensor, initial: tensor) -> State:
+def _min(state: State, segment: State, length: tensor, initial: tensor) -> State:
     return _larger(state[0], initial * -1) * -1, state[len(state) - 1]
 
 
@@ -159,12 +164,12 @@ def _keep_first_larger(a: State, b: State) -> State:
 
 
 @triton.jit
-def _max_and_row(state: State, length: tensor, initial: tensor) -> State:
+def _max_and_row(state: State, segment: State, length: tensor, initial: tensor) -> State:
     return tl.where(length > 0, state[0], initial), state[1]
 
 
 @triton.jit
-def _min_and_row(state: State, length: tensor, initial: tensor) -> State:
+def _min_and_row(state: State, segment: State, length: tensor, initial: tensor) -> State:
     return tl.where(length > 0, state[0] * -1, initial), state[1]
 
 
@@ -182,12 +187,12 @@ def _factor(row: State, segment: State, index: tensor) -> State:
 
 
 @triton.jit
-def _factors(state: State, length: tensor, initial: tensor) -> State:
+def _factors(state: State, segment: State, length: tensor, initial: tensor) -> State:
     return multiply(state, factor(initial))
 
 
 @triton.jit
-def _prod(state: State, length: tensor, initial: tensor) -> State:
+def _prod(state: State, segment: State, length: tensor, initial: tensor) -> State:
     return (evaluate(multiply(state, factor(initial))),)
 
 
@@ -213,7 +218,7 @@ def _add_exps(a: State, b: State) -> State:
 
 
 @triton.jit
-def _logsumexp(state: State, length: tensor, initial: tensor) -> State:
+def _logsumexp(state: State, segment: State, length: tensor, initial: tensor) -> State:
     return (state[0] + tl.log(state[1]),)
 
 
@@ -222,7 +227,7 @@ FORMULAS = {
     "mean": Formula(_zero, _value, _add, _mean),
     "mean_from_initial": Formula(_zero, _value, _add, _mean_from_initial),
     "dot": Formula(_zero, _product_of_two, _add, _as_it_is),
-    "ties": Formula(_no_count, _is_tie, _add, _as_it_is),
+    "share_of_ties": Formula(_no_count, _is_tie, _add, _share_of_ties),
     "max": Formula(_lowest, _value, _keep_larger, _max),
     "min": Formula(_lowest, _negated, _keep_larger, _min),
     "max_and_ties": Formula(_lowest_never, _value_once, _keep_larger_and_count, _max),

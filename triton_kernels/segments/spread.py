@@ -6,11 +6,88 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import ceil_div, launch
-from .bounds import search, span
+from ..launch import all_registers, ceil_div, launch, warp_size
+from .bounds import bisect, bracket, clamped
 from .spread_formulas import FORMULAS
-from .tiling import UNSPECIALISED, Sizes, tiling
-from .tuples import lane_numbers, load_each, store_each
+from .tiling import UNSPECIALISED, Sizes, own_block, tiling
+from .tuples import advance_each, load_each, store_each
+
+_GROUP = 16
+
+
+@triton.jit
+def _ends_before(segment: tl.tensor, target: tl.tuple) -> tl.tensor:
+    offsets, row = target
+    return tl.load(offsets + 1 + segment) <= row
+
+
+@triton.jit
+def _ends_before_nearby(segment: tl.tensor, target: tl.tuple) -> tl.tensor:
+    offsets, row = target
+    return _valid_offset(offsets + 1 + segment, row.dtype) <= row
+
+
+@triton.jit
+def _sample_ends_before(sample: tl.tensor, target: tl.tuple) -> tl.tensor:
+    ends, row = target
+    return tl.gather(ends, sample, 0) <= row
+
+
+@triton.jit
+def _valid_offset(entry: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
+    """An offset that is known to be in range, so that its low half will do for an int32."""
+    return tl.load(entry.to(tl.pointer_type(INDEX)))
+
+
+@triton.jit
+def _search_tile(
+    offsets: tl.tensor, top: tl.tensor, first: tl.tensor, last: tl.tensor, ROWS: tl.constexpr, GROUP: tl.constexpr
+) -> tl.tensor:
+    """The segments of the `ROWS` rows from `top` on, which lie between `first` and `last`.
+
+    That takes no step at all inside a long segment. Where a thread has many rows, the first of each `GROUP` searches
+    alone, and leaves the others only the steps up to the next group's. It begins in an even sample of the offsets, so
+    that the program waits for memory once, and not at each step.
+    """
+    found, count = first + tl.zeros((ROWS,), top.dtype), last - first
+    if GROUP > 1:
+        GROUPS: tl.constexpr = ROWS // GROUP
+        group, stride = tl.arange(0, GROUPS), count // GROUPS + 1
+        ends = _valid_offset(offsets + tl.minimum(first + (group + 1) * stride, last), top.dtype)
+        row = top + group * GROUP
+        passed = bisect(_sample_ends_before, (ends, row), tl.zeros_like(group), (count // stride).to(tl.int32))
+        firsts = tl.minimum(first + passed * stride, last - (stride - 1))
+        firsts = bisect(_ends_before_nearby, (offsets, row), firsts, stride - 1)
+        count = tl.max(tl.where(group + 1 < GROUPS, tl.gather(firsts, (group + 1) % GROUPS, 0), last) - firsts)
+        found = tl.reshape(tl.broadcast_to(tl.minimum(firsts, last - count)[:, None], (GROUPS, GROUP)), ROWS)
+    return bisect(_ends_before_nearby, (offsets, top + tl.arange(0, ROWS)), found, count)
+
+
+@triton.jit
+def _write_tile(
+    operands: tl.tuple,
+    top: tl.tensor,
+    index: tl.tensor,
+    segment: tl.tensor,
+    length: tl.tensor,
+    is_row: tl.tensor,
+    is_inside: tl.tensor,
+    FORMULA: tl.constexpr,
+    OUTSIDE: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """For the rows from `top` on, takes their numbers in their batch, and the segments of those that are in one."""
+    result, per_row, per_segment, marks, features, column = operands
+    row, segment, in_row = tl.arange(0, index.shape[0])[:, None], segment[:, None], column < features
+    mask, place = is_inside[:, None] & in_row, row * features + column
+    if marks is None:
+        row_inputs = load_each(advance_each(per_row, top * features), place, mask)
+    else:
+        bits = tl.load(marks + column + ((top + row & -CHUNK) // CHUNK + segment) * features, mask)
+        row_inputs = (bits & 1 << (top + row & CHUNK - 1) != 0,)
+    segment_inputs = load_each(advance_each(per_segment, column), segment * features, mask)
+    value = tl.where(is_inside[:, None], FORMULA(row_inputs, segment_inputs, length[:, None], index[:, None]), OUTSIDE)
+    store_each((result + top * features,), place, (value,), is_row[:, None] & in_row)
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
@@ -21,49 +98,53 @@ def _spread_tiles(
     batches: tl.tensor,
     rows: tl.tensor,
     segments: tl.tensor,
-    packs: tl.tensor,
-    rounds: tl.tensor,
-    outside: float,
+    width: tl.tensor,
     per_row: tl.tuple,
     per_segment: tl.tuple,
+    marks: tl.tensor,
     FORMULA: tl.constexpr,
-    PACK: tl.constexpr,
-    LANES: tl.constexpr,
+    OUTSIDE: tl.constexpr,
+    CHUNK: tl.constexpr,
+    ROWS: tl.constexpr,
+    GROUP: tl.constexpr,
+    FEATURES: tl.constexpr,
+    VECTOR: tl.constexpr,
     BLOCK_FEATURES: tl.constexpr,
     INDEX: tl.constexpr,
     BATCHED: tl.constexpr,
 ) -> None:
-    """A program owns a tile of `rounds * LANES` rows and one block of features, and writes each element once.
+    """A program owns a tile of `ROWS` rows and one block of features, and writes each element once.
 
-    It searches all offsets only for the segments of its first and last row. Each row then searches between those two:
-    no step at all inside a long segment, and a few that hit the cache among short ones. Rows of one segment read the
-    same addresses of its inputs, so those come from memory about once.
+    It searches all offsets only for its first and last row. Then one thread finds each row's segment, and hands it to
+    the threads that hold the row. Rows of one segment read the same addresses of its inputs, so those come from memory
+    about once. Nearly every tile lies inside the segments of one batch, and has a path without masks.
+
+    `marks`, if given, are those of a fold with this `CHUNK`, and a row's bit is its only input.
     """
-    features = tl.cast(packs, INDEX) * PACK
+    features, tile, column = own_block(width, FEATURES, VECTOR, BLOCK_FEATURES, INDEX)
     rows, segments = tl.cast(rows, INDEX), tl.cast(segments, INDEX)
-    all_segments = batches * segments
-    bounds = (offsets, offsets_stride, rows, segments, all_segments)
-    feature_blocks = (features + BLOCK_FEATURES - 1) // BLOCK_FEATURES
-    column = tl.program_id(0) % feature_blocks * BLOCK_FEATURES + tl.arange(0, BLOCK_FEATURES)[None, :]
-    top = (tl.program_id(0) // feature_blocks).to(INDEX) * rounds * LANES
-    bottom = tl.minimum(top + rounds * LANES, batches * rows)
-
-    extremes = search(
-        bounds, tl.where(tl.arange(0, 2) == 0, top + 1, bottom), tl.zeros_like(rows), all_segments, 0, BATCHED
-    )
-    first, last = tl.min(extremes), tl.max(extremes)
-    lane = lane_numbers(result, features, column, LANES)
-    while top < bottom:
-        row = top + lane
-        in_tile = (row < bottom) & (column < features)
-        row_inputs = load_each(per_row, row * features + column, in_tile)  # In flight during the search.
-        segment = search(bounds, row + 1, first, last, 0, BATCHED)
-        start, end, base = span(bounds, segment, BATCHED)
-        in_segment = (row >= start) & (row < end)
-        segment_inputs = load_each(per_segment, segment * features + column, in_tile & in_segment)
-        value = FORMULA(row_inputs, segment_inputs, end - start, row - base)
-        store_each((result,), row * features + column, (tl.where(in_segment, value, outside),), in_tile)
-        top += LANES
+    operands = (result, per_row, per_segment, marks, features, column)
+    row = tile * ROWS + tl.arange(0, ROWS)
+    batch = tile * ROWS // rows if BATCHED else tl.zeros_like(tile)
+    own, top = offsets + batch * offsets_stride, tile * ROWS - batch * rows
+    start, end = tl.load(own), tl.load(own + segments)
+    first, last = bracket(_ends_before, (own, top), (own, top + ROWS - 1), segments)
+    if (start >= 0) & (start <= top) & (top + ROWS <= end) & (end <= rows) & (first <= last) & (last < segments):
+        found, always = _search_tile(own, top, first, last, ROWS, GROUP), tl.full((ROWS,), True, tl.int1)
+        length = _valid_offset(own + found + 1, INDEX) - _valid_offset(own + found, INDEX)
+        segment = batch * segments + found
+        _write_tile(operands, tile * ROWS, row - batch * rows, segment, length, always, always, FORMULA, OUTSIDE, CHUNK)
+    else:
+        if BATCHED and top + ROWS > rows:
+            first, last = tl.zeros_like(segments), segments
+        is_row = row < batches * rows
+        row_batch = tl.where(is_row, row // rows, 0) if BATCHED else batch
+        entries, index = offsets + row_batch * offsets_stride, row - row_batch * rows
+        found = bisect(_ends_before, (entries, index), first + tl.zeros_like(row), tl.maximum(last - first, 0))
+        is_inside = is_row & (found < segments) & (tl.load(entries) <= index)
+        length = clamped(tl.load(entries + found + 1, is_inside), rows) - clamped(tl.load(entries + found), rows)
+        segment = row_batch * segments + found
+        _write_tile(operands, tile * ROWS, index, segment, length, is_row, is_inside, FORMULA, OUTSIDE, CHUNK)
 
 
 def spread(
@@ -73,13 +154,30 @@ def spread(
     per_segment: Sequence[torch.Tensor],
     result: torch.Tensor,
     outside: float,
+    marks: torch.Tensor | None = None,
+    chunk: int | None = None,
     *,
     vectors: int,
-    rounds: int,
     num_warps: int,
 ) -> None:
-    """Fills `result`, and gives `outside` to rows in no segment. A thread stores `vectors` vectors in each round."""
-    shape = tiling(sizes, result.element_size(), vectors, num_warps)
-    count = ceil_div(sizes.batches * sizes.rows, rounds * shape.lanes) * shape.feature_blocks
-    operands = (rounds, outside, tuple(per_row), tuple(per_segment))
-    launch(_spread_tiles, count, result, *shape.arguments, *operands, FORMULA=FORMULAS[formula], **shape.constants)
+    """Fills `result`, and gives `outside` to rows in no segment.
+
+    A thread stores `vectors` vectors, or half as many if each has several inputs.
+    """
+    shape = tiling(sizes, result.element_size(), num_warps)
+    if shape.constants["VECTOR"] * result.element_size() <= 4:  # These take one register, not four.
+        vectors *= 2
+    tile_rows = shape.lanes * (vectors // 2 if per_row or len(per_segment) > 1 else vectors)
+    launch(
+        _spread_tiles,
+        ceil_div(sizes.batches * sizes.rows, tile_rows) * shape.feature_blocks,
+        result,
+        *(*shape.arguments, tuple(per_row), tuple(per_segment), marks),
+        FORMULA=FORMULAS[formula],
+        OUTSIDE=outside,
+        CHUNK=chunk,
+        ROWS=tile_rows,
+        GROUP=_GROUP if tile_rows >= 4 * warp_size() * num_warps else 1,
+        **shape.constants,
+        **({} if formula == "copy" else all_registers()),
+    )

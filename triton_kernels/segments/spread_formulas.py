@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language import tensor
 from triton.language import tuple as Inputs
 
-from ..numerics import divide
+from ..numerics import divide, divide_by_count
 from .fold_formulas import attains
 from .products import evaluate, factor, multiply
 
@@ -17,7 +17,7 @@ def _copy(row: Inputs, segment: Inputs, length: tensor, index: tensor) -> tensor
 
 @triton.jit
 def _share(row: Inputs, segment: Inputs, length: tensor, index: tensor) -> tensor:
-    return divide(segment[0], length)
+    return divide_by_count(segment[0], length)
 
 
 @triton.jit
@@ -30,6 +30,11 @@ def _place(row: Inputs, segment: Inputs, length: tensor, index: tensor) -> tenso
 def _extremum_grad(row: Inputs, segment: Inputs, length: tensor, index: tensor) -> tensor:
     output, grad, ties = segment
     return tl.where(attains(row[0], output), divide(grad, ties), 0)
+
+
+@triton.jit
+def _marked(row: Inputs, segment: Inputs, length: tensor, index: tensor) -> tensor:
+    return tl.where(row[0], segment[0], 0)
 
 
 @triton.jit
@@ -75,6 +80,7 @@ FORMULAS = {
     "share": _share,
     "place": _place,
     "extremum_grad": _extremum_grad,
+    "marked": _marked,
     "prod_grad": _prod_grad,
     "softmax": _softmax,
     "log_softmax": _log_softmax,

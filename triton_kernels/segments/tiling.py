@@ -4,16 +4,16 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 
-from ..launch import all_registers, ceil_div, power_of_two, warp_size
+from ..launch import VECTOR_BYTES, ceil_div, power_of_two, warp_size
 
-UNSPECIALISED = ("offsets_stride", "batches", "rows", "segments", "tiles", "rounds")
+UNSPECIALISED = ("offsets_stride", "batches", "rows", "segments", "width", "tiles", "rounds")
 """Sizes that change from call to call, and for which Triton should not compile anew."""
 
-_LINE_BYTES = 128
 _WIDEST_BLOCK_BYTES = 512
-_VECTOR_BYTES = 16
+_FIXED_FEATURES = 16  # Each smaller number of features is compiled for itself.
 
 
 class Sizes(NamedTuple):
@@ -28,37 +28,46 @@ class Sizes(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """A block of `lanes` rows and `block_features` features, in which each thread holds a few 128-bit vectors.
+    """A tile of `lanes` rows and `block_features` features, of which each thread holds one vector.
 
-    Wide rows give few lanes and several blocks of features. Rows narrower than a vector give each thread whole rows.
+    Wide rows give few lanes and several blocks of features. Rows narrower than a vector give each thread a whole row.
     """
 
     lanes: int
     block_features: int
     feature_blocks: int
-    is_narrow: bool
     arguments: tuple[Any, ...]
     constants: dict[str, Any]
 
 
-def tiling(sizes: Sizes, element_bytes: int, vectors: int, num_warps: int) -> Tiling:
+def tiling(sizes: Sizes, element_bytes: int, num_warps: int, widest_bytes: int = _WIDEST_BLOCK_BYTES) -> Tiling:
     offsets, offsets_stride, batches, rows, segments, features = sizes
-    block_features = min(power_of_two(features), _WIDEST_BLOCK_BYTES // element_bytes)
-    # The compiler can only vectorise by what it knows to divide the row's length, so that is a constant.
-    pack = features if features < 16 else math.gcd(features, 16)
-    thread_features = min(pack & -pack, _VECTOR_BYTES // element_bytes)
-    block_features = min(block_features, warp_size() * thread_features)
-    lanes = vectors * num_warps * warp_size() * thread_features // block_features
+    vector = math.gcd(features, VECTOR_BYTES // element_bytes)
+    block_features = min(power_of_two(features), widest_bytes // element_bytes, warp_size() * vector)
+    lanes = num_warps * warp_size() * vector // block_features
     fits = batches * (rows + 8 * segments) * features < 2**29  # With room for the scratch and a last tile's overhang.
     constants = {
-        "PACK": pack,
-        "LANES": lanes,
+        "FEATURES": features if features < _FIXED_FEATURES else None,
+        "VECTOR": vector,
         "BLOCK_FEATURES": block_features,
         "INDEX": tl.int32 if fits else tl.int64,
         "BATCHED": batches > 1,
         "num_warps": num_warps,
-        **all_registers(),
     }
-    arguments = (offsets, offsets_stride, batches, rows, segments, features // pack)
-    is_narrow = features * element_bytes < _LINE_BYTES
-    return Tiling(lanes, block_features, ceil_div(features, block_features), is_narrow, arguments, constants)
+    arguments = (offsets, offsets_stride, batches, rows, segments, features // vector)
+    return Tiling(lanes, block_features, ceil_div(features, block_features), arguments, constants)
+
+
+@triton.jit
+def own_block(
+    width: tl.tensor, FEATURES: tl.constexpr, VECTOR: tl.constexpr, BLOCK_FEATURES: tl.constexpr, INDEX: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The number of features, and this program's tile and row of columns. `width` counts vectors.
+
+    The compiler vectorises only by what it knows to divide a row. It is also told of no longer runs, so that tensors
+    of all dtypes get one layout.
+    """
+    features = tl.cast(width, INDEX) * VECTOR if FEATURES is None else tl.full((), FEATURES, INDEX)
+    blocks = (features + BLOCK_FEATURES - 1) // BLOCK_FEATURES
+    column = tl.program_id(0) % blocks * BLOCK_FEATURES + tl.arange(0, BLOCK_FEATURES)
+    return features, (tl.program_id(0) // blocks).to(INDEX), tl.max_contiguous(column, VECTOR)[None, :]

@@ -7,11 +7,20 @@ from ..numerics import narrow, widen
 
 
 @triton.jit
+def advance_each(pointers: tl.tuple, place: tl.tensor) -> tl.tuple:
+    """Constants that are added to these fold into the addresses. In an int32 sum they could wrap, and so do not."""
+    moved = ()  # type: tuple
+    for i in tl.static_range(len(pointers)):
+        moved += (pointers[i] + place,)
+    return moved
+
+
+@triton.jit
 def load_each(pointers: tl.tuple, place: tl.tensor, mask: tl.tensor) -> tl.tuple:
-    """Floats arrive widened."""
+    """Floats arrive widened, and what is masked off as zeros."""
     values = ()  # type: tuple
     for i in tl.static_range(len(pointers)):
-        value = tl.load(pointers[i] + place, mask=mask)
+        value = tl.load(pointers[i] + place, mask=mask, other=0)
         values += (widen(value) if value.dtype.is_floating() else value,)
     return values
 
@@ -31,24 +40,9 @@ def where_each(mask: tl.tensor, chosen: tl.tuple, otherwise: tl.tuple) -> tl.tup
 
 
 @triton.jit
-def shift_each(tiles: tl.tuple, distance: tl.constexpr) -> tl.tuple:
-    """Moves each tile down by `distance` rows. The rows at the top repeat the first."""
+def take_each(tiles: tl.tuple, source: tl.tensor) -> tl.tuple:
+    """The rows of each tile that the column `source` names."""
     values = ()  # type: tuple
     for i in tl.static_range(len(tiles)):
-        source = tl.maximum(tl.arange(0, tiles[i].shape[0])[:, None] - distance, 0)
         values += (tl.gather(tiles[i], tl.broadcast_to(source, tiles[i].shape), 0),)
     return values
-
-
-@triton.jit
-def lane_numbers(pointer: tl.tensor, features: tl.tensor, column: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
-    """`arange(LANES)[:, None]`, held by the threads that load those rows of a tile of `pointer`.
-
-    Left to itself, the compiler spreads such a column over the threads in its own way, and moves everything derived
-    from it through shared memory at each use, with two barriers. It does keep the layout of a load, so this adds zeros
-    that come from one. The load is masked off and touches no memory.
-    """
-    lane = tl.arange(0, LANES)[:, None]
-    never = column < tl.minimum(tl.program_id(0), 0) * 16  # The compiler cannot tell, yet sees whole vectors.
-    zeros = tl.load(pointer + lane * features + column, mask=never, other=0) != 0
-    return lane + tl.max(zeros.to(tl.int32), 1, keep_dims=True)

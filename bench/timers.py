@@ -1,0 +1,72 @@
+"""Takes one sample of an implementation's time, on a CPU or on a GPU."""
+
+import time
+from typing import NamedTuple
+
+import torch
+
+from .case import Implementation
+
+_LEAST_SECONDS = 1e-3  # Quicker calls are repeated within a sample.
+_FLUSHED_BYTES = 256 << 20  # Several times any GPU's L2 cache.
+_MOST_CYCLES_PER_SECOND = 3e9
+_LONGEST_HEAD_START = 0.02
+
+
+class Sample(NamedTuple):
+    seconds: float
+    host_seconds: float | None = None  # On a GPU, how long the call took to return.
+
+
+class WallTimer:
+    """Wall time, which includes allocating and freeing the result."""
+
+    def __init__(self, implementation: Implementation, device: torch.device) -> None:
+        self._implementation, self._device, self._repeats = implementation, device, 1
+
+    def __call__(self) -> Sample:
+        while (seconds := self._time()) * self._repeats < _LEAST_SECONDS:
+            self._repeats = int(2 * _LEAST_SECONDS / seconds)
+        return Sample(seconds)
+
+    def _time(self) -> float:
+        self._synchronize()
+        start = time.perf_counter()
+        for _ in range(self._repeats):
+            self._implementation()
+        self._synchronize()
+        return (time.perf_counter() - start) / self._repeats
+
+    def _synchronize(self) -> None:
+        if self._device.type != "cpu":
+            torch.accelerator.synchronize(self._device)
+
+
+class EventTimer:
+    """The device's time between two CUDA events, from a cold L2 cache, and apart from it the host's time.
+
+    The device is kept busy while the host queues the call, so it never waits for Python unless the call itself syncs.
+    """
+
+    def __init__(self, implementation: Implementation, device: torch.device) -> None:
+        self._implementation, self._device = implementation, device
+
+    def __call__(self) -> Sample:
+        with torch.cuda.device(self._device):
+            torch.cuda.synchronize()
+            began = time.perf_counter()
+            self._implementation()
+            host_seconds = time.perf_counter() - began
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            # Read and not written, so that the call does not pay for writing these lines back.
+            torch.empty(_FLUSHED_BYTES // 4, device=self._device).sum()
+            torch.cuda._sleep(int(min(2 * host_seconds, _LONGEST_HEAD_START) * _MOST_CYCLES_PER_SECOND))
+            start.record()
+            self._implementation()
+            end.record()
+            end.synchronize()
+        return Sample(start.elapsed_time(end) / 1e3, host_seconds)
+
+
+def timer(implementation: Implementation, device: torch.device) -> WallTimer | EventTimer:
+    return (EventTimer if device.type == "cuda" else WallTimer)(implementation, device)

@@ -1,0 +1,83 @@
+"""Loads a chunk, which is `CHUNK` rows from a multiple of `CHUNK` on, for each lane of a fold."""
+
+import triton
+import triton.language as tl
+
+from ..numerics import widen
+from .tuples import advance_each, load_each
+
+
+@triton.jit
+def lane_numbers(pointer: tl.tensor, features: tl.tensor, column: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    """`arange(LANES)[:, None]`, held by the threads that load those rows of a tile of `pointer`.
+
+    Left to itself, the compiler spreads such a column over the threads in its own way, and moves everything derived
+    from it through shared memory at each use, with two barriers. It does keep the layout of a load, so this adds zeros
+    that come from one. The load is masked off and touches no memory.
+    """
+    lane = tl.arange(0, LANES)[:, None]
+    never = column < tl.minimum(tl.program_id(0), 0) * 16  # The compiler cannot tell, yet sees whole vectors.
+    zeros = tl.load(pointer + lane * features + column, mask=never, other=0) != 0
+    return lane + tl.max(zeros.to(tl.int32), 1, keep_dims=True)
+
+
+@triton.jit
+def load_rows(
+    pointers: tl.tuple, chunk: tl.tensor, live: tl.tensor, features: tl.tensor, column: tl.tensor, CHUNK: tl.constexpr
+) -> tl.tuple:
+    """For each row of the chunk, a tuple with its tile of each input. Only the rows with a bit in `live` are read."""
+    rows = ()  # type: tuple
+    pointers = advance_each(pointers, chunk * CHUNK * features + column)
+    for step in tl.static_range(CHUNK):
+        mask = (live & 1 << step != 0) & (column < features)
+        rows += (load_each(pointers, step * features, mask),)
+    return rows
+
+
+@triton.jit
+def load_remainder(pointers: tl.tuple, elements: tl.tensor, SIZE: tl.constexpr, VECTOR: tl.constexpr) -> tl.tuple:
+    """The elements after the last whole chunk of `SIZE`, where a vector could reach past the end of its tensor."""
+    vectors = ()  # type: tuple
+    for first in tl.static_range(0, SIZE, VECTOR):
+        place = elements // SIZE * SIZE + first + tl.arange(0, VECTOR)[None, :]
+        for i in tl.static_range(len(pointers)):
+            vectors += (tl.load(pointers[i] + place, mask=place < elements, other=0),)
+    return vectors
+
+
+@triton.jit
+def load_packed_rows(
+    pointers: tl.tuple,
+    chunk: tl.tensor,
+    is_whole: tl.tensor,
+    remainder: tl.tuple,
+    FEATURES: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> tl.tuple:
+    """As `load_rows`, where a vector holds several rows. A chunk that is not whole is the `remainder`."""
+    VECTOR: tl.constexpr = remainder[0].shape[1]
+    rows = ()  # type: tuple
+    for number in tl.static_range(CHUNK * FEATURES // VECTOR):
+        place = chunk * (CHUNK * FEATURES) + number * VECTOR + tl.arange(0, VECTOR)[None, :]
+        tiles = ()  # type: tuple
+        for i in tl.static_range(len(pointers)):
+            tiles += (widen(tl.load(pointers[i] + place, mask=is_whole, other=remainder[number * len(pointers) + i])),)
+        rows += _split_rows(tiles, FEATURES)
+    return rows
+
+
+@triton.jit
+def _split_rows(tiles: tl.tuple, FEATURES: tl.constexpr) -> tl.tuple:
+    """Halves the tiles until each is one row wide. That only renames a thread's registers."""
+    LANES: tl.constexpr = tiles[0].shape[0]
+    WIDTH: tl.constexpr = tiles[0].shape[1]
+    if WIDTH == FEATURES:
+        rows = (tiles,)
+    else:
+        lefts, rights = (), ()  # type: tuple, tuple
+        for i in tl.static_range(len(tiles)):
+            left, right = tl.split(tl.permute(tl.reshape(tiles[i], (LANES, 2, WIDTH // 2)), (0, 2, 1)))
+            lefts += (left,)
+            rights += (right,)
+        rows = _split_rows(lefts, FEATURES) + _split_rows(rights, FEATURES)
+    return rows

@@ -1,0 +1,131 @@
+"""Joins the pieces of the segments that cross the edges of a fold's lanes and tiles.
+
+A run of items leaves a *head*, its part of the first segment that closes in it, and a *tail*, its part of the segment
+that is open at its end.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from ..launch import SECTOR_BYTES, all_registers, ceil_div, launch
+from .bounds import span
+from .chunks import lane_numbers
+from .tiling import UNSPECIALISED, Sizes, own_block, tiling
+from .tuples import load_each, store_each, take_each, where_each
+
+_STATE_PARTS = tl.constexpr(2)
+_LOADS_IN_FLIGHT = tl.constexpr(16)
+_NUM_WARPS = 4
+
+
+def empty_scratch(sizes: Sizes, tiles: int) -> torch.Tensor:
+    return sizes.offsets.new_empty(tiles * (_STATE_PARTS.value * 2 * sizes.features + 1))
+
+
+@triton.jit
+def edges_in(scratch: tl.tensor, state: tl.tuple, tiles: tl.tensor, features: tl.tensor) -> tl.tuple:
+    """Pointers to each part of the tiles' tails and heads, `[2, tiles, features]`; and to their first segments."""
+    pointers = ()  # type: tuple
+    for i in tl.static_range(len(state)):
+        pointers += ((scratch + i * 2 * tiles * features).to(tl.pointer_type(state[i].dtype)),)
+    return pointers, scratch + _STATE_PARTS * 2 * tiles * features
+
+
+@triton.jit
+def scan_lanes(tails: tl.tuple, reach: tl.tensor, run: tl.tensor, COMBINE: tl.constexpr) -> tl.tuple:
+    """Joins each lane's tail to those above it of the same segment, which opened `reach` items before its run's end."""
+    LANES: tl.constexpr = tails[0].shape[0]
+    lane = tl.arange(0, LANES)[:, None]
+    above = tl.broadcast_to(tl.minimum((reach - 1) // run, lane), tails[0].shape)
+    for level in tl.static_range(10):
+        if 1 << level < LANES:
+            joined = COMBINE(take_each(tails, tl.maximum(lane - (1 << level), 0)), tails)
+            tails = where_each(above >= 1 << level, joined, tails)
+    return tails
+
+
+@triton.jit
+def _first_segment(first_segments: tl.tensor, tile: tl.tensor, tiles: tl.tensor, all_segments: tl.tensor) -> tl.tensor:
+    """Past the last tile, and for any number that is no segment's, the one past the last segment."""
+    segment = tl.load(first_segments + tile, mask=tile < tiles, other=-1).to(all_segments.dtype)
+    return tl.where((segment >= 0) & (segment < all_segments), segment, all_segments)
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED)
+def _stitch_tiles(
+    scratch: tl.tensor,
+    offsets: tl.tensor,
+    offsets_stride: tl.tensor,
+    batches: tl.tensor,
+    rows: tl.tensor,
+    segments: tl.tensor,
+    width: tl.tensor,
+    tiles: tl.tensor,
+    rounds: tl.tensor,
+    initial: tl.float64,
+    results: tl.tuple,
+    per_segment: tl.tuple,
+    IDENTITY: tl.constexpr,
+    COMBINE: tl.constexpr,
+    FINISH: tl.constexpr,
+    WIDE: tl.constexpr,
+    CHUNK: tl.constexpr,
+    TILE_LANES: tl.constexpr,
+    LANES: tl.constexpr,
+    FEATURES: tl.constexpr,
+    VECTOR: tl.constexpr,
+    BLOCK_FEATURES: tl.constexpr,
+    INDEX: tl.constexpr,
+    BATCHED: tl.constexpr,
+) -> None:
+    """A program owns the first segments of `LANES` tiles, one a lane, and finishes those that close in their tile.
+
+    A lane joins its tile's head to the tails before it, which one scan gathers. The segment of the first lane may have
+    begun any number of tiles earlier, and all lanes read those tails together. A block of features is one sector, so
+    that even a single giant segment is shared among many programs, each with many lanes.
+    """
+    features, group, column = own_block(width, FEATURES, VECTOR, BLOCK_FEATURES, INDEX)
+    rows, segments, run = tl.cast(rows, INDEX), tl.cast(segments, INDEX), tl.cast(rounds, INDEX) * TILE_LANES
+    all_segments = batches * segments
+    bounds = (offsets, offsets_stride, rows, segments, all_segments)
+    in_row = column < features
+    zeros = tl.zeros((LANES, BLOCK_FEATURES), WIDE)
+    earlier = IDENTITY(zeros, tl.full(zeros.shape, rows, INDEX))
+    edges, first_segments = edges_in(scratch, earlier, tiles, features)
+
+    top, lane = group * LANES + 1, lane_numbers(edges[0], features, column, LANES)
+    tile = top + lane
+    first = _first_segment(first_segments, top, tiles, all_segments)
+    segment = _first_segment(first_segments, tile, tiles, all_segments)
+    closes = (_first_segment(first_segments, tile + 1, tiles, all_segments) > segment) & in_row
+    tails = load_each(edges, (tile - 1) * features + column, (tile < tiles) & in_row)
+    head = load_each(edges, (tiles + tile) * features + column, closes)
+    shared = load_each(per_segment, segment * features + column, closes)
+    start, end, _ = span(bounds, segment, BATCHED)
+    first_start, first_end, _ = span(bounds, first, BATCHED)
+
+    source = (first_start // CHUNK + first) // run
+    if (source < top - 1) & (first_end // CHUNK + first < (top + LANES) * run) & (first < all_segments):
+        UNROLL: tl.constexpr = _LOADS_IN_FLIGHT // len(earlier) // (2 if tl.float64 == WIDE else 1)
+        while source < top - 1:
+            for step in tl.static_range(UNROLL):
+                crossed = source + step * LANES + lane
+                tail = load_each(edges, crossed * features + column, (crossed < top - 1) & in_row)
+                earlier = where_each(crossed < top - 1, COMBINE(earlier, tail), earlier)
+            source += UNROLL * LANES
+        earlier = take_each(scan_lanes(earlier, LANES, 1, COMBINE), tl.full((1, 1), LANES - 1, tl.int32))
+    tails = where_each(lane == 0, COMBINE(earlier, tails), tails)
+    state = COMBINE(scan_lanes(tails, tile * run - (start // CHUNK + segment), run, COMBINE), head)
+    finished = FINISH(state, shared, end - start, tl.full(zeros.shape, initial, WIDE))
+    store_each(results, segment * features + column, finished, closes)
+
+
+def stitch(sizes: Sizes, scratch: torch.Tensor, tiles: int, operands: tuple[Any, ...], **constants: Any) -> None:
+    """Finishes the segments that a fold has left in `scratch`."""
+    shape = tiling(sizes, constants["WIDE"].itemsize, _NUM_WARPS, SECTOR_BYTES)
+    programs = ceil_div(tiles - 1, shape.lanes) * shape.feature_blocks
+    constants |= shape.constants | all_registers()
+    launch(_stitch_tiles, programs, scratch, *shape.arguments, *operands, LANES=shape.lanes, **constants)
