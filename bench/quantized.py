@@ -111,7 +111,8 @@ def _select(given: Input, count: int, dim: int, options: Options) -> Contest:
     scale = options.scale if dim == 0 else 1
     index = torch.randint(given.shape[dim] * scale, (count * scale,), device=options.device)
     ours = functools.partial(ops.quantized_index_select, dim=dim, index=index)
-    return _copy(given, ours, lambda x: x.index_select(dim, index), dim, options)
+    contest = _copy(given, ours, lambda x: x.index_select(dim, index), dim, options)
+    return replace(contest, read_bytes=contest.read_bytes * len(index.unique()) // (given.shape[dim] * scale))
 
 
 def _dequantize(given: Input, dtype: torch.dtype, options: Options) -> Contest:

@@ -116,7 +116,7 @@ def decoding(device, format):
 @triton.jit
 def _divide(quotients, numbers, by):
     place = tl.arange(0, 1024)
-    tl.store(quotients + place, split(tl.load(numbers + place), by)[0])
+    tl.store(quotients + place, split(tl.load(numbers + place), *by)[0])
 
 
 def division(device):
@@ -124,7 +124,7 @@ def division(device):
     for size in (1, 2, 3, 7, 641, 1023, 2**16, 2**16 + 1, 6700417, 2**30 + 1, 2**31 - 1):
         multiples = torch.linspace(0, (2**31 - 1) // size, 512, dtype=F64).long() * size
         numbers = torch.cat([multiples, (multiples - 1) % 2**31]).int().to(device)
-        _divide[(1,)](quotients := torch.empty_like(numbers), numbers, divisor(size, False))
+        _divide[(1,)](quotients := torch.empty_like(numbers), numbers, divisor(size))
         assert torch.equal(quotients, numbers // size)
 
 

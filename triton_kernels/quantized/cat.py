@@ -39,7 +39,7 @@ def _join_codes(
     The last of these bytes is filled up from the parts that follow. Part `i` begins at column `starts[i]`.
     """
     number = tl.program_id(0).to(tl.int64 if HUGE else tl.int32) * BLOCK + tl.arange(0, BLOCK)
-    row, place = split(number, own_width)
+    row, place = split(number, *own_width)
     place += first_byte
     byte = tl.zeros((BLOCK,), tl.int32)
     for slot in range(PACKING):
@@ -71,7 +71,7 @@ def cat(
             total,
             width,
             first_byte,
-            divisor(end_byte - first_byte, is_huge),
+            divisor(end_byte - first_byte),
             tuple(parts[number:last]),
             strides[number:last],
             starts[number : last + 1],

@@ -21,8 +21,7 @@ def _copy_words(
     index: tl.tensor,
     limit: tl.tensor,
     positions: tl.tensor,
-    inner: tl.tuple,
-    copies: tl.tensor,
+    fan: tl.tuple,
     steps: tl.tuple,
     LANE: tl.constexpr,
     LANES: tl.constexpr,
@@ -39,7 +38,7 @@ def _copy_words(
     Where runs are narrow, positions follow the result and loads hit the L1 cache. A thread then joins `GROUP` words to
     32 bits, or the compiler would pass each byte through shared memory on its way to a vector.
     """
-    top, copy = own_tile(copies, BLOCK, SHARE, FANS, HUGE)
+    top, copy = own_tile(fan[2], BLOCK, SHARE, FANS, HUGE)
     source = source.to(tl.pointer_type(LANE))
     if GROUP > 1 and top + BLOCK <= positions:
         group = top // GROUP + tl.arange(0, BLOCK // GROUP)
@@ -52,7 +51,7 @@ def _copy_words(
         position = top + tl.arange(0, BLOCK)
         word, _ = locate(tl.minimum(position, positions - 1), index, limit, steps, INDEXED)
         words = tl.load(source + (word[:, None] * LANES + tl.arange(0, LANES)[None, :]))
-        store_copies(result.to(tl.pointer_type(LANE)), words, position, positions, copy, inner, copies, SHARE, FANS)
+        store_copies(result.to(tl.pointer_type(LANE)), words, position, positions, copy, fan, SHARE, FANS)
 
 
 def copy(
@@ -77,14 +76,14 @@ def copy(
         source,
         index,
         limit,
-        *tiles[:4],
+        *tiles[:3],
         LANE=_LANE_TYPES[word],
         LANES=4 if word == VECTOR_BYTES else 1,
-        GROUP=max(4 // word, 1) if tiles.copies == 1 else 1,
+        GROUP=max(4 // word, 1) if tiles.fan[2] == 1 else 1,
         INDEXED=tiles.indexed,
         BLOCK=block,
         SHARE=share,
-        FANS=tiles.copies > 1,
+        FANS=tiles.fan[2] > 1,
         HUGE=tiles.is_huge,
         num_warps=num_warps,
         **tiling.assertions(index),

@@ -60,8 +60,7 @@ def _dequantize_words(
     index: tl.tensor,
     limit: tl.tensor,
     positions: tl.tensor,
-    inner: tl.tuple,
-    copies: tl.tensor,
+    fan: tl.tuple,
     steps: tl.tuple,
     FORMAT: tl.constexpr,
     BITS: tl.constexpr,
@@ -77,7 +76,7 @@ def _dequantize_words(
 
     A word is the `LANES` codes that make one vector of the result. It has one scale, or one for each lane.
     """
-    top, copy = own_tile(copies, BLOCK, SHARE, FANS, HUGE)
+    top, copy = own_tile(fan[2], BLOCK, SHARE, FANS, HUGE)
     position = top + tl.arange(0, BLOCK)
     word, block = locate(tl.minimum(position, positions - 1), index, limit, steps, INDEXED)
     factor = widen(_load_scales(scale, block, SCALE_LANES))
@@ -90,7 +89,7 @@ def _dequantize_words(
     values = centred * factor
     if result.dtype.element_ty != tl.float64:  # As torch does, float64 reaches the 16-bit types by way of float32.
         values = values.to(tl.float32)
-    store_copies(result, narrow(values, result.dtype.element_ty), position, positions, copy, inner, copies, SHARE, FANS)
+    store_copies(result, narrow(values, result.dtype.element_ty), position, positions, copy, fan, SHARE, FANS)
 
 
 def dequantize(
@@ -128,7 +127,7 @@ def dequantize(
         zero_point,
         index,
         limit,
-        *tiles[:4],
+        *tiles[:3],
         FORMAT=format,
         BITS=bits,
         LANES=lanes,
@@ -136,7 +135,7 @@ def dequantize(
         INDEXED=tiles.indexed,
         BLOCK=block,
         SHARE=share,
-        FANS=tiles.copies > 1,
+        FANS=tiles.fan[2] > 1,
         HUGE=tiles.is_huge,
         num_warps=num_warps,
         **tiling.assertions(index),

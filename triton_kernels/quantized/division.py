@@ -6,25 +6,26 @@ The host inverts the size, and the kernel multiplies and shifts (Granlund and Mo
 import triton
 import triton.language as tl
 
-Divisor = tuple[int, int | None]
+from ..launch import INTERPRETED
+
+_INTERPRETED = tl.constexpr(INTERPRETED)
 
 
-def divisor(size: int, is_huge: bool) -> Divisor:
-    """`size` and its reciprocal, which is exact for dividends below 2**31. Huge ones are divided plainly.
+def divisor(size: int) -> tuple[int, int]:
+    """`size` and its reciprocal, which is exact for dividends below 2**31.
 
     The multiplier and the shift share one odd uint64, so that Triton never compiles anew for the value of either.
     """
-    if is_huge or not 1 < size < 2**31:
-        return size, None
+    if not 1 < size < 2**31:
+        return size, 1
     shift = (size - 1).bit_length() - 1
     return size, -(-(1 << 32 + shift) // size) << 32 | shift << 1 | 1
 
 
 @triton.jit
-def split(number: tl.tensor, by: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
-    """`divmod` of a number that is not negative, by a `divisor`."""
-    size, reciprocal = by
-    if reciprocal is None:
+def split(number: tl.tensor, size: tl.tensor, reciprocal: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """`divmod` of a number that is not negative, by a `divisor`. A size of 1 arrives as a constant."""
+    if _INTERPRETED or number.dtype == tl.int64 or not isinstance(size, tl.tensor):
         quotient = number // size
     else:
         multiplier, shift = (reciprocal >> 32).to(tl.uint32), reciprocal.to(tl.uint32) >> 1

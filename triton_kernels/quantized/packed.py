@@ -74,8 +74,8 @@ def _copy_codes(
     top = tl.program_id(0).to(tl.int64 if HUGE else tl.int32) * BLOCK
     place = top + tl.arange(0, BLOCK)
     byte = place * 4
-    row, column = split(byte, width)
-    run, turn = split(byte * PACKING - row * PADDING, run_length)
+    row, column = split(byte, *width)
+    run, turn = split(byte * PACKING - row * PADDING, *run_length)
     left_in_row = length - column * PACKING
     word, filled, gap = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
     for _ in tl.range(RUNS, loop_unroll_factor=min(RUNS, 4)):
@@ -121,13 +121,13 @@ def copy(
     result, padding = source.new_empty((*shape[:-1], width)), -length % packing
     is_huge = tiling.needs_64_bits(axes, limit) or result.numel() * packing >= tiling.INT32_REACH
     run, repeats, inward = _into_runs(axes, length)
-    steps, indexed = tiling.steps(inward, is_huge)
+    steps, indexed = tiling.steps(inward)
     last_code = sum(((limit if is_indexed else size) - 1) * stride for size, stride, is_indexed, _, _ in axes)
     launch(
         _copy_codes,
         ceil_div(result.numel(), block),
         *(result, source, index, limit, last_code, result.numel(), math.prod(shape) // run, length),
-        *(divisor(width, is_huge), divisor(run, is_huge), steps),
+        *(divisor(width), divisor(run), steps),
         PACKING=packing,
         PADDING=padding,
         REPEATS=repeats,

@@ -18,11 +18,12 @@ import triton
 import triton.language as tl
 
 from ..launch import VECTOR_BYTES, ceil_div
-from .division import Divisor, divisor, split
+from .division import divisor, split
 
 Axis = tuple[int, int, bool, int, int]
-Step = tuple[Divisor | None, int | None, Divisor | None, int | None]
-"""An axis as `locate` takes it: size, stride, block and scale stride. What adds nothing is `None`."""
+Steps = tuple[tuple[tuple[int, ...], ...], ...]
+"""Axes as `locate` takes them, from the inside out: the size as a `divisor`; the stride; and the block as a `divisor`
+with the scale stride. A part that adds nothing is empty, as Triton 3.6 cannot pass on a `None` in a tuple."""
 
 _LEAST_FAN_BYTES = 512  # A warp's stores to one copy must fill whole sectors.
 INT32_REACH = 2**31 - 2**20  # With room for the positions of a last tile that are masked off.
@@ -32,14 +33,13 @@ class Tiling(NamedTuple):
     """Counted in words."""
 
     positions: int
-    inner: Divisor  # The positions inside the fan.
-    copies: int
-    steps: tuple[Step, ...]  # From the inside out.
-    indexed: int  # The number of that step, or -1.
+    fan: tuple[int, int, int]  # The positions inside it, their reciprocal, and the number of copies.
+    steps: Steps
+    indexed: int  # The number of that axis, or -1.
     is_huge: bool  # Whether offsets need 64 bits.
 
     def programs(self, block: int, share: int) -> int:
-        return ceil_div(self.positions, block) * ceil_div(self.copies, share)
+        return ceil_div(self.positions, block) * ceil_div(self.fan[2], share)
 
 
 @functools.lru_cache(maxsize=512)
@@ -56,18 +56,19 @@ def needs_64_bits(axes: tuple[Axis, ...], limit: int) -> bool:
     return max(reach, math.prod(axis[0] for axis in axes)) >= INT32_REACH
 
 
-def steps(inward: Sequence[Axis], is_huge: bool) -> tuple[tuple[Step, ...], int]:
+def steps(inward: Sequence[Axis]) -> tuple[Steps, int]:
     """The steps of these axes, and the number of the indexed one or -1."""
     kept = [axis for axis in inward if axis[0] > 1 or axis[2]] or [(1, 1, False, 1, 0)]
-    return tuple(
-        (
-            divisor(size, is_huge) if number + 1 < len(kept) else None,
-            stride or None,
-            divisor(block, is_huge) if scale_stride else None,
-            scale_stride or None,
+    all_steps: Steps = ()
+    indexed = -1
+    for number, (size, stride, is_indexed, block, scale_stride) in enumerate(kept):
+        sizes, scales = (
+            divisor(size) if number + 1 < len(kept) else (),
+            scale_stride and (*divisor(block), scale_stride),
         )
-        for number, (size, stride, _, block, scale_stride) in enumerate(kept)
-    ), next((number for number, axis in enumerate(kept) if axis[2]), -1)
+        all_steps += ((sizes, (stride,) if stride else (), scales or ()),)
+        indexed = number if is_indexed else indexed
+    return all_steps, indexed
 
 
 @functools.lru_cache(maxsize=512)
@@ -85,7 +86,7 @@ def tile(axes: tuple[Axis, ...], limit: int, word: int = 1, word_bytes: int = 0)
             fan, inner, copies = number, inside, size
         inside *= size
     others = [axis for number, axis in enumerate(inward) if number != fan]
-    return Tiling(inside // copies, divisor(inner, is_huge), copies, *steps(others, is_huge), is_huge)
+    return Tiling(inside // copies, (*divisor(inner), copies), *steps(others), is_huge)
 
 
 def positions_per_program(word_bytes: int, vectors: int, num_warps: int) -> int:
@@ -119,17 +120,17 @@ def locate(
     word, scale = tl.zeros_like(position), tl.zeros_like(position)
     for axis in tl.static_range(len(steps)):
         turn = position
-        if steps[axis][0] is not None:
-            position, turn = split(position, steps[axis][0])
+        if len(steps[axis][0]):
+            position, turn = split(position, *steps[axis][0])
         if axis == INDEXED:
             chosen = tl.load(index + turn)
             is_valid = (chosen >= 0) & (chosen < limit)
             tl.device_assert(is_valid, "fanout-ops: index out of range")
             turn = tl.where(is_valid, chosen, 0).to(turn.dtype)
-        if steps[axis][1] is not None:
-            word += turn * steps[axis][1]
-        if steps[axis][3] is not None:
-            scale += split(turn, steps[axis][2])[0] * steps[axis][3]
+        if len(steps[axis][1]):
+            word += turn * steps[axis][1][0]
+        if len(steps[axis][2]):
+            scale += split(turn, steps[axis][2][0], steps[axis][2][1])[0] * steps[axis][2][2]
     return word, scale
 
 
@@ -140,8 +141,7 @@ def store_copies(
     position: tl.tensor,
     positions: tl.tensor,
     copy: tl.tensor,
-    inner: tl.tuple,
-    copies: tl.tensor,
+    fan: tl.tuple,
     SHARE: tl.constexpr,
     FANS: tl.constexpr,
 ) -> None:
@@ -149,11 +149,12 @@ def store_copies(
     LANES: tl.constexpr = words.shape[1]
     lane, mask = tl.arange(0, LANES)[None, :], position[:, None] < positions
     if FANS:
-        place = position + (split(position, inner)[0] * (copies - 1) + copy) * inner[0]
+        inner, reciprocal, copies = fan
+        place = position + (split(position, inner, reciprocal)[0] * (copies - 1) + copy) * inner
         count = tl.minimum(copies - copy, SHARE)
         while count > 0:
             tl.store(result + (place[:, None] * LANES + lane), words, mask)
-            place += inner[0]
+            place += inner
             count -= 1
     else:
         tl.store(result + (position[:, None] * LANES + lane), words, mask)
