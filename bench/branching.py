@@ -1,173 +1,67 @@
-"""Branch dispatch against the ways in which models do it today."""
+"""`switch` against PyTorch's own op in eager mode, and compiled with more and more branches."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import ops
 
-from . import branching_switch
 from .case import Case, Contest, Options
 
-K = 2
-LAYERS = ((8192, 8, 512), (8192, 64, 256), (256, 64, 256))  # Rows, branches, width.
-
-Branches = Sequence[Callable[[Tensor], Tensor]]
+_THEIRS = getattr(torch._higher_order_ops, "switch", None)  # From torch 2.14 on.
 
 
-def _choices(rows: int, branches: int, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The index and the gates of a top-2 router."""
-    gates, index = torch.randn(rows, branches, device=device).softmax(1).topk(K)
-    return index, (gates / gates.sum(1, keepdim=True)).to(dtype).requires_grad_()
+def _eager(backward: bool, device: torch.device) -> Contest:
+    index, x = torch.tensor(1, device=device), torch.randn(8, 8, device=device, requires_grad=backward)
+    branches = (torch.sin, torch.cos, torch.exp)
 
-
-def _mask_loop(index: Tensor, branches: Branches, x: Tensor, gates: Tensor) -> Tensor:
-    out = torch.zeros_like(x)
-    for number, branch in enumerate(branches):
-        rows, choices = torch.where(index == number)
-        out.index_add_(0, rows, branch(x.index_select(0, rows)) * gates[rows, choices, None])
-    return out
-
-
-def _sorted(index: Tensor, count: int, x: Tensor, gates: Tensor, apply: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    keys, order = index.flatten().sort(stable=True)
-    ends = torch.searchsorted(keys, torch.arange(count, device=x.device), right=True, out_int32=True)
-    results = apply(x.index_select(0, order // K), ends)
-    return torch.zeros_like(x).index_add_(0, order // K, results * gates.flatten()[order, None])
-
-
-def _sort_and_split(index: Tensor, branches: Branches, x: Tensor, gates: Tensor) -> Tensor:
-    def apply(rows: Tensor, ends: Tensor) -> Tensor:
-        runs = rows.split(ends.diff(prepend=ends.new_zeros(1)).tolist())
-        return torch.cat([branch(run) for branch, run in zip(branches, runs, strict=True)])
-
-    return _sorted(index, len(branches), x, gates, apply)
-
-
-def _with_gradients(forward: Callable[[], Tensor], inputs: Sequence[Tensor], upstream: Tensor) -> Callable[[], Any]:
-    def step() -> tuple[Tensor, ...]:
-        result = forward()
-        return result.detach(), *torch.autograd.grad(result, inputs, upstream, materialize_grads=True)
-
-    return step
-
-
-def _agrees_with(expected: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], None]:
-    """Compares all elements in order, so one stacked weight equals a list of weights."""
-
-    def check(result: Sequence[Tensor]) -> None:
-        flat = torch.cat([tensor.flatten() for tensor in result]).split([tensor.numel() for tensor in expected])
-        for actual, wanted in zip(flat, expected, strict=True):
-            tolerance = max(4 * torch.finfo(actual.dtype).eps, 1e-4) * float(wanted.abs().max())
-            torch.testing.assert_close(actual, wanted.flatten(), rtol=0, atol=tolerance, check_dtype=False)
-
-    return check
-
-
-def _linear(rows: int, count: int, width: int, dtype: torch.dtype, backward: bool, device: torch.device) -> Contest:
-    index, gates = _choices(rows, count, device, dtype)
-    x, upstream = (torch.randn(rows, width, device=device, dtype=dtype) for _ in range(2))
-    weight = (torch.randn(count, width, width, device=device) * width**-0.5).to(dtype).requires_grad_()
-    x.requires_grad_()
-    weights = [matrix.detach().clone().requires_grad_() for matrix in weight]  # As a ModuleList holds them.
-    layers = [functools.partial(F.linear, weight=matrix) for matrix in weights]
-
-    def step(forward: Callable[[], Tensor], parameters: Sequence[Tensor]) -> Callable[[], Any]:
+    def step(switch: Callable[..., Tensor]) -> Callable[[], Tensor]:
         if backward:
-            return _with_gradients(forward, [x, gates, *parameters], upstream)
-        return torch.no_grad()(lambda: (forward(),))
+            return lambda: torch.autograd.grad(switch(index, branches, (x,)).sum(), x)[0]
+        return lambda: switch(index, branches, (x,))
 
-    def grouped() -> Tensor:
-        return _sorted(index, count, x, gates, lambda rows, ends: F.grouped_mm(rows, weight.mT, offs=ends))
-
-    lengths = torch.bincount(index.flatten(), minlength=count).tolist()
-    runs, products = (torch.randn(rows * K, width, device=device, dtype=dtype).split(lengths) for _ in range(2))
-    totals = torch.zeros_like(weight)
-
-    @torch.no_grad()
-    def matmuls_alone() -> None:
-        for run, product, matrix, total in zip(runs, products, weights, totals, strict=True):
-            torch.mm(run, matrix.T, out=product)
-            if backward:
-                torch.mm(run.T, product, out=total)
-                torch.mm(run, matrix, out=product)
-
-    peers = {
-        "mask loop": step(lambda: _mask_loop(index, layers, x, gates), weights),
-        "sort and split": step(lambda: _sort_and_split(index, layers, x, gates), weights),
-    }
-    if device.type == "cpu" or dtype == torch.bfloat16:
-        peers["grouped_mm"] = step(grouped, [weight])
-    ours = step(lambda: ops.switch_linear(index, x, weight, gates=gates), [weight])
-    result = peers["mask loop"]()
-    expected = [*result[:3], torch.stack(result[3:])] if backward else result
-    return Contest(ours, peers, _agrees_with(expected), floor=matmuls_alone)
-
-
-def _rows(rows: int, count: int, width: int, hidden: int, device: torch.device) -> Contest:
-    index, gates = _choices(rows, count, device, torch.float32)
-    x, upstream = torch.randn(rows, width, device=device, requires_grad=True), torch.randn(rows, width, device=device)
-    nn = torch.nn
-    experts = nn.ModuleList(
-        nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width)) for _ in range(count)
-    ).to(device)
-    step = functools.partial(_with_gradients, inputs=[x, gates, *experts.parameters()], upstream=upstream)
-    peers = {
-        "mask loop": step(lambda: _mask_loop(index, list(experts), x, gates)),
-        "sort and split": step(lambda: _sort_and_split(index, list(experts), x, gates)),
-    }
-    ours = step(lambda: ops.switch_rows(index, experts, (x,), gates=gates))
-    return Contest(ours, peers, _agrees_with(peers["mask loop"]()))
-
-
-def _route(rows: int, count: int, device: torch.device) -> Contest:
-    index = torch.randint(count, (rows,), device=device)
-
-    def by_sorting() -> tuple[Tensor, ...]:
-        keys, order = index.sort(stable=True)
-        inverse = torch.empty_like(order).scatter_(0, order, torch.arange(rows, device=device))
-        return order, inverse, torch.searchsorted(keys, torch.arange(count + 1, device=device))
-
-    expected = by_sorting()
+    plain = step(lambda index, branches, operands: branches[1](*operands))
+    peers = {} if _THEIRS is None else {"torch's switch": step(_THEIRS)}
     return Contest(
-        lambda: ops.route(index, count),
-        {"torch.sort": by_sorting},
-        lambda result: torch.testing.assert_close(tuple(result), expected),
-        read_bytes=index.nbytes,
-        written_bytes=2 * index.nbytes,
+        step(ops.switch), peers, functools.partial(torch.testing.assert_close, expected=plain()), floor=plain
     )
 
 
+def _compiled(count: int, backward: bool, device: torch.device) -> Contest:
+    """The floor is the chosen branch, compiled by itself."""
+    torch.compiler.reset()
+    nn = torch.nn
+    branches = nn.ModuleList(nn.Sequential(nn.Linear(256, 256), nn.GELU()) for _ in range(count)).to(device)
+    index, x = torch.tensor(count - 1, device=device), torch.randn(512, 256, device=device)
+
+    def step(forward: Callable[[], Tensor]) -> Callable[[], Any]:
+        if backward:
+            return lambda: torch.autograd.grad(forward().sum(), list(branches[-1].parameters()))
+        return torch.no_grad()(forward)
+
+    ours = step(torch.compile(lambda: ops.switch(index, branches, (x,)), fullgraph=True))
+    start = time.perf_counter()
+    ours()
+    note = f"the first call, which compiles, took {time.perf_counter() - start:.1f} s"
+    check = functools.partial(
+        torch.testing.assert_close, expected=step(lambda: branches[-1](x))(), rtol=1e-3, atol=1e-3
+    )
+    return Contest(ours, {}, check, floor=step(torch.compile(lambda: branches[-1](x), fullgraph=True)), note=note)
+
+
 def cases(options: Options) -> Iterator[Case]:
-    device, partial = options.device, functools.partial
-    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
-    other = torch.bfloat16 if device.type == "cpu" else torch.float32
-
-    def label(rows: int, count: int, width: int, dtype: torch.dtype) -> str:
-        return f"{rows} rows, {count} branches, width {width}, {str(dtype).removeprefix('torch.')}"
-
-    table = "switch_linear, top-2, forward + backward (floor: torch's matmuls alone)"
-    for sizes in LAYERS:
-        yield Case("switch_linear", table, label(*sizes, dtype), partial(_linear, *sizes, dtype, True, device))
-    if not options.quick:
-        sizes = (256, 8, 256) if device.type == "cpu" else LAYERS[0]
-        yield Case("switch_linear", table, label(*sizes, other), partial(_linear, *sizes, other, True, device))
-        table = "switch_linear, top-2, forward (floor: torch's matmuls alone)"
-        for sizes in (LAYERS[0], (1024, 8, 2048), (4, 16, 1024)):
-            yield Case("switch_linear", table, label(*sizes, dtype), partial(_linear, *sizes, dtype, False, device))
-
-    table = "switch_rows, top-2 MLPs, forward + backward"
-    for rows, count, width, hidden in ((8192, 8, 256, 64), (4096, 8, 256, 512), (256, 64, 128, 128))[
-        : 1 if options.quick else 3
-    ]:
-        name = f"{rows} rows, {count} branches, width {width}, hidden {hidden}"
-        yield Case("switch_rows", table, name, partial(_rows, rows, count, width, hidden, device))
-
-    for rows, count in ((16384, 8), (16384, 1024), (1 << 22, 64))[: 1 if options.quick else 3]:
-        yield Case("route", "route", f"{rows} rows, {count} branches", partial(_route, rows, count, device))
-
-    yield from branching_switch.cases(options)
+    missing = ("torch's switch",) if _THEIRS is None else ()
+    passes = {"forward": False, "forward + backward": True}
+    for name, backward in passes.items():
+        build = functools.partial(_eager, backward, options.device)
+        yield Case("switch", "switch, eager (floor: a plain call)", name, build, missing=missing)
+    for name, backward in () if options.quick else passes.items():
+        for count in (2, 8) if backward else (2, 8, 32):  # Compiling takes most of the time.
+            build = functools.partial(_compiled, count, backward, options.device)
+            yield Case(
+                "switch", "switch, compiled (floor: the chosen branch alone)", f"{count} branches, {name}", build
+            )

@@ -26,7 +26,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 _NO_TESTS, _OUT_OF_TIME = 5, 124  # Exit codes: pytest's, and that of `timeout`.
 _GRACE_SECONDS = 15
-_SHARE_OF_TIME = {"segments": 0.45, "quantized": 0.5, "branching": 1.0}  # Of what the families before have left.
+_SHARE_OF_TIME = {"segments": 0.45, "quantized": 0.5, "experts": 1.0}  # Of what the families before have left.
 _REHEARSED_ROWS = ("reduce_backward, 64 rows sum", "repeat, one token", "route, 16384 rows, 8")
 _SANITIZERS = ("memcheck", "racecheck")
 

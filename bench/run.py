@@ -21,7 +21,7 @@ from bench.case import Case, Options
 from bench.lengths import read_lengths
 from bench.measure import WrongResultError, measure
 
-USUAL = ("segments", "quantized", "branching", "tuning", "training")
+USUAL = ("segments", "quantized", "experts", "branching", "tuning", "training")
 FAMILIES = (*USUAL, "scaling")  # That one needs 8 GB of memory.
 MODELLED = ("segments", "quantized")  # The model knows no tensor cores.
 
@@ -74,6 +74,8 @@ def _options(arguments: argparse.Namespace) -> Options:
 def _select(options: Options, only: str | None, match: str, modelled: bool) -> list[Case]:
     offered, usual = (MODELLED, MODELLED) if modelled else (FAMILIES, USUAL)
     families = [only] if only in offered else usual if options.lengths is None else ["segments"]
+    if only == "branching":  # The flag covers every way to branch.
+        families = ["experts", *families]
     cases = [case for family in families for case in importlib.import_module(f"bench.{family}").cases(options)]
     if only is not None and only not in offered:
         known = dict.fromkeys([*offered, *(case.op for case in cases)])

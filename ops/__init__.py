@@ -4,10 +4,11 @@ The names in `__all__` are the public interface. Every other module below is pri
 """
 
 from . import compat
-from ._backend import use_backend
-from .branching import Route, route, switch, switch_linear, switch_rows
-from .quantized import (
-    QTensor,
+from ._core.backends import use_backend
+from .adapters.aten import replace_aten
+from .branching.api import switch
+from .experts.api import Route, route, switch_linear, switch_rows
+from .quantized.api import (
     dequantize,
     dequantize_repeat,
     dequantize_repeat_interleave,
@@ -19,8 +20,8 @@ from .quantized import (
     quantized_repeat_interleave,
     quantized_unfold,
 )
-from .segments import (
-    replace_aten,
+from .quantized.qtensor import QTensor
+from .segments.api import (
     segment_expand,
     segment_log_softmax,
     segment_logsumexp,

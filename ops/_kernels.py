@@ -3,14 +3,18 @@
 import importlib
 from pathlib import Path
 
-from ._backend import _is_installed, use_backend
+from ._core.backends import _is_installed, use_backend
 
 __all__ = ["PRESETS", "use_backend"]
 
 PRESETS = Path(__file__).parent / "presets"
 
-_FAMILIES = ("segments", "quantized", "branching")
-_MODULES = {"workloads": None, "cpu": "numba", "gpu": "triton"}  # Each with the compiler that it needs.
+_FAMILIES = ("segments", "quantized", "experts")
+_MODULES = {
+    "workloads": None,
+    "backends.cpu": "numba",
+    "backends.gpu": "triton",
+}
 
 for _family in _FAMILIES:
     for _module, _compiler in _MODULES.items():

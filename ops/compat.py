@@ -13,7 +13,7 @@ Example:
 
 from torch import Tensor
 
-from .segments import scatter as _scatter
+from .adapters import torch_scatter as _scatter
 
 __all__ = [
     "gather_coo",

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from .._checks import unmatched_spec
+from .._core.checks import unmatched_spec
 from .tensors import pytree
 
 

@@ -1,6 +1,1 @@
-"""Dispatch to one of several branches."""
-
-from .api import Route, route, switch_linear, switch_rows
-from .api_switch import switch
-
-__all__ = ["Route", "route", "switch", "switch_linear", "switch_rows"]
+"""`switch`: one branch for a whole call. It has no kernel."""

@@ -1,4 +1,4 @@
-"""Argument checks, shared by the public functions and by the real and the fake implementation of each op."""
+"""Checks of the arguments of `switch`, and of what its branches return."""
 
 import operator
 from collections.abc import Sequence
@@ -8,170 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _checks
-from .._dtypes import FLOATS, INEXACT, INTEGERS
-from .._sharding import is_sharded
+from .._core.dtypes import CHOICES
+from .._core.sharding import is_sharded
 from .._torch_private.symbolic import holds
 from .._torch_private.tensors import pytree
 
-_INDICES = (*INTEGERS, torch.uint64, torch.uint32, torch.uint16, torch.bool)
-_kind_of = operator.attrgetter("dtype", "device", "layout")
 _EXPECTED_INDEX = "Expected index to be int or single-element tensor"
-
-
-def tensors(op: str, required: dict[str, Any], optional: dict[str, Any]) -> None:
-    for name, value in required.items():
-        _checks.tensor(op, name, value)
-    for name, value in optional.items():
-        if value is not None:
-            _checks.tensor(op, name, value)
-
-
-def same_device(op: str, index: Tensor, **others: Tensor | None) -> None:
-    for name, tensor in others.items():
-        if tensor is not None:
-            _checks.same_device(op, name, tensor, "index", index)
-
-
-def has_shape(op: str, name: str, tensor: Tensor, expected: Sequence[int], meaning: str) -> None:
-    if _checks.differ(tensor.shape, expected):
-        raise RuntimeError(f"{op}: {name} must have shape {list(expected)} ({meaning}), got {list(tensor.shape)}")
-
-
-def index_dtype(op: str, index: Tensor) -> None:
-    if index.dtype not in _INDICES:
-        raise RuntimeError(f"{op}: index must have an integer or bool dtype, got {index.dtype}")
-
-
-def route(index: Tensor, num_branches: int) -> None:
-    index_dtype("route", index)
-    if not 0 <= num_branches < 2**62:
-        raise RuntimeError(f"route: num_branches must lie in [0, 2**62), got {num_branches}")
-
-
-def gates_for(op: str, index: Tensor, gates: Tensor | None) -> None:
-    if gates is None:
-        return
-    if gates.dtype not in FLOATS:
-        raise RuntimeError(f"{op}: gates must be float16, bfloat16, float32 or float64, got {gates.dtype}")
-    has_shape(op, "gates", gates, index.shape, "that of index")
-    same_device(op, index, gates=gates)
-
-
-def switch_rows(index: Tensor, branches: Any, operands: Any, leaves: Sequence[Any]) -> None:
-    op = "switch_rows"
-    index_dtype(op, index)
-    if index.ndim not in (1, 2):
-        raise RuntimeError(f"{op}: index must have shape [rows] or [rows, k], got {list(index.shape)}")
-    if not isinstance(branches, (tuple, list, torch.nn.ModuleList)):
-        raise _checks.wrong_type(op, "branches", branches, "a tuple, list or ModuleList")
-    if len(branches) == 0:
-        raise RuntimeError(f"{op}: branches must hold at least one callable, got none")
-    for number, branch in enumerate(branches):
-        if not callable(branch):
-            raise TypeError(f"{op}: branches must be callable, got {type(branch).__name__} for branch{number}")
-    if not isinstance(operands, (tuple, list)):
-        raise _checks.wrong_type(op, "operands", operands, "a tuple or list")
-    if len(leaves) == 0:
-        raise RuntimeError(f"{op}: operands must hold at least one tensor, got none")
-    for leaf in leaves:
-        _checks.tensor(op, "each leaf of operands", leaf)
-        has_shape(op, "each leaf of operands", leaf, (index.shape[0], *leaf.shape[1:]), "as many rows as index")
-        same_device(op, index, operands=leaf)
-
-
-def _is_like(leaf: Any, first: Any, rows: int) -> bool:
-    """The usual case of `branch_result`, told quickly: with many small branches, the checks would show."""
-    if torch.compiler.is_compiling() or type(leaf) is not Tensor or first is None or leaf.is_nested:
-        return False
-    return _kind_of(leaf) == _kind_of(first) and leaf.shape == (rows, *first.shape[1:])
-
-
-def branch_result(number: int, leaf: Any, first: Any, rows: int, index: Tensor, gated: bool) -> None:
-    """One leaf of what a branch of `switch_rows` returned for `rows` rows, against that of the first branch."""
-    if (leaf is None and first is None) or (number > 0 and _is_like(leaf, first, rows)):
-        return
-    op, name = "switch_rows", f"each result of branch{number}"
-    _checks.tensor(op, name, leaf)
-    if first is None or leaf.dtype != first.dtype:
-        expected = None if first is None else first.dtype
-        raise RuntimeError(f"{op}: {name} must be {expected}, as that of branch0, got {leaf.dtype}")
-    has_shape(op, name, leaf, (rows, *first.shape[1:]), "the rows it was given, then the sizes that branch0 returns")
-    same_device(op, index, results=leaf)
-    if gated and leaf.dtype not in INEXACT:
-        raise RuntimeError(f"{op}: with gates, {name} must be floating point or complex, got {leaf.dtype}")
-
-
-@_checks.remembered
-def rows(
-    op: str, by_row: Tensor | None, by_place: Tensor | None, gates: Tensor | None, order: Tensor, inverse: Tensor
-) -> None:
-    """The arguments of the three ops that move rows: data in the order of the rows, in branch order, or both."""
-    if (order.dtype, order.ndim, inverse.dtype, inverse.ndim) != (torch.int64, 1, torch.int64, 2):
-        given = f"{order.dtype} {list(order.shape)} and {inverse.dtype} {list(inverse.shape)}"
-        raise RuntimeError(f"{op}: order and inverse must be int64 with 1 and 2 dimensions, got {given}")
-    gates_for(op, inverse, gates)
-    same_device(op, inverse, order=order, by_row=by_row, by_place=by_place)
-    data: Any = by_place if by_row is None else by_row
-    for name, tensor, count in (("by_row", by_row, inverse.shape[0]), ("by_place", by_place, order.shape[0])):
-        if tensor is not None:
-            has_shape(op, name, tensor, (count, *data.shape[1:]), "rows or places, then features")
-    if by_place is not None and by_place.dtype != data.dtype:
-        raise RuntimeError(f"{op}: by_place must be {data.dtype}, as by_row, got {by_place.dtype}")
-    if (by_place is not None or gates is not None) and data.dtype not in INEXACT:
-        raise RuntimeError(f"{op}: data that is scaled or summed must be floating point or complex, got {data.dtype}")
-
-
-def linear_operands(index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    op = "switch_linear"
-    index_dtype(op, index)
-    if index.ndim > 2:
-        raise RuntimeError(f"{op}: index must have shape [], [rows] or [rows, k], got {list(index.shape)}")
-    if weight.ndim != 3:
-        raise RuntimeError(f"{op}: weight must have shape [branches, out, in], got {list(weight.shape)}")
-    if index.ndim == 2 and x.ndim == 3:
-        has_shape(op, "x", x, (*index.shape, weight.shape[2]), "rows and k of index, in of weight")
-    elif index.ndim > 0:
-        has_shape(op, "x", x, (index.shape[0], weight.shape[2]), "rows of index, in of weight")
-    else:
-        has_shape(op, "x", x, (x.shape[0] if x.ndim > 0 else 1, weight.shape[2]), "rows, in of weight")
-    if bias is not None:
-        has_shape(op, "bias", bias, weight.shape[:2], "branches and out of weight")
-    for name, tensor in (("weight", weight), ("bias", bias)):
-        if tensor is not None and tensor.dtype != x.dtype:
-            raise RuntimeError(f"{op}: {name} must have the dtype of x, {x.dtype}, got {tensor.dtype}")
-    same_device(op, index, x=x, weight=weight, bias=bias)
-
-
-@_checks.remembered
-def linear(index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, gates: Tensor | None) -> tuple[int, ...]:
-    """Returns the shape of the result."""
-    op = "switch_linear"
-    linear_operands(index, x, weight, bias)
-    if x.dtype not in FLOATS:
-        raise RuntimeError(f"{op}: x must be float16, bfloat16, float32, float64 or complex, got {x.dtype}")
-    if index.ndim == 0 and gates is not None:
-        raise RuntimeError(f"{op}: gates must be None with an index of shape [], got shape {list(gates.shape)}")
-    gates_for(op, index, gates)
-    return (x.shape[0], *(index.shape[1:] if gates is None else ()), weight.shape[1])
-
-
-def linear_backward(
-    grad: Tensor, index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, gates: Tensor | None, wanted: int
-) -> list[Tensor | None]:
-    """Returns `x`, `weight`, `bias` and `gates`, with `None` for each whose gradient is not wanted."""
-    op = "switch_linear_backward"
-    has_shape(op, "grad", grad, linear(index, x, weight, bias, gates), "that of the result")
-    if grad.dtype != x.dtype:
-        raise RuntimeError(f"{op}: grad must have the dtype of x, {x.dtype}, got {grad.dtype}")
-    same_device(op, index, grad=grad)
-    return [tensor if wanted >> bit & 1 else None for bit, tensor in enumerate((x, weight, bias, gates))]
 
 
 def switch(index: Any, branches: Any, operands: Any) -> None:
     """The messages hold the phrases that callers of PyTorch's own `switch` match on."""
     if isinstance(index, Tensor):
-        if index.numel() != 1 or index.dtype not in _INDICES or index.layout != torch.strided:
+        if index.numel() != 1 or index.dtype not in CHOICES or index.layout != torch.strided:
             given = f"a {index.dtype} tensor of shape {list(index.shape)} and layout {index.layout}"
             raise RuntimeError(f"switch: {_EXPECTED_INDEX}, of an integer or bool dtype, but got {given}")
     elif not isinstance(index, (int, torch.SymInt, torch.SymBool, Integral)):

@@ -6,9 +6,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .. import _checks, _sharding
-from .._dtypes import FLOATS
-from . import blocks, checks, coding, library, native
+from .._core import checks as _checks
+from .._core import sharding as _sharding
+from .._core.dtypes import FLOATS
+from . import blocks, checks, coding, native
+from . import copy as library
 from .arguments import Operand, interleaving, operand, repeat_counts
 from .formats import WHOLE, padding_of, stored_shape
 from .qtensor import QTensor, assemble, static_blocks

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _checks
-from .._library import Op
+from .._core import checks as _checks
+from .._core.define import Op
 from . import checks, coding, native
 from .blocks import Scales
 from .formats import FORMATS, padding_of

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _sharding
-from .._dtypes import wide
+from .._core import sharding as _sharding
+from .._core.dtypes import wide
 from .._torch_private.symbolic import holds
-from . import library
+from . import copy as library
 from .formats import WHOLE, block_count
 
 

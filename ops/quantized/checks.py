@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from .. import _checks
-from .._dtypes import FLOATS, INDICES, INTEGERS
+from .._core import checks as _checks
+from .._core.dtypes import FLOATS, INDICES, INTEGERS
 from .._torch_private.symbolic import holds
 from .formats import FORMATS, WHOLE, Format, code_shape, scale_shape
 

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _checks
-from .._dtypes import INTEGERS, wide
-from .._library import define, vmap_by_loop
+from .._core import checks as _checks
+from .._core.define import define, vmap_by_loop
+from .._core.dtypes import INTEGERS, wide
 from .._torch_private.tensors import assert_on_device
-from . import checks, portable
+from . import checks
+from .backends import portable
 from .formats import scale_shape, stored_shape
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._library import define
-from .._sharding import unflatten
+from .._core.define import define
+from .._core.sharding import unflatten
 from . import checks
 from .formats import WHOLE, block_count
 

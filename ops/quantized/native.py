@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .._torch_private.tensors import contiguous_strides, empty_per_channel_quantized, empty_per_tensor_quantized
-from . import blocks, library, moves
+from . import blocks, moves
+from . import copy as library
 from .formats import FORMATS, WHOLE, padding_of, stored_shape
 from .qtensor import QTensor, assemble
 

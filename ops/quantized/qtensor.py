@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _checks
-from .._dtypes import INTEGERS
+from .._core import checks as _checks
+from .._core.dtypes import INTEGERS
 from .._torch_private.tensors import pytree
 from . import checks, coding
 from .formats import FORMATS, code_shape, padding_of, stored_shape

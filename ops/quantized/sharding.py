@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import Partial, Shard
 
-from .._sharding_call import Call, Rule, Split
+from .._core.sharded_call import Call, Rule, Split
 from .._torch_private.symbolic import holds
 from . import blocks, formats
 from .formats import FORMATS, block_count, code_shape

@@ -6,8 +6,8 @@ import torch
 
 import autotune
 
-from .. import _checks
-from .._dtypes import as_integers
+from .._core import checks as _checks
+from .._core.dtypes import as_integers
 from . import api, checks
 from .formats import WHOLE, scale_shape, stored_shape
 from .qtensor import QTensor

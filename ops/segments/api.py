@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
-from .. import _checks
-from . import arguments, library, library_softmax
-from .bounds import MOST_ROWS, MOST_SEGMENTS
+from .._core import checks as _checks
+from . import arguments
+from . import reduce as library
+from . import softmax as library_softmax
+from .backends.offsets import MOST_ROWS, MOST_SEGMENTS
 
 
 def segment_reduce(

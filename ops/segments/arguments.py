@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _checks
+from .._core import checks as _checks
 from . import checks
-from .library_bounds import segment_offsets
+from .bounds import segment_offsets
 
 REDUCTIONS = {"sum": "sum", "mean": "mean", "prod": "prod", "max": "max", "amax": "max", "min": "min", "amin": "min"}
 

@@ -1,81 +1,66 @@
-"""Turns lengths, offsets or indices into offsets with plain torch, and says what is wrong with bad ones."""
+"""`torch.ops.fanout.segment_offsets`: any form of bounds, checked and as new int64 offsets.
+
+Every other segment op takes its result. As that is a copy, editing the bounds before the backward changes nothing.
+"""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from .._checks import passes
-
-MOST_ROWS = 2**62
-MOST_SEGMENTS = 2**40  # Their offsets alone would take 8 TiB.
-
-
-def count_segments(indices: torch.Tensor) -> int:
-    """The last index plus one."""
-    return max(int(indices[..., -1].max()) + 1, 0) if indices.numel() else 0
+from .._core.define import define
+from . import checks
+from .backends import offsets as bounds
+from .checks import FORMS
+from .dispatch import backends
 
 
-def to_offsets(
-    bounds: torch.Tensor, form: str, rows: int | None, segments: int | None, unsafe: bool, check: bool
-) -> torch.Tensor | None:
-    """New int64 offsets, or `None` if `check` finds a fault. It syncs once at most.
-
-    `rows` is `None` where the bounds decide it, and `segments` where the indices do.
-    """
-    if form == "indices":
-        return _from_indices(bounds.contiguous(), segments, check)
-    limit = MOST_ROWS if rows is None else rows
-    if form == "offsets":
-        offsets = bounds.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
-    else:
-        lengths = bounds if check else bounds.long().clamp(0, limit)
-        offsets = torch.nn.functional.pad(lengths, (1, 0)).cumsum(-1, dtype=torch.int64).contiguous()
-    if not check:
-        return offsets
-    faulty = (offsets.clamp(0, limit) != offsets).any() | (offsets[..., 1:] < offsets[..., :-1]).any()
-    if form == "lengths" and rows is not None and not unsafe:
-        faulty |= (offsets[..., -1] != rows).any()
-    return offsets if passes(~faulty, f"fanout-ops: invalid segment {form}") else None
+def _offsets(
+    given: torch.Tensor,
+    form: int,
+    leading: list[int],
+    rows: int | None,
+    segments: int | None,
+    unsafe: bool,
+    op: str,
+    name: str,
+) -> torch.Tensor:
+    segments = checks.bounds(op, name, given, FORMS[form], tuple(leading), rows, segments)
+    offsets = backends(given).to_offsets(given, FORMS[form], rows, segments, unsafe)
+    if offsets is None:
+        raise bounds.fault(op, name, given, FORMS[form], rows, segments)
+    return offsets
 
 
-def _from_indices(indices: torch.Tensor, segments: int | None, check: bool) -> torch.Tensor | None:
-    if indices.numel() and (check or segments is None):
-        lowest, highest = indices.aminmax()
-        is_sound = (indices[..., 1:] >= indices[..., :-1]).all() & (lowest >= 0)
-        if segments is None:
-            passed, last = torch.stack([is_sound.to(indices.dtype), highest]).tolist()
-            segments = max(last + 1, 0)
-        else:
-            passed = passes(is_sound & (highest.long() < segments), "fanout-ops: invalid segment indices")
-        if segments > MOST_SEGMENTS or (check and not passed):
-            return None
-    numbers = torch.arange((segments or 0) + 1, device=indices.device)
-    return torch.searchsorted(indices, numbers.expand(*indices.shape[:-1], -1).contiguous())
+def _offsets_fake(
+    given: torch.Tensor,
+    form: int,
+    leading: list[int],
+    rows: int | None,
+    segments: int | None,
+    unsafe: bool,
+    op: str,
+    name: str,
+) -> torch.Tensor:
+    count = checks.bounds(op, name, given, FORMS[form], leading, rows, segments)
+    entries = checks.size_from_values(op, "num_segments", given, least=1) if count is None else count + 1
+    return given.new_empty((*given.shape[:-1], entries), dtype=torch.int64)
 
 
-def fault(op: str, name: str, bounds: torch.Tensor, form: str, rows: int | None, segments: int | None) -> Exception:
-    """The error for bounds that were found to be invalid, which the caller knows as `name`."""
+def _offsets_vmap(
+    info: Any, dims: Sequence[int], given: torch.Tensor, form: int, leading: list[int], *rest: Any
+) -> tuple[torch.Tensor, int]:
+    _, segments, _, op, _ = rest
+    if FORMS[form] == "indices" and segments is None:
+        raise RuntimeError(f"{op}: under vmap over the indices, give num_segments")
+    leading = [info.batch_size, *leading] if given.ndim != 2 else [info.batch_size]
+    return segment_offsets(given.movedim(dims[0], 0), form, leading, *rest), 0
 
-    def first(mask: torch.Tensor) -> str:
-        place = mask.nonzero()[0].tolist()
-        return f"{name}{place} = {int(bounds[tuple(place)])}"
 
-    falls = torch.nn.functional.pad(bounds[..., 1:] < bounds[..., :-1], (1, 0))
-    limit = MOST_ROWS if rows is None else rows
-    if form == "indices":
-        if falls.any():
-            return RuntimeError(
-                f"{op}: {name} must be sorted, but {first(falls)} is less than the one before; "
-                f"sort them, and the rows with them (`{name}, order = {name}.sort(stable=True)`)"
-            )
-        count = min(count_segments(bounds) if segments is None else segments, MOST_SEGMENTS)
-        return IndexError(
-            f"{op}: {name} must lie in [0, {count}), got {first((bounds < 0) | (bounds.long() >= count))}"
-        )
-    if (bounds < 0).any():
-        return RuntimeError(f"{op}: {name} must not be negative, got {first(bounds < 0)}")
-    if form == "offsets":
-        if falls.any():
-            return RuntimeError(f"{op}: {name} must never decrease, but {first(falls)} is less than the one before")
-        return RuntimeError(f"{op}: {name} must not exceed the {limit} rows, got {first(bounds.long() > limit)}")
-    totals = [sum(lengths) for lengths in bounds.reshape(bounds.shape[:-1].numel(), bounds.size(-1)).tolist()]
-    total = max(totals) if max(totals) > limit else min(totals)
-    return RuntimeError(f"{op}: {name} must sum to the number of rows, {limit}, got {total}")
+segment_offsets = define(
+    "segment_offsets(Tensor bounds, int form, SymInt[] leading, SymInt? rows, SymInt? segments, bool unsafe, str op, "
+    "str name) -> Tensor",
+    _offsets,
+    fake=_offsets_fake,
+    vmap=_offsets_vmap,
+)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .._checks import differ, dtype, remembered, same_device
-from .._dtypes import FLOATS, INDICES, INEXACT, INTEGERS
+from .._core.checks import differ, dtype, remembered, same_device
+from .._core.dtypes import FLOATS, INDICES, INEXACT, INTEGERS
 from .._torch_private.symbolic import holds
 from .layout import Layout
 

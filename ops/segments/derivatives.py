@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dtypes import wide
-from .._library import defined
-from .._sharding import is_sharded
+from .._core.define import defined
+from .._core.dtypes import wide
+from .._core.sharding import is_sharded
 from .layout import along_axis
 
 Gradients = tuple[Tensor | None, ...]

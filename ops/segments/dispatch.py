@@ -7,9 +7,9 @@ import torch
 
 import autotune
 
-from .._backend import Backends
-from .._dtypes import FLOATS
-from . import portable
+from .._core.backends import Backends
+from .._core.dtypes import FLOATS
+from .backends import portable
 from .layout import Layout
 from .passes import COPY, MEAN, SHARE, SUM, Fold, Spread, Tensors, result_dtypes
 

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._dtypes import wide
+from .._core.dtypes import wide
 
 Tensors = tuple[torch.Tensor, ...]
 

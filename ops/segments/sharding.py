@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import Partial, Shard
 
-from .._dtypes import wide
-from .._sharding_call import WHOLE, Call, Rule, Split
+from .._core.dtypes import wide
+from .._core.sharded_call import WHOLE, Call, Rule, Split
 from .._torch_private import dtensor
-from . import library
+from . import reduce as library
 from .checks import FORMS
 from .layout import along_axis
 

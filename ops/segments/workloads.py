@@ -8,8 +8,9 @@ import torch
 
 import autotune
 
-from .._dtypes import FLOATS, wide
-from . import library, library_softmax
+from .._core.dtypes import FLOATS, wide
+from . import reduce as library
+from . import softmax as library_softmax
 from .arguments import REDUCTIONS
 
 _AXIS = 1

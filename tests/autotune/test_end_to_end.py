@@ -39,7 +39,7 @@ def keys_of(function, *args):
 @pytest.fixture
 def no_launches(monkeypatch):
     """The segment launchers allocate their results and start no kernel."""
-    monkeypatch.setattr("ops.segments.cpu._run", lambda *args, **config: None)
+    monkeypatch.setattr("ops.segments.backends.cpu._run", lambda *args, **config: None)
 
 
 def write(path, *lines):
@@ -50,7 +50,7 @@ def write(path, *lines):
 MODEL = """
 import json, sys, torch, ops
 from autotune import tuning
-from ops.segments import cpu
+from ops.segments.backends import cpu
 
 del tuning.tune
 launch = cpu.fold.launch

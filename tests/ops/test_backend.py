@@ -5,8 +5,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import ops
-from ops._backend import backend_for
-from ops.segments import cpu
+from ops._core.backends import backend_for
+from ops.segments.backends import cpu
 from tests.support.process import python
 
 DATA, LENGTHS = torch.ones(3), torch.tensor([1, 2])

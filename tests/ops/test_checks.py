@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ops
-from ops import _checks
+from ops._core import checks as _checks
 
 
 @pytest.mark.parametrize(

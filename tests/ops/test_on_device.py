@@ -11,11 +11,12 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import ops
-from ops import _backend, _checks
+from ops._core import backends as _backend
+from ops._core import checks as _checks
 from tests.support.calls import Call
 
-from .branching import reference
-from .branching.test_switch_linear import layer, operands
+from .experts import reference
+from .experts.test_switch_linear import layer, operands
 from .segments.calls import by_indices, by_lengths
 from .test_contract import CALLS, assert_same, gradients, inputs_of, ops_behind
 

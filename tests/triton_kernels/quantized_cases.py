@@ -3,7 +3,7 @@
 import torch
 
 import ops
-from ops.quantized import gpu
+from ops.quantized.backends import gpu
 from tests.ops.quantized import reference
 
 PER_TOKEN, WHOLE = (1, 1, -1), (-1, -1, -1)

@@ -13,8 +13,8 @@ import triton.language as tl
 
 import ops
 from bench.segment_data import flights
-from tests.ops.branching import reference as branching
-from tests.ops.branching.test_switch_linear import layer, operands
+from tests.ops.experts import reference as branching
+from tests.ops.experts.test_switch_linear import layer, operands
 from tests.ops.quantized import reference as quantized
 from tests.ops.segments import reference as segments
 from tests.support import compiled
@@ -98,7 +98,7 @@ def real_flights(device, number):
 
 
 def move(device, name, is_huge=False):
-    from ops.quantized.gpu import _tiling
+    from ops.quantized.backends.gpu import _tiling
 
     _, (format, shape, *rest), ours, plain, _ = CASES[name]
     q = quantized.random_qtensor(format, shape, *rest, device=device)

@@ -37,7 +37,7 @@ def caches():
 
 
 def with_config(kernel, number, function):
-    from ops.quantized import gpu
+    from ops.quantized.backends import gpu
 
     with getattr(gpu, kernel).forced(getattr(gpu, kernel).candidates[number]):
         function()
@@ -75,7 +75,7 @@ def test_the_packed_cat_does_not_spill(target):
     [("copy", copies), ("copy_packed", narrow_and_packed_copies), ("cat_packed", packed_cat), ("dequantize", caches)],
 )
 def test_no_candidate_spills(kernel, function):
-    from ops.quantized import gpu
+    from ops.quantized.backends import gpu
 
     for number in range(len(getattr(gpu, kernel).candidates)):
         assert not any(

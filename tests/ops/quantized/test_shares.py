@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ops
-from ops.quantized import cpu
+from ops.quantized.backends import cpu
 
 from . import reference, test_law
 from .reference import assert_same_bits, random_qtensor

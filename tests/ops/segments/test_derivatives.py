@@ -5,7 +5,7 @@ import torch
 from torch.autograd import gradcheck, gradgradcheck
 
 import ops
-from ops._backend import backend_for
+from ops._core.backends import backend_for
 
 OFFSETS = [[1, 4, 4, 6], [0, 1, 5, 7]]  # Batched, with an empty segment and rows in none.
 

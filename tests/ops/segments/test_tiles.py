@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import ops
-from ops.segments import cpu, gpu
+from ops.segments.backends import cpu, gpu
 
 from . import reference
 

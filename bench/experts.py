@@ -1,0 +1,170 @@
+"""Branch dispatch against the ways in which models do it today."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import ops
+
+from .case import Case, Contest, Options
+
+K = 2
+LAYERS = ((8192, 8, 512), (8192, 64, 256), (256, 64, 256))  # Rows, branches, width.
+
+Branches = Sequence[Callable[[Tensor], Tensor]]
+
+
+def _choices(rows: int, branches: int, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The index and the gates of a top-2 router."""
+    gates, index = torch.randn(rows, branches, device=device).softmax(1).topk(K)
+    return index, (gates / gates.sum(1, keepdim=True)).to(dtype).requires_grad_()
+
+
+def _mask_loop(index: Tensor, branches: Branches, x: Tensor, gates: Tensor) -> Tensor:
+    out = torch.zeros_like(x)
+    for number, branch in enumerate(branches):
+        rows, choices = torch.where(index == number)
+        out.index_add_(0, rows, branch(x.index_select(0, rows)) * gates[rows, choices, None])
+    return out
+
+
+def _sorted(index: Tensor, count: int, x: Tensor, gates: Tensor, apply: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    keys, order = index.flatten().sort(stable=True)
+    ends = torch.searchsorted(keys, torch.arange(count, device=x.device), right=True, out_int32=True)
+    results = apply(x.index_select(0, order // K), ends)
+    return torch.zeros_like(x).index_add_(0, order // K, results * gates.flatten()[order, None])
+
+
+def _sort_and_split(index: Tensor, branches: Branches, x: Tensor, gates: Tensor) -> Tensor:
+    def apply(rows: Tensor, ends: Tensor) -> Tensor:
+        runs = rows.split(ends.diff(prepend=ends.new_zeros(1)).tolist())
+        return torch.cat([branch(run) for branch, run in zip(branches, runs, strict=True)])
+
+    return _sorted(index, len(branches), x, gates, apply)
+
+
+def _with_gradients(forward: Callable[[], Tensor], inputs: Sequence[Tensor], upstream: Tensor) -> Callable[[], Any]:
+    def step() -> tuple[Tensor, ...]:
+        result = forward()
+        return result.detach(), *torch.autograd.grad(result, inputs, upstream, materialize_grads=True)
+
+    return step
+
+
+def _agrees_with(expected: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], None]:
+    """Compares all elements in order, so one stacked weight equals a list of weights."""
+
+    def check(result: Sequence[Tensor]) -> None:
+        flat = torch.cat([tensor.flatten() for tensor in result]).split([tensor.numel() for tensor in expected])
+        for actual, wanted in zip(flat, expected, strict=True):
+            tolerance = max(4 * torch.finfo(actual.dtype).eps, 1e-4) * float(wanted.abs().max())
+            torch.testing.assert_close(actual, wanted.flatten(), rtol=0, atol=tolerance, check_dtype=False)
+
+    return check
+
+
+def _linear(rows: int, count: int, width: int, dtype: torch.dtype, backward: bool, device: torch.device) -> Contest:
+    index, gates = _choices(rows, count, device, dtype)
+    x, upstream = (torch.randn(rows, width, device=device, dtype=dtype) for _ in range(2))
+    weight = (torch.randn(count, width, width, device=device) * width**-0.5).to(dtype).requires_grad_()
+    x.requires_grad_()
+    weights = [matrix.detach().clone().requires_grad_() for matrix in weight]  # As a ModuleList holds them.
+    layers = [functools.partial(F.linear, weight=matrix) for matrix in weights]
+
+    def step(forward: Callable[[], Tensor], parameters: Sequence[Tensor]) -> Callable[[], Any]:
+        if backward:
+            return _with_gradients(forward, [x, gates, *parameters], upstream)
+        return torch.no_grad()(lambda: (forward(),))
+
+    def grouped() -> Tensor:
+        return _sorted(index, count, x, gates, lambda rows, ends: F.grouped_mm(rows, weight.mT, offs=ends))
+
+    lengths = torch.bincount(index.flatten(), minlength=count).tolist()
+    runs, products = (torch.randn(rows * K, width, device=device, dtype=dtype).split(lengths) for _ in range(2))
+    totals = torch.zeros_like(weight)
+
+    @torch.no_grad()
+    def matmuls_alone() -> None:
+        for run, product, matrix, total in zip(runs, products, weights, totals, strict=True):
+            torch.mm(run, matrix.T, out=product)
+            if backward:
+                torch.mm(run.T, product, out=total)
+                torch.mm(run, matrix, out=product)
+
+    peers = {
+        "mask loop": step(lambda: _mask_loop(index, layers, x, gates), weights),
+        "sort and split": step(lambda: _sort_and_split(index, layers, x, gates), weights),
+    }
+    if device.type == "cpu" or dtype == torch.bfloat16:
+        peers["grouped_mm"] = step(grouped, [weight])
+    ours = step(lambda: ops.switch_linear(index, x, weight, gates=gates), [weight])
+    result = peers["mask loop"]()
+    expected = [*result[:3], torch.stack(result[3:])] if backward else result
+    return Contest(ours, peers, _agrees_with(expected), floor=matmuls_alone)
+
+
+def _rows(rows: int, count: int, width: int, hidden: int, device: torch.device) -> Contest:
+    index, gates = _choices(rows, count, device, torch.float32)
+    x, upstream = torch.randn(rows, width, device=device, requires_grad=True), torch.randn(rows, width, device=device)
+    nn = torch.nn
+    experts = nn.ModuleList(
+        nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width)) for _ in range(count)
+    ).to(device)
+    step = functools.partial(_with_gradients, inputs=[x, gates, *experts.parameters()], upstream=upstream)
+    peers = {
+        "mask loop": step(lambda: _mask_loop(index, list(experts), x, gates)),
+        "sort and split": step(lambda: _sort_and_split(index, list(experts), x, gates)),
+    }
+    ours = step(lambda: ops.switch_rows(index, experts, (x,), gates=gates))
+    return Contest(ours, peers, _agrees_with(peers["mask loop"]()))
+
+
+def _route(rows: int, count: int, device: torch.device) -> Contest:
+    index = torch.randint(count, (rows,), device=device)
+
+    def by_sorting() -> tuple[Tensor, ...]:
+        keys, order = index.sort(stable=True)
+        inverse = torch.empty_like(order).scatter_(0, order, torch.arange(rows, device=device))
+        return order, inverse, torch.searchsorted(keys, torch.arange(count + 1, device=device))
+
+    expected = by_sorting()
+    return Contest(
+        lambda: ops.route(index, count),
+        {"torch.sort": by_sorting},
+        lambda result: torch.testing.assert_close(tuple(result), expected),
+        read_bytes=index.nbytes,
+        written_bytes=2 * index.nbytes,
+    )
+
+
+def cases(options: Options) -> Iterator[Case]:
+    device, partial = options.device, functools.partial
+    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    other = torch.bfloat16 if device.type == "cpu" else torch.float32
+
+    def label(rows: int, count: int, width: int, dtype: torch.dtype) -> str:
+        return f"{rows} rows, {count} branches, width {width}, {str(dtype).removeprefix('torch.')}"
+
+    table = "switch_linear, top-2, forward + backward (floor: torch's matmuls alone)"
+    for sizes in LAYERS:
+        yield Case("switch_linear", table, label(*sizes, dtype), partial(_linear, *sizes, dtype, True, device))
+    if not options.quick:
+        sizes = (256, 8, 256) if device.type == "cpu" else LAYERS[0]
+        yield Case("switch_linear", table, label(*sizes, other), partial(_linear, *sizes, other, True, device))
+        table = "switch_linear, top-2, forward (floor: torch's matmuls alone)"
+        for sizes in (LAYERS[0], (1024, 8, 2048), (4, 16, 1024)):
+            yield Case("switch_linear", table, label(*sizes, dtype), partial(_linear, *sizes, dtype, False, device))
+
+    table = "switch_rows, top-2 MLPs, forward + backward"
+    for rows, count, width, hidden in ((8192, 8, 256, 64), (4096, 8, 256, 512), (256, 64, 128, 128))[
+        : 1 if options.quick else 3
+    ]:
+        name = f"{rows} rows, {count} branches, width {width}, hidden {hidden}"
+        yield Case("switch_rows", table, name, partial(_rows, rows, count, width, hidden, device))
+
+    for rows, count in ((16384, 8), (16384, 1024), (1 << 22, 64))[: 1 if options.quick else 3]:
+        yield Case("route", "route", f"{rows} rows, {count} branches", partial(_route, rows, count, device))

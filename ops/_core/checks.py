@@ -1,0 +1,127 @@
+"""Argument checks that every family makes."""
+
+import operator
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from .._torch_private.symbolic import holds
+from .._torch_private.tensors import assert_on_device
+
+Branches = Sequence[Callable[..., Any]] | torch.nn.ModuleList
+
+INT64_END = 1 << 63
+
+_MOST_REMEMBERED = 512
+_UNSEEN: Any = object()
+_VALUES = frozenset({int, bool, float, str, tuple, torch.Size, torch.dtype, type(None)})
+_signature = operator.attrgetter("shape", "dtype", "device", "layout")
+
+Result = TypeVar("Result")
+
+
+def remembered(check: Callable[..., Result]) -> Callable[..., Result]:
+    """Skips `check` for a call like one that has passed it, as checks are a good part of a small call's time.
+
+    `check` reads no tensor's values or strides, and returns something that holds no tensor and cannot be edited.
+    """
+    passed: dict[tuple[Any, ...], Result] = {}
+
+    def recall(*args: Any) -> Result:
+        if torch.compiler.is_compiling():
+            return check(*args)
+        try:
+            key = tuple([(type(arg), arg) if type(arg) in _VALUES else _signature(arg) for arg in args])
+            result = passed.get(key, _UNSEEN)
+        except (AttributeError, TypeError, RuntimeError):  # Something symbolic, or that the check will refuse.
+            key, result = None, _UNSEEN
+        if result is _UNSEEN:
+            result = check(*args)
+            if len(passed) >= _MOST_REMEMBERED:
+                passed.clear()
+            if key is not None:
+                passed[key] = result
+        return result
+
+    return recall
+
+
+def wrong_type(op: str, name: str, value: Any, expected: str) -> TypeError:
+    return TypeError(f"{op}: {name} must be {expected}, got {type(value).__name__}")
+
+
+def tensor(op: str, name: str, value: Any, dtypes: Collection[torch.dtype] | None = None) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise wrong_type(op, name, value, "a Tensor")
+    if value.layout != torch.strided or value.is_nested:
+        kind = "nested" if value.is_nested else value.layout
+        raise RuntimeError(f"{op}: {name} must be a dense tensor, got a {kind} one")
+    if dtypes is not None:
+        dtype(op, name, value, dtypes)
+
+
+def dtype(op: str, name: str, value: torch.Tensor, allowed: Collection[torch.dtype], purpose: str = "") -> None:
+    if value.dtype not in allowed:
+        expected = f"{purpose and f'for {purpose}, '}expected {' or '.join(map(str, allowed))}"
+        raise RuntimeError(f"{op}: {name} has dtype {value.dtype}, {expected}")
+
+
+def flag(op: str, name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise wrong_type(op, name, value, "a bool")
+
+
+def one_of(op: str, name: str, value: Any, known: Collection[str]) -> None:
+    if not isinstance(value, str):
+        raise wrong_type(op, name, value, "a str")
+    if value not in known:
+        raise RuntimeError(f"{op}: unknown {name} {value!r}; expected one of {', '.join(known)}")
+
+
+def integer(op: str, name: str, value: Any) -> Any:
+    """`value` as an int, or as it is if it is symbolic."""
+    if type(value) is not int:
+        if isinstance(value, torch.SymInt):  # Asked first, as Dynamo 2.11 cannot trace hasattr of one.
+            return value
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise wrong_type(op, name, value, "an int")
+        value = operator.index(value)
+    if not torch.compiler.is_compiling() and not -INT64_END < value < INT64_END:
+        raise RuntimeError(f"{op}: {name} is {value}, expected an int64")
+    return value
+
+
+def dimension(op: str, name: str, value: Any, ndim: int) -> int:
+    """`value` as a dimension in `[0, ndim)`. A trace holds for one dimension."""
+    value = operator.index(value if type(value) is int else integer(op, name, value))
+    if not -ndim <= value < ndim:
+        expected = f"expected {-ndim} to {ndim - 1}" if ndim else "but the tensor has no dimensions"
+        raise IndexError(f"{op}: {name} is {value}, {expected}")
+    return value % ndim
+
+
+def same_device(op: str, name: str, value: torch.Tensor, other_name: str, other: torch.Tensor) -> None:
+    if not (value.is_cpu and other.is_cpu) and value.device != other.device:  # `device` makes a new object.
+        raise RuntimeError(f"{op}: {name} is on {value.device}, expected the device of {other_name}, {other.device}")
+
+
+def differ(shape: Sequence[int], other: Sequence[int]) -> bool:
+    """Whether two shapes are known to differ."""
+    return len(shape) != len(other) or any(holds(size != other[dim]) for dim, size in enumerate(shape))
+
+
+def is_capturing(value: torch.Tensor) -> bool:
+    return value.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def passes(condition: torch.Tensor, message: str) -> bool:
+    """Reads the outcome of a check of values. A CUDA graph cannot wait for that, so there the device asserts it."""
+    if is_capturing(condition):
+        assert_on_device(condition, message)
+        return True
+    return bool(condition)
+
+
+def unmatched_spec(op: str, number: int) -> str:
+    return f"{op}: Unmatched output spec: branch{number} returns another pytree structure than branch0"

@@ -1,0 +1,74 @@
+"""Gives an op its sharding rule when it first meets a DTensor, and supplies two views that DTensor lacks.
+
+`torch.distributed.tensor` is slow to import, so `import ops` cannot register the rules. Instead each op has a kernel
+for the `Python` dispatch key, which a call reaches only on its way to a tensor subclass or a mode. Plain tensors never
+get there, and DTensors always do: also compiled, and under `inference_mode`.
+"""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._torch_private import dispatcher
+
+_lock = threading.Lock()
+
+
+def is_sharded(value: Any) -> bool:
+    """Whether `value` is a DTensor. Whoever has one has imported its module, which another thread may be midway in."""
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def register_on_first_use(library: torch.library.Library, op: Any, fake: Callable[..., Any]) -> None:
+    to_subclass: Any = torch.library.get_kernel(op, "Python")
+    registered: set[type] = set()
+
+    def register(kind: type) -> None:
+        from .sharded_call import dispatch
+
+        with _lock:
+            if kind not in registered:
+                torch.library.register_torch_dispatch(op, kind, functools.partial(dispatch, fake), lib=library)
+                registered.add(kind)
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        for arg in args:
+            for value in arg if type(arg) is list else (arg,):
+                if type(value) not in registered and is_sharded(value):
+                    register(type(value))
+        return to_subclass.call_boxed(keys, *args)
+
+    dispatcher.hide_from_dynamo(kernel)
+    library.impl(op, kernel, "Python", with_keyset=True)
+
+
+def unflatten(tensor: torch.Tensor, dim: int, sizes: tuple[int, int]) -> torch.Tensor:
+    """`Tensor.unflatten`. A DTensor is gathered along `dim` first, unless the ranks share `sizes[0]` evenly."""
+    if is_sharded(tensor) and (sizes[0] == 0 or sizes[0] % tensor.device_mesh.size()):  # type: ignore[attr-defined]
+        tensor = _whole_along(tensor, dim)
+    return tensor.unflatten(dim, sizes)
+
+
+def unfold(tensor: torch.Tensor, dim: int, size: int, step: int) -> torch.Tensor:
+    """`Tensor.unfold`. A DTensor is gathered along `dim` first."""
+    if not is_sharded(tensor):
+        return tensor.unfold(dim, size, step)
+    whole = _whole_along(tensor, dim, keep_partial=False)
+    shape, strides = [*whole.shape, size], [*whole.stride(), whole.stride(dim)]
+    shape[dim], strides[dim] = (shape[dim] - size) // step + 1, strides[dim] * step
+    shard = whole.to_local().unfold(dim, size, step)
+    return type(whole).from_local(shard, whole.device_mesh, whole.placements, shape=tuple(shape), stride=tuple(strides))
+
+
+def _whole_along(tensor: Any, dim: int, keep_partial: bool = True) -> Any:
+    from torch.distributed.tensor import Replicate
+
+    placements = [
+        one if (one.is_shard() and not one.is_shard(dim)) or (keep_partial and one.is_partial()) else Replicate()
+        for one in tensor.placements
+    ]
+    return tensor.redistribute(placements=placements)

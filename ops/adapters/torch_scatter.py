@@ -1,0 +1,105 @@
+"""torch_scatter's conventions on our ops: what `ops.compat` does."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core import checks as _checks
+from .._core.dtypes import wide
+from .._torch_private.symbolic import holds
+from ..segments import arguments, checks
+from ..segments import reduce as library
+from ..segments.backends.offsets import MOST_SEGMENTS
+from ..segments.layout import along_axis
+
+_REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean", "min": "min", "max": "max"}
+
+
+def reduce_csr(op: str, src: Tensor, indptr: Tensor, out: Tensor | None, reduce: str) -> tuple[Tensor, Any]:
+    """The result, and for a minimum or maximum its rows."""
+    reduce, axis = arguments.reduction(op, reduce, _REDUCTIONS), _axis(op, src, indptr, "indptr", out)
+    result, rows = _reduce(src, _offsets(op, src, indptr, "indptr", axis, src.size(axis), None), axis, reduce)
+    if out is None:
+        return result, rows
+    checks.companion(op, "out", out, result.shape, src.dtype, src)
+    return out.copy_(result), rows
+
+
+def reduce_coo(
+    op: str, src: Tensor, index: Tensor, out: Tensor | None, dim_size: int | None, reduce: str
+) -> tuple[Tensor, Any]:
+    """As `reduce_csr`, but what `out` holds joins the reduction."""
+    reduce, axis = arguments.reduction(op, reduce, _REDUCTIONS), _axis(op, src, index, "index", out)
+    segments = arguments.count(op, "dim_size", dim_size, MOST_SEGMENTS) if out is None else out.size(axis)
+    offsets = _offsets(op, src, index, "index", axis, src.size(axis), segments)
+    if out is None:
+        return _reduce(src, offsets, axis, reduce)
+    checks.companion(op, "out", out, (*src.shape[:axis], out.size(axis), *src.shape[axis + 1 :]), src.dtype, src)
+    if reduce in ("sum", "mean"):
+        return out.copy_(_reduce(src, offsets, axis, reduce, out)[0]), None
+    result, rows = _reduce(src, offsets, axis, reduce)
+    wins = (result > out if reduce == "max" else result < out) & (rows < src.size(axis))
+    return out.copy_(torch.where(wins, result, out)), torch.where(wins, rows, src.size(axis))
+
+
+def gather(op: str, src: Tensor, bounds: Tensor, name: str, out: Tensor | None) -> Tensor:
+    axis = _axis(op, src, bounds, name, out)
+    size = bounds.size(-1) if name == "index" else None if out is None else out.size(axis)
+    offsets = _offsets(op, src, bounds, name, axis, size, src.size(axis) if name == "index" else None)
+    if holds(offsets.size(-1) - 1 != src.size(axis)):
+        raise RuntimeError(
+            f"{op}: src must have one entry for each of the {offsets.size(-1) - 1} segments, got {src.size(axis)}"
+        )
+    result = library.segment_expand(src, offsets, axis, size, False)
+    if out is None:
+        return result
+    checks.companion(op, "out", out, result.shape, src.dtype, src)
+    row = torch.arange(out.size(axis), device=src.device)
+    is_inside = along_axis((row >= offsets[..., :1]) & (row < offsets[..., -1:]), src, axis)
+    return out.copy_(torch.where(is_inside, result, out))
+
+
+def _axis(op: str, src: Tensor, bounds: Tensor, name: str, out: Tensor | None) -> int:
+    _checks.tensor(op, "src", src)
+    _checks.tensor(op, name, bounds)
+    _checks.dtype(op, "src", src, checks.ORDERED)
+    if not 1 <= bounds.ndim <= src.ndim:
+        raise RuntimeError(f"{op}: {name} must have from 1 to the {src.ndim} dimensions of src, got {bounds.ndim}")
+    if out is not None:
+        _checks.tensor(op, "out", out)
+        if out.ndim != src.ndim:
+            raise RuntimeError(f"{op}: out must have the {src.ndim} dimensions of src, got {out.ndim}")
+    return bounds.ndim - 1
+
+
+def _offsets(
+    op: str, src: Tensor, bounds: Tensor, name: str, axis: int, rows: int | None, segments: int | None
+) -> Tensor:
+    """Broadcasts the bounds. A GPU syncs to check an `index`, which may well be unsorted, but not `indptr`."""
+    if axis > 0 and all(size == 1 for size in bounds.shape[:-1]):
+        bounds = bounds[(0,) * axis]
+    elif axis > 0:
+        bounds = bounds.expand(
+            *[full if size == 1 else size for size, full in zip(bounds.shape[:-1], src.shape, strict=False)], -1
+        )
+    if name == "index":
+        index = bounds.expand(*bounds.shape[:-1], rows) if holds(bounds.size(-1) == 1) else bounds  # type: ignore[arg-type]
+        return arguments.offsets(op, src, axis, (None, None, index), rows, segments, False, name)
+    indptr = bounds.new_zeros(1) if holds(bounds.size(-1) == 0) else bounds
+    return arguments.offsets(op, src, axis, (None, indptr, None), rows, segments, True, name)
+
+
+def _reduce(src: Tensor, offsets: Tensor, axis: int, reduce: str, start: Tensor | None = None) -> tuple[Tensor, Any]:
+    """`start` is added to a sum, also that of a mean."""
+    if reduce in ("min", "max"):
+        return library.segment_extremum(src, offsets, axis, reduce)
+    if reduce == "sum":
+        total = library.segment_reduce(src, offsets, axis, "sum", None)
+        return total if start is None else total + start, None
+    if src.is_floating_point() and start is None:
+        return library.segment_reduce(src, offsets, axis, "mean", 0), None
+    counts = along_axis(offsets.diff().clamp(min=1), src, axis)
+    widened = src.to(wide(src.dtype) if src.is_floating_point() else torch.int64)
+    total = _reduce(widened, offsets, axis, "sum", start)[0]
+    return total.div(counts, rounding_mode=None if src.is_floating_point() else "trunc").to(src.dtype), None

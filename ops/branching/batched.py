@@ -1,0 +1,44 @@
+"""`switch` inside a `torch.func` transform, where there may be no single branch to run."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core import checks as _checks
+from .._torch_private.tensors import pytree
+from . import checks
+
+
+def select(index: Tensor, branches: Sequence[Callable[..., Any]], inputs: Sequence[Sequence[Any]]) -> Any:
+    """Runs each branch on copies of its inputs, and keeps the results of the one that `index` names.
+
+    The copies are made by `where`, whose gradient selects and does not multiply, so no NaN leaves an untaken branch.
+    """
+    index = checks.clamped(index, len(branches))
+    for number, (branch, given) in enumerate(zip(branches, inputs, strict=True)):
+        is_taken = index == number
+        copies = [_where(is_taken, value, value.detach()) if isinstance(value, Tensor) else value for value in given]
+        leaves, spec = pytree.tree_flatten(branch(*copies))
+        if number == 0:
+            chosen, first_spec = leaves, spec
+            continue
+        if spec != first_spec:
+            raise RuntimeError(_checks.unmatched_spec("switch", number))
+        for position, (leaf, first) in enumerate(zip(leaves, chosen, strict=True)):
+            checks.same_kind(number, position, leaf, first)
+            is_tensor = isinstance(leaf, Tensor)
+            if leaf.shape != first.shape if is_tensor else leaf != first:
+                given, expected = (list(value.shape) if is_tensor else value for value in (leaf, first))
+                raise RuntimeError(
+                    f"switch: inside vmap or another transform, branches must agree in sizes and in values that are "
+                    f"not tensors; result {position} of branch{number} has {given}, expected {expected}"
+                )
+            if is_tensor:
+                chosen[position] = _where(is_taken, leaf, first)
+    return pytree.tree_unflatten(chosen, first_spec)
+
+
+def _where(condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
+    return torch.where(condition.to(chosen.device), chosen, otherwise)

@@ -1,0 +1,137 @@
+"""What stands for `switch` in a compiled graph.
+
+Dynamo turns each branch into a graph whose inputs are the operands and whatever else the branch reads. `run_branch`
+hands those graphs to torch's own control flow, in the only form that it gets right: inputs that share no memory,
+results that are fresh contiguous tensors, and no autograd, since `gradient.py` supplies the backward.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from .._torch_private import capture, control_flow, dispatcher, symbolic
+from .._torch_private.tensors import is_traced
+from . import batched, checks, gradient, sharded
+
+
+def run_branch(index: Tensor, graphs: Sequence[GraphModule], inputs: Sequence[Sequence[Any]]) -> list[Any]:
+    """The leaves of `graphs[index](*inputs[index])`, with `None` for a constant that all branches return."""
+    columns = list(zip(*(graph.graph.find_nodes(op="output")[0].args[0] for graph in graphs), strict=True))
+    varying = [position for position, column in enumerate(columns) if not _is_one_constant(column)]
+    if dispatcher.in_transform():
+        results = batched.select(index, graphs, inputs)
+        results = [results[position] for position in varying]
+    elif is_traced(index):
+        results = _trace(checks.clamped(sharded.whole(index), len(graphs)), graphs, inputs, varying)
+    else:  # The compiler's back end runs the graph as it is.
+        number = int(checks.clamped(index, len(graphs)))
+        results = graphs[number](*inputs[number])
+        results = [_fresh(leaf) if isinstance(leaf := results[at], Tensor) else leaf for at in varying]
+    by_position = dict(zip(varying, results, strict=True))
+    return [by_position.get(position) for position in range(len(columns))]
+
+
+def _is_one_constant(column: Sequence[Any]) -> bool:
+    return not isinstance(column[0], Node) and all(
+        type(leaf) is type(column[0]) and leaf == column[0] for leaf in column
+    )
+
+
+def _fresh(leaf: Any) -> Tensor:
+    if isinstance(leaf, Tensor):
+        return control_flow.fresh(leaf)
+    dtype = torch.bool if isinstance(leaf, bool | torch.SymBool) else torch.int64
+    return torch.full((), 0 if leaf is None else leaf, dtype=dtype, device="cpu")
+
+
+class _Branch:
+    """A branch as a function from the plain inputs of all branches to fresh plain tensors.
+
+    Attributes:
+        reads: The positions of the inputs that it reads.
+        results: What the branch itself returned when it last ran.
+        placements: For each result, where to put it if it is a DTensor; `None` leaves it as it is.
+    """
+
+    def __init__(self, graph: GraphModule, given: Sequence[Any], positions: dict[int, int], varying: list[int]) -> None:
+        self._graph, self._given, self._positions, self._varying = graph, given, positions, varying
+        self.reads = {positions[id(value)] for value in given if id(value) in positions}
+        self.results: list[Any] = []
+        self.placements: list[Any] = [None] * len(varying)
+
+    def __call__(self, *inputs: Any) -> tuple[Tensor, ...]:
+        results = self._graph(*(self._input(value, inputs) for value in self._given))
+        self.results = [results[position] for position in self._varying]
+        return tuple(_fresh(sharded.local(*pair)) for pair in zip(self.results, self.placements, strict=True))
+
+    def _input(self, value: Any, inputs: Sequence[Any]) -> Any:
+        if id(value) in self._positions:
+            return sharded.like(inputs[self._positions[id(value)]], value)
+        return symbolic.specialize(value)
+
+
+def _trace(
+    index: Tensor, graphs: Sequence[GraphModule], given: Sequence[Sequence[Any]], varying: list[int]
+) -> list[Any]:
+    distinct = {id(value): value for values in given for value in values if isinstance(value, Tensor | torch.SymInt)}
+    positions = {key: position for position, key in enumerate(distinct)}
+    inputs = control_flow.without_aliases([sharded.local(value) for value in distinct.values()])
+    branches = [_Branch(graph, values, positions, varying) for graph, values in zip(graphs, given, strict=True)]
+    traced = [control_flow.trace(branch, inputs) for branch in branches]
+    for number, graph in enumerate(traced):
+        _refuse_effects(number, graph)
+    columns = list(zip(*(branch.results for branch in branches), strict=True))
+    differentiable = [any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in column) for column in columns]
+    if torch.compiler.is_exporting():  # An exported program has no backward of its own.
+        differentiable = [False] * len(columns)
+    same_sizes = [checks.branches_agree(*each) for each in zip(varying, columns, differentiable, strict=True)]
+    if not varying:
+        return []
+
+    placements = [sharded.common_placements(column) for column in columns]
+    if any(placements):
+        for branch in branches:
+            branch.placements = placements
+        traced = [control_flow.trace(branch, inputs) for branch in branches]
+    run: Callable[..., Sequence[Tensor]] = functools.partial(
+        control_flow.run_one_of, traced, same_sizes=all(same_sizes)
+    )
+    if any(differentiable):
+        reads = [branch.reads for branch in branches]
+        run = functools.partial(gradient.differentiable, run, branches, reads, differentiable)
+    return [_restore(*each) for each in zip(run(index, inputs), columns, placements, strict=True)]
+
+
+def _restore(result: Tensor, column: Sequence[Any], placements: Any) -> Any:
+    """Turns a result back into what the branches returned: a tensor, a DTensor or an int."""
+    if isinstance(column[0], Tensor):
+        return sharded.like(result, column[0], placements)
+    number = result.item()
+    if all(type(leaf) is int for leaf in column):
+        symbolic.assume_between(number, min(column), max(column))
+    return number
+
+
+def _refuse_effects(number: int, branch: GraphModule) -> None:
+    """The backward runs the branch again: it would draw other numbers, and write twice."""
+    graphs = [module.graph for module in branch.modules() if isinstance(module, GraphModule)]
+    for node in (node for graph in graphs for node in graph.nodes if control_flow.is_aten_call(node)):
+        # Attention, recurrent layers and dropout itself are tagged as random also while dropout is off.
+        is_off = any(
+            control_flow.arguments_by_name(node).get(name) == 0
+            for name in ("dropout_p", "dropout", "train", "training")
+        )
+        if torch.Tag.nondeterministic_seeded in node.target.tags and not is_off:
+            raise capture.CannotCompileError(
+                f"switch: branch{number} draws random numbers ({node.target}), which a compiled branch cannot do. "
+                "Draw them outside and pass them as an operand, or use switch_rows."
+            )
+        if control_flow.writes_input(node):
+            raise capture.CannotCompileError(
+                f"switch: branch{number} cannot be compiled. A compiled branch must not mutate its inputs, as "
+                f"{node.target} does."
+            )

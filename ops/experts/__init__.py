@@ -1,0 +1,1 @@
+"""A branch for each row, as in a mixture of experts."""

@@ -1,0 +1,188 @@
+"""The public functions that give each row its own branch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from .._core import checks as _checks
+from .._core.checks import Branches
+from .._core.dtypes import COMPLEX
+from .._torch_private.tensors import name_for_export, pytree, split_for_editing
+from . import checks
+from . import linear as library_linear
+from . import rows as library_rows
+
+
+class Route(NamedTuple):
+    """How `route` sorts the entries of a flattened index. All three tensors are int64.
+
+    Attributes:
+        order: The entries, sorted stably by branch, with those of no branch last.
+        inverse: The place of each entry in `order`.
+        offsets: Branch `b` has the entries `order[offsets[b] : offsets[b + 1]]`.
+    """
+
+    order: Tensor
+    inverse: Tensor
+    offsets: Tensor
+
+
+name_for_export(Route, "ops.Route")
+
+
+def route(index: Tensor, num_branches: int) -> Route:
+    """Sorts the entries of `index` by branch, stably and without a sync.
+
+    Args:
+        index: Integers or bools, of any shape. A value outside `[0, num_branches)` means no branch.
+        num_branches: How many branches there are.
+
+    Raises:
+        TypeError: `index` is not a tensor, or `num_branches` is not an int.
+        RuntimeError: `index` holds floats, or `num_branches` is negative.
+
+    Example:
+        >>> ops.route(torch.tensor([1, -1, 0, 1]), 2)
+        Route(order=tensor([2, 0, 3, 1]), inverse=tensor([1, 3, 0, 2]), offsets=tensor([0, 1, 3]))
+    """
+    _checks.tensor("route", "index", index)
+    num_branches = _checks.integer("route", "num_branches", num_branches)
+    return Route(*library_rows.route(index, num_branches))
+
+
+def switch_rows(
+    index: Tensor,
+    branches: Branches,
+    operands: Sequence[Any],
+    *,
+    gates: Tensor | None = None,
+) -> Any:
+    """Sends each row of the operands through the branches that `index` names for it.
+
+    Each branch is called exactly once, on just its rows in their original order, also when it has none. The number of
+    rows of each branch is read on the host, which costs one sync on a GPU.
+
+    Args:
+        index: `[N]` or `[N, k]`, integers or bools. A value outside `[0, len(branches))` gives zeros and no gradient.
+        branches: Row-wise callables. They return the same pytree of tensors, with one row for each that they get.
+        operands: The branches' arguments: a tuple or list whose pytree leaves are tensors of `N` rows.
+        gates: The shape of `index`. Each result is multiplied by its gate, and those of a row are summed.
+
+    Returns:
+        The branches' pytree, in their dtypes. A leaf is `[N, k, ...]` for an `[N, k]` index without gates, and
+        otherwise `[N, ...]`.
+
+    Raises:
+        TypeError: An argument, or a leaf of the operands or results, has the wrong Python type.
+        RuntimeError: Shapes, dtypes or devices do not fit, or the branches' results differ in structure.
+
+    Example:
+        >>> ops.switch_rows(torch.tensor([1, 0, -1]), [torch.neg, torch.square], (torch.tensor([3.0, 4.0, 5.0]),))
+        tensor([ 9., -4.,  0.])
+    """
+    checks.tensors("switch_rows", {"index": index}, {"gates": gates})
+    leaves, operand_spec = pytree.tree_flatten(operands)
+    checks.switch_rows(index, branches, operands, leaves)
+    is_flat = all(isinstance(operand, Tensor) for operand in operands)
+    checks.gates_for("switch_rows", index, gates.real if gates is not None and gates.is_complex() else gates)
+
+    order, inverse, offsets = library_rows.route(index, len(branches))
+    lengths = library_rows.run_lengths(offsets)
+    order = order.narrow(0, 0, torch.sym_sum(lengths))
+    inverse = inverse.view(index.shape[0], index.shape[1] if index.ndim == 2 else 1)
+    runs = [split_for_editing(library_rows.gather(leaf, None, order, inverse), lengths) for leaf in leaves]
+    results = []
+    for number, branch in enumerate(cast(Sequence[Callable[..., Any]], branches)):
+        given = [run[number] for run in runs]  # Plain tensors skip the pytrees, which cost as much as a small layer.
+        result = branch(*(given if is_flat else pytree.tree_unflatten(given, operand_spec)))
+        is_leaf = isinstance(result, Tensor) or pytree.tree_is_leaf(result)
+        results.append(([result], None) if is_leaf else pytree.tree_flatten(result))
+
+    first, result_spec = results[0]
+    for number, (result, spec) in enumerate(results):
+        if (spec is None) != (result_spec is None) or spec != result_spec:
+            raise RuntimeError(_checks.unmatched_spec("switch_rows", number))
+        for position, leaf in enumerate(result):
+            checks.branch_result(number, leaf, first[position], lengths[number], index, gates is not None)
+
+    def restore(position: int) -> Tensor:
+        by_place = torch.cat([result[position] for result, _ in results])
+        if gates is None:  # To undo a permutation is to gather by its inverse.
+            by_entry = library_rows.gather(by_place, None, inverse.flatten(), order.unsqueeze(1))
+            return by_entry.unflatten(0, index.shape) if index.ndim == 2 else by_entry
+        return _gated(lambda real: library_rows.combine(by_place, real.reshape(inverse.shape), order, inverse), gates)
+
+    restored = [None if leaf is None else restore(position) for position, leaf in enumerate(first)]
+    return restored[0] if result_spec is None else pytree.tree_unflatten(restored, result_spec)
+
+
+def switch_linear(
+    index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, gates: Tensor | None = None
+) -> Tensor:
+    """Gives row `n` the linear layer of its branch: `weight[index[n]] @ x[n] + bias[index[n]]`.
+
+    It never syncs with a GPU, copies no weight for a row, and follows autocast as `torch.nn.functional.linear` does.
+
+    Args:
+        index: `[N]`, `[N, k]`, or `[]` for one branch for all rows; integers or bools. A value outside
+            `[0, branches)` gives zeros and no gradient.
+        x: `[N, in]`, or with an `[N, k]` index also `[N, k, in]`.
+        weight: `[branches, out, in]`.
+        bias: `[branches, out]`.
+        gates: The shape of `index`, in any float dtype. Each result is multiplied by its gate, and those of a row are
+            summed.
+
+    Returns:
+        `[N, k, out]` for an `[N, k]` index without gates, and otherwise `[N, out]`, in the dtype of `x`.
+
+    Raises:
+        TypeError: An argument is not a tensor.
+        RuntimeError: Shapes, dtypes or devices do not fit.
+
+    Example:
+        >>> weight = torch.tensor([[[1.0, 1.0]], [[10.0, 0.0]]])
+        >>> x, index = torch.tensor([[1.0, 2.0], [3.0, 4.0]]), torch.tensor([[0, 1], [1, -1]])
+        >>> ops.switch_linear(index, x, weight, gates=torch.full((2, 2), 0.5))
+        tensor([[ 6.5000],
+                [15.0000]])
+    """
+    checks.tensors("switch_linear", {"index": index, "x": x, "weight": weight}, {"bias": bias, "gates": gates})
+    if x.dtype in COMPLEX:
+        return _complex_linear(index, x, weight, bias, gates)
+    device = x.device.type
+    if not x.is_meta and torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+        x, weight, bias = (
+            _autocast(x, dtype),
+            _autocast(weight, dtype),
+            None if bias is None else _autocast(bias, dtype),
+        )
+    return library_linear.linear(index, x, weight, bias, gates)
+
+
+def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
+
+
+def _gated(apply: Callable[[Tensor], Tensor], gates: Tensor) -> Tensor:
+    """The ops take real gates. They are linear in them, so complex gates are two calls."""
+    return apply(gates.real) + 1j * apply(gates.imag) if gates.is_complex() else apply(gates)
+
+
+def _complex_linear(index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, gates: Tensor | None) -> Tensor:
+    """A complex linear layer is a real one of twice the widths, with the same number of multiplications."""
+    checks.linear_operands(index, x, weight, bias)
+
+    def side_by_side(tensor: Tensor) -> Tensor:
+        return torch.cat([tensor.real, tensor.imag], -1)
+
+    blocks = torch.cat([torch.cat([weight.real, -weight.imag], 2), torch.cat([weight.imag, weight.real], 2)], 1)
+    operands = (index, side_by_side(x), blocks, None if bias is None else side_by_side(bias))
+
+    def apply(real_gates: Tensor | None) -> Tensor:
+        result = library_linear.linear(*operands, real_gates)
+        return torch.complex(result[..., : weight.shape[1]], result[..., weight.shape[1] :])
+
+    return apply(None) if gates is None else _gated(apply, gates)

@@ -1,0 +1,1 @@
+"""The kernels' launchers on Triton, on numba and in plain torch."""

@@ -1,0 +1,141 @@
+"""Bytes and bits for the CPU kernels. Like the packed formats, they take the processor to be little-endian."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from ...._cpu.jit import inline
+from ...._cpu.pointer import Pointer
+from ...._cpu.vector import LANES, Vector
+
+_BYTE, _WORD, _LONG = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_SOURCE_BYTES = 4096  # How far `replicate` lets its pattern grow: it is to stay in the first-level cache.
+
+
+def _load(builder: ir.IRBuilder, address: ir.Value, kind: ir.Type) -> ir.Value:
+    return builder.load(builder.bitcast(address, kind.as_pointer()), align=1)
+
+
+def _store(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
+    builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
+
+
+@intrinsic
+def bytes_at(typing: Any, place: Any) -> Any:
+    """An address or any pointer as a pointer to bytes. A kernel that takes addresses serves all dtypes at once."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return (builder.bitcast if isinstance(place, Pointer) else builder.inttoptr)(args[0], cgutils.voidptr_t)
+
+    return Pointer("uint8")(place), generate
+
+
+@intrinsic(prefer_literal=True)
+def read(typing: Any, source: Pointer, bits: types.IntegerLiteral) -> Any:
+    """The first `bits` bits as an int64, a constant number of at most 64. It reads no byte beyond them."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return builder.zext(_load(builder, args[0], ir.IntType(max(bits.literal_value, 8))), _LONG)
+
+    return types.int64(source, bits), generate
+
+
+@intrinsic
+def write(typing: Any, target: Pointer, word: Any) -> Any:
+    """Writes 8 bytes."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        _store(builder, *args)
+        return context.get_dummy_value()
+
+    return types.none(target, types.int64), generate
+
+
+@intrinsic(prefer_literal=True)
+def read_lanes(typing: Any, source: Pointer, bits: types.IntegerLiteral) -> Any:
+    """`LANES` fields of 2, 4, 8 or 32 bits, each in the low bits of an int32, under whatever followed it."""
+    width, lanes = bits.literal_value, ir.VectorType(_WORD, LANES)
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        if width == 8:
+            return builder.zext(_load(builder, args[0], ir.VectorType(_BYTE, LANES)), lanes)
+        words = _load(builder, args[0], ir.VectorType(_WORD, LANES * width // 32))
+        spread = builder.shuffle_vector(words, words, lanes([lane * width // 32 for lane in range(LANES)]))
+        return builder.lshr(spread, lanes([lane * width % 32 for lane in range(LANES)]))
+
+    return Vector(types.int32)(source, bits), generate
+
+
+@intrinsic
+def shuffle(typing: Any, vector: Vector, order: Vector) -> Any:
+    """Byte `i` takes byte `order[i]`."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        if "+ssse3" in context.codegen().magic_tuple()[2]:  # In a loop, LLVM does not find this instruction by itself.
+            kind = ir.FunctionType(args[0].type, [arg.type for arg in args])
+            return builder.call(
+                cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.ssse3.pshuf.b.128"), args
+            )
+        result = args[0].type(None)
+        for lane in map(_WORD, range(LANES)):
+            chosen = builder.extract_element(args[0], builder.extract_element(args[1], lane))
+            result = builder.insert_element(result, chosen, lane)
+        return result
+
+    return vector(vector, order), generate
+
+
+@intrinsic(prefer_literal=True)
+def _move(typing: Any, target: Pointer, source: Pointer, count: types.IntegerLiteral) -> Any:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        _store(builder, args[0], _load(builder, args[1], ir.VectorType(_BYTE, count.literal_value)))
+        return context.get_dummy_value()
+
+    return types.none(target, source, count), generate
+
+
+@intrinsic
+def _memcpy(typing: Any, target: Pointer, source: Pointer, count: Any) -> Any:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        cgutils.raw_memcpy(builder, *args, 1)
+        return context.get_dummy_value()
+
+    return types.none(target, source, types.int64), generate
+
+
+@inline
+def copy_bytes(target: Any, source: Any, count: int, memcpy_bytes: int) -> None:
+    """Copies exactly `count` bytes. The last move overlaps the one before, which spares a loop over the rest."""
+    if count >= memcpy_bytes:
+        _memcpy(target, source, count)
+    elif count >= 32:
+        done = 0
+        while done < count - 32:
+            _move(target + done, source + done, 32)
+            done += 32
+        _move(target + (count - 32), source + (count - 32), 32)
+    elif count >= 16:
+        _move(target, source, 16)
+        _move(target + (count - 16), source + (count - 16), 16)
+    elif count >= 8:
+        _move(target, source, 8)
+        _move(target + (count - 8), source + (count - 8), 8)
+    elif count >= 4:
+        _move(target, source, 4)
+        _move(target + (count - 4), source + (count - 4), 4)
+    elif count:
+        target[0], target[count >> 1], target[count - 1] = source[0], source[count >> 1], source[count - 1]
+
+
+@inline
+def replicate(target: Any, period: int, count: int, memcpy_bytes: int) -> None:
+    """Fills `count` bytes with copies of the first `period`, which are in place."""
+    done = period
+    while done < count:
+        copy_bytes(target + done, target, min(period, count - done), memcpy_bytes)
+        done += period
+        if period < _SOURCE_BYTES:
+            period = done

@@ -1,0 +1,78 @@
+"""For each format, how the CPU turns a vector of bit fields, as `cpu_bytes.read_lanes` gives them, into numbers."""
+
+from typing import Any
+
+import numpy as np
+
+from ...._cpu import simd
+from ...._cpu.generic import Strategy
+from ...._cpu.jit import inline
+
+
+@inline
+def _signed(fields: Any, bits: int) -> Any:
+    return fields << (32 - bits) >> (32 - bits)
+
+
+@inline
+def _unsigned(fields: Any, bits: int) -> Any:
+    return fields & ((1 << bits) - 1)
+
+
+@inline
+def _float8(fields: Any, mantissa: int, bias: int, first_special: int, infinity: int) -> Any:
+    """Subnormals are converted as integers, so that the processor never sees one."""
+    magnitude = fields & 0x7F
+    normal = (magnitude << (23 - mantissa)) + ((127 - bias) << 23)
+    subnormal = simd.to_bits(simd.cast(magnitude, np.float32(0)) * (1.0 / (1 << (bias + mantissa - 1))))
+    finite = simd.where(magnitude < (1 << mantissa), subnormal, normal)
+    special = simd.where(magnitude == infinity, simd.cast(0x7F800000, magnitude), 0x7FC00000)
+    return simd.from_bits(simd.where(magnitude >= first_special, special, finite) | (fields & 0x80) << 24)
+
+
+@inline
+def _float8_e4m3fn(fields: Any, bits: int) -> Any:
+    return _float8(fields, 3, 7, 0x7F, -1)
+
+
+@inline
+def _float8_e5m2(fields: Any, bits: int) -> Any:
+    return _float8(fields, 2, 15, 0x7C, 0x7C)
+
+
+class _Int8(Strategy):
+    bits, decode = 8, _signed
+
+
+class _Uint8(Strategy):
+    bits, decode = 8, _unsigned
+
+
+class _Int32(Strategy):
+    bits, decode = 32, _signed
+
+
+class _Int4(Strategy):
+    bits, decode = 4, _signed
+
+
+class _Uint4(Strategy):
+    bits, decode = 4, _unsigned
+
+
+class _Uint2(Strategy):
+    bits, decode = 2, _unsigned
+
+
+class _Float8_e4m3fn(Strategy):
+    bits, decode = 8, _float8_e4m3fn
+
+
+class _Float8_e5m2(Strategy):
+    bits, decode = 8, _float8_e5m2
+
+
+DECODERS = {
+    decoder.__name__[1:].lower(): decoder()
+    for decoder in (_Int8, _Uint8, _Int32, _Int4, _Uint4, _Uint2, _Float8_e4m3fn, _Float8_e5m2)
+}

@@ -1,0 +1,129 @@
+"""The quantized ops in plain torch, for any device."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+
+from ..._core.dtypes import as_integers, wide
+from ..formats import WHOLE, Format, block_count, padding_of
+from ..moves import Move
+
+
+def pack(codes: torch.Tensor, packing: int) -> torch.Tensor:
+    """Bytes from int8 or uint8 codes."""
+    bits = 8 // packing
+    padded = F.pad(codes.view(torch.uint8) & ((1 << bits) - 1), (0, padding_of(codes.shape, packing)))
+    data = padded[..., ::packing].contiguous()
+    for place in range(1, packing):
+        data |= padded[..., place::packing] << (place * bits)
+    return data
+
+
+def unpack(data: torch.Tensor, packing: int, length: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    """Rows of `length` codes. Shifting an int8 down extends its sign."""
+    bits = 8 // packing
+    places = [(data << (8 - bits - shift)).view(dtype) >> (8 - bits) for shift in range(0, 8, bits)]
+    return torch.stack(places, -1).flatten(-2)[..., :length].contiguous()
+
+
+def copy(data: torch.Tensor, move: Move, index: torch.Tensor | None) -> torch.Tensor:
+    source = as_integers(data)
+    for loop in move.loops:
+        if loop.indexed and index is not None:
+            return source.index_select(loop.dim, index).contiguous().view(data.dtype)
+    loops = [loop for loop in move.loops if loop.size != 1]
+    sizes = [loop.size for loop in loops]
+    result = source.new_empty(move.result)
+    result.view(sizes).copy_(
+        source.as_strided(sizes, [loop.step and loop.step * source.stride(loop.dim) for loop in loops])
+    )
+    return result.view(data.dtype)
+
+
+def copy_packed(data: torch.Tensor, move: Move, index: torch.Tensor | None, packing: int) -> torch.Tensor:
+    return pack(copy(unpack(data, packing, move.source[-1]), move, index), packing)
+
+
+def cat(parts: Sequence[torch.Tensor], dim: int, shape: tuple[int, ...]) -> torch.Tensor:
+    result = parts[0].new_empty(shape)
+    torch.cat([as_integers(part) for part in parts], dim, out=as_integers(result))
+    return result
+
+
+def cat_packed(
+    first: torch.Tensor, parts: Sequence[torch.Tensor], lengths: Sequence[int], packing: int
+) -> torch.Tensor:
+    rows = [unpack(part, packing, length) for part, length in zip(parts, lengths, strict=True)]
+    return pack(torch.cat(rows, -1), packing)
+
+
+def dequantize(
+    data: torch.Tensor,
+    scale: torch.Tensor,
+    zero_point: torch.Tensor | None,
+    format: Format,
+    block_shape: tuple[int, ...],
+    move: Move,
+    index: torch.Tensor | None,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    def by_element(values: torch.Tensor) -> torch.Tensor:
+        for dim, (size, block) in enumerate(zip(move.source, block_shape, strict=True)):
+            if block > 1 and values.size(dim) > 1:
+                values = values.repeat_interleave(block, dim).narrow(dim, 0, size)
+        return values.to(wide(scale.dtype))
+
+    codes = unpack(data, format.packing, move.source[-1], format.dtype) if format.packing > 1 else data
+    centred = codes.to(wide(scale.dtype))
+    if zero_point is not None:
+        centred = centred - by_element(zero_point)
+    return copy((centred * by_element(scale)).to(dtype), move, index)
+
+
+def quantize(
+    x: torch.Tensor, symmetric: bool, format: Format, block_shape: tuple[int, ...]
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The data, scales and zero points. Those of a symmetric signed format are zeros."""
+    values = _by_block(x.to(wide(x.dtype)), block_shape)
+    within = tuple(range(1, values.ndim, 2))
+    low, high = values.amin(within, keepdim=True).clamp(max=0), values.amax(within, keepdim=True).clamp(min=0)
+    centre = 0 if format.dtype.is_signed else 1 << (format.bits - 1)
+    # A tensor, because a GPU divides by a number through its reciprocal, which rounds twice.
+    steps = torch.full_like(high, format.highest - (centre if symmetric else format.lowest))
+    if symmetric:
+        scale = torch.maximum(low.abs(), high.abs()) / steps
+    else:
+        scale = torch.where((high - low).isinf(), high / steps - low / steps, (high - low).abs() / steps)
+    scale = torch.where(scale.isfinite(), scale, torch.nan)
+    divisor = torch.where(scale == 0, 1, scale)
+
+    def whole_steps(distance: torch.Tensor) -> torch.Tensor:
+        rounded = (distance / divisor).nan_to_num_(0).round_()
+        return rounded.long() if format.bits == 32 else rounded  # float32 cannot count to the ends of int32.
+
+    if format.dtype.is_floating_point:
+        zero_point, codes = torch.zeros_like(scale, dtype=torch.int8), (values / divisor).nan_to_num_(0)
+    else:
+        if symmetric:
+            zero_point = torch.full_like(scale, centre, dtype=format.dtype)
+        else:
+            zero_point = (format.lowest - whole_steps(low)).clamp_(format.lowest, format.highest).to(format.dtype)
+        codes = whole_steps(values).add_(zero_point)
+    codes = codes.clamp_(format.lowest, format.highest).to(format.dtype)
+    counts, blocks = values.shape[::2], values.shape[1::2]
+    codes = codes.reshape([count * block for count, block in zip(counts, blocks, strict=True)])
+    codes = codes[tuple(map(slice, x.shape))]
+    data = pack(codes, format.packing) if format.packing > 1 else codes.contiguous()
+    return data, scale.reshape(counts).contiguous(), zero_point.reshape(counts).contiguous()
+
+
+def _by_block(x: torch.Tensor, block_shape: Sequence[int]) -> torch.Tensor:
+    """`x` as `[blocks, block, blocks, block, ...]`, filled up with zeros, which every block's range holds anyway."""
+    shape: list[int] = []
+    padding: list[int] = []
+    for size, block in zip(x.shape, block_shape, strict=True):
+        count, length = block_count(size, block), max(size if block == WHOLE else min(block, size), 1)
+        shape += count, length
+        padding = [0, count * length - size, *padding]
+    return (F.pad(x, padding) if any(padding) else x).reshape(shape)

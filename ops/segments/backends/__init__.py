@@ -1,0 +1,1 @@
+"""The passes on Triton, on numba and in plain torch."""

@@ -1,0 +1,267 @@
+"""The formulas of `passes.py` on vectors. They touch no memory, so each serves every tiling.
+
+A fold's state is a tuple of vectors. `identity` is the state of no rows, `lift` that of one row, `combine` joins two,
+and `finish` gives the results. A spread `prepare`s what a segment's rows share, and `apply`s it to each. `index` is a
+row's number in its batch, and `rows` is the number past the last.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from ...._cpu import floats
+from ...._cpu.generic import Strategy, mapped
+from ...._cpu.jit import inline
+from ...._cpu.simd import cast, swap_lanes, where
+
+_swap_each = mapped(swap_lanes)
+
+
+@inline
+def _across(formula: Any, state: Any, packing: Any) -> Any:
+    """Combines the lanes that are a multiple of the packing's period apart, and leaves the result in each of them."""
+    period = packing.period
+    if packing.lanes > 16:
+        state = formula.combine(state, _swap_each(state, 16))
+    state = formula.combine(state, _swap_each(state, 8))
+    if period <= 4:
+        state = formula.combine(state, _swap_each(state, 4))
+    if period <= 2:
+        state = formula.combine(state, _swap_each(state, 2))
+    if period == 1:
+        state = formula.combine(state, _swap_each(state, 1))
+    return state
+
+
+@inline
+def _larger(a: Any, b: Any) -> Any:
+    """The maximum, in which NaN wins."""
+    return where(b != b, b, where(b > a, b, a))
+
+
+@inline
+def _attains(data: Any, output: Any) -> Any:
+    return (data == output) | (data != data)
+
+
+class Sum(Strategy):
+    identity = inline(lambda zero, rows: (zero,))
+    lift = inline(lambda row, segment, index: (row[0],))
+    combine = inline(lambda a, b: (a[0] + b[0],))
+    finish = inline(lambda state, length, initial: (state[0] + initial,))
+    across = _across
+
+
+class Mean(Sum):
+    finish = inline(lambda state, length, initial: (state[0] / length,))
+
+
+class MeanFromInitial(Sum):
+    finish = inline(lambda state, length, initial: ((state[0] + initial) / max(length, 1),))
+
+
+class Dot(Sum):
+    lift = inline(lambda row, segment, index: (row[0] * row[1],))
+
+
+class Ties(Sum):
+    identity = inline(lambda zero, rows: (cast(0, rows),))
+    lift = inline(lambda row, segment, index: (cast(_attains(row[0], segment[0]), index),))
+    finish = inline(lambda state, length, initial: state)
+
+
+class Max(Sum):
+    identity = inline(lambda zero, rows: (zero - np.inf,))
+    combine = inline(lambda a, b: (_larger(a[0], b[0]),))
+    finish = inline(lambda state, length, initial: (_larger(state[0], initial),))
+
+
+class Min(Max):
+    """Each minimum is the negated maximum of the negated rows."""
+
+    lift = inline(lambda row, segment, index: (row[0] * -1,))
+    finish = inline(lambda state, length, initial: (_larger(state[0], initial * -1) * -1,))
+
+
+class MaxAndTies(Sum):
+    identity = inline(lambda zero, rows: (zero - np.inf, cast(0, rows)))
+    lift = inline(lambda row, segment, index: (row[0], cast(1, index)))
+    finish = inline(lambda state, length, initial: (_larger(state[0], initial), state[1]))
+
+    @inline
+    def combine(a: Any, b: Any) -> Any:
+        peak = _larger(a[0], b[0])
+        return peak, where(_attains(a[0], peak), a[1], 0) + where(_attains(b[0], peak), b[1], 0)
+
+
+class MinAndTies(MaxAndTies):
+    lift = inline(lambda row, segment, index: (row[0] * -1, cast(1, index)))
+    finish = inline(lambda state, length, initial: (_larger(state[0], initial * -1) * -1, state[1]))
+
+
+class MaxAndRow(Sum):
+    identity = inline(lambda zero, rows: (zero + np.nan, rows))
+    lift = inline(lambda row, segment, index: (row[0], index))
+    finish = inline(lambda state, length, initial: (state[0] if length else initial, state[1]))
+
+    @inline
+    def combine(a: Any, b: Any) -> Any:
+        a_loses, b_loses = (b[0] > a[0]) | (a[0] != a[0]), (a[0] > b[0]) | (b[0] != b[0])
+        take_b = where(a_loses ^ b_loses, a_loses, b[1] < a[1])
+        return where(take_b, b[0], a[0]), where(take_b, b[1], a[1])
+
+
+class MinAndRow(MaxAndRow):
+    lift = inline(lambda row, segment, index: (row[0] * -1, index))
+    finish = inline(lambda state, length, initial: (state[0] * -1 if length else initial, state[1]))
+
+
+# A product is a mantissa and a tally. The tally's low bits count zeros, infinities and NaNs, each as 0, 1 or "more"
+# with a spare bit to add into, and the rest is the exponent. So a factor can be taken out again, whatever it is.
+_ZERO, _INFINITY, _NAN, _EXPONENT_SHIFT = 0o1, 0o10, 0o100, 9
+_SPARE_BITS = 0o444
+
+
+@inline
+def _factor(x: Any) -> Any:
+    mantissa, exponent = floats.split(x)
+    tally = cast(exponent, 0) << _EXPONENT_SHIFT
+    tally = where(x == 0, _ZERO, where(x != x, _NAN, where(x - x != 0, _INFINITY, tally)))
+    return where(x != x, 1, mantissa), tally
+
+
+@inline
+def _multiply(a: Any, b: Any) -> Any:
+    mantissa, tally = a[0] * b[0], a[1] + b[1]
+    carried = tally & _SPARE_BITS
+    tally = (tally ^ carried) | (carried >> 1)
+    large = (mantissa >= 2) | (mantissa <= -2)
+    return where(large, mantissa * 0.5, mantissa), where(large, tally + (1 << _EXPONENT_SHIFT), tally)
+
+
+@inline
+def _evaluate(product: Any) -> Any:
+    mantissa, tally = product
+    zero, infinite = (tally & 3 * _ZERO) != 0, (tally & 3 * _INFINITY) != 0
+    value = where(
+        zero, mantissa * 0, where(infinite, mantissa * np.inf, floats.scale(mantissa, tally >> _EXPONENT_SHIFT))
+    )
+    return where((zero & infinite) | ((tally & 3 * _NAN) != 0), np.nan, value)
+
+
+class Factors(Sum):
+    identity = inline(lambda zero, rows: (zero + 1, cast(cast(0, rows), 0)))
+    lift = inline(lambda row, segment, index: _factor(row[0]))
+    combine = _multiply
+    finish = inline(lambda state, length, initial: _multiply(state, _factor(initial)))
+
+
+class Prod(Factors):
+    finish = inline(lambda state, length, initial: (_evaluate(_multiply(state, _factor(initial))),))
+
+
+_SUM, _MAX = Sum(), Max()
+
+
+class ExpSum(Sum):
+    identity = inline(lambda zero, rows: (zero - np.inf, zero))
+    lift = inline(lambda row, segment, index: (row[0], cast(1, row[0])))
+    finish = inline(lambda state, length, initial: state)
+
+    @inline
+    def combine(a: Any, b: Any) -> Any:
+        """Only the side with the lower peak needs rescaling, so this takes one exp."""
+        rises = b[0] > a[0]
+        shrink = floats.exp(where(a[0] == b[0], 0, where(rises, a[0] - b[0], b[0] - a[0])))
+        return _larger(a[0], b[0]), where(rises, a[1], b[1]) * shrink + where(rises, b[1], a[1])
+
+    @inline
+    def across(formula: Any, state: Any, packing: Any) -> Any:
+        """Finds the peak first, to spare the four exps in a row that combining would take."""
+        (peak,) = _across(_MAX, state[:1], packing)
+        (total,) = _across(_SUM, (state[1] * floats.exp(where(state[0] == peak, 0, state[0] - peak)),), packing)
+        return peak, total
+
+
+class Logsumexp(ExpSum):
+    finish = inline(lambda state, length, initial: (state[0] + floats.log(state[1]),))
+
+
+class Copy(Strategy):
+    prepare = inline(lambda segment, length: segment)
+    apply = inline(lambda row, prepared, index: prepared[0])
+
+
+class Share(Copy):
+    prepare = inline(lambda segment, length: (segment[0] / length,))
+
+
+class Place(Copy):
+    apply = inline(lambda row, prepared, index: where(cast(prepared[1], index) == index, prepared[0], 0))
+
+
+class ExtremumGrad(Copy):
+    prepare = inline(lambda segment, length: (segment[0], segment[1] / segment[2]))
+    apply = inline(lambda row, prepared, index: where(_attains(row[0], prepared[0]), prepared[1], 0))
+
+
+class ProdGrad(Copy):
+    prepare = inline(lambda segment, length: _multiply(segment[1:], _factor(segment[0])))
+
+    @inline
+    def apply(row: Any, product: Any, index: Any) -> Any:
+        mantissa, tally = _factor(row[0])
+        return _evaluate((product[0] / mantissa, product[1] - tally))
+
+
+class Softmax(Copy):
+    """`peak - peak` makes a segment with an infinite peak NaN throughout, as `torch.softmax` does."""
+
+    prepare = inline(lambda segment, length: (segment[0], 1 / segment[1] + (segment[0] - segment[0])))
+    apply = inline(lambda row, prepared, index: floats.exp(row[0] - prepared[0]) * prepared[1])
+
+
+class LogSoftmax(Copy):
+    prepare = inline(lambda segment, length: (segment[0], floats.log(segment[1]) + (segment[0] - segment[0])))
+    apply = inline(lambda row, prepared, index: row[0] - prepared[0] - prepared[1])
+
+
+class SoftmaxGrad(Copy):
+    apply = inline(lambda row, prepared, index: row[1] * (row[0] - prepared[0]))
+
+
+class LogSoftmaxGrad(Copy):
+    apply = inline(lambda row, prepared, index: row[0] - floats.exp(row[1]) * prepared[0])
+
+
+class LogsumexpGrad(Softmax):
+    prepare = inline(lambda segment, length: (segment[1], segment[0] / segment[2]))
+
+
+FORMULAS = {
+    "sum": Sum(),
+    "mean": Mean(),
+    "mean_from_initial": MeanFromInitial(),
+    "prod": Prod(),
+    "max": Max(),
+    "min": Min(),
+    "max_and_ties": MaxAndTies(),
+    "min_and_ties": MinAndTies(),
+    "max_and_row": MaxAndRow(),
+    "min_and_row": MinAndRow(),
+    "logsumexp": Logsumexp(),
+    "ties": Ties(),
+    "factors": Factors(),
+    "exp_sum": ExpSum(),
+    "dot": Dot(),
+    "copy": Copy(),
+    "share": Share(),
+    "place": Place(),
+    "extremum_grad": ExtremumGrad(),
+    "prod_grad": ProdGrad(),
+    "softmax": Softmax(),
+    "log_softmax": LogSoftmax(),
+    "softmax_grad": SoftmaxGrad(),
+    "log_softmax_grad": LogSoftmaxGrad(),
+    "logsumexp_grad": LogsumexpGrad(),
+}

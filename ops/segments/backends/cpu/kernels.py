@@ -1,0 +1,149 @@
+"""The two passes on the CPU, over the tiles of `cpu_tiles.py`.
+
+A fold finishes a tile's whole segments at once, and leaves the states of its head and tail in scratch memory. One
+thread then stitches those in order. When a spread follows, each tile spreads its whole segments while their rows are
+still in the cache; only split segments are read twice from memory.
+"""
+
+from typing import Any, NamedTuple
+
+from ...._cpu import threads
+from ...._cpu.jit import inline, kernel, outline
+from ...._cpu.pointer import allocate, on_stack, release
+from .rows import identity, vectors_in
+from .tiles import make_grid, span, tile_at, tile_count
+
+
+class _Fold(NamedTuple):
+    formula: Any
+    per_row: Any
+    per_segment: Any
+    results: Any
+    initial: float
+
+
+class _Spread(NamedTuple):
+    formula: Any
+    per_row: Any
+    per_segment: Any
+    result: Any
+    outside: float
+
+
+@inline
+def _edge(packing: Any, grid: Any, number: int, is_tail: bool) -> int:
+    """Where the states of a tile's head or tail lie in the scratch memory."""
+    return (2 * number + is_tail) * min(-(-grid.features // packing.lanes), packing.most_vectors)
+
+
+@outline
+def _fold_tile(packing: Any, grid: Any, fold: Any, edges: Any, number: int, tile: Any) -> None:
+    states = on_stack(packing.most_vectors, identity(packing, grid, fold))
+    for segment in range(tile.first - tile.closes, tile.last + (tile.tail < tile.end)):
+        start, end, base = span(grid, segment)
+        piece = (segment, base, end - start, max(start, tile.head), min(end, tile.end))
+        packing.fold(packing, grid, fold, tile, piece, states)
+        if tile.first <= segment < tile.last:
+            packing.finish(packing, grid, fold, tile, segment, end - start, states)
+        else:
+            for vector in range(vectors_in(packing, tile)):
+                edges[_edge(packing, grid, number, segment == tile.last) + vector] = states[vector]
+
+
+@inline
+def _stitch(packing: Any, grid: Any, fold: Any, edges: Any) -> None:
+    carried, is_open = on_stack(packing.most_vectors, identity(packing, grid, fold)), False
+    for number in range(tile_count(grid)):
+        tile = tile_at(grid, number)
+        for is_tail in (False, True):
+            if tile.tail < tile.end if is_tail else tile.closes:
+                for vector in range(vectors_in(packing, tile)):
+                    state = edges[_edge(packing, grid, number, is_tail) + vector]
+                    carried[vector] = fold.formula.combine(carried[vector], state) if is_open else state
+                is_open = is_tail
+                if not is_tail:
+                    start, end, _ = span(grid, tile.first - 1)
+                    packing.finish(packing, grid, fold, tile, tile.first - 1, end - start, carried)
+
+
+@outline
+def _fill(grid: Any, spread: Any, tile: Any, low: int, high: int) -> None:
+    for row in range(low, high):
+        for feature in range(tile.left, tile.right):
+            spread.result[row * grid.features + feature] = spread.outside
+
+
+@outline
+def _spread_rows(packing: Any, grid: Any, spread: Any, tile: Any, first: int, last: int, row: int, stop: int) -> None:
+    """Writes the rows `[row, stop)`, which lie in the segments `[first, last)` or in none."""
+    for segment in range(first, last):
+        start, end, base = span(grid, segment)
+        if start > row:
+            _fill(grid, spread, tile, row, min(start, stop))
+            row = min(start, stop)
+        packing.spread(packing, grid, spread, tile, (segment, base, end - start, row, min(end, stop)), stop)
+        row = max(row, min(end, stop))
+    _fill(grid, spread, tile, row, stop)
+
+
+@threads.parallel
+@inline
+def _fold_tiles(begin: int, end: int, packing: Any, grid: Any, fold: Any, edges: Any) -> None:
+    for number in range(begin, end):
+        _fold_tile(packing, grid, fold, edges, number, tile_at(grid, number))
+
+
+@threads.parallel
+@inline
+def _spread_tiles(begin: int, end: int, packing: Any, grid: Any, spread: Any) -> None:
+    for number in range(begin, end):
+        tile = tile_at(grid, number)
+        first, last = tile.first - tile.closes, tile.last + (tile.tail < tile.end)
+        _spread_rows(packing, grid, spread, tile, first, last, tile.head, tile.end)
+
+
+@threads.parallel
+@inline
+def _fold_and_spread_bodies(begin: int, end: int, packing: Any, grid: Any, fold: Any, edges: Any, spread: Any) -> None:
+    for number in range(begin, end):
+        tile = tile_at(grid, number)
+        _fold_tile(packing, grid, fold, edges, number, tile)
+        _spread_rows(packing, grid, spread, tile, tile.first, tile.last, tile.body, tile.tail)
+
+
+@threads.parallel
+@inline
+def _spread_edges(begin: int, end: int, packing: Any, grid: Any, spread: Any) -> None:
+    for number in range(begin, end):
+        tile = tile_at(grid, number)
+        if tile.closes:
+            _spread_rows(packing, grid, spread, tile, tile.first - 1, tile.first, tile.head, tile.body)
+        if tile.tail < tile.end:
+            _spread_rows(packing, grid, spread, tile, tile.last, tile.last + 1, tile.tail, tile.end)
+
+
+@kernel
+def fold(team: Any, packing: Any, sizes: Any, config: Any, offsets: Any, operands: Any) -> None:
+    grid, fold = make_grid(packing, sizes, config, offsets), _Fold(*operands)
+    edges = allocate(_edge(packing, grid, tile_count(grid), False), identity(packing, grid, fold))
+    _fold_tiles(team, tile_count(grid), (packing, grid, fold, edges))
+    _stitch(packing, grid, fold, edges)
+    release(edges)
+
+
+@kernel
+def spread(team: Any, packing: Any, sizes: Any, config: Any, offsets: Any, operands: Any) -> None:
+    grid = make_grid(packing, sizes, config, offsets)
+    _spread_tiles(team, tile_count(grid), (packing, grid, _Spread(*operands)))
+
+
+@kernel
+def fold_and_spread(
+    team: Any, packing: Any, sizes: Any, config: Any, offsets: Any, fold_operands: Any, spread_operands: Any
+) -> None:
+    grid, fold, spread = make_grid(packing, sizes, config, offsets), _Fold(*fold_operands), _Spread(*spread_operands)
+    edges = allocate(_edge(packing, grid, tile_count(grid), False), identity(packing, grid, fold))
+    _fold_and_spread_bodies(team, tile_count(grid), (packing, grid, fold, edges, spread))
+    _stitch(packing, grid, fold, edges)
+    release(edges)
+    _spread_edges(team, tile_count(grid), (packing, grid, spread))

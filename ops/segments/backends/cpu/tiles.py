@@ -1,0 +1,122 @@
+"""How the CPU kernels cut a call into tiles of equal work.
+
+Batches are laid end to end, and the work is a sequence of items: each row, and after a segment's last row its close.
+A tile is a fixed number of items, so empty, short and giant segments all balance. A cut that falls in a segment no
+longer than a tile moves back to the segment's start, so only long segments are split. Very wide rows are also cut into
+panels of features. Nothing here depends on the number of threads, so no result does.
+"""
+
+from typing import Any, NamedTuple
+
+from ...._cpu.jit import inline
+
+PANEL = 1024
+PANEL_ALIGNMENT = 64  # Panels are about equal, and at most this much wider than `PANEL`.
+_LEAST_TILES = 32  # Smaller inputs get smaller tiles, so that there are enough to share out.
+_LEAST_TILE_BYTES, _LEAST_TILE_ITEMS = 32 << 10, 32
+_CHAIN_ROWS = 128  # Where one vector holds a row, groups only keep the chains of rounding errors short.
+
+
+class Grid(NamedTuple):
+    offsets: Any
+    offsets_stride: int
+    batches: int
+    rows: int
+    segments: int
+    features: int
+    index_type: Any  # A number of the integer type that can count the rows.
+    tile_items: int
+    group_rows: int
+    lookahead: int  # How many elements ahead of its loads a kernel prefetches.
+
+
+@inline
+def make_grid(packing: Any, sizes: Any, config: Any, offsets: Any) -> Grid:
+    offsets_stride, batches, rows, segments, features, element_bytes, index_type = sizes
+    tile_bytes, group_rows, lookahead_bytes = config
+    item_bytes, lookahead = element_bytes * min(features, PANEL), lookahead_bytes // element_bytes
+    tile_items = min(tile_bytes // item_bytes, batches * (rows + segments) // _LEAST_TILES)
+    tile_items = max(tile_items, max(_LEAST_TILE_BYTES // item_bytes, _LEAST_TILE_ITEMS))
+    if features <= packing.lanes:
+        group_rows = _CHAIN_ROWS
+    else:
+        lookahead = max(lookahead, group_rows * features)
+    return Grid(
+        offsets, offsets_stride, batches, rows, segments, features, index_type, tile_items, group_rows, lookahead
+    )
+
+
+class Tile(NamedTuple):
+    """Rows `[head, body)` end a split segment, `[body, tail)` hold whole ones, and `[tail, end)` go on further.
+
+    The whole segments are `[first, last)`. The head belongs to `first - 1`, and may be empty yet `closes` it. The tail
+    belongs to `last`. Features are `[left, right)`.
+    """
+
+    head: int
+    body: int
+    tail: int
+    end: int
+    first: int
+    last: int
+    closes: bool
+    left: int
+    right: int
+
+
+@inline
+def span(grid: Any, segment: int) -> tuple[int, int, int]:
+    """A segment's first row, the row past its last, and its batch's first row."""
+    base = 0
+    if segment >= grid.segments:
+        batch = segment // grid.segments
+        base = batch * grid.rows
+        segment += batch * (grid.offsets_stride - grid.segments)
+    start = min(max(grid.offsets[segment], 0), grid.rows)
+    return base + start, base + min(max(grid.offsets[segment + 1], start), grid.rows), base
+
+
+@inline
+def tiles_in_panel(grid: Any) -> int:
+    return -(-grid.batches * (grid.rows + grid.segments) // grid.tile_items)
+
+
+@inline
+def tile_count(grid: Any) -> int:
+    return tiles_in_panel(grid) * -(-grid.features // PANEL)
+
+
+@inline
+def _panel_edge(grid: Any, panel: int) -> int:
+    edge = panel * grid.features // -(-grid.features // PANEL)
+    return edge if edge == grid.features else edge - edge % PANEL_ALIGNMENT
+
+
+@inline
+def _cut(grid: Any, item: int) -> tuple[int, int, int, int]:
+    """The segment that is open at `item`, the row there, and that segment's first row and end."""
+    rows, segments = grid.batches * grid.rows, grid.batches * grid.segments
+    low, high = 0, segments
+    while low < high:
+        middle = (low + high) >> 1
+        if span(grid, middle)[1] + middle < item:
+            low = middle + 1
+        else:
+            high = middle
+    row = min(max(item - low, 0), rows)
+    if low == segments:
+        return low, row, rows, rows
+    start, end, _ = span(grid, low)
+    return low, row if end - start > grid.tile_items else min(row, start), start, end
+
+
+@inline
+def tile_at(grid: Any, number: int) -> Tile:
+    panel, place = divmod(number, tiles_in_panel(grid))
+    first, head, first_start, first_end = _cut(grid, place * grid.tile_items)
+    last, end, last_start, _ = _cut(grid, (place + 1) * grid.tile_items)
+    closes = first_start < head and first < last
+    body = max(min(first_end, end), head) if closes else head
+    tail = min(max(last_start, body), end)
+    left, right = _panel_edge(grid, panel), _panel_edge(grid, panel + 1)
+    return Tile(head, body, tail, end, first + closes, last, closes, left, right)

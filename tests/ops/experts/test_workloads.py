@@ -1,0 +1,66 @@
+"""Recorded lines, replayed, reach the tuning keys of the calls that they came from."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import autotune
+import ops
+from ops.experts import workloads
+
+from .test_switch_linear import layer, operands
+
+LINES = {"route": workloads.Route, "switch_rows": workloads.SwitchRows, "switch_linear": workloads.SwitchLinear}
+
+
+def parse(text):
+    lines = [json.loads(line) for line in text.splitlines()]
+    return [
+        LINES[line.pop("op")](
+            **{key: getattr(torch, value) if isinstance(value, str) else value for key, value in line.items()}
+        )
+        for line in lines
+    ]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "triton"], indirect=True)
+def test_replay_reaches_the_same_keys(device, tmp_path, monkeypatch):
+    keys, call = set(), autotune.Kernel.__call__
+
+    def note_key(kernel, *args):
+        keys.add((kernel.name, *kernel.bucket(*args).values()))
+        return call(kernel, *args)
+
+    monkeypatch.setattr(autotune.Kernel, "__call__", note_key)
+    monkeypatch.setenv("FANOUT_RECORD", str(tmp_path / "lines"))
+    for form, rows in (("gated choices", 9), ("choices of own x", 3)):
+        layer(*operands(form, rows=rows, device=device)).sum().backward()
+    index, x, _, _, gates = operands(rows=17, device=device)
+    for given in (gates, None):
+        ops.switch_rows(index, [lambda x, ids: x[:, :2]] * 2, (x, index), gates=given).sum().backward()
+    monkeypatch.delenv("FANOUT_RECORD")
+
+    recorded = keys.copy()
+    keys.clear()
+    for line in parse((tmp_path / "lines").read_text()):
+        line.run(device)
+    assert len(recorded) > 10
+    assert recorded <= keys
+
+
+def test_the_preset_covers_the_three_ops():
+    lines = parse((Path(ops.__file__).parent / "presets" / "moe.jsonl").read_text())
+    assert set(map(type, lines)) == set(LINES.values())
+    assert all(0 < line.nbytes() < 1 << 30 for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [({"k": -1}, "k must not be negative"), ({"dtype": torch.int8}, "dtype must be one of")]
+)
+def test_bad_lines(change, message):
+    with pytest.raises(ValueError, match=message):
+        workloads.SwitchLinear(
+            **{"dtype": torch.half, "rows": 1, "branches": 1, "in_features": 1, "out_features": 1} | change
+        )

@@ -1,0 +1,1 @@
+"""Kernels of `switch_rows` and `switch_linear`."""

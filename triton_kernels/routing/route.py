@@ -1,0 +1,117 @@
+"""A stable counting sort of entries by branch. Entries of no branch get the key `branches`, so they come last."""
+
+import torch
+import triton
+import triton.language as tl
+
+from ..launch import ceil_div, launch, power_of_two
+from ..loops import steps
+
+MOST_BRANCHES = 2047
+"""A program keeps one counter for each key in registers."""
+
+_MOST_PROGRAMS = 1024
+_MOST_COUNTERS = 1 << 18
+_COUNTED_AT_ONCE = 1 << 15  # Keys times bins: the code of a histogram grows with both.
+
+
+@triton.jit
+def _load_keys(index_ptr: tl.tensor, entry: tl.tensor, mask: tl.tensor, branches: tl.tensor) -> tl.tensor:
+    index = tl.load(index_ptr + entry, mask=mask, other=0)
+    return tl.where((index >= 0) & (index < branches), index, branches).to(tl.int32)
+
+
+@triton.jit
+def _histogram(
+    index_ptr: tl.tensor, start: tl.tensor, end: tl.tensor, branches: tl.tensor, BINS: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tensor:
+    counts = tl.zeros([BINS], tl.int64)
+    for first in steps(start, end, CHUNK):
+        entry = first + tl.arange(0, CHUNK).to(tl.int64)
+        counts += tl.histogram(_load_keys(index_ptr, entry, entry < end, branches), BINS, mask=entry < end)
+    return counts
+
+
+@triton.jit(do_not_specialize=["entries", "share", "branches"])
+def count_keys(
+    index_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    entries: tl.tensor,
+    share: tl.tensor,
+    branches: tl.tensor,
+    BINS: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """One program counts the keys in its share of the entries, and writes a column of `counts[key, program]`."""
+    program, key = tl.program_id(0).to(tl.int64), tl.arange(0, BINS)
+    start = program * share
+    counts = _histogram(index_ptr, start, tl.minimum(start + share, entries), branches, BINS, CHUNK)
+    tl.store(counts_ptr + key * tl.num_programs(0) + program, counts, mask=key <= branches)
+
+
+@triton.jit(do_not_specialize=["entries", "share", "branches"])
+def place_entries(
+    index_ptr: tl.tensor,
+    totals_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    inverse_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    entries: tl.tensor,
+    share: tl.tensor,
+    branches: tl.tensor,
+    BINS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program writes the places of its share of the entries. The first also writes the offsets.
+
+    The running total of `counts[key, program]` tells where a program's entries of each key begin. Without it, each
+    program counts the whole index itself, which for a short index costs less than two more launches. Within a block, an
+    entry's rank is the number of equal keys before it: comparing all pairs needs no sort and no atomics.
+    """
+    program, key = tl.program_id(0).to(tl.int64), tl.arange(0, BINS)
+    start = program * share
+    end = tl.minimum(start + share, entries)
+    if totals_ptr is None:
+        before = _histogram(index_ptr, start * 0, start, branches, BINS, CHUNK)
+        counts = before + _histogram(index_ptr, start, entries.to(tl.int64), branches, BINS, CHUNK)
+        next_place = tl.cumsum(counts, 0) - counts + before
+    else:
+        cell = key * tl.num_programs(0) + program
+        next_place = tl.load(totals_ptr + cell - 1, mask=(cell > 0) & (key <= branches), other=0)
+    if program == 0:
+        tl.store(offsets_ptr + key, next_place, mask=key <= branches)
+
+    lane = tl.arange(0, BLOCK)
+    for first in steps(start, end, BLOCK):
+        entry = first + lane.to(tl.int64)
+        mask = entry < end
+        keys = _load_keys(index_ptr, entry, mask, branches)
+        is_earlier = (keys[:, None] == keys[None, :]) & (lane[:, None] < lane[None, :])
+        place = tl.gather(next_place, keys, 0) + tl.sum(is_earlier.to(tl.int32), 0)
+        tl.store(inverse_ptr + entry, place, mask=mask)
+        tl.store(order_ptr + place, entry, mask=mask)
+        next_place += tl.histogram(keys, BINS, mask=mask)
+
+
+def route(
+    index: torch.Tensor, branches: int, *, block: int, one_launch_work: int, num_warps: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """`order`, `inverse` and `offsets` of a contiguous int32 or int64 index, for at most `MOST_BRANCHES` branches.
+
+    It takes one launch while entries times bins stay within `one_launch_work`, and three beyond.
+    """
+    entries, bins = index.numel(), max(power_of_two(branches + 1), 64)  # A histogram has a bin for each lane of a warp.
+    blocks = max(ceil_div(entries, block), 1)
+    share = block * ceil_div(blocks, min(_MOST_PROGRAMS, _MOST_COUNTERS // bins))
+    programs = max(ceil_div(entries, share), 1)
+    order, inverse, offsets = (index.new_empty(size, dtype=torch.int64) for size in (entries, entries, branches + 1))
+    sizes = (entries, share, branches)
+    options = {"BINS": bins, "CHUNK": max(_COUNTED_AT_ONCE // bins, 32) * num_warps, "num_warps": num_warps}
+    totals = None
+    if entries * bins > one_launch_work:
+        counts = order.new_empty((branches + 1) * programs)
+        launch(count_keys, programs, index, counts, *sizes, **options)
+        totals = counts.cumsum(0)
+    launch(place_entries, programs, index, totals, order, inverse, offsets, *sizes, BLOCK=block, **options)
+    return order, inverse, offsets
