@@ -32,6 +32,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	PYTHONPATH=. $(BIN)/lint-imports --no-cache
 
 # The whole suite on the oldest and the newest supported torch, each with the Triton that it pins.
 test-versions: $(TORCH_VERSIONS:%=test-torch-%)

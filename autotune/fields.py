@@ -1,17 +1,37 @@
 """Turns the JSON values of a workload line into the types of its dataclass, as people spell them."""
 
+import itertools
 import json
+import math
 import re
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import Any, Literal, Union, get_args, get_origin
 
 import torch
 
-_MOST_ITEMS = 64
+_MOST_ITEMS, _MOST_CALLS = 64, 4096
 _SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
+
+
+def alternatives(value: Any) -> list[Any]:
+    """What `value` stands for. A range, also within a list, stands for both ends of each size bucket in it."""
+    if isinstance(value, list) and len(value) <= _MOST_ITEMS:
+        return combinations([alternatives(item) if isinstance(item, dict) else [item] for item in value])
+    if not isinstance(value, dict):
+        return [value]
+    if value.keys() != {"from", "to"} or not 0 <= (low := _integer(value["from"])) <= (high := _integer(value["to"])):
+        raise _unexpected(value, 'a range of sizes that rises, as in {"from": 1e3, "to": 1e6}')
+    edges = {low, high, 1, *(2**power + above for power in range(63) for above in (0, 1))}
+    return [str(size) for size in sorted(edges, reverse=True) if low <= size <= high]
+
+
+def combinations(choices: Sequence[Sequence[Any]]) -> list[list[Any]]:
+    if (count := math.prod(map(len, choices))) > _MOST_CALLS:
+        raise ValueError(f"the ranges stand for {count:,} calls, and the limit is {_MOST_CALLS:,}; narrow them")
+    return list(map(list, itertools.product(*choices)))
 
 
 def convert(value: Any, kind: Any) -> Any:

@@ -1,30 +1,41 @@
 """A launcher together with its candidate configs."""
 
 import contextlib
+import functools
 import hashlib
 import importlib
 import json
+import math
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
 from . import devices, offline, store, tuning
 from .entries import Config, DamagedError, Entry, Key, NewerFormatError, to_json
 from .notices import warn_once
-from .settings import CACHE_DIR, TUNE, XDG_CACHE_HOME, cache_dir
+from .settings import TUNE, cache_dir, outdate_launchers
 
-Result = TypeVar("Result")
-Chooser = Callable[["Kernel[Any]", Sequence[Any]], Config]
+Launcher = Callable[..., Any]
+Chooser = Callable[["Kernel", Key, Launcher, Sequence[Any]], Config]
+_Candidate = TypeVar("_Candidate", bound=NamedTuple)
 
-_KERNELS: dict[str, "Kernel[Any]"] = {}
-_MISSING: Config = {}  # Stands in a kernel's memory for a call that the store does not have.
+_KERNELS: dict[str, "Kernel"] = {}
 _chooser: Chooser | None = None
 _tuning = threading.RLock()  # Two threads that tuned at once would time each other.
+
+
+class Bucket(NamedTuple):
+    """What the choice of a config depends on. Calls of one `kind` differ only in their `sizes`, powers of two."""
+
+    device: torch.device
+    kind: Mapping[str, Any]
+    sizes: Mapping[str, int]
+    is_large: bool  # Whether the config matters enough to tune the kind on this call.
 
 
 def size_bucket(size: int) -> int:
@@ -32,16 +43,17 @@ def size_bucket(size: int) -> int:
     return 1 << (size - 1).bit_length() if size > 0 else 0
 
 
-def kernels() -> dict[str, "Kernel[Any]"]:
+def kernels() -> dict[str, "Kernel"]:
     """The kernels that have been made so far, by name."""
     return dict(_KERNELS)
 
 
 @contextlib.contextmanager
 def chosen_by(chooser: Chooser) -> Iterator[None]:
-    """Has every kernel in the process get its config from `chooser(kernel, args)`. The commands see calls this way."""
+    """Has each launch in the process get its config from `chooser(kernel, key, launch, args)`, as the commands do."""
     global _chooser
     previous, _chooser = _chooser, chooser
+    outdate_launchers()
     try:
         yield
     finally:
@@ -49,122 +61,154 @@ def chosen_by(chooser: Chooser) -> Iterator[None]:
         _forget_choices()  # It may have changed the store.
 
 
-class Kernel(Generic[Result]):
-    """Calls `launch(*args, **config)` with the best known config for the arguments.
+def config_first(launch: Launcher) -> Callable[..., Launcher]:
+    """The `prepare` of a launcher that has nothing to prepare, and takes its config as its first argument."""
+    return functools.partial(functools.partial, launch)
+
+
+class Kernel:
+    """Binds a launcher to the best known config for a kind of call.
 
     Args:
-        name: Unique, such as `"segment_reduce.triton"`.
-        launch: Takes a tensor first, allocates its own results, writes all of them, and returns a tensor, `None` or a
-            tuple of these. It changes no argument and draws no random number, so it can be run any number of times.
+        name: Unique, such as `"segment_fold"`. The compiler's name is added.
+        prepare: `prepare(config, *facts)` gives the launcher. That takes a tensor first, allocates its own results,
+            writes all of them, and returns a tensor, `None` or a tuple of these. It changes no argument and draws no
+            random number, so it can be run any number of times.
+        candidates: The configs to choose from, named tuples of ints. The first is the default.
         compiler: What compiles the kernel; its version is part of the key.
-        candidates: The configs to choose from. The first is the default.
-        bucket: From the arguments, a dict of the dtypes, options and bucketed sizes that the choice depends on. It runs
-            on every call, always gives the same keys, and reads no tensor's values.
-        sources: The modules whose text decides the kernel's speed; their hash is part of the key.
+        source: The folder of the code that decides the kernel's speed; its hash is part of the key.
+        interpreted: Whether Triton's interpreter runs it, whatever device holds the tensors.
     """
 
     def __init__(
         self,
         name: str,
-        launch: Callable[..., Result],
+        prepare: Callable[..., Launcher],
+        candidates: Sequence[_Candidate],
         *,
         compiler: Literal["triton", "numba"],
-        candidates: Sequence[Config],
-        bucket: Callable[..., Mapping[str, Any]],
-        sources: Sequence[ModuleType],
+        source: Path,
+        interpreted: bool = False,
     ) -> None:
-        self.name = name
-        self.launch = launch
-        self.compiler = compiler
-        self.candidates = tuple(candidates)
-        self.bucket = bucket
-        self.sources = tuple(sources)
-        self.source_hash = _hash(b"".join(map(_text, self.sources)))  # Now, while the files are what was imported.
-        self.candidates_hash = _hash(to_json([dict(config) for config in self.candidates], sort_keys=True).encode())
+        self.name, self.prepare, self.compiler = f"{name}.{compiler}", prepare, compiler
+        self.candidates: tuple[Config, ...] = tuple(candidate._asdict() for candidate in candidates)
+        self.source_hash = _hash(b"".join(map(_text, sorted(source.glob("*.py")))))  # Now, as they were imported.
+        self.candidates_hash = _hash(to_json(self.candidates, sort_keys=True).encode())
+        self._config_type: Any = type(candidates[0])
+        self._interpreted = interpreted
         self._forced: Config | None = None
-        self._chosen: dict[Hashable, Config] = {}
-        _KERNELS[name] = self
+        self._known: dict[Path, Entry | None] = {}  # What this process has read or tuned, and what it has missed.
+        self._inconclusive: set[Path] = set()
+        _KERNELS[self.name] = self
 
-    def __call__(self, *args: Any) -> Result:
-        return self.launch(*args, **self.config(*args))
+    def bind(self, bucket: Bucket, *facts: Any) -> Launcher:
+        """The launcher for such calls, until `settings.epoch` or a setting changes.
 
-    def config(self, *args: Any) -> Config:
-        """The config for a call. Only the first call of a kind looks at the store, or tunes."""
+        One that has to tune does so at its first call, on that call's arguments, and then outdates all launchers.
+        """
+        prepared = functools.cache(lambda **config: self.prepare(self._config_type(**config), *facts))
+
+        def launch(*args: Any, **config: int) -> Any:
+            return prepared(**config)(*args)
+
         if self._forced is not None:
-            return self._forced
-        if _chooser is not None:
-            return _chooser(self, args)
-        mode = TUNE.get()
-        if mode == "off" or torch.are_deterministic_algorithms_enabled():
-            return self.candidates[0]
-        gpu = args[0].get_device()
-        place = gpu if gpu >= 0 else -torch.get_num_threads()
-        kind = (CACHE_DIR.raw(), XDG_CACHE_HOME.raw(), place, *self.bucket(*args).values())
-        config = self._chosen.get(kind)
-        if config is _MISSING and not self._tunes_under(mode):
-            return self.candidates[0]
-        return self._choose(kind, mode, args) if config is None or config is _MISSING else config
+            return prepared(**self._forced)
+        if (chooser := _chooser) is not None:
+            return lambda *args: launch(*args, **chooser(self, self.key(bucket), launch, args))
+        if TUNE.get() == "off" or torch.are_deterministic_algorithms_enabled() or offline.is_active():
+            return prepared(**self.candidates[0])
+        if (config := self._settled(bucket)) is not None:
+            return prepared(**config)
+        return lambda *args: launch(*args, **self._tuned(bucket, launch, args))
 
     @contextlib.contextmanager
     def forced(self, config: Config) -> Iterator[None]:
         """Has every call in the process use `config`, whatever is set or stored. For tests and benchmarks."""
         previous, self._forced = self._forced, config
+        outdate_launchers()
         try:
             yield
         finally:
             self._forced = previous
+            outdate_launchers()
 
-    def key(self, *args: Any) -> Key:
-        """What the config of this call is stored under."""
-        device = args[0].device
-        interpreted = self.compiler == "triton" and (device.type != "cuda" or any(map(_is_interpreted, self.sources)))
+    def key(self, bucket: Bucket) -> Key:
+        """What the config of such calls is stored under."""
+        interpreted = self._interpreted or (self.compiler == "triton" and bucket.device.type != "cuda")
         return Key(
             kernel=self.name,
             source=self.source_hash,
             candidates=self.candidates_hash,
-            device=devices.INTERPRETER if interpreted else devices.name(device),
+            device=devices.INTERPRETER if interpreted else devices.name(bucket.device),
             compiler=f"{self.compiler} {importlib.import_module(self.compiler).__version__}",
-            bucket=json.loads(to_json(dict(self.bucket(*args)))),
+            bucket=json.loads(to_json({**bucket.kind, **bucket.sizes})),
         )
 
-    def _tunes_under(self, mode: str) -> bool:
-        return mode == "online" or (mode == "auto" and self.compiler == "triton")
+    def _settled(self, bucket: Bucket) -> Config | None:
+        """The config for a bucket, unless that has to be tuned first."""
+        mode, key = TUNE.get(), self.key(bucket)
+        path, on_gpu = cache_dir() / key.file_name, self.compiler == "triton"
+        if path not in self._known:
+            self._read(path)
+            with _surviving_faults(path):
+                for other in store.files(path.parent) if on_gpu else ():
+                    if other.name.startswith(self.name) and other not in self._known:
+                        self._read(other)
+        entry = self._known.get(path)
+        if entry is None and on_gpu and mode != "online":
+            entry = self._nearest(path.parent, key, bucket.sizes)
+        if entry is not None:  # This kernel's own copy, so that no stored value ever reaches a launch.
+            return self.candidates[self.candidates.index(entry.config)]
+        tunes = mode == "online" or (mode == "auto" and on_gpu and bucket.is_large)
+        return None if tunes and path not in self._inconclusive else self.candidates[0]
 
-    def _choose(self, kind: Hashable, mode: str, args: Sequence[Any]) -> Config:
-        if offline.is_active():
+    def _read(self, path: Path) -> None:
+        self._known.setdefault(path, None)
+        with _surviving_faults(path):
+            if (entry := store.read(path)) and entry.config in self.candidates:
+                self._known[path] = entry
+
+    def _nearest(self, folder: Path, key: Key, sizes: Mapping[str, int]) -> Entry | None:
+        """Of the entries for the same kind of call, the one whose sizes are the fewest doublings away."""
+
+        def rank(entry: Entry) -> tuple[float, str]:
+            ratios = [max(entry.key.bucket[name], 1) / max(size, 1) for name, size in sizes.items()]
+            return sum(abs(math.log2(ratio)) for ratio in ratios), entry.key.file_name
+
+        def is_kin(other: Key) -> bool:
+            has_sizes = all(type(other.bucket.get(name)) is int for name in sizes)
+            return has_sizes and replace(other, bucket={**other.bucket, **sizes}) == key
+
+        entries = [entry for path, entry in list(self._known.items()) if entry and path.parent == folder]
+        return min((entry for entry in entries if is_kin(entry.key)), key=rank, default=None)
+
+    def _tuned(self, bucket: Bucket, launch: Launcher, args: Sequence[Any]) -> Config:
+        if devices.is_capturing_or_tracing(bucket.device):
             return self.candidates[0]
-        folder, key = cache_dir(), self.key(*args)
-        with _surviving_faults(folder, key):
-            if (entry := store.read(folder / key.file_name)) and entry.config in self.candidates:
-                self._chosen[kind] = self._candidate(entry)
-        config = self._chosen.setdefault(kind, _MISSING)
-        if config is _MISSING and self._tunes_under(mode) and not devices.is_capturing_or_tracing(args[0].device):
-            with _tuning:
-                if (config := self._chosen.get(kind, _MISSING)) is _MISSING:
-                    config = self._chosen[kind] = self._tune(folder, key, args)
-        return self.candidates[0] if config is _MISSING else config
+        with _tuning:
+            if self._settled(bucket) is None:  # Or else another thread was first.
+                self._tune(self.key(bucket), launch, args)
+                outdate_launchers()
+            return self._settled(bucket) or self.candidates[0]
 
-    def _tune(self, folder: Path, key: Key, args: Sequence[Any]) -> Config:
+    def _tune(self, key: Key, launch: Launcher, args: Sequence[Any]) -> None:
+        path = cache_dir() / key.file_name
         try:
-            entry = tuning.tune(key, self.launch, self.candidates, args)
+            self._known[path] = entry = tuning.tune(key, launch, self.candidates, args)
         except tuning.InconclusiveError as error:
             warn_once((self.name, "inconclusive"), f"cannot tune {self.name} ({error}); using its default config")
-            return self.candidates[0]
+            self._inconclusive.add(path)
+            return
         for config, fault in entry.dropped.items():
             warn_once((self.name, config), f"dropped the config {config} of {self.name}: {fault}")
-        with _surviving_faults(folder, key):
-            entry = store.write(folder, entry, keep=lambda present: present.config in self.candidates)
-        return self._candidate(entry)
-
-    def _candidate(self, entry: Entry) -> Config:
-        """This kernel's own copy of the entry's config, so that no stored value ever reaches a launch."""
-        return self.candidates[self.candidates.index(entry.config)]
+        with _surviving_faults(path):
+            self._known[path] = store.write(path.parent, entry, keep=lambda present: present.config in self.candidates)
 
 
 @contextlib.contextmanager
-def _surviving_faults(folder: Path, key: Key) -> Iterator[None]:
+def _surviving_faults(path: Path) -> Iterator[None]:
     """Turns each kind of fault of a store into one warning."""
-    path = folder / key.file_name
+    folder = path.parent
     try:
         yield
     except DamagedError as error:
@@ -176,23 +220,19 @@ def _surviving_faults(folder: Path, key: Key) -> Iterator[None]:
         warn_once((folder, "unusable"), message)
 
 
-def _text(module: ModuleType) -> bytes:
+def _text(path: Path) -> bytes:
     """Without its name or line ends, so that a checkout and an installed wheel share their entries."""
-    return Path(str(module.__file__)).read_bytes().replace(b"\r\n", b"\n")
+    return path.read_bytes().replace(b"\r\n", b"\n")
 
 
 def _hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:12]
 
 
-def _is_interpreted(module: ModuleType) -> bool:
-    """Triton reads `TRITON_INTERPRET` when a kernel is defined, so the kernels know and the environment may not."""
-    return any(type(member).__name__ == "InterpretedFunction" for member in vars(module).values())
-
-
 def _forget_choices() -> None:
     for kernel in kernels().values():
-        kernel._chosen.clear()
+        kernel._known.clear()
+    outdate_launchers()
 
 
 def _start_afresh() -> None:

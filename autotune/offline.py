@@ -1,10 +1,13 @@
 """Stands in for the driver of a GPU that is not there, so that Triton compiles for it and launches on CPU tensors."""
 
 import contextlib
+import functools
 import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from .settings import outdate_launchers
 
 _CUDA_TARGETS = [f"cuda:{number}" for number in (70, 75, 80, 86, 87, 89, 90, 100, 101, 103, 107, 110, 120, 121)]
 
@@ -25,8 +28,9 @@ def check_target(target: str) -> str:
     return target
 
 
+@functools.cache
 class _Driver:
-    """As much of a GPU driver as Triton asks for. It is its own `utils`."""
+    """As much of a GPU driver as Triton asks for. It is its own `utils`, and there is one for each target."""
 
     def __init__(self, target: Any) -> None:
         self._target, self._device, self.utils = target, str(target), self
@@ -50,6 +54,7 @@ class _Driver:
     def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
         """A kernel keeps what this returns, so that looks up the launcher of the day at each launch."""
         kernel = next(each for each in source.fn.device_caches[self._device][0].values() if each.src is source)
+        kernel._init_handles = lambda: None  # Without a module, it would load itself again at each launch.
         return lambda *args: _launchers[-1](kernel, args[:3], args[9:])
 
 
@@ -73,11 +78,13 @@ def stand_in(target: str, launcher: Launcher) -> Iterator[None]:
     )
     real, driver._active = driver._active, _Driver(gpu)
     _launchers.append(launcher)
+    outdate_launchers()
     try:
         yield
     finally:
         driver._active = real
         _launchers.pop()
+        outdate_launchers()
 
 
 @contextlib.contextmanager

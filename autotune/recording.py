@@ -29,11 +29,6 @@ class _Known:
 _known: dict[str, _Known] = {}
 
 
-def is_recording() -> bool:
-    """Whether `FANOUT_RECORD` is set. Ops ask first, so that an ordinary call builds no line."""
-    return bool(RECORD.raw())
-
-
 def record(op: str, **fields: Any) -> None:
     """Notes a call of `op`, unless any process already has. The fields are those of its `workload` class."""
     if (name := RECORD.get()) is None:

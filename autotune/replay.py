@@ -13,10 +13,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from . import notices, offline, store, tuning
 from .entries import Config, DamagedError, Entry, Key, NewerFormatError, describe
-from .kernel import Kernel, chosen_by, size_bucket
+from .kernel import Kernel, Launcher, chosen_by, size_bucket
 from .workload_files import Line
 
-Visit = Callable[[Line, Kernel[Any], Sequence[Any]], None]
+Visit = Callable[[Line, Kernel, Key, Launcher, Sequence[Any]], None]
 
 
 def warm(console: Console, lines: Sequence[Line], device: torch.device, folder: Path, deadline: float) -> bool:
@@ -28,10 +28,9 @@ def warm(console: Console, lines: Sequence[Line], device: torch.device, folder: 
     seen: set[str] = set()
     tuned: list[Entry] = []
 
-    def visit(line: Line, kernel: Kernel[Any], args: Sequence[Any]) -> None:
-        key = kernel.key(*args)
+    def visit(line: Line, kernel: Kernel, key: Key, launch: Launcher, args: Sequence[Any]) -> None:
         if key.file_name not in seen and _miss(folder, kernel, key):
-            entry = tuning.tune(key, kernel.launch, kernel.candidates, args, deadline)
+            entry = tuning.tune(key, launch, kernel.candidates, args, deadline)
             store.write(folder, entry, keep=lambda present: present.config in kernel.candidates)
             tuned.append(entry)
             outcome = "the default" if entry.config == kernel.candidates[0] else f"{entry.gain:.2f}x the default"
@@ -51,8 +50,7 @@ def warm(console: Console, lines: Sequence[Line], device: torch.device, folder: 
 def verify(console: Console, lines: Sequence[Line], device: torch.device, folder: Path) -> bool:
     misses: dict[str, str | None] = {}
 
-    def visit(line: Line, kernel: Kernel[Any], args: Sequence[Any]) -> None:
-        key = kernel.key(*args)
+    def visit(line: Line, kernel: Kernel, key: Key, launch: Launcher, args: Sequence[Any]) -> None:
         if key.file_name not in misses:
             try:
                 cause = _miss(folder, kernel, key)
@@ -74,10 +72,10 @@ def precompile(console: Console, lines: Sequence[Line], target: str) -> bool:
 
     failed: set[tuple[str, str]] = set()
 
-    def visit(line: Line, kernel: Kernel[Any], args: Sequence[Any]) -> None:
+    def visit(line: Line, kernel: Kernel, key: Key, launch: Launcher, args: Sequence[Any]) -> None:
         for config in kernel.candidates[1:]:  # The call itself goes on with the default, and fails if that does.
             try:
-                kernel.launch(*args, **config)
+                launch(*args, **config)
             except Exception as error:
                 if (candidate := (kernel.name, describe(config))) not in failed:
                     failed.add(candidate)
@@ -89,7 +87,7 @@ def precompile(console: Console, lines: Sequence[Line], target: str) -> bool:
     return done
 
 
-def _miss(folder: Path, kernel: Kernel[Any], key: Key) -> str | None:
+def _miss(folder: Path, kernel: Kernel, key: Key) -> str | None:
     """Why a call would not find its config, if it would not."""
     try:
         entry = store.read(folder / key.file_name)
@@ -127,9 +125,9 @@ def _replay(
     reached: set[str] = set()
     failures = 0
 
-    def choose(kernel: Kernel[Any], args: Sequence[Any]) -> Config:
+    def choose(kernel: Kernel, key: Key, launch: Launcher, args: Sequence[Any]) -> Config:
         reached.add(line.place)
-        visit(line, kernel, args)
+        visit(line, kernel, key, launch, args)
         return kernel.candidates[0]
 
     # No thread redraws the bar, as it would disturb the timings.

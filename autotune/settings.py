@@ -1,25 +1,24 @@
 """The `FANOUT_*` environment variables, read afresh on every call so that a change takes effect at once."""
 
-import functools
 import os
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
+
+# `os.environ.get` costs a microsecond for an unset name, as it raises and catches a KeyError, and every call of an op
+# reads several. The dictionary behind it answers in 30 ns.
+read_raw: Callable[[Any], Any] = os.environ._data.get  # type: ignore[attr-defined]
 
 
 class Setting:
     """One environment variable. An empty value means unset."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
-        # `os.environ.get` costs a microsecond for an unset name, as it raises and catches a KeyError, and every op
-        # call reads several. The dictionary behind it answers in 30 ns.
-        environment = os.environ._data  # type: ignore[attr-defined]
-        self.raw: Callable[[], bytes | str | None] = functools.partial(environment.get, os.environ.encodekey(name))
+        self.name, self.key = name, os.environ.encodekey(name)
 
     def get(self) -> str | None:
-        value = self.raw()
-        return os.fsdecode(value) if value else None
+        return os.fsdecode(value) if (value := read_raw(self.key)) else None
 
 
 class Choice(Setting):
@@ -28,13 +27,9 @@ class Choice(Setting):
     def __init__(self, name: str, values: Sequence[str]) -> None:
         super().__init__(name)
         self.values = tuple(values)
-        self._parsed: dict[bytes | str | None, str] = {}
 
     def get(self) -> str:
-        raw = self.raw()
-        if raw not in self._parsed:
-            self._parsed[raw] = self.parse(os.fsdecode(raw or ""), self.name)
-        return self._parsed[raw]
+        return self.parse(super().get() or "", self.name)
 
     def parse(self, text: str, source: str) -> str:
         value = text.strip().lower() or self.values[0]
@@ -47,6 +42,13 @@ TUNE = Choice("FANOUT_TUNE", ("auto", "online", "cached", "off"))
 RECORD = Setting("FANOUT_RECORD")
 CACHE_DIR = Setting("FANOUT_CACHE_DIR")
 XDG_CACHE_HOME = Setting("XDG_CACHE_HOME")
+
+epoch = [object()]
+"""A bound launcher is right for as long as this, the variables, torch's threads and its deterministic mode stay."""
+
+
+def outdate_launchers() -> None:
+    epoch[0] = object()
 
 
 def cache_dir() -> Path:

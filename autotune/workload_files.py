@@ -43,8 +43,8 @@ def read(paths: Sequence[Path], most_bytes: float) -> list[Line]:
             continue
         for number, text in texts:
             try:
-                line = _parse(f"{path}:{number}", text, most_bytes)
-                lines.setdefault((line.op, line.workload), line)
+                for line in _parse(f"{path}:{number}", text, most_bytes):
+                    lines.setdefault((line.op, line.workload), line)
             except ValueError as error:
                 faults.append(f"{path}, line {number}: {error}")
             if len(faults) > _MOST_FAULTS:
@@ -73,7 +73,7 @@ def _texts(path: Path) -> list[tuple[int, str]]:
     return texts
 
 
-def _parse(place: str, text: str, most_bytes: float) -> Line:
+def _parse(place: str, text: str, most_bytes: float) -> list[Line]:
     try:
         given = json.loads(text.removesuffix(","), parse_int=str, parse_float=str, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
@@ -86,13 +86,13 @@ def _parse(place: str, text: str, most_bytes: float) -> Line:
         op = fields.choose(given.pop("op"), sorted(CLASSES))
     except ValueError as error:
         raise ValueError(f"op: {error}") from error
-    workload = CLASSES[op](**_arguments(place, op, given))
-    if (needed := workload.nbytes()) > most_bytes:
+    workloads = [CLASSES[op](**arguments) for arguments in _arguments(place, op, given)]
+    if (needed := max(workload.nbytes() for workload in workloads)) > most_bytes:
         size = f"{needed / 2**30:,.1f}" if needed < 2**80 else "over 1e15"
         raise ValueError(
             f"it needs {size} GiB of memory, and the limit (--max-memory) is {most_bytes / 2**30:,.3g} GiB"
         )
-    return Line(place, op, workload)
+    return [Line(place, op, workload) for workload in workloads]
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -104,7 +104,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return given
 
 
-def _arguments(place: str, op: str, given: dict[str, Any]) -> dict[str, Any]:
+def _arguments(place: str, op: str, given: dict[str, Any]) -> list[dict[str, Any]]:
     cls: Any = CLASSES[op]
     members = {member.name: member for member in dataclasses.fields(cls) if member.init}
     absent = [name for name in members if name not in given]
@@ -117,7 +117,7 @@ def _arguments(place: str, op: str, given: dict[str, Any]) -> dict[str, Any]:
     arguments = {}
     for name in (name for name in members if name in given):
         try:
-            arguments[name] = fields.convert(given[name], _types(cls)[name])
+            arguments[name] = [fields.convert(value, _types(cls)[name]) for value in fields.alternatives(given[name])]
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from error
-    return arguments
+    return [dict(zip(arguments, values, strict=True)) for values in fields.combinations(list(arguments.values()))]

@@ -21,7 +21,7 @@ from bench.case import Case, Options
 from bench.lengths import read_lengths
 from bench.measure import WrongResultError, measure
 
-USUAL = ("segments", "quantized", "experts", "branching", "tuning", "training")
+USUAL = ("segments", "quantized", "experts", "branching", "calls", "tuning", "training")
 FAMILIES = (*USUAL, "scaling")  # That one needs 8 GB of memory.
 MODELLED = ("segments", "quantized")  # The model knows no tensor cores.
 

@@ -7,7 +7,7 @@ from . import compat
 from ._core.backends import use_backend
 from .adapters.aten import replace_aten
 from .branching.api import switch
-from .experts.api import Route, route, switch_linear, switch_rows
+from .experts.api import switch_linear, switch_rows
 from .quantized.api import (
     dequantize,
     dequantize_repeat,
@@ -21,6 +21,7 @@ from .quantized.api import (
     quantized_unfold,
 )
 from .quantized.qtensor import QTensor
+from .routing.api import Route, route
 from .segments.api import (
     segment_expand,
     segment_log_softmax,

@@ -3,20 +3,16 @@
 import importlib
 from pathlib import Path
 
-from ._core.backends import _is_installed, use_backend
+from ._core import backends
+from ._core.backends import use_backend
 
 __all__ = ["PRESETS", "use_backend"]
 
 PRESETS = Path(__file__).parent / "presets"
 
-_FAMILIES = ("segments", "quantized", "experts")
-_MODULES = {
-    "workloads": None,
-    "backends.cpu": "numba",
-    "backends.gpu": "triton",
-}
-
-for _family in _FAMILIES:
-    for _module, _compiler in _MODULES.items():
-        if _compiler is None or _is_installed(_compiler):
-            importlib.import_module(f"{__package__}.{_family}.{_module}")
+for _path in sorted(Path(__file__).parent.glob("*/workloads.py")):
+    _family = f"{__package__}.{_path.parent.name}"
+    importlib.import_module(f"{_family}.workloads")
+    for _name, _compiler in backends.COMPILERS.items():
+        if backends.is_installed(_compiler):
+            backends.load(_family, _name)

@@ -4,22 +4,23 @@ import contextlib
 import functools
 import importlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import ModuleType
+from typing import Literal
 
 import torch
 
-from autotune import offline
+from autotune import Kernel, offline
 from autotune.settings import Choice
 
-from . import checks as _checks
-from . import gpu as _triton
+from . import checks, gpu
 
-_SETTING = Choice("FANOUT_BACKEND", ("auto", "triton", "cpu", "portable"))
-_MODULES = {"triton": "gpu", "cpu": "cpu", "portable": "portable"}
-_COMPILERS = {"triton": "triton", "cpu": "numba"}
+COMPILERS = {"triton": "triton", "cpu": "numba"}
+LARGE_BYTES = 1 << 20  # A GPU moves less in about the time of an empty launch, whatever the config.
 
-_forced: list[tuple[object, str]] = []
+SETTING = Choice("FANOUT_BACKEND", ("auto", "triton", "cpu", "portable"))
+forced: dict[object, str] = {}  # In order. Blocks in different threads need not end in it.
 
 
 @contextlib.contextmanager
@@ -36,36 +37,34 @@ def use_backend(name: str) -> Iterator[None]:
         tensor([1., 2.])
     """
     if not isinstance(name, str):
-        raise _checks.wrong_type("use_backend", "name", name, "a str")
-    entry = (object(), _SETTING.parse(name, "use_backend"))
-    _forced.append(entry)
+        raise checks.wrong_type("use_backend", "name", name, "a str")
+    forced[block := object()] = SETTING.parse(name, "use_backend")
     try:
         yield
     finally:
-        _forced.remove(entry)  # Not `pop`: blocks in different threads need not end in order.
+        del forced[block]
 
 
-def backend_for(tensor: torch.Tensor) -> str:
-    """The name of the back end for a call on `tensor`."""
-    innermost = _forced[-1:]
-    name = innermost[0][1] if innermost else _SETTING.get()
+def backend_for(device: torch.device) -> str:
+    """The name of the back end for a call on `device`."""
+    name = (tuple(forced.values()) or (SETTING.get(),))[-1]
     if name == "auto":
-        name = "cpu" if tensor.is_cpu else "triton" if tensor.is_cuda else "portable"
-    elif name == "cpu" and not tensor.is_cpu:
-        raise RuntimeError(f"the cpu back end needs tensors on the CPU, got {tensor.device}")
-    elif name == "triton" and not tensor.is_cuda and _is_installed("triton") and not _triton_takes(tensor):
+        name = {"cpu": "cpu", "cuda": "triton"}.get(device.type, "portable")
+    elif name == "cpu" and device.type != "cpu":
+        raise RuntimeError(f"the cpu back end needs tensors on the CPU, got {device}")
+    elif name == "triton" and device.type != "cuda" and is_installed("triton") and not _triton_takes(device):
         raise RuntimeError(
-            f"the triton back end needs tensors on a GPU, or on the CPU with TRITON_INTERPRET=1; got {tensor.device}"
+            f"the triton back end needs tensors on a GPU, or on the CPU with TRITON_INTERPRET=1; got {device}"
         )
-    return name if name == "portable" or _is_installed(_COMPILERS[name]) else "portable"
+    return name if name == "portable" or is_installed(COMPILERS[name]) else "portable"
 
 
-def _triton_takes(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and (offline.is_active() or _triton.load("launch").INTERPRETED)
+def _triton_takes(device: torch.device) -> bool:
+    return device.type == "cpu" and (offline.is_active() or gpu.launch.INTERPRETED)
 
 
 @functools.cache
-def _is_installed(compiler: str) -> bool:
+def is_installed(compiler: str) -> bool:
     try:
         importlib.import_module(compiler)
     except ImportError as error:
@@ -74,11 +73,16 @@ def _is_installed(compiler: str) -> bool:
     return True
 
 
-class Backends:
-    """A family's modules `gpu`, `cpu` and `portable`, which offer the same functions and are imported on first use."""
+def load(family: str, name: str) -> ModuleType:
+    """One of a family's three back ends, which offer the same functions and are imported on first use."""
+    return importlib.import_module(f"{family}.backends.{'gpu' if name == 'triton' else name}")
 
-    def __init__(self, family: str) -> None:
-        self._load = functools.cache(lambda name: importlib.import_module(f"{family}.backends.{_MODULES[name]}"))
 
-    def __call__(self, tensor: torch.Tensor) -> ModuleType:
-        return self._load(backend_for(tensor))
+def backend(family: str, device: torch.device) -> ModuleType:
+    return load(family, backend_for(device))
+
+
+def tuned_by(compiler: Literal["triton", "numba"], module: ModuleType) -> Callable[..., Kernel]:
+    """`Kernel`, for the launchers whose code lies in the folder of `module`."""
+    source, interpreted = Path(str(module.__file__)).parent, compiler == "triton" and gpu.launch.INTERPRETED
+    return functools.partial(Kernel, compiler=compiler, source=source, interpreted=interpreted)

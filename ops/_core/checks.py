@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -12,39 +12,6 @@ from .._torch_private.tensors import assert_on_device
 Branches = Sequence[Callable[..., Any]] | torch.nn.ModuleList
 
 INT64_END = 1 << 63
-
-_MOST_REMEMBERED = 512
-_UNSEEN: Any = object()
-_VALUES = frozenset({int, bool, float, str, tuple, torch.Size, torch.dtype, type(None)})
-_signature = operator.attrgetter("shape", "dtype", "device", "layout")
-
-Result = TypeVar("Result")
-
-
-def remembered(check: Callable[..., Result]) -> Callable[..., Result]:
-    """Skips `check` for a call like one that has passed it, as checks are a good part of a small call's time.
-
-    `check` reads no tensor's values or strides, and returns something that holds no tensor and cannot be edited.
-    """
-    passed: dict[tuple[Any, ...], Result] = {}
-
-    def recall(*args: Any) -> Result:
-        if torch.compiler.is_compiling():
-            return check(*args)
-        try:
-            key = tuple([(type(arg), arg) if type(arg) in _VALUES else _signature(arg) for arg in args])
-            result = passed.get(key, _UNSEEN)
-        except (AttributeError, TypeError, RuntimeError):  # Something symbolic, or that the check will refuse.
-            key, result = None, _UNSEEN
-        if result is _UNSEEN:
-            result = check(*args)
-            if len(passed) >= _MOST_REMEMBERED:
-                passed.clear()
-            if key is not None:
-                passed[key] = result
-        return result
-
-    return recall
 
 
 def wrong_type(op: str, name: str, value: Any, expected: str) -> TypeError:
@@ -121,7 +88,3 @@ def passes(condition: torch.Tensor, message: str) -> bool:
         assert_on_device(condition, message)
         return True
     return bool(condition)
-
-
-def unmatched_spec(op: str, number: int) -> str:
-    return f"{op}: Unmatched output spec: branch{number} returns another pytree structure than branch0"

@@ -1,110 +1,120 @@
 """Defines a `torch.ops.fanout` op with all of its registrations."""
 
 import functools
-import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+import autotune
+from autotune.settings import RECORD
+
 from .._torch_private import dispatcher
-from . import sharding as _sharding
+from .plans import Plan, Plans, within
+from .sharding import register_on_first_use
 
 LIBRARY = torch.library.Library("fanout", "FRAGMENT")
 
-Op = Callable[..., Any]
 
-defined = types.SimpleNamespace()
-"""What `define` has returned, by name: for the derivatives, which come before the ops that they call."""
-
-
-def define(
-    schema: str,
-    run: Callable[..., Any],
-    *,
-    fake: Callable[..., Any],
-    save: Callable[[Any, tuple[Any, ...], Any], None] | None = None,
-    backward: Callable[..., Sequence[torch.Tensor | None]] | None = None,
-    vmap: Callable[..., Any] | None = None,
-    syncs: bool = False,
-) -> Op:
-    """Registers an op, and returns a function that calls it.
+class Op(Plans):
+    """Registers an op. Calling this calls it, past the dispatcher where that has nothing to do.
 
     Args:
         schema: Positional arguments only, with no defaults and no lists of tensors that need gradients. An `int` comes
             before any `str` or `int[]`, because DTensor leaves earlier ones out of the key of its sharding cache.
-        run: The implementation, for real tensors on any device.
-        fake: Gives the results' shapes and dtypes. It shares its argument checks with `run`.
+        plan: Checks a call on real tensors, and gives the plan for its `kind`; see `plans.py`.
+        fake: Gives the results' shapes and dtypes. It shares its checks with `plan`.
+        sharding: The name of its `Rule` in the family's `sharding.py`, which is slow to import.
+        line: The workload line of a call that has run, if it has one.
         save: `save(ctx, inputs, output)`, as `setup_context` of a `torch.autograd.Function`.
         backward: `backward(ctx, *grads)` gives the gradients of the leading arguments; the rest get `None`. Leave it
             out only if no result is differentiable.
         vmap: A rule as for `torch.library.register_vmap`. The default calls the op once for each batch element.
-        syncs: Whether `run` always waits for the device, so that Inductor must keep it out of CUDA graphs.
+        syncs: Whether it always waits for the device, so that Inductor must keep it out of CUDA graphs.
     """
-    name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag, *[torch.Tag.cudagraph_unsafe] * syncs])
-    op = getattr(torch.ops.fanout, name).default
-    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(op, fake, lib=LIBRARY)
-    torch.library.register_vmap(op, vmap or functools.partial(vmap_by_loop, op), lib=LIBRARY)
-    dispatcher.hide_from_dynamo(run)
-    _sharding.register_on_first_use(LIBRARY, op, fake)
-    function = None if backward is None else _autograd_function(name, op, run, save, backward)
-    if function is None:
-        LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    else:
-        LIBRARY.impl(name, _autograd_kernel(op, run, function), "Autograd", with_keyset=True)
-    setattr(defined, name, _shortcut(op, run, function))
-    return getattr(defined, name)
+
+    def __init__(
+        self,
+        schema: str,
+        *,
+        plan: Callable[..., Plan],
+        kind: Callable[..., Hashable] = lambda *args: None,
+        fake: Callable[..., Any],
+        sharding: str,
+        line: Callable[..., Mapping[str, Any] | None] | None = None,
+        save: Callable[[Any, tuple[Any, ...], Any], None] | None = None,
+        backward: Callable[..., Sequence[torch.Tensor | None]] | None = None,
+        vmap: Callable[..., Any] | None = None,
+        syncs: bool = False,
+    ) -> None:
+        name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag, *[torch.Tag.cudagraph_unsafe] * syncs])
+        op = getattr(torch.ops.fanout, name).default
+        self._name, self._unrecorded, self._line = f"fanout::{name}", plan, line
+        self._function = backward and _autograd_function(name, save, backward)
+        run = Plans(self._recorded, kind).__call__
+        super().__init__(self.eager_plan, kind, op)
+        LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(op, fake, lib=LIBRARY)
+        torch.library.register_vmap(op, vmap or functools.partial(vmap_by_loop, op), lib=LIBRARY)
+        register_on_first_use(LIBRARY, op, fake, sharding)
+        if self._function is None:
+            LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        else:
+            LIBRARY.impl(name, _autograd_kernel(op, run, self._function), "Autograd", with_keyset=True)
+
+    def eager_plan(self, *args: Any) -> Plan:
+        """The plan, together with what the dispatcher would do for the profiler and for autograd."""
+        plan = self._recorded(*args)
+        below = (
+            within(functools.partial(dispatcher.profiled_as, self._name), plan) if dispatcher.is_profiling() else plan
+        )
+        if self._function is None or not dispatcher.needs_autograd(args):
+            return below
+        apply = self._function.apply
+        return lambda *args: apply(*args, below)
+
+    def _recorded(self, *args: Any) -> Plan:
+        plan, line = self._unrecorded(*args), self._line
+        if line is None or not RECORD.get():
+            return plan
+
+        def run_and_record(*args: Any) -> Any:
+            result = plan(*args)
+            if fields := line(*args):
+                autotune.record(**fields)
+            return result
+
+        return run_and_record
 
 
-def _shortcut(op: Any, run: Op, function: Any) -> Op:
-    """Does the dispatcher's work where that is only autograd and the call itself, in a fraction of its time."""
-    kinds = dispatcher.arguments_of(op).values()
-    if "List[Tensor]" in kinds:
-        return op
-    places = [place for place, kind in enumerate(kinds) if "Tensor" in kind]
-
-    def call(*args: Any) -> Any:
-        if torch.compiler.is_compiling() or not dispatcher.is_idle(args, places):
-            return op(*args)
-        if function is not None and dispatcher.needs_autograd(args):
-            return function.apply(*args, None)
+def _autograd_kernel(op: Any, run: Plan, function: Any) -> Plan:
+    def call_below(keys: Any, *args: Any) -> Any:
         with dispatcher.below_autograd():
-            return run(*args)
+            if dispatcher.only_device_is_left(keys):
+                return run(*args)
+            return op.redispatch(keys & dispatcher.KEYS_BELOW_AUTOGRAD, *args)
 
-    return call
+    def call_outer_transforms(keys: Any, *args: Any) -> Any:
+        # A function's forward runs with gradients off, but the transforms further out must record this call too.
+        with torch.enable_grad(), dispatcher.forward_gradients_enabled(True):
+            return call_below(keys, *args)
 
-
-def _autograd_kernel(op: Any, run: Op, function: Any) -> Op:
     def kernel(keys: Any, *args: Any) -> Any:
         if not dispatcher.needs_autograd(args):
-            return _call_below(op, run, keys, args)
+            return call_below(keys, *args)
         if not dispatcher.in_transform():
-            return function.apply(*args, keys)
+            return function.apply(*args, functools.partial(call_below, keys))
         with dispatcher.allow_single_level_functions():
-            return function.apply(*args, keys)
+            return function.apply(*args, functools.partial(call_outer_transforms, keys))
 
     dispatcher.hide_from_dynamo(kernel)
     return kernel
 
 
-def _call_below(op: Any, run: Op, keys: Any, args: Sequence[Any]) -> Any:
-    """Passes a call on from the Autograd key. `keys` is `None` for one that took the shortcut."""
-    with dispatcher.below_autograd():
-        if keys is None or dispatcher.only_device_is_left(keys):
-            return run(*args)
-        return op.redispatch(keys & dispatcher.KEYS_BELOW_AUTOGRAD, *args)
-
-
-def _autograd_function(name: str, op: Any, run: Op, save: Op | None, backward: Op) -> Any:
-    def forward(ctx: Any, *args_and_keys: Any) -> Any:
-        args, keys = args_and_keys[:-1], args_and_keys[-1]
-        if keys is not None and dispatcher.in_transform():
-            # A function's forward runs with gradients off, but the transforms further out must record this call too.
-            with torch.enable_grad(), dispatcher.forward_gradients_enabled(True):
-                output = _call_below(op, run, keys, args)
-        else:
-            output = _call_below(op, run, keys, args)
+def _autograd_function(name: str, save: Plan | None, backward: Plan) -> Any:
+    def forward(ctx: Any, *args_and_run: Any) -> Any:
+        args = args_and_run[:-1]
+        output = args_and_run[-1](*args)
         if save is not None:
             save(ctx, args, output)
         return output
@@ -122,7 +132,14 @@ def _autograd_function(name: str, op: Any, run: Op, save: Op | None, backward: O
     return type(name.title().replace("_", ""), (dispatcher.SingleLevelFunction,), methods)
 
 
-def vmap_by_loop(op: Op, info: Any, dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:
+def save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    """The `save` of an op whose tensors come first. The other arguments become `ctx.options`."""
+    count = sum(value is None or isinstance(value, torch.Tensor) for value in inputs)
+    ctx.save_for_backward(*inputs[:count])
+    ctx.options = inputs[count:]
+
+
+def vmap_by_loop(op: Plan, info: Any, dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:
     """The batching rule that is right for any op: one call for each batch element."""
 
     def element(arg: Any, dim: Any, index: int) -> Any:

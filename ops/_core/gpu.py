@@ -3,10 +3,14 @@
 import importlib
 import importlib.util
 from types import ModuleType
+from typing import TYPE_CHECKING
 
-_ROOT = "ops._triton_kernels" if importlib.util.find_spec("ops._triton_kernels") else "triton_kernels"
+if TYPE_CHECKING:
+    from triton_kernels import experts, launch, quantized, routing, segments  # noqa: F401
+else:
 
-
-def load(name: str) -> ModuleType:
-    """Imports a module of the kernels by its path below their root, such as `"segments.reduce"`."""
-    return importlib.import_module(f"{_ROOT}.{name}")
+    def __getattr__(name: str) -> ModuleType:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        root = "ops._triton_kernels" if importlib.util.find_spec("ops._triton_kernels") else "triton_kernels"
+        return importlib.import_module(f"{root}.{name}")

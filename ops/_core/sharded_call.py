@@ -4,8 +4,6 @@ DTensor's `register_sharding` cannot serve: it takes no plain bounds beside a DT
 arguments, while a rank needs its own offsets and `initial` must count once.
 """
 
-import functools
-import importlib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +16,6 @@ from .._torch_private import dispatcher, dtensor
 
 WHOLE = Replicate()
 
-_FAMILIES = ("segments", "quantized", "experts")
 _MAY_BE_PLAIN = frozenset({"bounds", "offsets", "index", "repeats", "order", "inverse"})
 
 
@@ -60,7 +57,7 @@ class Call:
 
     def __init__(self, op: Any, args: Sequence[Any]) -> None:
         self.op = op
-        self.args = dict(zip(_argument_names(op), args, strict=True))
+        self.args = dict(zip(dispatcher.argument_names(op), args, strict=True))
         self.chosen: list[Split] = []  # One for each dimension of the mesh.
         self._tensors = [
             (name, value) for name, arg in self.args.items() for value in _listed(arg) if isinstance(value, Tensor)
@@ -169,10 +166,12 @@ class Call:
         return dtensor.shard_of(dtensor.wrap(tensor[None], whole, self.mesh, placements), [WHOLE] * self.mesh.ndim)
 
 
-def dispatch(fake: Callable[..., Any], kind: type, op: Any, types: Any, args: Sequence[Any], kwargs: Any) -> Any:
+def dispatch(
+    fake: Callable[..., Any], rule: Rule, kind: type, op: Any, types: Any, args: Sequence[Any], kwargs: Any
+) -> Any:
     """The `__torch_dispatch__` of our ops for DTensors."""
     dtensor.keep_compiled_code_to_this_rank()
-    call, rule = Call(op, args), _rules().get(op.__name__.removesuffix(".default"), Rule())
+    call = Call(op, args)
     call.choose(list(rule.splits(call)), rule.heavy)
     is_member = call.mesh.get_coordinate() is not None
     if is_member and all(split is _UNSPLIT for split in call.chosen):
@@ -186,17 +185,6 @@ def dispatch(fake: Callable[..., Any], kind: type, op: Any, types: Any, args: Se
         for n, (shard, whole) in enumerate(zip(_listed(results), _listed(wholes), strict=True))
     ]
     return wrapped[0] if isinstance(wholes, Tensor) else type(wholes)(wrapped)
-
-
-@functools.cache
-def _rules() -> dict[str, Rule]:
-    modules = [importlib.import_module(f"ops.{family}.sharding") for family in _FAMILIES]
-    return {name: rule for module in modules for name, rule in module.RULES.items()}
-
-
-@functools.cache
-def _argument_names(op: Any) -> list[str]:
-    return list(dispatcher.arguments_of(op))
 
 
 def _listed(value: Any) -> Sequence[Any]:

@@ -6,6 +6,7 @@ get there, and DTensors always do: also compiled, and under `inference_mode`.
 """
 
 import functools
+import importlib
 import sys
 import threading
 from collections.abc import Callable
@@ -23,16 +24,17 @@ def is_sharded(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
-def register_on_first_use(library: torch.library.Library, op: Any, fake: Callable[..., Any]) -> None:
+def register_on_first_use(library: torch.library.Library, op: Any, fake: Callable[..., Any], rule_name: str) -> None:
     to_subclass: Any = torch.library.get_kernel(op, "Python")
     registered: set[type] = set()
 
     def register(kind: type) -> None:
         from .sharded_call import dispatch
 
+        rule = getattr(importlib.import_module(f"{fake.__module__.rpartition('.')[0]}.sharding"), rule_name)
         with _lock:
             if kind not in registered:
-                torch.library.register_torch_dispatch(op, kind, functools.partial(dispatch, fake), lib=library)
+                torch.library.register_torch_dispatch(op, kind, functools.partial(dispatch, fake, rule), lib=library)
                 registered.add(kind)
 
     def kernel(keys: Any, *args: Any) -> Any:

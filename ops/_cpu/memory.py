@@ -1,9 +1,9 @@
 """Allocation of results. It needs no numba."""
 
 import ctypes
-import functools
+import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import torch
 
@@ -17,20 +17,32 @@ if _ADVICE is not None:
     _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """`torch.empty` on the CPU, backed by huge pages where it is large.
 
     Filling fresh memory costs several times more in 4 KiB page faults than in stores. The advice covers only huge
     pages that lie wholly inside the tensor, and a system that declines it loses nothing but the speed.
     """
-    tensor = empty_strided_cpu(*_contiguous(tuple(shape)), dtype)
-    if tensor.nbytes >= _HUGE_PAGE and _ADVICE is not None:
+    strides: tuple[int, ...] = ()
+    elements = 1
+    for size in reversed(shape):
+        strides, elements = (elements, *strides), elements * (size or 1)
+    tensor = empty_strided_cpu(tuple(shape), strides, dtype)
+    if elements >= _HUGE_PAGE // 16 and tensor.nbytes >= _HUGE_PAGE and _ADVICE is not None:
         address = tensor.data_ptr()
         skipped = -address % _HUGE_PAGE
         _madvise(address + skipped, (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE, _ADVICE)
     return tensor
 
 
-@functools.lru_cache(maxsize=512)
-def _contiguous(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    return shape, contiguous_strides(shape)
+def allocator(leading: tuple[int, ...], trailing: tuple[int, ...], dtype: torch.dtype) -> Callable[[int], torch.Tensor]:
+    """`empty` for the shapes `(*leading, size, *trailing)`, which is quicker for those with one set of strides."""
+    strides, small = (
+        contiguous_strides((1, *trailing)),
+        0 if leading else _HUGE_PAGE // (math.prod(trailing) * dtype.itemsize),
+    )
+    return lambda size: (
+        empty_strided_cpu((size, *trailing), strides, dtype)
+        if size < small
+        else empty((*leading, size, *trailing), dtype)
+    )

@@ -37,10 +37,26 @@ class _PointerModel(models.PrimitiveModel):
         super().__init__(manager, pointer, manager.lookup(pointer.stored).get_data_type().as_pointer())
 
 
+def _call_data_ptr(c: Any, tensor: Any) -> Any:
+    """numba's `call_method` makes the name anew each time, and so misses Python's cache of methods."""
+    builder, object_type = c.builder, c.pyapi.pyobj
+    name = cgutils.add_global_variable(builder.module, object_type, builder.module.get_unique_name("data_ptr"))
+    name.linkage, name.initializer = "internal", object_type(None)
+    with builder.if_then(cgutils.is_null(builder, builder.load(name)), likely=False):
+        intern = _c_function(builder, "PyUnicode_InternFromString", object_type, cgutils.voidptr_t)
+        builder.store(builder.call(intern, [c.context.insert_const_string(builder.module, "data_ptr")]), name)
+    call = _c_function(
+        builder, "PyObject_VectorcallMethod", object_type, object_type, object_type.as_pointer(), _LONG, object_type
+    )
+    return builder.call(
+        call, [builder.load(name), cgutils.alloca_once_value(builder, tensor), _LONG(1), object_type(None)]
+    )
+
+
 @unbox(Pointer)
 def _unbox(pointer: Pointer, tensor: Any, c: Any) -> NativeValue:
     address = cgutils.alloca_once_value(c.builder, cgutils.voidptr_t(None))
-    boxed = c.pyapi.call_method(tensor, "data_ptr")
+    boxed = _call_data_ptr(c, tensor)
     failed = cgutils.is_null(c.builder, boxed)
     with c.builder.if_then(c.builder.not_(failed)):
         c.builder.store(c.pyapi.long_as_voidptr(boxed), address)
@@ -91,7 +107,7 @@ def allocate(typing: Any, count: Any, like: Any) -> Any:
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         element_bytes = context.get_abi_sizeof(context.get_data_type(pointer.stored))
         size = builder.add(builder.mul(args[0], _LONG(element_bytes)), _LONG(_LINE))
-        memory = builder.call(_libc(builder, "malloc", cgutils.voidptr_t, _LONG), [size])
+        memory = builder.call(_c_function(builder, "malloc", cgutils.voidptr_t, _LONG), [size])
         cgutils.guard_memory_error(context, builder, memory, "fanout-ops: no memory for a kernel's scratch")
         # It starts on the next cache line, and the byte before it says how far that is. Windows has no `aligned_alloc`.
         skipped = builder.sub(_LONG(_LINE), builder.and_(builder.ptrtoint(memory, _LONG), _LONG(_LINE - 1)))
@@ -118,7 +134,7 @@ def on_stack(typing: Any, count: types.IntegerLiteral, like: Any) -> Any:
 @intrinsic
 def release(typing: Any, pointer: Pointer) -> Any:
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        free = _libc(builder, "free", ir.VoidType(), cgutils.voidptr_t)
+        free = _c_function(builder, "free", ir.VoidType(), cgutils.voidptr_t)
         start = builder.bitcast(args[0], cgutils.voidptr_t)
         skipped = builder.zext(builder.load(builder.gep(start, [_LONG(-1)])), _LONG)
         builder.call(free, [builder.gep(start, [builder.neg(skipped)])])
@@ -127,5 +143,5 @@ def release(typing: Any, pointer: Pointer) -> Any:
     return types.none(pointer), generate
 
 
-def _libc(builder: ir.IRBuilder, name: str, result: ir.Type, argument: ir.Type) -> ir.Function:
-    return cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, [argument]), name)
+def _c_function(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Type) -> ir.Function:
+    return cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, arguments), name)

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from .._core.checks import unmatched_spec
-from .tensors import pytree
+from .tensors import pytree, unmatched_spec
 
 
 class CannotCompileError(RuntimeError):

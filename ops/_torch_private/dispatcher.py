@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
-from torch._C._dynamo import eval_frame
+from torch._C._dynamo import eval_frame, guards
 from torch.autograd import forward_ad
 
 
@@ -40,7 +40,7 @@ def only_device_is_left(keys: DispatchKeySet) -> bool:
 
 
 _keys_of, _switched_on = torch._C._dispatch_keys, torch._C._dispatch_tls_local_include_set
-_is_profiling, _is_overridden = torch._C._autograd._profiler_enabled, torch._C._has_torch_function
+is_profiling, _is_overridden = torch._C._autograd._profiler_enabled, torch._C._has_torch_function
 _USUALLY_ON = DispatchKeySet(DispatchKey.BackendSelect), DispatchKeySet(DispatchKey.ADInplaceOrView)
 _PLAIN_THREADS = frozenset(keys.raw_repr() for keys in (_USUALLY_ON[0], _USUALLY_ON[0] | _USUALLY_ON[1]))
 _PLAIN_TENSORS = frozenset(
@@ -53,18 +53,28 @@ _PLAIN_TENSORS = frozenset(
 )
 
 
-def is_idle(args: Sequence[Any], tensor_places: Sequence[int]) -> bool:
+has_function_mode, is_deterministic = torch._C._is_torch_function_mode_enabled, torch._C._get_deterministic_algorithms
+profiled_as = torch._C._profiler._RecordFunctionFast  # Shows in a profile as the dispatcher's own range does.
+
+
+def is_idle(args: Sequence[Any]) -> bool:
     """Whether the dispatcher would do nothing for a call but run its Autograd kernel and then the device's.
 
     Every mode, transform and tracer switches a key on for the thread, and every subclass, lazy conjugate and sparse
-    layout adds one to its tensor. Only profilers and `__torch_function__` work otherwise.
+    layout adds one to its tensor. Only `__torch_function__` works otherwise.
     """
-    if _switched_on().raw_repr() not in _PLAIN_THREADS or _is_overridden(args) or _is_profiling():
+    if _switched_on().raw_repr() not in _PLAIN_THREADS or _is_overridden(args):
         return False
-    for place in tensor_places:
-        if args[place] is not None and _keys_of(args[place]).raw_repr() not in _PLAIN_TENSORS:
-            return False
-    return True
+    return all(_keys_of(arg).raw_repr() in _PLAIN_TENSORS for arg in args if isinstance(arg, torch.Tensor))
+
+
+def guard(tensor: torch.Tensor) -> Callable[[torch.Tensor], bool]:
+    """Tells a tensor with the same type, dtype, device, rank, `requires_grad` and dispatch keys, the thread's included.
+
+    It is Dynamo's, and takes a fifth of the time of asking in Python. One for several tensors would refuse duplicates.
+    """
+    free: Any = [[None] * tensor.ndim]
+    return guards.TensorGuards(tensor, dynamic_dims_sizes=free, dynamic_dims_strides=free).check  # type: ignore
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
@@ -86,9 +96,8 @@ def in_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def arguments_of(op: Any) -> dict[str, str]:
-    """The type of each argument of an op, by name."""
-    return {argument.name: str(argument.type) for argument in op._schema.arguments}
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
 
 
 def unregister(library: torch.library.Library) -> None:

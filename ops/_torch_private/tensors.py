@@ -31,6 +31,11 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(reversed(strides[:-1]))
 
 
+def unmatched_spec(op: str, number: int) -> str:
+    """Callers of PyTorch's own control flow match on this phrase."""
+    return f"{op}: Unmatched output spec: branch{number} returns another pytree structure than branch0"
+
+
 def name_for_export(named_tuple: type, name: str) -> None:
     """`torch.export.save` refuses a program that returns a named tuple without a registered name."""
     pytree._register_namedtuple(named_tuple, serialized_type_name=name)

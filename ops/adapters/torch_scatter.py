@@ -5,13 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core import checks as _checks
+from .._core import checks
 from .._core.dtypes import wide
 from .._torch_private.symbolic import holds
-from ..segments import arguments, checks
-from ..segments import reduce as library
+from ..segments import arguments
 from ..segments.backends.offsets import MOST_SEGMENTS
-from ..segments.layout import along_axis
+from ..segments.bounds import segment_offsets
+from ..segments.extremum import segment_extremum
+from ..segments.layout import along_axis, companion
+from ..segments.reduce import ORDERED, segment_expand, segment_reduce
 
 _REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean", "min": "min", "max": "max"}
 
@@ -22,7 +24,7 @@ def reduce_csr(op: str, src: Tensor, indptr: Tensor, out: Tensor | None, reduce:
     result, rows = _reduce(src, _offsets(op, src, indptr, "indptr", axis, src.size(axis), None), axis, reduce)
     if out is None:
         return result, rows
-    checks.companion(op, "out", out, result.shape, src.dtype, src)
+    companion(op, "out", out, result.shape, src.dtype, src)
     return out.copy_(result), rows
 
 
@@ -35,7 +37,7 @@ def reduce_coo(
     offsets = _offsets(op, src, index, "index", axis, src.size(axis), segments)
     if out is None:
         return _reduce(src, offsets, axis, reduce)
-    checks.companion(op, "out", out, (*src.shape[:axis], out.size(axis), *src.shape[axis + 1 :]), src.dtype, src)
+    companion(op, "out", out, (*src.shape[:axis], out.size(axis), *src.shape[axis + 1 :]), src.dtype, src)
     if reduce in ("sum", "mean"):
         return out.copy_(_reduce(src, offsets, axis, reduce, out)[0]), None
     result, rows = _reduce(src, offsets, axis, reduce)
@@ -51,23 +53,23 @@ def gather(op: str, src: Tensor, bounds: Tensor, name: str, out: Tensor | None) 
         raise RuntimeError(
             f"{op}: src must have one entry for each of the {offsets.size(-1) - 1} segments, got {src.size(axis)}"
         )
-    result = library.segment_expand(src, offsets, axis, size, False)
+    result = segment_expand(src, offsets, axis, size, False)
     if out is None:
         return result
-    checks.companion(op, "out", out, result.shape, src.dtype, src)
+    companion(op, "out", out, result.shape, src.dtype, src)
     row = torch.arange(out.size(axis), device=src.device)
     is_inside = along_axis((row >= offsets[..., :1]) & (row < offsets[..., -1:]), src, axis)
     return out.copy_(torch.where(is_inside, result, out))
 
 
 def _axis(op: str, src: Tensor, bounds: Tensor, name: str, out: Tensor | None) -> int:
-    _checks.tensor(op, "src", src)
-    _checks.tensor(op, name, bounds)
-    _checks.dtype(op, "src", src, checks.ORDERED)
+    checks.tensor(op, "src", src)
+    checks.tensor(op, name, bounds)
+    checks.dtype(op, "src", src, ORDERED)
     if not 1 <= bounds.ndim <= src.ndim:
         raise RuntimeError(f"{op}: {name} must have from 1 to the {src.ndim} dimensions of src, got {bounds.ndim}")
     if out is not None:
-        _checks.tensor(op, "out", out)
+        checks.tensor(op, "out", out)
         if out.ndim != src.ndim:
             raise RuntimeError(f"{op}: out must have the {src.ndim} dimensions of src, got {out.ndim}")
     return bounds.ndim - 1
@@ -85,20 +87,20 @@ def _offsets(
         )
     if name == "index":
         index = bounds.expand(*bounds.shape[:-1], rows) if holds(bounds.size(-1) == 1) else bounds  # type: ignore[arg-type]
-        return arguments.offsets(op, src, axis, (None, None, index), rows, segments, False, name)
+        return segment_offsets(*arguments.bounds(op, src, axis, (None, None, index), rows, segments, False, name))
     indptr = bounds.new_zeros(1) if holds(bounds.size(-1) == 0) else bounds
-    return arguments.offsets(op, src, axis, (None, indptr, None), rows, segments, True, name)
+    return segment_offsets(*arguments.bounds(op, src, axis, (None, indptr, None), rows, segments, True, name))
 
 
 def _reduce(src: Tensor, offsets: Tensor, axis: int, reduce: str, start: Tensor | None = None) -> tuple[Tensor, Any]:
     """`start` is added to a sum, also that of a mean."""
     if reduce in ("min", "max"):
-        return library.segment_extremum(src, offsets, axis, reduce)
+        return segment_extremum(src, offsets, axis, reduce)
     if reduce == "sum":
-        total = library.segment_reduce(src, offsets, axis, "sum", None)
+        total = segment_reduce(src, offsets, axis, "sum", None)
         return total if start is None else total + start, None
     if src.is_floating_point() and start is None:
-        return library.segment_reduce(src, offsets, axis, "mean", 0), None
+        return segment_reduce(src, offsets, axis, "mean", 0), None
     counts = along_axis(offsets.diff().clamp(min=1), src, axis)
     widened = src.to(wide(src.dtype) if src.is_floating_point() else torch.int64)
     total = _reduce(widened, offsets, axis, "sum", start)[0]

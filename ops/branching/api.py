@@ -11,6 +11,7 @@ from torch import Tensor
 from .._core.checks import Branches
 from .._torch_private import capture, dispatcher, symbolic
 from .._torch_private.tensors import is_batched, is_traced, pytree
+from ..routing.api import Route as Route  # Pickles of the first release name it here.
 from . import batched, checks, graph
 
 

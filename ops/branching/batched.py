@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core import checks as _checks
-from .._torch_private.tensors import pytree
+from .._torch_private.tensors import pytree, unmatched_spec
 from . import checks
 
 
@@ -25,7 +24,7 @@ def select(index: Tensor, branches: Sequence[Callable[..., Any]], inputs: Sequen
             chosen, first_spec = leaves, spec
             continue
         if spec != first_spec:
-            raise RuntimeError(_checks.unmatched_spec("switch", number))
+            raise RuntimeError(unmatched_spec("switch", number))
         for position, (leaf, first) in enumerate(zip(leaves, chosen, strict=True)):
             checks.same_kind(number, position, leaf, first)
             is_tensor = isinstance(leaf, Tensor)

@@ -1,55 +1,16 @@
 """The public functions that give each row its own branch."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from .._core import checks as _checks
 from .._core.checks import Branches
 from .._core.dtypes import COMPLEX
-from .._torch_private.tensors import name_for_export, pytree, split_for_editing
-from . import checks
-from . import linear as library_linear
-from . import rows as library_rows
-
-
-class Route(NamedTuple):
-    """How `route` sorts the entries of a flattened index. All three tensors are int64.
-
-    Attributes:
-        order: The entries, sorted stably by branch, with those of no branch last.
-        inverse: The place of each entry in `order`.
-        offsets: Branch `b` has the entries `order[offsets[b] : offsets[b + 1]]`.
-    """
-
-    order: Tensor
-    inverse: Tensor
-    offsets: Tensor
-
-
-name_for_export(Route, "ops.Route")
-
-
-def route(index: Tensor, num_branches: int) -> Route:
-    """Sorts the entries of `index` by branch, stably and without a sync.
-
-    Args:
-        index: Integers or bools, of any shape. A value outside `[0, num_branches)` means no branch.
-        num_branches: How many branches there are.
-
-    Raises:
-        TypeError: `index` is not a tensor, or `num_branches` is not an int.
-        RuntimeError: `index` holds floats, or `num_branches` is negative.
-
-    Example:
-        >>> ops.route(torch.tensor([1, -1, 0, 1]), 2)
-        Route(order=tensor([2, 0, 3, 1]), inverse=tensor([1, 3, 0, 2]), offsets=tensor([0, 1, 3]))
-    """
-    _checks.tensor("route", "index", index)
-    num_branches = _checks.integer("route", "num_branches", num_branches)
-    return Route(*library_rows.route(index, num_branches))
+from .._torch_private.tensors import pytree, split_for_editing, unmatched_spec
+from ..routing.route import sort
+from . import checks, linear, rows
 
 
 def switch_rows(
@@ -88,11 +49,11 @@ def switch_rows(
     is_flat = all(isinstance(operand, Tensor) for operand in operands)
     checks.gates_for("switch_rows", index, gates.real if gates is not None and gates.is_complex() else gates)
 
-    order, inverse, offsets = library_rows.route(index, len(branches))
-    lengths = library_rows.run_lengths(offsets)
+    order, inverse, offsets = sort(index, len(branches))
+    lengths = rows.run_lengths(offsets)
     order = order.narrow(0, 0, torch.sym_sum(lengths))
     inverse = inverse.view(index.shape[0], index.shape[1] if index.ndim == 2 else 1)
-    runs = [split_for_editing(library_rows.gather(leaf, None, order, inverse), lengths) for leaf in leaves]
+    runs = [split_for_editing(rows.gather(leaf, None, order, inverse), lengths) for leaf in leaves]
     results = []
     for number, branch in enumerate(cast(Sequence[Callable[..., Any]], branches)):
         given = [run[number] for run in runs]  # Plain tensors skip the pytrees, which cost as much as a small layer.
@@ -103,16 +64,16 @@ def switch_rows(
     first, result_spec = results[0]
     for number, (result, spec) in enumerate(results):
         if (spec is None) != (result_spec is None) or spec != result_spec:
-            raise RuntimeError(_checks.unmatched_spec("switch_rows", number))
+            raise RuntimeError(unmatched_spec("switch_rows", number))
         for position, leaf in enumerate(result):
             checks.branch_result(number, leaf, first[position], lengths[number], index, gates is not None)
 
     def restore(position: int) -> Tensor:
         by_place = torch.cat([result[position] for result, _ in results])
         if gates is None:  # To undo a permutation is to gather by its inverse.
-            by_entry = library_rows.gather(by_place, None, inverse.flatten(), order.unsqueeze(1))
+            by_entry = rows.gather(by_place, None, inverse.flatten(), order.unsqueeze(1))
             return by_entry.unflatten(0, index.shape) if index.ndim == 2 else by_entry
-        return _gated(lambda real: library_rows.combine(by_place, real.reshape(inverse.shape), order, inverse), gates)
+        return _gated(lambda real: rows.combine(by_place, real.reshape(inverse.shape), order, inverse), gates)
 
     restored = [None if leaf is None else restore(position) for position, leaf in enumerate(first)]
     return restored[0] if result_spec is None else pytree.tree_unflatten(restored, result_spec)
@@ -159,7 +120,7 @@ def switch_linear(
             _autocast(weight, dtype),
             None if bias is None else _autocast(bias, dtype),
         )
-    return library_linear.linear(index, x, weight, bias, gates)
+    return linear.linear(index, x, weight, bias, gates)
 
 
 def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -182,7 +143,7 @@ def _complex_linear(index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | Non
     operands = (index, side_by_side(x), blocks, None if bias is None else side_by_side(bias))
 
     def apply(real_gates: Tensor | None) -> Tensor:
-        result = library_linear.linear(*operands, real_gates)
+        result = linear.linear(*operands, real_gates)
         return torch.complex(result[..., : weight.shape[1]], result[..., weight.shape[1] :])
 
     return apply(None) if gates is None else _gated(apply, gates)

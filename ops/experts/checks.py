@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .._core import checks as _checks
-from .._core.dtypes import CHOICES, FLOATS, INEXACT
+from .._core.dtypes import FLOATS, INEXACT
+from ..routing.route import check_index
 
 _kind_of = operator.attrgetter("dtype", "device", "layout")
 
@@ -32,17 +33,6 @@ def has_shape(op: str, name: str, tensor: Tensor, expected: Sequence[int], meani
         raise RuntimeError(f"{op}: {name} must have shape {list(expected)} ({meaning}), got {list(tensor.shape)}")
 
 
-def index_dtype(op: str, index: Tensor) -> None:
-    if index.dtype not in CHOICES:
-        raise RuntimeError(f"{op}: index must have an integer or bool dtype, got {index.dtype}")
-
-
-def route(index: Tensor, num_branches: int) -> None:
-    index_dtype("route", index)
-    if not 0 <= num_branches < 2**62:
-        raise RuntimeError(f"route: num_branches must lie in [0, 2**62), got {num_branches}")
-
-
 def gates_for(op: str, index: Tensor, gates: Tensor | None) -> None:
     if gates is None:
         return
@@ -54,7 +44,7 @@ def gates_for(op: str, index: Tensor, gates: Tensor | None) -> None:
 
 def switch_rows(index: Tensor, branches: Any, operands: Any, leaves: Sequence[Any]) -> None:
     op = "switch_rows"
-    index_dtype(op, index)
+    check_index(op, index)
     if index.ndim not in (1, 2):
         raise RuntimeError(f"{op}: index must have shape [rows] or [rows, k], got {list(index.shape)}")
     if not isinstance(branches, (tuple, list, torch.nn.ModuleList)):
@@ -96,7 +86,6 @@ def branch_result(number: int, leaf: Any, first: Any, rows: int, index: Tensor, 
         raise RuntimeError(f"{op}: with gates, {name} must be floating point or complex, got {leaf.dtype}")
 
 
-@_checks.remembered
 def rows(
     op: str, by_row: Tensor | None, by_place: Tensor | None, gates: Tensor | None, order: Tensor, inverse: Tensor
 ) -> None:
@@ -118,7 +107,7 @@ def rows(
 
 def linear_operands(index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     op = "switch_linear"
-    index_dtype(op, index)
+    check_index(op, index)
     if index.ndim > 2:
         raise RuntimeError(f"{op}: index must have shape [], [rows] or [rows, k], got {list(index.shape)}")
     if weight.ndim != 3:
@@ -137,7 +126,6 @@ def linear_operands(index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | Non
     same_device(op, index, x=x, weight=weight, bias=bias)
 
 
-@_checks.remembered
 def linear(index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, gates: Tensor | None) -> tuple[int, ...]:
     """Returns the shape of the result."""
     op = "switch_linear"

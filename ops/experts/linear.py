@@ -10,74 +10,91 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import autotune
+from autotune import size_bucket
 
-from .._core.define import define
+from .._core.backends import backend
+from .._core.define import Op, save_inputs
+from .._core.plans import Plan, untracked
+from ..routing import route
 from . import checks
-from .rows import backends, contiguous, plain_index
+from .backends.tuning import Layer
+from .rows import contiguous
 
 Grads = list[Tensor | None]
 """Gradients of `x`, `weight`, `bias` and `gates`."""
 
 
-def _for_backend(
-    index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, gates: Tensor | None, wanted: int
-) -> tuple[Any, ...]:
-    rows, k = x.shape[0], index.shape[1] if index.ndim == 2 else 1
-    index = plain_index(index if index.ndim > 0 else index.expand(rows))
-    if autotune.is_recording():
-        autotune.record(
-            "switch_linear",
-            dtype=x.dtype,
-            rows=rows,
-            branches=weight.shape[0],
-            k=k,
-            in_features=weight.shape[2],
-            out_features=weight.shape[1],
-            shared_x=x.ndim == 2,
-            bias=bias is not None,
-            gates=gates is not None,
-            gates_dtype=None if gates is None else gates.dtype,
-            index_dtype=index.dtype,
-            backward=wanted != 0,
-        )
-    return index.view(rows, k), x.contiguous().flatten(0, -2), weight, contiguous(bias), contiguous(gates)
+def _kind(index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, gates: Tensor | None) -> Any:
+    (rows, *features), choices = x.shape, index.shape
+    sizes = (size_bucket(rows), size_bucket(index.numel()), *features, *weight.shape, choices[1:])
+    return sizes, choices[:1] == (rows,), bias is None or bias.shape, gates is None or gates.shape == choices
 
 
-def _is_zero(index: Tensor, x: Tensor, weight: Tensor) -> bool:
-    """Whether there is no entry, no branch or no output feature."""
-    return 0 in (index.numel(), x.shape[0], *weight.shape[:2])
+def _layer(index: Tensor, x: Tensor, weight: Tensor) -> Layer:
+    return Layer(x.device, x.dtype, x.shape[0], index.shape[1] if index.ndim == 2 else 1, *weight.shape)
 
 
-def _linear(index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, gates: Tensor | None) -> Tensor:
-    shape = checks.linear(index, x, weight, bias, gates)
-    if _is_zero(index, x, weight):
-        return x.new_zeros(shape)
-    return backends(x).linear(*_for_backend(index, x, weight, bias, gates, 0)).view(shape)
+def _bind_operands(layer: Layer) -> Plan:
+    """Gives the route and the operands as a back end takes them."""
+    sort = route.bind(layer.device, layer.rows * layer.k, layer.branches)
+
+    def operands(index: Tensor, x: Tensor, weight: Tensor, bias: Any, gates: Any) -> tuple[Any, ...]:
+        index = route.plain_index(index if index.ndim > 0 else index.expand(x.shape[0])).view(-1, layer.k)
+        matrix = x.contiguous().flatten(0, -2)
+        return sort(index, layer.branches), index, matrix, weight, contiguous(bias), contiguous(gates)
+
+    return operands
 
 
-def _fake_linear(index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, gates: Tensor | None) -> Tensor:
-    return x.new_empty(checks.linear(index, x, weight, bias, gates))
+def _is_zero(layer: Layer) -> bool:
+    return 0 in (layer.rows, layer.k, layer.branches, layer.out_features)
 
 
-def _fake_backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    operands = checks.linear_backward(grad, *arguments)
+def _line(index: Tensor, x: Tensor, weight: Tensor, bias: Any, gates: Any, wanted: int = 0) -> dict[str, Any] | None:
+    layer = _layer(index, x, weight)
+    fields = {"op": "switch_linear", "dtype": x.dtype, "rows": layer.rows, "branches": layer.branches, "k": layer.k}
+    fields |= {"in_features": layer.in_features, "out_features": layer.out_features, "shared_x": x.ndim == 2}
+    fields |= {"bias": bias is not None, "gates": gates is not None, "gates_dtype": getattr(gates, "dtype", None)}
+    return (
+        None if _is_zero(layer) else fields | {"index_dtype": route.plain_index(index).dtype, "backward": wanted != 0}
+    )
+
+
+def _fake(index: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    return x.new_empty(checks.linear(index, x, *rest))
+
+
+def _plan(*args: Any) -> Plan:
+    (_, *features), layer = checks.linear(*args), _layer(*args[:3])
+    if _is_zero(layer):
+        return lambda *args: _fake(*args).zero_()
+    operands, launch = _bind_operands(layer), backend(__package__, layer.device).bind_linear(layer)
+    return untracked(lambda *args: launch(*operands(*args)).view(-1, *features))
+
+
+def _fake_backward(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    operands = checks.linear_backward(grad, *args)
     return tuple(grad.new_empty(0) if operand is None else operand.new_empty(operand.shape) for operand in operands)
 
 
-def _backward(grad: Tensor, index: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    if _is_zero(index, x, weight):
-        return tuple(result.zero_() for result in _fake_backward(grad, index, x, weight, *rest))
-    operands = checks.linear_backward(grad, index, x, weight, *rest)
-    results = backends(x).linear_backward(
-        grad.contiguous().flatten(0, -2),
-        *_for_backend(index, x, weight, *rest),
-        [operand is not None for operand in operands],
-    )
-    return tuple(
-        grad.new_empty(0) if operand is None else result.to(operand.dtype).view(operand.shape)
-        for operand, result in zip(operands, results, strict=True)
-    )
+def _kind_backward(grad: Tensor, *args: Any) -> Any:
+    return grad.shape[1:], grad.shape[0] == args[1].shape[0], args[5], _kind(*args[:5])
+
+
+def _plan_backward(grad: Tensor, *args: Any) -> Plan:
+    wanted, layer = [operand is not None for operand in checks.linear_backward(grad, *args)], _layer(*args[:3])
+    if _is_zero(layer):
+        return lambda *args: tuple(result.zero_() for result in _fake_backward(*args))
+    operands, launch = _bind_operands(layer), backend(__package__, layer.device).bind_linear_backward(layer)
+
+    def run(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
+        results = launch(grad.contiguous().flatten(0, -2), wanted, *operands(*args[:5]))
+        return tuple(
+            result.to(operand.dtype).view(operand.shape) if is_wanted else grad.new_empty(0)
+            for is_wanted, operand, result in zip(wanted, args[1:5], results, strict=True)
+        )
+
+    return untracked(run)
 
 
 def _gradients(grad: Tensor, index: Tensor, operands: Sequence[Tensor | None], needs: Sequence[bool]) -> Grads:
@@ -126,20 +143,26 @@ def _backward_gradients(ctx: Any, *incoming: Tensor | None) -> Grads:
     return totals
 
 
-linear = define(
+linear = Op(
     "switch_linear(Tensor index, Tensor x, Tensor weight, Tensor? bias, Tensor? gates) -> Tensor",
-    _linear,
-    fake=_fake_linear,
-    save=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    kind=_kind,
+    plan=_plan,
+    fake=_fake,
+    save=save_inputs,
     backward=_linear_gradients,
+    sharding="LINEAR",
+    line=_line,
 )
 
 # Bits 0 to 3 of `wanted` ask for the gradients of x, weight, bias and gates. The others come back with shape [0].
-linear_backward = define(
+linear_backward = Op(
     "switch_linear_backward(Tensor grad, Tensor index, Tensor x, Tensor weight, Tensor? bias, Tensor? gates, "
     "int wanted) -> (Tensor, Tensor, Tensor, Tensor)",
-    _backward,
+    kind=_kind_backward,
+    plan=_plan_backward,
     fake=_fake_backward,
     save=_save_backward,
     backward=_backward_gradients,
+    sharding="LINEAR_BACKWARD",
+    line=lambda grad, *args: _line(*args),
 )

@@ -1,4 +1,4 @@
-"""The ops behind `route` and `switch_rows`.
+"""The ops behind `switch_rows`.
 
 Entry `n * k + j` is choice `j` of row `n`. `order[place]` is the entry at a place in branch order, and `inverse[n, j]`
 is an entry's place; one that is out of range stands for zeros. `gather_rows`, `combine_rows` and `dot_rows` are the
@@ -12,40 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import autotune
+from autotune import size_bucket
 
-from .._core.backends import Backends
-from .._core.define import define
-from .._core.dtypes import FLOATS, INDICES, as_integers, wide
+from .._core.backends import backend
+from .._core.define import Op, save_inputs
+from .._core.dtypes import FLOATS, as_integers, wide
+from .._core.plans import Plan, unplanned, untracked
 from .._torch_private import dispatcher, symbolic
 from . import checks
-
-backends = Backends(__package__)
-
-
-def plain_index(index: Tensor) -> Tensor:
-    """The index as the back ends take it: contiguous, and int32 or int64."""
-    return (index if index.dtype in INDICES else index.long()).contiguous()
+from .backends import tuning
 
 
 def contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
-
-
-def _route(index: Tensor, num_branches: int) -> tuple[Tensor, Tensor, Tensor]:
-    checks.route(index, num_branches)
-    index = plain_index(index)
-    if autotune.is_recording():
-        autotune.record("route", rows=index.numel(), branches=num_branches, index_dtype=index.dtype)
-    return backends(index).route(index, num_branches)
-
-
-def _fake_route(index: Tensor, num_branches: int) -> tuple[Tensor, ...]:
-    checks.route(index, num_branches)
-    return tuple(index.new_empty(size, dtype=torch.int64) for size in (index.numel(), index.numel(), num_branches + 1))
-
-
-route = define("route(Tensor index, SymInt num_branches) -> (Tensor, Tensor, Tensor)", _route, fake=_fake_route)
 
 
 def _markers(offsets: Tensor, lengths: Sequence[int]) -> list[Tensor]:
@@ -61,13 +40,14 @@ def _refuse_batched_index(*_: Any) -> None:
 
 # The length of each branch's run, as the size of an empty tensor: a compiler tracks that without a graph break, and
 # unlike a `SymInt[]` it can be saved by `torch.export`.
-_run_markers = define(
+_run_markers = Op(
     "run_markers(Tensor offsets) -> Tensor[]",
-    lambda offsets: _markers(offsets, offsets.diff().tolist()),
+    plan=unplanned(lambda offsets: _markers(offsets, offsets.diff().tolist())),
     fake=lambda offsets: _markers(
         offsets, [0 if offsets.is_meta else symbolic.unknown_size() for _ in range(offsets.shape[0] - 1)]
     ),
     vmap=_refuse_batched_index,
+    sharding="GATHERED",
     syncs=True,
 )
 
@@ -95,12 +75,23 @@ def _like(matrix: Tensor, data: Tensor) -> Tensor:
     return matrix.view(data.dtype).view(shape)
 
 
-def _record(matrix: Tensor, gates: Tensor | None, inverse: Tensor) -> None:
-    if autotune.is_recording():
-        (rows, k), gates_dtype = inverse.shape, None if gates is None else gates.dtype
-        autotune.record(
-            "switch_rows", dtype=matrix.dtype, rows=rows, k=k, features=matrix.shape[1], gates_dtype=gates_dtype
-        )
+def _kind(data: Tensor, other: Tensor | None, order: Tensor, inverse: Tensor) -> Any:
+    """With each way in which the number of rows or places of one tensor can match that of another."""
+    (count, *features), (rows, k), (places,) = data.shape, inverse.shape, order.shape
+    fits = other is None or (other.shape == inverse.shape, other.shape == (places, *features))
+    return size_bucket(rows), k, *features, not places, count == rows, count == places, fits
+
+
+def _bind(name: str, data: Tensor, inverse: Tensor) -> Plan:
+    matrix, (rows, k) = _matrix(data[:0]), inverse.shape
+    bucket = tuning.of_rows(data.device, matrix.dtype, rows, k, matrix.shape[1])
+    return getattr(backend(__package__, data.device), f"bind_{name}")(bucket)
+
+
+def _line(data: Tensor, gates: Tensor | None, order: Tensor, inverse: Tensor) -> dict[str, Any] | None:
+    matrix, (rows, k) = _matrix(data[:0]), inverse.shape
+    fields = {"op": "switch_rows", "dtype": matrix.dtype, "rows": rows, "k": k, "features": matrix.shape[1]}
+    return fields | {"gates_dtype": None if gates is None else gates.dtype} if data.numel() and rows * k else None
 
 
 def _fake_gather(by_row: Tensor, gates: Tensor | None, order: Tensor, inverse: Tensor) -> Tensor:
@@ -108,13 +99,14 @@ def _fake_gather(by_row: Tensor, gates: Tensor | None, order: Tensor, inverse: T
     return by_row.new_empty((order.shape[0], *by_row.shape[1:]))
 
 
-def _gather(by_row: Tensor, gates: Tensor | None, order: Tensor, inverse: Tensor) -> Tensor:
+def _plan_gather(by_row: Tensor, gates: Tensor | None, order: Tensor, inverse: Tensor) -> Plan:
     checks.rows("gather_rows", by_row, None, gates, order, inverse)
     if by_row.numel() == 0 or inverse.numel() == 0:
-        return by_row.new_zeros((order.shape[0], *by_row.shape[1:]))
-    matrix = _matrix(by_row)
-    _record(matrix, gates, inverse)
-    return _like(backends(matrix).gather(matrix, contiguous(gates), order.contiguous(), inverse.shape[1]), by_row)
+        return lambda *args: _fake_gather(*args).zero_()
+    launch, k = _bind("gather", by_row, inverse), inverse.shape[1]
+    return untracked(
+        lambda by_row, gates, order, _: _like(launch(_matrix(by_row), contiguous(gates), order.contiguous(), k), by_row)
+    )
 
 
 def _fake_combine(by_place: Tensor, gates: Tensor | None, order: Tensor, inverse: Tensor) -> Tensor:
@@ -122,13 +114,14 @@ def _fake_combine(by_place: Tensor, gates: Tensor | None, order: Tensor, inverse
     return by_place.new_empty((inverse.shape[0], *by_place.shape[1:]))
 
 
-def _combine(by_place: Tensor, gates: Tensor | None, order: Tensor, inverse: Tensor) -> Tensor:
+def _plan_combine(by_place: Tensor, gates: Tensor | None, order: Tensor, inverse: Tensor) -> Plan:
     checks.rows("combine_rows", None, by_place, gates, order, inverse)
     if by_place.numel() == 0 or inverse.numel() == 0:
-        return by_place.new_zeros((inverse.shape[0], *by_place.shape[1:]))
-    matrix = _matrix(by_place)
-    _record(matrix, gates, inverse)
-    return _like(backends(matrix).combine(matrix, contiguous(gates), inverse.contiguous()), by_place)
+        return lambda *args: _fake_combine(*args).zero_()
+    launch = _bind("combine", by_place, inverse)
+    return untracked(
+        lambda data, gates, _, inverse: _like(launch(_matrix(data), contiguous(gates), inverse.contiguous()), data)
+    )
 
 
 def _fake_dot(by_row: Tensor, by_place: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
@@ -136,13 +129,12 @@ def _fake_dot(by_row: Tensor, by_place: Tensor, order: Tensor, inverse: Tensor) 
     return by_row.new_empty(inverse.shape, dtype=wide(by_row.dtype.to_real()))
 
 
-def _dot(by_row: Tensor, by_place: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-    if by_place.numel() == 0 or inverse.numel() == 0:
-        return _fake_dot(by_row, by_place, order, inverse).zero_()
+def _plan_dot(by_row: Tensor, by_place: Tensor, order: Tensor, inverse: Tensor) -> Plan:
     checks.rows("dot_rows", by_row, by_place, None, order, inverse)
-    matrix = _matrix(by_row)
-    _record(matrix, None, inverse)
-    return backends(matrix).dot(matrix, _matrix(by_place), inverse.contiguous())
+    if by_place.numel() == 0 or inverse.numel() == 0:
+        return lambda *args: _fake_dot(*args).zero_()
+    launch = _bind("dot", by_row, inverse)
+    return lambda by_row, by_place, _, inverse: launch(_matrix(by_row), _matrix(by_place), inverse.contiguous())
 
 
 def _save_if_needed(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -175,24 +167,33 @@ def _dot_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-gather = define(
+gather = Op(
     "gather_rows(Tensor by_row, Tensor? gates, Tensor order, Tensor inverse) -> Tensor",
-    _gather,
+    kind=_kind,
+    plan=_plan_gather,
     fake=_fake_gather,
     save=_save_if_needed,
     backward=_gather_backward,
+    sharding="GATHERED",
+    line=_line,
 )
-combine = define(
+combine = Op(
     "combine_rows(Tensor by_place, Tensor? gates, Tensor order, Tensor inverse) -> Tensor",
-    _combine,
+    kind=_kind,
+    plan=_plan_combine,
     fake=_fake_combine,
     save=_save_if_needed,
     backward=_combine_backward,
+    sharding="GATHERED",
+    line=_line,
 )
-dot = define(
+dot = Op(
     "dot_rows(Tensor by_row, Tensor by_place, Tensor order, Tensor inverse) -> Tensor",
-    _dot,
+    kind=_kind,
+    plan=_plan_dot,
     fake=_fake_dot,
-    save=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    save=save_inputs,
     backward=_dot_backward,
+    sharding="GATHERED",
+    line=lambda by_row, _, *routing: _line(by_row, None, *routing),
 )

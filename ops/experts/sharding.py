@@ -1,4 +1,4 @@
-"""How `switch_linear` runs on DTensors. The ops of `route` and `switch_rows` hold positions, and take whole tensors."""
+"""How `switch_linear` runs on DTensors."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -46,7 +46,6 @@ def _run(call: Call) -> Any:
     return call.run(**replaced)
 
 
-RULES = {
-    "switch_linear": Rule(_splits, _run, heavy=("weight", "x")),
-    "switch_linear_backward": Rule(_backward_splits, _run, heavy=("weight", "x")),
-}
+LINEAR = Rule(_splits, _run, heavy=("weight", "x"))
+LINEAR_BACKWARD = Rule(_backward_splits, _run, heavy=("weight", "x"))
+GATHERED = Rule()  # The ops of `switch_rows` hold positions, and take whole tensors.

@@ -9,40 +9,9 @@ from torch import Tensor
 import autotune
 
 from .._core.dtypes import FLOATS, INDICES, INEXACT
+from ..routing.workloads import Route, check, skewed_index
 from . import api
-from . import rows as library_rows
-
-
-def _check(line: object, sizes: str, dtypes: tuple[torch.dtype, ...] = (), dtype_keys: str = "") -> None:
-    for key in sizes.split():
-        if (size := getattr(line, key)) is not None and size < 0:
-            raise ValueError(f"{key} must not be negative, got {size}")
-    for key in dtype_keys.split():
-        if (dtype := getattr(line, key)) is not None and dtype not in dtypes:
-            raise ValueError(f"{key} must be one of {', '.join(map(str, dtypes))}, got {dtype}")
-
-
-def _skewed_index(rows: int, k: int, branches: int, device: torch.device) -> Tensor:
-    """As from a trained router: the busiest branch gets about four times the entries of the idlest."""
-    return ((4 ** torch.rand(rows, k, device=device) - 1) / 3 * branches).long()
-
-
-@autotune.workload("route")
-@dataclass(frozen=True, kw_only=True)
-class Route:
-    rows: int
-    branches: int
-    k: int = 1
-    index_dtype: torch.dtype = torch.int64
-
-    def __post_init__(self) -> None:
-        _check(self, "rows branches k", INDICES, "index_dtype")
-
-    def nbytes(self) -> int:
-        return 8 * (5 * self.rows * self.k + 2 * self.branches)
-
-    def run(self, device: torch.device) -> None:
-        api.route(_skewed_index(self.rows, self.k, self.branches, device).to(self.index_dtype), self.branches)
+from . import rows as row_ops
 
 
 @autotune.workload("switch_rows")
@@ -58,7 +27,7 @@ class SwitchRows:
     gates_dtype: torch.dtype | None = None
 
     def __post_init__(self) -> None:
-        _check(self, "rows features k branches", FLOATS, "gates_dtype")
+        check(self, "rows features k branches", FLOATS, "gates_dtype")
 
     def nbytes(self) -> int:
         return self.rows * (self.k + 1) * (4 * self.features * self.dtype.itemsize + 64) + 16 * (self.branches or 0)
@@ -67,18 +36,18 @@ class SwitchRows:
         rows, k = self.rows, self.k
         if self.branches is not None:
             Route(rows=rows, k=k, branches=self.branches).run(device)
-        order = _skewed_index(rows, k, self.branches or 8, device).flatten().argsort(stable=True)
+        order = skewed_index(rows, k, self.branches or 8, device).flatten().argsort(stable=True)
         inverse = order.argsort().view(rows, k)
         by_row = torch.rand(rows, self.features, device=device).to(self.dtype)
-        by_place = library_rows.gather(by_row, None, order, inverse)
-        library_rows.gather(by_place, None, inverse.flatten(), order.unsqueeze(1))
+        by_place = row_ops.gather(by_row, None, order, inverse)
+        row_ops.gather(by_place, None, inverse.flatten(), order.unsqueeze(1))
         if self.dtype in INEXACT:
             gates = torch.rand(rows, k, device=device).to(self.gates_dtype or self.dtype.to_real())
-            library_rows.gather(by_row, gates, order, inverse)
-            library_rows.combine(by_place, gates, order, inverse)
-            library_rows.combine(by_place, None, order, inverse)
-            library_rows.combine(by_place, None, inverse.flatten(), order.unsqueeze(1))
-            library_rows.dot(by_row, by_place, order, inverse)
+            row_ops.gather(by_row, gates, order, inverse)
+            row_ops.combine(by_place, gates, order, inverse)
+            row_ops.combine(by_place, None, order, inverse)
+            row_ops.combine(by_place, None, inverse.flatten(), order.unsqueeze(1))
+            row_ops.dot(by_row, by_place, order, inverse)
 
 
 @autotune.workload("switch_linear")
@@ -100,8 +69,8 @@ class SwitchLinear:
     index_dtype: torch.dtype = torch.int64
 
     def __post_init__(self) -> None:
-        _check(self, "rows branches k in_features out_features", FLOATS, "dtype gates_dtype")
-        _check(self, "", INDICES, "index_dtype")
+        check(self, "rows branches k in_features out_features", FLOATS, "dtype gates_dtype")
+        check(self, "", INDICES, "index_dtype")
 
     def nbytes(self) -> int:
         by_entry = self.rows * self.k * (self.in_features + self.out_features + 16)
@@ -112,7 +81,7 @@ class SwitchLinear:
             return torch.randn(shape, dtype=dtype or self.dtype, device=device, requires_grad=self.backward)
 
         rows, k = self.rows, self.k
-        index = _skewed_index(rows, k, self.branches, device).to(self.index_dtype)
+        index = skewed_index(rows, k, self.branches, device).to(self.index_dtype)
         weight = random(self.branches, self.out_features, self.in_features)
         bias = random(self.branches, self.out_features) if self.bias else None
         forms = ((True, False) if choice is None else (choice,) for choice in (self.shared_x, self.gates))

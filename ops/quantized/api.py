@@ -9,9 +9,9 @@ from torch import Tensor
 from .._core import checks as _checks
 from .._core import sharding as _sharding
 from .._core.dtypes import FLOATS
-from . import blocks, checks, coding, native
-from . import copy as library
-from .arguments import Operand, interleaving, operand, repeat_counts
+from . import blocks, checks, coding, copy, native, whole
+from . import dequantize as _dequantize
+from .arguments import Operand, for_cat, interleaving, operand, repeat_counts
 from .formats import WHOLE, padding_of, stored_shape
 from .qtensor import QTensor, assemble, static_blocks
 
@@ -62,7 +62,7 @@ def dequantize(q: QTensor | Tensor, dtype: torch.dtype | None = None) -> Tensor:
         tensor([127.,   0.,  -3.])
     """
     source = operand("dequantize", q)
-    return source.dequantize(library.dequantize_repeat, library.repeat, dtype, [1] * len(source.shape))
+    return source.dequantize(_dequantize.repeat, copy.repeat, dtype, [1] * len(source.shape))
 
 
 def empty_quantized(size: Sequence[int], qtensor: Quantized) -> Quantized:
@@ -104,11 +104,10 @@ def quantized_repeat(q: Quantized, *repeats: int | Sequence[int]) -> Quantized:
         >>> ops.quantized_repeat(q, 1, 2).codes()
         tensor([[1, 2, 7, 1, 2, 7]], dtype=torch.int8)
     """
-    source = operand("quantized_repeat", q)
-    counts = repeat_counts(source.op, repeats, len(source.shape))
-    data, new = library.repeat(*source.codes, counts), len(counts) - len(source.shape)
-    length = source.shape[-1] * counts[-1] if source.shape else 1
-    return source.result(data, blocks.repeat(source.scales, source.shape, counts), length, new)
+    if type(q) is not QTensor:
+        return whole.repeat_op_by_op(q, repeats)
+    counts = repeats[0] if len(repeats) == 1 and isinstance(repeats[0], (tuple, list)) else repeats
+    return whole.repeat(q.data, q.scale, q.zero_point, q.format, q.block_shape, q._padding, *counts)
 
 
 def quantized_repeat_interleave(
@@ -136,7 +135,7 @@ def quantized_repeat_interleave(
     counts = interleaving(source, repeats, dim, output_size)
     if isinstance(counts, Tensor):
         return _select(source, dim, counts)
-    data = library.repeat_interleave(*source.codes, dim, counts)
+    data = copy.repeat_interleave(*source.codes, dim, counts)
     length = source.length_after(dim, source.shape[dim] * counts)
     return source.result(data, blocks.interleave(source.scales, dim, counts), length)
 
@@ -158,7 +157,7 @@ def quantized_index_select(q: Quantized, dim: int, index: Tensor) -> Quantized:
 
 
 def _select(source: Operand, dim: int, index: Tensor) -> Any:
-    data = library.index_select(*source.codes, dim, index)
+    data = copy.index_select(*source.codes, dim, index)
     return source.result(data, blocks.select(source.scales, dim, index), source.length_after(dim, index.numel()))
 
 
@@ -181,7 +180,7 @@ def quantized_cat(qs: Sequence[Quantized], dim: int) -> Quantized:
         raise RuntimeError(f"{op}: qs is empty, expected at least one tensor")
     are_native = all(native.is_native(q) for q in qs)
     given: Any = qs
-    parts = [operand(op, q, f"qs[{n}]") for n, q in enumerate(native.for_cat(op, given) if are_native else given)]
+    parts = [operand(op, q, f"qs[{n}]") for n, q in enumerate(for_cat(op, given) if are_native else given)]
     first = parts[0]._replace(native=given[0] if are_native else None)
     for number, part in enumerate(parts):
         if (part.format, part.scales.scale.dtype) != (first.format, first.scales.scale.dtype):
@@ -190,7 +189,7 @@ def quantized_cat(qs: Sequence[Quantized], dim: int) -> Quantized:
                 f"expected {first.format} with scales of {first.scales.scale.dtype}, as qs[0]"
             )
     dim, shapes = first.dimension("dim", dim), [part.shape for part in parts]
-    data = library.cat([part.data for part in parts], first.packing, [part.padding for part in parts], dim)
+    data = copy.cat([part.data for part in parts], first.packing, [part.padding for part in parts], dim)
     length = first.length_after(dim, sum([shape[dim] for shape in shapes]))
     return first.result(data, blocks.cat([part.scales for part in parts], shapes, dim), length)
 
@@ -214,7 +213,7 @@ def quantized_unfold(q: Quantized, dimension: int, size: int, step: int) -> Quan
     size, step = _checks.integer(source.op, "size", size), _checks.integer(source.op, "step", step)
     checks.window(source.op, source.shape[dim], size, step)
     packed = source.packing > 1
-    data = library.unfold(*source.codes, dim, size, step) if packed else _sharding.unfold(source.data, dim, size, step)
+    data = copy.unfold(*source.codes, dim, size, step) if packed else _sharding.unfold(source.data, dim, size, step)
     return source.result(data, blocks.unfold(source.scales, dim, source.shape[dim], size, step), size)
 
 
@@ -227,7 +226,7 @@ def dequantize_repeat(q: QTensor | Tensor, *repeats: int | Sequence[int], dtype:
     """
     source = operand("dequantize_repeat", q)
     counts = repeat_counts(source.op, repeats, len(source.shape))
-    return source.dequantize(library.dequantize_repeat, library.repeat, dtype, counts)
+    return source.dequantize(_dequantize.repeat, copy.repeat, dtype, counts)
 
 
 def dequantize_repeat_interleave(
@@ -251,5 +250,5 @@ def dequantize_repeat_interleave(
     dim = source.dimension("dim", dim)
     counts = interleaving(source, repeats, dim, output_size)
     if isinstance(counts, Tensor):
-        return source.dequantize(library.dequantize_index_select, library.index_select, dtype, dim, counts)
-    return source.dequantize(library.dequantize_repeat_interleave, library.repeat_interleave, dtype, dim, counts)
+        return source.dequantize(_dequantize.index_select, copy.index_select, dtype, dim, counts)
+    return source.dequantize(_dequantize.repeat_interleave, copy.repeat_interleave, dtype, dim, counts)

@@ -60,7 +60,7 @@ def operand(op: str, given: Any, name: str = "q") -> Operand:
     if isinstance(given, QTensor):
         q, original = given, None
     elif native.is_native(given):
-        q, original = native.from_torch(given), given
+        q, original = QTensor.from_torch(given), given
     else:
         kind = f"a tensor of {given.dtype}" if isinstance(given, Tensor) else type(given).__name__
         raise TypeError(f"{op}: {name} must be a QTensor or one of PyTorch's quantized tensors, got {kind}")
@@ -69,6 +69,29 @@ def operand(op: str, given: Any, name: str = "q") -> Operand:
     packing = FORMATS[q.format].packing
     scales = Scales(q.scale, q.zero_point, block_shape)
     return Operand(op, q.data, packing, q._padding if packing > 1 else 0, q.format, shape, scales, original)
+
+
+def for_cat(op: str, natives: Sequence[Tensor]) -> list[QTensor]:
+    """The parts, sharing their scales where these are equal, so that the result does not repeat them."""
+    first, parts = natives[0], [QTensor.from_torch(each) for each in natives]
+    for number, each in enumerate(natives):
+        if each.qscheme() != first.qscheme() or (
+            native.is_per_tensor(first)
+            and (each.q_scale(), each.q_zero_point()) != (first.q_scale(), first.q_zero_point())
+        ):
+            raise RuntimeError(
+                f"{op}: qs[{number}] has another quantizer than qs[0], expected the same; {native.ADVICE}"
+            )
+    scale, zero_point = parts[0].scale, parts[0].zero_point
+
+    def shared(part: QTensor) -> QTensor:
+        assert part.zero_point is not None
+        assert zero_point is not None
+        if part.device == scale.device and part.scale.equal(scale) and part.zero_point.equal(zero_point):
+            return QTensor(part.data, scale, zero_point, part.format, part.block_shape, part._padding)
+        return part
+
+    return [shared(part) for part in parts]
 
 
 def repeat_counts(op: str, repeats: Sequence[Any], ndim: int) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._core import sharding as _sharding
 from .._core.dtypes import wide
 from .._torch_private.symbolic import holds
-from . import copy as library
+from . import copy
 from .formats import WHOLE, block_count
 
 
@@ -58,24 +58,31 @@ def refine(scales: Scales, dim: int, size: int, block: int) -> Scales:
     if scales.is_uniform(dim):
         sizes = [count if number == dim else -1 for number in range(scales.scale.ndim)]
         return scales.map(lambda part: part.expand(sizes)).with_block(dim, block)
-    finer = scales.map(lambda part: library.repeat_interleave(part, 1, 0, dim, old // block).narrow(dim, 0, count))
+    finer = scales.map(lambda part: copy.repeat_interleave(part, 1, 0, dim, old // block).narrow(dim, 0, count))
     return finer.with_block(dim, block)
 
 
-def repeat(scales: Scales, shape: Sequence[int], repeats: Sequence[int]) -> Scales:
-    new = len(repeats) - len(shape)
-    tiles, is_tiled = [1] * len(repeats), False
+def before_repeat(scales: Scales, shape: Sequence[int], repeats: Sequence[int]) -> tuple[Scales, list[bool]]:
+    """The scales in the blocks of the result, and along which of the dimensions of `repeats` they are to be tiled."""
+    new, is_tiled = len(repeats) - len(shape), [False] * len(repeats)
     for dim, size in enumerate(shape):
-        count = repeats[new + dim]
-        if count == 1:
+        if repeats[new + dim] == 1:
             continue
         if scales.is_uniform(dim):
             scales = scales.with_block(dim, WHOLE)
         else:  # Each copy must start a block.
-            scales = refine(scales, dim, size, _common_divisor(scales.block_shape[dim], size))
-            tiles[new + dim], is_tiled = count, True
-    if is_tiled:
-        scales = scales.map(lambda part: library.repeat(part, 1, 0, tiles))
+            scales, is_tiled[new + dim] = (
+                refine(scales, dim, size, _common_divisor(scales.block_shape[dim], size)),
+                True,
+            )
+    return scales, is_tiled
+
+
+def repeat(scales: Scales, shape: Sequence[int], repeats: Sequence[int]) -> Scales:
+    (scales, is_tiled), new = before_repeat(scales, shape, repeats), len(repeats) - len(shape)
+    if any(is_tiled):
+        tiles = [count if tiled else 1 for count, tiled in zip(repeats, is_tiled, strict=True)]
+        scales = scales.map(lambda part: copy.repeat(part, 1, 0, tiles))
     elif new:
         scales = scales.map(lambda part: part[(None,) * new])
     return Scales(scales.scale, scales.zero_point, (WHOLE,) * new + scales.block_shape)
@@ -96,7 +103,7 @@ def select(scales: Scales, dim: int, index: Tensor) -> Scales:
         return scales.with_block(dim, WHOLE)
     block = scales.block_shape[dim]
     blocks = index if block == 1 else index.long() // block
-    return scales.map(lambda part: library.index_select(part, 1, 0, dim, blocks)).with_block(dim, 1)
+    return scales.map(lambda part: copy.index_select(part, 1, 0, dim, blocks)).with_block(dim, 1)
 
 
 def unfold(scales: Scales, dim: int, length: int, size: int, step: int) -> Scales:

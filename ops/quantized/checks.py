@@ -73,7 +73,6 @@ def blocks(op: str, block_shape: Sequence[int], ndim: int) -> None:
             raise RuntimeError(f"{op}: block_shape is {list(block_shape)}, expected positive int64 entries or -1")
 
 
-@_checks.remembered
 def layout(
     op: str,
     data: torch.Tensor,
@@ -137,8 +136,8 @@ def joined_shape(op: str, shapes: Sequence[Sequence[int]], dim: int) -> tuple[in
     return (*first[:dim], sum([shape[dim] for shape in shapes]), *first[dim + 1 :])
 
 
-def quantizable(op: str, x: torch.Tensor, symmetric: bool, format: str, block_shape: Sequence[int]) -> Format:
-    known = known_format(op, format)
+def quantizable(x: torch.Tensor, symmetric: int, format: str, block_shape: Sequence[int]) -> Format:
+    known = known_format(op := "quantize", format)
     _checks.tensor(op, "x", x, FLOATS)
     packable(op, x.ndim, known.packing)
     blocks(op, block_shape, x.ndim)

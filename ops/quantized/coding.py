@@ -1,5 +1,5 @@
-"""The ops that make and read codes and indices. They are plain torch, and ops so that compiled code runs their checks
-and rounds as eager code does."""
+"""The ops that make and read codes and indices. Those in plain torch are ops too, so that compiled code runs their
+checks and rounds as eager code does."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,33 +8,27 @@ import torch
 from torch import Tensor
 
 from .._core import checks as _checks
-from .._core.define import define, vmap_by_loop
-from .._core.dtypes import INTEGERS, wide
+from .._core.backends import backend
+from .._core.define import Op, vmap_by_loop
+from .._core.dtypes import INTEGERS
+from .._core.plans import Plan, unplanned, untracked
 from .._torch_private.tensors import assert_on_device
 from . import checks
 from .backends import portable
-from .formats import scale_shape, stored_shape
+from .formats import empty_parts, stored_shape
 
 
-def _fake_quantize(x: Tensor, symmetric: int, format: str, block_shape: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
-    known = checks.quantizable("quantize", x, bool(symmetric), format, block_shape)
-    blocks = scale_shape(x.shape, block_shape)
-    return (
-        x.new_empty(stored_shape(x.shape, known.packing), dtype=known.stored_dtype),
-        x.new_empty(blocks, dtype=wide(x.dtype)),
-        x.new_empty(blocks, dtype=torch.int8 if known.dtype.is_floating_point else known.dtype),
-    )
+def _plan_quantize(x: Tensor, symmetric: int, format: str, block_shape: Sequence[int]) -> Plan:
+    known, chosen = checks.quantizable(x, symmetric, format, block_shape), backend(__package__, x.device)
+    return untracked(lambda x, symmetric, format, block_shape: chosen.quantize(x, bool(symmetric), known, block_shape))
 
 
-def _quantize(x: Tensor, symmetric: int, format: str, block_shape: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
-    known = checks.quantizable("quantize", x, bool(symmetric), format, block_shape)
-    return portable.quantize(x, bool(symmetric), known, tuple(block_shape))
-
-
-quantize = define(
+quantize = Op(
     "quantize(Tensor x, int symmetric, str format, int[] block_shape) -> (Tensor, Tensor, Tensor)",
-    _quantize,
-    fake=_fake_quantize,
+    kind=lambda x, symmetric, format, block_shape: (symmetric, format, *block_shape),
+    plan=_plan_quantize,
+    fake=lambda x, *args: empty_parts(x, checks.quantizable(x, *args), args[-1]),
+    sharding="QUANTIZE",
 )
 
 
@@ -52,7 +46,12 @@ def _pack(codes: Tensor, packing: int, format: str) -> Tensor:
     return portable.pack(codes.to(known.dtype), packing) if packing > 1 else data.copy_(codes)
 
 
-pack = define("quantized_pack(Tensor codes, int packing, str format) -> Tensor", _pack, fake=_fake_pack)
+pack = Op(
+    "quantized_pack(Tensor codes, int packing, str format) -> Tensor",
+    plan=unplanned(_pack),
+    fake=_fake_pack,
+    sharding="PACK",
+)
 
 
 def _fake_unpack(data: Tensor, packing: int, padding: int, dtype: torch.dtype) -> Tensor:
@@ -63,8 +62,11 @@ def _unpack(data: Tensor, packing: int, padding: int, dtype: torch.dtype) -> Ten
     return portable.unpack(data, packing, checks.packed_shape("QTensor.codes", data, packing, padding)[-1], dtype)
 
 
-unpack = define(
-    "quantized_unpack(Tensor data, int packing, SymInt padding, ScalarType dtype) -> Tensor", _unpack, fake=_fake_unpack
+unpack = Op(
+    "quantized_unpack(Tensor data, int packing, SymInt padding, ScalarType dtype) -> Tensor",
+    plan=unplanned(_unpack),
+    fake=_fake_unpack,
+    sharding="UNPACK",
 )
 
 
@@ -104,9 +106,10 @@ def _vmap_interleave_index(info: Any, dims: Sequence[Any], repeats: Tensor, outp
     return vmap_by_loop(interleave_index, info, dims, repeats, output_size, op)
 
 
-interleave_index = define(
+interleave_index = Op(
     "quantized_interleave_index(Tensor repeats, SymInt? output_size, str op) -> Tensor",
-    _interleave_index,
+    plan=unplanned(_interleave_index),
     fake=_fake_interleave_index,
     vmap=_vmap_interleave_index,
+    sharding="GATHERED",
 )

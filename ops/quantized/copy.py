@@ -1,130 +1,94 @@
-"""The `torch.ops.fanout` ops behind the quantized functions.
+"""The ops that copy codes.
 
-A copying op moves one plain tensor, be it codes, scales or zero points. No schema holds a shape, so a shard of a
-tensor takes the same arguments as the whole: the length of a packed row is told by `packing`, the codes in a byte, and
-`padding`, the empty places at its end.
+Each moves one plain tensor, be it codes, scales or zero points. No schema holds a shape, so a shard of a tensor takes
+the same arguments as the whole: the length of a packed row is told by `packing`, the codes in a byte, and `padding`,
+the empty places at its end.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-import autotune
+from autotune import Bucket, size_bucket
 
 from .._core import checks as _checks
-from .._core.backends import Backends
-from .._core.define import Op, define
+from .._core.backends import LARGE_BYTES, backend
+from .._core.define import Op
 from .._core.dtypes import wide
-from . import checks, moves, recording
-from .derivatives import block_sum, index_sum, sum_interleaved, sum_repeated
+from .._core.plans import Plan, buckets
+from . import checks, moves, ways
 from .formats import stored_shape
 from .moves import Move
 
-backends = Backends(__package__)
+_FORMATS = {1: "int8", 2: "uint4", 4: "uint2"}  # In a workload line, a copy is one of codes of the same width.
 
 
-# The ways to move. Each checks its arguments against a shape, and has an adjoint that sums a gradient back.
+def _define(name: str, way: ways.Way) -> Op:
+    def check(data: Tensor, packing: int, padding: int, *how: Any) -> Move:
+        way.check(name, data, shape := checks.packed_shape(name, data, packing, padding), *how)
+        return way.move(shape, *how)
 
+    def kind(data: Tensor, packing: int, padding: int, *how: Any) -> Any:
+        return packing, padding, buckets(data.shape), way.kind(data, *how)
 
-def _repeat(op: str, shape: tuple[int, ...], repeats: Sequence[int]) -> Move:
-    checks.repeats(op, repeats, len(shape))
-    return moves.repeat(shape, repeats)
+    def plan(data: Tensor, packing: int, *rest: Any) -> Plan:
+        move, chosen, bits = (
+            check(data, packing, *rest),
+            backend(__package__, data.device),
+            8 * data.itemsize // packing,
+        )
+        copy = chosen.bind_copy(bucket := moves.bucket(move, bits, data.device))
+        copy_packed: Any = packing > 1 and chosen.bind_copy_packed(
+            moves.bucket(move, bits, data.device, packing=packing)
+        )
+        may_overflow = bucket.sizes["bytes"] >= 2**60
 
+        def run(data: Tensor, packing: int, padding: int, *how: Any) -> Tensor:
+            move = way.move(data.shape if packing == 1 else checks.packed_shape(name, data, packing, padding), *how)
+            index = ways.checked_index(name, move, *how) if way is ways.SELECT else None
+            if may_overflow:
+                checks.countable(name, move.result)
+            if 0 in move.result:
+                return data.new_empty(stored_shape(move.result, packing))
+            of_bytes = move if packing == 1 else moves.of_whole_bytes(move, packing)
+            return copy(data, of_bytes, index) if of_bytes else copy_packed(data, move, index, packing)
 
-def _interleave(op: str, shape: tuple[int, ...], dim: int, repeats: int) -> Move:
-    checks.not_negative(op, "repeats", (repeats,))
-    return moves.interleave(shape, _checks.dimension(op, "dim", dim, len(shape)), repeats)
-
-
-def _select(op: str, shape: tuple[int, ...], dim: int, indices: int) -> Move:
-    return moves.select(shape, _checks.dimension(op, "dim", dim, len(shape)), indices)
-
-
-def _unfold(op: str, shape: tuple[int, ...], dim: int, size: int, step: int) -> Move:
-    dim = _checks.dimension(op, "dimension", dim, len(shape))
-    checks.window(op, shape[dim], size, step)
-    return moves.unfold(shape, dim, size, step)
-
-
-def _sum_selected(grad: Tensor, shape: Sequence[int], dim: int, index: Tensor) -> Tensor:
-    return index_sum(grad, dim, index, shape[dim])
-
-
-def _sizes(op: str, data: Tensor, how: Sequence[Any]) -> tuple[Any, ...]:
-    """The arguments of a move as its plan takes them: an index counts by its length alone."""
-    if isinstance(how[-1], Tensor):
-        checks.index_vector(op, "index", how[-1], data)
-        return how[0], how[-1].numel()
-    return (tuple(how[0]),) if len(how) == 1 else tuple(how)
-
-
-@functools.lru_cache(maxsize=512)
-def _real_plan(plan: Callable[..., Move], op: str, shape: tuple[int, ...], sizes: tuple[Any, ...]) -> Move:
-    move = plan(op, shape, *sizes)
-    checks.countable(op, move.result)
-    return move
-
-
-def _checked_index(op: str, move: Move, how: Sequence[Any]) -> Tensor | None:
-    """The index among the arguments of a move, if it has one, as the kernels read it."""
-    if not isinstance(how[-1], Tensor):
-        return None
-    dim, index = how
-    checks.index_values(op, index, dim, move.source[dim])
-    return (index if index.ndim else index[None]).contiguous()
-
-
-def _save(ctx: Any, tensors: Sequence[Tensor | None], how: Sequence[Any]) -> None:
-    indexed = isinstance(how[-1], Tensor)
-    ctx.save_for_backward(*tensors, how[-1] if indexed else None)
-    ctx.how = how[:-1] if indexed else how
-
-
-def _restore(ctx: Any) -> tuple[Sequence[Any], Sequence[Any]]:
-    *tensors, index = ctx.saved_tensors
-    return tensors, ctx.how if index is None else (*ctx.how, index)
-
-
-# Copies
-
-
-def _define_copy(name: str, arguments: str, plan: Callable[..., Move], adjoint: Callable[..., Tensor] | None) -> Op:
-    def fake(data: Tensor, packing: int, padding: int, *how: Any) -> Tensor:
-        move = plan(name, checks.packed_shape(name, data, packing, padding), *_sizes(name, data, how))
-        return data.new_empty(stored_shape(move.result, packing))
-
-    def run(data: Tensor, packing: int, padding: int, *how: Any) -> Tensor:
-        move = _real_plan(plan, name, checks.packed_shape(name, data, packing, padding), _sizes(name, data, how))
-        index = _checked_index(name, move, how)
-        if 0 in move.result:
-            return data.new_empty(stored_shape(move.result, packing))
-        if autotune.is_recording():
-            recording.copy(name, data, packing, move, how)
-        if packing == 1:
-            return backends(data).copy(data, move, index)
-        if of_bytes := moves.of_whole_bytes(move, packing):
-            return backends(data).copy(data, of_bytes, index)
-        return backends(data).copy_packed(data, move, index, packing)
+        return run
 
     def save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
         ctx.shape = inputs[0].shape
-        _save(ctx, (), inputs[3:])
+        ways.save(ctx, (), inputs[3:])
 
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-        assert adjoint is not None
-        return (adjoint(grad.to(wide(grad.dtype)), ctx.shape, *_restore(ctx)[1]).to(grad.dtype),)
+    def derivative(ctx: Any, grad: Tensor) -> tuple[Tensor]:
+        assert way.adjoint is not None
+        return (way.adjoint(grad.to(wide(grad.dtype)), ctx.shape, *ways.restore(ctx)[1]).to(grad.dtype),)
 
-    schema = f"{name}(Tensor data, int packing, SymInt padding, {arguments}) -> Tensor"
-    return define(schema, run, fake=fake, save=save, backward=backward if adjoint else None)
+    def line(data: Tensor, packing: int, padding: int, *how: Any) -> dict[str, Any] | None:
+        (shape, result, _), fields = check(data, packing, padding, *how), way.fields(data.ndim, *how)
+        if data.itemsize > 1:  # The bytes of an element make one more dimension, along which nothing moves.
+            shape = (*shape, data.itemsize)
+            fields |= {"repeats": (*how[0], 1)} if way is ways.REPEAT else {}
+        return None if 0 in result else {"op": name, "format": _FORMATS[packing], "shape": shape, **fields}
+
+    return Op(
+        f"{name}(Tensor data, int packing, SymInt padding, {way.schema}) -> Tensor",
+        kind=kind,
+        plan=plan,
+        fake=lambda data, packing, *rest: data.new_empty(stored_shape(check(data, packing, *rest).result, packing)),
+        save=save,
+        backward=derivative if way.adjoint else None,
+        sharding="COPY",
+        line=line,
+    )
 
 
-repeat = _define_copy("quantized_repeat", "SymInt[] repeats", _repeat, sum_repeated)
-repeat_interleave = _define_copy("quantized_repeat_interleave", "int dim, SymInt repeats", _interleave, sum_interleaved)
-index_select = _define_copy("quantized_index_select", "int dim, Tensor index", _select, _sum_selected)
-unfold = _define_copy("quantized_unfold", "int dim, SymInt size, SymInt step", _unfold, None)  # Packed codes only.
+repeat = _define("quantized_repeat", ways.REPEAT)
+repeat_interleave = _define("quantized_repeat_interleave", ways.INTERLEAVE)
+index_select = _define("quantized_index_select", ways.SELECT)
+unfold = _define("quantized_unfold", ways.UNFOLD)
+
+# quantized_cat. A kind says nothing of the tensors in a list, so each call is checked in full.
 
 
 def _joined(parts: Sequence[Tensor], packing: int, paddings: Sequence[int], dim: int) -> tuple[list[int], list[int]]:
@@ -140,20 +104,36 @@ def _joined(parts: Sequence[Tensor], packing: int, paddings: Sequence[int], dim:
     return list(checks.joined_shape(op, shapes, dim)), [shape[-1] for shape in shapes]
 
 
-def _fake_cat(parts: Sequence[Tensor], packing: int, paddings: Sequence[int], dim: int) -> Tensor:
-    return parts[0].new_empty(stored_shape(_joined(parts, packing, paddings, dim)[0], packing))
+def _repacks(shape: Sequence[int], packing: int, paddings: Sequence[int], dim: int) -> bool:
+    return packing > 1 and dim % len(shape) == len(shape) - 1 and any(paddings[:-1]) and 0 not in shape
 
 
-def _cat(parts: Sequence[Tensor], packing: int, paddings: Sequence[int], dim: int) -> Tensor:
-    shape, lengths = _joined(parts, packing, paddings, dim)
-    dim %= len(shape)
-    if 0 in shape:
-        return parts[0].new_empty(stored_shape(shape, packing))
-    if packing == 1 or dim < len(shape) - 1 or not any(paddings[:-1]):
-        return backends(parts[0]).cat(parts, dim, stored_shape(shape, packing))
-    if autotune.is_recording():
-        recording.cat(packing, shape, lengths)
-    return backends(parts[0]).cat_packed(parts[0], parts, lengths, packing)
+def _kind_cat(parts: Sequence[Tensor], *_: Any) -> Any:
+    return parts[0].device, size_bucket(sum(map(Tensor.numel, parts)))
+
+
+def _plan_cat(parts: Sequence[Tensor], packing: int, *rest: Any) -> Plan:
+    _joined(parts, packing, *rest)
+    device, size = _kind_cat(parts)
+    chosen = backend(__package__, device)
+    cat_packed: Any = packing > 1 and chosen.bind_cat_packed(
+        Bucket(device, {"packing": packing}, {"bytes": size}, size >= LARGE_BYTES)
+    )
+
+    def run(parts: Sequence[Tensor], packing: int, paddings: Sequence[int], dim: int) -> Tensor:
+        shape, lengths = _joined(parts, packing, paddings, dim)
+        if _repacks(shape, packing, paddings, dim):
+            return cat_packed(parts[0], parts, lengths, packing)
+        stored = stored_shape(shape, packing)
+        return parts[0].new_empty(stored) if 0 in shape else chosen.cat(parts, dim % len(shape), stored)
+
+    return run
+
+
+def _line_cat(parts: Sequence[Tensor], packing: int, paddings: Sequence[int], dim: int) -> dict[str, Any] | None:
+    shape, (first, *later) = _joined(parts, packing, paddings, dim)
+    fields = {"format": _FORMATS[packing], "shape": (*shape[:-1], first), "dim": len(shape) - 1, "sizes": later}
+    return {"op": "quantized_cat", **fields} if _repacks(shape, packing, paddings, dim) else None
 
 
 def _vmap_cat(
@@ -166,64 +146,12 @@ def _vmap_cat(
     return cat(batched, packing, paddings, dim + (dim >= 0)), 0
 
 
-cat = define(
+cat = Op(
     "quantized_cat(Tensor[] parts, int packing, SymInt[] paddings, int dim) -> Tensor",
-    _cat,
-    fake=_fake_cat,
+    kind=lambda parts, packing, *_: (packing, _kind_cat(parts)),
+    plan=_plan_cat,
+    fake=lambda parts, packing, *rest: parts[0].new_empty(stored_shape(_joined(parts, packing, *rest)[0], packing)),
     vmap=_vmap_cat,
-)
-
-
-# Dequantization
-
-
-def _define_dequantize(name: str, arguments: str, plan: Callable[..., Move], adjoint: Callable[..., Tensor]) -> Op:
-    def checked(data: Tensor, *args: Any) -> tuple[tuple[int, ...], tuple[Any, ...]]:
-        layout, block_shape, dtype, how = args[:4], args[4], args[5], args[6:]
-        checks.result_dtype(name, dtype)
-        return checks.layout(name, data, *layout, tuple(block_shape)), _sizes(name, data, how)
-
-    def fake(data: Tensor, *args: Any) -> Tensor:
-        shape, sizes = checked(data, *args)
-        return data.new_empty(plan(name, shape, *sizes).result, dtype=args[5])
-
-    def run(data: Tensor, *args: Any) -> Tensor:
-        move = _real_plan(plan, name, *checked(data, *args))
-        scale, zero_point, _, format, block_shape, dtype, *how = args
-        index = _checked_index(name, move, how)
-        if 0 in move.result:
-            return data.new_empty(move.result, dtype=dtype)
-        if autotune.is_recording():
-            recording.dequantize(name, scale, zero_point, format, block_shape, dtype, move, how)
-        known = checks.known_format(name, format)
-        return backends(data).dequantize(data, scale, zero_point, known, tuple(block_shape), move, index, dtype)
-
-    def save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-        ctx.layout = inputs[3:6]
-        _save(ctx, inputs[:3], inputs[7:])
-
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (data, scale, zero_point), how = _restore(ctx)
-        padding, format, block_shape = ctx.layout
-        dtype = wide(scale.dtype)
-        shape = checks.packed_shape(name, data, checks.known_format(name, format).packing, padding)
-        grad = adjoint(grad.to(dtype), shape, *how)
-        scale_grad = zero_point_grad = None
-        if ctx.needs_input_grad[1]:
-            ones = torch.ones_like(scale, dtype=dtype)
-            centred = dequantize_repeat(data, ones, zero_point, *ctx.layout, dtype, [1] * data.ndim)
-            scale_grad = block_sum(grad * centred, block_shape).to(scale.dtype)
-        if zero_point is not None and ctx.needs_input_grad[2]:
-            zero_point_grad = (block_sum(grad, block_shape) * -scale).to(zero_point.dtype)
-        return None, scale_grad, zero_point_grad
-
-    layout = "Tensor data, Tensor scale, Tensor? zero_point, SymInt padding, str format, int[] block_shape"
-    schema = f"{name}({layout}, ScalarType dtype, {arguments}) -> Tensor"
-    return define(schema, run, fake=fake, save=save, backward=backward)
-
-
-dequantize_repeat = _define_dequantize("dequantize_repeat", "SymInt[] repeats", _repeat, sum_repeated)
-dequantize_repeat_interleave = _define_dequantize(
-    "dequantize_repeat_interleave", "int dim, SymInt repeats", _interleave, sum_interleaved
-)
-dequantize_index_select = _define_dequantize("dequantize_index_select", "int dim, Tensor index", _select, _sum_selected)
+    sharding="CAT",
+    line=_line_cat,
+).otherwise

@@ -5,8 +5,14 @@ from typing import NamedTuple
 
 import torch
 
+from .._core.dtypes import wide
+
 WHOLE = -1
 """The entry of a block shape for a dimension whose elements all share a scale."""
+
+
+Scales = tuple[torch.Tensor, torch.Tensor | None, Sequence[int]]
+"""The scales, the zero points and the block shape."""
 
 
 class Format(NamedTuple):
@@ -22,6 +28,11 @@ class Format(NamedTuple):
     @property
     def stored_dtype(self) -> torch.dtype:
         return torch.uint8 if self.bits < 8 else self.dtype
+
+    @property
+    def centre(self) -> int:
+        """The zero point of symmetric codes."""
+        return 0 if self.dtype.is_signed else 1 << (self.bits - 1)
 
     @property
     def lowest(self) -> int:
@@ -70,4 +81,11 @@ def block_count(size: int, block: int) -> int:
 
 
 def scale_shape(shape: Sequence[int], block_shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple([block_count(size, block) for size, block in zip(shape, block_shape, strict=True)])
+    return tuple(map(block_count, shape, block_shape))
+
+
+def empty_parts(x: torch.Tensor, format: Format, block_shape: Sequence[int]) -> tuple[torch.Tensor, ...]:
+    """The data, scales and zero points that quantizing `x` fills."""
+    blocks, centres = scale_shape(x.shape, block_shape), torch.int8 if format.dtype.is_floating_point else format.dtype
+    data = x.new_empty(stored_shape(x.shape, format.packing), dtype=format.stored_dtype)
+    return data, x.new_empty(blocks, dtype=wide(x.dtype)), x.new_empty(blocks, dtype=centres)

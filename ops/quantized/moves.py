@@ -4,126 +4,123 @@ A `Move` lists the loops that visit a result in order, and says which dimension 
 It holds no strides, so it also gives the shape of a fake result. `walk` binds it to memory.
 """
 
-import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from .formats import WHOLE, scale_shape, stored_shape
+from autotune import Bucket, size_bucket
+
+from .._core.backends import LARGE_BYTES
+from .formats import scale_shape, stored_shape
+
+# Loops and axes are made at each call, and so are plain tuples.
+Loop = tuple[int, int, int, bool]
+"""`(size, dim, step, indexed)`. A step of 0 repeats, and turn `i` of an indexed loop is at `index[i]`."""
+Axis = tuple[int, int, bool, int, int]
+"""A loop in memory, `(size, stride, indexed, block, scale_stride)`: turn `i` reads the code at `i * stride` and the
+scale at `i // block * scale_stride`."""
 
 
-class Loop(NamedTuple):
-    size: int
-    dim: int
-    step: int = 1  # 0 repeats.
-    indexed: bool = False  # Turn `i` is at `index[i]`.
-
-
-@dataclass(frozen=True, eq=False)  # Moves are cached, and so is what follows from them: by identity, which is quick.
-class Move:
+class Move(NamedTuple):
     source: tuple[int, ...]
     result: tuple[int, ...]
-    loops: tuple[Loop, ...]
+    loops: list[Loop]
+
+
+def reshape(shape: tuple[int, ...], result: tuple[int, ...]) -> Move:
+    return Move(shape, result, [(size, dim, 1, False) for dim, size in enumerate(shape)])
 
 
 def _along(shape: tuple[int, ...], dim: int, size: int, *loops: Loop) -> Move:
     """The move that runs `loops` in place of one dimension, which gets `size`."""
-    plain = [Loop(length, number) for number, length in enumerate(shape)]
-    return Move(shape, (*shape[:dim], size, *shape[dim + 1 :]), (*plain[:dim], *loops, *plain[dim + 1 :]))
+    move = reshape(shape, (*shape[:dim], size, *shape[dim + 1 :]))
+    move.loops[dim : dim + 1] = loops
+    return move
 
 
 def repeat(shape: tuple[int, ...], repeats: Sequence[int]) -> Move:
-    new = len(repeats) - len(shape)
-    result, loops = list(repeats[:new]), [Loop(count, 0, 0) for count in repeats[:new]]
-    for dim, (size, count) in enumerate(zip(shape, repeats[new:], strict=True)):
+    loops, result, dim = [], [], len(shape) - len(repeats)
+    for count in repeats:
+        size = shape[dim] if dim >= 0 else 1
+        if type(count) is not int or count != 1:  # Comparing a symbolic size would tie a trace to the outcome.
+            loops.append((count, 0, 0, False))
+        if dim >= 0 and (type(size) is not int or size != 1 or dim + 1 == len(shape)):
+            loops.append((size, dim, 1, False))
         result.append(size * count)
-        loops += Loop(count, dim, 0), Loop(size, dim)
-    return Move(shape, tuple(result), tuple(loops))
+        dim += 1
+    return Move(shape, tuple(result), loops)
 
 
 def interleave(shape: tuple[int, ...], dim: int, count: int) -> Move:
-    return _along(shape, dim, shape[dim] * count, Loop(shape[dim], dim), Loop(count, dim, 0))
+    dim %= len(shape)
+    return _along(shape, dim, shape[dim] * count, (shape[dim], dim, 1, False), (count, dim, 0, False))
 
 
-def select(shape: tuple[int, ...], dim: int, count: int) -> Move:
-    return _along(shape, dim, count, Loop(count, dim, indexed=True))
+def select(shape: tuple[int, ...], dim: int, index: torch.Tensor) -> Move:
+    dim %= len(shape)
+    return _along(shape, dim, index.numel(), (index.numel(), dim, 1, True))
 
 
 def unfold(shape: tuple[int, ...], dim: int, size: int, step: int) -> Move:
+    dim %= len(shape)
     windows = (shape[dim] - size) // step + 1
-    starts = _along(shape, dim, windows, Loop(windows, dim, step))
-    return Move(shape, (*starts.result, size), (*starts.loops, Loop(size, dim)))
+    _, starts, loops = _along(shape, dim, windows, (windows, dim, step, False))
+    return Move(shape, (*starts, size), [*loops, (size, dim, 1, False)])
 
 
-def reshape(shape: tuple[int, ...], result: tuple[int, ...]) -> Move:
-    return Move(shape, result, tuple(Loop(size, dim) for dim, size in enumerate(shape)))
-
-
-@functools.lru_cache(maxsize=512)
 def of_whole_bytes(move: Move, packing: int) -> Move | None:
     """The same move of packed codes as one of their bytes, if it leaves every code at its place in its byte."""
-    length = move.source[-1]
-    if move.loops[-1] != Loop(length, len(move.source) - 1) or (length % packing and length != move.result[-1]):
+    length, last, (*outer, inner) = move.source[-1], len(move.source) - 1, move.loops
+    if inner != (length, last, 1, False) or (length % packing and length != move.result[-1]):
         return None
-    if any(loop.dim == len(move.source) - 1 and loop.step for loop in move.loops[:-1]):
+    if any(dim == last and step for _, dim, step, _ in outer):
         return None
     source, result = stored_shape(move.source, packing), stored_shape(move.result, packing)
-    return Move(source, result, (*move.loops[:-1], move.loops[-1]._replace(size=source[-1])))
+    return Move(source, result, [*outer, (source[-1], last, 1, False)])
 
 
-class Axis(NamedTuple):
-    """A loop in memory: turn `i` reads the code at `i * stride` and the scale at `i // block * scale_stride`."""
-
-    size: int
-    stride: int = 0
-    indexed: bool = False
-    block: int = 1
-    scale_stride: int = 0
-
-    @property
-    def repeats(self) -> bool:
-        return not (self.stride or self.scale_stride or self.indexed)
+def bucket(move: Move, bits: int, device: torch.device, **kind: Any) -> Bucket:
+    """What the best config depends on. Strides are left out, so that a workload line can state all of it."""
+    total, run, copies, is_run = 1, 1, 1, True
+    for size, _, step, indexed in reversed(move.loops):
+        size = size_bucket(size or 2)  # As in the kind of a plan.
+        is_run = is_run and not indexed and (step == 1 or size == 1)
+        total, run, copies = total * size, run * size if is_run else run, copies if step else copies * size
+    sizes = {"bytes": total * bits // 8, "run_bytes": min(run * bits // 8, 4096), "copies": min(copies, 16)}
+    kind |= {"narrow": sizes["run_bytes"] < 16, "indexed": any(loop[3] for loop in move.loops)}
+    return Bucket(device, kind, sizes, sizes["bytes"] >= LARGE_BYTES)
 
 
-@functools.lru_cache(maxsize=512)
-def walk(
-    move: Move, strides: tuple[int, ...], unit: int = 1, block_shape: tuple[int, ...] | None = None
-) -> tuple[Axis, ...]:
-    """The fewest axes that make `move`, outermost first, counting `unit` to an element. Scales are contiguous."""
-    blocks = block_shape or (WHOLE,) * len(strides)
-    counts = scale_shape(move.source, blocks)
-    axes = []
-    for size, dim, step, indexed in move.loops:
-        axis = Axis(size, strides[dim] * step * unit if step else 0, indexed)
-        if step and counts[dim] > 1:
-            axis = axis._replace(block=blocks[dim], scale_stride=math.prod(counts[dim + 1 :]))
-        axes.append(axis)
-    merged: list[Axis] = []
-    for axis in (*axes, Axis(unit, 1)):
-        if axis.size == 1 and not axis.indexed:
+def walk(move: Move, strides: Sequence[int], unit: int = 1, block_shape: Sequence[int] = ()) -> list[Axis]:
+    """The fewest axes that make `move`, from the inside out, counting `unit` to an element. Scales are contiguous."""
+    counts = block_shape and scale_shape(move.source, block_shape)
+    axes: list[Axis] = [(unit, 1, False, 1, 0)] if unit > 1 else []
+    for size, dim, step, indexed in reversed(move.loops):
+        if size == 1 and not indexed:
             continue
-        while merged and (both := _merge(merged[-1], axis)):
-            merged.pop()
-            axis = both
-        merged.append(axis)
-    return tuple(merged) or (Axis(1, 1),)
-
-
-def _merge(outer: Axis, inner: Axis) -> Axis | None:
-    if outer.indexed or inner.indexed or outer.stride != inner.size * inner.stride:
-        return None
-    both = inner._replace(size=outer.size * inner.size)
-    if not inner.scale_stride:
-        return (
-            both._replace(block=outer.block * inner.size, scale_stride=outer.scale_stride)
-            if outer.scale_stride
-            else both
-        )
-    scales_follow_on = outer.scale_stride * inner.block == inner.size * inner.scale_stride
-    return both if outer.block == 1 and inner.size % inner.block == 0 and scales_follow_on else None
+        stride, block, scale_stride = step and strides[dim] * step * unit, 1, 0
+        if counts and step and counts[dim] > 1:
+            block, scale_stride = block_shape[dim], math.prod(counts[dim + 1 :])
+        while axes and not indexed:
+            inner_size, inner_stride, inner_indexed, inner_block, inner_scale_stride = axes[-1]
+            if inner_indexed or stride != inner_size * inner_stride:
+                break
+            if not inner_scale_stride:
+                block = block * inner_size if scale_stride else 1
+            elif (
+                block == 1
+                and inner_size % inner_block == 0
+                and scale_stride * inner_block == inner_size * inner_scale_stride
+            ):
+                block, scale_stride = inner_block, inner_scale_stride
+            else:
+                break
+            size, stride = size * inner_size, inner_stride
+            axes.pop()
+        axes.append((size, stride, indexed, block, scale_stride))
+    return axes or [(1, 1, False, 1, 0)]
 
 
 def in_codes(data: torch.Tensor, packing: int) -> tuple[torch.Tensor, tuple[int, ...]]:

@@ -1,17 +1,17 @@
 """Conversion from and to PyTorch's own quantized tensors, which exist in eager mode only."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._core.backends import backend
 from .._torch_private.tensors import contiguous_strides, empty_per_channel_quantized, empty_per_tensor_quantized
-from . import blocks, moves
-from . import copy as library
+from . import blocks, copy, moves
 from .formats import FORMATS, WHOLE, padding_of, stored_shape
-from .qtensor import QTensor, assemble
+
+Parts = Any  # A `QTensor`, whose module builds on this one.
 
 _DTYPES = {
     "uint8": torch.quint8,
@@ -21,24 +21,25 @@ _DTYPES = {
     "uint2": torch.quint2x4,
 }
 _FORMATS = {dtype: FORMATS[name] for name, dtype in _DTYPES.items()}
-_ADVICE = "convert with QTensor.from_torch first"
+ADVICE = "convert with QTensor.from_torch first"
 
 
 def is_native(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_quantized
 
 
-def _is_per_tensor(native: Tensor) -> bool:
+def is_per_tensor(native: Tensor) -> bool:
     return native.qscheme() == torch.per_tensor_affine
 
 
-def from_torch(native: Tensor) -> QTensor:
+def parts_of(native: Tensor) -> tuple[Any, ...]:
+    """The data, scale, zero point, format, block shape and shape."""
     op = "QTensor.from_torch"
     if not is_native(native):
         given = f"a tensor of {native.dtype}" if isinstance(native, Tensor) else type(native).__name__
         raise TypeError(f"{op}: native must be a quantized tensor, got {given}")
     block_shape, sizes = [WHOLE] * native.ndim, [1] * native.ndim
-    if _is_per_tensor(native):
+    if is_per_tensor(native):
         scale = torch.tensor(native.q_scale(), dtype=torch.float32, device=native.device)
         zero_point = torch.tensor(native.q_zero_point(), device=native.device)
     else:
@@ -46,9 +47,7 @@ def from_torch(native: Tensor) -> QTensor:
         axis = native.q_per_channel_axis()
         block_shape[axis], sizes[axis] = 1, scale.numel()
     name = _FORMATS[native.dtype].name
-    return assemble(
-        op, _data(op, native), scale.reshape(sizes), zero_point.reshape(sizes), name, block_shape, native.shape
-    )
+    return _data(op, native), scale.reshape(sizes), zero_point.reshape(sizes), name, block_shape, native.shape
 
 
 def _data(op: str, native: Tensor) -> Tensor:
@@ -65,11 +64,11 @@ def _data(op: str, native: Tensor) -> Tensor:
     count = native.numel()
     flat = plain.set_(native.untyped_storage(), 0, stored_shape((count,), format.packing), (1,))
     if count and padding_of(shape, format.packing) and count > shape[-1]:  # PyTorch packs on across the ends of rows.
-        flat = library.unfold(flat, format.packing, padding_of((count,), format.packing), 0, shape[-1], shape[-1])
+        flat = copy.unfold(flat, format.packing, padding_of((count,), format.packing), 0, shape[-1], shape[-1])
     return flat.view(stored_shape(shape, format.packing))
 
 
-def to_torch(q: QTensor) -> Tensor:
+def to_torch(q: Parts) -> Tensor:
     op = "QTensor.to_torch"
     if q.format not in _DTYPES:
         raise RuntimeError(f"{op}: PyTorch has no dtype for {q.format}; expected one of {', '.join(_DTYPES)}")
@@ -83,32 +82,11 @@ def to_torch(q: QTensor) -> Tensor:
     return _per_channel(op, q, blocked[0] if blocked else 0, "keep it as a QTensor")
 
 
-def restore(op: str, q: QTensor, like: Tensor, new_dims: int = 0) -> Tensor:
+def restore(op: str, q: Parts, like: Tensor, new_dims: int = 0) -> Tensor:
     """The result of `op` as the same kind of tensor as its argument `like`. It has `new_dims` more in front."""
-    if _is_per_tensor(like):  # A copy of `like` keeps its scale, and the double is what `q_scale` must give.
+    if is_per_tensor(like):  # A copy of `like` keeps its scale, and the double is what `q_scale` must give.
         return _per_tensor(q, like.q_scale(), like.q_zero_point())
-    return _per_channel(op, q, like.q_per_channel_axis() + new_dims, _ADVICE)
-
-
-def for_cat(op: str, natives: Sequence[Tensor]) -> list[QTensor]:
-    """The parts, sharing their scales where these are equal, so that the result does not repeat them."""
-    first, parts = natives[0], [from_torch(native) for native in natives]
-    for number, native in enumerate(natives):
-        if native.qscheme() != first.qscheme() or (
-            _is_per_tensor(first)
-            and (native.q_scale(), native.q_zero_point()) != (first.q_scale(), first.q_zero_point())
-        ):
-            raise RuntimeError(f"{op}: qs[{number}] has another quantizer than qs[0], expected the same; {_ADVICE}")
-    scale, zero_point = parts[0].scale, parts[0].zero_point
-
-    def shared(part: QTensor) -> QTensor:
-        assert part.zero_point is not None
-        assert zero_point is not None
-        if part.device == scale.device and part.scale.equal(scale) and part.zero_point.equal(zero_point):
-            return QTensor(part.data, scale, zero_point, part.format, part.block_shape, part._padding)
-        return part
-
-    return [shared(part) for part in parts]
+    return _per_channel(op, q, like.q_per_channel_axis() + new_dims, ADVICE)
 
 
 def rounds_otherwise(native: Tensor) -> bool:
@@ -116,14 +94,14 @@ def rounds_otherwise(native: Tensor) -> bool:
     return native.dtype == torch.qint32 and native.qscheme() != torch.per_channel_affine_float_qparams
 
 
-def _per_tensor(q: QTensor, scale: float, zero_point: int) -> Tensor:
+def _per_tensor(q: Parts, scale: float, zero_point: int) -> Tensor:
     empty = empty_per_tensor_quantized(
         [0], scale=scale, zero_point=zero_point, dtype=_DTYPES[q.format], device=q.device
     )
     return _holding(empty, q)
 
 
-def _per_channel(op: str, q: QTensor, default_axis: int, advice: str) -> Tensor:
+def _per_channel(op: str, q: Parts, default_axis: int, advice: str) -> Tensor:
     varying = [dim for dim, count in enumerate(q.scale.shape) if count != 1]
     if len(varying) > 1 or not q.shape:
         raise RuntimeError(
@@ -151,15 +129,17 @@ def _per_channel(op: str, q: QTensor, default_axis: int, advice: str) -> Tensor:
     return _holding(empty, q)
 
 
-def _holding(empty: Tensor, q: QTensor) -> Tensor:
+def _holding(empty: Tensor, q: Parts) -> Tensor:
     """The quantized tensor `empty`, given the codes of `q`."""
     data, packing, shape = q.data, FORMATS[q.format].packing, tuple(q.shape)
     if packing == 1:
-        data = data if _is_per_tensor(empty) else data.contiguous()
+        data = data if is_per_tensor(empty) else data.contiguous()
         return empty.set_(data.untyped_storage(), data.storage_offset(), shape, data.stride())
     count = math.prod(shape)
     if count and q._padding:
-        data = library.backends(data).copy_packed(data, moves.reshape(shape, (count,)), None, packing)
+        move = moves.reshape(shape, (count,))
+        bucket = moves.bucket(move, 8 // packing, data.device, packing=packing)
+        data = backend(__package__, data.device).bind_copy_packed(bucket)(data, move, None, packing)
     elif data.storage_offset() or not data.is_contiguous():
         data = data.clone(memory_format=torch.contiguous_format)
     return empty.set_(data.untyped_storage(), 0, shape, contiguous_strides(shape))

@@ -13,6 +13,7 @@ from .._core.dtypes import INTEGERS
 from .._torch_private.tensors import pytree
 from . import checks, coding
 from .formats import FORMATS, code_shape, padding_of, stored_shape
+from .native import parts_of, to_torch
 
 _FILE_VERSION = 1
 _FIELDS = ("data", "scale", "zero_point", "format", "block_shape")
@@ -106,9 +107,7 @@ class QTensor:
         Raises:
             TypeError: `native` is not a quantized tensor.
         """
-        from .native import from_torch
-
-        return from_torch(native)
+        return assemble("QTensor.from_torch", *parts_of(native))
 
     def to_torch(self) -> Tensor:
         """As one of PyTorch's quantized tensors.
@@ -116,8 +115,6 @@ class QTensor:
         Raises:
             RuntimeError: PyTorch has no dtype for the format, or the scales vary along more than one dimension.
         """
-        from .native import to_torch
-
         return to_torch(self)
 
     def codes(self) -> Tensor:

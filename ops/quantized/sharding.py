@@ -165,20 +165,12 @@ def _block_sum(call: Call) -> Tensor:
     return F.pad(sums, (*later_dims, first // block, blocks_after))
 
 
-_COPY, _DEQUANTIZE = Rule(_copy_splits, _copy), Rule(_dequantize_splits, _dequantize)
-
-RULES: dict[str, Rule] = {
-    "quantized_repeat": _COPY,
-    "quantized_repeat_interleave": _COPY,
-    "quantized_index_select": _COPY,
-    "quantized_unfold": _COPY,
-    "quantized_cat": Rule(_cat_splits, _cat),
-    "dequantize_repeat": _DEQUANTIZE,
-    "dequantize_repeat_interleave": _DEQUANTIZE,
-    "dequantize_index_select": _DEQUANTIZE,
-    "quantize": Rule(_quantize_splits),
-    "quantized_pack": Rule(_pack_splits),
-    "quantized_unpack": Rule(_unpack_splits, _copy),
-    "quantized_block_sum": Rule(_sum_splits, _block_sum),
-    "quantized_index_sum": Rule(_sum_splits),
-}
+COPY = Rule(_copy_splits, _copy)
+CAT = Rule(_cat_splits, _cat)
+DEQUANTIZE = Rule(_dequantize_splits, _dequantize)
+QUANTIZE = Rule(_quantize_splits)
+PACK = Rule(_pack_splits)
+UNPACK = Rule(_unpack_splits, _copy)
+BLOCK_SUM = Rule(_sum_splits, _block_sum)
+INDEX_SUM = Rule(_sum_splits)
+GATHERED = Rule()  # Each position of an index depends on all the counts before it.

@@ -1,13 +1,13 @@
 """The public segment functions."""
 
-import torch
 from torch import Tensor
 
-from .._core import checks as _checks
-from . import arguments
-from . import reduce as library
-from . import softmax as library_softmax
-from .backends.offsets import MOST_ROWS, MOST_SEGMENTS
+from . import arguments, whole
+from . import reduce as _reduce
+from .backends.offsets import MOST_ROWS
+from .bounds import segment_offsets
+
+_NO_MORE = (None,) * 4
 
 
 def segment_reduce(
@@ -47,12 +47,9 @@ def segment_reduce(
         >>> ops.segment_reduce(torch.tensor([1.0, 2.0, 3.0, 4.0]), "mean", lengths=torch.tensor([3, 1]))
         tensor([2., 4.])
     """
-    op = "segment_reduce"
-    reduce, initial = arguments.reduction(op, reduce), arguments.initial(op, initial)
-    offsets, axis = _offsets_of_rows(op, data, (lengths, offsets, indices), axis, unsafe, num_segments)
-    if data.requires_grad and reduce in ("max", "min") and torch.is_grad_enabled():
-        return library.segment_reduce_and_ties(data, offsets, axis, reduce, initial)[0]  # Spares the backward a pass.
-    return library.segment_reduce(data, offsets, axis, reduce, initial)
+    return whole.call(
+        "segment_reduce", data, lengths, offsets, indices, axis, unsafe, num_segments, reduce, initial, None, None
+    )
 
 
 def segment_reduce_backward(
@@ -78,11 +75,7 @@ def segment_reduce_backward(
         tensor([0.5000, 0.0000, 0.5000, 1.0000])
     """
     op = "segment_reduce_backward"
-    _checks.tensor(op, "grad", grad)
-    _checks.tensor(op, "output", output)
-    reduce, initial = arguments.reduction(op, reduce), arguments.initial(op, initial)
-    offsets, axis = _offsets_of_rows(op, data, (lengths, offsets, None), axis, True, None)
-    return library.segment_reduce_backward(grad, output, data, None, offsets, axis, reduce, initial)
+    return whole.call(op, data, lengths, offsets, None, axis, True, None, reduce, initial, grad, output)
 
 
 def segment_expand(
@@ -109,8 +102,8 @@ def segment_expand(
     if size is None and isinstance(indices, Tensor) and indices.ndim > 0:
         size = indices.size(-1)
     segments = None if indices is None else values.size(axis)
-    offsets = arguments.offsets(op, values, axis, (lengths, offsets, indices), size, segments, unsafe)
-    return library.segment_expand(values, offsets, axis, size, False)
+    bounds = arguments.bounds(op, values, axis, (lengths, offsets, indices), size, segments, unsafe)
+    return _reduce.segment_expand(values, segment_offsets(*bounds), axis, size, False)
 
 
 def segment_softmax(
@@ -131,8 +124,7 @@ def segment_softmax(
         >>> ops.segment_softmax(torch.tensor([1.0, 1.0, 9.0]), indices=torch.tensor([0, 0, 1]))
         tensor([0.5000, 0.5000, 1.0000])
     """
-    bounds = _offsets_of_rows("segment_softmax", data, (lengths, offsets, indices), axis, unsafe, num_segments)
-    return library_softmax.segment_softmax(data, *bounds, False)
+    return whole.call("segment_softmax", data, lengths, offsets, indices, axis, unsafe, num_segments, *_NO_MORE)
 
 
 def segment_log_softmax(
@@ -151,8 +143,7 @@ def segment_log_softmax(
         >>> ops.segment_log_softmax(torch.tensor([1.0, 1.0, 9.0]), offsets=torch.tensor([0, 2]))
         tensor([-0.6931, -0.6931,    -inf])
     """
-    bounds = _offsets_of_rows("segment_log_softmax", data, (lengths, offsets, indices), axis, unsafe, num_segments)
-    return library_softmax.segment_softmax(data, *bounds, True)
+    return whole.call("segment_log_softmax", data, lengths, offsets, indices, axis, unsafe, num_segments, *_NO_MORE)
 
 
 def segment_logsumexp(
@@ -173,18 +164,4 @@ def segment_logsumexp(
         >>> ops.segment_logsumexp(torch.tensor([0.0, 0.0, 9.0]), lengths=torch.tensor([2, 1, 0]))
         tensor([0.6931, 9.0000,   -inf])
     """
-    bounds = _offsets_of_rows("segment_logsumexp", data, (lengths, offsets, indices), axis, unsafe, num_segments)
-    return library_softmax.segment_logsumexp(data, *bounds)
-
-
-def _offsets_of_rows(
-    op: str,
-    data: Tensor,
-    forms: tuple[Tensor | None, Tensor | None, Tensor | None],
-    axis: int,
-    unsafe: bool,
-    num_segments: int | None,
-) -> tuple[Tensor, int]:
-    axis = arguments.axis_of(op, "data", data, axis)
-    segments = arguments.count(op, "num_segments", num_segments, MOST_SEGMENTS)
-    return arguments.offsets(op, data, axis, forms, data.shape[axis], segments, unsafe), axis
+    return whole.call("segment_logsumexp", data, lengths, offsets, indices, axis, unsafe, num_segments, *_NO_MORE)

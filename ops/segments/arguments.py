@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core import checks as _checks
-from . import checks
-from .bounds import segment_offsets
+from .._core import checks
+from .bounds import FORMS
 
 REDUCTIONS = {"sum": "sum", "mean": "mean", "prod": "prod", "max": "max", "amax": "max", "min": "min", "amin": "min"}
 
 
 def reduction(op: str, reduce: Any, known: Mapping[str, str] = REDUCTIONS) -> str:
-    _checks.one_of(op, "reduce", reduce, known)
+    checks.one_of(op, "reduce", reduce, known)
     return known[reduce]
 
 
@@ -27,27 +26,27 @@ def initial(op: str, value: Any) -> Any:
         return value
     if isinstance(value, numbers.Number) or (isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad):
         return value.item() if hasattr(value, "item") else float(value)  # type: ignore[arg-type]
-    raise _checks.wrong_type(op, "initial", value, "a number")
+    raise checks.wrong_type(op, "initial", value, "a number")
 
 
 def axis_of(op: str, name: str, tensor: Any, axis: Any) -> int:
     """Checks the call's main tensor, and gives `axis` counted from its front."""
-    _checks.tensor(op, name, tensor)
+    checks.tensor(op, name, tensor)
     if tensor.ndim == 0:
         raise RuntimeError(f"{op}: {name} must have at least one dimension, got a scalar tensor")
-    return _checks.dimension(op, "axis", axis, tensor.ndim)
+    return checks.dimension(op, "axis", axis, tensor.ndim)
 
 
 def count(op: str, name: str, value: Any, most: int) -> int | None:
     if value is None:
         return None
-    value = _checks.integer(op, name, value)
+    value = checks.integer(op, name, value)
     if isinstance(value, int) and not torch.compiler.is_compiling() and not 0 <= value <= most:
         raise RuntimeError(f"{op}: {name} must lie in [0, {most}], got {value}")
     return value
 
 
-def offsets(
+def bounds(
     op: str,
     tensor: Tensor,
     axis: int,
@@ -56,15 +55,15 @@ def offsets(
     segments: int | None,
     unsafe: Any,
     name: str | None = None,
-) -> Tensor:
-    """Checked int64 offsets from `forms`, which is `(lengths, offsets, indices)`. Errors call them `name`."""
+) -> tuple[Any, ...]:
+    """The arguments of `segment_offsets` for `forms`: `(lengths, offsets, indices)`. Errors call them `name`."""
     form = 2 if forms[2] is not None else 1 if forms[1] is not None else 0
     if forms[form] is None:
         raise RuntimeError(f"{op}: expected lengths, offsets or indices, got none of them")
     if form == 2 and (forms[0] is not None or forms[1] is not None):
         raise RuntimeError(f"{op}: expected indices alone, got lengths or offsets with them")
-    _checks.flag(op, "unsafe", unsafe)
-    name = name or checks.FORMS[form]
-    _checks.tensor(op, name, forms[form])
-    _checks.same_device(op, name, forms[form], "the data", tensor)
-    return segment_offsets(forms[form], form, tensor.shape[:axis], rows, segments, unsafe, op, name)
+    checks.flag(op, "unsafe", unsafe)
+    name = name or FORMS[form]
+    checks.tensor(op, name, forms[form])
+    checks.same_device(op, name, forms[form], "the data", tensor)
+    return forms[form], form, tensor.shape[:axis], rows, segments, unsafe, op, name

@@ -1,82 +1,65 @@
-"""Sends a pass to its back end. Empty calls end here, and so does all that the kernels would have to know of dtypes."""
+"""Binds the passes to a back end. Empty calls end here, and so does all that kernels would have to know of dtypes."""
 
-from types import ModuleType
+import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
-import autotune
+from autotune import Launcher, size_bucket
 
-from .._core.backends import Backends
-from .._core.dtypes import FLOATS
-from .backends import portable
+from .._core.backends import backend, load
+from .._core.dtypes import FLOATS, INEXACT
+from .._core.plans import untracked
 from .layout import Layout
 from .passes import COPY, MEAN, SHARE, SUM, Fold, Spread, Tensors, result_dtypes
 
-backends = Backends(__package__)
+
+def bind(layout: Layout, fold: Fold | None, spread: Spread | None = None, has_initial: bool = False) -> Launcher:
+    """The launcher of `passes.py`, for any dtype and size."""
+    device, dtype, leading, rows, segments, trailing, _ = layout
+    if not (layout.batches and segments and layout.features and (rows or not spread)):
+        return _without_work(layout, fold, spread)
+    if dtype.is_complex and not has_initial and (fold or spread) in (SUM, MEAN, COPY, SHARE):
+        launch = bind(layout._replace(dtype=dtype.to_real(), trailing=(*trailing, 2)), fold, spread)
+
+        def as_real(offsets: Tensor, rows: int, per_row: Tensors, per_segment: Tensors, initial: Any) -> Tensors:
+            inputs = (tuple(map(torch.view_as_real, tensors)) for tensors in (per_row, per_segment))
+            return tuple(map(torch.view_as_complex, launch(offsets, rows, *inputs, initial)))
+
+        return untracked(as_real)
+    chosen = backend(__package__, device)
+    most = Layout(device, dtype, leading, size_bucket(rows), size_bucket(segments), trailing, layout.shares_offsets)
+    return (chosen if dtype in FLOATS else load(__package__, "portable")).bind(most, fold, spread)
 
 
-def _backend(first: torch.Tensor) -> ModuleType:
-    backend = backends(first)
-    return backend if first.dtype in FLOATS else portable
+def _without_work(layout: Layout, fold: Fold | None, spread: Spread | None) -> Launcher:
+    def launch(offsets: Tensor, rows: int, *inputs: Any) -> Tensors:
+        own = layout._replace(rows=rows, segments=offsets.shape[-1] - 1)
+        if spread:
+            return (offsets.new_full(own.row_shape, spread.outside, dtype=own.dtype),)
+        return tuple(offsets.new_empty(own.segment_shape, dtype=dtype) for dtype in result_dtypes(fold, own.dtype))
+
+    return launch
 
 
-def record(op: str, first: torch.Tensor, layout: Layout, **fields: Any) -> None:
-    """Adds the call to the workload file. Call it if `autotune.is_recording()`."""
-    rows, segments, features, batch = layout.rows, layout.segments, layout.features, layout.batches
-    dtype = first.dtype
-    if dtype.is_complex and fields.get("reduce") != "prod":
-        dtype, features = dtype.to_real(), 2 * features
-    if dtype in FLOATS and rows and segments and features and batch:
-        autotune.record(op, dtype=dtype, rows=rows, segments=segments, features=features, batch=batch, **fields)
+def check_initial(op: str, value: Any, dtype: torch.dtype) -> None:
+    if isinstance(value, complex):
+        fits = dtype.is_complex
+    elif dtype in INEXACT:
+        fits = not math.isfinite(value) or abs(value) <= torch.finfo(dtype).max
+    else:
+        fits = torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max and value == int(value)
+    if not fits:
+        raise RuntimeError(f"{op}: initial must be a value that the data's {dtype} can hold, got {value}")
 
 
-def _as_real(layout: Layout) -> Layout:
-    """Complex numbers as twice as many real features."""
-    row_shape, segment_shape = (*layout.row_shape, 2), (*layout.segment_shape, 2)
-    return layout._replace(features=2 * layout.features, row_shape=row_shape, segment_shape=segment_shape)
-
-
-def _initial(formula: Fold, given: Any, dtype: torch.dtype) -> Any:
-    value = formula.neutral if given is None else given
+def start(op: str, fold: Fold, initial: Any, dtype: torch.dtype) -> Any:
+    """The checked `initial`, or else the fold's neutral one, as the kernels for `dtype` take it."""
+    if initial is None:
+        initial = fold.neutral
+    else:
+        check_initial(op, initial, dtype)
     if dtype.is_floating_point:
-        return float(value)
-    if dtype.is_complex:
-        return value
-    return int(min(max(value, torch.iinfo(dtype).min), torch.iinfo(dtype).max))
-
-
-def fold(
-    offsets: torch.Tensor, layout: Layout, formula: Fold, data: torch.Tensor, initial: complex | None = None
-) -> Tensors:
-    if not (layout.batches and layout.segments and layout.features):
-        return tuple(data.new_empty(layout.segment_shape, dtype=dtype) for dtype in result_dtypes(formula, data.dtype))
-    data = data.contiguous()
-    if data.dtype.is_complex and initial is None and formula in (SUM, MEAN):
-        return (torch.view_as_complex(fold(offsets, _as_real(layout), formula, torch.view_as_real(data))[0]),)
-    return _backend(data).fold(
-        data, offsets.contiguous(), layout, formula, (data,), (), _initial(formula, initial, data.dtype)
-    )
-
-
-def spread(
-    offsets: torch.Tensor,
-    layout: Layout,
-    formula: Spread,
-    per_row: Tensors,
-    per_segment: Tensors,
-    after: Fold | None = None,
-    initial: complex | None = None,
-) -> torch.Tensor:
-    """Runs a spread on contiguous tensors, `after` a fold if one is given."""
-    first = (per_row or per_segment)[0]
-    if not (layout.batches and layout.rows and layout.segments and layout.features):
-        return first.new_full(layout.row_shape, formula.outside)
-    if after is not None:
-        initial = _initial(after, initial, first.dtype)
-        return _backend(first).fold_and_spread(
-            first, offsets.contiguous(), layout, after, formula, per_row, per_segment, initial
-        )
-    if first.dtype.is_complex and formula in (COPY, SHARE):
-        return torch.view_as_complex(spread(offsets, _as_real(layout), formula, (), (torch.view_as_real(first),)))
-    return _backend(first).spread(first, offsets.contiguous(), layout, formula, per_row, per_segment)
+        return float(initial)
+    return initial if dtype.is_complex else int(min(max(initial, torch.iinfo(dtype).min), torch.iinfo(dtype).max))

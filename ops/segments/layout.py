@@ -1,26 +1,124 @@
-"""The form in which every back end sees a call."""
+"""The sizes of a call, and the checks that the real and the fake ops share. They make a direct call of an op safe."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+
+from .._core.checks import differ, same_device
+from .._torch_private.symbolic import holds
 
 
 class Layout(NamedTuple):
-    """Contiguous `[batches, rows, features]` on one side, and `[batches, segments, features]` on the other.
+    """Contiguous `[*leading, rows, *trailing]` on one side of an op, and the same with `segments` on the other.
 
     The offsets are contiguous int64, with `segments + 1` entries for each batch or once for all. Their values are not
     trusted: every kernel clamps them, so that bad ones give bad numbers but never a stray access.
     """
 
-    offsets_stride: int  # From one batch's offsets to the next one's.
-    batches: int
+    device: torch.device
+    dtype: torch.dtype
+    leading: tuple[int, ...]
     rows: int
     segments: int
-    features: int
-    row_shape: tuple[int, ...]
-    segment_shape: tuple[int, ...]
+    trailing: tuple[int, ...]
+    shares_offsets: bool
+
+    @property
+    def batches(self) -> int:
+        return math.prod(self.leading)
+
+    @property
+    def features(self) -> int:
+        return math.prod(self.trailing)
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return *self.leading, self.rows, *self.trailing
+
+    @property
+    def segment_shape(self) -> tuple[int, ...]:
+        return *self.leading, self.segments, *self.trailing
 
 
-def along_axis(vector: torch.Tensor, like: torch.Tensor, axis: int) -> torch.Tensor:
+def kind(tensor: Tensor, bounds: Tensor, axis: int, spare: int = 1) -> tuple[Hashable, ...]:
+    """A `Layout` with only the buckets of its rows and segments. `bounds` has `spare` more entries than segments."""
+    shape, counts = [*tensor.shape], [*bounds.shape]
+    rows, segments = shape[axis], counts[-1] - spare
+    shape[axis], counts[-1] = rows and (2 * rows - 1).bit_length(), segments > 0 and (2 * segments - 1).bit_length()
+    return axis, segments < 0, *shape, *counts
+
+
+def check(op: str, name: str, tensor: Tensor, offsets: Tensor, axis: int, rows: int | None = None) -> Layout:
+    """The layout of a call in which `tensor` has rows along `axis` or, if `rows` is given, segments."""
+    shape = tuple(tensor.shape)
+    if not 0 <= axis < len(shape):
+        raise IndexError(f"{op}: axis must lie in [0, {len(shape) - 1}] in a call of the op itself, got {axis}")
+    same_device(op, "offsets", offsets, name, tensor)
+    *batch, entries = offsets.shape or (0,)
+    if offsets.dtype != torch.int64 or holds(entries == 0) or (batch and differ(batch, shape[:axis])):
+        raise RuntimeError(
+            f"{op}: offsets must be as segment_offsets gives them, got {offsets.dtype} of shape {list(offsets.shape)}"
+        )
+    segments = entries - 1
+    if rows is None:
+        rows = shape[axis]
+    elif holds(shape[axis] != segments):
+        raise RuntimeError(f"{op}: {name} must have one entry for each of the {segments} segments, got {shape[axis]}")
+    return Layout(tensor.device, tensor.dtype, shape[:axis], rows, segments, shape[axis + 1 :], not batch)
+
+
+def companion(op: str, name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, first: Tensor) -> None:
+    """Checks a further tensor of a call against the first."""
+    same_device(op, name, tensor, "the data", first)
+    if tensor.dtype != dtype or differ(tensor.shape, shape):
+        raise RuntimeError(
+            f"{op}: {name} must have shape {list(shape)} and dtype {dtype}, got {list(tensor.shape)} and {tensor.dtype}"
+        )
+
+
+def size_from_values(op: str, name: str, tensor: Tensor, least: int = 0) -> Any:
+    """In a fake op, a size that only the values tell. `name` is the argument that would have given it."""
+    if tensor.is_meta:
+        raise RuntimeError(f"{op}: meta tensors have no values to take the result's size from; give {name}")
+    return torch.library.get_ctx().new_dynamic_size(min=least)
+
+
+def line(op: str, layout: Layout, **fields: Any) -> dict[str, Any] | None:
+    """The workload line of a call, if that reaches a kernel."""
+    dtype, features = layout.dtype, layout.features
+    if dtype.is_complex and fields.get("reduce") != "prod":
+        dtype, features = dtype.to_real(), 2 * features
+    sizes = {"rows": layout.rows, "segments": layout.segments, "features": features, "batch": layout.batches}
+    return {"op": op, "dtype": dtype, **sizes, **fields} if dtype.is_floating_point and all(sizes.values()) else None
+
+
+def along_axis(vector: Tensor, like: Tensor, axis: int) -> Tensor:
     """`vector`, whose last dimension is the axis, with dimensions of size 1 for the features of `like`."""
     return vector[(..., *[None] * (like.ndim - axis - 1))]
+
+
+def vmap_rule(name: str) -> Any:
+    """The mapped dimension becomes one more batch. The op's tensors come first, and end with `offsets`; then `axis`."""
+
+    def batched(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
+        def in_front(tensor: torch.Tensor, dim: int | None) -> torch.Tensor:
+            return tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+
+        count = next(place for place, arg in enumerate(args) if isinstance(arg, int)) - 1
+        tensors: list[Any] = [
+            arg if arg is None else in_front(arg, dim) for arg, dim in zip(args[:count], dims, strict=False)
+        ]
+        offsets, axis, *rest = args[count:]
+        if dims[count] is not None or offsets.ndim > 1:
+            offsets = in_front(offsets, dims[count])
+            if offsets.ndim == 2:
+                offsets = offsets[(slice(None), *[None] * axis)].expand(*tensors[0].shape[: axis + 1], -1)
+        if dims[count] is not None and name == "segment_expand" and rest[0] is None:
+            raise RuntimeError("segment_expand: under vmap over the bounds, give size, the number of rows")
+        result = getattr(torch.ops.fanout, name)(*tensors, offsets, axis + 1, *rest)
+        return result, (0,) * len(result) if isinstance(result, tuple) else 0
+
+    return batched

@@ -1,26 +1,29 @@
 """The two passes that every segment op is made of, and the formulas that they can run.
 
 A *fold* reduces each segment's rows to one. A *spread* computes each row from its own inputs and its segment's. Each
-back end has the two passes once, and has each formula below under the same name:
+back end has the two passes once, and has each formula below under the same name. Its `bind(layout, fold, spread)` gives
 
-    fold(first, offsets, layout, formula, per_row, per_segment, initial) -> results
-    spread(first, offsets, layout, formula, per_row, per_segment) -> result
-    fold_and_spread(first, offsets, layout, fold, spread, per_row, per_segment, initial) -> result
+    launch(offsets, rows, per_row, per_segment, initial) -> results
 
-`per_row` and `per_segment` are tuples of contiguous tensors. In the third, the fold reads the leading ones, and its
-results are appended to `per_segment` for the spread. `first` is the first input, and gives the call's dtype and device.
-No result is empty, and there is at least one segment.
+for all calls of the layout's kind. `per_row` and `per_segment` are tuples of contiguous tensors. Where both passes run,
+the fold reads the leading ones, and its results are appended to `per_segment` for the spread. No result is empty, and
+there is at least one segment.
 """
 
-import functools
 import math
 from typing import NamedTuple
 
 import torch
 
+from autotune import Bucket, size_bucket
+
+from .._core.backends import LARGE_BYTES
 from .._core.dtypes import wide
+from .layout import Layout
 
 Tensors = tuple[torch.Tensor, ...]
+
+KERNEL_NAMES = ("segment_fold", "segment_spread", "segment_fold_and_spread")
 
 
 class Fold(NamedTuple):
@@ -31,14 +34,26 @@ class Fold(NamedTuple):
     segment_inputs: int = 0
 
 
-@functools.cache
-def result_dtypes(fold: Fold, dtype: torch.dtype) -> tuple[torch.dtype, ...]:
-    return tuple({"same": dtype, "wide": wide(dtype), "index": torch.int64}[kind] for kind in fold.results)
+def result_dtypes(fold: Fold | None, dtype: torch.dtype) -> list[torch.dtype]:
+    return [{"same": dtype, "wide": wide(dtype), "index": torch.int64}[kind] for kind in fold.results] if fold else []
 
 
 class Spread(NamedTuple):
     name: str
     outside: float = 0.0  # What rows in no segment get.
+
+
+def bucket(layout: Layout, fold: Fold | None, spread: Spread | None) -> Bucket:
+    """What the choice of a config depends on. Lengths enter only through their mean, in steps of four."""
+    rows, features = size_bucket(layout.batches) * layout.rows, layout.features
+    formula, length = "+".join(each.name for each in (fold, spread) if each), layout.rows // layout.segments
+    kind = {"formula": formula, "dtype": layout.dtype, "features": features if features < 16 else size_bucket(features)}
+    sizes = {"rows": rows, "mean_length": length << (1 - length.bit_length() % 2)}
+    return Bucket(layout.device, kind, sizes, rows * features * layout.dtype.itemsize >= LARGE_BYTES)
+
+
+def kernel_name(fold: Fold | None, spread: Spread | None) -> str:
+    return KERNEL_NAMES[bool(fold) + 2 * bool(spread) - 1]
 
 
 SUM = Fold("sum")

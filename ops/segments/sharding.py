@@ -14,9 +14,9 @@ from torch.distributed.tensor import Partial, Shard
 from .._core.dtypes import wide
 from .._core.sharded_call import WHOLE, Call, Rule, Split
 from .._torch_private import dtensor
-from . import reduce as library
-from .checks import FORMS
+from .bounds import FORMS
 from .layout import along_axis
+from .reduce import segment_expand
 
 _SHAPED_AS_DATA = ("data", "output", "grad", "values", "ties", "chosen")  # But for the size along the axis.
 
@@ -125,7 +125,7 @@ def _backward(call: Call) -> Tensor:
     grad, is_mean = call.local("grad"), reduce == "mean"  # Of `data`, these two need the placements alone.
     if is_mean and own is not offsets:
         grad, is_mean = (grad / _lengths(offsets, grad, axis)).to(grad.dtype), False
-    return library.segment_expand(grad, own, axis, call.span("data", axis)[1], is_mean)
+    return segment_expand(grad, own, axis, call.span("data", axis)[1], is_mean)
 
 
 # segment_expand
@@ -136,22 +136,12 @@ def _expand_splits(call: Call) -> Iterator[Split]:
         offsets = call["offsets"]
         offsets = dtensor.shard_of(offsets, [WHOLE] * call.mesh.ndim) if hasattr(offsets, "placements") else offsets
         nothing = offsets.new_empty((*call["values"].shape[: call["axis"] + 1], 0))
-        call.args["size"] = library.segment_expand(nothing, offsets, call["axis"], None, False).size(call["axis"])
+        call.args["size"] = segment_expand(nothing, offsets, call["axis"], None, False).size(call["axis"])
     return _independent(call)
 
 
-_INDEPENDENT = Rule(_independent, heavy=_SHAPED_AS_DATA)
-
-RULES = {
-    "segment_offsets": Rule(_offsets_splits, _offsets),
-    "segment_reduce": Rule(_reduce_splits, _reduce),
-    "segment_reduce_and_ties": Rule(_reduce_splits, _reduce),
-    "segment_reduce_backward": Rule(_backward_splits, _backward, heavy=("data",)),
-    "segment_expand": Rule(_expand_splits),
-    "segment_extremum": _INDEPENDENT,
-    "segment_place": _INDEPENDENT,
-    "segment_softmax": _INDEPENDENT,
-    "segment_softmax_backward": _INDEPENDENT,
-    "segment_logsumexp": _INDEPENDENT,
-    "segment_logsumexp_backward": _INDEPENDENT,
-}
+INDEPENDENT = Rule(_independent, heavy=_SHAPED_AS_DATA)
+OFFSETS = Rule(_offsets_splits, _offsets)
+REDUCE = Rule(_reduce_splits, _reduce)
+BACKWARD = Rule(_backward_splits, _backward, heavy=("data",))
+EXPAND = Rule(_expand_splits)

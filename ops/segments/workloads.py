@@ -9,8 +9,8 @@ import torch
 import autotune
 
 from .._core.dtypes import FLOATS, wide
-from . import reduce as library
-from . import softmax as library_softmax
+from . import extremum, softmax
+from . import reduce as reductions
 from .arguments import REDUCTIONS
 
 _AXIS = 1
@@ -75,7 +75,7 @@ class Reduce(_Reduction):
     initial: bool = False
 
     def run(self, device: torch.device) -> None:
-        op = library.segment_reduce_and_ties if self.ties else library.segment_reduce
+        op = reductions.segment_reduce_and_ties if self.ties else reductions.segment_reduce
         op(self.data(device), self.offsets(device), _AXIS, REDUCTIONS[self.reduce], 1.0 if self.initial else None)
 
 
@@ -87,14 +87,14 @@ class ReduceBackward(_Reduction):
         # Each segment's first row stands for its extremum. A real forward would reach a kernel that no line names.
         output = data.index_select(_AXIS, offsets[:-1].clamp(max=self.rows - 1))
         ties = torch.ones_like(output, dtype=wide(self.dtype)) if self.ties else None
-        library.segment_reduce_backward(grad, output, data, ties, offsets, _AXIS, REDUCTIONS[self.reduce], None)
+        reductions.segment_reduce_backward(grad, output, data, ties, offsets, _AXIS, REDUCTIONS[self.reduce], None)
 
 
 @autotune.workload("segment_expand")
 @dataclass(frozen=True, kw_only=True)
 class Expand(_Line):
     def run(self, device: torch.device) -> None:
-        library.segment_expand(self.values(self.segments, device), self.offsets(device), _AXIS, self.rows, False)
+        reductions.segment_expand(self.values(self.segments, device), self.offsets(device), _AXIS, self.rows, False)
 
 
 @autotune.workload("segment_extremum")
@@ -107,9 +107,9 @@ class Extremum(_Line):
         offsets = self.offsets(device)
         if self.backward:
             grad = self.values(self.segments, device)
-            library.segment_place(grad, offsets[:-1, None].expand_as(grad), offsets, _AXIS, self.rows)
+            extremum.segment_place(grad, offsets[:-1, None].expand_as(grad), offsets, _AXIS, self.rows)
         else:
-            library.segment_extremum(self.values(self.rows, device), offsets, _AXIS, REDUCTIONS[self.reduce])
+            extremum.segment_extremum(self.values(self.rows, device), offsets, _AXIS, REDUCTIONS[self.reduce])
 
 
 @autotune.workload("segment_softmax")
@@ -122,11 +122,9 @@ class Softmax(_Line):
         data, offsets = self.values(self.rows, device), self.offsets(device)
         if self.backward:
             output = self.values(self.rows, device).sigmoid_()
-            library_softmax.segment_softmax_backward(
-                data, output.log_() if self.log else output, offsets, _AXIS, self.log
-            )
+            softmax.segment_softmax_backward(data, output.log_() if self.log else output, offsets, _AXIS, self.log)
         else:
-            library_softmax.segment_softmax(data, offsets, _AXIS, self.log)
+            softmax.segment_softmax(data, offsets, _AXIS, self.log)
 
 
 @autotune.workload("segment_log_softmax")
@@ -142,6 +140,6 @@ class LogSumExp(_Line):
     def run(self, device: torch.device) -> None:
         data, offsets = self.values(self.rows, device), self.offsets(device)
         if self.backward:
-            library_softmax.segment_logsumexp_backward(self.values(self.segments, device), data, offsets, _AXIS)
+            softmax.segment_logsumexp_backward(self.values(self.segments, device), data, offsets, _AXIS)
         else:
-            library_softmax.segment_logsumexp(data, offsets, _AXIS)
+            softmax.segment_logsumexp(data, offsets, _AXIS)

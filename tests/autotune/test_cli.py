@@ -3,6 +3,7 @@
 import dataclasses
 import errno
 import json
+import os
 import sys
 import time
 from types import ModuleType, SimpleNamespace
@@ -10,7 +11,6 @@ from types import ModuleType, SimpleNamespace
 import pytest
 import torch
 
-import autotune
 from autotune import cli, store, tuning
 
 from .toys import FAST, MIDDLE, SLOW, Toy
@@ -65,7 +65,7 @@ def test_warm_tunes_in_any_mode_and_skips_what_is_stored(command, workload, toy,
 def test_warm_records_nothing_and_leaves_the_random_state(command, workload, tmp_path, monkeypatch):
     monkeypatch.setenv("FANOUT_RECORD", str(tmp_path / "recorded"))
     recording = []
-    Toy(compute=lambda data, pause: recording.append(autotune.is_recording()))
+    Toy(compute=lambda data, pause: recording.append("FANOUT_RECORD" in os.environ))
     state = torch.get_rng_state()
     assert command("warm", workload(100)).code == 0
     assert set(recording) == {False}
@@ -199,7 +199,7 @@ def test_verify_names_each_miss_and_neither_measures_nor_writes(command, workloa
     assert (done.code, toy.launched, contents(folder)) == (1, [SLOW] * 5, before)
     *misses, total = done.out.splitlines()
     for line, (miss, cause) in enumerate(zip(misses, ["candidate", "damaged", "format 2", "not stored"], strict=True)):
-        assert f"calls.jsonl:{line + 2}: miss: toy dtype=float32" in miss
+        assert f"calls.jsonl:{line + 2}: miss: toy.numba dtype=float32" in miss
         assert cause in miss
     assert total.startswith("1 stored, 4 missing")
 
@@ -209,7 +209,7 @@ def test_show(command, entry, folder):
     broken.write_text("{")
     done = command("show", "--json")
     (shown,) = json.loads(done.out)
-    assert (shown["kernel"], shown["device"], shown["config"]) == ("toy", entry.key.device, FAST)
+    assert (shown["kernel"], shown["device"], shown["config"]) == ("toy.numba", entry.key.device, FAST)
     assert (shown["bucket"], shown["time_us"], shown["default_time_us"]) == ({"dtype": "float32", "rows": 4}, 1e3, 9e3)
     assert broken.name in done.err
     assert "toy dtype=float32 rows=4 pause=0 1,000.0 9.00x" in " ".join(command("show").out.split())

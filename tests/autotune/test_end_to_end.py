@@ -13,9 +13,9 @@ import autotune
 import ops
 from autotune import store, workload_files
 from autotune.entries import Entry, Key
-from autotune.kernel import chosen_by
 from autotune.workloads import CLASSES
 from ops._kernels import PRESETS
+from tests.support.keys import keys_of
 from tests.support.process import ROOT, python
 
 CPU = torch.device("cpu")
@@ -23,23 +23,11 @@ LENGTHS = torch.tensor([3, 0, 40, 7])
 LINE = {"op": "segment_reduce", "reduce": "sum", "dtype": "float32", "rows": 2000, "segments": 100, "features": 64}
 
 
-def keys_of(function, *args):
-    """The keys that a call reaches."""
-    keys = []
-
-    def note(kernel, args):
-        keys.append(kernel.key(*args).file_name)
-        return kernel.candidates[0]
-
-    with chosen_by(note):
-        function(*args)
-    return set(keys)
-
-
 @pytest.fixture
 def no_launches(monkeypatch):
     """The segment launchers allocate their results and start no kernel."""
-    monkeypatch.setattr("ops.segments.backends.cpu._run", lambda *args, **config: None)
+    for name in ("fold", "spread", "fold_and_spread"):
+        monkeypatch.setattr(f"ops.segments.backends.cpu.kernels.{name}.keyed", lambda *args: None)
 
 
 def write(path, *lines):
@@ -48,13 +36,13 @@ def write(path, *lines):
 
 
 MODEL = """
-import json, sys, torch, ops
+import json, sys, torch, autotune, ops
 from autotune import tuning
 from ops.segments.backends import cpu
 
 del tuning.tune
-launch = cpu.fold.launch
-cpu.fold.launch = lambda *args, **config: (print(json.dumps(config)), launch(*args, **config))[1]
+kernel = autotune.kernels()["segment_fold.numba"]
+kernel.prepare = lambda config, *facts: (print(json.dumps(config._asdict())), cpu._prepare(config, *facts))[1]
 lengths = torch.full([100], int(sys.argv[1]))
 result = ops.segment_reduce(torch.ones(int(lengths.sum()), 64), "sum", lengths=lengths)
 assert torch.equal(result, lengths[:, None].expand(-1, 64).float())
@@ -92,8 +80,12 @@ def test_warm_resumes_after_a_kill(tmp_path, folder):
 
 def test_online_launches_a_triton_config_other_than_the_default(folder, monkeypatch):
     kernel = autotune.kernels()["segment_fold.triton"]
-    favourite, launched, launch = kernel.candidates[1], [], kernel.launch
-    monkeypatch.setattr(kernel, "launch", lambda *args, **config: (launched.append(config), launch(*args, **config))[1])
+    favourite, launched, prepare = kernel.candidates[1], [], kernel.prepare
+
+    def noting(config, *facts):
+        return lambda *args: (launched.append(config._asdict()), prepare(config, *facts)(*args))[1]
+
+    monkeypatch.setattr(kernel, "prepare", noting)
     for timer in ("_wall_time", "_gpu_time"):
         monkeypatch.setattr(f"autotune.tuning.{timer}", lambda call: 1.0 if call.keywords == favourite else 2.0)
     monkeypatch.setenv("FANOUT_TUNE", "online")
@@ -165,6 +157,67 @@ def test_compiled_code_is_recorded_when_it_runs(tmp_path, monkeypatch):
     lines = [json.loads(line) for line in path.read_text().splitlines()]
     assert [line["rows"] for line in lines] == [50, 50, 100, 100]
     assert [line["op"] == "segment_reduce" for line in lines] == [True, False] * 2
+
+
+def test_serving_batches_of_1_to_4096_tunes_each_kernel_once(folder, monkeypatch):
+    for timer in ("_wall_time", "_gpu_time"):
+        monkeypatch.setattr(f"autotune.tuning.{timer}", lambda call: 1.0)
+    monkeypatch.setenv("FANOUT_TUNE", "auto")
+    monkeypatch.setenv("FANOUT_BACKEND", "triton")
+    weight = torch.randn(4, 16, 16, device="cuda" if torch.cuda.is_available() else "cpu")
+    for rows in (1, 2, 7, 60, 300, 600, 1500, 4096, 3):
+        index = torch.randint(4, (rows, 2), device=weight.device)
+        ops.switch_linear(index, weight.new_ones(rows, 16), weight, gates=weight.new_ones(rows, 2))
+    assert [store.read(path).key.kernel for path in store.files(folder)] == ["route.triton", "switch_linear.triton"]
+
+
+def test_bad_bounds_are_refused_before_anything_is_tuned_on_them(folder, monkeypatch):
+    monkeypatch.setenv("FANOUT_TUNE", "online")
+    data = torch.ones(50, 4, device="cuda" if torch.cuda.is_available() else "cpu")
+    with ops.use_backend("triton"), pytest.raises(RuntimeError, match="must never decrease"):
+        ops.segment_reduce(data, "sum", offsets=torch.tensor([0, 40, 9, 50], device=data.device))
+    assert store.files(folder) == []
+
+
+@pytest.mark.parametrize(
+    ("line", "call"),
+    [
+        (
+            LINE | {"features": 2, "rows": {"from": 1e2, "to": 3e3}, "segments": {"from": 9, "to": 90}},
+            lambda size: ops.segment_reduce(torch.ones(size, 2), "sum", offsets=torch.zeros(10 + size % 80).long()),
+        ),
+        (
+            {
+                "op": "quantized_repeat",
+                "format": "int8",
+                "shape": [3, {"from": 100, "to": 3000}, 8],
+                "repeats": [2, 1, 1],
+            },
+            lambda size: ops.quantized_repeat(ops.quantize(torch.ones(3, size, 8)), 2, 1, 1),
+        ),
+    ],
+    ids=["segments", "quantized"],
+)
+def test_a_range_stands_for_every_bucket_in_it(no_launches, tmp_path, line, call):
+    lines = workload_files.read([write(tmp_path / "calls.jsonl", line)], 2**30)
+    replayed = set().union(*(keys_of(each.workload.run, CPU) for each in lines))
+    called = set().union(*(keys_of(call, size) for size in range(100, 3001, 13)))
+    assert (called <= replayed, len(called) >= 6) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"rows": {"from": 9, "to": 3}}, "rows: expected a range of sizes that rises"),
+        ({"rows": {"from": 9}}, "rows: expected a range"),
+        ({"rows": {"from": 1.5, "to": 3}}, "rows: expected an integer"),
+        ({"dtype": {"from": 1, "to": 3}}, "dtype: expected a dtype"),
+        (dict.fromkeys(["rows", "segments", "features"], {"from": 1, "to": 1e9}), "the ranges stand for 216,000 calls"),  # noqa: RUF024
+    ],
+)
+def test_a_bad_range(tmp_path, change, cause):
+    with pytest.raises(workload_files.BadWorkloadError, match=f"line 1: {cause}"):
+        workload_files.read([write(tmp_path / "calls.jsonl", LINE | change)], 2**30)
 
 
 def test_synthetic_lengths_are_skewed_and_cover_the_rows():

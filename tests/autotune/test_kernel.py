@@ -5,17 +5,17 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import autotune
-from autotune import devices, kernel, settings, store
+from autotune import devices, settings, store
+from autotune.entries import Entry
 from tests.support.process import python
 
-from .toys import FAST, MIDDLE, SLOW, Toy
+from .toys import FAST, MIDDLE, SLOW, Toy, bucket
 
 DATA = torch.arange(100.0)
 
@@ -61,12 +61,35 @@ def test_an_unknown_mode_lists_the_known_ones(toy, monkeypatch):
 
 
 @pytest.mark.parametrize("mode", ["auto", "online", "cached"])
-def test_the_second_call_of_a_kind_needs_no_key_and_no_file(toy, monkeypatch, mode):
+def test_the_second_call_of_a_kind_needs_no_file(toy, monkeypatch, mode):
     monkeypatch.setenv("FANOUT_TUNE", mode)
     first = toy.config(DATA)
-    monkeypatch.delattr(kernel.Kernel, "key")
     monkeypatch.delattr(store, "read")
-    assert toy.config(DATA[:70]) is first
+    assert toy.launches_of(DATA[:70]) == [first]
+
+
+def test_under_auto_a_gpu_tunes_a_kind_once_at_its_first_large_call(toy, folder, monkeypatch):
+    monkeypatch.setenv("FANOUT_TUNE", "auto")
+    toy = Toy(compiler="triton")
+    assert (toy.launches_of(DATA[:16]), store.files(folder)) == ([SLOW], [])
+    assert toy.config(DATA[:17]) == FAST
+    assert [toy.launches_of(torch.ones(size)) for size in (1, 16, 100, 5000)] == [[FAST]] * 4
+    assert len(store.files(folder)) == 1
+    toy(DATA.double())
+    assert len(store.files(folder)) == 2
+
+
+@pytest.mark.parametrize("mode", ["auto", "cached"])
+def test_other_sizes_borrow_the_nearest_stored_config_on_a_gpu_alone(toy, folder, monkeypatch, mode):
+    for compiler in ("triton", "numba"):
+        for rows, config in ((32, MIDDLE), (4096, FAST)):
+            store.write(folder, Entry(Toy(compiler=compiler).key(bucket(torch.ones(rows))), config, 1, 2), keep=bool)
+    monkeypatch.setenv("FANOUT_TUNE", mode)
+    sizes = (2, 200, 1000, 100_000)
+    assert [Toy(compiler="triton").config(torch.ones(size)) for size in sizes] == [MIDDLE, MIDDLE, FAST, FAST]
+    assert Toy().config(torch.ones(200)) == Toy(compiler="triton").config(DATA[:9].double()) == SLOW
+    monkeypatch.setenv("FANOUT_TUNE", "online")
+    assert (Toy(compiler="triton").config(torch.ones(200)), len(store.files(folder))) == (FAST, 5)
 
 
 def test_a_change_of_mode_or_folder_takes_effect(toy, folder, tmp_path, monkeypatch):
@@ -97,7 +120,7 @@ def test_the_default_folder(monkeypatch):
 def test_a_changed_kernel_device_or_call_misses(toy, tmp_path, monkeypatch, change):
     source = tmp_path / "source.py"
     source.write_bytes(b"BLOCK = 1\n")
-    options, data = {"sources": [SimpleNamespace(__file__=source)]}, DATA
+    options, data = {"source": tmp_path}, DATA
     Toy(**options)(data)
     monkeypatch.setenv("FANOUT_TUNE", "cached")
     source.write_bytes(b"BLOCK = 1\r\n")
@@ -139,15 +162,10 @@ def test_the_interpreter_has_a_device_name_of_its_own(toy, folder):
 
 
 def test_the_interpreter_is_not_taken_for_the_gpu_that_holds_its_tensors(toy, monkeypatch):
-    from triton.runtime.interpreter import InterpretedFunction
-
     monkeypatch.setattr(devices, "name", str)
-    source = SimpleNamespace(__file__=__file__)
-    subject = autotune.Kernel("toy", print, compiler="triton", candidates=[{}], bucket=lambda _: {}, sources=[source])
-    on_gpu = SimpleNamespace(device=torch.device("cuda", 1))
-    assert subject.key(on_gpu).device == "cuda:1"
-    source.kernel = InterpretedFunction(test_size_buckets)
-    assert subject.key(on_gpu).device == "Triton interpreter"
+    on_gpu = bucket(DATA)._replace(device=torch.device("cuda", 1))
+    assert Toy(compiler="triton").key(on_gpu).device == "cuda:1"
+    assert Toy(compiler="triton", interpreted=True).key(on_gpu).device == "Triton interpreter"
 
 
 def test_deterministic_algorithms_get_the_default(toy):
@@ -175,7 +193,7 @@ def test_a_forced_config_beats_all_else(toy, folder):
         assert toy.launches_of(DATA) == [MIDDLE]
     assert store.files(folder) == []
     assert toy.config(DATA) == FAST
-    assert autotune.kernels() == {"toy": toy}
+    assert autotune.kernels() == {"toy.numba": toy}
 
 
 def test_threads_that_miss_together_tune_once(toy, tmp_path, monkeypatch):
@@ -186,16 +204,17 @@ def test_threads_that_miss_together_tune_once(toy, tmp_path, monkeypatch):
 
     def call(_):
         barrier.wait()
-        return together.config(DATA)
+        return together(DATA)
 
     with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(call, range(8))) == [FAST] * 8
-    assert len(together.launched) == alone
+        list(pool.map(call, range(8)))
+    assert together.launched[-8:] == [FAST] * 8
+    assert len(together.launched) == alone + 7
 
 
 FORK_WHILE_TUNING = """
 import os, signal, threading, torch
-from tests.autotune.toys import Toy
+from tests.autotune.toys import Toy, bucket
 
 torch.set_num_threads(2)
 large = torch.ones(1 << 20) + 1  # Starts OpenMP's threads.
@@ -208,7 +227,7 @@ if (child := os.fork()) == 0:
     signal.alarm(60)
     toy = Toy(compute=lambda data, pause: torch.from_numpy(data.numpy() + 1e-6 * pause))
     toy(large)
-    print(toy.key(large).device, torch.get_num_threads(), flush=True)
+    print(toy.key(bucket(large)).device, torch.get_num_threads(), flush=True)
     os._exit(0)
 go_on.set()
 assert os.waitpid(child, 0)[1] == 0

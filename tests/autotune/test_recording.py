@@ -27,9 +27,7 @@ def record(*sizes):
 
 
 def test_an_empty_variable_records_nothing(path, monkeypatch):
-    assert autotune.is_recording()
     monkeypatch.setenv("FANOUT_RECORD", "")
-    assert not autotune.is_recording()
     record(1)
     assert not path.parent.exists()
 

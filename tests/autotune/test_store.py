@@ -16,7 +16,7 @@ from autotune import store
 from autotune.entries import Entry, Key
 from tests.support.process import python
 
-from .toys import FAST, MIDDLE, SLOW, Toy
+from .toys import FAST, MIDDLE, SLOW, Toy, bucket
 
 SIZES = [torch.ones(rows) for rows in (1, 2, 4)]
 
@@ -35,13 +35,13 @@ def configs_and_warnings(toy):
 def paths(toy, folder):
     """The files of three tuned calls."""
     assert configs_and_warnings(toy) == ([FAST] * 3, [])
-    return [folder / toy.key(data).file_name for data in SIZES]
+    return [folder / toy.key(bucket(data)).file_name for data in SIZES]
 
 
 def test_format_1_stays_readable(tmp_path):
     fields = {
         "format": 1,
-        "kernel": "toy",
+        "kernel": "toy.numba",
         "source": "0123456789ab",
         "candidates": "ba9876543210",
         "device": "a device",
@@ -142,7 +142,7 @@ def test_a_file_system_without_links(toy, folder, monkeypatch):
 
 def test_a_process_adopts_the_config_that_another_stored_while_it_tuned(toy, folder):
     def compute(data, pause):
-        store.write(folder, Entry(toy.key(data), MIDDLE, 1.0, 2.0), keep=lambda present: True)
+        store.write(folder, Entry(toy.key(bucket(data)), MIDDLE, 1.0, 2.0), keep=lambda present: True)
 
     assert Toy(compute=compute).config(SIZES[0]) == MIDDLE
 
@@ -162,8 +162,8 @@ def work(rank):
     barrier.wait()
     for step in range(10):
         for name in ("shared", f"rank{rank}"):
-            config = Toy(name, candidates=[{"pause": 0, "tile": tile} for tile in range(2)]).config(torch.ones(2**step))
-            print(f"{name} {2**step} {config['tile']}\\n", end="", flush=True)
+            config = Toy(name, candidates=[{"pause": pause} for pause in (0, 1e-3)]).config(torch.ones(2**step))
+            print(f"{name}.numba {2**step} {config['pause']}\\n", end="", flush=True)
 
 context = multiprocessing.get_context("fork")
 barrier = context.Barrier(8)
@@ -179,7 +179,7 @@ def test_eight_processes_lose_no_entry_and_use_what_is_stored(tmp_path):
     used = python("-c", EIGHT_WRITERS, FANOUT_TUNE="online", FANOUT_CACHE_DIR=folder).stdout.splitlines()
     entries = [store.read(path) for path in folder.iterdir()]
     assert (len(used), len(entries)) == (160, 90)
-    assert set(used) == {f"{one.key.kernel} {one.key.bucket['rows']} {one.config['tile']}" for one in entries}
+    assert set(used) == {f"{one.key.kernel} {one.key.bucket['rows']} {one.config['pause']}" for one in entries}
 
 
 KILLED_WRITER = """

@@ -1,9 +1,9 @@
 """A kernel whose candidates take known times, and a workload line for it."""
 
-import sys
 import time
 from dataclasses import dataclass
-from typing import Literal
+from pathlib import Path
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -12,29 +12,41 @@ import autotune
 SLOW, FAST, MIDDLE = {"pause": 8}, {"pause": 0}, {"pause": 4}
 
 
+class Pause(NamedTuple):
+    pause: int
+
+
 class Toy(autotune.Kernel):
     """Doubles a tensor and then sleeps for `pause` milliseconds. `launched` lists the config of each launch."""
 
-    def __init__(self, name="toy", candidates=(SLOW, FAST, MIDDLE), compiler="numba", sources=(), compute=None):
+    def __init__(self, name="toy", candidates=(SLOW, FAST, MIDDLE), compiler="numba", compute=None, **options):
         self.launched = []
 
-        def launch(data, **config):
-            self.launched.append(config)
-            if config.get("pause"):
-                time.sleep(config["pause"] / 1000)
-            return data + data if compute is None else compute(data, **config)
+        def launch(config, data):
+            self.launched.append(config._asdict())
+            time.sleep(config.pause / 1000)
+            return data + data if compute is None else compute(data, config.pause)
 
-        sources = sources or [sys.modules[__name__]]
-        super().__init__(name, launch, compiler=compiler, candidates=candidates, bucket=_bucket, sources=sources)
+        configs, options = [Pause(**config) for config in candidates], {"source": Path(__file__).parent} | options
+        super().__init__(name, autotune.config_first(launch), configs, compiler=compiler, **options)
+
+    def __call__(self, data):
+        return self.bind(bucket(data))(data)
 
     def launches_of(self, data):
         self.launched.clear()
         self(data)
         return list(self.launched)
 
+    def config(self, data):
+        self(data)
+        return self.launched[-1]
 
-def _bucket(data):
-    return {"dtype": data.dtype, "rows": autotune.size_bucket(len(data))}
+
+def bucket(data):
+    return autotune.Bucket(
+        data.device, {"dtype": data.dtype}, {"rows": autotune.size_bucket(len(data))}, len(data) > 16
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,4 +69,4 @@ class ToyLine:
     def run(self, device):
         if self.label == "broken":
             raise RuntimeError("this line is broken")
-        autotune.kernels()["toy"](torch.randn(self.rows, device=device).to(self.dtype))
+        autotune.kernels()["toy.numba"](torch.randn(self.rows, device=device).to(self.dtype))

@@ -19,7 +19,7 @@ def reduce(data=DATA):
 @pytest.mark.parametrize(("value", "name"), [("", "cpu"), ("auto", "cpu"), ("PORTABLE", "portable"), (" Cpu ", "cpu")])
 def test_the_setting(monkeypatch, value, name):
     monkeypatch.setenv("FANOUT_BACKEND", value)
-    assert backend_for(DATA) == name
+    assert backend_for(DATA.device) == name
 
 
 def test_an_unknown_name_lists_the_known_ones(monkeypatch):
@@ -35,9 +35,9 @@ def test_blocks_nest_and_win_over_the_setting(monkeypatch):
     monkeypatch.setenv("FANOUT_BACKEND", "portable")
     with ops.use_backend("auto"):
         with ops.use_backend("Portable"):
-            assert backend_for(DATA) == "portable"
-        assert backend_for(DATA) == "cpu"
-    assert backend_for(DATA) == "portable"
+            assert backend_for(DATA.device) == "portable"
+        assert backend_for(DATA.device) == "cpu"
+    assert backend_for(DATA.device) == "portable"
 
 
 def test_triton_refuses_cpu_tensors_without_the_interpreter():
@@ -47,7 +47,7 @@ def test_triton_refuses_cpu_tensors_without_the_interpreter():
 
 
 def test_a_kernel_that_fails_raises(monkeypatch):
-    monkeypatch.setattr(cpu.fold, "launch", lambda *args, **config: 1 / 0)
+    monkeypatch.setattr(cpu.kernels.fold, "keyed", lambda *args: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         reduce()
 

@@ -11,8 +11,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import ops
-from ops._core import backends as _backend
-from ops._core import checks as _checks
+from ops._core import backends, checks, gpu
 from tests.support.calls import Call
 
 from .experts import reference
@@ -94,13 +93,10 @@ PLAIN = [
 @pytest.mark.parametrize("call", CALLS + PLAIN, ids=lambda call: call.name)
 def test_in_a_cuda_graph_no_op_reads_values_on_the_host(call, monkeypatch):
     """Runs the real implementations as if in a capture, on meta tensors: those have no values to read."""
-    from triton.runtime import interpreter, jit
-
     forward, backward = ops_behind(call)
-    monkeypatch.setattr(_checks, "is_capturing", lambda tensor: True)
-    monkeypatch.setattr(_backend, "_triton_takes", lambda tensor: True)
-    monkeypatch.setattr(interpreter.GridExecutor, "__call__", lambda *args, **options: None)
-    monkeypatch.setattr(jit.JITFunction, "run", lambda *args, **options: None)
+    monkeypatch.setattr(checks, "is_capturing", lambda tensor: True)
+    monkeypatch.setattr(backends, "_triton_takes", lambda tensor: True)
+    monkeypatch.setattr(gpu.launch.Launcher, "__call__", lambda *args, **constants: None)
     with ops.use_backend("triton"), torch.no_grad():
         for op, args in forward + backward:
             if torch.Tag.cudagraph_unsafe not in op.tags:
@@ -108,10 +104,12 @@ def test_in_a_cuda_graph_no_op_reads_values_on_the_host(call, monkeypatch):
                 op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *on_meta)
 
 
-def test_in_a_cuda_graph_values_are_asserted_on_the_device(monkeypatch):
-    monkeypatch.setattr(_checks, "is_capturing", lambda tensor: True)
+@pytest.mark.skipif(HAS_GPU, reason="a failed assertion would end this process's use of the GPU")
+@pytest.mark.parametrize("name", ["portable", "triton"])
+def test_in_a_cuda_graph_values_are_asserted_on_the_device(monkeypatch, name):
+    monkeypatch.setattr(checks, "is_capturing", lambda tensor: True)
     data, indices = by_indices(7)
-    with ops.use_backend("portable"):
+    with ops.use_backend(name):
         with pytest.raises(RuntimeError, match="invalid segment lengths"):
             ops.segment_reduce(data, "sum", lengths=torch.tensor([1, 2]))
         with pytest.raises(RuntimeError, match="invalid segment indices"):

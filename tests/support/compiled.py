@@ -65,7 +65,7 @@ def triton_kernels():
     import autotune
 
     importlib.import_module("ops._kernels")
-    return [kernel for kernel in autotune.kernels().values() if kernel.compiler == "triton" and kernel.sources]
+    return [kernel for kernel in autotune.kernels().values() if kernel.compiler == "triton"]
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ import triton.language as tl
 
 import ops
 from bench.segment_data import flights
+from ops._core import gpu
 from tests.ops.experts import reference as branching
 from tests.ops.experts.test_switch_linear import layer, operands
 from tests.ops.quantized import reference as quantized
@@ -84,6 +85,34 @@ def hostile_offsets(device, features, batches=()):
         assert ((gradient == 0) | (gradient == 1)).all()
 
 
+def bounds(device, form, dtype, segments, batches=()):
+    """Right bounds pass, and one fault anywhere is found: by the op that makes offsets, and inside a fold."""
+    lengths = torch.randint(4, (segments,)).expand(*batches, -1)
+    offsets, rows, axis = torch.nn.functional.pad(lengths, (1, 0)).cumsum(-1), int(lengths.sum(-1).max()), len(batches)
+    given, data = (
+        (lengths if form == "lengths" else offsets).to(device, dtype),
+        torch.ones(*batches, rows, device=device),
+    )
+
+    def results(given):
+        sums = ops.segment_reduce(data, "sum", **{form: given}, axis=axis)
+        return sums, ops.segment_softmax(data, **{form: given}, axis=axis)
+
+    def converted(given):
+        return torch.ops.fanout.segment_offsets(given, int(form == "offsets"), batches, rows, None, False, "op", form)
+
+    shares = (1 / lengths.flatten()).repeat_interleave(lengths.flatten()).view(data.shape)
+    torch.testing.assert_close(
+        (*results(given), converted(given)), (lengths.float(), shares, offsets), check_device=False
+    )
+    for place, change in ((0, -9), (segments // 2, -9), (-1, 1), (-1, -1 if form == "lengths" else -9)):
+        faulty = given.clone(memory_format=torch.contiguous_format)
+        faulty.view(-1, given.shape[-1])[-1, place] += change
+        for call in (results, converted):
+            with pytest.raises(RuntimeError, match=f"{form} must"):
+                call(faulty)
+
+
 def real_flights(device, number):
     data, lengths = flights()[number].make(device)
     spans, grad = segments.spans_of(lengths.tolist()), torch.randn(len(lengths), data.shape[1])
@@ -98,11 +127,9 @@ def real_flights(device, number):
 
 
 def move(device, name, is_huge=False):
-    from ops.quantized.backends.gpu import _tiling
-
-    _, (format, shape, *rest), ours, plain, _ = CASES[name]
+    (format, shape, *rest), ours, plain, _ = CASES[name]
     q = quantized.random_qtensor(format, shape, *rest, device=device)
-    huge = mock.patch.multiple(_tiling, INT32_REACH=0, tile=_tiling.tile.__wrapped__)
+    huge = mock.patch.object(gpu.quantized.tiling, "INT32_REACH", 0)
     with huge if is_huge else contextlib.nullcontext():
         quantized.assert_same_bits(values(ours(q)), plain(quantized.dequantize(q)))
 
@@ -111,6 +138,30 @@ def decoding(device, format):
     scales, dtype = (F64, F64) if format == "int32" else (BF16, F32)
     q = quantized.random_qtensor(format, (3, 20, 128), (1, 1, 32), scales, torch.int8, device)
     quantized.assert_same_bits(ops.dequantize(q, dtype), quantized.dequantize(q, dtype))
+
+
+def coding(device, format, symmetric, shape, block_shape, dtype=F32):
+    x = torch.randn(shape) * torch.logspace(-44, 37, shape[0]).view(-1, *[1] * (len(shape) - 1))
+    x[-1], x[-2], x[-3], x[-4] = (
+        0,
+        x[-2].sign() * 3e38,
+        (x[-3].sign() * 0.5 + torch.arange(shape[-1]) % 9),
+        x[-4] * 1e-3,
+    )
+    x[3].view(-1)[1], x[9].view(-1)[0] = torch.nan, -torch.inf
+    options = {"block_shape": block_shape, "symmetric": symmetric}
+    q = ops.quantize(x.to(device, dtype), format, **options)
+    with ops.use_backend("portable"):
+        expected = ops.quantize(x.to(dtype), format, **options)
+    assert torch.equal(q.data.cpu().view(torch.uint8), expected.data.view(torch.uint8))
+    torch.testing.assert_close(
+        (q.scale, q.zero_point),
+        (expected.scale, expected.zero_point),
+        rtol=0,
+        atol=0,
+        equal_nan=True,
+        check_device=False,
+    )
 
 
 @triton.jit
@@ -176,12 +227,23 @@ CHECKS = [
     (formula, "softmax", F32, 1),
     (formula, "log_softmax", BF16, 8),
     (formula, "logsumexp", F32, 24),
+    (bounds, "lengths", torch.int64, 5000),
+    (bounds, "lengths", torch.int32, 300, (3,)),
+    (bounds, "offsets", torch.int32, 9000),
+    (bounds, "offsets", torch.int64, 300, (3,)),
     (hostile_offsets, 1),
     (hostile_offsets, 64),
     (hostile_offsets, 2, (2,)),
     *((move, name) for name in CASES),
     *((move, name, True) for name in ("narrow rows", "gather", "odd packed rows", "packed cat", "int4 groups")),
     *((decoding, format) for format in quantized.FORMATS),
+    (coding, "int8", True, (90, 128), (1, -1)),
+    (coding, "uint8", False, (90, 3, 50), (1, 1, 7), BF16),
+    (coding, "int4", False, (90, 67), (1, 32)),
+    (coding, "uint4", True, (90, 3, 33), (2, -1, 1), F16),
+    (coding, "uint2", False, (90, 67), (1, 3)),
+    (coding, "float8_e4m3fn", True, (90, 1000), (1, -1)),
+    (coding, "float8_e5m2", True, (90, 5000), (1, -1)),
     (division,),
     (routing, 777, 5),
     (routing, 9000, 1024),
@@ -225,8 +287,8 @@ def test_flights(run_compiled, number):
 
 def test_the_checks_launch_every_kernel():
     folder = Path(importlib.import_module("triton_kernels").__path__[0])
-    defined = {name for path in folder.rglob("*.py") for name in re.findall(r"\blaunch\(\s*(\w+),", path.read_text())}
-    few = [CHECKS[0], *(check for check in CHECKS if check[0] in (move, routing, rows)), CHECKS[-2]]
+    defined = {name for path in folder.rglob("*.py") for name in re.findall(r"\bLauncher\(\s*(\w+)", path.read_text())}
+    few = [CHECKS[0], *(check for check in CHECKS if check[0] in (move, routing, rows, bounds, coding)), CHECKS[-2]]
     launched = {kernel.name for check in few for kernel in compiled.run_in_executor(*check, target=target_of(check))}
     assert launched == defined
 

@@ -9,7 +9,8 @@ from torch.testing import assert_close
 
 import autotune
 import ops
-import ops.experts.backends.gpu
+import ops._kernels
+from ops._core import gpu
 from tests.ops.experts import reference
 from tests.ops.experts.test_switch_linear import layer, operands
 from tests.support import audit
@@ -69,7 +70,7 @@ def assert_as_portable(step, index, *floats, tolerance):
 
 @on_triton
 def test_route_with_several_blocks_for_each_program(device, monkeypatch):
-    monkeypatch.setattr(ops.experts.backends.gpu._route, "_MOST_PROGRAMS", 2)
+    monkeypatch.setattr(gpu.routing.route, "_MOST_PROGRAMS", 2)
     index = torch.randint(-1, 1025, (1500,))
     assert_close(tuple(ops.route(index.to(device), 1024)), reference.route(index, 1024), check_device=False)
 

@@ -6,6 +6,7 @@ import torch
 import ops
 from tests.ops.quantized.reference import random_qtensor
 from tests.support.compiled import TARGETS, compile_for
+from tests.support.keys import kernel
 
 CACHE = (2, 4, 64, 128)
 
@@ -36,10 +37,8 @@ def caches():
     ops.dequantize_repeat_interleave(q, torch.tensor([4, 1, 2, 1]), 1)
 
 
-def with_config(kernel, number, function):
-    from ops.quantized.backends import gpu
-
-    with getattr(gpu, kernel).forced(getattr(gpu, kernel).candidates[number]):
+def with_config(name, number, function):
+    with kernel(name).forced(kernel(name).candidates[number]):
         function()
 
 
@@ -48,36 +47,38 @@ def with_config(kernel, number, function):
 def test_aligned_copies_move_128_bits_at_a_time(function, target):
     kernels = compile_for(target, function)
     assert kernels
-    for kernel in kernels:
-        assert (kernel.spilled_bytes, kernel.loads_128_bits, kernel.stores_128_bits) == (0, True, True)
+    for each in kernels:
+        assert (each.spilled_bytes, each.loads_128_bits, each.stores_128_bits) == (0, True, True)
 
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_dequantization_stores_128_bits_at_a_time(target):
     kernels = compile_for(target, caches)
-    assert [(kernel.spilled_bytes, kernel.stores_128_bits) for kernel in kernels] == [(0, True)] * 2
+    assert [(each.spilled_bytes, each.stores_128_bits) for each in kernels] == [(0, True)] * 2
 
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_rows_that_are_not_aligned(target):
     kernels = compile_for(target, narrow_and_packed_copies)
-    assert [kernel.spilled_bytes for kernel in kernels] == [0, 0]
+    assert [each.spilled_bytes for each in kernels] == [0, 0]
 
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_packed_cat_does_not_spill(target):
-    assert [kernel.spilled_bytes for kernel in compile_for(target, packed_cat)] == [0, 0]
+    assert [each.spilled_bytes for each in compile_for(target, packed_cat)] == [0, 0]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kernel", "function"),
-    [("copy", copies), ("copy_packed", narrow_and_packed_copies), ("cat_packed", packed_cat), ("dequantize", caches)],
+    ("name", "function"),
+    [
+        ("quantized_copy", copies),
+        ("quantized_copy_packed", narrow_and_packed_copies),
+        ("quantized_cat_packed", packed_cat),
+        ("dequantize", caches),
+    ],
 )
-def test_no_candidate_spills(kernel, function):
-    from ops.quantized.backends import gpu
-
-    for number in range(len(getattr(gpu, kernel).candidates)):
-        assert not any(
-            compiled.spilled_bytes for compiled in compile_for("cuda:90", with_config, kernel, number, function)
-        )
+def test_no_candidate_spills(name, function):
+    for number in range(len(kernel(f"{name}.triton").candidates)):
+        kernels = compile_for("cuda:90", with_config, f"{name}.triton", number, function)
+        assert not any(compiled.spilled_bytes for compiled in kernels)

@@ -11,11 +11,11 @@ from tests.support import audit
 
 from .quantized_cases import CASES
 
-every_case = pytest.mark.parametrize(("kernel", "operand", "ours", "plain", "traffic"), CASES.values(), ids=list(CASES))
+every_case = pytest.mark.parametrize(("operand", "ours", "plain", "traffic"), CASES.values(), ids=list(CASES))
 
 
 @every_case
-def test_each_byte_is_written_once_and_little_is_read_twice(kernel, operand, ours, plain, traffic, launches):
+def test_each_byte_is_written_once_and_little_is_read_twice(operand, ours, plain, traffic, launches):
     q = random_qtensor(*operand)
     result = ours(q)
     written = result.data if isinstance(result, ops.QTensor) else result

@@ -38,10 +38,10 @@ def cells():
 @pytest.mark.parametrize(("target", "kind", "dtype"), list(cells()))
 def test_default_configs_do_not_spill_and_move_128_bits(target, kind, dtype):
     kernels = compile_for(target, forward_and_backward, kind, dtype, 64)
-    assert {kernel.name for kernel in kernels} == {"_fold_tiles", "_stitch_tiles", "_spread_tiles"}
+    assert {kernel.name for kernel in kernels} == {"_fold_tiles", "_stitch_tiles", "_spread_tiles", "_to_offsets"}
     for kernel in kernels:
         assert kernel.spilled_bytes == 0, kernel.name
-        if kernel.name != "_stitch_tiles":  # It reads no rows, only states, which may be narrower than the data.
+        if kernel.name in ("_fold_tiles", "_spread_tiles"):  # The others read no rows.
             assert kernel.loads_128_bits, kernel.name
             assert kernel.stores_128_bits, kernel.name
 
@@ -50,7 +50,7 @@ def test_default_configs_do_not_spill_and_move_128_bits(target, kind, dtype):
 def test_other_tilings_do_not_spill(features, batch):
     for kernel in compile_for("cuda:90", forward_and_backward, "mean", torch.float32, features, batch):
         assert kernel.spilled_bytes == 0, kernel.name
-        assert kernel.loads_128_bits or features % 4, kernel.name
+        assert kernel.loads_128_bits or features % 4 or kernel.name == "_to_offsets", kernel.name
 
 
 def beyond_two_billion_rows():
@@ -61,4 +61,4 @@ def beyond_two_billion_rows():
 
 def test_more_than_two_billion_rows_are_passed_in_64_bits():
     kernels = compile_for("cuda:90", beyond_two_billion_rows)
-    assert [(kernel.signature["rows"], kernel.spilled_bytes) for kernel in kernels] == [("i64", 0)] * 3
+    assert [(kernel.signature["rows"], kernel.spilled_bytes) for kernel in kernels] == [("i64", 0)] * 4

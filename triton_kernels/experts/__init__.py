@@ -1,1 +1,5 @@
 """Kernels of `switch_rows` and `switch_linear`."""
+
+from . import linear, parameter_grads, rows
+
+__all__ = ["linear", "parameter_grads", "rows"]

@@ -1,10 +1,12 @@
 """The grouped matrix multiply that gives the result of `switch_linear`, and the gradients of its input and gates."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
-from ..launch import ceil_div, launch
+from ..launch import Launcher, ceil_div
 from ..loops import steps
 from ..numerics import widen
 from .matmul import fit, fit_warps, multiply_add, precision
@@ -106,7 +108,19 @@ def multiply_rows(
     store_rows(out_ptr, entry, is_entry, column, width, apply_gates(total, gates_ptr, entry, is_routed))
 
 
+class Config(NamedTuple):
+    block_rows: int
+    block_width: int
+    block_depth: int
+    num_warps: int
+    num_stages: int
+
+
+_start = Launcher(multiply_rows)
+
+
 def multiply(
+    config: Config,
     source: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
@@ -114,18 +128,13 @@ def multiply(
     partner: torch.Tensor | None,
     order: torch.Tensor,
     offsets: torch.Tensor,
-    *,
-    block_rows: int,
-    block_width: int,
-    block_depth: int,
-    num_warps: int,
-    num_stages: int,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """For each entry, its gate times `weight[branch] @ row + bias[branch]`; and that, ungated, dotted with `partner`.
 
     `source` and `partner` have one row for each entry, or for each `k` of them. Only `weight` may have any strides.
     There is at least one entry.
     """
+    block_rows, block_width, block_depth, num_warps, num_stages = config
     entries, (branches, width, depth), dtype = order.shape[0], weight.shape, source.dtype
     if 1 not in weight.stride()[1:]:
         weight = weight.clone(memory_format=torch.contiguous_format)
@@ -140,8 +149,7 @@ def multiply(
     out = source.new_empty((entries, width))
     wide = torch.promote_types(dtype, torch.float32)
     dots = None if partner is None else source.new_empty((entries, across), dtype=wide)
-    launch(
-        multiply_rows,
+    _start(
         (entries // block_rows + branches + 1) * across,
         *(source, weight, bias, gates, partner, order, offsets, out, dots),
         *(entries, branches, *sizes),

@@ -4,11 +4,13 @@ Where the result has too few tiles to fill a GPU, each run is cut into equal par
 a fixed order. Tensors are contiguous; `grad` and `x` have one row for each entry, or for each `k` of them.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
-from ..launch import ceil_div, launch
+from ..launch import Launcher, ceil_div
 from ..loops import steps
 from ..numerics import narrow, widen
 from .matmul import fit, fit_warps, multiply_add, precision
@@ -109,21 +111,28 @@ def _add_parts(sums: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return sums.squeeze(1) if sums.shape[1] == 1 else sums.sum(1).to(dtype)
 
 
+class WeightConfig(NamedTuple):
+    block_rows: int
+    block_out: int
+    block_in: int
+    programs: int
+    num_warps: int
+    num_stages: int
+
+
+_start_weight, _start_bias = Launcher(sum_outer_products), Launcher(sum_rows)
+
+
 def weight_grad(
+    config: WeightConfig,
     grad: torch.Tensor,
     x: torch.Tensor,
     gates: torch.Tensor | None,
     order: torch.Tensor,
     offsets: torch.Tensor,
-    *,
-    block_rows: int,
-    block_out: int,
-    block_in: int,
-    programs: int,
-    num_warps: int,
-    num_stages: int,
 ) -> torch.Tensor:
     """For each branch, the sum over its entries of `gate * outer(grad, x)`. Runs are cut to reach `programs`."""
+    block_rows, block_out, block_in, programs, num_warps, num_stages = config
     entries, branches, dtype = order.shape[0], offsets.shape[0] - 1, x.dtype
     out_features, in_features = grad.shape[1], x.shape[1]
     vector = alignment(dtype, out_features, in_features)
@@ -131,8 +140,7 @@ def weight_grad(
     tiles = ceil_div(out_features, block_out) * ceil_div(in_features, block_in)
     sums = _partial_sums(grad, (branches, out_features, in_features), entries, tiles, programs)
     parts = sums.shape[1]
-    launch(
-        sum_outer_products,
+    _start_weight(
         branches * parts * tiles,
         *(grad, x, gates, order, offsets, sums, parts, out_features, in_features),
         ALIGNMENT=vector,
@@ -148,24 +156,25 @@ def weight_grad(
     return _add_parts(sums, dtype)
 
 
+class BiasConfig(NamedTuple):
+    block_rows: int
+    block_features: int
+    programs: int
+    num_warps: int
+
+
 def bias_grad(
-    grad: torch.Tensor,
-    gates: torch.Tensor | None,
-    order: torch.Tensor,
-    offsets: torch.Tensor,
-    *,
-    block_rows: int,
-    block_features: int,
-    programs: int,
-    num_warps: int,
+    config: BiasConfig, grad: torch.Tensor, gates: torch.Tensor | None, order: torch.Tensor, offsets: torch.Tensor
 ) -> torch.Tensor:
     """For each branch, the sum over its entries of `gate * grad`. Runs are cut to reach `programs`."""
+    block_rows, block_features, programs, num_warps = config
     entries, branches, features = order.shape[0], offsets.shape[0] - 1, grad.shape[1]
     vector = alignment(grad.dtype, features)
     block_features = fit(block_features, features, grad.dtype, vector)
     tiles = ceil_div(features, block_features)
     sums = _partial_sums(grad, (branches, features), entries, tiles, programs)
     parts = sums.shape[1]
-    arguments = (grad, gates, order, offsets, sums, parts, features, vector, entries // grad.shape[0])
-    launch(sum_rows, branches * parts * tiles, *arguments, block_rows, block_features, num_warps=num_warps)
+    constants = {"ALIGNMENT": vector, "GRAD_K": entries // grad.shape[0], "BLOCK_ROWS": block_rows}
+    operands = (grad, gates, order, offsets, sums, parts, features)
+    _start_bias(branches * parts * tiles, *operands, BLOCK_FEATURES=block_features, num_warps=num_warps, **constants)
     return _add_parts(sums, grad.dtype)

@@ -6,12 +6,13 @@ contiguous, and the data has two dimensions.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from ..launch import ceil_div, launch, power_of_two
+from ..launch import Launcher, ceil_div, power_of_two
 from ..loops import steps
 from ..numerics import narrow, widen
 
@@ -138,46 +139,47 @@ def dot_rows(
     tl.store(out_ptr + entry, tl.sum(total, 1), mask=entry < entries)
 
 
-def _tiling(data: torch.Tensor, tile_bytes: int) -> tuple[int, int, int]:
-    """The alignment, and the rows and features of a tile: as wide as a row, up to a quarter of the tile."""
-    elements = tile_bytes // max(data.element_size(), 2)
-    block_features = min(power_of_two(data.shape[1]), elements // 4)
-    return alignment(data.dtype, data.shape[1]), min(elements // block_features, 512), block_features
+class Config(NamedTuple):
+    tile_bytes: int
+    num_warps: int
+
+
+_gather, _combine, _dot = Launcher(gather_rows), Launcher(combine_rows), Launcher(dot_rows)
+
+
+def _tiling(data: torch.Tensor, rows: int, tile_bytes: int, num_warps: int) -> tuple[int, int, dict[str, int]]:
+    """The tiles down and across, and their constants. A tile is as wide as a row, up to a quarter of its size."""
+    elements, features = tile_bytes // max(data.element_size(), 2), data.shape[1]
+    width = min(power_of_two(features), elements // 4)
+    height = min(elements // width, 512)
+    constants = {"ALIGNMENT": alignment(data.dtype, features), "BLOCK_ROWS": height, "BLOCK_FEATURES": width}
+    return ceil_div(rows, height), ceil_div(features, width), constants | {"num_warps": num_warps}
 
 
 def gather(
-    source: torch.Tensor, gates: torch.Tensor | None, order: torch.Tensor, k: int, *, tile_bytes: int, num_warps: int
+    config: Config, source: torch.Tensor, gates: torch.Tensor | None, order: torch.Tensor, k: int
 ) -> torch.Tensor:
     """`out[place] = gates[order[place]] * source[order[place] // k]`"""
     places, (rows, features) = order.shape[0], source.shape
-    out = source.new_empty((places, features))
-    vector, block_rows, block_features = _tiling(source, tile_bytes)
-    programs = ceil_div(places, block_rows) * ceil_div(features, block_features)
-    arguments = (source, gates, order, out, places, rows * k, features, k, vector, block_rows, block_features)
-    launch(gather_rows, programs, *arguments, num_warps=num_warps)
+    out, (down, across, constants) = source.new_empty((places, features)), _tiling(source, places, *config)
+    _gather(down * across, source, gates, order, out, places, rows * k, features, K=k, **constants)
     return out
 
 
-def combine(
-    source: torch.Tensor, gates: torch.Tensor | None, inverse: torch.Tensor, *, tile_bytes: int, num_warps: int
-) -> torch.Tensor:
+def combine(config: Config, source: torch.Tensor, gates: torch.Tensor | None, inverse: torch.Tensor) -> torch.Tensor:
     """`out[n] = sum(gates[n, j] * source[inverse[n, j]] for j in range(k))`"""
     (places, features), (rows, k) = source.shape, inverse.shape
-    out = source.new_empty((rows, features))
-    vector, block_rows, block_features = _tiling(source, tile_bytes)
-    programs = ceil_div(rows, block_rows) * ceil_div(features, block_features)
-    arguments = (source, gates, inverse, out, places, rows, features, k, vector, block_rows, block_features)
-    launch(combine_rows, programs, *arguments, num_warps=num_warps)
+    out, (down, across, constants) = source.new_empty((rows, features)), _tiling(source, rows, *config)
+    _combine(down * across, source, gates, inverse, out, places, rows, features, K=k, **constants)
     return out
 
 
-def dot(
-    left: torch.Tensor, right: torch.Tensor, inverse: torch.Tensor, *, tile_bytes: int, num_warps: int
-) -> torch.Tensor:
+def dot(config: Config, left: torch.Tensor, right: torch.Tensor, inverse: torch.Tensor) -> torch.Tensor:
     """`out[n, j] = left[n] @ right[inverse[n, j]]`, in float32 or float64."""
     (places, features), entries, k = right.shape, inverse.numel(), inverse.shape[1]
     out = left.new_empty(inverse.shape, dtype=torch.promote_types(left.dtype, torch.float32))
-    vector, block_rows, block_features = _tiling(left, tile_bytes // 2)  # It holds two tiles and their sums.
-    arguments = (left, right, inverse, out, places, entries, features, k, vector, block_rows, block_features)
-    launch(dot_rows, ceil_div(entries, block_rows), *arguments, num_warps=num_warps)
+    down, _, constants = _tiling(
+        left, entries, config.tile_bytes // 2, config.num_warps
+    )  # It holds two and their sums.
+    _dot(down, left, right, inverse, out, places, entries, features, K=k, **constants)
     return out

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import ceil_div, launch
+from ..launch import Launcher, ceil_div
 from . import tiling
 from .division import divisor, split
 
@@ -51,8 +51,11 @@ def _join_codes(
     tl.store(result + (row * width + place), byte.to(tl.uint8), number < total)
 
 
+_start = Launcher(_join_codes)
+
+
 def cat(
-    parts: Sequence[torch.Tensor], lengths: Sequence[int], packing: int, *, block: int, num_warps: int
+    config: tiling.PackedConfig, parts: Sequence[torch.Tensor], lengths: Sequence[int], packing: int
 ) -> torch.Tensor:
     """Joins the rows of packed matrices, which hold `lengths` codes, and at least one. One launch for each part."""
     starts = (0, *itertools.accumulate(lengths))
@@ -64,20 +67,13 @@ def cat(
         first_byte, end_byte = ceil_div(starts[number], packing), ceil_div(starts[number + 1], packing)
         last = number + sum(start < end_byte * packing for start in starts[number:-1][:packing])
         total = rows * (end_byte - first_byte)
-        launch(
-            _join_codes,
-            ceil_div(total, block),
-            result,
-            total,
-            width,
-            first_byte,
-            divisor(end_byte - first_byte),
-            tuple(parts[number:last]),
-            strides[number:last],
-            starts[number : last + 1],
+        _start(
+            ceil_div(total, config.block),
+            *(result, total, width, first_byte, divisor(end_byte - first_byte)),
+            *(tuple(parts[number:last]), strides[number:last], starts[number : last + 1]),
             PACKING=packing,
-            BLOCK=block,
+            BLOCK=config.block,
             HUGE=is_huge,
-            num_warps=num_warps,
+            num_warps=config.num_warps,
         )
     return result

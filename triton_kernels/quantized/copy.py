@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import VECTOR_BYTES, launch
+from ..launch import VECTOR_BYTES, Launcher
 from . import tiling
 from .tiling import Axis, locate, own_tile, store_copies
 
@@ -54,29 +54,24 @@ def _copy_words(
         store_copies(result.to(tl.pointer_type(LANE)), words, position, positions, copy, fan, SHARE, FANS)
 
 
+_start = Launcher(_copy_words)
+
+
 def copy(
+    config: tiling.Config,
     source: torch.Tensor,
     index: torch.Tensor | None,
     limit: int,
-    axes: tuple[Axis, ...],
+    axes: Sequence[Axis],
     shape: Sequence[int],
-    *,
-    vectors: int,
-    share: int,
-    num_warps: int,
 ) -> torch.Tensor:
     """The tensor of `shape` that `axes`, which count bytes, visit in `source`. Indices must be below `limit`."""
-    result = source.new_empty(shape)
+    result, (vectors, share, num_warps) = source.new_empty(shape), config
     word = tiling.widest_word(axes, math.gcd(source.data_ptr(), VECTOR_BYTES))
     tiles, block = tiling.tile(axes, limit, word, word), tiling.positions_per_program(word, vectors, num_warps)
-    launch(
-        _copy_words,
+    _start(
         tiles.programs(block, share),
-        result,
-        source,
-        index,
-        limit,
-        *tiles[:3],
+        *(result, source, index, limit, *tiles[:3]),
         LANE=_LANE_TYPES[word],
         LANES=4 if word == VECTOR_BYTES else 1,
         GROUP=max(4 // word, 1) if tiles.fan[2] == 1 else 1,

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import VECTOR_BYTES, launch
+from ..launch import VECTOR_BYTES, Launcher
 from ..numerics import narrow, widen
 from . import tiling
 from .tiling import Axis, locate, own_tile, store_copies
@@ -92,42 +92,34 @@ def _dequantize_words(
     store_copies(result, narrow(values, result.dtype.element_ty), position, positions, copy, fan, SHARE, FANS)
 
 
+_start = Launcher(_dequantize_words)
+
+
 def dequantize(
-    data: torch.Tensor,
-    scale: torch.Tensor,
-    zero_point: torch.Tensor | None,
+    config: tiling.Config,
+    parts: tuple[torch.Tensor, torch.Tensor, torch.Tensor | None],
     format: str,
     bits: int,
     index: torch.Tensor | None,
     limit: int,
-    axes: tuple[Axis, ...],
+    axes: Sequence[Axis],
     shape: Sequence[int],
     dtype: torch.dtype,
-    *,
-    vectors: int,
-    share: int,
-    num_warps: int,
 ) -> torch.Tensor:
     """The values of `shape` that `axes`, which count codes, visit in `data`. It is uint8, or int32 for that format."""
+    data, scale, zero_point = parts
     result, packing = data.new_empty(shape, dtype=dtype), max(8 // bits, 1)
-    most = max(VECTOR_BYTES // dtype.itemsize, packing)
+    (vectors, share, num_warps), most = config, max(VECTOR_BYTES // dtype.itemsize, packing)
     lanes = tiling.widest_word(axes, math.gcd(data.data_ptr() * 8 // bits, most))
     if lanes < packing:
         lanes = 1
     word_bytes = lanes * dtype.itemsize
     tiles = tiling.tile(axes, limit, lanes, word_bytes)
     block = tiling.positions_per_program(word_bytes, vectors, num_warps)
-    *_, last_block, last_scale_stride = axes[-1]
-    launch(
-        _dequantize_words,
+    *_, last_block, last_scale_stride = axes[0]
+    _start(
         tiles.programs(block, share),
-        result,
-        data,
-        scale,
-        zero_point,
-        index,
-        limit,
-        *tiles[:3],
+        *(result, data, scale, zero_point, index, limit, *tiles[:3]),
         FORMAT=format,
         BITS=bits,
         LANES=lanes,

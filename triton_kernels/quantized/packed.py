@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import ceil_div, launch
+from ..launch import Launcher, ceil_div
 from . import tiling
 from .division import divisor, split
 from .tiling import Axis, locate
@@ -95,37 +95,34 @@ def _copy_codes(
             tl.store(result + (byte + part), (word >> 8 * part).to(tl.uint8), byte + part < total)
 
 
-def _into_runs(axes: tuple[Axis, ...], length: int) -> tuple[int, bool, list[Axis]]:
+def _into_runs(axes: Sequence[Axis], length: int) -> tuple[int, bool, list[Axis]]:
     """The length of runs that end with the rows, whether they repeat, and the axes that visit them from the inside."""
-    *outer, (size, stride, indexed, _, _) = axes
+    (size, stride, indexed, _, _), *outer = axes
     run = 1 if indexed or stride > 1 else math.gcd(size, length)
-    return run, stride == 0 or run == 1, [(size // run, stride * run, indexed, 1, 0), *reversed(outer)]
+    return run, stride == 0 or run == 1, [(size // run, stride * run, indexed, 1, 0), *outer]
+
+
+_start = Launcher(_copy_codes)
 
 
 def copy(
+    config: tiling.PackedConfig,
     source: torch.Tensor,
     index: torch.Tensor | None,
     limit: int,
-    axes: tuple[Axis, ...],
+    axes: Sequence[Axis],
     shape: Sequence[int],
     packing: int,
-    *,
-    block: int,
-    num_warps: int,
 ) -> torch.Tensor:
-    """The packed codes of `shape` that `axes`, which count codes, visit in `source`. Indices must be below `limit`.
-
-    A program writes `block` bytes.
-    """
+    """The packed codes of `shape` that `axes`, which count codes, visit in `source`. Indices must be below `limit`."""
     length, width, word = shape[-1], ceil_div(shape[-1], packing), 4 * packing
     result, padding = source.new_empty((*shape[:-1], width)), -length % packing
     is_huge = tiling.needs_64_bits(axes, limit) or result.numel() * packing >= tiling.INT32_REACH
     run, repeats, inward = _into_runs(axes, length)
     steps, indexed = tiling.steps(inward)
     last_code = sum(((limit if is_indexed else size) - 1) * stride for size, stride, is_indexed, _, _ in axes)
-    launch(
-        _copy_codes,
-        ceil_div(result.numel(), block),
+    _start(
+        ceil_div(result.numel(), config.block),
         *(result, source, index, limit, last_code, result.numel(), math.prod(shape) // run, length),
         *(divisor(width), divisor(run), steps),
         PACKING=packing,
@@ -134,9 +131,9 @@ def copy(
         BYTES=1 if repeats else min(ceil_div(min(run, word) - 1, packing), last_code // packing) + 1,
         RUNS=1 + ceil_div(word - math.gcd(run, word, padding), run),
         INDEXED=indexed,
-        BLOCK=block // 4,
+        BLOCK=config.block // 4,
         HUGE=is_huge,
-        num_warps=num_warps,
+        num_warps=config.num_warps,
         **tiling.assertions(index),
     )
     return result

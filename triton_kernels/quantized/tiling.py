@@ -1,6 +1,6 @@
 """How programs share out a result, and find the source of each of its words.
 
-A copy is given as axes `(size, stride, indexed, block, scale_stride)`, outermost first, that visit the result in
+A copy is given as axes `(size, stride, indexed, block, scale_stride)`, from the inside out, that visit the result in
 order. Turn `i` of an axis, or `index[i]` if it is indexed, adds `i * stride` to the place of the code and
 `i // block * scale_stride` to that of the scale.
 
@@ -8,7 +8,6 @@ One axis that only repeats is taken out as the fan: a program loads its tile onc
 copies. The other axes number the positions, each of which is a word of one or more lanes.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -29,6 +28,17 @@ _LEAST_FAN_BYTES = 512  # A warp's stores to one copy must fill whole sectors.
 INT32_REACH = 2**31 - 2**20  # With room for the positions of a last tile that are masked off.
 
 
+class Config(NamedTuple):
+    vectors: int  # That a thread loads.
+    share: int  # The most copies that a program stores.
+    num_warps: int
+
+
+class PackedConfig(NamedTuple):
+    block: int  # The bytes that a program writes.
+    num_warps: int
+
+
 class Tiling(NamedTuple):
     """Counted in words."""
 
@@ -42,16 +52,15 @@ class Tiling(NamedTuple):
         return ceil_div(self.positions, block) * ceil_div(self.fan[2], share)
 
 
-@functools.lru_cache(maxsize=512)
-def widest_word(axes: tuple[Axis, ...], most: int) -> int:
+def widest_word(axes: Sequence[Axis], most: int) -> int:
     """How many adjacent elements, a divisor of `most`, are aligned everywhere and never span two blocks."""
-    size, stride, indexed, block, _ = axes[-1]
+    size, stride, indexed, block, _ = axes[0]
     if stride != 1 or indexed:
         return 1
-    return math.gcd(most, size, block if block > 1 else 0, *(axis[1] for axis in axes[:-1]))
+    return math.gcd(most, size, block if block > 1 else 0, *(axis[1] for axis in axes[1:]))
 
 
-def needs_64_bits(axes: tuple[Axis, ...], limit: int) -> bool:
+def needs_64_bits(axes: Sequence[Axis], limit: int) -> bool:
     reach = sum((limit if indexed else size) * max(stride, scales) for size, stride, indexed, _, scales in axes)
     return max(reach, math.prod(axis[0] for axis in axes)) >= INT32_REACH
 
@@ -71,14 +80,13 @@ def steps(inward: Sequence[Axis]) -> tuple[Steps, int]:
     return all_steps, indexed
 
 
-@functools.lru_cache(maxsize=512)
-def tile(axes: tuple[Axis, ...], limit: int, word: int = 1, word_bytes: int = 0) -> Tiling:
+def tile(axes: Sequence[Axis], limit: int, word: int = 1, word_bytes: int = 0) -> Tiling:
     """The axes in words of `word` elements, with a fan if the `word_bytes` of a word in the result allow one."""
     is_huge = needs_64_bits(axes, limit)
-    *outer, (size, stride, indexed, block, scale_stride) = axes
+    (size, stride, indexed, block, scale_stride), *outer = axes
     per_word = word if scale_stride and block == 1 else 1  # Scales that come in words too.
     inward = [(size // word, stride, indexed, max(block // word, 1), scale_stride)]
-    inward += [(axis[0], axis[1] // word, axis[2], axis[3], axis[4] // per_word) for axis in reversed(outer)]
+    inward += [(axis[0], axis[1] // word, axis[2], axis[3], axis[4] // per_word) for axis in outer]
 
     fan, inner, copies, inside = -1, 1, 1, 1
     for number, (size, stride, indexed, _, scale_stride) in enumerate(inward):

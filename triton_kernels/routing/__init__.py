@@ -1,1 +1,5 @@
 """The kernels of `route`."""
+
+from . import route
+
+__all__ = ["route"]

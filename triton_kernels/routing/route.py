@@ -1,10 +1,12 @@
 """A stable counting sort of entries by branch. Entries of no branch get the key `branches`, so they come last."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
-from ..launch import ceil_div, launch, power_of_two
+from ..launch import Launcher, ceil_div, power_of_two
 from ..loops import steps
 
 MOST_BRANCHES = 2047
@@ -94,13 +96,21 @@ def place_entries(
         next_place += tl.histogram(keys, BINS, mask=mask)
 
 
-def route(
-    index: torch.Tensor, branches: int, *, block: int, one_launch_work: int, num_warps: int
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+class Config(NamedTuple):
+    block: int
+    one_launch_work: int
+    num_warps: int
+
+
+_count, _place = Launcher(count_keys), Launcher(place_entries)
+
+
+def route(config: Config, index: torch.Tensor, branches: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """`order`, `inverse` and `offsets` of a contiguous int32 or int64 index, for at most `MOST_BRANCHES` branches.
 
     It takes one launch while entries times bins stay within `one_launch_work`, and three beyond.
     """
+    block, one_launch_work, num_warps = config
     entries, bins = index.numel(), max(power_of_two(branches + 1), 64)  # A histogram has a bin for each lane of a warp.
     blocks = max(ceil_div(entries, block), 1)
     share = block * ceil_div(blocks, min(_MOST_PROGRAMS, _MOST_COUNTERS // bins))
@@ -111,7 +121,7 @@ def route(
     totals = None
     if entries * bins > one_launch_work:
         counts = order.new_empty((branches + 1) * programs)
-        launch(count_keys, programs, index, counts, *sizes, **options)
+        _count(programs, index, counts, *sizes, **options)
         totals = counts.cumsum(0)
-    launch(place_entries, programs, index, totals, order, inverse, offsets, *sizes, BLOCK=block, **options)
+    _place(programs, index, totals, order, inverse, offsets, *sizes, BLOCK=block, **options)
     return order, inverse, offsets

@@ -1,7 +1,8 @@
 """How a kernel reads the offsets. Batches are laid end to end, so rows and segments are numbered through all of them.
 
-`bounds` is the tuple `(offsets, offsets_stride, rows, segments, all_segments)`, with `rows` and `segments` for one
-batch. The offsets are not trusted: whatever they hold, a span lies in its batch and a search ends in its range.
+`bounds` is the tuple `(offsets, offsets_stride, rows, segments, all_segments, unwritten)`, with `rows` and `segments`
+for one batch. If `unwritten` is 1, the leading zero of each batch is not there yet. The offsets are not trusted:
+whatever they hold, a span lies in its batch and a search ends in its range.
 """
 
 import triton
@@ -20,11 +21,12 @@ def clamped(offset: tl.tensor, rows: tl.tensor) -> tl.tensor:
 @triton.jit
 def span(bounds: tl.tuple, segment: tl.tensor, BATCHED: tl.constexpr) -> tuple[tl.tensor, ...]:
     """A segment's first row, the row past its last, and its batch's first row. Past the last segment, no rows."""
-    offsets, offsets_stride, rows, segments, all_segments = bounds
+    offsets, offsets_stride, rows, segments, all_segments, unwritten = bounds
     exists = segment < all_segments
     batch = tl.where(exists, segment // segments, 0) if BATCHED else tl.zeros_like(segment)
     entry = offsets + (segment + batch * (offsets_stride - segments))
-    start, end = tl.load(entry, mask=exists, other=0), tl.load(entry + 1, mask=exists, other=0)
+    start = tl.load(entry, mask=exists & (segment - batch * segments >= unwritten), other=0)
+    end = tl.load(entry + 1, mask=exists, other=0)
     base = batch * rows
     return base + clamped(start, rows), base + clamped(end, rows), base
 

@@ -6,20 +6,23 @@ the chunk does, so a search finds the place of any item. States are combined in 
 and the same config gives the same bits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from ..launch import SECTOR_BYTES, VECTOR_BYTES, all_registers, ceil_div, launch, power_of_two
+from ..launch import SECTOR_BYTES, VECTOR_BYTES, Launcher, all_registers, ceil_div, power_of_two
 from ..numerics import count_bits
+from . import stitch
 from .bounds import bisect, bracket, span
 from .chunks import lane_numbers, load_packed_rows, load_remainder, load_rows
 from .fold_formulas import FORMULAS
-from .stitch import edges_in, empty_scratch, scan_lanes, stitch
+from .stitch import edges_in, scan_lanes
 from .tiling import UNSPECIALISED, Sizes, own_block, tiling
 from .tuples import load_each, store_each, take_each, where_each
+from .vetting import vet
 
 _LINE_BYTES = 128
 _LEAST_ROUNDS = 4  # A lane's search and scan cost about as much.
@@ -36,13 +39,13 @@ def _closes_before(segment: tl.tensor, target: tl.tuple) -> tl.tensor:
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def _fold_tiles(
-    scratch: tl.tensor,
     offsets: tl.tensor,
     offsets_stride: tl.tensor,
     batches: tl.tensor,
     rows: tl.tensor,
     segments: tl.tensor,
     width: tl.tensor,
+    scratch: tl.tensor,
     tiles: tl.tensor,
     rounds: tl.tensor,
     initial: tl.float64,
@@ -50,6 +53,9 @@ def _fold_tiles(
     per_segment: tl.tuple,
     per_row: tl.tuple,
     marks: tl.tensor,
+    verdict: tl.tensor,
+    least_end: tl.tensor,
+    unwritten: tl.tensor,
     IDENTITY: tl.constexpr,
     LIFT: tl.constexpr,
     COMBINE: tl.constexpr,
@@ -76,7 +82,8 @@ def _fold_tiles(
     features, tile, column = own_block(width, FEATURES, VECTOR, BLOCK_FEATURES, INDEX)
     rows, segments, run = tl.cast(rows, INDEX), tl.cast(segments, INDEX), tl.cast(rounds, INDEX)
     all_rows, all_segments = batches * rows, batches * segments
-    bounds = (offsets, offsets_stride, rows, segments, all_segments)
+    bounds = (offsets, offsets_stride, rows, segments, all_segments, unwritten)
+    vet(bounds, verdict, least_end, BATCHED)
     in_row = column < features
     lane = lane_numbers(per_row[0], features, column, LANES)
     if PACKED:
@@ -130,7 +137,7 @@ def _fold_tiles(
 
     tails = scan_lanes(state, item - (start // CHUNK + segment), run, COMBINE)
     head = where_each(lane > 0, COMBINE(take_each(tails, tl.maximum(lane - 1, 0)), head), head)
-    has_head, is_stitched = (segment > head_segment) & in_row, (head_segment == first) & (tile > 0)
+    has_head, is_stitched = (segment > head_segment) & in_row, head_segment == tl.where(tile > 0, first, -1)
     place, is_final = head_segment * features + column, has_head & ~is_stitched
     store_each(results, place, FINISH(head, load_each(per_segment, place, is_final), head_length, initial), is_final)
 
@@ -146,58 +153,43 @@ def _within(row: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
     return tl.minimum(tl.maximum(row, 0), CHUNK).to(tl.int32)
 
 
-def chunk_rows(features: int, element_bytes: int, unroll: int) -> int:
+class Config(NamedTuple):
+    programs: int  # About so many share the work.
+    unroll: int  # The least rows that a lane has in flight.
+    num_warps: int
+
+
+def chunk_rows(sizes: Sizes, unroll: int) -> int:
     """`unroll` rows; more if they would not fill a sector, or if a thread's part of each is a single register."""
-    if features > 1 and features % 2 and element_bytes <= 4:
+    if sizes.features > 1 and sizes.features % 2 and sizes.dtype.itemsize <= 4:
         unroll *= 2
-    return min(max(unroll, SECTOR_BYTES // power_of_two(features * element_bytes)), _LONGEST_CHUNK)
+    return min(max(unroll, SECTOR_BYTES // power_of_two(sizes.features * sizes.dtype.itemsize)), _LONGEST_CHUNK)
 
 
-def empty_marks(sizes: Sizes, chunk: int) -> torch.Tensor:
-    items = sizes.batches * sizes.rows // chunk + sizes.batches * sizes.segments
-    return sizes.offsets.new_empty((items, sizes.features), dtype=torch.uint8 if chunk <= 8 else torch.int16)
-
-
-def fold(
-    sizes: Sizes,
-    formula: str,
-    per_row: Sequence[torch.Tensor],
-    per_segment: Sequence[torch.Tensor],
-    results: Sequence[torch.Tensor],
-    initial: float,
-    marks: torch.Tensor | None = None,
-    *,
-    programs: int,
-    unroll: int,
-    num_warps: int,
-) -> None:
-    """Fills `results`, with about `programs` programs whose lanes have at least `unroll` rows in flight."""
-    data, features = per_row[0], sizes.features
-    size = data.element_size()
-    if formula in ("prod", "factors") and size == 2:  # Eight wide states a thread leave few registers.
-        unroll = min(unroll, 2)
-    shape, chunk = tiling(sizes, size, num_warps), chunk_rows(features, size, unroll)
-    items = sizes.batches * sizes.rows // chunk + sizes.batches * sizes.segments
-    rounds = max(ceil_div(items * shape.feature_blocks, programs * shape.lanes), _LEAST_ROUNDS)
-    rounds = min(rounds, ceil_div(items, shape.lanes), _MOST_NARROW_ROUNDS if features * size < _LINE_BYTES else rounds)
-    tiles = ceil_div(items, rounds * shape.lanes)
-    scratch = empty_scratch(sizes, tiles)
-
+def prepare(config: Config, sizes: Sizes, formula: str) -> Callable[..., None]:
+    """The launcher that fills `results`. `vetting` is `(verdict, least_end, unwritten)`."""
+    size, features = sizes.dtype.itemsize, sizes.features
+    is_heavy = formula in ("prod", "factors") and size == 2  # Eight wide states a thread leave few registers.
+    chunk = chunk_rows(sizes, min(config.unroll, 2) if is_heavy else config.unroll)
+    lanes, block_features, blocks, width, tiling_constants = tiling(sizes, size, config.num_warps)
     identity, lift, combine, finish = FORMULAS[formula]
-    operands = (tiles, rounds, initial, tuple(results), tuple(per_segment))
-    wide = tl.float64 if data.dtype == torch.float64 else tl.float32
+    wide = tl.float64 if sizes.dtype == torch.float64 else tl.float32
     constants = {"IDENTITY": identity, "COMBINE": combine, "FINISH": finish, "WIDE": wide, "CHUNK": chunk}
-    is_packed = features * size < VECTOR_BYTES and features == shape.block_features
-    launch(
-        _fold_tiles,
-        tiles * shape.feature_blocks,
-        scratch,
-        *(*shape.arguments, *operands, tuple(per_row), marks),
-        LIFT=lift,
-        PACKED=is_packed and VECTOR_BYTES // size,
-        LANES=shape.lanes,
-        **constants,
-        **shape.constants,
-        **({} if formula in _PLAIN_SUMS else all_registers()),
-    )
-    stitch(sizes, scratch, tiles, operands, TILE_LANES=shape.lanes, **constants)
+    packed = features * size < VECTOR_BYTES and features == block_features and VECTOR_BYTES // size
+    registers = {} if formula in _PLAIN_SUMS else all_registers()
+    start = Launcher(_fold_tiles, LIFT=lift, PACKED=packed, LANES=lanes, **constants, **tiling_constants, **registers)
+    finish_tiles, per_tile = stitch.prepare(sizes, TILE_LANES=lanes, **constants), stitch.scratch_per_tile(features)
+    most_rounds, all_lanes = _MOST_NARROW_ROUNDS if features * size < _LINE_BYTES else 2**62, config.programs * lanes
+
+    def fold(
+        bounds: Any, per_row: Any, per_segment: Any, results: Any, initial: float, marks: Any, vetting: Any
+    ) -> None:
+        offsets, _, batches, rows, segments = bounds
+        items = batches * rows // chunk + batches * segments
+        rounds = min(max(ceil_div(items * blocks, all_lanes), _LEAST_ROUNDS), ceil_div(items, lanes), most_rounds)
+        tiles = ceil_div(items, rounds * lanes)
+        operands = (offsets.new_empty(tiles * per_tile), tiles, rounds, initial, results, per_segment)
+        start(tiles * blocks, *bounds, width, *operands, per_row, marks, *vetting)
+        finish_tiles(tiles, bounds, operands)
+
+    return fold

@@ -1,12 +1,13 @@
 """Computes each row from its own inputs and its segment's, with equal work for all programs whatever the lengths."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from ..launch import all_registers, ceil_div, launch, warp_size
+from ..launch import Launcher, all_registers, ceil_div, warp_size
 from .bounds import bisect, bracket, clamped
 from .spread_formulas import FORMULAS
 from .tiling import UNSPECIALISED, Sizes, own_block, tiling
@@ -92,13 +93,13 @@ def _write_tile(
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def _spread_tiles(
-    result: tl.tensor,
     offsets: tl.tensor,
     offsets_stride: tl.tensor,
     batches: tl.tensor,
     rows: tl.tensor,
     segments: tl.tensor,
     width: tl.tensor,
+    result: tl.tensor,
     per_row: tl.tuple,
     per_segment: tl.tuple,
     marks: tl.tensor,
@@ -147,37 +148,21 @@ def _spread_tiles(
         _write_tile(operands, tile * ROWS, index, segment, length, is_row, is_inside, FORMULA, OUTSIDE, CHUNK)
 
 
-def spread(
-    sizes: Sizes,
-    formula: str,
-    per_row: Sequence[torch.Tensor],
-    per_segment: Sequence[torch.Tensor],
-    result: torch.Tensor,
-    outside: float,
-    marks: torch.Tensor | None = None,
-    chunk: int | None = None,
-    *,
-    vectors: int,
-    num_warps: int,
-) -> None:
-    """Fills `result`, and gives `outside` to rows in no segment.
+class Config(NamedTuple):
+    vectors: int  # That a thread stores, or fewer if each has several inputs.
+    num_warps: int
 
-    A thread stores `vectors` vectors, or half as many if each has several inputs.
-    """
-    shape = tiling(sizes, result.element_size(), num_warps)
-    if shape.constants["VECTOR"] * result.element_size() <= 4:  # These take one register, not four.
-        vectors *= 2
-    tile_rows = shape.lanes * (vectors // 2 if per_row or len(per_segment) > 1 else vectors)
-    launch(
-        _spread_tiles,
-        ceil_div(sizes.batches * sizes.rows, tile_rows) * shape.feature_blocks,
-        result,
-        *(*shape.arguments, tuple(per_row), tuple(per_segment), marks),
-        FORMULA=FORMULAS[formula],
-        OUTSIDE=outside,
-        CHUNK=chunk,
-        ROWS=tile_rows,
-        GROUP=_GROUP if tile_rows >= 4 * warp_size() * num_warps else 1,
-        **shape.constants,
-        **({} if formula == "copy" else all_registers()),
-    )
+
+def prepare(config: Config, sizes: Sizes, formula: str, outside: float, chunk: int | None) -> Callable[..., None]:
+    """The launcher that fills `result`, and gives `outside` to rows in no segment. `chunk` is that of any `marks`."""
+    lanes, _, blocks, width, constants = tiling(sizes, sizes.dtype.itemsize, config.num_warps)
+    vectors = config.vectors * (2 if constants["VECTOR"] * sizes.dtype.itemsize <= 4 else 1)  # One register, not four.
+    rows = lanes * max(vectors // {"copy": 1, "share": 1, "marked": 1, "prod_grad": 4}.get(formula, 2), 1)
+    constants |= {"ROWS": rows, "GROUP": _GROUP if rows >= 4 * warp_size() * config.num_warps else 1}
+    constants |= {} if formula == "copy" else all_registers()
+    start = Launcher(_spread_tiles, FORMULA=FORMULAS[formula], OUTSIDE=outside, CHUNK=chunk, **constants)
+
+    def spread(bounds: Any, per_row: Any, per_segment: Any, result: torch.Tensor, marks: torch.Tensor | None) -> None:
+        start(ceil_div(bounds[2] * bounds[3], rows) * blocks, *bounds, width, result, per_row, per_segment, marks)
+
+    return spread

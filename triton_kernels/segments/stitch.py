@@ -4,13 +4,13 @@ A run of items leaves a *head*, its part of the first segment that closes in it,
 that is open at its end.
 """
 
+from collections.abc import Callable
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
-from ..launch import SECTOR_BYTES, all_registers, ceil_div, launch
+from ..launch import SECTOR_BYTES, Launcher, all_registers, ceil_div
 from .bounds import span
 from .chunks import lane_numbers
 from .tiling import UNSPECIALISED, Sizes, own_block, tiling
@@ -21,8 +21,9 @@ _LOADS_IN_FLIGHT = tl.constexpr(16)
 _NUM_WARPS = 4
 
 
-def empty_scratch(sizes: Sizes, tiles: int) -> torch.Tensor:
-    return sizes.offsets.new_empty(tiles * (_STATE_PARTS.value * 2 * sizes.features + 1))
+def scratch_per_tile(features: int) -> int:
+    """In int64 elements."""
+    return _STATE_PARTS.value * 2 * features + 1
 
 
 @triton.jit
@@ -56,13 +57,13 @@ def _first_segment(first_segments: tl.tensor, tile: tl.tensor, tiles: tl.tensor,
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def _stitch_tiles(
-    scratch: tl.tensor,
     offsets: tl.tensor,
     offsets_stride: tl.tensor,
     batches: tl.tensor,
     rows: tl.tensor,
     segments: tl.tensor,
     width: tl.tensor,
+    scratch: tl.tensor,
     tiles: tl.tensor,
     rounds: tl.tensor,
     initial: tl.float64,
@@ -90,7 +91,7 @@ def _stitch_tiles(
     features, group, column = own_block(width, FEATURES, VECTOR, BLOCK_FEATURES, INDEX)
     rows, segments, run = tl.cast(rows, INDEX), tl.cast(segments, INDEX), tl.cast(rounds, INDEX) * TILE_LANES
     all_segments = batches * segments
-    bounds = (offsets, offsets_stride, rows, segments, all_segments)
+    bounds = (offsets, offsets_stride, rows, segments, all_segments, 0)
     in_row = column < features
     zeros = tl.zeros((LANES, BLOCK_FEATURES), WIDE)
     earlier = IDENTITY(zeros, tl.full(zeros.shape, rows, INDEX))
@@ -123,9 +124,10 @@ def _stitch_tiles(
     store_each(results, segment * features + column, finished, closes)
 
 
-def stitch(sizes: Sizes, scratch: torch.Tensor, tiles: int, operands: tuple[Any, ...], **constants: Any) -> None:
-    """Finishes the segments that a fold has left in `scratch`."""
+def prepare(sizes: Sizes, **constants: Any) -> Callable[..., None]:
+    """The launcher that finishes the segments which a fold has left in its scratch memory."""
     shape = tiling(sizes, constants["WIDE"].itemsize, _NUM_WARPS, SECTOR_BYTES)
-    programs = ceil_div(tiles - 1, shape.lanes) * shape.feature_blocks
-    constants |= shape.constants | all_registers()
-    launch(_stitch_tiles, programs, scratch, *shape.arguments, *operands, LANES=shape.lanes, **constants)
+    start = Launcher(_stitch_tiles, LANES=shape.lanes, **constants, **shape.constants, **all_registers())
+    return lambda tiles, bounds, operands: start(
+        ceil_div(tiles - 1, shape.lanes) * shape.feature_blocks, *bounds, shape.width, *operands
+    )

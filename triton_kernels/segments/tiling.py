@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ..launch import VECTOR_BYTES, ceil_div, power_of_two, warp_size
 
-UNSPECIALISED = ("offsets_stride", "batches", "rows", "segments", "width", "tiles", "rounds")
+UNSPECIALISED = ("offsets_stride", "batches", "rows", "segments", "width", "tiles", "rounds", "unwritten", "least_end")
 """Sizes that change from call to call, and for which Triton should not compile anew."""
 
 _WIDEST_BLOCK_BYTES = 512
@@ -17,13 +17,15 @@ _FIXED_FEATURES = 16  # Each smaller number of features is compiled for itself.
 
 
 class Sizes(NamedTuple):
-    """Contiguous `[batches, rows, features]` and `[batches, segments, features]`, with int64 offsets."""
+    """Calls on contiguous `[batches, rows, features]` and `[batches, segments, features]`, with int64 offsets.
 
-    offsets: torch.Tensor
-    offsets_stride: int
+    Their launchers take the tuple `(offsets, offsets_stride, batches, rows, segments)` first.
+    """
+
+    dtype: torch.dtype
     batches: int
-    rows: int
-    segments: int
+    most_rows: int
+    most_segments: int
     features: int
 
 
@@ -36,16 +38,18 @@ class Tiling(NamedTuple):
     lanes: int
     block_features: int
     feature_blocks: int
-    arguments: tuple[Any, ...]
+    width: int  # The vectors in a row.
     constants: dict[str, Any]
 
 
 def tiling(sizes: Sizes, element_bytes: int, num_warps: int, widest_bytes: int = _WIDEST_BLOCK_BYTES) -> Tiling:
-    offsets, offsets_stride, batches, rows, segments, features = sizes
+    _, batches, rows, segments, features = sizes
     vector = math.gcd(features, VECTOR_BYTES // element_bytes)
     block_features = min(power_of_two(features), widest_bytes // element_bytes, warp_size() * vector)
     lanes = num_warps * warp_size() * vector // block_features
-    fits = batches * (rows + 8 * segments) * features < 2**29  # With room for the scratch and a last tile's overhang.
+    fits = (
+        batches * (rows + 16 * segments) * features <= 2**30 + 2**29
+    )  # With room for the scratch and a last tile's overhang.
     constants = {
         "FEATURES": features if features < _FIXED_FEATURES else None,
         "VECTOR": vector,
@@ -54,8 +58,7 @@ def tiling(sizes: Sizes, element_bytes: int, num_warps: int, widest_bytes: int =
         "BATCHED": batches > 1,
         "num_warps": num_warps,
     }
-    arguments = (offsets, offsets_stride, batches, rows, segments, features // vector)
-    return Tiling(lanes, block_features, ceil_div(features, block_features), arguments, constants)
+    return Tiling(lanes, block_features, ceil_div(features, block_features), features // vector, constants)
 
 
 @triton.jit

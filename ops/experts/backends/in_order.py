@@ -1,10 +1,14 @@
 """`switch_linear` for the back ends that may read the offsets on the host: multiply in branch order, then combine."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from autotune import Bucket, Launcher
+
+from .tuning import Layer
 
 
 def routed(order: Tensor, offsets: Tensor) -> Tensor:
@@ -30,9 +34,8 @@ def outer_runs(left: Tensor, right: Tensor, offsets: Tensor, out: Tensor) -> Ten
     return out
 
 
-@dataclass(frozen=True)
-class Layer:
-    """The forward and the backward, from a back end's parts.
+class Parts(NamedTuple):
+    """What binds each of a back end's launchers, from which the forward and the backward are made.
 
     Attributes:
         multiply, multiply_back: `(source, weight, bias, k, order, offsets)` gives, for each routed place,
@@ -41,44 +44,47 @@ class Layer:
             `gates[entry] * outer(left[entry // ks[0]], right[entry // ks[1]])`.
     """
 
-    route: Callable[..., tuple[Tensor, Tensor, Tensor]]
-    combine: Callable[..., Tensor]
-    dot: Callable[..., Tensor]
-    multiply: Callable[..., Tensor]
-    multiply_back: Callable[..., Tensor]
-    outer: Callable[..., Tensor]
+    combine: Callable[[Bucket], Launcher]
+    dot: Callable[[Bucket], Launcher]
+    multiply: Callable[[Bucket], Launcher]
+    multiply_back: Callable[[Bucket], Launcher]
+    outer: Callable[[Bucket], Launcher]
 
-    def forward(self, index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, gates: Tensor | None) -> Tensor:
-        order, inverse, offsets = self.route(index, weight.shape[0])
-        products = self.multiply(x, weight, bias, index.numel() // x.shape[0], order, offsets)
-        return self.combine(products, gates, inverse.view(-1, 1 if gates is None else index.shape[1]))
+    def bind_forward(self, layer: Layer) -> Launcher:
+        multiply, combine = self.multiply(layer.of_runs(*layer[-2:])), self.combine(layer.of_rows(layer.out_features))
 
-    def backward(
-        self,
-        grad: Tensor,
-        index: Tensor,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        gates: Tensor | None,
-        wanted: Sequence[bool],
-    ) -> tuple[Tensor | None, ...]:
+        def forward(route: Any, index: Tensor, x: Tensor, weight: Tensor, bias: Any, gates: Any) -> Tensor:
+            order, inverse, offsets = route
+            products = multiply(x, weight, bias, index.numel() // x.shape[0], order, offsets)
+            return combine(products, gates, inverse.view(-1, 1 if gates is None else index.shape[1]))
+
+        return forward
+
+    def bind_backward(self, layer: Layer) -> Launcher:
         """A gate's gradient, `grad @ (weight @ x + bias)`, is taken as `(grad @ weight) @ x`: no product is redone."""
-        wants_x, wants_weight, wants_bias, wants_gates = wanted
-        grad_x = grad_weight = grad_bias = grad_gates = None
-        order, inverse, offsets = self.route(index, weight.shape[0])
-        grad_k, x_k = index.numel() // grad.shape[0], index.numel() // x.shape[0]
-        if wants_x or wants_gates:
-            ungated = self.multiply_back(grad, weight.mT, None, grad_k, order, offsets)
-            if wants_x:
-                grad_x = self.combine(ungated, gates, inverse.view(-1, x_k))
-            if wants_gates:
-                grad_gates = self.dot(x, ungated, inverse.view(-1, x_k)).view(index.shape)
-                if bias is not None:
-                    grad_gates += self.dot(grad, bias, index)
-            del ungated
-        if wants_weight:
-            grad_weight = self.outer(grad, x, gates, (grad_k, x_k), order, offsets)
-        if wants_bias:
-            grad_bias = self.outer(grad.new_ones((grad.shape[0], 1)), grad, gates, (grad_k, grad_k), order, offsets)
-        return grad_x, grad_weight, grad_bias, grad_gates
+        *_, outs, ins = layer
+        multiply, combine = self.multiply_back(layer.of_runs(ins, outs)), self.combine(layer.of_rows(ins))
+        dot_x, dot_bias = self.dot(layer.of_rows(ins)), self.dot(layer.of_rows(outs))
+        outer_x, outer_ones = self.outer(layer.of_runs(outs, ins)), self.outer(layer.of_runs(1, outs))
+
+        def backward(grad: Tensor, wanted: Sequence[bool], route: Any, *operands: Any) -> tuple[Tensor | None, ...]:
+            (order, inverse, offsets), (index, x, weight, bias, gates) = route, operands
+            wants_x, wants_weight, wants_bias, wants_gates = wanted
+            grad_x = grad_weight = grad_bias = grad_gates = None
+            grad_k, x_k = index.numel() // grad.shape[0], index.numel() // x.shape[0]
+            if wants_x or wants_gates:
+                ungated = multiply(grad, weight.mT, None, grad_k, order, offsets)
+                if wants_x:
+                    grad_x = combine(ungated, gates, inverse.view(-1, x_k))
+                if wants_gates:
+                    grad_gates = dot_x(x, ungated, inverse.view(-1, x_k)).view(index.shape)
+                    if bias is not None:
+                        grad_gates += dot_bias(grad, bias, index)
+                del ungated
+            if wants_weight:
+                grad_weight = outer_x(grad, x, gates, (grad_k, x_k), order, offsets)
+            if wants_bias:
+                grad_bias = outer_ones(grad.new_ones((grad.shape[0], 1)), grad, gates, (grad_k, grad_k), order, offsets)
+            return grad_x, grad_weight, grad_bias, grad_gates
+
+        return backward

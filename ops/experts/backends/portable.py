@@ -1,17 +1,10 @@
 """The back end in plain torch. `linear` and its backward read the runs' lengths on the host."""
 
-import torch
 from torch import Tensor
 
 from ..._core.dtypes import wide
+from ..._core.plans import unplanned
 from . import in_order
-
-
-def route(index: Tensor, branches: int) -> tuple[Tensor, Tensor, Tensor]:
-    index = index.flatten().long()
-    keys, order = index.where((index >= 0) & (index < branches), branches).sort(stable=True)
-    inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=index.device))
-    return order, inverse, torch.searchsorted(keys, torch.arange(branches + 1, device=index.device))
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -61,5 +54,6 @@ def outer(grad: Tensor, x: Tensor, gates: Tensor | None, ks: tuple[int, int], or
     return in_order.outer_runs(gather(grad, gates, order, ks[0]), gather(x, None, order, ks[1]), offsets, out)
 
 
-_layer = in_order.Layer(route, combine, dot, multiply, multiply, outer)
-linear, linear_backward = _layer.forward, _layer.backward
+bind_gather, bind_combine, bind_dot = unplanned(gather), unplanned(combine), unplanned(dot)
+_PARTS = in_order.Parts(bind_combine, bind_dot, unplanned(multiply), unplanned(multiply), unplanned(outer))
+bind_linear, bind_linear_backward = _PARTS.bind_forward, _PARTS.bind_backward

@@ -1,68 +1,92 @@
 """The Triton back end: the launchers with their candidate configs."""
 
-import functools
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._core import gpu as _triton
-from ..._core.dtypes import as_integers
-from ..._core.tuning import tuned
-from .. import moves
-from ..formats import Format, stored_shape
-from ..moves import Move
-from . import portable, tuning
+from autotune import config_first
 
-_division, _tiling, _copying, _packed, _joining, _dequantizing = (
-    _triton.load(f"quantized.{name}") for name in ("division", "tiling", "copy", "packed", "cat", "dequantize")
-)
+from ..._core.backends import tuned_by
+from ..._core.dtypes import as_integers
+from ..._core.gpu import quantized as kernels
+from .. import moves
+from ..formats import Format, Scales, empty_parts, scale_shape, stored_shape
+from ..moves import Move
+from . import portable
 
 cat = portable.cat  # torch's own kernel copies all parts in one launch.
 
 
 def _limit(move: Move) -> int:
     """The size of the dimension that an index points into."""
-    return sum([move.source[loop.dim] for loop in move.loops if loop.indexed])
+    return sum([move.source[dim] for _, dim, _, indexed in move.loops if indexed])
 
 
-def _copy(data: Tensor, move: Move, index: Tensor | None, **config: int) -> Tensor:
-    axes = moves.walk(move, data.stride(), data.element_size())
-    return _copying.copy(as_integers(data), index, _limit(move), axes, move.result, **config).view(data.dtype)
+def _copy(config: Any, data: Tensor, move: Move, index: Tensor | None) -> Tensor:
+    axes = moves.walk(move, data.stride(), data.itemsize)
+    return kernels.copy.copy(config, as_integers(data), index, _limit(move), axes, move.result).view(data.dtype)
 
 
-def _copy_packed(data: Tensor, move: Move, index: Tensor | None, packing: int, **config: int) -> Tensor:
+def _copy_packed(config: Any, data: Tensor, move: Move, index: Tensor | None, packing: int) -> Tensor:
     data, strides = moves.in_codes(data, packing)
-    return _packed.copy(data, index, _limit(move), moves.walk(move, strides), move.result, packing, **config)
+    return kernels.packed.copy(config, data, index, _limit(move), moves.walk(move, strides), move.result, packing)
 
 
-def _cat_packed(first: Tensor, parts: Sequence[Tensor], lengths: Sequence[int], packing: int, **config: int) -> Tensor:
+def _cat_packed(config: Any, first: Tensor, parts: Sequence[Tensor], lengths: Sequence[int], packing: int) -> Tensor:
     shape = stored_shape((*first.shape[:-1], sum(lengths)), packing)
-    return _joining.cat(*moves.as_rows(parts, lengths), packing, **config).view(shape)
+    return kernels.cat.cat(config, *moves.as_rows(parts, lengths), packing).view(shape)
 
 
 def _dequantize(
-    data: Tensor,
-    scale: Tensor,
-    zero_point: Tensor | None,
-    format: Format,
-    block_shape: tuple[int, ...],
-    move: Move,
-    index: Tensor | None,
-    dtype: torch.dtype,
-    **config: int,
+    config: Any, data: Tensor, scales: Scales, format: Format, move: Move, index: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    data, strides = moves.in_codes(as_integers(data), format.packing)
-    scales = (scale.contiguous(), None if zero_point is None else zero_point.contiguous())
+    (data, strides), (scale, zero_point, block_shape) = moves.in_codes(as_integers(data), format.packing), scales
+    parts = (data, scale.contiguous(), zero_point if zero_point is None else zero_point.contiguous())
     walk = (index, _limit(move), moves.walk(move, strides, 1, block_shape), move.result)
-    return _dequantizing.dequantize(data, *scales, format.name, format.bits, *walk, dtype, **config)
+    return kernels.dequantize.dequantize(config, parts, format.name, format.bits, *walk, dtype)
 
 
-_tuned = functools.partial(tuned, "triton", (_division, _tiling, _copying, _packed, _joining, _dequantizing, moves))
+def quantize(x: Tensor, symmetric: bool, format: Format, block_shape: Sequence[int]) -> tuple[Tensor, ...]:
+    """One launch where the blocks are runs within rows. For other blocks, torch finds their ranges first."""
+    if format.bits > 8 or x.dtype == torch.float64 or not (x.ndim and x.numel()):
+        return portable.quantize(x, symmetric, format, block_shape)
+    x, results, length = x.contiguous(), empty_parts(x, format, block_shape), x.shape[-1]
+    run, ranges, axes = length if block_shape[-1] < 0 else min(block_shape[-1], length), (), []  # type: int, Any, Any
+    within_rows = math.prod(scale_shape(x.shape, block_shape)[:-1]) * length == x.numel()
+    if not (within_rows and run <= kernels.quantize.LONGEST_RUN and (run == length or run % format.packing == 0)):
+        run, ranges = (
+            min(length, 1024),
+            tuple(part.contiguous() for part in portable.ranges(portable.by_block(x, block_shape))),
+        )
+        axes = moves.walk(moves.reshape(x.shape, x.shape), x.stride(), 1, block_shape)
+    codes = {"LOWEST": format.lowest, "HIGHEST": format.highest, "CENTRE": format.centre if symmetric else None}
+    mantissa = {"float8_e4m3fn": 3, "float8_e5m2": 2}.get(format.name, 0)
+    parts = (as_integers(results[0]), *results[1:])
+    kernels.quantize.quantize(x, parts, run, ranges, axes, MANTISSA=mantissa, PACKING=format.packing, **codes)
+    return results
 
-_FANNING = ("vectors share num_warps", (2, 8, 4), (4, 8, 4), (1, 8, 4), (2, 8, 8), (4, 2, 8), (1, 32, 2))
-_BY_BYTE = ((2048, 4), (512, 4), (1024, 8), (256, 2))
-copy = _tuned("quantized_copy", _copy, tuning.copy, *_FANNING)
-copy_packed = _tuned("quantized_copy_packed", _copy_packed, tuning.copy_packed, "block num_warps", (4096, 4), *_BY_BYTE)
-cat_packed = _tuned("quantized_cat_packed", _cat_packed, tuning.cat_packed, "block num_warps", *_BY_BYTE)
-dequantize = _tuned("dequantize", _dequantize, tuning.dequantize, *_FANNING)
+
+_FANNING = (
+    kernels.tiling.Config(vectors=2, share=8, num_warps=4),
+    kernels.tiling.Config(vectors=4, share=8, num_warps=4),
+    kernels.tiling.Config(vectors=1, share=8, num_warps=4),
+    kernels.tiling.Config(vectors=2, share=8, num_warps=8),
+    kernels.tiling.Config(vectors=4, share=2, num_warps=8),
+    kernels.tiling.Config(vectors=1, share=32, num_warps=2),
+)
+_PACKING = (
+    kernels.tiling.PackedConfig(block=4096, num_warps=4),  # Too many bytes a thread for the cat.
+    kernels.tiling.PackedConfig(block=2048, num_warps=4),
+    kernels.tiling.PackedConfig(block=512, num_warps=4),
+    kernels.tiling.PackedConfig(block=1024, num_warps=8),
+    kernels.tiling.PackedConfig(block=256, num_warps=2),
+)
+
+_tuned = tuned_by("triton", kernels)
+bind_copy = _tuned("quantized_copy", config_first(_copy), _FANNING).bind
+bind_copy_packed = _tuned("quantized_copy_packed", config_first(_copy_packed), _PACKING).bind
+bind_cat_packed = _tuned("quantized_cat_packed", config_first(_cat_packed), _PACKING[1:]).bind
+bind_dequantize = _tuned("dequantize", config_first(_dequantize), _FANNING).bind

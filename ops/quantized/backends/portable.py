@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from ..._core.dtypes import as_integers, wide
-from ..formats import WHOLE, Format, block_count, padding_of
+from ..._core.plans import unplanned
+from ..formats import WHOLE, Format, Scales, block_count, padding_of
 from ..moves import Move
 
 
@@ -29,15 +30,12 @@ def unpack(data: torch.Tensor, packing: int, length: int, dtype: torch.dtype = t
 
 def copy(data: torch.Tensor, move: Move, index: torch.Tensor | None) -> torch.Tensor:
     source = as_integers(data)
-    for loop in move.loops:
-        if loop.indexed and index is not None:
-            return source.index_select(loop.dim, index).contiguous().view(data.dtype)
-    loops = [loop for loop in move.loops if loop.size != 1]
-    sizes = [loop.size for loop in loops]
-    result = source.new_empty(move.result)
-    result.view(sizes).copy_(
-        source.as_strided(sizes, [loop.step and loop.step * source.stride(loop.dim) for loop in loops])
-    )
+    for _, dim, _, indexed in move.loops:
+        if indexed and index is not None:
+            return source.index_select(dim, index).contiguous().view(data.dtype)
+    loops, result = [loop for loop in move.loops if loop[0] != 1], source.new_empty(move.result)
+    sizes, strides = [loop[0] for loop in loops], [step and step * source.stride(dim) for _, dim, step, _ in loops]
+    result.view(sizes).copy_(source.as_strided(sizes, strides))
     return result.view(data.dtype)
 
 
@@ -59,15 +57,10 @@ def cat_packed(
 
 
 def dequantize(
-    data: torch.Tensor,
-    scale: torch.Tensor,
-    zero_point: torch.Tensor | None,
-    format: Format,
-    block_shape: tuple[int, ...],
-    move: Move,
-    index: torch.Tensor | None,
-    dtype: torch.dtype,
+    data: torch.Tensor, scales: Scales, format: Format, move: Move, index: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
+    scale, zero_point, block_shape = scales
+
     def by_element(values: torch.Tensor) -> torch.Tensor:
         for dim, (size, block) in enumerate(zip(move.source, block_shape, strict=True)):
             if block > 1 and values.size(dim) > 1:
@@ -81,14 +74,11 @@ def dequantize(
     return copy((centred * by_element(scale)).to(dtype), move, index)
 
 
-def quantize(
-    x: torch.Tensor, symmetric: bool, format: Format, block_shape: tuple[int, ...]
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def quantize(x: torch.Tensor, symmetric: bool, format: Format, block_shape: Sequence[int]) -> tuple[torch.Tensor, ...]:
     """The data, scales and zero points. Those of a symmetric signed format are zeros."""
-    values = _by_block(x.to(wide(x.dtype)), block_shape)
-    within = tuple(range(1, values.ndim, 2))
-    low, high = values.amin(within, keepdim=True).clamp(max=0), values.amax(within, keepdim=True).clamp(min=0)
-    centre = 0 if format.dtype.is_signed else 1 << (format.bits - 1)
+    values = by_block(x.to(wide(x.dtype)), block_shape)
+    (low, high), centre = ranges(values), format.centre
+    low, high = low.clamp(max=0), high.clamp(min=0)
     # A tensor, because a GPU divides by a number through its reciprocal, which rounds twice.
     steps = torch.full_like(high, format.highest - (centre if symmetric else format.lowest))
     if symmetric:
@@ -118,7 +108,7 @@ def quantize(
     return data, scale.reshape(counts).contiguous(), zero_point.reshape(counts).contiguous()
 
 
-def _by_block(x: torch.Tensor, block_shape: Sequence[int]) -> torch.Tensor:
+def by_block(x: torch.Tensor, block_shape: Sequence[int]) -> torch.Tensor:
     """`x` as `[blocks, block, blocks, block, ...]`, filled up with zeros, which every block's range holds anyway."""
     shape: list[int] = []
     padding: list[int] = []
@@ -127,3 +117,12 @@ def _by_block(x: torch.Tensor, block_shape: Sequence[int]) -> torch.Tensor:
         shape += count, length
         padding = [0, count * length - size, *padding]
     return (F.pad(x, padding) if any(padding) else x).reshape(shape)
+
+
+def ranges(blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    within = tuple(range(1, blocks.ndim, 2))
+    return blocks.amin(within, keepdim=True), blocks.amax(within, keepdim=True)
+
+
+bind_copy, bind_copy_packed = unplanned(copy), unplanned(copy_packed)
+bind_cat_packed, bind_dequantize = unplanned(cat_packed), unplanned(dequantize)

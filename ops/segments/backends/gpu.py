@@ -1,111 +1,143 @@
 """The Triton back end: the launchers with their candidate configs."""
 
 import functools
+import math
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from ..._core import gpu as _triton
-from ..._core.tuning import tuned
+from autotune import Launcher
+
+from ..._core import checks
+from ..._core.backends import tuned_by
+from ..._core.gpu import segments as kernels
+from .. import passes
 from ..layout import Layout
-from ..passes import TIES, Fold, Spread, Tensors, result_dtypes
-from . import offsets as bounds
-from . import tuning
+from ..passes import Fold, Spread, Tensors
+from .offsets import MOST_ROWS, to_offsets
 
-_SOURCES = {
-    name: _triton.load(f"segments.{name}")
-    for name in (
-        "fold",
-        "stitch",
-        "spread",
-        "tiling",
-        "bounds",
-        "chunks",
-        "tuples",
-        "fold_formulas",
-        "spread_formulas",
-        "products",
-    )
-}
-_Sizes = _SOURCES["tiling"].Sizes
+_thread = threading.local()
 
 
-def to_offsets(
-    given: torch.Tensor, form: str, rows: int | None, segments: int | None, unsafe: bool
-) -> torch.Tensor | None:
-    return bounds.to_offsets(given, form, rows, segments, unsafe, check=not unsafe)
+def _cleared_verdict(like: Tensor) -> Tensor:
+    """Where a kernel notes a fault of the bounds. It is pinned host memory, which takes no launch to clear or read."""
+    if checks.is_capturing(like):
+        return like.new_zeros(1, dtype=torch.int64)
+    if like.is_cuda not in (verdicts := vars(_thread).setdefault("verdicts", {})):
+        tensor = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=like.is_cuda)
+        verdicts[like.is_cuda] = tensor, tensor.numpy()
+    tensor, array = verdicts[like.is_cuda]
+    array[0] = 0
+    return tensor
 
 
-def _fold(
-    first: torch.Tensor,
-    offsets: torch.Tensor,
-    layout: Layout,
-    formula: Fold,
-    per_row: Tensors,
-    per_segment: Tensors,
-    initial: float,
-    **config: int,
-) -> Tensors:
-    results = tuple(
-        [first.new_empty(layout.segment_shape, dtype=dtype) for dtype in result_dtypes(formula, first.dtype)]
-    )
-    inputs = (per_row[: formula.row_inputs], per_segment[: formula.segment_inputs])
-    _SOURCES["fold"].fold(_Sizes(offsets, *layout[:5]), formula.name, *inputs, results, initial, **config)
-    return results
+def _is_clear(verdict: Tensor, like: Tensor, form: str) -> bool:
+    if checks.is_capturing(like):
+        return checks.passes(verdict == 0, f"fanout-ops: invalid segment {form}")
+    if like.is_cuda:
+        torch.cuda.current_stream(like.device).synchronize()
+    return not verdict.item()
 
 
-def _spread(
-    first: torch.Tensor,
-    offsets: torch.Tensor,
-    layout: Layout,
-    formula: Spread,
-    per_row: Tensors,
-    per_segment: Tensors,
-    **config: int,
-) -> torch.Tensor:
-    result = first.new_empty(layout.row_shape)
-    _SOURCES["spread"].spread(
-        _Sizes(offsets, *layout[:5]), formula.name, per_row, per_segment, result, formula.outside, **config
-    )
-    return result
+def bind_offsets(given: Tensor, form: str, unsafe: bool) -> Launcher:
+    """As `offsets.to_offsets`, in one launch where there are few segments."""
+    batch, spare = tuple(given.shape[:-1]), int(form == "offsets")
+    if form == "indices" or not 0 < given.shape[-1] - spare <= kernels.vetting.MOST_SEGMENTS:
+        return functools.partial(to_offsets, form, unsafe, not unsafe)
+    start, batches = kernels.vetting.from_offsets if spare else kernels.vetting.from_lengths, math.prod(batch)
+
+    def convert(given: Tensor, rows: int | None, _: Any) -> Tensor | None:
+        segments = given.shape[-1] - spare
+        offsets = given.new_empty((*batch, segments + 1), dtype=torch.int64)
+        verdict, least_end = (offsets, -1) if unsafe else (_cleared_verdict(given), 0 if spare else rows or 0)
+        start(batches, given, offsets, verdict, segments, MOST_ROWS if rows is None else rows, least_end)
+        return offsets if unsafe or _is_clear(verdict, given, form) else None
+
+    return convert
 
 
-def _fold_and_spread(
-    first: torch.Tensor,
-    offsets: torch.Tensor,
-    layout: Layout,
-    fold: Fold,
-    spread: Spread,
-    per_row: Tensors,
-    per_segment: Tensors,
-    initial: float,
-    *,
-    programs: int,
-    unroll: int,
-    **config: int,
-) -> torch.Tensor:
-    fold_config = {"programs": programs, "unroll": unroll, "num_warps": config["num_warps"]}
-    if fold is TIES:  # The fold leaves a bit for each tie, so that the data is read only once.
-        sizes, shares, result = _Sizes(offsets, *layout[:5]), torch.empty_like(per_segment[1]), torch.empty_like(first)
-        chunk = _SOURCES["fold"].chunk_rows(layout.features, first.element_size(), unroll)
-        marks = _SOURCES["fold"].empty_marks(sizes, chunk)
-        _SOURCES["fold"].fold(sizes, "share_of_ties", per_row, per_segment, (shares,), 0.0, marks, **fold_config)
-        _SOURCES["spread"].spread(sizes, "marked", (), (shares,), result, 0.0, marks, chunk, **config)
-        return result
-    folded = _fold(first, offsets, layout, fold, per_row, per_segment, initial, **fold_config)
-    return _spread(first, offsets, layout, spread, per_row, per_segment + folded, **config)
+def bind_unvetted_offsets(given: Tensor, form: str, unsafe: bool) -> Launcher:
+    """For offsets that go straight to a fold, which checks them and writes the leading zeros of summed lengths.
+
+    Gives them with a function that waits for the verdict. They carry what the fold needs as their `vetting`.
+    """
+    batch = tuple(given.shape[:-1])
+
+    def convert(given: Tensor, rows: int) -> tuple[Tensor, Callable[[], bool]]:
+        if form == "offsets":
+            offsets: Any = given.to(torch.int64, copy=True)
+        else:
+            offsets = given.new_empty((*batch, given.shape[-1] + 1), dtype=torch.int64)
+            torch.cumsum(given, -1, dtype=torch.int64, out=offsets[..., 1:])
+        verdict, sums = None if unsafe else _cleared_verdict(given), int(form == "lengths")
+        offsets.vetting = (verdict, -1 if unsafe else rows * sums, sums)
+        return offsets, lambda: verdict is None or _is_clear(verdict, given, form)
+
+    return convert
 
 
-_tuned = functools.partial(tuned, "triton", tuple(_SOURCES.values()))
+class PairConfig(NamedTuple):
+    """The passes of a pair are tuned together, as only the second's result does not depend on the order of the work."""
 
-_FOLDS = ((1024, 8, 4), (2048, 8, 4), (1024, 4, 8), (4096, 4, 4), (4096, 8, 2), (512, 8, 8))
-_SPREADS = ((8, 4), (4, 4), (4, 8), (2, 4), (8, 2), (8, 8))
-fold = _tuned("segment_fold", _fold, tuning.bucket, "programs unroll num_warps", *_FOLDS)
-spread = _tuned("segment_spread", _spread, tuning.bucket, "vectors num_warps", *_SPREADS)
-# The passes of a pair are tuned together, since only the second's result does not depend on the order of the work.
-fold_and_spread = _tuned(
-    "segment_fold_and_spread",
-    _fold_and_spread,
-    tuning.bucket,
-    "programs unroll vectors num_warps",
-    *(first[:2] + second for first, second in zip(_FOLDS, _SPREADS, strict=True)),
+    programs: int
+    unroll: int
+    vectors: int
+    num_warps: int
+
+
+def _prepare(config: Any, layout: Layout, fold: Fold | None, spread: Spread | None) -> Launcher:
+    _, dtype, leading, most_rows, most_segments, trailing, shares_offsets = layout
+    batches, dtypes, chunk = layout.batches, passes.result_dtypes(fold, dtype), None
+    sizes = kernels.tiling.Sizes(dtype, batches, most_rows, most_segments, layout.features)
+    if fold is passes.TIES:  # It leaves a bit for each tie and each segment's share, so the data is read only once.
+        fold, spread, dtypes = Fold("share_of_ties", segment_inputs=2), Spread("marked"), [dtype]
+        chunk = kernels.fold.chunk_rows(sizes, config.unroll)
+    start_fold = kernels.fold.prepare(config, sizes, fold.name) if fold else None
+    start_spread = kernels.spread.prepare(config, sizes, spread.name, spread.outside, chunk) if spread else None
+    row_inputs, segment_inputs = (fold.row_inputs, fold.segment_inputs) if fold else (0, 0)
+
+    def launch(offsets: Tensor, rows: int, per_row: Tensors, per_segment: Tensors, initial: float) -> Tensors:
+        segments, marks = offsets.shape[-1] - 1, None
+        bounds = (offsets, 0 if shares_offsets else segments + 1, batches, rows, segments)
+        results: Tensors = ()
+        if chunk:
+            shape = (batches * rows // chunk + batches * segments, sizes.features)
+            marks = offsets.new_empty(shape, dtype=torch.uint8 if chunk <= 8 else torch.int16)
+        if start_fold:
+            for each in dtypes:
+                results += (offsets.new_empty((*leading, segments, *trailing), dtype=each),)
+            verdict, least_end, unwritten = vars(offsets).pop("vetting", (None, -1, 0))
+            vetting = (offsets if verdict is None else verdict, least_end, unwritten)
+            start_fold(bounds, per_row[:row_inputs], per_segment[:segment_inputs], results, initial, marks, vetting)
+        if start_spread:
+            inputs = ((), results) if chunk else (per_row, per_segment + results)
+            results = (offsets.new_empty((*leading, rows, *trailing), dtype=dtype),)
+            start_spread(bounds, *inputs, *results, marks)
+        return results
+
+    return launch
+
+
+_FOLDS = (
+    kernels.fold.Config(programs=1024, unroll=8, num_warps=4),
+    kernels.fold.Config(programs=2048, unroll=8, num_warps=4),
+    kernels.fold.Config(programs=1024, unroll=4, num_warps=8),
+    kernels.fold.Config(programs=4096, unroll=4, num_warps=4),
+    kernels.fold.Config(programs=4096, unroll=8, num_warps=2),
+    kernels.fold.Config(programs=512, unroll=8, num_warps=8),
 )
+_SPREADS = [
+    kernels.spread.Config(vectors, fold.num_warps) for vectors, fold in zip((8, 4, 4, 2, 8, 8), _FOLDS, strict=True)
+]
+_PAIRS = [PairConfig(*fold[:2], *spread) for fold, spread in zip(_FOLDS, _SPREADS, strict=True)]
+_KERNELS = {
+    name: tuned_by("triton", kernels)(name, _prepare, candidates)
+    for name, candidates in zip(passes.KERNEL_NAMES, (_FOLDS, _SPREADS, _PAIRS), strict=True)
+}
+
+
+def bind(layout: Layout, fold: Fold | None, spread: Spread | None) -> Launcher:
+    return _KERNELS[passes.kernel_name(fold, spread)].bind(passes.bucket(layout, fold, spread), layout, fold, spread)

@@ -14,20 +14,19 @@ def count_segments(indices: torch.Tensor) -> int:
 
 
 def to_offsets(
-    bounds: torch.Tensor, form: str, rows: int | None, segments: int | None, unsafe: bool, check: bool
+    form: str, unsafe: bool, check: bool, bounds: torch.Tensor, rows: int | None, segments: int | None
 ) -> torch.Tensor | None:
     """New int64 offsets, or `None` if `check` finds a fault. It syncs once at most.
 
     `rows` is `None` where the bounds decide it, and `segments` where the indices do.
     """
     if form == "indices":
-        return _from_indices(bounds.contiguous(), segments, check)
+        return _from_indices(bounds, segments, check)
     limit = MOST_ROWS if rows is None else rows
     if form == "offsets":
         offsets = bounds.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
     else:
-        lengths = bounds if check else bounds.long().clamp(0, limit)
-        offsets = torch.nn.functional.pad(lengths, (1, 0)).cumsum(-1, dtype=torch.int64).contiguous()
+        offsets = torch.nn.functional.pad(bounds, (1, 0)).cumsum(-1, dtype=torch.int64).contiguous()
     if not check:
         return offsets
     faulty = (offsets.clamp(0, limit) != offsets).any() | (offsets[..., 1:] < offsets[..., :-1]).any()

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-import autotune
 import ops
 from ops.experts import workloads
+from tests.support.keys import keys_of
 
 from .test_switch_linear import layer, operands
 
@@ -27,25 +27,17 @@ def parse(text):
 
 @pytest.mark.parametrize("backend", ["cpu", "triton"], indirect=True)
 def test_replay_reaches_the_same_keys(device, tmp_path, monkeypatch):
-    keys, call = set(), autotune.Kernel.__call__
+    def model():
+        for form, rows in (("gated choices", 9), ("choices of own x", 3)):
+            layer(*operands(form, rows=rows, device=device)).sum().backward()
+        index, x, _, _, gates = operands(rows=17, device=device)
+        for given in (gates, None):
+            ops.switch_rows(index, [lambda x, ids: x[:, :2]] * 2, (x, index), gates=given).sum().backward()
 
-    def note_key(kernel, *args):
-        keys.add((kernel.name, *kernel.bucket(*args).values()))
-        return call(kernel, *args)
-
-    monkeypatch.setattr(autotune.Kernel, "__call__", note_key)
     monkeypatch.setenv("FANOUT_RECORD", str(tmp_path / "lines"))
-    for form, rows in (("gated choices", 9), ("choices of own x", 3)):
-        layer(*operands(form, rows=rows, device=device)).sum().backward()
-    index, x, _, _, gates = operands(rows=17, device=device)
-    for given in (gates, None):
-        ops.switch_rows(index, [lambda x, ids: x[:, :2]] * 2, (x, index), gates=given).sum().backward()
+    recorded = keys_of(model)
     monkeypatch.delenv("FANOUT_RECORD")
-
-    recorded = keys.copy()
-    keys.clear()
-    for line in parse((tmp_path / "lines").read_text()):
-        line.run(device)
+    keys = set().union(*(keys_of(line.run, device) for line in parse((tmp_path / "lines").read_text())))
     assert len(recorded) > 10
     assert recorded <= keys
 

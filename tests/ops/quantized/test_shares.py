@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ops
-from ops.quantized.backends import cpu
+from tests.support.keys import kernel
 
 from . import reference, test_law
 from .reference import assert_same_bits, random_qtensor
@@ -22,7 +22,7 @@ def examples(format, *name):
 @pytest.mark.parametrize("format", ["int8", "int32", "int4", "uint2"])
 def test_copies(format, op):
     for draw, q in examples(format, op.__name__):
-        with cpu.copy.forced(draw.choice(cpu.copy.candidates)):
+        with kernel("quantized_copy.numba").forced(draw.choice(kernel("quantized_copy.numba").candidates)):
             result, expected = op(draw, q)
         assert_same_bits(reference.dequantize(result), expected)
 
@@ -33,7 +33,7 @@ def test_copies(format, op):
 )
 @pytest.mark.parametrize("reuse_bytes", [0, 1 << 22])
 def test_dequantization(format, dtype, reuse_bytes):
-    with cpu.dequantize.forced(cpu.dequantize.candidates[0] | {"reuse_bytes": reuse_bytes}):
+    with kernel("dequantize.numba").forced(kernel("dequantize.numba").candidates[0] | {"reuse_bytes": reuse_bytes}):
         for draw, q in examples(format, reuse_bytes):
             test_law.check_dequantization(draw, q, dtype)
 

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 import torch
 
-import autotune
 import ops
 from autotune.workload_files import read
 from ops.quantized import workloads
+from tests.support.keys import keys_of
 
 from .reference import random_qtensor
 
@@ -29,22 +29,12 @@ def calls():
 
 
 def test_recorded_lines_reach_the_same_keys(tmp_path, monkeypatch):
-    keys, config = set(), autotune.Kernel.config
-
-    def noting(kernel, *args):
-        keys.add((kernel.name, *kernel.bucket(*args).items()))
-        return config(kernel, *args)
-
-    monkeypatch.setattr(autotune.Kernel, "config", noting)
     monkeypatch.setenv("FANOUT_RECORD", str(tmp_path / "calls.jsonl"))
-    calls()
+    recorded = keys_of(calls)
     monkeypatch.delenv("FANOUT_RECORD")
-    recorded = set(keys)
-    keys.clear()
-    for line in read([tmp_path / "calls.jsonl"], most_bytes=2**30):
-        line.workload.run(torch.device("cpu"))
-    assert keys == recorded
-    assert len({name for name, *_ in keys}) == 4
+    lines = read([tmp_path / "calls.jsonl"], most_bytes=2**30)
+    assert set().union(*(keys_of(line.workload.run, torch.device("cpu")) for line in lines)) == recorded
+    assert len({name.partition("-")[0] for name in recorded}) == 4
 
 
 def test_the_preset_is_valid_and_fits_a_small_machine():

@@ -12,7 +12,7 @@ OFFSETS = [[1, 4, 4, 6], [0, 1, 5, 7]]  # Batched, with an empty segment and row
 
 def check_twice(function, *inputs):
     # The formulas are the same on all back ends. The quickest gets whole Jacobians, the others one random direction.
-    fast = backend_for(inputs[0]) != "cpu" or inputs[0].is_complex()
+    fast = backend_for(inputs[0].device) != "cpu" or inputs[0].is_complex()
     assert gradcheck(function, inputs, fast_mode=fast)
     assert gradgradcheck(function, inputs, fast_mode=fast)
 

@@ -7,7 +7,8 @@ import torch
 from torch.testing import assert_close
 
 import ops
-from ops.segments.backends import cpu, gpu
+from ops.segments.passes import KERNEL_NAMES
+from tests.support.keys import kernel
 
 from . import reference
 
@@ -15,10 +16,10 @@ SKEWED = [0, 3, 0, 0, 1, 700, 1, 1, 2, *[0] * 70, 130, 64, 0, 5]
 
 
 @contextlib.contextmanager
-def candidate(module, number):
+def candidate(compiler, number):
     with contextlib.ExitStack() as stack:
-        for kernel in (module.fold, module.spread, module.fold_and_spread):
-            stack.enter_context(kernel.forced(kernel.candidates[number]))
+        for each in (kernel(f"{name}.{compiler}") for name in KERNEL_NAMES):
+            stack.enter_context(each.forced(each.candidates[number]))
         yield
 
 
@@ -37,24 +38,23 @@ def check_all_passes(lengths, features, device, kinds=("mean", "max"), batches=(
 
 
 CANDIDATES = [
-    (name, module, number)
-    for name, module in (("cpu", cpu), ("triton", gpu))
-    for number in range(len(module.fold.candidates))
+    (name, compiler, number)
+    for name, compiler in (("cpu", "numba"), ("triton", "triton"))
+    for number in range(len(kernel(f"segment_fold.{compiler}").candidates))
 ]
 
 
 @pytest.mark.parametrize(
-    ("backend", "module", "number"),
+    ("backend", "compiler", "number"),
     [
         pytest.param(*case, marks=[pytest.mark.gpu] * (case[0] == "triton" and torch.cuda.is_available()))
         for case in CANDIDATES
     ],
     indirect=["backend"],
-    ids=lambda value: getattr(value, "__name__", value),
 )
-def test_every_candidate(backend, device, module, number):
+def test_every_candidate(backend, device, compiler, number):
     stretch = 1 if backend == "triton" and device.type == "cpu" else 300
-    with candidate(module, number):
+    with candidate(compiler, number):
         check_all_passes([length * stretch if length > 60 else length for length in SKEWED], 40, device)
 
 

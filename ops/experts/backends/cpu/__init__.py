@@ -1,62 +1,72 @@
 """The CPU back end: launchers of the numba kernels, each with its candidate configs."""
 
-import functools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from autotune import config_first
+
+from ...._core.backends import tuned_by
 from ...._core.dtypes import wide
-from ...._core.tuning import tuned
 from ...._cpu import threads
 from ...._cpu.jit import processor_has
 from ...._cpu.memory import empty
-from .. import in_order, tuning
-from . import matmul as cpu_matmul
-from . import route as cpu_route
-from . import rows as cpu_rows
+from .. import in_order
+from . import matmul
+from . import rows as row_kernels
 
 _NEVER = 1 << 40
 _DEEPEST = 1 << 16  # Our kernel packs whole rows, and sums each in one chain.
 _MULTIPLICATIONS_PER_BYTE = 4  # They take as long as moving a byte.
 
-# The tile of `cpu_matmul` is shaped for float32 in AVX2 or AVX-512. Elsewhere, long runs are better left to torch.
+# The tile of `matmul` is shaped for float32 in AVX2 or AVX-512. Elsewhere, long runs are better left to torch.
 _LONG_RUN = 64
 _BLAS_FROM, _OTHERWISE = (_NEVER, _LONG_RUN) if processor_has("avx2") else (_LONG_RUN, _NEVER)
 # So are float64, and bfloat16 where the processor can multiply it as it is.
 _ALWAYS_FROM = {torch.float64: 8, torch.bfloat16: 256 if processor_has("avx512bf16") else _NEVER}
 
 
-def route(index: Tensor, branches: int) -> tuple[Tensor, Tensor, Tensor]:
-    entries = index.numel()
-    team = threads.team(24 * entries if entries > 8 * branches else 0)  # Else most of the work is to add up counters.
-    chunks, stride = team[-1], branches + 8  # No two chunks count in one cache line.
-    order, inverse = empty((entries,), torch.int64), empty((entries,), torch.int64)
-    offsets, counts = empty((branches + 1,), torch.int64), empty((chunks, stride), torch.int64)
-    sizes = (entries, branches, -(-entries // chunks), stride)
-    cpu_route.route.keyed(index.dtype, team, chunks, index, counts, order, inverse, offsets, sizes)
-    return order, inverse, offsets
+class RowsConfig(NamedTuple):
+    ahead: int = 2  # The rows between a prefetch and its use.
 
 
-def _gather(source: Tensor, gates: Tensor | None, order: Tensor, k: int, *, ahead: int = 2) -> Tensor:
+class ProductConfig(NamedTuple):
+    rows_bytes: int = 128 << 10  # About so many in a block of rows,
+    weight_bytes: int = 2 << 20  # and in one of the weight.
+    few_rows: int = 10
+    blas_from: int = _BLAS_FROM  # Runs of so many rows on average go to torch.
+
+
+class OuterConfig(NamedTuple):
+    block_entries: int = 192
+    block_height: int = 516
+    block_width: int = 256
+    blas_from: int = _BLAS_FROM
+
+
+def _gather(config: RowsConfig, source: Tensor, gates: Tensor | None, order: Tensor, k: int) -> Tensor:
     places, (rows, features) = order.shape[0], source.shape
     out = empty((places, features), source.dtype)
-    cpu_rows.gather(threads.team(2 * out.nbytes), places, source, gates, order, out, (rows * k, features, k, ahead))
-    return out
-
-
-def _combine(source: Tensor, gates: Tensor | None, inverse: Tensor, *, ahead: int) -> Tensor:
-    (places, features), (rows, k) = source.shape, inverse.shape
-    out = empty((rows, features), source.dtype)
-    cpu_rows.combine(
-        threads.team(source.nbytes + out.nbytes), rows, source, gates, inverse, out, (places, features, k, ahead)
+    row_kernels.gather(
+        threads.team(2 * out.nbytes), places, source, gates, order, out, (rows * k, features, k, config.ahead)
     )
     return out
 
 
-def _dot(left: Tensor, right: Tensor, inverse: Tensor, *, ahead: int) -> Tensor:
+def _combine(config: RowsConfig, source: Tensor, gates: Tensor | None, inverse: Tensor) -> Tensor:
+    (places, features), (rows, k) = source.shape, inverse.shape
+    out = empty((rows, features), source.dtype)
+    row_kernels.combine(
+        threads.team(source.nbytes + out.nbytes), rows, source, gates, inverse, out, (places, features, k, config.ahead)
+    )
+    return out
+
+
+def _dot(config: RowsConfig, left: Tensor, right: Tensor, inverse: Tensor) -> Tensor:
     out = empty(inverse.shape, wide(left.dtype))
-    sizes = (*right.shape, inverse.shape[1], ahead)
-    cpu_rows.dot(threads.team(left.nbytes + right.nbytes), inverse.numel(), left, right, inverse, out, sizes)
+    sizes = (*right.shape, inverse.shape[1], config.ahead)
+    row_kernels.dot(threads.team(left.nbytes + right.nbytes), inverse.numel(), left, right, inverse, out, sizes)
     return out
 
 
@@ -65,84 +75,66 @@ def _suits_blas(dtype: torch.dtype, order: Tensor, offsets: Tensor, blas_from: i
 
 
 def _multiply(
-    source: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    k: int,
-    order: Tensor,
-    offsets: Tensor,
-    *,
-    rows_bytes: int,
-    weight_bytes: int,
-    few_rows: int,
-    blas_from: int,
+    config: ProductConfig, source: Tensor, weight: Tensor, bias: Tensor | None, k: int, order: Tensor, offsets: Tensor
 ) -> Tensor:
-    """Blocks of rows and of the weight take about the given bytes. Runs of `blas_from` rows on average go to torch."""
+    rows_bytes, weight_bytes, few_rows, blas_from = config
     order = in_order.routed(order, offsets)
     places, (branches, width, depth) = order.shape[0], weight.shape
     out = empty((places, width), source.dtype)
     if depth > _DEEPEST or _suits_blas(source.dtype, order, offsets, blas_from):
-        return in_order.multiply_runs(_gather(source, None, order, k), weight, bias, offsets, out)
+        return in_order.multiply_runs(_gather(RowsConfig(), source, None, order, k), weight, bias, offsets, out)
     row_bytes = 4 * max(depth, 16)
-    block = cpu_matmul.whole_tiles(min(rows_bytes // row_bytes, places), min(weight_bytes // row_bytes, width))
+    block = matmul.whole_tiles(min(rows_bytes // row_bytes, places), min(weight_bytes // row_bytes, width))
     team = threads.team((places + 16 * min(places, branches)) * width * depth // _MULTIPLICATIONS_PER_BYTE + out.nbytes)
     sizes = (branches, width, depth, k, *weight.stride(), *block, few_rows)
-    cpu_matmul.multiply(team, source, weight, bias, order, offsets, out, sizes)
+    matmul.multiply(team, source, weight, bias, order, offsets, out, sizes)
     return out
 
 
 def _outer(
-    left: Tensor,
-    right: Tensor,
-    gates: Tensor | None,
-    ks: tuple[int, int],
-    order: Tensor,
-    offsets: Tensor,
-    *,
-    block_entries: int,
-    block_height: int,
-    block_width: int,
-    blas_from: int,
+    config: OuterConfig, left: Tensor, right: Tensor, gates: Tensor | None, ks: Any, order: Tensor, offsets: Tensor
 ) -> Tensor:
+    block_entries, block_height, block_width, blas_from = config
     order = in_order.routed(order, offsets)
     branches, height, width = offsets.shape[0] - 1, left.shape[1], right.shape[1]
     out = empty((branches, height, width), left.dtype)
     if _suits_blas(left.dtype, order, offsets, blas_from):
-        return in_order.outer_runs(_gather(left, gates, order, ks[0]), _gather(right, None, order, ks[1]), offsets, out)
-    block = cpu_matmul.whole_tiles(min(block_height, height), min(block_width, width))
+        return in_order.outer_runs(
+            _gather(RowsConfig(), left, gates, order, ks[0]),
+            _gather(RowsConfig(), right, None, order, ks[1]),
+            offsets,
+            out,
+        )
+    block = matmul.whole_tiles(min(block_height, height), min(block_width, width))
     team = threads.team(order.shape[0] * max(height, 16) * width // _MULTIPLICATIONS_PER_BYTE + out.nbytes)
     sizes = (branches, height, width, *ks, block_entries, *block)
-    cpu_matmul.outer(team, left, right, gates, order, offsets, out, sizes)
+    matmul.outer(team, left, right, gates, order, offsets, out, sizes)
     return out
 
 
-_tuned = functools.partial(tuned, "numba", [cpu_rows, cpu_matmul])
+_ROWS = (RowsConfig(), RowsConfig(ahead=0), RowsConfig(ahead=8))
+_PRODUCTS = (
+    ProductConfig(),
+    ProductConfig(rows_bytes=32 << 10, weight_bytes=256 << 10, few_rows=4),
+    ProductConfig(rows_bytes=256 << 10, weight_bytes=4 << 20, few_rows=24),
+    ProductConfig(blas_from=_OTHERWISE),
+)
+_OUTERS = (
+    OuterConfig(),
+    OuterConfig(block_entries=128, block_width=512),
+    OuterConfig(block_entries=256, block_height=264),
+    OuterConfig(blas_from=_OTHERWISE),
+)
 
-_PREFETCH_DISTANCES = ("ahead", (2,), (0,), (8,))
-gather = _tuned("gather_rows", _gather, tuning.gather, *_PREFETCH_DISTANCES)
-combine = _tuned("combine_rows", _combine, tuning.combine, *_PREFETCH_DISTANCES)
-dot = _tuned("dot_rows", _dot, tuning.dot, *_PREFETCH_DISTANCES)
-
-_PRODUCT_BLOCKS = (
-    "rows_bytes weight_bytes few_rows blas_from",
-    (128 << 10, 2 << 20, 10, _BLAS_FROM),
-    (32 << 10, 256 << 10, 4, _BLAS_FROM),
-    (256 << 10, 4 << 20, 24, _BLAS_FROM),
-    (128 << 10, 2 << 20, 10, _OTHERWISE),
+_tuned = tuned_by("numba", matmul)
+bind_gather = _tuned("gather_rows", config_first(_gather), _ROWS).bind
+bind_combine = _tuned("combine_rows", config_first(_combine), _ROWS).bind
+bind_dot = _tuned("dot_rows", config_first(_dot), _ROWS).bind
+_PARTS = in_order.Parts(
+    bind_combine,
+    bind_dot,
+    _tuned("switch_linear", config_first(_multiply), _PRODUCTS).bind,
+    _tuned("switch_linear_x_grad", config_first(_multiply), _PRODUCTS).bind,
+    _tuned("switch_linear_weight_grad", config_first(_outer), _OUTERS).bind,
 )
-_OUTER_BLOCKS = (
-    "block_entries block_height block_width blas_from",
-    (192, 516, 256, _BLAS_FROM),
-    (128, 516, 512, _BLAS_FROM),
-    (256, 264, 256, _BLAS_FROM),
-    (192, 516, 256, _OTHERWISE),
-)
-_layer = in_order.Layer(
-    route,
-    combine,
-    dot,
-    _tuned("switch_linear", _multiply, tuning.multiply, *_PRODUCT_BLOCKS),
-    _tuned("switch_linear_x_grad", _multiply, tuning.multiply, *_PRODUCT_BLOCKS),
-    _tuned("switch_linear_weight_grad", _outer, tuning.weight_grad, *_OUTER_BLOCKS),
-)
-linear, linear_backward = _layer.forward, _layer.backward
+bind_linear, bind_linear_backward = _PARTS.bind_forward, _PARTS.bind_backward

@@ -3,42 +3,40 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from autotune import config_first
+
+from ...._core.backends import tuned_by
 from ...._core.dtypes import as_integers
-from ...._core.tuning import tuned
 from ...._cpu import memory, threads
 from ... import moves
-from ...formats import Format, stored_shape
+from ...formats import Format, Scales, stored_shape
 from ...moves import Move
-from .. import tuning
-from . import bytes as cpu_bytes
-from . import copy as cpu_copy
-from . import dequantize as cpu_dequantize
-from . import formats as cpu_formats
-from . import nest as cpu_nest
-from . import packed as cpu_packed
+from .. import portable
+from . import copy, dequantize, packed
+from .formats import DECODERS
+from .nest import NOTHING, nest, span
 
 _NEVER = 1 << 62
-_NO_INDEX = torch.empty(0, dtype=torch.int64, device="cpu")
+
+quantize = portable.quantize
 
 
-def _index(index: Tensor | None) -> Tensor:
-    return _NO_INDEX if index is None else index.long()
+class Config(NamedTuple):
+    byte_cost: int = 4  # In quarters of a plain copy's. The higher, the sooner another thread joins.
+    memcpy_bytes: int = 1024  # Runs from this length on go to `memcpy`.
+    reuse_bytes: int = 1 << 22  # Values are copied, and not decoded again, while they are no further back than this.
 
 
-def _team(result: Tensor, effort: int) -> threads.Team:
-    """`effort` is the cost of a byte, in quarters of a plain copy's. The higher, the sooner another thread joins."""
-    return threads.team(result.nbytes * effort // 4)
-
-
-def _copy(data: Tensor, move: Move, index: Tensor | None, *, memcpy_bytes: int, effort: int) -> Tensor:
-    result = memory.empty(move.result, data.dtype)
-    loops, planes = cpu_nest.nest(moves.walk(move, data.stride(), data.element_size()), False)
-    places = (result.data_ptr(), result.nbytes, data.data_ptr(), cpu_nest.span(data))
-    cpu_copy.copy.keyed(None, _team(result, effort), *places, _index(index), planes, loops, memcpy_bytes)
+def _copy(config: Config, data: Tensor, move: Move, index: Tensor | None) -> Tensor:
+    result, index = memory.empty(move.result, data.dtype), NOTHING if index is None else index.long()
+    places = (result.data_ptr(), total := result.nbytes, data.data_ptr(), span(data))
+    loops = nest(moves.walk(move, data.stride(), data.itemsize), False)
+    copy.copy.keyed(None, threads.team(total * config.byte_cost // 4), *places, index, *loops, config.memcpy_bytes)
     return result
 
 
@@ -50,13 +48,13 @@ def _spread(bits: int, copies: int) -> Tensor:
     return (codes << (places * bits)).sum(1)
 
 
-def _copy_packed(data: Tensor, move: Move, index: Tensor | None, packing: int, *, effort: int) -> Tensor:
+def _copy_packed(config: Config, data: Tensor, move: Move, index: Tensor | None, packing: int) -> Tensor:
     result, bits = memory.empty(stored_shape(move.result, packing), torch.uint8), 8 // packing
-    data, strides = moves.in_codes(data, packing)
-    loops, planes = cpu_nest.nest(moves.walk(move, strides), False)
-    spread = _spread(bits, min(loops.copies, cpu_packed.MOST_SPREAD))
-    operands = (result, result.numel(), move.result[-1], bits, data, cpu_nest.span(data))
-    cpu_packed.copy.keyed(None, _team(result, effort), *operands, _index(index), planes, loops, spread)
+    (data, strides), index = moves.in_codes(data, packing), NOTHING if index is None else index.long()
+    planes, loops = nest(moves.walk(move, strides), False)
+    operands = (result, result.numel(), move.result[-1], bits, data, span(data), index, planes, loops)
+    team = threads.team(result.nbytes * config.byte_cost // 4)
+    packed.copy.keyed(None, team, *operands, _spread(bits, min(loops[2], packed.MOST_SPREAD)))
     return result
 
 
@@ -66,62 +64,43 @@ def cat(parts: Sequence[Tensor], dim: int, shape: tuple[int, ...]) -> Tensor:
     return result
 
 
-def _cat_packed(first: Tensor, parts: Sequence[Tensor], lengths: Sequence[int], packing: int, *, effort: int) -> Tensor:
+def _cat_packed(config: Config, first: Tensor, parts: Sequence[Tensor], lengths: Sequence[int], packing: int) -> Tensor:
     result = memory.empty(stored_shape((*first.shape[:-1], sum(lengths)), packing), torch.uint8)
     parts, lengths = moves.as_rows(parts, lengths)
     entries = [
-        (part.data_ptr(), cpu_nest.span(part), part.stride(0), length * 8 // packing)
+        (part.data_ptr(), span(part), part.stride(0), length * 8 // packing)
         for part, length in zip(parts, lengths, strict=True)
     ]
     table, rows = torch.tensor(entries, device="cpu"), math.prod(first.shape[:-1])
-    cpu_packed.cat(_team(result, effort), result, rows, result.size(-1), table, len(parts))
+    packed.cat(threads.team(result.nbytes * config.byte_cost // 4), result, rows, result.size(-1), table, len(parts))
     return result
 
 
 def _dequantize(
-    data: Tensor,
-    scale: Tensor,
-    zero_point: Tensor | None,
-    format: Format,
-    block_shape: tuple[int, ...],
-    move: Move,
-    index: Tensor | None,
-    dtype: torch.dtype,
-    *,
-    reuse_bytes: int,
-    effort: int,
+    config: Config, data: Tensor, scales: Scales, format: Format, move: Move, index: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    result = memory.empty(move.result, dtype)
-    data, strides = moves.in_codes(data, format.packing)
-    loops, planes = cpu_nest.nest(moves.walk(move, strides, 1, block_shape), True)
+    result, (scale, zero_point, block_shape) = memory.empty(move.result, dtype), scales
+    (data, strides), index = moves.in_codes(data, format.packing), NOTHING if index is None else index.long()
     # Converting these few numbers here leaves two dtypes of them to compile for, in place of forty pairs.
-    scale = (scale.float() if scale.element_size() == 2 else scale).contiguous()
+    scale = (scale.float() if scale.itemsize == 2 else scale).contiguous()
     centres = scale if zero_point is None else zero_point.to(scale.dtype).contiguous()
-    decoder = cpu_formats.DECODERS[format.name]
-    operands = (decoder, data.data_ptr(), cpu_nest.span(data), scale, centres, zero_point is not None)
-    cpu_dequantize.dequantize.keyed(
-        (dtype, scale.dtype, decoder),
-        _team(result, effort),
-        result,
-        result.numel(),
-        dtype.itemsize,
-        operands,
-        _index(index),
-        planes,
-        loops,
-        reuse_bytes,
+    operands = (DECODERS[format.name], data.data_ptr(), span(data), scale, centres, zero_point is not None)
+    loops, team = (
+        nest(moves.walk(move, strides, 1, block_shape), True),
+        threads.team(result.nbytes * config.byte_cost // 4),
     )
+    arguments = (team, result, result.numel(), dtype.itemsize, operands, index, *loops, config.reuse_bytes)
+    dequantize.dequantize.keyed((dtype, scale.dtype, operands[0]), *arguments)
     return result
 
 
-_tuned = functools.partial(
-    tuned, "numba", (cpu_bytes, cpu_copy, cpu_dequantize, cpu_formats, cpu_nest, cpu_packed, moves)
-)
+_COSTS = (Config(), Config(byte_cost=1), Config(byte_cost=16))
+_COPIES = (*_COSTS, Config(memcpy_bytes=_NEVER), Config(byte_cost=1, memcpy_bytes=_NEVER))
+_DECODINGS = (*_COSTS, Config(reuse_bytes=_NEVER), Config(reuse_bytes=1 << 17))
+_PACKINGS = (Config(byte_cost=16), Config(), Config(byte_cost=64))
 
-_COPIES = ("memcpy_bytes effort", (1024, 4), (_NEVER, 4), (1024, 1), (1024, 16), (_NEVER, 1))
-_EFFORTS = ("effort", (16,), (4,), (64,))
-_REUSES = ("reuse_bytes effort", (1 << 22, 4), (_NEVER, 4), (1 << 17, 4), (1 << 22, 16), (1 << 22, 1))
-copy = _tuned("quantized_copy", _copy, tuning.copy, *_COPIES)
-copy_packed = _tuned("quantized_copy_packed", _copy_packed, tuning.copy_packed, *_EFFORTS)
-cat_packed = _tuned("quantized_cat_packed", _cat_packed, tuning.cat_packed, *_EFFORTS)
-dequantize = _tuned("dequantize", _dequantize, tuning.dequantize, *_REUSES)
+_tuned = tuned_by("numba", copy)
+bind_copy = _tuned("quantized_copy", config_first(_copy), _COPIES).bind
+bind_copy_packed = _tuned("quantized_copy_packed", config_first(_copy_packed), _PACKINGS).bind
+bind_cat_packed = _tuned("quantized_cat_packed", config_first(_cat_packed), _PACKINGS).bind
+bind_dequantize = _tuned("dequantize", config_first(_dequantize), _DECODINGS).bind

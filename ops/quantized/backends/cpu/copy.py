@@ -10,7 +10,7 @@ from ...._cpu.pointer import on_stack
 from ...._cpu.threads import Team, parallel
 from ...._cpu.vector import LANES
 from .bytes import bytes_at, copy_bytes, replicate, shuffle
-from .nest import LINE, divide, locate_plane, rows_that_fit
+from .nest import LINE, divide, locate_plane, named, rows_that_fit
 
 _ROWS_AHEAD = 24
 
@@ -128,4 +128,4 @@ def copy(
     team: Team, result: int, total: int, data: int, span: int, index: Any, planes: Any, loops: Any, memcpy_bytes: int
 ) -> None:
     """Fills the `total` bytes at the address `result` from the `span` bytes at `data`."""
-    _run(team, (total + LINE - 1) // LINE, (result, total, data, span, index, planes, loops, memcpy_bytes))
+    _run(team, (total + LINE - 1) // LINE, (result, total, data, span, index, planes, named(loops), memcpy_bytes))

@@ -15,7 +15,7 @@ from ...._cpu.threads import Team, parallel
 from ...._cpu.vector import LANES
 from .bytes import bytes_at, read, read_lanes, replicate
 from .copy import plan_shuffle, shuffle_row
-from .nest import LINE, divide, locate_plane, rows_that_fit
+from .nest import LINE, divide, locate_plane, named, rows_that_fit
 
 _MEMCPY_BYTES = 1 << 62  # Copies come from the cache, where the C library is no faster.
 _STAGED = 512  # How many elements are decoded at a time before each is repeated.
@@ -167,4 +167,6 @@ def dequantize(
     reuse_bytes: int,
 ) -> None:
     """Fills `total` elements. `operands` is `codes` and `scales` in one tuple, with an address for the bytes."""
-    _run(team, (total + LINE - 1) // LINE, (result, total, itemsize, operands, index, planes, loops, reuse_bytes))
+    _run(
+        team, (total + LINE - 1) // LINE, (result, total, itemsize, operands, index, planes, named(loops), reuse_bytes)
+    )

@@ -4,18 +4,27 @@ A thread writes one contiguous share of the result from front to back, so it may
 front of it is wanted: the rest is overwritten next.
 """
 
-import functools
+import array
+import itertools
 from typing import Any, NamedTuple
 
 import torch
 
 from ...._cpu.jit import inline
-from ...moves import Axis
+from ... import moves
 
 LINE = 64
 """Shares are cut at multiples of so many elements, so that two threads do not write to one cache line."""
 
-_FIELDS = len(Axis._fields)
+NOTHING = torch.empty(0, dtype=torch.int64, device="cpu")
+
+
+class Axis(NamedTuple):
+    size: int
+    stride: int
+    indexed: bool
+    block: int
+    scale_stride: int
 
 
 class Nest(NamedTuple):
@@ -25,16 +34,23 @@ class Nest(NamedTuple):
     run: Axis
 
 
-@functools.lru_cache(maxsize=512)
-def nest(axes: tuple[Axis, ...], strided_runs: bool) -> tuple[Nest, torch.Tensor]:
-    """The three inner axes, any of which may be of size 1, and a table of the others from the inside out."""
-    rest = list(axes)
-    last = rest[-1]
-    is_run = not (last.indexed or last.repeats) and (strided_runs or last.stride == 1)
-    run = rest.pop() if is_run else Axis(1, 1)
-    copies = rest.pop().size if rest and rest[-1].repeats else 1
-    rows = rest.pop() if rest else Axis(1)
-    return Nest(len(rest), rows, copies, run), torch.tensor(rest[::-1], dtype=torch.int64, device="cpu")
+_FIELDS = len(Axis._fields)
+
+
+def nest(axes: list[moves.Axis], strided_runs: bool) -> tuple[torch.Tensor, tuple[Any, ...]]:
+    """A table of the outer axes, and the three inner ones, any of which may be of size 1, as a plain `Nest`."""
+    _, stride, indexed, _, scale_stride = axes[0]
+    is_run = not indexed and (stride or scale_stride if strided_runs else stride == 1)
+    run = axes.pop(0) if is_run else (1, 1, False, 1, 0)
+    copies = axes.pop(0)[0] if axes and not (axes[0][1] or axes[0][2] or axes[0][4]) else 1
+    rows = axes.pop(0) if axes else (1, 0, False, 1, 0)
+    planes = torch.frombuffer(array.array("q", itertools.chain(*axes)), dtype=torch.int64) if axes else NOTHING
+    return planes, (len(axes), rows, copies, run)
+
+
+@inline
+def named(loops: Any) -> Nest:
+    return Nest(loops[0], Axis(*loops[1]), loops[2], Axis(*loops[3]))
 
 
 def span(data: torch.Tensor) -> int:

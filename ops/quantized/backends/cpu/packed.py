@@ -11,7 +11,7 @@ from ...._cpu.jit import inline, kernel, outline
 from ...._cpu.threads import Team, parallel
 from ...._cpu.vector import LANES
 from .bytes import bytes_at, read, write
-from .nest import LINE, divide, locate_plane, rows_that_fit
+from .nest import LINE, divide, locate_plane, named, rows_that_fit
 
 Stream = tuple[int, int, int]
 
@@ -147,7 +147,7 @@ def copy(
     spread: Any,
 ) -> None:
     """Fills `total` bytes with rows of `length` codes. `spread[byte]` has each code of `byte` `loops.copies` times."""
-    arguments = (result, total, length, bits, data, span, index, planes, loops, spread)
+    arguments = (result, total, length, bits, data, span, index, planes, named(loops), spread)
     _run_copy(team, (total + LINE - 1) // LINE, arguments)
 
 

@@ -1,121 +1,89 @@
 """The CPU back end: numba kernels with their candidate configs."""
 
-import functools
 import math
-from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from ...._core.tuning import tuned
-from ...._cpu import jit, memory, threads
+from autotune import Launcher
+
+from ...._core.backends import tuned_by
+from ...._cpu import memory, threads
+from ... import passes
 from ...layout import Layout
-from ...passes import Fold, Spread, Tensors, result_dtypes
-from .. import offsets as bounds
-from .. import tuning
-from . import bounds as cpu_bounds
-from . import formulas as cpu_formulas
-from . import kernels as cpu_kernels
-from . import rows as cpu_rows
-from . import tiles as cpu_tiles
+from ...passes import Fold, Spread, Tensors
+from ..offsets import MOST_ROWS, MOST_SEGMENTS, count_segments
+from . import bounds, kernels
 from .formulas import FORMULAS
+from .rows import packing_for
 
-_INT32, _INT64 = np.int32(0), np.int64(0)
 
+def bind_offsets(given: Tensor, form: str, unsafe: bool) -> Launcher:
+    """As `offsets.to_offsets`, but the CPU always checks."""
+    kernel, dtype, batch = bounds.KERNELS[form], given.dtype, tuple(given.shape[:-1])
+    batches, spare, must_cover = math.prod(batch), int(form == "offsets"), form == "lengths" and not unsafe
+    new_offsets = memory.allocator(batch, (), torch.int64)
 
-def to_offsets(
-    given: torch.Tensor, form: str, rows: int | None, segments: int | None, unsafe: bool
-) -> torch.Tensor | None:
-    """As `bounds.to_offsets`, but the CPU always checks."""
-    if segments is None:
-        segments = bounds.count_segments(given)
-        if segments > bounds.MOST_SEGMENTS:
+    def convert(given: Tensor, rows: int | None, segments: Any) -> Tensor | None:
+        if form != "indices":
+            segments = given.shape[-1] - spare
+        elif segments is None and (segments := count_segments(given)) > MOST_SEGMENTS:
             return None
-    given, batches = given.contiguous(), math.prod(given.shape[:-1])
-    result = memory.empty((*given.shape[:-1], segments + 1), torch.int64)
-    most_rows = bounds.MOST_ROWS if rows is None else rows
-    least_rows = rows if form == "lengths" and rows is not None and not unsafe else 0
-    valid = cpu_bounds.KERNELS[form].keyed(given.dtype, given, result, batches, segments, least_rows, most_rows)
-    return result if valid else None
+        result = new_offsets(segments + 1)
+        least_end, most = (0, MOST_ROWS) if rows is None else (rows * must_cover, rows)
+        return result if kernel.keyed(dtype, given, result, batches, segments, least_end, most) else None
+
+    return convert
 
 
-@functools.lru_cache(maxsize=512)
-def _plan(layout: Layout, dtype: torch.dtype) -> tuple[Any, ...]:
-    """The packing, the sizes, what else tells the kernel's types, and the bytes to move."""
-    offsets_stride, batches, rows, segments, features, _, _ = layout
-    packing, is_short = cpu_rows.packing_for(features), rows < 2**31 - 64
-    sizes = (offsets_stride, batches, rows, segments, features, dtype.itemsize, _INT32 if is_short else _INT64)
-    return packing, sizes, (dtype, packing, is_short), batches * (rows + segments) * features * dtype.itemsize
+class Config(NamedTuple):
+    tile_bytes: int = 1 << 20
+    group_rows: int = 8
+    lookahead_bytes: int = 4096
 
 
-def _run(
-    kernel: jit.kernel, formulas: Hashable, first: torch.Tensor, layout: Layout, config: dict[str, int], *operands: Any
-) -> None:
-    packing, sizes, types, moved_bytes = _plan(layout, first.dtype)
-    tiling = (config["tile_bytes"], config["group_rows"], config["lookahead_bytes"])
-    kernel.keyed((formulas, types), threads.team(moved_bytes), packing, sizes, tiling, *operands)
+def _prepare(config: Config, layout: Layout, fold: Fold | None, spread: Spread | None) -> Launcher:
+    _, dtype, leading, most_rows, _, trailing, shares_offsets = layout
+    batches, features, dtypes = layout.batches, layout.features, passes.result_dtypes(fold, dtype)
+    packing, tiling, index_type = packing_for(features), tuple(config), (np.int32 if most_rows < 2**31 else np.int64)(0)
+    kernel = kernels.fold_and_spread if fold and spread else kernels.fold if fold else kernels.spread
+    key = repr((fold, spread, dtype, type(packing), type(index_type)))
+    itemsize, row_bytes = dtype.itemsize, batches * features * dtype.itemsize
+    new_rows, *allocators = (memory.allocator(leading, trailing, each) for each in (dtype, *dtypes))
+    folding, spreading = (each and FORMULAS[each.name] for each in (fold, spread))
+
+    def launch(offsets: Tensor, rows: int, per_row: Tensors, per_segment: Tensors, initial: float) -> Tensors:
+        segments = offsets.shape[-1] - 1
+        sizes = (0 if shares_offsets else segments + 1, batches, rows, segments, features, itemsize, index_type)
+        team = threads.team((rows + segments) * row_bytes)
+        if fold:
+            results: Tensors = ()
+            for allocate in allocators:
+                results += (allocate(segments),)
+            first = (folding, per_row[: fold.row_inputs], per_segment[: fold.segment_inputs], results, initial)
+            if not spread:
+                kernel.keyed(key, team, packing, sizes, tiling, offsets, first)
+                return results
+            per_segment += results
+        last = (spreading, per_row, per_segment, result := new_rows(rows), spread and spread.outside)
+        kernel.keyed(key, team, packing, sizes, tiling, offsets, *((first, last) if fold else (last,)))
+        return (result,)
+
+    return launch
 
 
-def _fold(
-    first: torch.Tensor,
-    offsets: torch.Tensor,
-    layout: Layout,
-    formula: Fold,
-    per_row: Tensors,
-    per_segment: Tensors,
-    initial: float,
-    **config: int,
-) -> Tensors:
-    results = tuple([memory.empty(layout.segment_shape, dtype) for dtype in result_dtypes(formula, first.dtype)])
-    operands = (FORMULAS[formula.name], per_row, per_segment, results, initial)
-    _run(cpu_kernels.fold, formula, first, layout, config, offsets, operands)
-    return results
-
-
-def _spread(
-    first: torch.Tensor,
-    offsets: torch.Tensor,
-    layout: Layout,
-    formula: Spread,
-    per_row: Tensors,
-    per_segment: Tensors,
-    **config: int,
-) -> torch.Tensor:
-    result = memory.empty(layout.row_shape, first.dtype)
-    operands = (FORMULAS[formula.name], per_row, per_segment, result, formula.outside)
-    _run(cpu_kernels.spread, formula, first, layout, config, offsets, operands)
-    return result
-
-
-def _fold_and_spread(
-    first: torch.Tensor,
-    offsets: torch.Tensor,
-    layout: Layout,
-    fold: Fold,
-    spread: Spread,
-    per_row: Tensors,
-    per_segment: Tensors,
-    initial: float,
-    **config: int,
-) -> torch.Tensor:
-    folded = tuple([memory.empty(layout.segment_shape, dtype) for dtype in result_dtypes(fold, first.dtype)])
-    result = memory.empty(layout.row_shape, first.dtype)
-    operands = (
-        (FORMULAS[fold.name], per_row[: fold.row_inputs], per_segment[: fold.segment_inputs], folded, initial),
-        (FORMULAS[spread.name], per_row, per_segment + folded, result, spread.outside),
-    )
-    _run(cpu_kernels.fold_and_spread, (fold, spread), first, layout, config, offsets, *operands)
-    return result
-
-
-_tuned = functools.partial(tuned, "numba", (cpu_kernels, cpu_rows, cpu_tiles, cpu_formulas))
-
-_TILES = (
-    "tile_bytes group_rows lookahead_bytes",
-    *((1 << 20, 8, 4096), (1 << 20, 4, 2048), (1 << 20, 16, 8192)),
-    *((1 << 18, 8, 4096), (1 << 18, 2, 1024), (1 << 22, 4, 4096)),
+_CANDIDATES = (
+    Config(),
+    Config(group_rows=4, lookahead_bytes=2048),
+    Config(group_rows=16, lookahead_bytes=8192),
+    Config(tile_bytes=1 << 18),
+    Config(tile_bytes=1 << 18, group_rows=2, lookahead_bytes=1024),
+    Config(tile_bytes=1 << 22, group_rows=4),
 )
-fold = _tuned("segment_fold", _fold, tuning.bucket, *_TILES)
-spread = _tuned("segment_spread", _spread, tuning.bucket, *_TILES)
-fold_and_spread = _tuned("segment_fold_and_spread", _fold_and_spread, tuning.bucket, *_TILES)
+_KERNELS = {name: tuned_by("numba", kernels)(name, _prepare, _CANDIDATES) for name in passes.KERNEL_NAMES}
+
+
+def bind(layout: Layout, fold: Fold | None, spread: Spread | None) -> Launcher:
+    return _KERNELS[passes.kernel_name(fold, spread)].bind(passes.bucket(layout, fold, spread), layout, fold, spread)

@@ -1,64 +1,39 @@
 """The portable back end: both passes in plain torch, for any device and also for integer and complex data."""
 
+import functools
+from typing import Any
+
 import torch
 
+from autotune import Launcher
+
 from ...._core.dtypes import wide
+from ...._core.plans import untracked
 from ...layout import Layout
 from ...passes import Fold, Spread, Tensors, result_dtypes
-from .. import offsets as bounds
+from ..offsets import to_offsets
 from .formulas import FOLDS, SPREADS
 from .rows import Rows
 
 
-def to_offsets(
-    given: torch.Tensor, form: str, rows: int | None, segments: int | None, unsafe: bool
-) -> torch.Tensor | None:
-    return bounds.to_offsets(given, form, rows, segments, unsafe, check=given.is_cpu or not unsafe)
+def bind_offsets(given: torch.Tensor, form: str, unsafe: bool) -> Launcher:
+    return functools.partial(to_offsets, form, unsafe, given.is_cpu or not unsafe)
 
 
-def _matrices(tensors: Tensors, layout: Layout) -> list[torch.Tensor]:
-    return [tensor.view(-1, layout.features).to(wide(tensor.dtype)) for tensor in tensors]
+def bind(kind: Layout, fold: Fold | None, spread: Spread | None) -> Launcher:
+    def launch(offsets: torch.Tensor, count: int, per_row: Tensors, per_segment: Tensors, initial: Any) -> Tensors:
+        layout = kind._replace(rows=count, segments=offsets.shape[-1] - 1)
+        rows = Rows(offsets, layout)
+        folded: Tensors = ()
+        of_rows, of_segments = (
+            [each.view(-1, kind.features).to(wide(each.dtype)) for each in side] for side in (per_row, per_segment)
+        )
+        if fold:
+            folded = FOLDS[fold.name](rows, initial, *of_rows[: fold.row_inputs], *of_segments[: fold.segment_inputs])
+        if not spread:
+            pairs = zip(folded, result_dtypes(fold, kind.dtype), strict=True)
+            return tuple(result.to(dtype).view(layout.segment_shape) for result, dtype in pairs)
+        result = SPREADS[spread.name](rows, *of_rows, *map(rows.expand, (*of_segments, *folded)))
+        return (result.masked_fill(rows.is_outside, spread.outside).to(kind.dtype).view(layout.row_shape),)
 
-
-def _spread(
-    first: torch.Tensor, layout: Layout, rows: Rows, formula: Spread, per_row: list, per_segment: list
-) -> torch.Tensor:
-    result = SPREADS[formula.name](rows, *per_row, *map(rows.expand, per_segment))
-    return result.masked_fill(rows.is_outside, formula.outside).to(first.dtype).view(layout.row_shape)
-
-
-def fold(
-    first: torch.Tensor,
-    offsets: torch.Tensor,
-    layout: Layout,
-    formula: Fold,
-    per_row: Tensors,
-    per_segment: Tensors,
-    initial: complex,
-) -> Tensors:
-    results = FOLDS[formula.name](Rows(offsets, layout), initial, *_matrices(per_row + per_segment, layout))
-    pairs = zip(results, result_dtypes(formula, first.dtype), strict=True)
-    return tuple(result.to(dtype).view(layout.segment_shape) for result, dtype in pairs)
-
-
-def spread(
-    first: torch.Tensor, offsets: torch.Tensor, layout: Layout, formula: Spread, per_row: Tensors, per_segment: Tensors
-) -> torch.Tensor:
-    return _spread(
-        first, layout, Rows(offsets, layout), formula, _matrices(per_row, layout), _matrices(per_segment, layout)
-    )
-
-
-def fold_and_spread(
-    first: torch.Tensor,
-    offsets: torch.Tensor,
-    layout: Layout,
-    fold: Fold,
-    spread: Spread,
-    per_row: Tensors,
-    per_segment: Tensors,
-    initial: complex,
-) -> torch.Tensor:
-    rows, of_rows, of_segments = Rows(offsets, layout), _matrices(per_row, layout), _matrices(per_segment, layout)
-    folded = FOLDS[fold.name](rows, initial, *of_rows[: fold.row_inputs], *of_segments[: fold.segment_inputs])
-    return _spread(first, layout, rows, spread, of_rows, [*of_segments, *folded])
+    return untracked(launch)

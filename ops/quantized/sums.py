@@ -6,7 +6,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.define import define
+from .._core.define import Op
+from .._core.plans import unplanned
 from .._core.sharding import unflatten
 from . import checks
 from .formats import WHOLE, block_count
@@ -66,12 +67,13 @@ def _block_sum_backward(ctx: Any, grad: Tensor) -> tuple[Tensor]:
     return (grad.repeat_interleave(min(ctx.block, ctx.size), ctx.dim).narrow(ctx.dim, 0, ctx.size),)
 
 
-_block_sum = define(
+_block_sum = Op(
     "quantized_block_sum(Tensor values, int dim, int block) -> Tensor",
-    _run_block_sum,
+    plan=unplanned(_run_block_sum),
     fake=_fake_block_sum,
     save=_save_block_sum,
     backward=_block_sum_backward,
+    sharding="BLOCK_SUM",
 )
 
 
@@ -93,10 +95,11 @@ def _save_index_sum(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     ctx.save_for_backward(inputs[2])
 
 
-index_sum = define(
+index_sum = Op(
     "quantized_index_sum(Tensor values, int dim, Tensor index, SymInt size) -> Tensor",
-    _run_index_sum,
+    plan=unplanned(_run_index_sum),
     fake=_fake_index_sum,
     save=_save_index_sum,
     backward=lambda ctx, grad: (grad.index_select(ctx.dim, *ctx.saved_tensors),),
+    sharding="INDEX_SUM",
 )

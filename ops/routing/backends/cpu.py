@@ -5,8 +5,14 @@ The entries are cut into chunks, one a thread, and each chunk has counters of it
 
 from typing import Any
 
-from ...._cpu.jit import inline, kernel
-from ...._cpu.threads import Team, parallel
+import torch
+from torch import Tensor
+
+from ..._core.plans import unplanned
+from ..._cpu import threads
+from ..._cpu.jit import inline, kernel
+from ..._cpu.memory import empty
+from ..._cpu.threads import Team, parallel
 
 
 @inline
@@ -40,7 +46,7 @@ def _place(first: int, last: int, index: Any, next_places: Any, order: Any, inve
 
 
 @kernel
-def route(team: Team, chunks: int, index: Any, counts: Any, order: Any, inverse: Any, offsets: Any, sizes: Any) -> None:
+def _sort(team: Team, chunks: int, index: Any, counts: Any, order: Any, inverse: Any, offsets: Any, sizes: Any) -> None:
     _, branches, _, stride = sizes
     _count(team, chunks, (index, counts, sizes))
     place = 0
@@ -49,3 +55,17 @@ def route(team: Team, chunks: int, index: Any, counts: Any, order: Any, inverse:
         for cell in range(key, chunks * stride, stride):
             counts[cell], place = place, place + counts[cell]
     _place(team, chunks, (index, counts, order, inverse, sizes))
+
+
+def route(index: Tensor, branches: int) -> tuple[Tensor, Tensor, Tensor]:
+    entries = index.numel()
+    team = threads.team(24 * entries if entries > 8 * branches else 0)  # Else most of the work is to add up counters.
+    chunks, stride = team[-1], branches + 8  # No two chunks count in one cache line.
+    order, inverse = empty((entries,), torch.int64), empty((entries,), torch.int64)
+    offsets, counts = empty((branches + 1,), torch.int64), empty((chunks, stride), torch.int64)
+    sizes = (entries, branches, -(-entries // chunks), stride)
+    _sort.keyed(index.dtype, team, chunks, index, counts, order, inverse, offsets, sizes)
+    return order, inverse, offsets
+
+
+bind = unplanned(route)

@@ -1,0 +1,122 @@
+"""One plan for each kind of call.
+
+A *plan* is a function that takes a call's arguments. It is made at the first call of its kind, which is checked in
+full, and holds what follows from the kind: the back end, the config and the bound launcher. It never changes. A kind is
+
+- the Python types of the arguments, and the settings;
+- each tensor's dtype, device, rank and dispatch keys, and whether it needs a gradient;
+- whatever the op's own `kind` function gives: its options, its feature sizes, and the buckets of its other sizes.
+
+What a kind leaves open, such as the number of rows, the plan checks at each call.
+"""
+
+import contextlib
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from autotune import settings
+
+from .._torch_private import dispatcher
+from . import backends
+
+Plan = Callable[..., Any]
+
+_VARIABLES = [
+    each.key for each in (backends.SETTING, settings.TUNE, settings.RECORD, settings.CACHE_DIR, settings.XDG_CACHE_HOME)
+]
+_MOST_PLANS = 512
+_MALFORMED = (AttributeError, LookupError, TypeError, ValueError, RuntimeError)  # From the `kind` of a bad call.
+_call: Any = operator.call
+_is_compiling = torch.compiler.is_compiling
+_ONES = itertools.repeat(1)
+
+
+def _setting(args: Sequence[Any]) -> Hashable:
+    return (
+        *map(type, args),
+        *map(settings.read_raw, _VARIABLES),
+        *backends.forced.values(),
+        settings.epoch[0],
+        torch.get_num_threads(),
+        torch.is_grad_enabled(),
+        dispatcher.is_deterministic(),
+        dispatcher.is_profiling(),
+        dispatcher.has_function_mode(),
+        dispatcher.forward_ad._current_level,
+    )
+
+
+def buckets(sizes: Iterable[int]) -> tuple[int, ...]:
+    """For each size, the exponent of the power of two at or above it. A size of 0 counts as 2."""
+    return tuple(map(int.bit_length, map(operator.sub, sizes, _ONES)))
+
+
+def within(context: Callable[[], Any], run: Plan) -> Plan:
+    def call(*args: Any) -> Any:
+        with context():
+            return run(*args)
+
+    return call
+
+
+untracked = functools.partial(within, dispatcher.below_autograd)
+"""Wraps a plan or launcher whose result may be a view of a temporary, so that users can still edit it in place."""
+
+
+def unplanned(run: Plan) -> Callable[..., Plan]:
+    """Gives `run` for any call: plain torch has nothing to prepare, and checks each call in full."""
+    return lambda *args: untracked(run)
+
+
+class Plans:
+    """Runs each call's plan.
+
+    Args:
+        make: Checks a call, and gives its plan.
+        kind: Sees a call before any check, and may raise.
+        otherwise: If given, it gets the calls that are traced or need more of the dispatcher than autograd.
+    """
+
+    def __init__(self, make: Callable[..., Plan], kind: Callable[..., Hashable], otherwise: Any = None) -> None:
+        self.otherwise, self._make, self._kind, self._count = otherwise, make, kind, 0
+        self._table: dict[Hashable, dict[Hashable, tuple[Any, ...]]] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        if self.otherwise is not None and _is_compiling():
+            return self.otherwise(*args)
+        # The types come first, so that `kind` never sees a symbolic size or a tensor subclass that has no plan.
+        setting = _setting(args)
+        if (kinds := self._table.get(setting)) is not None:
+            try:
+                candidates = kinds.get(self._kind(*args), ())
+            except _MALFORMED:
+                candidates = ()
+            for guards, tensors_of, plan in candidates:
+                if all(map(_call, guards, tensors_of(args))):
+                    return plan(*args)
+        if self.otherwise is not None and not dispatcher.is_idle(args):
+            return self.otherwise(*args)
+        return self._plan(setting, args)(*args)
+
+    def _plan(self, setting: Hashable, args: Sequence[Any]) -> Plan:
+        plan = self._make(*args)
+        if setting != _setting(args):  # Another thread has changed one meanwhile.
+            return plan
+        if self._count >= _MOST_PLANS:
+            self._table, self._count = {}, 0
+        places = [place for place, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
+        guards = [dispatcher.guard(args[place]) for place in places]
+        tensors_of = operator.itemgetter(*places, 0, 0)  # With two more, it always gives a tuple.
+        with contextlib.suppress(*_MALFORMED):
+            kinds, kind = self._table.setdefault(setting, {}), self._kind(*args)
+            kinds[kind] = (*kinds.get(kind, ()), (guards, tensors_of, plan))
+        self._count += 1
+        return plan
+
+
+dispatcher.hide_from_dynamo(Plans.__call__)

@@ -1,0 +1,1 @@
+"""Sorts entries by branch or by segment."""

@@ -1,0 +1,1 @@
+"""`route` on Triton, on numba and in plain torch."""

@@ -1,0 +1,20 @@
+"""The Triton back end."""
+
+from autotune import Bucket, Launcher, config_first
+
+from ..._core.backends import tuned_by
+from ..._core.gpu import routing as kernels
+from . import portable
+
+_CANDIDATES = (
+    kernels.route.Config(block=128, one_launch_work=1 << 20, num_warps=8),
+    kernels.route.Config(block=128, one_launch_work=0, num_warps=4),
+    kernels.route.Config(block=64, one_launch_work=0, num_warps=4),
+    kernels.route.Config(block=128, one_launch_work=1 << 22, num_warps=8),
+)
+_sort = tuned_by("triton", kernels)("route", config_first(kernels.route.route), _CANDIDATES)
+
+
+def bind(bucket: Bucket) -> Launcher:
+    """With more branches than a program has counters for, torch's radix sort serves, also without a sync."""
+    return _sort.bind(bucket) if bucket.kind["branches"] <= kernels.route.MOST_BRANCHES + 1 else portable.route

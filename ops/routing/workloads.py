@@ -1,0 +1,43 @@
+"""The workload line of `route`."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+import autotune
+
+from .._core.dtypes import INDICES
+from . import api
+
+
+def check(line: object, sizes: str, dtypes: tuple[torch.dtype, ...] = (), dtype_keys: str = "") -> None:
+    for key in sizes.split():
+        if (size := getattr(line, key)) is not None and size < 0:
+            raise ValueError(f"{key} must not be negative, got {size}")
+    for key in dtype_keys.split():
+        if (dtype := getattr(line, key)) is not None and dtype not in dtypes:
+            raise ValueError(f"{key} must be one of {', '.join(map(str, dtypes))}, got {dtype}")
+
+
+def skewed_index(rows: int, k: int, branches: int, device: torch.device) -> Tensor:
+    """As from a trained router: the busiest branch gets about four times the entries of the idlest."""
+    return ((4 ** torch.rand(rows, k, device=device) - 1) / 3 * branches).long()
+
+
+@autotune.workload("route")
+@dataclass(frozen=True, kw_only=True)
+class Route:
+    rows: int
+    branches: int
+    k: int = 1
+    index_dtype: torch.dtype = torch.int64
+
+    def __post_init__(self) -> None:
+        check(self, "rows branches k", INDICES, "index_dtype")
+
+    def nbytes(self) -> int:
+        return 8 * (5 * self.rows * self.k + 2 * self.branches)
+
+    def run(self, device: torch.device) -> None:
+        api.route(skewed_index(self.rows, self.k, self.branches, device).to(self.index_dtype), self.branches)

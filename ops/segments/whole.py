@@ -1,0 +1,113 @@
+"""A public call as a whole: `segment_offsets`, and then the op of the function.
+
+Traced, it is those two ops. In plain eager mode both are in one plan. That spares a look-up, and lets a GPU check the
+bounds inside its first kernel, so that the host waits for the verdict only once all work is queued.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from autotune.settings import TUNE
+
+from .._core import backends, checks
+from .._core.define import Op
+from .._core.dtypes import FLOATS
+from .._core.plans import Plan, Plans
+from . import arguments, layout, reduce, softmax
+from .backends.offsets import MOST_SEGMENTS, fault
+from .bounds import segment_offsets
+
+_BACKWARD = "segment_reduce_backward"
+
+
+class Call(NamedTuple):
+    """The arguments of a public function. Those that it lacks are `None`."""
+
+    function: str
+    data: Tensor
+    lengths: Any
+    offsets: Any
+    indices: Any
+    axis: int
+    unsafe: bool
+    num_segments: int | None
+    reduce: Any
+    initial: Any
+    grad: Any
+    output: Any
+
+
+def _resolve(call: Call) -> tuple[Op, tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]]:
+    """Checks the Python types. Gives the op, its arguments before and after the offsets, and those that make these."""
+    function, data = call.function, call.data
+    before: tuple[Any, ...] = (data,)
+    options: tuple[Any, ...] = ()
+    if function == _BACKWARD:
+        checks.tensor(function, "grad", call.grad)
+        checks.tensor(function, "output", call.output)
+        op, before = reduce.segment_reduce_backward, (call.grad, call.output, data, None)
+    if function in ("segment_reduce", _BACKWARD):
+        options = (arguments.reduction(function, call.reduce), arguments.initial(function, call.initial))
+    axis = arguments.axis_of(function, "data", data, call.axis)
+    segments = arguments.count(function, "num_segments", call.num_segments, MOST_SEGMENTS)
+    forms = (call.lengths, call.offsets, call.indices)
+    bounds = arguments.bounds(function, data, axis, forms, data.shape[axis], segments, call.unsafe)
+    if function == "segment_reduce":  # Counting the ties spares the backward a pass.
+        counts_ties = data.requires_grad and options[0] in ("max", "min") and torch.is_grad_enabled()
+        op = reduce.segment_reduce_and_ties if counts_ties else reduce.segment_reduce
+    elif function == "segment_logsumexp":
+        op = softmax.segment_logsumexp
+    elif function != _BACKWARD:
+        op, options = softmax.segment_softmax, (function == "segment_log_softmax",)
+    return op, before, (axis, *options), bounds
+
+
+def _op_by_op(*args: Any) -> Tensor:
+    op, before, after, bounds = _resolve(Call(*args))
+    result = op(*before, segment_offsets(*bounds), *after)
+    return result[0] if isinstance(result, tuple) else result
+
+
+def _kind(*args: Any) -> Any:
+    function, data, lengths, offsets, indices, axis, unsafe, num_segments, reduce, _, _, _ = args
+    if indices is not None:
+        return None
+    given = lengths if offsets is None else offsets
+    surplus = num_segments is None or given.shape[-1] - num_segments
+    return function, reduce, unsafe, surplus, layout.kind(data, given, axis, offsets is not None)
+
+
+def _plan(*args: Any) -> Plan:
+    op, before, after, bounds = _resolve(call := Call(*args))
+    (given, form, *_, unsafe, function, name), data, axis = bounds, call.data, after[0]
+    has_initial, is_backward = call.initial is not None, function == _BACKWARD
+    if name == "indices" or any(isinstance(each, Tensor) for each in (call.axis, call.num_segments)):
+        return _op_by_op  # Only their values tell the sizes.
+    segment_offsets.eager_plan(*bounds)  # For its checks.
+    stand_in = given.new_empty((*given.shape[:-1], given.shape[-1] + 1 - form), dtype=torch.int64)
+    run_op, backend = op.eager_plan(*before, stand_in, *after), backends.backend(__package__, data.device)
+    folds = not is_backward and data.dtype in FLOATS and data.numel() > 0 and stand_in.shape[-1] > 1
+    defers = folds and backends.backend_for(data.device) == "triton"
+    if defers and TUNE.get() in ("auto", "online"):  # This call may tune, and must not do so on bad bounds.
+        segment_offsets(*bounds)
+    convert = (backend.bind_unvetted_offsets if defers else backend.bind_offsets)(given, name, unsafe)
+
+    def run(*args: Any) -> Tensor:
+        data, given = args[1], args[2 + form].contiguous()
+        rows, options = data.shape[axis], (*after[:2], arguments.initial(function, args[9])) if has_initial else after
+        offsets, are_valid = convert(given, rows) if defers else (convert(given, rows, None), None)
+        if offsets is not None:
+            if is_backward:
+                return run_op(args[10], args[11], data, None, offsets, *options)
+            result = run_op(data, offsets, *options)
+            if are_valid is None or are_valid():
+                return result[0] if type(result) is tuple else result
+        raise fault(function, name, given, name, rows, None)
+
+    return run
+
+
+call = Plans(_plan, _kind, _op_by_op)
+"""Takes the fields of a `Call`."""

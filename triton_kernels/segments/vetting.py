@@ -1,0 +1,69 @@
+"""Checks the values of bounds on the device. A fault sets `verdict`, which the caller has cleared.
+
+The last segment must end at `least_end` or later. If that is negative, nothing counts as a fault.
+"""
+
+import triton
+import triton.language as tl
+
+from ..launch import Launcher
+
+_BLOCK = tl.constexpr(256)
+
+
+@triton.jit
+def _judge(
+    verdict: tl.tensor, start: tl.tensor, end: tl.tensor, lowest_end: tl.tensor, rows: tl.tensor, mask: tl.tensor
+) -> None:
+    is_faulty = (start < 0) | (end < tl.maximum(start, lowest_end)) | (end > rows)
+    tl.store(verdict + tl.zeros(start.shape, tl.int32), 1, mask=is_faulty & mask)
+
+
+@triton.jit
+def vet(bounds: tl.tuple, verdict: tl.tensor, least_end: tl.tensor, BATCHED: tl.constexpr) -> None:
+    """A fold's programs share this among them, which saves a launch. It also writes any unwritten zeros."""
+    offsets, offsets_stride, rows, segments, all_segments, unwritten = bounds
+    count = tl.where((least_end >= 0) | (unwritten > 0), tl.where(offsets_stride > 0, all_segments, segments), 0)
+    first = tl.program_id(0).to(tl.int64) * _BLOCK
+    while first < count:
+        segment = first.to(segments.dtype) + tl.arange(0, _BLOCK)
+        batch = segment // segments if BATCHED else tl.zeros_like(segment)
+        entry, index, exists = offsets + (segment + batch), segment - batch * segments, segment < count
+        start, end = tl.load(entry, exists & (index >= unwritten), 0), tl.load(entry + 1, exists, 0)
+        tl.store(entry, 0, mask=exists & (index < unwritten))
+        _judge(verdict, start, end, tl.where(index == segments - 1, least_end, 0), rows, exists & (least_end >= 0))
+        first += tl.num_programs(0).to(tl.int64) * _BLOCK
+
+
+@triton.jit(do_not_specialize=["segments", "rows", "least_end"])
+def _to_offsets(
+    given: tl.tensor,
+    offsets: tl.tensor,
+    verdict: tl.tensor,
+    segments: tl.tensor,
+    rows: tl.int64,
+    least_end: tl.int64,
+    SUMS: tl.constexpr,
+) -> None:
+    """A program copies the offsets of one batch, or sums its lengths. It works alone, so there should be few."""
+    given += tl.program_id(0).to(tl.int64) * (segments if SUMS else segments + 1)
+    offsets += tl.program_id(0).to(tl.int64) * (segments + 1)
+    total, first = tl.zeros((), tl.int64), 0
+    while first < segments:
+        segment = first + tl.arange(0, 8 * _BLOCK)
+        exists = segment < segments
+        values = tl.load(given + segment, exists, 0).to(tl.int64)
+        if SUMS:
+            end = total + tl.cumsum(values, 0)
+            start, total = end - values, total + tl.sum(values)
+        else:
+            start, end = values, tl.load(given + segment + 1, exists, 0).to(tl.int64)
+        tl.store(offsets + segment, start, mask=segment == 0)
+        tl.store(offsets + segment + 1, end, mask=exists)
+        _judge(verdict, start, end, tl.where(segment == segments - 1, least_end, 0), rows, exists & (least_end >= 0))
+        first += 8 * _BLOCK
+
+
+from_lengths, from_offsets = Launcher(_to_offsets, SUMS=True), Launcher(_to_offsets, SUMS=False)
+MOST_SEGMENTS = 32 * _BLOCK.value
+"""Up to so many, one program is as quick as torch's several launches."""
