@@ -71,11 +71,7 @@ def stand_in(target: str, launcher: Launcher) -> Iterator[None]:
     if knobs.runtime.interpret:
         raise RuntimeError("kernels that are defined under TRITON_INTERPRET cannot be compiled; unset it")
     backend, _, arch = check_target(target).partition(":")
-    gpu = (
-        GPUTarget("cuda", int(arch), 32)
-        if backend == "cuda"
-        else GPUTarget(backend, arch, 64 if arch.startswith("gfx9") else 32)
-    )
+    gpu = GPUTarget(backend, int(arch) if backend == "cuda" else arch, 64 if arch.startswith("gfx9") else 32)
     real, driver._active = driver._active, _Driver(gpu)
     _launchers.append(launcher)
     outdate_launchers()

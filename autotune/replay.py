@@ -141,9 +141,8 @@ def _replay(
                 tuning.check_deadline(deadline)
                 _run(line, device)
             except tuning.OutOfTimeError:
-                console.print(
-                    f"The budget is spent with {len(lines) - finished} of {len(lines)} lines left; run again."
-                )
+                left = len(lines) - finished
+                console.print(f"The budget is spent with {left} of {len(lines)} lines left; run again.")
                 return False
             except OSError:
                 raise  # A full disk would waste the work on every later line too.

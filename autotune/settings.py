@@ -42,6 +42,7 @@ TUNE = Choice("FANOUT_TUNE", ("auto", "online", "cached", "off"))
 RECORD = Setting("FANOUT_RECORD")
 CACHE_DIR = Setting("FANOUT_CACHE_DIR")
 XDG_CACHE_HOME = Setting("XDG_CACHE_HOME")
+VARIABLES = (TUNE, RECORD, CACHE_DIR, XDG_CACHE_HOME)
 
 epoch = [object()]
 """A bound launcher is right for as long as this, the variables, torch's threads and its deterministic mode stay."""

@@ -48,7 +48,7 @@ class Launcher:
             return
         constants |= self._constants
         compiled = self._kernel[(programs,)](*args, **constants)
-        tail = [constants[each.name] for each in self._kernel.params if each.is_constexpr]
+        tail = [constants.get(each.name, each.default) for each in self._kernel.params if each.is_constexpr]
         self._kept[key] = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None), tail
 
 

@@ -64,10 +64,8 @@ class Op(Plans):
 
     def eager_plan(self, *args: Any) -> Plan:
         """The plan, together with what the dispatcher would do for the profiler and for autograd."""
-        plan = self._recorded(*args)
-        below = (
-            within(functools.partial(dispatcher.profiled_as, self._name), plan) if dispatcher.is_profiling() else plan
-        )
+        plan, profiled = self._recorded(*args), functools.partial(dispatcher.profiled_as, self._name)
+        below = within(profiled, plan) if dispatcher.is_profiling() else plan
         if self._function is None or not dispatcher.needs_autograd(args):
             return below
         apply = self._function.apply

@@ -26,22 +26,20 @@ from . import backends
 
 Plan = Callable[..., Any]
 
-_VARIABLES = [
-    each.key for each in (backends.SETTING, settings.TUNE, settings.RECORD, settings.CACHE_DIR, settings.XDG_CACHE_HOME)
-]
+_BACKEND, _TUNE, _RECORD, _CACHE, _HOME = (each.key for each in (backends.SETTING, *settings.VARIABLES))
 _MOST_PLANS = 512
 _MALFORMED = (AttributeError, LookupError, TypeError, ValueError, RuntimeError)  # From the `kind` of a bad call.
 _call: Any = operator.call
-_is_compiling = torch.compiler.is_compiling
+_is_compiling, _read = torch.compiler.is_compiling, settings.read_raw
 _ONES = itertools.repeat(1)
 
 
 def _setting(args: Sequence[Any]) -> Hashable:
     return (
-        *map(type, args),
-        *map(settings.read_raw, _VARIABLES),
-        *backends.forced.values(),
+        tuple(map(type, args)),
+        (_read(_BACKEND), _read(_TUNE), _read(_RECORD), _read(_CACHE), _read(_HOME)),
         settings.epoch[0],
+        tuple(backends.forced.values()) if backends.forced else None,
         torch.get_num_threads(),
         torch.is_grad_enabled(),
         dispatcher.is_deterministic(),

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import types
 from numba.extending import overload
 
 from .jit import inline
@@ -20,9 +19,7 @@ def _format(vector: Any) -> Any:
 
 @overload(_format, strict=False, jit_options={"forceinline": True})
 def _format_of(vector: Any) -> Any:
-    mantissa_bits, bias, exp_terms, atanh_terms = (
-        (23, 127, 8, 5) if vector.dtype == types.float32 else (52, 1023, 14, 11)
-    )
+    mantissa_bits, bias, exp_terms, atanh_terms = {32: (23, 127, 8, 5), 64: (52, 1023, 14, 11)}[vector.dtype.bitwidth]
     exp_series = tuple(1 / math.factorial(power) for power in reversed(range(exp_terms)))
     atanh_series = tuple(1 / (2 * power + 1) for power in reversed(range(atanh_terms)))
     return lambda vector: (mantissa_bits, bias, exp_series, atanh_series)

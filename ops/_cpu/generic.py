@@ -1,5 +1,6 @@
 """What lets one kernel serve many formulas at no cost when it runs: strategies, and functions mapped over tuples."""
 
+import sys
 from typing import Any
 
 from llvmlite import ir
@@ -12,6 +13,12 @@ from numba.extending import NativeValue, intrinsic, models, register_model, type
 
 class Strategy:
     """A class of `inline` functions and int constants. A kernel that is given an instance is compiled for its class."""
+
+    @classmethod
+    def make(cls, module: str, name: str, **members: Any) -> Any:
+        """An instance of a new subclass. It is put into `module`, where numba's cache looks for it."""
+        setattr(sys.modules[module], name, subclass := type(name, (cls,), {"__module__": module, **members}))
+        return subclass()
 
 
 class StrategyType(types.Type):

@@ -38,28 +38,24 @@ def outline(function: Callable[..., Any]) -> Any:
     return numba.njit(function, **_INNER_OPTIONS)
 
 
-class kernel:
+class kernel(dict[Hashable, Callable[..., Any]]):
     """A function that Python calls and that runs without the GIL.
 
     It takes tensors, which it sees as `Pointer`s, ints, floats, bools, `None`, `Strategy`s and tuples of these. Unlike
     numpy views, pointers cost nothing to make and exist for every dtype. The caller answers for contiguity and sizes.
+    `kernel[key](*args)`, with a `key` that tells the types of all arguments, goes straight to the compiled code.
     """
 
     def __init__(self, function: Any) -> None:
         self._function = function
-        self._compiled: dict[Hashable, Callable[..., Any]] = {}
 
     def __call__(self, *args: Any) -> Any:
         """For arguments whose tuples hold only ints."""
         key: list[Any] = [len(arg) if type(arg) is tuple else getattr(arg, "dtype", type(arg)) for arg in args]
-        return self.keyed(tuple(key), *args)
+        return self[tuple(key)](*args)
 
-    def keyed(self, key: Hashable, *args: Any) -> Any:
-        """For any arguments, and quicker, with a `key` that tells the types of them all."""
-        compiled = self._compiled.get(key)
-        if compiled is None:
-            compiled = self._compiled[key] = _compile(self._function, tuple(map(_numba_type, args)))
-        return compiled(*args)
+    def __missing__(self, key: Hashable) -> Callable[..., Any]:
+        return lambda *args: self.setdefault(key, _compile(self._function, tuple(map(_numba_type, args))))(*args)
 
 
 def _numba_type(arg: Any) -> types.Type:

@@ -37,10 +37,8 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
 
 def allocator(leading: tuple[int, ...], trailing: tuple[int, ...], dtype: torch.dtype) -> Callable[[int], torch.Tensor]:
     """`empty` for the shapes `(*leading, size, *trailing)`, which is quicker for those with one set of strides."""
-    strides, small = (
-        contiguous_strides((1, *trailing)),
-        0 if leading else _HUGE_PAGE // (math.prod(trailing) * dtype.itemsize),
-    )
+    strides = contiguous_strides((1, *trailing))
+    small = 0 if leading else _HUGE_PAGE // (math.prod(trailing) * dtype.itemsize)
     return lambda size: (
         empty_strided_cpu((size, *trailing), strides, dtype)
         if size < small

@@ -133,12 +133,11 @@ def on_stack(typing: Any, count: types.IntegerLiteral, like: Any) -> Any:
 
 @intrinsic
 def release(typing: Any, pointer: Pointer) -> Any:
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
         free = _c_function(builder, "free", ir.VoidType(), cgutils.voidptr_t)
         start = builder.bitcast(args[0], cgutils.voidptr_t)
         skipped = builder.zext(builder.load(builder.gep(start, [_LONG(-1)])), _LONG)
         builder.call(free, [builder.gep(start, [builder.neg(skipped)])])
-        return context.get_dummy_value()
 
     return types.none(pointer), generate
 

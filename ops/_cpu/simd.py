@@ -152,9 +152,8 @@ def load(typing: Any, pointer: Pointer, count: Any) -> Any:
 @intrinsic(prefer_literal=True)
 def load_lanes(typing: Any, pointer: Pointer, count: Any, lanes: types.IntegerLiteral) -> Any:
     """`load` for another constant number of `lanes`."""
-    return Vector(pointer.value, lanes.literal_value)(pointer, types.int64, lanes), _loader(
-        pointer, lanes.literal_value
-    )
+    result = Vector(pointer.value, lanes.literal_value)
+    return result(pointer, types.int64, lanes), _loader(pointer, result.lanes)
 
 
 @intrinsic
@@ -162,7 +161,7 @@ def store(typing: Any, pointer: Pointer, value: Any, count: Any) -> Any:
     """Writes the first `count` lanes, at most all and at least one, converted to the pointer's type."""
     target = Vector(pointer.value, getattr(value, "lanes", LANES))
 
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
         address, _, count = args
         converted = convert(context, builder, args[1], value, target)
         stored = halves.narrow(context, builder, converted, pointer.element)
@@ -171,7 +170,6 @@ def store(typing: Any, pointer: Pointer, value: Any, count: Any) -> Any:
                 builder.store(stored, builder.bitcast(address, stored.type.as_pointer()), align=1)
             with part:
                 _store_some(builder, address, count, stored)
-        return context.get_dummy_value()
 
     return types.none(pointer, value, types.int64), generate
 
@@ -196,11 +194,10 @@ def store_first(typing: Any, pointer: Pointer, value: Vector, count: types.Integ
     """`store` for a constant `count`, which needs no mask."""
     first = ir.VectorType(_WORD, count.literal_value)(list(range(count.literal_value)))
 
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
         converted = convert(context, builder, args[1], value, Vector(pointer.value, value.lanes))
         stored = halves.narrow(context, builder, builder.shuffle_vector(converted, converted, first), pointer.element)
         builder.store(stored, builder.bitcast(args[0], stored.type.as_pointer()), align=1)
-        return context.get_dummy_value()
 
     return types.none(pointer, value, count), generate
 
@@ -223,7 +220,6 @@ def transpose(typing: Any, target: Pointer, target_stride: Any, source: Pointer,
             rows = [builder.shuffle_vector(rows[i], rows[i + half], order) for i in range(half) for order in orders]
         for row, at in zip(rows, lines(*args[:2]), strict=True):
             builder.store(row, at, align=1)
-        return context.get_dummy_value()
 
     return types.none(target, types.int64, source, types.int64), generate
 
@@ -232,9 +228,8 @@ def transpose(typing: Any, target: Pointer, target_stride: Any, source: Pointer,
 def prefetch(typing: Any, pointer: Pointer) -> Any:
     """Asks for a cache line ahead of its use. It is a hint, harmless at any address."""
 
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
         address = builder.bitcast(args[0], cgutils.voidptr_t)
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _WORD(0), _WORD(3), _WORD(1))
-        return context.get_dummy_value()
 
     return types.none(pointer), generate

@@ -64,7 +64,7 @@ def parallel(body: Any) -> Any:
         body_type = typing.resolve_value_type(body)
         body_signature = typing.resolve_function_type(body_type, (types.int64, types.int64, *args), {})
 
-        def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
             openmp, _, _, threads = cgutils.unpack_tuple(builder, values[0])
             job = cgutils.make_anonymous_struct(builder, values)
             job_address = builder.bitcast(cgutils.alloca_once_value(builder, job), cgutils.voidptr_t)
@@ -78,7 +78,6 @@ def parallel(body: Any) -> Any:
                     builder.call(builder.inttoptr(openmp, start.as_pointer()), arguments)
                 with alone:
                     builder.call(worker, [job_address])
-            return context.get_dummy_value()
 
         return types.none(team, types.int64, args), generate
 

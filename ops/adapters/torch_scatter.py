@@ -11,9 +11,8 @@ from .._torch_private.symbolic import holds
 from ..segments import arguments
 from ..segments.backends.offsets import MOST_SEGMENTS
 from ..segments.bounds import segment_offsets
-from ..segments.extremum import segment_extremum
 from ..segments.layout import along_axis, companion
-from ..segments.reduce import ORDERED, segment_expand, segment_reduce
+from ..segments.reduce import ORDERED, segment_expand, segment_extremum, segment_reduce
 
 _REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean", "min": "min", "max": "max"}
 

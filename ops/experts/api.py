@@ -115,16 +115,16 @@ def switch_linear(
     device = x.device.type
     if not x.is_meta and torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
-        x, weight, bias = (
-            _autocast(x, dtype),
-            _autocast(weight, dtype),
-            None if bias is None else _autocast(bias, dtype),
-        )
+        x, weight, bias = _autocast(x, dtype), _autocast(weight, dtype), _autocast(bias, dtype)
     return linear.linear(index, x, weight, bias, gates)
 
 
-def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
+def _autocast(tensor: Any, dtype: torch.dtype) -> Any:
+    return (
+        tensor.to(dtype)
+        if tensor is not None and tensor.is_floating_point() and tensor.dtype != torch.float64
+        else tensor
+    )
 
 
 def _gated(apply: Callable[[Tensor], Tensor], gates: Tensor) -> Tensor:

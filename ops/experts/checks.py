@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core import checks as _checks
-from .._core.dtypes import FLOATS, INEXACT
+from .._core.dtypes import FLOATS, INEXACT, wide
 from ..routing.route import check_index
 
 _kind_of = operator.attrgetter("dtype", "device", "layout")
@@ -88,8 +88,8 @@ def branch_result(number: int, leaf: Any, first: Any, rows: int, index: Tensor, 
 
 def rows(
     op: str, by_row: Tensor | None, by_place: Tensor | None, gates: Tensor | None, order: Tensor, inverse: Tensor
-) -> None:
-    """The arguments of the three ops that move rows: data in the order of the rows, in branch order, or both."""
+) -> tuple[Sequence[int], torch.dtype]:
+    """Checks data in the order of the rows, in branch order, or both. Gives the shape and dtype of what moves it."""
     if (order.dtype, order.ndim, inverse.dtype, inverse.ndim) != (torch.int64, 1, torch.int64, 2):
         given = f"{order.dtype} {list(order.shape)} and {inverse.dtype} {list(inverse.shape)}"
         raise RuntimeError(f"{op}: order and inverse must be int64 with 1 and 2 dimensions, got {given}")
@@ -103,6 +103,9 @@ def rows(
         raise RuntimeError(f"{op}: by_place must be {data.dtype}, as by_row, got {by_place.dtype}")
     if (by_place is not None or gates is not None) and data.dtype not in INEXACT:
         raise RuntimeError(f"{op}: data that is scaled or summed must be floating point or complex, got {data.dtype}")
+    if by_row is not None and by_place is not None:
+        return inverse.shape, wide(data.dtype.to_real())
+    return ((inverse if by_row is None else order).shape[0], *data.shape[1:]), data.dtype
 
 
 def linear_operands(index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:

@@ -55,9 +55,8 @@ def _line(index: Tensor, x: Tensor, weight: Tensor, bias: Any, gates: Any, wante
     fields = {"op": "switch_linear", "dtype": x.dtype, "rows": layer.rows, "branches": layer.branches, "k": layer.k}
     fields |= {"in_features": layer.in_features, "out_features": layer.out_features, "shared_x": x.ndim == 2}
     fields |= {"bias": bias is not None, "gates": gates is not None, "gates_dtype": getattr(gates, "dtype", None)}
-    return (
-        None if _is_zero(layer) else fields | {"index_dtype": route.plain_index(index).dtype, "backward": wanted != 0}
-    )
+    fields |= {"index_dtype": route.plain_index(index).dtype, "backward": wanted != 0}
+    return None if _is_zero(layer) else fields
 
 
 def _fake(index: Tensor, x: Tensor, *rest: Any) -> Tensor:

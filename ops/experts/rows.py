@@ -5,6 +5,7 @@ is an entry's place; one that is out of range stands for zeros. `gather_rows`, `
 three gradients of `sum(gates[n, j] * by_row[n] @ by_place[inverse[n, j]])`, so each is differentiated by the other two.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from autotune import size_bucket
 
 from .._core.backends import backend
 from .._core.define import Op, save_inputs
-from .._core.dtypes import FLOATS, as_integers, wide
+from .._core.dtypes import FLOATS, as_integers
 from .._core.plans import Plan, unplanned, untracked
 from .._torch_private import dispatcher, symbolic
 from . import checks
@@ -82,118 +83,71 @@ def _kind(data: Tensor, other: Tensor | None, order: Tensor, inverse: Tensor) ->
     return size_bucket(rows), k, *features, not places, count == rows, count == places, fits
 
 
-def _bind(name: str, data: Tensor, inverse: Tensor) -> Plan:
-    matrix, (rows, k) = _matrix(data[:0]), inverse.shape
-    bucket = tuning.of_rows(data.device, matrix.dtype, rows, k, matrix.shape[1])
-    return getattr(backend(__package__, data.device), f"bind_{name}")(bucket)
+def _define(name: str, schema: str, check: Plan, launch_with: Plan, **derivative: Any) -> Op:
+    """`check(*args)` gives the result's shape and dtype, and `launch_with(launch, *args)` the result."""
 
+    def plan(data: Tensor, *args: Any) -> Plan:
+        check(data, *args)
+        if 0 in (data.numel(), args[2].numel()) or (name == "dot" and args[0].numel() == 0):
+            return lambda *args: fake(*args).zero_()
+        matrix, (rows, k) = _matrix(data[:0]), args[2].shape
+        bucket = tuning.of_rows(data.device, matrix.dtype, rows, k, matrix.shape[1])
+        launch = getattr(backend(__package__, data.device), f"bind_{name}")(bucket)
+        return untracked(lambda data, *args: launch_with(launch, data, *map(contiguous, args)))
 
-def _line(data: Tensor, gates: Tensor | None, order: Tensor, inverse: Tensor) -> dict[str, Any] | None:
-    matrix, (rows, k) = _matrix(data[:0]), inverse.shape
-    fields = {"op": "switch_rows", "dtype": matrix.dtype, "rows": rows, "k": k, "features": matrix.shape[1]}
-    return fields | {"gates_dtype": None if gates is None else gates.dtype} if data.numel() and rows * k else None
+    def fake(data: Tensor, *args: Any) -> Tensor:
+        shape, dtype = check(data, *args)
+        return data.new_empty(shape, dtype=dtype)
 
+    def line(data: Tensor, gates: Any, order: Tensor, inverse: Tensor) -> dict[str, Any] | None:
+        matrix, (rows, k) = _matrix(data[:0]), inverse.shape
+        fields = {"op": "switch_rows", "dtype": matrix.dtype, "rows": rows, "k": k, "features": matrix.shape[1]}
+        fields["gates_dtype"] = None if gates is None or name == "dot" else gates.dtype
+        return fields if data.numel() and rows * k else None
 
-def _fake_gather(by_row: Tensor, gates: Tensor | None, order: Tensor, inverse: Tensor) -> Tensor:
-    checks.rows("gather_rows", by_row, None, gates, order, inverse)
-    return by_row.new_empty((order.shape[0], *by_row.shape[1:]))
-
-
-def _plan_gather(by_row: Tensor, gates: Tensor | None, order: Tensor, inverse: Tensor) -> Plan:
-    checks.rows("gather_rows", by_row, None, gates, order, inverse)
-    if by_row.numel() == 0 or inverse.numel() == 0:
-        return lambda *args: _fake_gather(*args).zero_()
-    launch, k = _bind("gather", by_row, inverse), inverse.shape[1]
-    return untracked(
-        lambda by_row, gates, order, _: _like(launch(_matrix(by_row), contiguous(gates), order.contiguous(), k), by_row)
-    )
-
-
-def _fake_combine(by_place: Tensor, gates: Tensor | None, order: Tensor, inverse: Tensor) -> Tensor:
-    checks.rows("combine_rows", None, by_place, gates, order, inverse)
-    return by_place.new_empty((inverse.shape[0], *by_place.shape[1:]))
-
-
-def _plan_combine(by_place: Tensor, gates: Tensor | None, order: Tensor, inverse: Tensor) -> Plan:
-    checks.rows("combine_rows", None, by_place, gates, order, inverse)
-    if by_place.numel() == 0 or inverse.numel() == 0:
-        return lambda *args: _fake_combine(*args).zero_()
-    launch = _bind("combine", by_place, inverse)
-    return untracked(
-        lambda data, gates, _, inverse: _like(launch(_matrix(data), contiguous(gates), inverse.contiguous()), data)
-    )
-
-
-def _fake_dot(by_row: Tensor, by_place: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-    checks.rows("dot_rows", by_row, by_place, None, order, inverse)
-    return by_row.new_empty(inverse.shape, dtype=wide(by_row.dtype.to_real()))
-
-
-def _plan_dot(by_row: Tensor, by_place: Tensor, order: Tensor, inverse: Tensor) -> Plan:
-    checks.rows("dot_rows", by_row, by_place, None, order, inverse)
-    if by_place.numel() == 0 or inverse.numel() == 0:
-        return lambda *args: _fake_dot(*args).zero_()
-    launch = _bind("dot", by_row, inverse)
-    return lambda by_row, by_place, _, inverse: launch(_matrix(by_row), _matrix(by_place), inverse.contiguous())
+    schema = f"{name}_rows({schema}, Tensor order, Tensor inverse) -> Tensor"
+    return Op(schema, kind=_kind, plan=plan, fake=fake, sharding="GATHERED", line=line, **derivative)
 
 
 def _save_if_needed(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     """The data serves only the gradient of the gates."""
-    data, gates, order, inverse = inputs
-    ctx.save_for_backward(data if ctx.needs_input_grad[1] else None, gates, order, inverse)
+    ctx.save_for_backward(inputs[0] if ctx.needs_input_grad[1] else None, *inputs[1:])
 
 
-def _gather_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    by_row, gates, *routing = ctx.saved_tensors
-    return (
-        combine(grad, gates, *routing) if ctx.needs_input_grad[0] else None,
-        dot(by_row, grad, *routing).to(gates.dtype) if by_row is not None else None,
-    )
-
-
-def _combine_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    by_place, gates, *routing = ctx.saved_tensors
-    return (
-        gather(grad, gates, *routing) if ctx.needs_input_grad[0] else None,
-        dot(grad, by_place, *routing).to(gates.dtype) if by_place is not None else None,
-    )
+def _gated_backward(gathers: bool, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    data, gates, *routing = ctx.saved_tensors
+    of_data = (combine if gathers else gather)(grad, gates, *routing) if ctx.needs_input_grad[0] else None
+    pair = (data, grad) if gathers else (grad, data)
+    return of_data, None if data is None else dot(*pair, *routing).to(gates.dtype)
 
 
 def _dot_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     by_row, by_place, *routing = ctx.saved_tensors
-    return (
-        combine(by_place, grad, *routing) if ctx.needs_input_grad[0] else None,
-        gather(by_row, grad, *routing) if ctx.needs_input_grad[1] else None,
-    )
+    of_rows = combine(by_place, grad, *routing) if ctx.needs_input_grad[0] else None
+    return of_rows, gather(by_row, grad, *routing) if ctx.needs_input_grad[1] else None
 
 
-gather = Op(
-    "gather_rows(Tensor by_row, Tensor? gates, Tensor order, Tensor inverse) -> Tensor",
-    kind=_kind,
-    plan=_plan_gather,
-    fake=_fake_gather,
+gather: Op = _define(
+    "gather",
+    "Tensor by_row, Tensor? gates",
+    lambda by_row, *args: checks.rows("gather_rows", by_row, None, *args),
+    lambda launch, data, gates, order, inverse: _like(launch(_matrix(data), gates, order, inverse.shape[1]), data),
     save=_save_if_needed,
-    backward=_gather_backward,
-    sharding="GATHERED",
-    line=_line,
+    backward=functools.partial(_gated_backward, True),
 )
-combine = Op(
-    "combine_rows(Tensor by_place, Tensor? gates, Tensor order, Tensor inverse) -> Tensor",
-    kind=_kind,
-    plan=_plan_combine,
-    fake=_fake_combine,
+combine: Op = _define(
+    "combine",
+    "Tensor by_place, Tensor? gates",
+    lambda *args: checks.rows("combine_rows", None, *args),
+    lambda launch, data, gates, order, inverse: _like(launch(_matrix(data), gates, inverse), data),
     save=_save_if_needed,
-    backward=_combine_backward,
-    sharding="GATHERED",
-    line=_line,
+    backward=functools.partial(_gated_backward, False),
 )
-dot = Op(
-    "dot_rows(Tensor by_row, Tensor by_place, Tensor order, Tensor inverse) -> Tensor",
-    kind=_kind,
-    plan=_plan_dot,
-    fake=_fake_dot,
+dot: Op = _define(
+    "dot",
+    "Tensor by_row, Tensor by_place",
+    lambda by_row, by_place, *args: checks.rows("dot_rows", by_row, by_place, None, *args),
+    lambda launch, by_row, by_place, order, inverse: launch(_matrix(by_row), _matrix(by_place), inverse),
     save=save_inputs,
     backward=_dot_backward,
-    sharding="GATHERED",
-    line=lambda by_row, _, *routing: _line(by_row, None, *routing),
 )

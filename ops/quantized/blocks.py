@@ -71,10 +71,8 @@ def before_repeat(scales: Scales, shape: Sequence[int], repeats: Sequence[int]) 
         if scales.is_uniform(dim):
             scales = scales.with_block(dim, WHOLE)
         else:  # Each copy must start a block.
-            scales, is_tiled[new + dim] = (
-                refine(scales, dim, size, _common_divisor(scales.block_shape[dim], size)),
-                True,
-            )
+            scales = refine(scales, dim, size, _common_divisor(scales.block_shape[dim], size))
+            is_tiled[new + dim] = True
     return scales, is_tiled
 
 

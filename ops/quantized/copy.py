@@ -33,16 +33,10 @@ def _define(name: str, way: ways.Way) -> Op:
         return packing, padding, buckets(data.shape), way.kind(data, *how)
 
     def plan(data: Tensor, packing: int, *rest: Any) -> Plan:
-        move, chosen, bits = (
-            check(data, packing, *rest),
-            backend(__package__, data.device),
-            8 * data.itemsize // packing,
-        )
-        copy = chosen.bind_copy(bucket := moves.bucket(move, bits, data.device))
-        copy_packed: Any = packing > 1 and chosen.bind_copy_packed(
-            moves.bucket(move, bits, data.device, packing=packing)
-        )
-        may_overflow = bucket.sizes["bytes"] >= 2**60
+        facts = (check(data, packing, *rest), 8 * data.itemsize // packing, data.device)
+        chosen, bucket = backend(__package__, data.device), moves.bucket(*facts)
+        copy_packed: Any = packing > 1 and chosen.bind_copy_packed(moves.bucket(*facts, packing=packing))
+        copy, may_overflow = chosen.bind_copy(bucket), bucket.sizes["bytes"] >= 2**60
 
         def run(data: Tensor, packing: int, padding: int, *how: Any) -> Tensor:
             move = way.move(data.shape if packing == 1 else checks.packed_shape(name, data, packing, padding), *how)
@@ -115,10 +109,8 @@ def _kind_cat(parts: Sequence[Tensor], *_: Any) -> Any:
 def _plan_cat(parts: Sequence[Tensor], packing: int, *rest: Any) -> Plan:
     _joined(parts, packing, *rest)
     device, size = _kind_cat(parts)
-    chosen = backend(__package__, device)
-    cat_packed: Any = packing > 1 and chosen.bind_cat_packed(
-        Bucket(device, {"packing": packing}, {"bytes": size}, size >= LARGE_BYTES)
-    )
+    chosen, kind = backend(__package__, device), {"packing": packing}
+    cat_packed: Any = packing > 1 and chosen.bind_cat_packed(Bucket(device, kind, {"bytes": size}, size >= LARGE_BYTES))
 
     def run(parts: Sequence[Tensor], packing: int, paddings: Sequence[int], dim: int) -> Tensor:
         shape, lengths = _joined(parts, packing, paddings, dim)

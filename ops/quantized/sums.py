@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.define import Op
+from .._core.define import Op, save_inputs
 from .._core.plans import unplanned
 from .._core.sharding import unflatten
 from . import checks
@@ -58,20 +58,16 @@ def _run_block_sum(values: Tensor, dim: int, block: int) -> Tensor:
     return values.unflatten(dim, (count, block)).sum(dim + 1).contiguous()
 
 
-def _save_block_sum(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    values, ctx.dim, ctx.block = inputs
-    ctx.size = values.size(ctx.dim)
-
-
 def _block_sum_backward(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-    return (grad.repeat_interleave(min(ctx.block, ctx.size), ctx.dim).narrow(ctx.dim, 0, ctx.size),)
+    dim, block, size = ctx.options
+    return (grad.repeat_interleave(min(block, size), dim).narrow(dim, 0, size),)
 
 
 _block_sum = Op(
     "quantized_block_sum(Tensor values, int dim, int block) -> Tensor",
     plan=unplanned(_run_block_sum),
     fake=_fake_block_sum,
-    save=_save_block_sum,
+    save=lambda ctx, inputs, output: save_inputs(ctx, (*inputs[1:], inputs[0].size(inputs[1])), output),
     backward=_block_sum_backward,
     sharding="BLOCK_SUM",
 )
@@ -90,16 +86,11 @@ def _run_index_sum(values: Tensor, dim: int, index: Tensor, size: int) -> Tensor
     return sums
 
 
-def _save_index_sum(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    ctx.dim = inputs[1]
-    ctx.save_for_backward(inputs[2])
-
-
 index_sum = Op(
     "quantized_index_sum(Tensor values, int dim, Tensor index, SymInt size) -> Tensor",
     plan=unplanned(_run_index_sum),
     fake=_fake_index_sum,
-    save=_save_index_sum,
-    backward=lambda ctx, grad: (grad.index_select(ctx.dim, *ctx.saved_tensors),),
+    save=lambda ctx, inputs, output: save_inputs(ctx, (inputs[2], inputs[1]), output),
+    backward=lambda ctx, grad: (grad.index_select(*ctx.options, *ctx.saved_tensors),),
     sharding="INDEX_SUM",
 )

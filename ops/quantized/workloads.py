@@ -1,6 +1,8 @@
 """The workload lines of the quantized ops."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, make_dataclass
+from typing import Any
 
 import torch
 
@@ -30,14 +32,15 @@ class _Line:
             raise ValueError(str(error).splitlines()[0]) from error
 
     def nbytes(self) -> int:
+        """With two results, which tuning compares."""
         meta = torch.device("meta")
-        return _nbytes(self.operand(self.shape, meta)) + 2 * _nbytes(self.call(meta))  # Tuning compares two results.
+        return _nbytes(self.operand(self.shape, meta)) + 2 * _nbytes(self.call(meta)) + 8 * getattr(self, "indices", 0)
 
     def run(self, device: torch.device) -> None:
         self.call(device)
 
     def call(self, device: torch.device) -> QTensor | torch.Tensor:
-        raise NotImplementedError
+        return _CALLS[type(self).__name__](self, self.operand(self.shape, device))
 
     def operand(self, shape: tuple[int, ...], device: torch.device) -> QTensor:
         op, block_shape = "workload", (WHOLE,) * len(shape) if self.block_shape is None else self.block_shape
@@ -51,8 +54,12 @@ class _Line:
         zero_point = None if self.zero_point_dtype is None else torch.ones_like(scale, dtype=self.zero_point_dtype)
         return QTensor.from_packed(data, scale, zero_point, format=self.format, block_shape=block_shape, shape=shape)
 
-    def size_along(self, dim: int) -> int:
-        return self.shape[_checks.dimension("workload", "dim", dim, len(self.shape))]
+    def index(self, dim: int, count: int, device: torch.device) -> torch.Tensor:
+        size = self.shape[_checks.dimension("workload", "dim", dim, len(self.shape))]
+        checks.not_negative("workload", "indices", (count,))
+        if count and not size:
+            raise IndexError(f"dim {dim} has size 0, so indices must be 0")
+        return torch.randint(max(size, 1), (count,), device=device)
 
 
 def _nbytes(value: QTensor | torch.Tensor) -> int:
@@ -60,111 +67,58 @@ def _nbytes(value: QTensor | torch.Tensor) -> int:
     return sum(part.nbytes for part in parts if part is not None)
 
 
-@autotune.workload("quantized_repeat")
-@dataclass(frozen=True, kw_only=True)
-class Repeat(_Line):
-    repeats: tuple[int, ...]
-
-    def call(self, device: torch.device) -> QTensor | torch.Tensor:
-        return api.quantized_repeat(self.operand(self.shape, device), self.repeats)
+_CALLS: dict[str, Callable[[Any, QTensor], QTensor | torch.Tensor]] = {}
 
 
-@autotune.workload("quantized_repeat_interleave")
-@dataclass(frozen=True, kw_only=True)
-class RepeatInterleave(_Line):
-    repeats: int
-    dim: int
-
-    def call(self, device: torch.device) -> QTensor | torch.Tensor:
-        return api.quantized_repeat_interleave(self.operand(self.shape, device), self.repeats, self.dim)
+def _line(op: str, call: Callable[[Any, QTensor], QTensor | torch.Tensor], **keys: Any) -> None:
+    """`call(line, q)` makes the call. `keys` has the types of the line's own keys."""
+    fields: list[Any] = [*keys.items(), *[("dtype", torch.dtype | None, None)] * op.startswith("dequantize")]
+    _CALLS[op] = call
+    autotune.workload(op)(make_dataclass(op, fields, bases=(_Line,), frozen=True, kw_only=True))
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Gather(_Line):
-    """A gather of so many `indices`. An interleaving by a tensor of counts is one too."""
-
-    dim: int
-    indices: int
-
-    def index(self, device: torch.device) -> torch.Tensor:
-        checks.not_negative("workload", "indices", (self.indices,))
-        if self.indices and not self.size_along(self.dim):
-            raise IndexError(f"dim {self.dim} has size 0, so indices must be 0")
-        return torch.randint(max(self.size_along(self.dim), 1), (self.indices,), device=device)
-
-    def nbytes(self) -> int:
-        return super().nbytes() + 8 * self.indices
-
-
-@autotune.workload("quantized_index_select")
-@dataclass(frozen=True, kw_only=True)
-class IndexSelect(_Gather):
-    def call(self, device: torch.device) -> QTensor | torch.Tensor:
-        return api.quantized_index_select(self.operand(self.shape, device), self.dim, self.index(device))
-
-
-@autotune.workload("quantized_cat")
-@dataclass(frozen=True, kw_only=True)
-class Cat(_Line):
+def _cat(line: Any, q: QTensor) -> QTensor:
     """Appends tensors that have these `sizes` along `dim`."""
-
-    dim: int
-    sizes: tuple[int, ...]
-
-    def call(self, device: torch.device) -> QTensor | torch.Tensor:
-        dim = _checks.dimension("workload", "dim", self.dim, len(self.shape))
-        shapes = [self.shape, *((*self.shape[:dim], size, *self.shape[dim + 1 :]) for size in self.sizes)]
-        return api.quantized_cat([self.operand(shape, device) for shape in shapes], dim)
+    dim = _checks.dimension("workload", "dim", line.dim, len(line.shape))
+    others = [line.operand((*line.shape[:dim], size, *line.shape[dim + 1 :]), q.device) for size in line.sizes]
+    return api.quantized_cat([q, *others], dim)
 
 
-@autotune.workload("quantized_unfold")
-@dataclass(frozen=True, kw_only=True)
-class Unfold(_Line):
-    dim: int
-    size: int
-    step: int
-
-    def call(self, device: torch.device) -> QTensor | torch.Tensor:
-        return api.quantized_unfold(self.operand(self.shape, device), self.dim, self.size, self.step)
+def _by_counts(line: Any, q: QTensor) -> torch.Tensor:
+    """An interleaving by a tensor of counts that add up to `indices`."""
+    index = line.index(line.dim, line.indices, q.device)
+    counts = index.new_zeros(line.shape[line.dim]).index_add_(0, index, torch.ones_like(index))
+    return api.dequantize_repeat_interleave(q, counts, line.dim, dtype=line.dtype, output_size=line.indices)
 
 
-@autotune.workload("dequantize")
-@dataclass(frozen=True, kw_only=True)
-class Dequantize(_Line):
-    dtype: torch.dtype | None = None
-
-    def call(self, device: torch.device) -> QTensor | torch.Tensor:
-        return api.dequantize(self.operand(self.shape, device), self.dtype)
-
-
-@autotune.workload("dequantize_repeat")
-@dataclass(frozen=True, kw_only=True)
-class DequantizeRepeat(Dequantize):
-    repeats: tuple[int, ...]
-
-    def call(self, device: torch.device) -> QTensor | torch.Tensor:
-        return api.dequantize_repeat(self.operand(self.shape, device), self.repeats, dtype=self.dtype)
-
-
-@autotune.workload("dequantize_repeat_interleave")
-@dataclass(frozen=True, kw_only=True)
-class DequantizeRepeatInterleave(Dequantize):
-    repeats: int
-    dim: int
-
-    def call(self, device: torch.device) -> QTensor | torch.Tensor:
-        q = self.operand(self.shape, device)
-        return api.dequantize_repeat_interleave(q, self.repeats, self.dim, dtype=self.dtype)
-
-
-@autotune.workload("dequantize_index_select")
-@dataclass(frozen=True, kw_only=True)
-class DequantizeIndexSelect(_Gather):
-    """`dequantize_repeat_interleave` with a tensor of counts that add up to `indices`."""
-
-    dtype: torch.dtype | None = None
-
-    def call(self, device: torch.device) -> QTensor | torch.Tensor:
-        q, index = self.operand(self.shape, device), self.index(device)
-        counts = index.new_zeros(self.size_along(self.dim)).index_add_(0, index, torch.ones_like(index))
-        return api.dequantize_repeat_interleave(q, counts, self.dim, dtype=self.dtype, output_size=self.indices)
+_SIZES = tuple[int, ...]
+_line("quantized_repeat", lambda line, q: api.quantized_repeat(q, line.repeats), repeats=_SIZES)
+_line(
+    "quantized_repeat_interleave",
+    lambda line, q: api.quantized_repeat_interleave(q, line.repeats, line.dim),
+    repeats=int,
+    dim=int,
+)
+_line(
+    "quantized_index_select",
+    lambda line, q: api.quantized_index_select(q, line.dim, line.index(line.dim, line.indices, q.device)),
+    dim=int,
+    indices=int,
+)
+_line("quantized_cat", _cat, dim=int, sizes=_SIZES)
+_line(
+    "quantized_unfold",
+    lambda line, q: api.quantized_unfold(q, line.dim, line.size, line.step),
+    dim=int,
+    size=int,
+    step=int,
+)
+_line("dequantize", lambda line, q: api.dequantize(q, line.dtype))
+_line("dequantize_repeat", lambda line, q: api.dequantize_repeat(q, line.repeats, dtype=line.dtype), repeats=_SIZES)
+_line(
+    "dequantize_repeat_interleave",
+    lambda line, q: api.dequantize_repeat_interleave(q, line.repeats, line.dim, dtype=line.dtype),
+    repeats=int,
+    dim=int,
+)
+_line("dequantize_index_select", _by_counts, dim=int, indices=int)

@@ -49,15 +49,8 @@ def _kind(
 ) -> Hashable:
     *batch, entries = given.shape
     expected = rows if form == 2 else segments
-    return (
-        form,
-        unsafe,
-        *batch,
-        *leading,
-        size_bucket(entries - form % 2),
-        not entries,
-        expected is None or entries - expected,
-    )
+    surplus = expected is None or entries - expected
+    return form, unsafe, *batch, *leading, size_bucket(entries - form % 2), not entries, surplus
 
 
 def _plan(
@@ -66,11 +59,9 @@ def _plan(
     _check(given, form, leading, rows, segments, unsafe, *names)
     convert = backend(__package__, given.device).bind_offsets(given, FORMS[form], unsafe)
 
-    def run(
-        given: Tensor, form: int, leading: Any, rows: Any, segments: Any, unsafe: bool, op: str, name: str
-    ) -> Tensor:
+    def run(given: Tensor, form: int, leading: Any, rows: Any, segments: Any, _: bool, *names: Any) -> Tensor:
         if (offsets := convert(given.contiguous(), rows, segments)) is None:
-            raise fault(op, name, given, FORMS[form], rows, segments)
+            raise fault(names[0], names[1], given, FORMS[form], rows, segments)
         return offsets
 
     return run

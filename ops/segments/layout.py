@@ -86,39 +86,6 @@ def size_from_values(op: str, name: str, tensor: Tensor, least: int = 0) -> Any:
     return torch.library.get_ctx().new_dynamic_size(min=least)
 
 
-def line(op: str, layout: Layout, **fields: Any) -> dict[str, Any] | None:
-    """The workload line of a call, if that reaches a kernel."""
-    dtype, features = layout.dtype, layout.features
-    if dtype.is_complex and fields.get("reduce") != "prod":
-        dtype, features = dtype.to_real(), 2 * features
-    sizes = {"rows": layout.rows, "segments": layout.segments, "features": features, "batch": layout.batches}
-    return {"op": op, "dtype": dtype, **sizes, **fields} if dtype.is_floating_point and all(sizes.values()) else None
-
-
 def along_axis(vector: Tensor, like: Tensor, axis: int) -> Tensor:
     """`vector`, whose last dimension is the axis, with dimensions of size 1 for the features of `like`."""
     return vector[(..., *[None] * (like.ndim - axis - 1))]
-
-
-def vmap_rule(name: str) -> Any:
-    """The mapped dimension becomes one more batch. The op's tensors come first, and end with `offsets`; then `axis`."""
-
-    def batched(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
-        def in_front(tensor: torch.Tensor, dim: int | None) -> torch.Tensor:
-            return tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
-
-        count = next(place for place, arg in enumerate(args) if isinstance(arg, int)) - 1
-        tensors: list[Any] = [
-            arg if arg is None else in_front(arg, dim) for arg, dim in zip(args[:count], dims, strict=False)
-        ]
-        offsets, axis, *rest = args[count:]
-        if dims[count] is not None or offsets.ndim > 1:
-            offsets = in_front(offsets, dims[count])
-            if offsets.ndim == 2:
-                offsets = offsets[(slice(None), *[None] * axis)].expand(*tensors[0].shape[: axis + 1], -1)
-        if dims[count] is not None and name == "segment_expand" and rest[0] is None:
-            raise RuntimeError("segment_expand: under vmap over the bounds, give size, the number of rows")
-        result = getattr(torch.ops.fanout, name)(*tensors, offsets, axis + 1, *rest)
-        return result, (0,) * len(result) if isinstance(result, tuple) else 0
-
-    return batched

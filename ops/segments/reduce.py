@@ -9,12 +9,13 @@ from torch import Tensor
 from autotune import size_bucket
 
 from .._core import checks
-from .._core.define import Op
+from .._core.define import Op, save_inputs
 from .._core.dtypes import FLOATS, INEXACT, INTEGERS, wide
 from .._core.plans import Plan
 from .._core.sharding import is_sharded
-from . import dispatch, layout, passes
-from .layout import Layout, along_axis, companion, vmap_rule
+from . import definition, layout, passes
+from .definition import Work, define
+from .layout import Layout, along_axis, companion
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -22,6 +23,7 @@ NUMBERS, ORDERED = (*INEXACT, *INTEGERS), (*FLOATS, *INTEGERS)
 _DTYPES = {"sum": NUMBERS, "mean": INEXACT, "prod": NUMBERS, "max": ORDERED, "min": ORDERED}
 _FOLDS = {"sum": passes.SUM, "mean": passes.MEAN, "prod": passes.PROD, "max": passes.MAX, "min": passes.MIN}
 _WITH_TIES = {"max": passes.MAX_AND_TIES, "min": passes.MIN_AND_TIES}
+_WITH_ROW = {"max": passes.MAX_AND_ROW, "min": passes.MIN_AND_ROW}
 
 # segment_reduce, and for autograd's sake the same with the number of ties of a maximum or minimum
 
@@ -30,7 +32,7 @@ def check(data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: Any, o
     checks.one_of(op, "reduce", reduce, _DTYPES)
     checks.dtype(op, "data", data, _DTYPES[reduce], reduce)
     if initial is not None:
-        dispatch.check_initial(op, initial, data.dtype)
+        definition.check_initial(op, initial, data.dtype)
     return layout.check(op, "data", data, offsets, axis)
 
 
@@ -40,27 +42,25 @@ def _check_ties(data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: 
     return check(data, offsets, axis, reduce, initial)
 
 
-def kind(data: Tensor, offsets: Tensor, axis: int, option: Any = None, *_: Any) -> Any:
-    return option, *layout.kind(data, offsets, axis)
+def _work(data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: Any, folds: Any = _FOLDS) -> Work:
+    return Work(passes.MEAN_FROM_INITIAL if reduce == "mean" and initial is not None else folds[reduce], None)
 
 
-def _plan(data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: Any, ties: bool = False) -> Plan:
-    sizes, dtype = (_check_ties if ties else check)(data, offsets, axis, reduce, initial), data.dtype
-    fold = (_WITH_TIES if ties else _FOLDS)[reduce]
-    fold = passes.MEAN_FROM_INITIAL if fold is passes.MEAN and initial is not None else fold
-    launch, neutral = dispatch.bind(sizes, fold, None, initial is not None), dispatch.start("", fold, None, dtype)
+def _kind(data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: Any) -> Any:
+    return reduce, layout.kind(data, offsets, axis)
+
+
+def _plan(*args: Any, ties: bool = False) -> Plan:
+    sizes = (_check_ties if ties else check)(*args)
+    fold: Any = _WITH_TIES[args[3]] if ties else _work(*args).fold
+    launch, neutral = definition.bind(sizes, fold, None, args[4] is not None), definition.start(fold, None, sizes.dtype)
 
     def run(data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: Any) -> Any:
-        start = neutral if initial is None else dispatch.start("segment_reduce", fold, initial, dtype)
+        start = neutral if initial is None else definition.start(fold, initial, sizes.dtype)
         results = launch(offsets.contiguous(), data.shape[axis], (data.contiguous(),), (), start)
         return results if ties else results[0]
 
     return run
-
-
-def _fake_ties(data: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    shape = _check_ties(data, *args).segment_shape
-    return data.new_empty(shape), data.new_empty(shape, dtype=wide(data.dtype))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], result: Any) -> None:
@@ -89,27 +89,20 @@ def _derivative(ctx: Any, grad: Tensor | None, *_: Any) -> Gradients:
     return (segment_reduce_backward(grad, *saved, offsets, axis, reduce, initial),)
 
 
-segment_reduce = Op(
+_define = functools.partial(define, kind=_kind, save=_save, backward=_derivative, sharding="REDUCE")
+segment_reduce = _define(
     "segment_reduce(Tensor data, Tensor offsets, int axis, str reduce, Scalar? initial) -> Tensor",
-    kind=kind,
+    check,
+    _work,
+    lambda *args: {"reduce": args[3], "initial": args[4] is not None},
     plan=_plan,
-    fake=lambda data, *args: data.new_empty(check(data, *args).segment_shape),
-    save=_save,
-    backward=_derivative,
-    vmap=vmap_rule("segment_reduce"),
-    sharding="REDUCE",
-    line=lambda *args: layout.line("segment_reduce", check(*args), reduce=args[3], initial=args[4] is not None),
 )
-segment_reduce_and_ties = Op(
+segment_reduce_and_ties = _define(
     "segment_reduce_and_ties(Tensor data, Tensor offsets, int axis, str reduce, Scalar? initial) -> (Tensor, Tensor)",
-    kind=kind,
+    _check_ties,
+    functools.partial(_work, folds=_WITH_TIES),
+    lambda *args: {"op": "segment_reduce", "reduce": args[3], "ties": True},
     plan=functools.partial(_plan, ties=True),
-    fake=_fake_ties,
-    save=_save,
-    backward=_derivative,
-    vmap=vmap_rule("segment_reduce_and_ties"),
-    sharding="REDUCE",
-    line=lambda *args: layout.line("segment_reduce", check(*args), reduce=args[3], ties=True),
 )
 
 # segment_reduce_backward
@@ -131,16 +124,16 @@ def _check_backward(
     return sizes
 
 
+def _work_backward(grad: Tensor, output: Any, data: Tensor, ties: Any, *args: Any) -> Work:
+    if args[2] in _WITH_TIES:
+        return Work(passes.TIES if ties is None else None, passes.EXTREMUM_GRAD)
+    return Work(passes.FACTORS, passes.PROD_GRAD) if args[2] == "prod" else _work_expand(grad, args[2] == "mean")
+
+
 def _plan_backward(*args: Any) -> Plan:
-    sizes, (_, _, _, ties, _, _, reduce, _) = _check_backward(*args), args
-    _, dtype, leading, _, _, trailing, _ = sizes
-    is_linear, is_complex_prod = reduce in ("sum", "mean"), reduce == "prod" and dtype.is_complex
-    if is_linear:
-        launch = dispatch.bind(sizes, None, passes.COPY if reduce == "sum" else passes.SHARE)
-    elif reduce == "prod":
-        launch = dispatch.bind(sizes, passes.FACTORS, passes.PROD_GRAD)
-    else:
-        launch = dispatch.bind(sizes, passes.TIES if ties is None else None, passes.EXTREMUM_GRAD)
+    sizes, reduce = _check_backward(*args), args[6]
+    launch, leading, trailing = definition.bind(sizes, *_work_backward(*args)[:2]), sizes.leading, sizes.trailing
+    is_linear, is_complex_prod = reduce in ("sum", "mean"), reduce == "prod" and sizes.dtype.is_complex
 
     def run(
         grad: Tensor, output: Any, data: Tensor, ties: Any, offsets: Tensor, axis: int, _: str, initial: Any
@@ -156,7 +149,7 @@ def _plan_backward(*args: Any) -> Plan:
         if is_linear:
             return launch(offsets.contiguous(), rows, (), (grad.contiguous(),), 0.0)[0]
         if is_complex_prod:
-            others, _ = _product_of_others(data, torch.zeros_like(data), offsets, axis, initial)
+            others = _product_of_others(data, torch.zeros_like(data), offsets, axis, initial)[0]
             return (segment_expand(grad, offsets, axis, rows, False) * others.conj()).contiguous()
         given = (grad,) if reduce == "prod" else (output, grad) if ties is None else (output, grad, ties)
         start = 0.0 if reduce != "prod" else 1.0 if initial is None else float(initial)
@@ -214,19 +207,17 @@ def _product_of_others(
     return others.to(dtype), slope.to(dtype)
 
 
-segment_reduce_backward = Op(
+segment_reduce_backward: Op = define(
     "segment_reduce_backward(Tensor grad, Tensor? output, Tensor data, Tensor? ties, Tensor offsets, int axis, "
     "str reduce, Scalar? initial) -> Tensor",
-    kind=lambda grad, output, data, ties, *args: kind(data, *args),
+    _check_backward,
+    _work_backward,
+    lambda *args: {"reduce": args[6], "ties": args[3] is not None},
+    kind=lambda grad, output, data, ties, *args: _kind(data, *args),
     plan=_plan_backward,
-    fake=lambda grad, *args: grad.new_empty(_check_backward(grad, *args).row_shape),
     save=_save_backward,
     backward=_second_derivative,
-    vmap=vmap_rule("segment_reduce_backward"),
     sharding="BACKWARD",
-    line=lambda *args: layout.line(
-        "segment_reduce_backward", _check_backward(*args), reduce=args[6], ties=args[3] is not None
-    ),
 )
 
 # segment_expand, the adjoint of the sum or, with `mean`, of the mean
@@ -237,23 +228,23 @@ def _check_expand(values: Tensor, offsets: Tensor, axis: int, size: Any, mean: b
     return layout.check("segment_expand", "values", values, offsets, axis, size)
 
 
-def _kind_expand(values: Tensor, offsets: Tensor, axis: int, size: int | None, mean: bool) -> Any:
-    return mean, size and size_bucket(size), values.shape[axis] - offsets.shape[-1], *layout.kind(values, offsets, axis)
+def _work_expand(values: Tensor, *args: Any) -> Work:
+    return Work(None, passes.SHARE if args[-1] else passes.COPY, (), (values,))
 
 
 def _plan_expand(values: Tensor, offsets: Tensor, axis: int, size: int | None, mean: bool) -> Plan:
     if size is None:
         return _expand_to_last_end
-    launch = dispatch.bind(
-        _check_expand(values, offsets, axis, size, mean), None, passes.SHARE if mean else passes.COPY
-    )
-    return lambda values, offsets, axis, size, mean: launch(
-        offsets.contiguous(), size, (), (values.contiguous(),), 0.0
-    )[0]
+    launch = definition.bind(_check_expand(values, offsets, axis, size, mean), *_work_expand(values, mean)[:2])
+    return lambda values, offsets, _, size, mean: launch(offsets.contiguous(), size, (), (values.contiguous(),), 0.0)[0]
 
 
 def _expand_to_last_end(values: Tensor, offsets: Tensor, axis: int, size: None, mean: bool) -> Tensor:
     return segment_expand(values, offsets, axis, max(int(offsets[..., -1].max()), 0) if offsets.numel() else 0, mean)
+
+
+def _kind_expand(values: Tensor, offsets: Tensor, axis: int, size: int | None, mean: bool) -> Any:
+    return mean, size and size_bucket(size), values.shape[axis] - offsets.shape[-1], layout.kind(values, offsets, axis)
 
 
 def _fake_expand(values: Tensor, offsets: Tensor, axis: int, size: int | None, mean: bool) -> Tensor:
@@ -261,31 +252,67 @@ def _fake_expand(values: Tensor, offsets: Tensor, axis: int, size: int | None, m
     return values.new_empty(_check_expand(values, offsets, axis, rows, mean).row_shape)
 
 
-def _save_expand(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, offsets, ctx.axis, _, ctx.mean = inputs
-    ctx.save_for_backward(offsets)
-
-
 def summed(data: Tensor, offsets: Tensor, axis: int, mean: bool = False) -> Tensor:
     """The adjoint of `segment_expand`. The initial 0 gives an empty segment the gradient 0, and not NaN."""
     return segment_reduce(data, offsets, axis, *(("mean", 0) if mean else ("sum", None)))
 
 
-def _line_expand(values: Tensor, offsets: Tensor, axis: int, size: int | None, mean: bool) -> Any:
-    sizes = _check_expand(values, offsets, axis, size or 0, mean)
-    return (
-        layout.line("segment_reduce_backward", sizes, reduce="mean") if mean else layout.line("segment_expand", sizes)
-    )
-
-
-segment_expand = Op(
+segment_expand: Op = define(
     "segment_expand(Tensor values, Tensor offsets, int axis, SymInt? size, bool mean) -> Tensor",
+    lambda values, offsets, axis, size, mean: _check_expand(values, offsets, axis, size or 0, mean),
+    _work_expand,
+    lambda *args: {"op": "segment_reduce_backward", "reduce": "mean"} if args[4] else {},
     kind=_kind_expand,
     plan=_plan_expand,
     fake=_fake_expand,
-    save=_save_expand,
-    backward=lambda ctx, grad: (summed(grad, ctx.saved_tensors[0], ctx.axis, ctx.mean),),
-    vmap=vmap_rule("segment_expand"),
+    save=lambda ctx, inputs, output: save_inputs(ctx, (inputs[1], inputs[2], inputs[4]), output),
+    backward=lambda ctx, grad: (summed(grad, *ctx.saved_tensors, *ctx.options),),
     sharding="EXPAND",
-    line=_line_expand,
+)
+
+# segment_extremum, a maximum or minimum with its row as torch_scatter has them, and its adjoint segment_place
+
+
+def _check_extremum(data: Tensor, offsets: Tensor, axis: int, reduce: str) -> Layout:
+    checks.one_of("segment_extremum", "reduce", reduce, _WITH_ROW)
+    return check(data, offsets, axis, reduce, None, "segment_extremum")
+
+
+def _save_extremum(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    data, offsets, axis, _ = inputs
+    ctx.set_materialize_grads(False)
+    save_inputs(ctx, (output[1], offsets, axis, data.size(axis)), output)
+
+
+segment_extremum = define(
+    "segment_extremum(Tensor data, Tensor offsets, int axis, str reduce) -> (Tensor, Tensor)",
+    _check_extremum,
+    lambda data, offsets, axis, reduce: Work(_WITH_ROW[reduce], None, (data,)),
+    lambda *args: {"reduce": args[3]},
+    save=_save_extremum,
+    backward=lambda ctx, grad, _: () if grad is None else (segment_place(grad, *ctx.saved_tensors, *ctx.options),),
+    sharding="INDEPENDENT",
+)
+
+
+def _check_place(values: Tensor, chosen: Tensor, offsets: Tensor, axis: int, size: int) -> Layout:
+    checks.dtype("segment_place", "values", values, FLOATS)
+    sizes = layout.check("segment_place", "values", values, offsets, axis, size)
+    companion("segment_place", "chosen", chosen, sizes.segment_shape, torch.int64, values)
+    return sizes
+
+
+def _place_derivative(ctx: Any, grad: Tensor) -> Gradients:
+    padding = (0, 0) * (grad.ndim - ctx.options[0] - 1) + (0, 1)  # An empty segment chooses the row past the last.
+    return (torch.nn.functional.pad(grad, padding).gather(*ctx.options, *ctx.saved_tensors),)
+
+
+segment_place: Op = define(
+    "segment_place(Tensor values, Tensor chosen, Tensor offsets, int axis, SymInt size) -> Tensor",
+    _check_place,
+    lambda values, chosen, *_: Work(None, passes.PLACE, (), (values, chosen)),
+    lambda *args: {"op": "segment_extremum", "reduce": "max", "backward": True},
+    save=lambda ctx, inputs, output: save_inputs(ctx, (inputs[1], inputs[3]), output),
+    backward=_place_derivative,
+    sharding="INDEPENDENT",
 )

@@ -8,10 +8,10 @@ from torch import Tensor
 from .._core import checks
 from .._core.define import Op, save_inputs
 from .._core.dtypes import FLOATS
-from .._core.plans import Plan
-from . import dispatch, layout, passes
-from .layout import Layout, companion, vmap_rule
-from .reduce import Gradients, kind, segment_expand, summed
+from . import layout, passes
+from .definition import Work, define
+from .layout import Layout, companion
+from .reduce import Gradients, segment_expand, summed
 
 _NAMES = {False: "segment_softmax", True: "segment_log_softmax", None: "segment_logsumexp"}
 
@@ -23,22 +23,14 @@ def _check(data: Tensor, offsets: Tensor, axis: int, log: bool | None = None) ->
     return layout.check(_NAMES[log], "data", data, offsets, axis)
 
 
-def _plan(data: Tensor, offsets: Tensor, axis: int, log: bool | None = None) -> Plan:
-    formulas = (passes.LOGSUMEXP,) if log is None else (passes.EXP_SUM, passes.LOG_SOFTMAX if log else passes.SOFTMAX)
-    launch = dispatch.bind(_check(data, offsets, axis, log), *formulas)
-    return lambda data, offsets, *_: launch(offsets.contiguous(), data.shape[axis], (data.contiguous(),), (), 0.0)[0]
-
-
-segment_softmax = Op(
+segment_softmax = define(
     "segment_softmax(Tensor data, Tensor offsets, int axis, bool log) -> Tensor",
-    kind=kind,
-    plan=_plan,
-    fake=lambda data, *args: data.new_empty(_check(data, *args).row_shape),
+    _check,
+    lambda data, offsets, axis, log: Work(passes.EXP_SUM, passes.LOG_SOFTMAX if log else passes.SOFTMAX, (data,)),
+    lambda *args: {"op": _NAMES[args[3]]},
     save=lambda ctx, inputs, output: save_inputs(ctx, (output, *inputs[1:]), output),
     backward=lambda ctx, grad: (segment_softmax_backward(grad, *ctx.saved_tensors, *ctx.options),),
-    vmap=vmap_rule("segment_softmax"),
     sharding="INDEPENDENT",
-    line=lambda *args: layout.line(_NAMES[args[3]], _check(*args)),
 )
 
 
@@ -48,12 +40,9 @@ def _check_backward(grad: Tensor, output: Tensor, offsets: Tensor, axis: int, lo
     return sizes
 
 
-def _plan_backward(grad: Tensor, output: Tensor, offsets: Tensor, axis: int, log: bool) -> Plan:
+def _work_backward(grad: Tensor, output: Tensor, offsets: Tensor, axis: int, log: bool) -> Work:
     formulas = (passes.WIDE_SUM, passes.LOG_SOFTMAX_GRAD) if log else (passes.DOT, passes.SOFTMAX_GRAD)
-    launch = dispatch.bind(_check_backward(grad, output, offsets, axis, log), *formulas)
-    return lambda grad, output, offsets, *_: launch(
-        offsets.contiguous(), grad.shape[axis], (grad.contiguous(), output.contiguous()), (), 0.0
-    )[0]
+    return Work(*formulas, (grad, output))
 
 
 def _second_derivative(ctx: Any, outer: Tensor) -> Gradients:
@@ -69,30 +58,26 @@ def _second_derivative(ctx: Any, outer: Tensor) -> Gradients:
     return segment_softmax_backward(outer, output, offsets, axis, False), of_output
 
 
-segment_softmax_backward: Op = Op(
+segment_softmax_backward: Op = define(
     "segment_softmax_backward(Tensor grad, Tensor output, Tensor offsets, int axis, bool log) -> Tensor",
-    kind=lambda grad, output, *args: (grad.shape == output.shape, kind(output, *args)),
-    plan=_plan_backward,
-    fake=lambda grad, *args: grad.new_empty(_check_backward(grad, *args).row_shape),
+    _check_backward,
+    _work_backward,
+    lambda *args: {"op": _NAMES[args[4]], "backward": True},
     save=save_inputs,
     backward=_second_derivative,
-    vmap=vmap_rule("segment_softmax_backward"),
     sharding="INDEPENDENT",
-    line=lambda *args: layout.line(_NAMES[args[4]], _check_backward(*args), backward=True),
 )
 
 # segment_logsumexp
 
-segment_logsumexp = Op(
+segment_logsumexp = define(
     "segment_logsumexp(Tensor data, Tensor offsets, int axis) -> Tensor",
-    kind=kind,
-    plan=_plan,
-    fake=lambda data, *args: data.new_empty(_check(data, *args).segment_shape),
+    _check,
+    lambda data, *_: Work(passes.LOGSUMEXP, None, (data,)),
+    lambda *args: {},
     save=save_inputs,
     backward=lambda ctx, grad: (segment_logsumexp_backward(grad, *ctx.saved_tensors, *ctx.options),),
-    vmap=vmap_rule("segment_logsumexp"),
     sharding="INDEPENDENT",
-    line=lambda *args: layout.line("segment_logsumexp", _check(*args)),
 )
 
 
@@ -102,18 +87,6 @@ def _check_logsumexp_backward(grad: Tensor, data: Tensor, offsets: Tensor, axis:
     return sizes
 
 
-def _kind_logsumexp_backward(grad: Tensor, data: Tensor, offsets: Tensor, axis: int) -> Any:
-    return grad.shape[axis] - offsets.shape[-1], kind(grad, offsets, axis), kind(data, offsets, axis)
-
-
-def _plan_logsumexp_backward(*args: Any) -> Plan:
-    """Sums the exponentials again, as `exp(data - output)` would magnify the rounding of a large or 16-bit output."""
-    launch = dispatch.bind(_check_logsumexp_backward(*args), passes.EXP_SUM, passes.LOGSUMEXP_GRAD)
-    return lambda grad, data, offsets, axis: launch(
-        offsets.contiguous(), data.shape[axis], (data.contiguous(),), (grad.contiguous(),), 0.0
-    )[0]
-
-
 def _logsumexp_second_derivative(ctx: Any, outer: Tensor) -> Gradients:
     (grad, data, offsets), (axis,) = ctx.saved_tensors, ctx.options
     weights = segment_softmax(data, offsets, axis, False)
@@ -121,14 +94,13 @@ def _logsumexp_second_derivative(ctx: Any, outer: Tensor) -> Gradients:
     return summed(outer * weights, offsets, axis), segment_softmax_backward(scaled, weights, offsets, axis, False)
 
 
-segment_logsumexp_backward: Op = Op(
+# It sums the exponentials again, as `exp(data - output)` would magnify the rounding of a large or 16-bit output.
+segment_logsumexp_backward: Op = define(
     "segment_logsumexp_backward(Tensor grad, Tensor data, Tensor offsets, int axis) -> Tensor",
-    kind=_kind_logsumexp_backward,
-    plan=_plan_logsumexp_backward,
-    fake=lambda grad, *args: grad.new_empty(_check_logsumexp_backward(grad, *args).row_shape),
+    _check_logsumexp_backward,
+    lambda grad, data, *_: Work(passes.EXP_SUM, passes.LOGSUMEXP_GRAD, (data,), (grad,)),
+    lambda *args: {"op": "segment_logsumexp", "backward": True},
     save=save_inputs,
     backward=_logsumexp_second_derivative,
-    vmap=vmap_rule("segment_logsumexp_backward"),
     sharding="INDEPENDENT",
-    line=lambda *args: layout.line("segment_logsumexp", _check_logsumexp_backward(*args), backward=True),
 )

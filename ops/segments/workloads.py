@@ -9,8 +9,8 @@ import torch
 import autotune
 
 from .._core.dtypes import FLOATS, wide
-from . import extremum, softmax
 from . import reduce as reductions
+from . import softmax
 from .arguments import REDUCTIONS
 
 _AXIS = 1
@@ -107,9 +107,9 @@ class Extremum(_Line):
         offsets = self.offsets(device)
         if self.backward:
             grad = self.values(self.segments, device)
-            extremum.segment_place(grad, offsets[:-1, None].expand_as(grad), offsets, _AXIS, self.rows)
+            reductions.segment_place(grad, offsets[:-1, None].expand_as(grad), offsets, _AXIS, self.rows)
         else:
-            extremum.segment_extremum(self.values(self.rows, device), offsets, _AXIS, REDUCTIONS[self.reduce])
+            reductions.segment_extremum(self.values(self.rows, device), offsets, _AXIS, REDUCTIONS[self.reduce])
 
 
 @autotune.workload("segment_softmax")

@@ -212,7 +212,7 @@ def test_show(command, entry, folder):
     assert (shown["kernel"], shown["device"], shown["config"]) == ("toy.numba", entry.key.device, FAST)
     assert (shown["bucket"], shown["time_us"], shown["default_time_us"]) == ({"dtype": "float32", "rows": 4}, 1e3, 9e3)
     assert broken.name in done.err
-    assert "toy dtype=float32 rows=4 pause=0 1,000.0 9.00x" in " ".join(command("show").out.split())
+    assert "toy.numba dtype=float32 rows=4 pause=0 1,000.0 9.00x" in " ".join(command("show").out.split())
 
 
 def test_a_folder_that_is_not_there_is_empty_and_stays_away(command, tmp_path, monkeypatch):

@@ -41,7 +41,7 @@ def paths(toy, folder):
 def test_format_1_stays_readable(tmp_path):
     fields = {
         "format": 1,
-        "kernel": "toy.numba",
+        "kernel": "toy",
         "source": "0123456789ab",
         "candidates": "ba9876543210",
         "device": "a device",
@@ -100,7 +100,7 @@ def test_a_config_that_is_not_a_candidate_is_a_miss(paths, monkeypatch, config):
 
 def test_a_launch_gets_the_kernels_own_config_and_never_the_stored_one(paths):
     edit(paths[0], config={"pause": 4.0})
-    assert Toy().config(SIZES[0]) is MIDDLE
+    assert repr(Toy().config(SIZES[0])) == repr(MIDDLE)
 
 
 def test_a_newer_format_is_a_miss_and_is_left_untouched(paths):

@@ -101,7 +101,7 @@ def test_the_model_is_labelled_and_checks_the_result(tmp_path):
     done = python("bench/run.py", "--model", "--match", "backward, small sum, bf", "--json", tmp_path / "model.json")
     assert "H100 model, not a measurement" in done.stdout
     (row,) = json.loads((tmp_path / "model.json").read_text())["rows"]
-    assert (row["launches"], 0 < row["share"] <= 1, row["bound"] in ("memory", "issue", "latency")) == (1, True, True)
+    assert (row["launches"], 0 < row["share"] <= 1, row["bound"] in ("memory", "issue", "latency")) == (2, True, True)
 
 
 def test_the_segment_checks_can_fail():

@@ -38,7 +38,7 @@ def cells():
 @pytest.mark.parametrize(("target", "kind", "dtype"), list(cells()))
 def test_default_configs_do_not_spill_and_move_128_bits(target, kind, dtype):
     kernels = compile_for(target, forward_and_backward, kind, dtype, 64)
-    assert {kernel.name for kernel in kernels} == {"_fold_tiles", "_stitch_tiles", "_spread_tiles", "_to_offsets"}
+    assert {kernel.name for kernel in kernels} - {"_to_offsets"} == {"_fold_tiles", "_stitch_tiles", "_spread_tiles"}
     for kernel in kernels:
         assert kernel.spilled_bytes == 0, kernel.name
         if kernel.name in ("_fold_tiles", "_spread_tiles"):  # The others read no rows.
@@ -56,7 +56,7 @@ def test_other_tilings_do_not_spill(features, batch):
 def beyond_two_billion_rows():
     data = torch.empty(2**31 + 5, dtype=torch.bfloat16)  # Never touched, so it takes no memory.
     offsets = torch.tensor([0, len(data)])
-    ops.segment_expand(ops.segment_reduce(data, "sum", offsets=offsets), offsets=offsets)
+    ops.segment_expand(ops.segment_reduce(data, "sum", offsets=offsets), offsets=offsets, size=len(data))
 
 
 def test_more_than_two_billion_rows_are_passed_in_64_bits():

@@ -96,9 +96,7 @@ def multiply_rows(
         weight_ptrs += BLOCK_DEPTH if LINES_ARE_DEEP else BLOCK_DEPTH * line_stride
 
     if bias_ptr is not None:
-        bias = tl.load(
-            bias_ptr + branch * width + column, mask=column < tl.where(branch < branches, width, 0), other=0.0
-        )
+        bias = tl.load(bias_ptr + branch * width + column, column < tl.where(branch < branches, width, 0), 0.0)
         total += widen(bias)[None, :]
     if partner_ptr is not None:
         partner = load_rows(partner_ptr, entry // PARTNER_K, is_routed, column, width)

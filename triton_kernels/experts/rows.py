@@ -178,8 +178,6 @@ def dot(config: Config, left: torch.Tensor, right: torch.Tensor, inverse: torch.
     """`out[n, j] = left[n] @ right[inverse[n, j]]`, in float32 or float64."""
     (places, features), entries, k = right.shape, inverse.numel(), inverse.shape[1]
     out = left.new_empty(inverse.shape, dtype=torch.promote_types(left.dtype, torch.float32))
-    down, _, constants = _tiling(
-        left, entries, config.tile_bytes // 2, config.num_warps
-    )  # It holds two and their sums.
+    down, _, constants = _tiling(left, entries, config.tile_bytes // 2, config.num_warps)  # It holds two tiles.
     _dot(down, left, right, inverse, out, places, entries, features, K=k, **constants)
     return out

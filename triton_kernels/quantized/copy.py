@@ -1,45 +1,54 @@
-"""Repeats and gathers whole bytes."""
+"""Repeats and gathers words: whole bytes as they are, or codes as their values."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from ..launch import VECTOR_BYTES, Launcher
+from ..launch import VECTOR_BYTES, Launcher, ceil_div
 from . import tiling
-from .tiling import Axis, locate, own_tile, store_copies
+from .dequantize import load_values
+from .division import split
+from .tiling import Axis, locate
 
 _LANE_TYPES = {1: tl.uint8, 2: tl.uint16, 4: tl.uint32, 8: tl.uint64, 16: tl.uint32}
 
 
 @triton.jit
-def _copy_words(
+def _move_words(
     result: tl.tensor,
     source: tl.tensor,
+    scales: tl.tuple,
     index: tl.tensor,
     limit: tl.tensor,
     positions: tl.tensor,
     fan: tl.tuple,
     steps: tl.tuple,
-    LANE: tl.constexpr,
     LANES: tl.constexpr,
-    GROUP: tl.constexpr,
     INDEXED: tl.constexpr,
     BLOCK: tl.constexpr,
     SHARE: tl.constexpr,
-    FANS: tl.constexpr,
     HUGE: tl.constexpr,
+    GROUP: tl.constexpr = 1,
+    LANE: tl.constexpr = None,
+    FORMAT: tl.constexpr = None,
+    BITS: tl.constexpr = None,
+    SCALE_LANES: tl.constexpr = None,
 ) -> None:
-    """A program loads `BLOCK` words and stores each to its share of the copies.
+    """A program loads `BLOCK` words and stores each to its `SHARE` of the copies, if there is a fan.
 
-    A word is as wide as the runs of adjacent bytes allow, so that finding its source costs once for up to 16 bytes.
-    Where runs are narrow, positions follow the result and loads hit the L1 cache. A thread then joins `GROUP` words to
-    32 bits, or the compiler would pass each byte through shared memory on its way to a vector.
+    The programs of a tile are neighbours, so that all but the first find it in the L2 cache. A word is as wide as the
+    runs allow, so that finding its source costs once for up to 16 bytes of the result. Where runs are narrow, loads hit
+    the L1 cache, and a thread joins `GROUP` words to 32 bits, or each byte would pass through shared memory.
     """
-    top, copy = own_tile(fan[2], BLOCK, SHARE, FANS, HUGE)
-    source = source.to(tl.pointer_type(LANE))
+    inner, reciprocal, copies = fan
+    program, groups = tl.program_id(0).to(tl.int64 if HUGE else tl.int32), tl.cdiv(copies, SHARE) if SHARE else 1
+    top, copy, lane = program // groups * BLOCK, program % groups * SHARE, tl.arange(0, LANES)[None, :]
+    if LANE is not None:
+        source, result = source.to(tl.pointer_type(LANE)), result.to(tl.pointer_type(LANE))
     if GROUP > 1 and top + BLOCK <= positions:
         group = top // GROUP + tl.arange(0, BLOCK // GROUP)
         bits = tl.zeros(group.shape, tl.uint32)
@@ -49,38 +58,54 @@ def _copy_words(
         tl.store(result.to(tl.pointer_type(tl.uint32)) + group, bits)
     else:
         position = top + tl.arange(0, BLOCK)
-        word, _ = locate(tl.minimum(position, positions - 1), index, limit, steps, INDEXED)
-        words = tl.load(source + (word[:, None] * LANES + tl.arange(0, LANES)[None, :]))
-        store_copies(result.to(tl.pointer_type(LANE)), words, position, positions, copy, fan, SHARE, FANS)
+        places, mask = locate(tl.minimum(position, positions - 1), index, limit, steps, INDEXED), position < positions
+        if LANE is None:
+            words = load_values(source, scales, places, result.dtype.element_ty, FORMAT, BITS, LANES, SCALE_LANES)
+        else:
+            words = tl.load(source + (places[0][:, None] * LANES + lane))
+        if SHARE:
+            position += (split(position, inner, reciprocal)[0] * (copies - 1) + copy) * inner
+            count = tl.minimum(copies - copy, SHARE)
+            while count > 0:
+                tl.store(result + (position[:, None] * LANES + lane), words, mask[:, None])
+                position += inner
+                count -= 1
+        else:
+            tl.store(result + (position[:, None] * LANES + lane), words, mask[:, None])
 
 
-_start = Launcher(_copy_words)
+_start = Launcher(_move_words)
 
 
-def copy(
+def move(
     config: tiling.Config,
+    result: torch.Tensor,
     source: torch.Tensor,
     index: torch.Tensor | None,
     limit: int,
     axes: Sequence[Axis],
-    shape: Sequence[int],
-) -> torch.Tensor:
-    """The tensor of `shape` that `axes`, which count bytes, visit in `source`. Indices must be below `limit`."""
-    result, (vectors, share, num_warps) = source.new_empty(shape), config
-    word = tiling.widest_word(axes, math.gcd(source.data_ptr(), VECTOR_BYTES))
-    tiles, block = tiling.tile(axes, limit, word, word), tiling.positions_per_program(word, vectors, num_warps)
-    _start(
-        tiles.programs(block, share),
-        *(result, source, index, limit, *tiles[:3]),
-        LANE=_LANE_TYPES[word],
-        LANES=4 if word == VECTOR_BYTES else 1,
-        GROUP=max(4 // word, 1) if tiles.fan[2] == 1 else 1,
-        INDEXED=tiles.indexed,
-        BLOCK=block,
-        SHARE=share,
-        FANS=tiles.fan[2] > 1,
-        HUGE=tiles.is_huge,
-        num_warps=num_warps,
-        **tiling.assertions(index),
-    )
-    return result
+    scales: tuple[torch.Tensor, ...] = (),
+    format: str | None = None,
+    bits: int = 8,
+) -> None:
+    """Fills `result` with the bytes that `axes` visit in `source`, or with `scales` with the values of those codes.
+
+    Indices must be below `limit`. Codes are given as uint8, or as int32 for that format.
+    """
+    size, packing = result.itemsize if scales else 1, max(8 // bits, 1)
+    lanes = tiling.widest_word(axes, math.gcd(source.data_ptr() * 8 // bits, max(VECTOR_BYTES // size, packing)))
+    lanes = 1 if lanes < packing else lanes
+    positions, fan, steps, indexed, is_huge = tiling.tile(axes, limit, lanes, lanes * size)
+    # A thread has `vectors` words, or as many narrow ones as make one vector.
+    block = 32 * config.num_warps * max(config.vectors, VECTOR_BYTES // (lanes * size))
+    share, programs = config.share * (fan[2] > 1), ceil_div(positions, block) * ceil_div(fan[2], config.share)
+    constants: dict[str, Any] = {"INDEXED": indexed, "BLOCK": block, "SHARE": share, "HUGE": is_huge}
+    if scales:
+        by_lane = axes[0][4] and axes[0][3] == 1
+        constants.update(LANES=lanes, FORMAT=format, BITS=bits, SCALE_LANES=lanes if by_lane else 1)
+    else:
+        constants.update(
+            LANES=4 if lanes == 16 else 1, LANE=_LANE_TYPES[lanes], GROUP=1 if share else max(4 // lanes, 1)
+        )
+    operands = (result, source, scales, index, limit, positions, fan, steps)
+    _start(programs, *operands, num_warps=config.num_warps, **constants, **tiling.assertions(index))

@@ -1,16 +1,9 @@
-"""Dequantizes while it repeats or gathers."""
+"""Turns words of codes into their values."""
 
-import math
-from collections.abc import Sequence
-
-import torch
 import triton
 import triton.language as tl
 
-from ..launch import VECTOR_BYTES, Launcher
 from ..numerics import narrow, widen
-from . import tiling
-from .tiling import Axis, locate, own_tile, store_copies
 
 
 @triton.jit
@@ -52,84 +45,22 @@ def _load_scales(scales: tl.tensor, place: tl.tensor, LANES: tl.constexpr) -> tl
 
 
 @triton.jit
-def _dequantize_words(
-    result: tl.tensor,
+def load_values(
     data: tl.tensor,
-    scale: tl.tensor,
-    zero_point: tl.tensor,
-    index: tl.tensor,
-    limit: tl.tensor,
-    positions: tl.tensor,
-    fan: tl.tuple,
-    steps: tl.tuple,
+    scales: tl.tuple,
+    places: tl.tuple,
+    DTYPE: tl.constexpr,
     FORMAT: tl.constexpr,
     BITS: tl.constexpr,
     LANES: tl.constexpr,
     SCALE_LANES: tl.constexpr,
-    INDEXED: tl.constexpr,
-    BLOCK: tl.constexpr,
-    SHARE: tl.constexpr,
-    FANS: tl.constexpr,
-    HUGE: tl.constexpr,
-) -> None:
-    """A program dequantizes `BLOCK` words in registers, and stores each to its share of the copies.
-
-    A word is the `LANES` codes that make one vector of the result. It has one scale, or one for each lane.
-    """
-    top, copy = own_tile(fan[2], BLOCK, SHARE, FANS, HUGE)
-    position = top + tl.arange(0, BLOCK)
-    word, block = locate(tl.minimum(position, positions - 1), index, limit, steps, INDEXED)
-    factor = widen(_load_scales(scale, block, SCALE_LANES))
+) -> tl.tensor:
+    """`[positions, LANES]` values. `scales` is the scales and any zero points: one a word, or one for each lane."""
+    word, block = places
+    factor = widen(_load_scales(scales[0], block, SCALE_LANES))
     centred = _decode(_load_fields(data, word, BITS, LANES), FORMAT, BITS).to(factor.dtype)
-    if zero_point is not None:
-        centre = _load_scales(zero_point, block, SCALE_LANES)
-        if centre.dtype.is_floating():
-            centre = widen(centre)
-        centred -= centre.to(factor.dtype)
-    values = centred * factor
-    if result.dtype.element_ty != tl.float64:  # As torch does, float64 reaches the 16-bit types by way of float32.
-        values = values.to(tl.float32)
-    store_copies(result, narrow(values, result.dtype.element_ty), position, positions, copy, fan, SHARE, FANS)
-
-
-_start = Launcher(_dequantize_words)
-
-
-def dequantize(
-    config: tiling.Config,
-    parts: tuple[torch.Tensor, torch.Tensor, torch.Tensor | None],
-    format: str,
-    bits: int,
-    index: torch.Tensor | None,
-    limit: int,
-    axes: Sequence[Axis],
-    shape: Sequence[int],
-    dtype: torch.dtype,
-) -> torch.Tensor:
-    """The values of `shape` that `axes`, which count codes, visit in `data`. It is uint8, or int32 for that format."""
-    data, scale, zero_point = parts
-    result, packing = data.new_empty(shape, dtype=dtype), max(8 // bits, 1)
-    (vectors, share, num_warps), most = config, max(VECTOR_BYTES // dtype.itemsize, packing)
-    lanes = tiling.widest_word(axes, math.gcd(data.data_ptr() * 8 // bits, most))
-    if lanes < packing:
-        lanes = 1
-    word_bytes = lanes * dtype.itemsize
-    tiles = tiling.tile(axes, limit, lanes, word_bytes)
-    block = tiling.positions_per_program(word_bytes, vectors, num_warps)
-    *_, last_block, last_scale_stride = axes[0]
-    _start(
-        tiles.programs(block, share),
-        *(result, data, scale, zero_point, index, limit, *tiles[:3]),
-        FORMAT=format,
-        BITS=bits,
-        LANES=lanes,
-        SCALE_LANES=lanes if last_scale_stride and last_block == 1 else 1,
-        INDEXED=tiles.indexed,
-        BLOCK=block,
-        SHARE=share,
-        FANS=tiles.fan[2] > 1,
-        HUGE=tiles.is_huge,
-        num_warps=num_warps,
-        **tiling.assertions(index),
-    )
-    return result
+    if len(scales) > 1:
+        centre = _load_scales(scales[1], block, SCALE_LANES)
+        centred -= (widen(centre) if centre.dtype.is_floating() else centre).to(factor.dtype)
+    values = centred * factor  # As in torch, float64 reaches the 16-bit types by way of float32.
+    return narrow(values if tl.float64 == DTYPE else values.to(tl.float32), DTYPE)

@@ -16,7 +16,6 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import VECTOR_BYTES, ceil_div
 from .division import divisor, split
 
 Axis = tuple[int, int, bool, int, int]
@@ -47,9 +46,6 @@ class Tiling(NamedTuple):
     steps: Steps
     indexed: int  # The number of that axis, or -1.
     is_huge: bool  # Whether offsets need 64 bits.
-
-    def programs(self, block: int, share: int) -> int:
-        return ceil_div(self.positions, block) * ceil_div(self.fan[2], share)
 
 
 def widest_word(axes: Sequence[Axis], most: int) -> int:
@@ -97,27 +93,9 @@ def tile(axes: Sequence[Axis], limit: int, word: int = 1, word_bytes: int = 0) -
     return Tiling(inside // copies, (*divisor(inner), copies), *steps(others), is_huge)
 
 
-def positions_per_program(word_bytes: int, vectors: int, num_warps: int) -> int:
-    """`vectors` words for each thread, or as many narrow ones as make one vector."""
-    return 32 * num_warps * max(vectors, VECTOR_BYTES // word_bytes)
-
-
 def assertions(index: torch.Tensor | None) -> dict[str, Any]:
     """The launch options under which `locate` asserts that indices are in range."""
     return {} if index is None else {"debug": True, "sanitize_overflow": False}
-
-
-@triton.jit
-def own_tile(
-    copies: tl.tensor, BLOCK: tl.constexpr, SHARE: tl.constexpr, FANS: tl.constexpr, HUGE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """This program's first position and its first copy.
-
-    The programs of a tile are neighbours, so that all but the first find it in the L2 cache.
-    """
-    program = tl.program_id(0).to(tl.int64 if HUGE else tl.int32)
-    groups = (copies + SHARE - 1) // SHARE if FANS else 1
-    return program // groups * BLOCK, program % groups * SHARE
 
 
 @triton.jit
@@ -140,29 +118,3 @@ def locate(
         if len(steps[axis][2]):
             scale += split(turn, steps[axis][2][0], steps[axis][2][1])[0] * steps[axis][2][2]
     return word, scale
-
-
-@triton.jit
-def store_copies(
-    result: tl.tensor,
-    words: tl.tensor,
-    position: tl.tensor,
-    positions: tl.tensor,
-    copy: tl.tensor,
-    fan: tl.tuple,
-    SHARE: tl.constexpr,
-    FANS: tl.constexpr,
-) -> None:
-    """Stores `words`, which are `[positions, lanes]`, to up to `SHARE` copies from `copy` on."""
-    LANES: tl.constexpr = words.shape[1]
-    lane, mask = tl.arange(0, LANES)[None, :], position[:, None] < positions
-    if FANS:
-        inner, reciprocal, copies = fan
-        place = position + (split(position, inner, reciprocal)[0] * (copies - 1) + copy) * inner
-        count = tl.minimum(copies - copy, SHARE)
-        while count > 0:
-            tl.store(result + (place[:, None] * LANES + lane), words, mask)
-            place += inner
-            count -= 1
-    else:
-        tl.store(result + (position[:, None] * LANES + lane), words, mask)

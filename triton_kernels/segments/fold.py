@@ -18,7 +18,7 @@ from ..numerics import count_bits
 from . import stitch
 from .bounds import bisect, bracket, span
 from .chunks import lane_numbers, load_packed_rows, load_remainder, load_rows
-from .fold_formulas import FORMULAS
+from .formulas import combine, finish, identity, lift
 from .stitch import edges_in, scan_lanes
 from .tiling import UNSPECIALISED, Sizes, own_block, tiling
 from .tuples import load_each, store_each, take_each, where_each
@@ -56,10 +56,8 @@ def _fold_tiles(
     verdict: tl.tensor,
     least_end: tl.tensor,
     unwritten: tl.tensor,
-    IDENTITY: tl.constexpr,
-    LIFT: tl.constexpr,
-    COMBINE: tl.constexpr,
-    FINISH: tl.constexpr,
+    FOLD: tl.constexpr,
+    SIGN: tl.constexpr,
     WIDE: tl.constexpr,
     CHUNK: tl.constexpr,
     PACKED: tl.constexpr,
@@ -99,7 +97,7 @@ def _fold_tiles(
 
     zeros = tl.zeros((LANES, BLOCK_FEATURES), WIDE)
     initial = tl.full(zeros.shape, initial, WIDE)
-    nothing = IDENTITY(zeros, tl.full(zeros.shape, rows, INDEX))
+    nothing = identity(FOLD, zeros, tl.full(zeros.shape, rows, INDEX))
     state, head = nothing, nothing
     while rounds > 0:
         following = span(bounds, segment + 1, BATCHED)
@@ -115,18 +113,18 @@ def _fold_tiles(
         shared = load_each(per_segment, segment * features + column, exists)
         bits = tl.zeros(zeros.shape, tl.int32)
         for step in tl.static_range(CHUNK):
-            lifted = LIFT(loaded[step], shared, tl.broadcast_to(chunk * CHUNK + step - base, zeros.shape))
+            lifted = lift(FOLD, SIGN, loaded[step], shared, tl.broadcast_to(chunk * CHUNK + step - base, zeros.shape))
             if marks is None:
-                state = where_each(live & 1 << step != 0, COMBINE(state, lifted), state)
+                state = where_each(live & 1 << step != 0, combine(FOLD, state, lifted), state)
             else:
                 bits += lifted[0].to(tl.int32) << step
         if marks is not None:
-            state = COMBINE(state, (count_bits(bits & live).to(INDEX),))
+            state = combine(FOLD, state, (count_bits(bits & live).to(INDEX),))
             tl.store(marks + item * features + column, bits, mask=exists & (live != 0))
 
         closes = (high < CHUNK) & (segment < all_segments)
         is_head = segment == head_segment
-        finished = FINISH(state, shared, end - start, initial)
+        finished = finish(FOLD, SIGN, state, shared, end - start, initial)
         store_each(results, segment * features + column, finished, closes & ~is_head & in_row)
         head = where_each(closes & is_head, state, head)
         state = where_each(closes, nothing, state)
@@ -135,11 +133,16 @@ def _fold_tiles(
         item += 1
         rounds -= 1
 
-    tails = scan_lanes(state, item - (start // CHUNK + segment), run, COMBINE)
-    head = where_each(lane > 0, COMBINE(take_each(tails, tl.maximum(lane - 1, 0)), head), head)
+    tails = scan_lanes(state, item - (start // CHUNK + segment), run, FOLD)
+    head = where_each(lane > 0, combine(FOLD, take_each(tails, tl.maximum(lane - 1, 0)), head), head)
     has_head, is_stitched = (segment > head_segment) & in_row, head_segment == tl.where(tile > 0, first, -1)
     place, is_final = head_segment * features + column, has_head & ~is_stitched
-    store_each(results, place, FINISH(head, load_each(per_segment, place, is_final), head_length, initial), is_final)
+    store_each(
+        results,
+        place,
+        finish(FOLD, SIGN, head, load_each(per_segment, place, is_final), head_length, initial),
+        is_final,
+    )
 
     edges, first_segments = edges_in(scratch, state, tiles, features)
     place = tl.broadcast_to(tile * features + column, zeros.shape)
@@ -172,12 +175,16 @@ def prepare(config: Config, sizes: Sizes, formula: str) -> Callable[..., None]:
     is_heavy = formula in ("prod", "factors") and size == 2  # Eight wide states a thread leave few registers.
     chunk = chunk_rows(sizes, min(config.unroll, 2) if is_heavy else config.unroll)
     lanes, block_features, blocks, width, tiling_constants = tiling(sizes, size, config.num_warps)
-    identity, lift, combine, finish = FORMULAS[formula]
     wide = tl.float64 if sizes.dtype == torch.float64 else tl.float32
-    constants = {"IDENTITY": identity, "COMBINE": combine, "FINISH": finish, "WIDE": wide, "CHUNK": chunk}
+    constants = {
+        "FOLD": formula.replace("min", "max"),
+        "SIGN": -1 if "min" in formula else 1,
+        "WIDE": wide,
+        "CHUNK": chunk,
+    }
     packed = features * size < VECTOR_BYTES and features == block_features and VECTOR_BYTES // size
     registers = {} if formula in _PLAIN_SUMS else all_registers()
-    start = Launcher(_fold_tiles, LIFT=lift, PACKED=packed, LANES=lanes, **constants, **tiling_constants, **registers)
+    start = Launcher(_fold_tiles, PACKED=packed, LANES=lanes, **constants, **tiling_constants, **registers)
     finish_tiles, per_tile = stitch.prepare(sizes, TILE_LANES=lanes, **constants), stitch.scratch_per_tile(features)
     most_rounds, all_lanes = _MOST_NARROW_ROUNDS if features * size < _LINE_BYTES else 2**62, config.programs * lanes
 

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ..launch import Launcher, all_registers, ceil_div, warp_size
 from .bounds import bisect, bracket, clamped
-from .spread_formulas import FORMULAS
+from .formulas import spread_row
 from .tiling import UNSPECIALISED, Sizes, own_block, tiling
 from .tuples import advance_each, load_each, store_each
 
@@ -73,7 +73,7 @@ def _write_tile(
     length: tl.tensor,
     is_row: tl.tensor,
     is_inside: tl.tensor,
-    FORMULA: tl.constexpr,
+    SPREAD: tl.constexpr,
     OUTSIDE: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
@@ -87,7 +87,9 @@ def _write_tile(
         bits = tl.load(marks + column + ((top + row & -CHUNK) // CHUNK + segment) * features, mask)
         row_inputs = (bits & 1 << (top + row & CHUNK - 1) != 0,)
     segment_inputs = load_each(advance_each(per_segment, column), segment * features, mask)
-    value = tl.where(is_inside[:, None], FORMULA(row_inputs, segment_inputs, length[:, None], index[:, None]), OUTSIDE)
+    value = tl.where(
+        is_inside[:, None], spread_row(SPREAD, row_inputs, segment_inputs, length[:, None], index[:, None]), OUTSIDE
+    )
     store_each((result + top * features,), place, (value,), is_row[:, None] & in_row)
 
 
@@ -103,7 +105,7 @@ def _spread_tiles(
     per_row: tl.tuple,
     per_segment: tl.tuple,
     marks: tl.tensor,
-    FORMULA: tl.constexpr,
+    SPREAD: tl.constexpr,
     OUTSIDE: tl.constexpr,
     CHUNK: tl.constexpr,
     ROWS: tl.constexpr,
@@ -134,7 +136,7 @@ def _spread_tiles(
         found, always = _search_tile(own, top, first, last, ROWS, GROUP), tl.full((ROWS,), True, tl.int1)
         length = _valid_offset(own + found + 1, INDEX) - _valid_offset(own + found, INDEX)
         segment = batch * segments + found
-        _write_tile(operands, tile * ROWS, row - batch * rows, segment, length, always, always, FORMULA, OUTSIDE, CHUNK)
+        _write_tile(operands, tile * ROWS, row - batch * rows, segment, length, always, always, SPREAD, OUTSIDE, CHUNK)
     else:
         if BATCHED and top + ROWS > rows:
             first, last = tl.zeros_like(segments), segments
@@ -145,7 +147,7 @@ def _spread_tiles(
         is_inside = is_row & (found < segments) & (tl.load(entries) <= index)
         length = clamped(tl.load(entries + found + 1, is_inside), rows) - clamped(tl.load(entries + found), rows)
         segment = row_batch * segments + found
-        _write_tile(operands, tile * ROWS, index, segment, length, is_row, is_inside, FORMULA, OUTSIDE, CHUNK)
+        _write_tile(operands, tile * ROWS, index, segment, length, is_row, is_inside, SPREAD, OUTSIDE, CHUNK)
 
 
 class Config(NamedTuple):
@@ -160,7 +162,7 @@ def prepare(config: Config, sizes: Sizes, formula: str, outside: float, chunk: i
     rows = lanes * max(vectors // {"copy": 1, "share": 1, "marked": 1, "prod_grad": 4}.get(formula, 2), 1)
     constants |= {"ROWS": rows, "GROUP": _GROUP if rows >= 4 * warp_size() * config.num_warps else 1}
     constants |= {} if formula == "copy" else all_registers()
-    start = Launcher(_spread_tiles, FORMULA=FORMULAS[formula], OUTSIDE=outside, CHUNK=chunk, **constants)
+    start = Launcher(_spread_tiles, SPREAD=formula, OUTSIDE=outside, CHUNK=chunk, **constants)
 
     def spread(bounds: Any, per_row: Any, per_segment: Any, result: torch.Tensor, marks: torch.Tensor | None) -> None:
         start(ceil_div(bounds[2] * bounds[3], rows) * blocks, *bounds, width, result, per_row, per_segment, marks)

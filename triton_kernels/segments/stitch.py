@@ -13,6 +13,7 @@ import triton.language as tl
 from ..launch import SECTOR_BYTES, Launcher, all_registers, ceil_div
 from .bounds import span
 from .chunks import lane_numbers
+from .formulas import combine, finish, identity
 from .tiling import UNSPECIALISED, Sizes, own_block, tiling
 from .tuples import load_each, store_each, take_each, where_each
 
@@ -36,14 +37,14 @@ def edges_in(scratch: tl.tensor, state: tl.tuple, tiles: tl.tensor, features: tl
 
 
 @triton.jit
-def scan_lanes(tails: tl.tuple, reach: tl.tensor, run: tl.tensor, COMBINE: tl.constexpr) -> tl.tuple:
+def scan_lanes(tails: tl.tuple, reach: tl.tensor, run: tl.tensor, FOLD: tl.constexpr) -> tl.tuple:
     """Joins each lane's tail to those above it of the same segment, which opened `reach` items before its run's end."""
     LANES: tl.constexpr = tails[0].shape[0]
     lane = tl.arange(0, LANES)[:, None]
     above = tl.broadcast_to(tl.minimum((reach - 1) // run, lane), tails[0].shape)
     for level in tl.static_range(10):
         if 1 << level < LANES:
-            joined = COMBINE(take_each(tails, tl.maximum(lane - (1 << level), 0)), tails)
+            joined = combine(FOLD, take_each(tails, tl.maximum(lane - (1 << level), 0)), tails)
             tails = where_each(above >= 1 << level, joined, tails)
     return tails
 
@@ -69,9 +70,8 @@ def _stitch_tiles(
     initial: tl.float64,
     results: tl.tuple,
     per_segment: tl.tuple,
-    IDENTITY: tl.constexpr,
-    COMBINE: tl.constexpr,
-    FINISH: tl.constexpr,
+    FOLD: tl.constexpr,
+    SIGN: tl.constexpr,
     WIDE: tl.constexpr,
     CHUNK: tl.constexpr,
     TILE_LANES: tl.constexpr,
@@ -94,7 +94,7 @@ def _stitch_tiles(
     bounds = (offsets, offsets_stride, rows, segments, all_segments, 0)
     in_row = column < features
     zeros = tl.zeros((LANES, BLOCK_FEATURES), WIDE)
-    earlier = IDENTITY(zeros, tl.full(zeros.shape, rows, INDEX))
+    earlier = identity(FOLD, zeros, tl.full(zeros.shape, rows, INDEX))
     edges, first_segments = edges_in(scratch, earlier, tiles, features)
 
     top, lane = group * LANES + 1, lane_numbers(edges[0], features, column, LANES)
@@ -115,12 +115,12 @@ def _stitch_tiles(
             for step in tl.static_range(UNROLL):
                 crossed = source + step * LANES + lane
                 tail = load_each(edges, crossed * features + column, (crossed < top - 1) & in_row)
-                earlier = where_each(crossed < top - 1, COMBINE(earlier, tail), earlier)
+                earlier = where_each(crossed < top - 1, combine(FOLD, earlier, tail), earlier)
             source += UNROLL * LANES
-        earlier = take_each(scan_lanes(earlier, LANES, 1, COMBINE), tl.full((1, 1), LANES - 1, tl.int32))
-    tails = where_each(lane == 0, COMBINE(earlier, tails), tails)
-    state = COMBINE(scan_lanes(tails, tile * run - (start // CHUNK + segment), run, COMBINE), head)
-    finished = FINISH(state, shared, end - start, tl.full(zeros.shape, initial, WIDE))
+        earlier = take_each(scan_lanes(earlier, LANES, 1, FOLD), tl.full((1, 1), LANES - 1, tl.int32))
+    tails = where_each(lane == 0, combine(FOLD, earlier, tails), tails)
+    state = combine(FOLD, scan_lanes(tails, tile * run - (start // CHUNK + segment), run, FOLD), head)
+    finished = finish(FOLD, SIGN, state, shared, end - start, tl.full(zeros.shape, initial, WIDE))
     store_each(results, segment * features + column, finished, closes)
 
 

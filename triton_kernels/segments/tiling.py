@@ -47,9 +47,7 @@ def tiling(sizes: Sizes, element_bytes: int, num_warps: int, widest_bytes: int =
     vector = math.gcd(features, VECTOR_BYTES // element_bytes)
     block_features = min(power_of_two(features), widest_bytes // element_bytes, warp_size() * vector)
     lanes = num_warps * warp_size() * vector // block_features
-    fits = (
-        batches * (rows + 16 * segments) * features <= 2**30 + 2**29
-    )  # With room for the scratch and a last tile's overhang.
+    fits = batches * (rows + 16 * segments) * features <= 2**30 + 2**29  # With room for scratch and a tile's overhang.
     constants = {
         "FEATURES": features if features < _FIXED_FEATURES else None,
         "VECTOR": vector,

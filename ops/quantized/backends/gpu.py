@@ -26,8 +26,9 @@ def _limit(move: Move) -> int:
 
 
 def _copy(config: Any, data: Tensor, move: Move, index: Tensor | None) -> Tensor:
-    axes = moves.walk(move, data.stride(), data.itemsize)
-    return kernels.copy.copy(config, as_integers(data), index, _limit(move), axes, move.result).view(data.dtype)
+    result, axes = data.new_empty(move.result), moves.walk(move, data.stride(), data.itemsize)
+    kernels.copy.move(config, as_integers(result), as_integers(data), index, _limit(move), axes)
+    return result
 
 
 def _copy_packed(config: Any, data: Tensor, move: Move, index: Tensor | None, packing: int) -> Tensor:
@@ -43,10 +44,11 @@ def _cat_packed(config: Any, first: Tensor, parts: Sequence[Tensor], lengths: Se
 def _dequantize(
     config: Any, data: Tensor, scales: Scales, format: Format, move: Move, index: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    (data, strides), (scale, zero_point, block_shape) = moves.in_codes(as_integers(data), format.packing), scales
-    parts = (data, scale.contiguous(), zero_point if zero_point is None else zero_point.contiguous())
-    walk = (index, _limit(move), moves.walk(move, strides, 1, block_shape), move.result)
-    return kernels.dequantize.dequantize(config, parts, format.name, format.bits, *walk, dtype)
+    data, strides = moves.in_codes(as_integers(data), format.packing)
+    parts = tuple([part.contiguous() for part in scales[:2] if part is not None])
+    result, axes = data.new_empty(move.result, dtype=dtype), moves.walk(move, strides, 1, scales[2])
+    kernels.copy.move(config, result, data, index, _limit(move), axes, parts, format.name, format.bits)
+    return result
 
 
 def quantize(x: Tensor, symmetric: bool, format: Format, block_shape: Sequence[int]) -> tuple[Tensor, ...]:
@@ -57,11 +59,8 @@ def quantize(x: Tensor, symmetric: bool, format: Format, block_shape: Sequence[i
     run, ranges, axes = length if block_shape[-1] < 0 else min(block_shape[-1], length), (), []  # type: int, Any, Any
     within_rows = math.prod(scale_shape(x.shape, block_shape)[:-1]) * length == x.numel()
     if not (within_rows and run <= kernels.quantize.LONGEST_RUN and (run == length or run % format.packing == 0)):
-        run, ranges = (
-            min(length, 1024),
-            tuple(part.contiguous() for part in portable.ranges(portable.by_block(x, block_shape))),
-        )
-        axes = moves.walk(moves.reshape(x.shape, x.shape), x.stride(), 1, block_shape)
+        ranges = tuple(part.contiguous() for part in portable.ranges(portable.by_block(x, block_shape)))
+        run, axes = min(length, 1024), moves.walk(moves.reshape(x.shape, x.shape), x.stride(), 1, block_shape)
     codes = {"LOWEST": format.lowest, "HIGHEST": format.highest, "CENTRE": format.centre if symmetric else None}
     mantissa = {"float8_e4m3fn": 3, "float8_e5m2": 2}.get(format.name, 0)
     parts = (as_integers(results[0]), *results[1:])

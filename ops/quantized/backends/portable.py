@@ -1,6 +1,7 @@
 """The quantized ops in plain torch, for any device."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -43,8 +44,8 @@ def copy_packed(data: torch.Tensor, move: Move, index: torch.Tensor | None, pack
     return pack(copy(unpack(data, packing, move.source[-1]), move, index), packing)
 
 
-def cat(parts: Sequence[torch.Tensor], dim: int, shape: tuple[int, ...]) -> torch.Tensor:
-    result = parts[0].new_empty(shape)
+def cat(parts: Sequence[torch.Tensor], dim: int, shape: tuple[int, ...], empty: Any = None) -> torch.Tensor:
+    result = empty(shape, parts[0].dtype) if empty else parts[0].new_empty(shape)
     torch.cat([as_integers(part) for part in parts], dim, out=as_integers(result))
     return result
 

@@ -64,7 +64,7 @@ def route(index: Tensor, branches: int) -> tuple[Tensor, Tensor, Tensor]:
     order, inverse = empty((entries,), torch.int64), empty((entries,), torch.int64)
     offsets, counts = empty((branches + 1,), torch.int64), empty((chunks, stride), torch.int64)
     sizes = (entries, branches, -(-entries // chunks), stride)
-    _sort.keyed(index.dtype, team, chunks, index, counts, order, inverse, offsets, sizes)
+    _sort[index.dtype](team, chunks, index, counts, order, inverse, offsets, sizes)
     return order, inverse, offsets
 
 

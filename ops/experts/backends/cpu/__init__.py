@@ -47,19 +47,15 @@ class OuterConfig(NamedTuple):
 
 def _gather(config: RowsConfig, source: Tensor, gates: Tensor | None, order: Tensor, k: int) -> Tensor:
     places, (rows, features) = order.shape[0], source.shape
-    out = empty((places, features), source.dtype)
-    row_kernels.gather(
-        threads.team(2 * out.nbytes), places, source, gates, order, out, (rows * k, features, k, config.ahead)
-    )
+    out, sizes = empty((places, features), source.dtype), (rows * k, features, k, config.ahead)
+    row_kernels.gather(threads.team(2 * out.nbytes), places, source, gates, order, out, sizes)
     return out
 
 
 def _combine(config: RowsConfig, source: Tensor, gates: Tensor | None, inverse: Tensor) -> Tensor:
     (places, features), (rows, k) = source.shape, inverse.shape
-    out = empty((rows, features), source.dtype)
-    row_kernels.combine(
-        threads.team(source.nbytes + out.nbytes), rows, source, gates, inverse, out, (places, features, k, config.ahead)
-    )
+    out, sizes = empty((rows, features), source.dtype), (places, features, k, config.ahead)
+    row_kernels.combine(threads.team(source.nbytes + out.nbytes), rows, source, gates, inverse, out, sizes)
     return out
 
 
@@ -99,12 +95,8 @@ def _outer(
     branches, height, width = offsets.shape[0] - 1, left.shape[1], right.shape[1]
     out = empty((branches, height, width), left.dtype)
     if _suits_blas(left.dtype, order, offsets, blas_from):
-        return in_order.outer_runs(
-            _gather(RowsConfig(), left, gates, order, ks[0]),
-            _gather(RowsConfig(), right, None, order, ks[1]),
-            offsets,
-            out,
-        )
+        left, right = _gather(RowsConfig(), left, gates, order, ks[0]), _gather(RowsConfig(), right, None, order, ks[1])
+        return in_order.outer_runs(left, right, offsets, out)
     block = matmul.whole_tiles(min(block_height, height), min(block_width, width))
     team = threads.team(order.shape[0] * max(height, 16) * width // _MULTIPLICATIONS_PER_BYTE + out.nbytes)
     sizes = (branches, height, width, *ks, block_entries, *block)

@@ -1,4 +1,4 @@
-"""numba kernels that move rows into branch order and back. `library_rows` explains the terms."""
+"""numba kernels that move rows into branch order and back. `experts/rows.py` explains the terms."""
 
 from typing import Any
 
@@ -21,19 +21,10 @@ def sum_lanes(vector: Any) -> Any:
     return simd.lane(vector, 0) + simd.lane(vector, 1)
 
 
+@parallel
 @inline
-def _gather(
-    first: int,
-    last: int,
-    source: Any,
-    gates: Any,
-    order: Any,
-    out: Any,
-    entries: int,
-    features: int,
-    k: int,
-    ahead: int,
-) -> None:
+def _gather(first: int, last: int, source: Any, gates: Any, order: Any, out: Any, sizes: Any) -> None:
+    entries, features, k, ahead = sizes
     for place in range(first, last):
         entry, target = order[place], out + place * features
         if 0 <= entry < entries:
@@ -46,19 +37,10 @@ def _gather(
                 target[at] = 0
 
 
+@parallel
 @inline
-def _combine(
-    first: int,
-    last: int,
-    source: Any,
-    gates: Any,
-    inverse: Any,
-    out: Any,
-    places: int,
-    features: int,
-    k: int,
-    ahead: int,
-) -> None:
+def _combine(first: int, last: int, source: Any, gates: Any, inverse: Any, out: Any, sizes: Any) -> None:
+    places, features, k, ahead = sizes
     for row in range(first, last):
         upcoming = (min(row + ahead, last - 1) - row) * k
         for at in range(0, features, LANES):
@@ -71,10 +53,10 @@ def _combine(
             simd.store(out + (row * features + at), total, features - at)
 
 
+@parallel
 @inline
-def _dot(
-    first: int, last: int, left: Any, right: Any, inverse: Any, out: Any, places: int, features: int, k: int, ahead: int
-) -> None:
+def _dot(first: int, last: int, left: Any, right: Any, inverse: Any, out: Any, sizes: Any) -> None:
+    places, features, k, ahead = sizes
     for entry in range(first, last):
         place, total = inverse[entry], simd.cast(0, left)
         if 0 <= place < places:
@@ -87,19 +69,16 @@ def _dot(
         out[entry] = sum_lanes(total)
 
 
-_run_gather, _run_combine, _run_dot = parallel(_gather), parallel(_combine), parallel(_dot)
-
-
 @kernel
 def gather(team: Team, places: int, source: Any, gates: Any, order: Any, out: Any, sizes: tuple[int, ...]) -> None:
-    _run_gather(team, places, (source, gates, order, out, *sizes))
+    _gather(team, places, (source, gates, order, out, sizes))
 
 
 @kernel
 def combine(team: Team, rows: int, source: Any, gates: Any, inverse: Any, out: Any, sizes: tuple[int, ...]) -> None:
-    _run_combine(team, rows, (source, gates, inverse, out, *sizes))
+    _combine(team, rows, (source, gates, inverse, out, sizes))
 
 
 @kernel
 def dot(team: Team, entries: int, left: Any, right: Any, inverse: Any, out: Any, sizes: tuple[int, ...]) -> None:
-    _run_dot(team, entries, (left, right, inverse, out, *sizes))
+    _dot(team, entries, (left, right, inverse, out, sizes))

@@ -11,7 +11,6 @@ from torch import Tensor
 from autotune import config_first
 
 from ...._core.backends import tuned_by
-from ...._core.dtypes import as_integers
 from ...._cpu import memory, threads
 from ... import moves
 from ...formats import Format, Scales, stored_shape
@@ -23,7 +22,7 @@ from .nest import NOTHING, nest, span
 
 _NEVER = 1 << 62
 
-quantize = portable.quantize
+quantize, cat = portable.quantize, functools.partial(portable.cat, empty=memory.empty)
 
 
 class Config(NamedTuple):
@@ -34,9 +33,9 @@ class Config(NamedTuple):
 
 def _copy(config: Config, data: Tensor, move: Move, index: Tensor | None) -> Tensor:
     result, index = memory.empty(move.result, data.dtype), NOTHING if index is None else index.long()
-    places = (result.data_ptr(), total := result.nbytes, data.data_ptr(), span(data))
-    loops = nest(moves.walk(move, data.stride(), data.itemsize), False)
-    copy.copy.keyed(None, threads.team(total * config.byte_cost // 4), *places, index, *loops, config.memcpy_bytes)
+    operands, total = (result.data_ptr(), data.data_ptr(), span(data), index, config.memcpy_bytes), result.nbytes
+    planes, loops = nest(moves.walk(move, data.stride(), data.itemsize), False)
+    copy.copy[None](threads.team(total * config.byte_cost // 4), total, operands, planes, loops)
     return result
 
 
@@ -52,15 +51,9 @@ def _copy_packed(config: Config, data: Tensor, move: Move, index: Tensor | None,
     result, bits = memory.empty(stored_shape(move.result, packing), torch.uint8), 8 // packing
     (data, strides), index = moves.in_codes(data, packing), NOTHING if index is None else index.long()
     planes, loops = nest(moves.walk(move, strides), False)
-    operands = (result, result.numel(), move.result[-1], bits, data, span(data), index, planes, loops)
-    team = threads.team(result.nbytes * config.byte_cost // 4)
-    packed.copy.keyed(None, team, *operands, _spread(bits, min(loops[2], packed.MOST_SPREAD)))
-    return result
-
-
-def cat(parts: Sequence[Tensor], dim: int, shape: tuple[int, ...]) -> Tensor:
-    result = memory.empty(shape, parts[0].dtype)
-    torch.cat([as_integers(part) for part in parts], dim, out=as_integers(result))
+    spread = _spread(bits, min(loops[2], packed.MOST_SPREAD))
+    operands, total = (result, move.result[-1], bits, data, span(data), index, spread), result.nbytes
+    packed.copy[None](threads.team(total * config.byte_cost // 4), total, operands, planes, loops)
     return result
 
 
@@ -84,13 +77,10 @@ def _dequantize(
     # Converting these few numbers here leaves two dtypes of them to compile for, in place of forty pairs.
     scale = (scale.float() if scale.itemsize == 2 else scale).contiguous()
     centres = scale if zero_point is None else zero_point.to(scale.dtype).contiguous()
-    operands = (DECODERS[format.name], data.data_ptr(), span(data), scale, centres, zero_point is not None)
-    loops, team = (
-        nest(moves.walk(move, strides, 1, block_shape), True),
-        threads.team(result.nbytes * config.byte_cost // 4),
-    )
-    arguments = (team, result, result.numel(), dtype.itemsize, operands, index, *loops, config.reuse_bytes)
-    dequantize.dequantize.keyed((dtype, scale.dtype, operands[0]), *arguments)
+    codes = (DECODERS[format.name], data.data_ptr(), span(data))
+    operands = (result, dtype.itemsize, *codes, scale, centres, zero_point is not None, index, config.reuse_bytes)
+    loops, cost = nest(moves.walk(move, strides, 1, block_shape), True), result.nbytes * config.byte_cost // 4
+    dequantize.dequantize[dtype, scale.dtype, format.name](threads.team(cost), result.numel(), operands, *loops)
     return result
 
 

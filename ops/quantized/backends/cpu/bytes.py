@@ -46,12 +46,7 @@ def read(typing: Any, source: Pointer, bits: types.IntegerLiteral) -> Any:
 @intrinsic
 def write(typing: Any, target: Pointer, word: Any) -> Any:
     """Writes 8 bytes."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        _store(builder, *args)
-        return context.get_dummy_value()
-
-    return types.none(target, types.int64), generate
+    return types.none(target, types.int64), lambda context, builder, _, args: _store(builder, *args)
 
 
 @intrinsic(prefer_literal=True)
@@ -90,20 +85,16 @@ def shuffle(typing: Any, vector: Vector, order: Vector) -> Any:
 
 @intrinsic(prefer_literal=True)
 def _move(typing: Any, target: Pointer, source: Pointer, count: types.IntegerLiteral) -> Any:
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
         _store(builder, args[0], _load(builder, args[1], ir.VectorType(_BYTE, count.literal_value)))
-        return context.get_dummy_value()
 
     return types.none(target, source, count), generate
 
 
 @intrinsic
 def _memcpy(typing: Any, target: Pointer, source: Pointer, count: Any) -> Any:
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        cgutils.raw_memcpy(builder, *args, 1)
-        return context.get_dummy_value()
-
-    return types.none(target, source, types.int64), generate
+    signature = types.none(target, source, types.int64)
+    return signature, lambda context, builder, _, args: cgutils.raw_memcpy(builder, *args, 1)
 
 
 @inline

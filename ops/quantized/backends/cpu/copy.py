@@ -84,20 +84,11 @@ def _part_of_row(target: Any, source: Any, run: int, skipped: int, count: int, m
     replicate(target, run, count, memcpy_bytes)
 
 
+@parallel
 @outline
-def _copy_share(
-    first: int,
-    last: int,
-    result: int,
-    total: int,
-    data: int,
-    span: int,
-    index: Any,
-    planes: Any,
-    loops: Any,
-    memcpy_bytes: int,
-) -> None:
+def _copy_share(first: int, last: int, total: int, operands: Any, planes: Any, loops: Any) -> None:
     """Runs of up to a vector are shuffled into place, several rows or copies at once. Longer ones are copied."""
+    result, data, span, index, memcpy_bytes = operands
     target, source, rows, run = bytes_at(result), bytes_at(data), loops.rows, loops.run.size
     row_bytes = loops.copies * run
     plan = plan_shuffle(run, loops.copies, rows.stride == run and not rows.indexed)
@@ -120,12 +111,7 @@ def _copy_share(
         plane, row = plane + 1, 0
 
 
-_run = parallel(_copy_share)
-
-
 @kernel
-def copy(
-    team: Team, result: int, total: int, data: int, span: int, index: Any, planes: Any, loops: Any, memcpy_bytes: int
-) -> None:
+def copy(team: Team, total: int, operands: Any, planes: Any, loops: Any) -> None:
     """Fills the `total` bytes at the address `result` from the `span` bytes at `data`."""
-    _run(team, (total + LINE - 1) // LINE, (result, total, data, span, index, planes, named(loops), memcpy_bytes))
+    _copy_share(team, (total + LINE - 1) // LINE, (total, operands, planes, named(loops)))

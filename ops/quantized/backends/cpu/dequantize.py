@@ -100,21 +100,11 @@ def _spread_elements(
     return count
 
 
+@parallel
 @outline
-def _dequantize_share(
-    first: int,
-    last: int,
-    target: Any,
-    total: int,
-    itemsize: int,
-    operands: Any,
-    index: Any,
-    planes: Any,
-    loops: Any,
-    reuse_bytes: int,
-) -> None:
+def _dequantize_share(first: int, last: int, total: int, operands: Any, planes: Any, loops: Any) -> None:
     """Decodes a run or a plane once and then copies it, unless it is beyond `reuse_bytes` and has left the cache."""
-    format, data, span, scale, zero_point, has_zero_point = operands
+    target, itemsize, format, data, span, scale, zero_point, has_zero_point, index, reuse_bytes = operands
     codes, rows, run = (format, bytes_at(data), span), loops.rows, loops.run
     row_size, plane_size = loops.copies * run.size, rows.size * loops.copies * run.size
     plan = plan_shuffle(itemsize, loops.copies, True)
@@ -151,22 +141,7 @@ def _dequantize_share(
         plane, row = plane + 1, 0
 
 
-_run = parallel(_dequantize_share)
-
-
 @kernel
-def dequantize(
-    team: Team,
-    result: Any,
-    total: int,
-    itemsize: int,
-    operands: Any,
-    index: Any,
-    planes: Any,
-    loops: Any,
-    reuse_bytes: int,
-) -> None:
-    """Fills `total` elements. `operands` is `codes` and `scales` in one tuple, with an address for the bytes."""
-    _run(
-        team, (total + LINE - 1) // LINE, (result, total, itemsize, operands, index, planes, named(loops), reuse_bytes)
-    )
+def dequantize(team: Team, total: int, operands: Any, planes: Any, loops: Any) -> None:
+    """Fills `total` elements. The bytes are given by their address."""
+    _dequantize_share(team, (total + LINE - 1) // LINE, (total, operands, planes, named(loops)))

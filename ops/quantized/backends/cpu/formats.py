@@ -1,4 +1,4 @@
-"""For each format, how the CPU turns a vector of bit fields, as `cpu_bytes.read_lanes` gives them, into numbers."""
+"""For each format, how the CPU turns a vector of bit fields, as `read_lanes` gives them, into numbers."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import numpy as np
 from ...._cpu import simd
 from ...._cpu.generic import Strategy
 from ...._cpu.jit import inline
+from ...formats import FORMATS
 
 
 @inline
@@ -30,49 +31,13 @@ def _float8(fields: Any, mantissa: int, bias: int, first_special: int, infinity:
     return simd.from_bits(simd.where(magnitude >= first_special, special, finite) | (fields & 0x80) << 24)
 
 
-@inline
-def _float8_e4m3fn(fields: Any, bits: int) -> Any:
-    return _float8(fields, 3, 7, 0x7F, -1)
-
-
-@inline
-def _float8_e5m2(fields: Any, bits: int) -> Any:
-    return _float8(fields, 2, 15, 0x7C, 0x7C)
-
-
-class _Int8(Strategy):
-    bits, decode = 8, _signed
-
-
-class _Uint8(Strategy):
-    bits, decode = 8, _unsigned
-
-
-class _Int32(Strategy):
-    bits, decode = 32, _signed
-
-
-class _Int4(Strategy):
-    bits, decode = 4, _signed
-
-
-class _Uint4(Strategy):
-    bits, decode = 4, _unsigned
-
-
-class _Uint2(Strategy):
-    bits, decode = 2, _unsigned
-
-
-class _Float8_e4m3fn(Strategy):
-    bits, decode = 8, _float8_e4m3fn
-
-
-class _Float8_e5m2(Strategy):
-    bits, decode = 8, _float8_e5m2
-
-
+_DECODE = {
+    "int": _signed,
+    "uint": _unsigned,
+    "float8_e4m3fn": inline(lambda fields, bits: _float8(fields, 3, 7, 0x7F, -1)),
+    "float8_e5m2": inline(lambda fields, bits: _float8(fields, 2, 15, 0x7C, 0x7C)),
+}
 DECODERS = {
-    decoder.__name__[1:].lower(): decoder()
-    for decoder in (_Int8, _Uint8, _Int32, _Int4, _Uint4, _Uint2, _Float8_e4m3fn, _Float8_e5m2)
+    name: Strategy.make(__name__, name, bits=bits, decode=_DECODE.get(name) or _DECODE[name.removesuffix(str(bits))])
+    for name, bits, _ in FORMATS.values()
 }

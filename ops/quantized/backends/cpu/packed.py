@@ -68,21 +68,10 @@ def _gather(target: Any, count: int, source: Any, base: int, index: Any, rows: A
         target[place], row = byte, row + 8 // bits
 
 
+@parallel
 @outline
-def _copy_share(
-    first: int,
-    last: int,
-    target: Any,
-    total: int,
-    length: int,
-    bits: int,
-    source: Any,
-    span: int,
-    index: Any,
-    planes: Any,
-    loops: Any,
-    spread: Any,
-) -> None:
+def _copy_share(first: int, last: int, total: int, operands: Any, planes: Any, loops: Any) -> None:
+    target, length, bits, source, span, index, spread = operands
     rows, copies, run, packing = loops.rows, loops.copies, loops.run.size, 8 // bits
     code_mask = (1 << bits) - 1
     ones = ((1 << _STEP_BITS) - 1) // code_mask  # A code times this is that code in every place.
@@ -129,28 +118,13 @@ def _copy_share(
             stream, column = _push(target, end, stream, 0, -stream[2] & 7), 0
 
 
-_run_copy = parallel(_copy_share)
-
-
 @kernel
-def copy(
-    team: Team,
-    result: Any,
-    total: int,
-    length: int,
-    bits: int,
-    data: Any,
-    span: int,
-    index: Any,
-    planes: Any,
-    loops: Any,
-    spread: Any,
-) -> None:
+def copy(team: Team, total: int, operands: Any, planes: Any, loops: Any) -> None:
     """Fills `total` bytes with rows of `length` codes. `spread[byte]` has each code of `byte` `loops.copies` times."""
-    arguments = (result, total, length, bits, data, span, index, planes, named(loops), spread)
-    _run_copy(team, (total + LINE - 1) // LINE, arguments)
+    _copy_share(team, (total + LINE - 1) // LINE, (total, operands, planes, named(loops)))
 
 
+@parallel
 @outline
 def _cat_share(first: int, last: int, target: Any, width: int, parts: Any, count: int) -> None:
     stream, end = (first * width, 0, 0), last * width
@@ -162,10 +136,7 @@ def _cat_share(first: int, last: int, target: Any, width: int, parts: Any, count
         stream = _push(target, end, stream, 0, -stream[2] & 7)
 
 
-_run_cat = parallel(_cat_share)
-
-
 @kernel
 def cat(team: Team, result: Any, rows: int, width: int, parts: Any, count: int) -> None:
     """Joins rows into rows of `width` bytes. `parts` lists each part's address, span, row stride and bits in a row."""
-    _run_cat(team, rows, (result, width, parts, count))
+    _cat_share(team, rows, (result, width, parts, count))

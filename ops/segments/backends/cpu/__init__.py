@@ -15,8 +15,7 @@ from ... import passes
 from ...layout import Layout
 from ...passes import Fold, Spread, Tensors
 from ..offsets import MOST_ROWS, MOST_SEGMENTS, count_segments
-from . import bounds, kernels
-from .formulas import FORMULAS
+from . import bounds, formulas, kernels
 from .rows import packing_for
 
 
@@ -33,7 +32,7 @@ def bind_offsets(given: Tensor, form: str, unsafe: bool) -> Launcher:
             return None
         result = new_offsets(segments + 1)
         least_end, most = (0, MOST_ROWS) if rows is None else (rows * must_cover, rows)
-        return result if kernel.keyed(dtype, given, result, batches, segments, least_end, most) else None
+        return result if kernel[dtype](given, result, batches, segments, least_end, most) else None
 
     return convert
 
@@ -52,7 +51,7 @@ def _prepare(config: Config, layout: Layout, fold: Fold | None, spread: Spread |
     key = repr((fold, spread, dtype, type(packing), type(index_type)))
     itemsize, row_bytes = dtype.itemsize, batches * features * dtype.itemsize
     new_rows, *allocators = (memory.allocator(leading, trailing, each) for each in (dtype, *dtypes))
-    folding, spreading = (each and FORMULAS[each.name] for each in (fold, spread))
+    folding, spreading = (each and formulas.named(each.name) for each in (fold, spread))
 
     def launch(offsets: Tensor, rows: int, per_row: Tensors, per_segment: Tensors, initial: float) -> Tensors:
         segments = offsets.shape[-1] - 1
@@ -64,11 +63,11 @@ def _prepare(config: Config, layout: Layout, fold: Fold | None, spread: Spread |
                 results += (allocate(segments),)
             first = (folding, per_row[: fold.row_inputs], per_segment[: fold.segment_inputs], results, initial)
             if not spread:
-                kernel.keyed(key, team, packing, sizes, tiling, offsets, first)
+                kernel[key](team, packing, sizes, tiling, offsets, first)
                 return results
             per_segment += results
         last = (spreading, per_row, per_segment, result := new_rows(rows), spread and spread.outside)
-        kernel.keyed(key, team, packing, sizes, tiling, offsets, *((first, last) if fold else (last,)))
+        kernel[key](team, packing, sizes, tiling, offsets, *((first, last) if fold else (last,)))
         return (result,)
 
     return launch

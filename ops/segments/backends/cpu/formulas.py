@@ -238,30 +238,6 @@ class LogsumexpGrad(Softmax):
     prepare = inline(lambda segment, length: (segment[1], segment[0] / segment[2]))
 
 
-FORMULAS = {
-    "sum": Sum(),
-    "mean": Mean(),
-    "mean_from_initial": MeanFromInitial(),
-    "prod": Prod(),
-    "max": Max(),
-    "min": Min(),
-    "max_and_ties": MaxAndTies(),
-    "min_and_ties": MinAndTies(),
-    "max_and_row": MaxAndRow(),
-    "min_and_row": MinAndRow(),
-    "logsumexp": Logsumexp(),
-    "ties": Ties(),
-    "factors": Factors(),
-    "exp_sum": ExpSum(),
-    "dot": Dot(),
-    "copy": Copy(),
-    "share": Share(),
-    "place": Place(),
-    "extremum_grad": ExtremumGrad(),
-    "prod_grad": ProdGrad(),
-    "softmax": Softmax(),
-    "log_softmax": LogSoftmax(),
-    "softmax_grad": SoftmaxGrad(),
-    "log_softmax_grad": LogSoftmaxGrad(),
-    "logsumexp_grad": LogsumexpGrad(),
-}
+def named(name: str) -> Strategy:
+    """The formula that `passes.py` calls so."""
+    return globals()[name.title().replace("_", "")]()

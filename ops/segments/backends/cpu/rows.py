@@ -157,36 +157,12 @@ class _Packed(Strategy):
             place += packing.lanes
 
 
-class Packed1(_Packed):
-    period, shift = 1, 0
-
-
-class Packed2(_Packed):
-    period, shift = 2, 1
-
-
-class Packed4(_Packed):
-    period, shift = 4, 2
-
-
-class Packed8(_Packed):
-    period, shift = 8, 3
-
-
-class Narrow(_Wide):
-    lanes, most_vectors, is_full = 16, 1, 0
-
-
-class Wide16(_Wide):
-    lanes, most_vectors = 16, (PANEL + PANEL_ALIGNMENT) // 16
-
-
-class Wide64(_Wide):
-    lanes, most_vectors = 64, (PANEL + PANEL_ALIGNMENT) // 64
-
-
-_PACKED = {1: Packed1(), 2: Packed2(), 4: Packed4(), 8: Packed8()}
-_NARROW, _WIDE16, _WIDE64 = Narrow(), Wide16(), Wide64()
+_PACKED = {1 << shift: _Packed.make(__name__, f"Packed{shift}", period=1 << shift, shift=shift) for shift in range(4)}
+_NARROW = _Wide.make(__name__, "Narrow", lanes=16, most_vectors=1, is_full=0)
+_WIDE16, _WIDE64 = (
+    _Wide.make(__name__, f"Wide{lanes}", lanes=lanes, most_vectors=(PANEL + PANEL_ALIGNMENT) // lanes)
+    for lanes in (16, 64)
+)
 
 
 def packing_for(features: int) -> Any:

@@ -1,0 +1,144 @@
+"""How a segment op is made from its check and its passes. Empty calls end here, and complex ones become real."""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from autotune import Launcher, size_bucket
+
+from .._core.backends import backend, load
+from .._core.define import Op
+from .._core.dtypes import FLOATS, INEXACT
+from .._core.plans import Plan, untracked
+from .layout import Layout
+from .passes import COPY, MEAN, SHARE, SUM, Fold, Spread, Tensors, result_dtypes
+
+
+class Work(NamedTuple):
+    """The passes of a call, and their inputs."""
+
+    fold: Fold | None
+    spread: Spread | None
+    per_row: Tensors = ()
+    per_segment: Tensors = ()
+
+
+def define(
+    schema: str, check: Callable[..., Layout], work: Callable[..., Work], line: Callable[..., Any], **registrations: Any
+) -> Op:
+    """The op's tensors come first and end with `offsets`, which `axis` follows. `line` gives its own workload keys.
+
+    The kind, plan, fake and `vmap` rule follow from the rest, unless they are among the `registrations`.
+    """
+    name, names = schema.partition("(")[0], re.findall(r"(\w+)[,)]", schema.partition(" ->")[0])
+    at = names.index("offsets")
+    main = next(names.index(each) for each in ("size", "data", "output") if each in names)
+
+    def rows_of(args: Sequence[Any]) -> int:
+        return args[main] if main > at else args[main].shape[args[at + 1]]
+
+    def kind(*args: Any) -> Any:
+        (*batch, entries), axis, rows = args[at].shape, args[at + 1], rows_of(args)
+        shapes = [[*tensor.shape] for tensor in args[:at]]
+        sides = [(shape[axis] == rows, shape.pop(axis) == entries - 1, *shape) for shape in shapes]
+        options = [value for place, value in enumerate(args) if place > at and place != main]
+        return size_bucket(rows), size_bucket(entries - 1), not entries, *batch, *sides, *options
+
+    def plan(*args: Any) -> Plan:
+        launch = bind(check(*args), *work(*args)[:2])
+
+        def run(*args: Any) -> Any:
+            inputs = [tuple(map(Tensor.contiguous, tensors)) for tensors in work(*args)[2:]]
+            results = launch(args[at].contiguous(), rows_of(args), *inputs, 0.0)
+            return results if len(results) > 1 else results[0]
+
+        return run
+
+    def fake(*args: Any) -> Any:
+        results = _allocate(check(*args), *work(*args)[:2], args[0])
+        return results if len(results) > 1 else results[0]
+
+    def whole_line(*args: Any) -> dict[str, Any] | None:
+        layout, fields = check(*args), {"op": name} | line(*args)
+        dtype, features = layout.dtype, layout.features
+        if dtype.is_complex and fields.get("reduce") != "prod":
+            dtype, features = dtype.to_real(), 2 * features
+        sizes = {"rows": layout.rows, "segments": layout.segments, "features": features, "batch": layout.batches}
+        return {"op": name, "dtype": dtype} | sizes | fields if dtype in FLOATS and all(sizes.values()) else None
+
+    derived: dict[str, Any] = {"kind": kind, "plan": plan, "fake": fake, "vmap": functools.partial(_vmap, name, at)}
+    return Op(schema, line=whole_line, **derived | registrations)
+
+
+def _vmap(name: str, at: int, info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
+    """The mapped dimension becomes one more batch."""
+
+    def in_front(tensor: Tensor, dim: int | None) -> Tensor:
+        return tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+
+    tensors: Any = [arg if arg is None else in_front(arg, dim) for arg, dim in zip(args[:at], dims, strict=False)]
+    offsets, axis, *rest = args[at:]
+    if dims[at] is not None or offsets.ndim > 1:
+        offsets = in_front(offsets, dims[at])
+        if offsets.ndim == 2:
+            offsets = offsets[(slice(None), *[None] * axis)].expand(*tensors[0].shape[: axis + 1], -1)
+    if dims[at] is not None and name == "segment_expand" and rest[0] is None:
+        raise RuntimeError("segment_expand: under vmap over the bounds, give size, the number of rows")
+    result = getattr(torch.ops.fanout, name)(*tensors, offsets, axis + 1, *rest)
+    return result, (0,) * len(result) if isinstance(result, tuple) else 0
+
+
+def _allocate(layout: Layout, fold: Fold | None, spread: Spread | None, like: Tensor) -> Tensors:
+    if spread:
+        return (like.new_empty(layout.row_shape, dtype=layout.dtype),)
+    return tuple([like.new_empty(layout.segment_shape, dtype=dtype) for dtype in result_dtypes(fold, layout.dtype)])
+
+
+def bind(layout: Layout, fold: Fold | None, spread: Spread | None = None, has_initial: bool = False) -> Launcher:
+    """The launcher of `passes.py`, for any dtype and size."""
+    device, dtype, leading, rows, segments, trailing, _ = layout
+    if not (layout.batches and segments and layout.features and (rows or not spread)):
+        return functools.partial(_without_work, layout, fold, spread)
+    if dtype.is_complex and not has_initial and (fold or spread) in (SUM, MEAN, COPY, SHARE):
+        launch = bind(layout._replace(dtype=dtype.to_real(), trailing=(*trailing, 2)), fold, spread)
+
+        def as_real(offsets: Tensor, rows: int, per_row: Tensors, per_segment: Tensors, initial: Any) -> Tensors:
+            inputs = (tuple(map(torch.view_as_real, tensors)) for tensors in (per_row, per_segment))
+            return tuple(map(torch.view_as_complex, launch(offsets, rows, *inputs, initial)))
+
+        return untracked(as_real)
+    chosen = backend(__package__, device)
+    most = Layout(device, dtype, leading, size_bucket(rows), size_bucket(segments), trailing, layout.shares_offsets)
+    return (chosen if dtype in FLOATS else load(__package__, "portable")).bind(most, fold, spread)
+
+
+def _without_work(layout: Layout, fold: Fold | None, spread: Spread | None, offsets: Tensor, rows: int, *_: Any) -> Any:
+    results = _allocate(layout._replace(rows=rows, segments=offsets.shape[-1] - 1), fold, spread, offsets)
+    return (results[0].fill_(spread.outside),) if spread else results
+
+
+def check_initial(op: str, value: Any, dtype: torch.dtype) -> None:
+    if isinstance(value, complex):
+        fits = dtype.is_complex
+    elif dtype in INEXACT:
+        fits = not math.isfinite(value) or abs(value) <= torch.finfo(dtype).max
+    else:
+        fits = torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max and value == int(value)
+    if not fits:
+        raise RuntimeError(f"{op}: initial must be a value that the data's {dtype} can hold, got {value}")
+
+
+def start(fold: Fold, initial: Any, dtype: torch.dtype) -> Any:
+    """The checked `initial`, or else the fold's neutral one, as the kernels for `dtype` take it."""
+    if initial is None:
+        initial = fold.neutral
+    else:
+        check_initial("segment_reduce", initial, dtype)
+    if dtype.is_floating_point:
+        return float(initial)
+    return initial if dtype.is_complex else int(min(max(initial, torch.iinfo(dtype).min), torch.iinfo(dtype).max))
