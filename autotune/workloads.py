@@ -1,7 +1,8 @@
 """The kinds of workload line, one for each op."""
 
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Protocol, TypeVar, dataclass_transform
 
 import torch
 
@@ -23,15 +24,16 @@ _Class = TypeVar("_Class", bound=type[Workload])
 CLASSES: dict[str, type[Workload]] = {}
 
 
+@dataclass_transform(kw_only_default=True, frozen_default=True)
 def workload(op: str) -> Callable[[_Class], _Class]:
-    """Registers a frozen dataclass as the line for `op`.
+    """Makes a class a frozen dataclass, and registers it as the line for `op`.
 
     Its fields are the line's keys: `int`, `bool`, `str`, `Literal[...]`, `torch.dtype` or `tuple[int, ...]`, each
     optionally `| None` or with a default. Its `__post_init__` raises `ValueError` for a bad line.
     """
 
     def register(cls: _Class) -> _Class:
-        CLASSES[op] = cls
+        CLASSES[op] = cls if "__dataclass_fields__" in vars(cls) else dataclass(cls, frozen=True, kw_only=True)
         return cls
 
     return register

@@ -1,4 +1,6 @@
-"""Conversions and arithmetic that give the same bits on a GPU and in Triton's interpreter."""
+"""Loops, conversions and arithmetic that do the same on a GPU and in Triton's interpreter."""
+
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -6,6 +8,14 @@ import triton.language as tl
 from .launch import INTERPRETED
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
+
+
+def _interpreted_steps(*bounds: Any) -> range:
+    return range(*(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in bounds))
+
+
+# Triton 3.6 cannot interpret `range` over a tensor with numpy 2.4, and the compiler does not pipeline a `while`.
+steps: Any = _interpreted_steps if INTERPRETED else tl.range
 
 
 @triton.jit

@@ -12,7 +12,6 @@ What a kind leaves open, such as the number of rows, the plan checks at each cal
 
 import contextlib
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
@@ -31,7 +30,6 @@ _MOST_PLANS = 512
 _MALFORMED = (AttributeError, LookupError, TypeError, ValueError, RuntimeError)  # From the `kind` of a bad call.
 _call: Any = operator.call
 _is_compiling, _read = torch.compiler.is_compiling, settings.read_raw
-_ONES = itertools.repeat(1)
 
 
 def _setting(args: Sequence[Any]) -> Hashable:
@@ -51,7 +49,7 @@ def _setting(args: Sequence[Any]) -> Hashable:
 
 def buckets(sizes: Iterable[int]) -> tuple[int, ...]:
     """For each size, the exponent of the power of two at or above it. A size of 0 counts as 2."""
-    return tuple(map(int.bit_length, map(operator.sub, sizes, _ONES)))
+    return tuple([(size - 1).bit_length() for size in sizes])
 
 
 def within(context: Callable[[], Any], run: Plan) -> Plan:

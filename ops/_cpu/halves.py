@@ -57,9 +57,8 @@ def narrow(context: Any, builder: ir.IRBuilder, value: ir.Value, element: str) -
 
 def _drop_bits(builder: ir.IRBuilder, bits: ir.Value, count: int) -> ir.Value:
     odd = builder.and_(builder.lshr(bits, constant(bits, count)), constant(bits, 1))
-    return builder.lshr(
-        builder.add(builder.add(bits, odd), constant(bits, 2 ** (count - 1) - 1)), constant(bits, count)
-    )
+    raised = builder.add(builder.add(bits, odd), constant(bits, 2 ** (count - 1) - 1))
+    return builder.lshr(raised, constant(bits, count))
 
 
 def _float16_bits(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:

@@ -45,12 +45,10 @@ def _call_data_ptr(c: Any, tensor: Any) -> Any:
     with builder.if_then(cgutils.is_null(builder, builder.load(name)), likely=False):
         intern = _c_function(builder, "PyUnicode_InternFromString", object_type, cgutils.voidptr_t)
         builder.store(builder.call(intern, [c.context.insert_const_string(builder.module, "data_ptr")]), name)
-    call = _c_function(
-        builder, "PyObject_VectorcallMethod", object_type, object_type, object_type.as_pointer(), _LONG, object_type
-    )
-    return builder.call(
-        call, [builder.load(name), cgutils.alloca_once_value(builder, tensor), _LONG(1), object_type(None)]
-    )
+    parameters = (object_type, object_type.as_pointer(), _LONG, object_type)
+    call = _c_function(builder, "PyObject_VectorcallMethod", object_type, *parameters)
+    arguments = cgutils.alloca_once_value(builder, tensor)
+    return builder.call(call, [builder.load(name), arguments, _LONG(1), object_type(None)])
 
 
 @unbox(Pointer)
@@ -97,6 +95,16 @@ def _write(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir
     stored = halves.narrow(context, builder, args[2], signature.args[0].element)
     builder.store(stored, builder.gep(args[0], [args[1]]), align=1)
     return context.get_dummy_value()
+
+
+@intrinsic
+def retyped(typing: Any, place: Any, like: Pointer) -> Any:
+    """An address or any pointer, as a pointer of the type of `like`."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return (builder.bitcast if isinstance(place, Pointer) else builder.inttoptr)(args[0], args[1].type)
+
+    return like(place, like), generate
 
 
 @intrinsic

@@ -1,6 +1,5 @@
 """What kernels do with vectors beyond arithmetic: make them, rearrange their lanes, load them and store them."""
 
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -9,6 +8,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from . import halves
+from .jit import inline
 from .pointer import Pointer
 from .vector import LANES, Vector, convert, splat
 
@@ -17,9 +17,7 @@ _WORD, _LONG = ir.IntType(32), ir.IntType(64)
 
 def _element(like: Any) -> types.Type:
     """The number type of a vector, of what a pointer reads, or of a scalar."""
-    return (
-        like.dtype if isinstance(like, Vector) else like.value if isinstance(like, Pointer) else types.unliteral(like)
-    )
+    return like.value if isinstance(like, Pointer) else getattr(like, "dtype", types.unliteral(like))
 
 
 def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
@@ -98,9 +96,8 @@ def lane(typing: Any, vector: Vector, index: Any) -> Any:
 @intrinsic(prefer_literal=True)
 def swap_lanes(typing: Any, vector: Vector, distance: types.IntegerLiteral) -> Any:
     """Lane `i` takes lane `i ^ distance`: one step of a butterfly reduction."""
-    order = ir.VectorType(_WORD, vector.lanes)(
-        [(i ^ distance.literal_value) % vector.lanes for i in range(vector.lanes)]
-    )
+    lanes = vector.lanes
+    order = ir.VectorType(_WORD, lanes)([(i ^ distance.literal_value) % lanes for i in range(lanes)])
     return vector(vector, distance), lambda context, builder, _, args: builder.shuffle_vector(args[0], args[0], order)
 
 
@@ -128,32 +125,25 @@ def _store_some(builder: ir.IRBuilder, address: ir.Value, count: ir.Value, value
     _call(builder, f"llvm.masked.store.{_suffix(value.type)}.p0", ir.VoidType(), value, pointer, _WORD(1), mask)
 
 
-def _loader(pointer: Pointer, lanes: int) -> Callable[..., ir.Value]:
+@intrinsic(prefer_literal=True)
+def load_lanes(typing: Any, pointer: Pointer, count: Any, lanes: types.IntegerLiteral) -> Any:
+    """Reads `min(count, lanes)` elements, and at least one. `lanes` is a constant, and the others hold any numbers."""
+
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         address, count = args[:2]
-        vector = context.get_value_type(Vector(pointer.stored, lanes))
+        vector = context.get_value_type(Vector(pointer.stored, lanes.literal_value))
         slot = cgutils.alloca_once(builder, vector)
-        with builder.if_else(builder.icmp_signed(">=", count, _LONG(lanes)), likely=True) as (whole, part):
+        with builder.if_else(builder.icmp_signed(">=", count, _LONG(vector.count)), likely=True) as (whole, part):
             with whole:
                 builder.store(builder.load(builder.bitcast(address, vector.as_pointer()), align=1), slot)
             with part:
                 builder.store(_load_some(builder, address, count, vector), slot)
         return halves.widen(context, builder, builder.load(slot), pointer.element)
 
-    return generate
+    return Vector(pointer.value, lanes.literal_value)(pointer, types.int64, lanes), generate
 
 
-@intrinsic
-def load(typing: Any, pointer: Pointer, count: Any) -> Any:
-    """Reads `min(count, LANES)` elements, and at least one. The other lanes hold arbitrary numbers."""
-    return Vector(pointer.value)(pointer, types.int64), _loader(pointer, LANES)
-
-
-@intrinsic(prefer_literal=True)
-def load_lanes(typing: Any, pointer: Pointer, count: Any, lanes: types.IntegerLiteral) -> Any:
-    """`load` for another constant number of `lanes`."""
-    result = Vector(pointer.value, lanes.literal_value)
-    return result(pointer, types.int64, lanes), _loader(pointer, result.lanes)
+load = inline(lambda pointer, count: load_lanes(pointer, count, LANES))
 
 
 @intrinsic
@@ -205,10 +195,8 @@ def store_first(typing: Any, pointer: Pointer, value: Vector, count: types.Integ
 @intrinsic
 def transpose(typing: Any, target: Pointer, target_stride: Any, source: Pointer, source_stride: Any) -> Any:
     """Copies a square of `LANES` by `LANES` elements, mirrored, to a `target` of the type that `source` reads as."""
-    half = LANES // 2
-    orders = [
-        ir.VectorType(_WORD, LANES)([first + i // 2 + i % 2 * LANES for i in range(LANES)]) for first in (0, half)
-    ]
+    half, lanes = LANES // 2, ir.VectorType(_WORD, LANES)
+    orders = [lanes([first + i // 2 + i % 2 * LANES for i in range(LANES)]) for first in (0, half)]
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         def lines(pointer: ir.Value, stride: ir.Value) -> list[ir.Value]:

@@ -1,7 +1,6 @@
 """The workload lines of this family."""
 
 import itertools
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,7 +14,6 @@ from . import rows as row_ops
 
 
 @autotune.workload("switch_rows")
-@dataclass(frozen=True, kw_only=True)
 class SwitchRows:
     """One leaf of the operands or results, forward and backward. With `branches`, also the routing."""
 
@@ -51,7 +49,6 @@ class SwitchRows:
 
 
 @autotune.workload("switch_linear")
-@dataclass(frozen=True, kw_only=True)
 class SwitchLinear:
     """`shared_x` tells `[N, in]` from `[N, k, in]`. Where it or `gates` is left out, the line stands for both forms."""
 

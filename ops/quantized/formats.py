@@ -81,7 +81,7 @@ def block_count(size: int, block: int) -> int:
 
 
 def scale_shape(shape: Sequence[int], block_shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(map(block_count, shape, block_shape))
+    return tuple([1 if block == WHOLE else (shape[dim] + block - 1) // block for dim, block in enumerate(block_shape)])
 
 
 def empty_parts(x: torch.Tensor, format: Format, block_shape: Sequence[int]) -> tuple[torch.Tensor, ...]:

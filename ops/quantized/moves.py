@@ -50,7 +50,7 @@ def repeat(shape: tuple[int, ...], repeats: Sequence[int]) -> Move:
             loops.append((size, dim, 1, False))
         result.append(size * count)
         dim += 1
-    return Move(shape, tuple(result), loops)
+    return tuple.__new__(Move, (shape, tuple(result), loops))  # Spares small calls the frame of `Move.__new__`.
 
 
 def interleave(shape: tuple[int, ...], dim: int, count: int) -> Move:
@@ -109,11 +109,7 @@ def walk(move: Move, strides: Sequence[int], unit: int = 1, block_shape: Sequenc
                 break
             if not inner_scale_stride:
                 block = block * inner_size if scale_stride else 1
-            elif (
-                block == 1
-                and inner_size % inner_block == 0
-                and scale_stride * inner_block == inner_size * inner_scale_stride
-            ):
+            elif block == 1 and divmod(inner_size, inner_block) == (scale_stride / inner_scale_stride, 0):
                 block, scale_stride = inner_block, inner_scale_stride
             else:
                 break

@@ -95,10 +95,8 @@ def rounds_otherwise(native: Tensor) -> bool:
 
 
 def _per_tensor(q: Parts, scale: float, zero_point: int) -> Tensor:
-    empty = empty_per_tensor_quantized(
-        [0], scale=scale, zero_point=zero_point, dtype=_DTYPES[q.format], device=q.device
-    )
-    return _holding(empty, q)
+    options = {"dtype": _DTYPES[q.format], "device": q.device}
+    return _holding(empty_per_tensor_quantized([0], scale=scale, zero_point=zero_point, **options), q)
 
 
 def _per_channel(op: str, q: Parts, default_axis: int, advice: str) -> Tensor:
@@ -115,18 +113,13 @@ def _per_channel(op: str, q: Parts, default_axis: int, advice: str) -> Tensor:
     assert zero_point is not None
     format = FORMATS[q.format]
     # PyTorch dequantizes sub-byte channels, and zero points that are not codes, only with float32 parameters.
-    if (
-        format.packing > 1
-        or zero_point.is_floating_point()
-        or not zero_point.long().equal(zero_point.to(format.dtype).long())
-    ):
+    are_codes = not zero_point.is_floating_point() and zero_point.long().equal(zero_point.to(format.dtype).long())
+    if format.packing > 1 or not are_codes:
         if scale.dtype == torch.float64 and not scale.float().double().nan_to_num().equal(scale.nan_to_num()):
             raise RuntimeError(f"{op}: PyTorch would round these float64 scales to float32; {advice}")
         scale, zero_point = scale.float(), zero_point.float()
-    empty = empty_per_channel_quantized(
-        [0], scales=scale, zero_points=zero_point, axis=axis, dtype=_DTYPES[q.format], device=q.device
-    )
-    return _holding(empty, q)
+    options = {"dtype": _DTYPES[q.format], "device": q.device}
+    return _holding(empty_per_channel_quantized([0], scales=scale, zero_points=zero_point, axis=axis, **options), q)
 
 
 def _holding(empty: Tensor, q: Parts) -> Tensor:

@@ -40,6 +40,8 @@ def _plan(*args: Any) -> Plan:
     (scale, zero_point, old_blocks), packing = source.scales, source.packing
     (_, _, new_blocks), is_tiled = blocks.before_repeat(source.scales, old_blocks, counts)  # As for whole blocks.
     units = [block if tiled else 1 for block, tiled in zip(old_blocks, is_tiled, strict=True)]
+    tiles_alike = tuple(map(pow, counts, is_tiled)) == counts  # The kind tells which counts are 1.
+    layout = {"format": source.format, "block_shape": new_blocks}
     has_blocks, copy_codes = max(units) > 1, copy.repeat.eager_plan(*source.codes, counts)
     copy_scale, copy_zero_point = (
         part is not None and any(is_tiled) and copy.repeat.eager_plan(part, 1, 0, tuple(map(pow, counts, is_tiled)))
@@ -48,7 +50,7 @@ def _plan(*args: Any) -> Plan:
 
     def run(data: Tensor, scale: Tensor, zero_point: Any, format: str, _: Any, padding: int, *counts: int) -> QTensor:
         shape = data.shape if packing == 1 else code_shape(data, packing, padding)
-        expected, tiles = scale_shape(shape, old_blocks), tuple(map(pow, counts, is_tiled))
+        expected, tiles = scale_shape(shape, old_blocks), counts if tiles_alike else tuple(map(pow, counts, is_tiled))
         fits = scale.shape == expected and (zero_point is None or zero_point.shape == expected)
         if not fits or (has_blocks and any(map(operator.mod, shape, units))):  # Each copy must start a block.
             return _op_by_op(data, scale, zero_point, format, old_blocks, padding, *counts)
@@ -56,7 +58,9 @@ def _plan(*args: Any) -> Plan:
         if zero_point is not None:
             zero_point = copy_zero_point(zero_point, 1, 0, tiles) if copy_zero_point else zero_point.contiguous()
         data = copy_codes(data, packing, padding, counts)
-        return QTensor(data, scale, zero_point, format, new_blocks, -shape[-1] * counts[-1] % packing)
+        result, padding = object.__new__(QTensor), -shape[-1] * counts[-1] % packing  # A frozen `__init__` is slow.
+        vars(result).update(data=data, scale=scale, zero_point=zero_point, _padding=padding, **layout)
+        return result
 
     return run
 

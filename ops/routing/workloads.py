@@ -1,7 +1,5 @@
 """The workload line of `route`."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
@@ -26,7 +24,6 @@ def skewed_index(rows: int, k: int, branches: int, device: torch.device) -> Tens
 
 
 @autotune.workload("route")
-@dataclass(frozen=True, kw_only=True)
 class Route:
     rows: int
     branches: int

@@ -28,6 +28,9 @@ class Work(NamedTuple):
     per_segment: Tensors = ()
 
 
+WORK: dict[Op, Callable[..., Work]] = {}
+
+
 def define(
     schema: str, check: Callable[..., Layout], work: Callable[..., Work], line: Callable[..., Any], **registrations: Any
 ) -> Op:
@@ -72,7 +75,8 @@ def define(
         return {"op": name, "dtype": dtype} | sizes | fields if dtype in FLOATS and all(sizes.values()) else None
 
     derived: dict[str, Any] = {"kind": kind, "plan": plan, "fake": fake, "vmap": functools.partial(_vmap, name, at)}
-    return Op(schema, line=whole_line, **derived | registrations)
+    WORK[op := Op(schema, line=whole_line, **derived | registrations)] = work
+    return op
 
 
 def _vmap(name: str, at: int, info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
@@ -99,7 +103,7 @@ def _allocate(layout: Layout, fold: Fold | None, spread: Spread | None, like: Te
     return tuple([like.new_empty(layout.segment_shape, dtype=dtype) for dtype in result_dtypes(fold, layout.dtype)])
 
 
-def bind(layout: Layout, fold: Fold | None, spread: Spread | None = None, has_initial: bool = False) -> Launcher:
+def bind(layout: Layout, fold: Any, spread: Any = None, has_initial: bool = False, *given: Any) -> Launcher:
     """The launcher of `passes.py`, for any dtype and size."""
     device, dtype, leading, rows, segments, trailing, _ = layout
     if not (layout.batches and segments and layout.features and (rows or not spread)):
@@ -114,7 +118,7 @@ def bind(layout: Layout, fold: Fold | None, spread: Spread | None = None, has_in
         return untracked(as_real)
     chosen = backend(__package__, device)
     most = Layout(device, dtype, leading, size_bucket(rows), size_bucket(segments), trailing, layout.shares_offsets)
-    return (chosen if dtype in FLOATS else load(__package__, "portable")).bind(most, fold, spread)
+    return (chosen if dtype in FLOATS else load(__package__, "portable")).bind(most, fold, spread, *given)
 
 
 def _without_work(layout: Layout, fold: Fold | None, spread: Spread | None, offsets: Tensor, rows: int, *_: Any) -> Any:

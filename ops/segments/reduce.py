@@ -139,12 +139,8 @@ def _plan_backward(*args: Any) -> Plan:
         grad: Tensor, output: Any, data: Tensor, ties: Any, offsets: Tensor, axis: int, _: str, initial: Any
     ) -> Tensor:
         shape, rows = (*leading, offsets.shape[-1] - 1, *trailing), data.shape[axis]
-        if (
-            initial is not None
-            or grad.shape != shape
-            or (output is not None and output.shape != shape)
-            or (ties is not None and ties.shape != shape)
-        ):
+        fits = (output is None or output.shape == shape) and (ties is None or ties.shape == shape)
+        if initial is not None or grad.shape != shape or not fits:
             _check_backward(grad, output, data, ties, offsets, axis, reduce, initial)
         if is_linear:
             return launch(offsets.contiguous(), rows, (), (grad.contiguous(),), 0.0)[0]
@@ -213,7 +209,7 @@ segment_reduce_backward: Op = define(
     _check_backward,
     _work_backward,
     lambda *args: {"reduce": args[6], "ties": args[3] is not None},
-    kind=lambda grad, output, data, ties, *args: _kind(data, *args),
+    kind=lambda grad, output, data, _, offsets, axis, reduce, initial: (reduce, layout.kind(data, offsets, axis)),
     plan=_plan_backward,
     save=_save_backward,
     backward=_second_derivative,

@@ -1,42 +1,30 @@
 """A public call as a whole: `segment_offsets`, and then the op of the function.
 
-Traced, it is those two ops. In plain eager mode both are in one plan. That spares a look-up, and lets a GPU check the
-bounds inside its first kernel, so that the host waits for the verdict only once all work is queued.
+Traced, it is those two ops. In plain eager mode both are in one plan. That spares a look-up, and lets the first kernel
+check the bounds itself: the CPU then needs no tensor for them, and a GPU's host waits only once all work is queued.
 """
 
-from typing import Any, NamedTuple
+from collections import namedtuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from autotune.settings import TUNE
+from autotune.settings import RECORD, TUNE
 
 from .._core import backends, checks
 from .._core.define import Op
 from .._core.dtypes import FLOATS
 from .._core.plans import Plan, Plans
-from . import arguments, layout, reduce, softmax
+from .._torch_private import dispatcher
+from . import arguments, definition, layout, reduce, softmax
 from .backends.offsets import MOST_SEGMENTS, fault
 from .bounds import segment_offsets
 
 _BACKWARD = "segment_reduce_backward"
 
-
-class Call(NamedTuple):
-    """The arguments of a public function. Those that it lacks are `None`."""
-
-    function: str
-    data: Tensor
-    lengths: Any
-    offsets: Any
-    indices: Any
-    axis: int
-    unsafe: bool
-    num_segments: int | None
-    reduce: Any
-    initial: Any
-    grad: Any
-    output: Any
+Call = namedtuple("Call", "function data lengths offsets indices axis unsafe num_segments reduce initial grad output")
+"""The arguments of a public function. Those that it lacks are `None`."""
 
 
 def _resolve(call: Call) -> tuple[Op, tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]]:
@@ -88,8 +76,13 @@ def _plan(*args: Any) -> Plan:
     segment_offsets.eager_plan(*bounds)  # For its checks.
     stand_in = given.new_empty((*given.shape[:-1], given.shape[-1] + 1 - form), dtype=torch.int64)
     run_op, backend = op.eager_plan(*before, stand_in, *after), backends.backend(__package__, data.device)
-    folds = not is_backward and data.dtype in FLOATS and data.numel() > 0 and stand_in.shape[-1] > 1
-    defers = folds and backends.backend_for(data.device) == "triton"
+    has_work = data.dtype in FLOATS and data.numel() > 0 and stand_in.shape[-1] > 1
+    is_watched = dispatcher.needs_autograd(before) or dispatcher.is_profiling() or RECORD.get()
+    is_plain = not (is_watched or has_initial or "prod" in after or TUNE.get() == "online")
+    if has_work and is_plain and backends.backend_for(data.device) == "cpu":
+        sizes, work = layout.check(function, name, data, stand_in, axis), definition.WORK[op](*before, stand_in, *after)
+        return _in_one_launch(sizes, *work[:2], (name, unsafe, given.dtype))
+    defers = has_work and not is_backward and backends.backend_for(data.device) == "triton"
     if defers and TUNE.get() in ("auto", "online"):  # This call may tune, and must not do so on bad bounds.
         segment_offsets(*bounds)
     convert = (backend.bind_unvetted_offsets if defers else backend.bind_offsets)(given, name, unsafe)
@@ -105,6 +98,27 @@ def _plan(*args: Any) -> Plan:
             if are_valid is None or are_valid():
                 return result[0] if type(result) is tuple else result
         raise fault(function, name, given, name, rows, None)
+
+    return run
+
+
+def _in_one_launch(sizes: layout.Layout, fold: Any, spread: Any, given: tuple[Any, ...]) -> Plan:
+    """A call that turns out to be bad goes op by op, for its error."""
+    launch, start = definition.bind(sizes, fold, spread, False, given), fold.neutral if fold else 0.0
+    leading, trailing, axis, spare = sizes.leading, sizes.trailing, len(sizes.leading), given[0] == "offsets"
+
+    def run(*args: Any) -> Tensor:
+        _, data, lengths, offsets, _, _, _, _, _, _, grad, output = args
+        rows, bounds = data.shape[axis], (offsets if spare else lengths).contiguous()
+        if grad is None:
+            results = launch(bounds, rows, (data.contiguous(),), (), start)
+        elif not grad.shape == output.shape == (*leading, bounds.shape[-1] - spare, *trailing):
+            results = ()
+        elif fold:
+            results = launch(bounds, rows, (data.contiguous(),), (output.contiguous(), grad.contiguous()), start)
+        else:
+            results = launch(bounds, rows, (), (grad.contiguous(),), start)
+        return results[0] if results else _op_by_op(*args)
 
     return run
 

@@ -70,7 +70,6 @@ class _Reduction(_Line):
 
 
 @autotune.workload("segment_reduce")
-@dataclass(frozen=True, kw_only=True)
 class Reduce(_Reduction):
     initial: bool = False
 
@@ -80,7 +79,6 @@ class Reduce(_Reduction):
 
 
 @autotune.workload("segment_reduce_backward")
-@dataclass(frozen=True, kw_only=True)
 class ReduceBackward(_Reduction):
     def run(self, device: torch.device) -> None:
         grad, data, offsets = self.values(self.segments, device), self.data(device), self.offsets(device)
@@ -91,14 +89,12 @@ class ReduceBackward(_Reduction):
 
 
 @autotune.workload("segment_expand")
-@dataclass(frozen=True, kw_only=True)
 class Expand(_Line):
     def run(self, device: torch.device) -> None:
         reductions.segment_expand(self.values(self.segments, device), self.offsets(device), _AXIS, self.rows, False)
 
 
 @autotune.workload("segment_extremum")
-@dataclass(frozen=True, kw_only=True)
 class Extremum(_Line):
     reduce: Literal["max", "amax", "min", "amin"]
     backward: bool = False
@@ -113,7 +109,6 @@ class Extremum(_Line):
 
 
 @autotune.workload("segment_softmax")
-@dataclass(frozen=True, kw_only=True)
 class Softmax(_Line):
     log: ClassVar[bool] = False
     backward: bool = False
@@ -133,7 +128,6 @@ class LogSoftmax(Softmax):
 
 
 @autotune.workload("segment_logsumexp")
-@dataclass(frozen=True, kw_only=True)
 class LogSumExp(_Line):
     backward: bool = False
 

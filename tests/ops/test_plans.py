@@ -1,10 +1,12 @@
 """A plan serves every call of its kind, and no other."""
 
 import gc
+import re
 import sys
 import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 import ops
 from ops._core import plans
 from ops._core.define import Op
+from ops._core.sharded_call import Rule
 from tests.support.keys import kernel
 
 from .test_contract import assert_same, every_call, inputs_of, ops_behind
@@ -167,7 +170,7 @@ def test_a_changed_setting_reaches_the_next_call(monkeypatch, tmp_path):
         call()
     monkeypatch.setenv("FANOUT_BACKEND", "portable")
     call()
-    assert prepared == [spread.candidates[0], spread.candidates[2]]
+    assert prepared == [spread.candidates[0]] * 2 + [spread.candidates[2]] * 2  # For the op, and for the whole call.
     monkeypatch.setenv("FANOUT_RECORD", str(tmp_path / "calls.jsonl"))
     call()
     assert "segment_reduce_backward" in (tmp_path / "calls.jsonl").read_text()
@@ -184,3 +187,14 @@ def test_a_profile_names_the_op():
 def test_an_op_must_name_its_sharding_rule():
     with pytest.raises(TypeError, match="sharding"):
         Op("nameless(Tensor x) -> Tensor", plan=print, fake=print)
+
+
+def test_every_op_finds_its_sharding_rule():
+    """The rules are named by strings, and looked up only when a DTensor arrives."""
+    named = [
+        (path.parent.name, name)
+        for path in Path(ops.__file__).parent.glob("*/*.py")
+        for name in re.findall(r'sharding="(\w+)"', path.read_text())
+    ]
+    assert len(named) > 15
+    assert all(isinstance(getattr(import_module(f"ops.{family}.sharding"), name), Rule) for family, name in named)

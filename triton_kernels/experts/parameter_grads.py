@@ -11,8 +11,7 @@ import triton
 import triton.language as tl
 
 from ..launch import Launcher, ceil_div
-from ..loops import steps
-from ..numerics import narrow, widen
+from ..numerics import narrow, steps, widen
 from .matmul import fit, fit_warps, multiply_add, precision
 from .rows import aligned, alignment, apply_gates, load_rows, store_rows
 

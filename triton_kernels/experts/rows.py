@@ -13,8 +13,7 @@ import triton
 import triton.language as tl
 
 from ..launch import Launcher, ceil_div, power_of_two
-from ..loops import steps
-from ..numerics import narrow, widen
+from ..numerics import narrow, steps, widen
 
 
 def alignment(dtype: torch.dtype, *sizes: int) -> int:

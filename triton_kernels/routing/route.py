@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ..launch import Launcher, ceil_div, power_of_two
-from ..loops import steps
+from ..numerics import steps
 
 MOST_BRANCHES = 2047
 """A program keeps one counter for each key in registers."""

@@ -66,9 +66,8 @@ def fault(op: str, name: str, bounds: torch.Tensor, form: str, rows: int | None,
                 f"sort them, and the rows with them (`{name}, order = {name}.sort(stable=True)`)"
             )
         count = min(count_segments(bounds) if segments is None else segments, MOST_SEGMENTS)
-        return IndexError(
-            f"{op}: {name} must lie in [0, {count}), got {first((bounds < 0) | (bounds.long() >= count))}"
-        )
+        is_outside = (bounds < 0) | (bounds.long() >= count)
+        return IndexError(f"{op}: {name} must lie in [0, {count}), got {first(is_outside)}")
     if (bounds < 0).any():
         return RuntimeError(f"{op}: {name} must not be negative, got {first(bounds < 0)}")
     if form == "offsets":

@@ -7,7 +7,8 @@ import torch
 
 import ops
 from autotune.workload_files import read
-from ops.quantized import workloads
+from autotune.workloads import CLASSES
+from ops.quantized import workloads  # noqa: F401
 from tests.support.keys import keys_of
 
 from .reference import random_qtensor
@@ -55,4 +56,4 @@ def test_the_preset_is_valid_and_fits_a_small_machine():
 )
 def test_a_bad_line_is_refused(fields, message):
     with pytest.raises(ValueError, match=message):
-        workloads.Repeat(**{"format": "int8", "shape": (4, 2), "repeats": (2, 2)} | fields)
+        CLASSES["quantized_repeat"](**{"format": "int8", "shape": (4, 2), "repeats": (2, 2)} | fields)

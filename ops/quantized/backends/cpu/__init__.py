@@ -33,7 +33,8 @@ class Config(NamedTuple):
 
 def _copy(config: Config, data: Tensor, move: Move, index: Tensor | None) -> Tensor:
     result, index = memory.empty(move.result, data.dtype), NOTHING if index is None else index.long()
-    operands, total = (result.data_ptr(), data.data_ptr(), span(data), index, config.memcpy_bytes), result.nbytes
+    total, readable = result.nbytes, data.nbytes if data.is_contiguous() else span(data)
+    operands = (result.data_ptr(), data.data_ptr(), readable, index, config.memcpy_bytes)
     planes, loops = nest(moves.walk(move, data.stride(), data.itemsize), False)
     copy.copy[None](threads.team(total * config.byte_cost // 4), total, operands, planes, loops)
     return result

@@ -2,13 +2,14 @@
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ...._cpu.jit import inline
-from ...._cpu.pointer import Pointer
+from ...._cpu.pointer import Pointer, on_stack, retyped
 from ...._cpu.vector import LANES, Vector
 
 _BYTE, _WORD, _LONG = ir.IntType(8), ir.IntType(32), ir.IntType(64)
@@ -23,14 +24,10 @@ def _store(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
     builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
 
 
-@intrinsic
-def bytes_at(typing: Any, place: Any) -> Any:
+@inline
+def bytes_at(place: Any) -> Any:
     """An address or any pointer as a pointer to bytes. A kernel that takes addresses serves all dtypes at once."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        return (builder.bitcast if isinstance(place, Pointer) else builder.inttoptr)(args[0], cgutils.voidptr_t)
-
-    return Pointer("uint8")(place), generate
+    return retyped(place, on_stack(1, np.uint8(0)))
 
 
 @intrinsic(prefer_literal=True)

@@ -18,21 +18,28 @@ from ..offsets import MOST_ROWS, MOST_SEGMENTS, count_segments
 from . import bounds, formulas, kernels
 from .rows import packing_for
 
+Given = tuple[str | None, bool, torch.dtype]  # The form of the bounds, `unsafe`, and their dtype.
+
+
+def _least_end(form: str | None, unsafe: bool) -> tuple[int, int]:
+    """The `least_end` of `bounds.py`: a constant, plus a multiple of the rows."""
+    return {None: bounds.CHECKED, "offsets": bounds.AS_OFFSETS}.get(form, 0), form == "lengths" and not unsafe
+
 
 def bind_offsets(given: Tensor, form: str, unsafe: bool) -> Launcher:
     """As `offsets.to_offsets`, but the CPU always checks."""
-    kernel, dtype, batch = bounds.KERNELS[form], given.dtype, tuple(given.shape[:-1])
-    batches, spare, must_cover = math.prod(batch), int(form == "offsets"), form == "lengths" and not unsafe
+    kernel, dtype = bounds.from_indices if form == "indices" else bounds.from_runs, given.dtype
+    batches, (least_end, covered) = math.prod(batch := tuple(given.shape[:-1])), _least_end(form, unsafe)
     new_offsets = memory.allocator(batch, (), torch.int64)
 
     def convert(given: Tensor, rows: int | None, segments: Any) -> Tensor | None:
         if form != "indices":
-            segments = given.shape[-1] - spare
+            segments = given.shape[-1] - (form == "offsets")
         elif segments is None and (segments := count_segments(given)) > MOST_SEGMENTS:
             return None
-        result = new_offsets(segments + 1)
-        least_end, most = (0, MOST_ROWS) if rows is None else (rows * must_cover, rows)
-        return result if kernel[dtype](given, result, batches, segments, least_end, most) else None
+        result, most = new_offsets(segments + 1), MOST_ROWS if rows is None else rows
+        least = least_end + covered * (rows or 0)
+        return result if kernel[dtype](given, result, batches, segments, least, most) else None
 
     return convert
 
@@ -43,32 +50,30 @@ class Config(NamedTuple):
     lookahead_bytes: int = 4096
 
 
-def _prepare(config: Config, layout: Layout, fold: Fold | None, spread: Spread | None) -> Launcher:
+def _prepare(
+    config: Config, layout: Layout, fold: Any, spread: Any, given: Given = (None, True, torch.int64)
+) -> Launcher:
     _, dtype, leading, most_rows, _, trailing, shares_offsets = layout
     batches, features, dtypes = layout.batches, layout.features, passes.result_dtypes(fold, dtype)
-    packing, tiling, index_type = packing_for(features), tuple(config), (np.int32 if most_rows < 2**31 else np.int64)(0)
+    packing, index_type = packing_for(features), (np.int32 if most_rows < 2**31 else np.int64)(0)
     kernel = kernels.fold_and_spread if fold and spread else kernels.fold if fold else kernels.spread
-    key = repr((fold, spread, dtype, type(packing), type(index_type)))
-    itemsize, row_bytes = dtype.itemsize, batches * features * dtype.itemsize
+    key, spare = repr((fold, spread, dtype, type(packing), type(index_type), given[2])), given[0] != "lengths"
+    facts = (packing, batches, shares_offsets, features, dtype.itemsize, index_type, *_least_end(*given[:2]), *config)
     new_rows, *allocators = (memory.allocator(leading, trailing, each) for each in (dtype, *dtypes))
     folding, spreading = (each and formulas.named(each.name) for each in (fold, spread))
+    row_bytes = batches * features * dtype.itemsize
 
     def launch(offsets: Tensor, rows: int, per_row: Tensors, per_segment: Tensors, initial: float) -> Tensors:
-        segments = offsets.shape[-1] - 1
-        sizes = (0 if shares_offsets else segments + 1, batches, rows, segments, features, itemsize, index_type)
-        team = threads.team((rows + segments) * row_bytes)
+        segments, results = offsets.shape[-1] - spare, ()  # type: int, Tensors
+        call = (threads.team((rows + segments) * row_bytes), offsets, rows, segments, facts)
         if fold:
-            results: Tensors = ()
             for allocate in allocators:
                 results += (allocate(segments),)
             first = (folding, per_row[: fold.row_inputs], per_segment[: fold.segment_inputs], results, initial)
             if not spread:
-                kernel[key](team, packing, sizes, tiling, offsets, first)
-                return results
-            per_segment += results
-        last = (spreading, per_row, per_segment, result := new_rows(rows), spread and spread.outside)
-        kernel[key](team, packing, sizes, tiling, offsets, *((first, last) if fold else (last,)))
-        return (result,)
+                return results if kernel[key](call, first) else ()
+        last = (spreading, per_row, per_segment + results, result := new_rows(rows), spread.outside)
+        return (result,) if (kernel[key](call, first, last) if fold else kernel[key](call, last)) else ()
 
     return launch
 
@@ -84,5 +89,7 @@ _CANDIDATES = (
 _KERNELS = {name: tuned_by("numba", kernels)(name, _prepare, _CANDIDATES) for name in passes.KERNEL_NAMES}
 
 
-def bind(layout: Layout, fold: Fold | None, spread: Spread | None) -> Launcher:
-    return _KERNELS[passes.kernel_name(fold, spread)].bind(passes.bucket(layout, fold, spread), layout, fold, spread)
+def bind(layout: Layout, fold: Fold | None, spread: Spread | None, *given: Given) -> Launcher:
+    """With `given`, the launcher takes the caller's own bounds, checks them, and gives no results if they are bad."""
+    kernel = _KERNELS[passes.kernel_name(fold, spread)]
+    return kernel.bind(passes.bucket(layout, fold, spread), layout, fold, spread, *given)

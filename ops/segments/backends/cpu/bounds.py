@@ -1,38 +1,29 @@
-"""Each form of bounds as offsets, checked in the same sweep. A kernel returns whether the bounds were valid.
-
-The last segment must end at `rows` or before, and one given by lengths at `least_end` or after.
-"""
+"""Each form of bounds as offsets, checked in the same sweep. A function returns whether the bounds were valid."""
 
 from typing import Any
 
-from ...._cpu.jit import kernel
+from ...._cpu.jit import inline, kernel
+
+CHECKED, AS_OFFSETS = -2, -1
+"""A `least_end` for offsets that need no check, and for those that do. Lengths must sum to at least theirs."""
 
 
-@kernel
-def from_lengths(lengths: Any, offsets: Any, batches: int, segments: int, least_end: int, rows: int) -> bool:
+@inline
+def to_offsets(given: Any, offsets: Any, batches: int, segments: int, least_end: int, rows: int) -> bool:
+    are_offsets = least_end == AS_OFFSETS
     for batch in range(batches):
-        source, target = lengths + batch * segments, offsets + batch * (segments + 1)
-        target[0] = end = signs = 0
+        source, target = given + (batch * (segments + are_offsets) + are_offsets), offsets + batch * (segments + 1)
+        target[0] = end = signs = source[-1] if are_offsets else 0
         for segment in range(segments):
-            end += source[segment]
-            signs |= source[segment] | end  # A sum that overflows turns negative.
-            target[segment + 1] = end
+            length = source[segment] - end if are_offsets else source[segment]
+            target[segment + 1] = end = end + length
+            signs |= length | end  # A sum that overflows turns negative.
         if signs < 0 or not least_end <= end <= rows:
             return False
     return True
 
 
-@kernel
-def from_offsets(given: Any, offsets: Any, batches: int, segments: int, least_end: int, rows: int) -> bool:
-    for batch in range(batches):
-        source, target = given + batch * (segments + 1), offsets + batch * (segments + 1)
-        target[0] = signs = source[0] + 0
-        for segment in range(segments):
-            signs |= source[segment + 1] | (source[segment + 1] - source[segment])
-            target[segment + 1] = source[segment + 1]
-        if signs < 0 or source[segments] > rows:
-            return False
-    return True
+from_runs = kernel(to_offsets.py_func)
 
 
 @kernel
@@ -53,6 +44,3 @@ def from_indices(indices: Any, offsets: Any, batches: int, segments: int, least_
         for segment in range(segments + 1):
             target[segment] = end = max(end, target[segment])
     return True
-
-
-KERNELS = {"lengths": from_lengths, "offsets": from_offsets, "indices": from_indices}

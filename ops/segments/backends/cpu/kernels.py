@@ -1,4 +1,4 @@
-"""The two passes on the CPU, over the tiles of `cpu_tiles.py`.
+"""The two passes on the CPU, over the tiles of `tiles.py`.
 
 A fold finishes a tile's whole segments at once, and leaves the states of its head and tail in scratch memory. One
 thread then stitches those in order. When a spread follows, each tile spreads its whole segments while their rows are
@@ -64,6 +64,7 @@ def _stitch(packing: Any, grid: Any, fold: Any, edges: Any) -> None:
                 if not is_tail:
                     start, end, _ = span(grid, tile.first - 1)
                     packing.finish(packing, grid, fold, tile, tile.first - 1, end - start, carried)
+    release(edges)
 
 
 @outline
@@ -123,27 +124,29 @@ def _spread_edges(begin: int, end: int, packing: Any, grid: Any, spread: Any) ->
 
 
 @kernel
-def fold(team: Any, packing: Any, sizes: Any, config: Any, offsets: Any, operands: Any) -> None:
-    grid, fold = make_grid(packing, sizes, config, offsets), _Fold(*operands)
+def fold(call: Any, operands: Any) -> bool:
+    (team, packing, grid, scratch), fold = make_grid(call), _Fold(*operands)
     edges = allocate(_edge(packing, grid, tile_count(grid), False), identity(packing, grid, fold))
     _fold_tiles(team, tile_count(grid), (packing, grid, fold, edges))
     _stitch(packing, grid, fold, edges)
-    release(edges)
+    release(scratch)
+    return grid.batches > 0
 
 
 @kernel
-def spread(team: Any, packing: Any, sizes: Any, config: Any, offsets: Any, operands: Any) -> None:
-    grid = make_grid(packing, sizes, config, offsets)
+def spread(call: Any, operands: Any) -> bool:
+    team, packing, grid, scratch = make_grid(call)
     _spread_tiles(team, tile_count(grid), (packing, grid, _Spread(*operands)))
+    release(scratch)
+    return grid.batches > 0
 
 
 @kernel
-def fold_and_spread(
-    team: Any, packing: Any, sizes: Any, config: Any, offsets: Any, fold_operands: Any, spread_operands: Any
-) -> None:
-    grid, fold, spread = make_grid(packing, sizes, config, offsets), _Fold(*fold_operands), _Spread(*spread_operands)
+def fold_and_spread(call: Any, fold_operands: Any, spread_operands: Any) -> bool:
+    (team, packing, grid, scratch), fold, spread = make_grid(call), _Fold(*fold_operands), _Spread(*spread_operands)
     edges = allocate(_edge(packing, grid, tile_count(grid), False), identity(packing, grid, fold))
     _fold_and_spread_bodies(team, tile_count(grid), (packing, grid, fold, edges, spread))
     _stitch(packing, grid, fold, edges)
-    release(edges)
     _spread_edges(team, tile_count(grid), (packing, grid, spread))
+    release(scratch)
+    return grid.batches > 0

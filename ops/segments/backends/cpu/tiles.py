@@ -9,6 +9,8 @@ panels of features. Nothing here depends on the number of threads, so no result 
 from typing import Any, NamedTuple
 
 from ...._cpu.jit import inline
+from ...._cpu.pointer import allocate, retyped
+from .bounds import CHECKED, to_offsets
 
 PANEL = 1024
 PANEL_ALIGNMENT = 64  # Panels are about equal, and at most this much wider than `PANEL`.
@@ -31,9 +33,15 @@ class Grid(NamedTuple):
 
 
 @inline
-def make_grid(packing: Any, sizes: Any, config: Any, offsets: Any) -> Grid:
-    offsets_stride, batches, rows, segments, features, element_bytes, index_type = sizes
-    tile_bytes, group_rows, lookahead_bytes = config
+def make_grid(call: Any) -> tuple[Any, Any, Grid, Any]:
+    """The team, the packing, the grid and the scratch memory for its offsets. Bad bounds give a grid of no batches."""
+    team, given, rows, segments, facts = call
+    packing, batches, is_shared, features, element_bytes, index_type, least_end, covered = facts[:8]
+    tile_bytes, group_rows, lookahead_bytes = facts[8:]
+    lists = 0 if least_end == CHECKED else 1 if is_shared else batches
+    scratch = allocate(lists * (segments + 1), rows)
+    is_valid = to_offsets(given, scratch, lists, segments, least_end + covered * rows, rows)
+    offsets, stride = scratch if lists else retyped(given, scratch), 0 if is_shared else segments + 1
     item_bytes, lookahead = element_bytes * min(features, PANEL), lookahead_bytes // element_bytes
     tile_items = min(tile_bytes // item_bytes, batches * (rows + segments) // _LEAST_TILES)
     tile_items = max(tile_items, max(_LEAST_TILE_BYTES // item_bytes, _LEAST_TILE_ITEMS))
@@ -41,9 +49,10 @@ def make_grid(packing: Any, sizes: Any, config: Any, offsets: Any) -> Grid:
         group_rows = _CHAIN_ROWS
     else:
         lookahead = max(lookahead, group_rows * features)
-    return Grid(
-        offsets, offsets_stride, batches, rows, segments, features, index_type, tile_items, group_rows, lookahead
+    grid = Grid(
+        offsets, stride, batches * is_valid, rows, segments, features, index_type, tile_items, group_rows, lookahead
     )
+    return team, packing, grid, scratch
 
 
 class Tile(NamedTuple):

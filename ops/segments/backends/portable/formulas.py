@@ -29,8 +29,8 @@ def _extremum_and_ties(reduce: str) -> Callable[..., Tensors]:
 
 def _extremum_and_row(reduce: str) -> Callable[..., Tensors]:
     def formula(rows: Rows, initial: float, data: Tensor) -> Tensors:
-        worst = limits(data.dtype)[reduce == "amin"]
-        is_nan = data.isnan()
+        highest = math.inf if data.is_floating_point() else torch.iinfo(data.dtype).max
+        worst, is_nan = highest if reduce == "amin" else -highest - 1 if data.is_signed() else 0, data.isnan()
         peak = rows.scatter(data.masked_fill(is_nan, worst), reduce, worst)
         all_nan = rows.count(~is_nan) == 0
         wins = (data == rows.expand(peak)) | rows.expand(all_nan)
@@ -40,11 +40,6 @@ def _extremum_and_row(reduce: str) -> Callable[..., Tensors]:
         return peak.masked_fill(rows.lengths == 0, 0), row
 
     return formula
-
-
-def limits(dtype: torch.dtype) -> tuple[float, float]:
-    """The lowest and the highest value."""
-    return (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
 
 def _factor(x: Tensor) -> Tensors:
