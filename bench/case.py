@@ -1,5 +1,7 @@
 """What a family of ops hands to the benchmark. Each family's file has `cases(options)`, which yields `Case`s."""
 
+import os
+import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +30,7 @@ class Contest:
         read_bytes, written_bytes: The least traffic that the computation needs. They give GB/s and the memory floor.
         floor: Replaces the memory floor where arithmetic is the limit. Its result is not checked.
         note: What else was measured, to stand under the table.
+        in_float32: For 16-bit data, our own call on the same in float32.
     """
 
     ours: Implementation
@@ -37,6 +40,7 @@ class Contest:
     written_bytes: int = 0
     floor: Implementation | None = None
     note: str = ""
+    in_float32: Implementation | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,8 @@ class Case:
         name: The row's label.
         group: Rows of a table that share a group get a geometric mean under this name.
         missing: Peers that are not installed.
+        headline: The figure of the summary that the row counts towards.
+        is_first_look: Whether a plain `--quick` shows it.
     """
 
     op: str
@@ -57,3 +63,15 @@ class Case:
     build: Callable[[], Contest]
     group: str | None = None
     missing: tuple[str, ...] = ()
+    headline: str | None = None
+    is_first_look: bool = False
+
+
+def can_compile(device: torch.device) -> bool:
+    return device.type != "cpu" or shutil.which(os.environ.get("CXX", "g++")) is not None
+
+
+def compiled(function: Callable[..., Any], device: torch.device) -> dict[str, Any]:
+    """The peer that `torch.compile` makes of a formula for these very sizes, if it has a compiler."""
+    torch.compiler.reset()
+    return {"torch.compile": torch.compile(function, dynamic=False)} if can_compile(device) else {}

@@ -14,6 +14,7 @@ from .case import Case, Contest, Options
 
 K = 2
 LAYERS = ((8192, 8, 512), (8192, 64, 256), (256, 64, 256))  # Rows, branches, width.
+MIXTURES = ((8192, 8, 256, 64), (4096, 8, 256, 512), (256, 64, 128, 128), (4096, 1024, 32, 32))  # And hidden width.
 
 Branches = Sequence[Callable[[Tensor], Tensor]]
 
@@ -151,7 +152,8 @@ def cases(options: Options) -> Iterator[Case]:
 
     table = "switch_linear, top-2, forward + backward (floor: torch's matmuls alone)"
     for sizes in LAYERS:
-        yield Case("switch_linear", table, label(*sizes, dtype), partial(_linear, *sizes, dtype, True, device))
+        build, headline = partial(_linear, *sizes, dtype, True, device), "switch_linear, forward + backward"
+        yield Case("switch_linear", table, label(*sizes, dtype), build, None, (), headline, sizes == LAYERS[1])
     if not options.quick:
         sizes = (256, 8, 256) if device.type == "cpu" else LAYERS[0]
         yield Case("switch_linear", table, label(*sizes, other), partial(_linear, *sizes, other, True, device))
@@ -160,9 +162,7 @@ def cases(options: Options) -> Iterator[Case]:
             yield Case("switch_linear", table, label(*sizes, dtype), partial(_linear, *sizes, dtype, False, device))
 
     table = "switch_rows, top-2 MLPs, forward + backward"
-    for rows, count, width, hidden in ((8192, 8, 256, 64), (4096, 8, 256, 512), (256, 64, 128, 128))[
-        : 1 if options.quick else 3
-    ]:
+    for rows, count, width, hidden in MIXTURES[: 1 if options.quick else None]:
         name = f"{rows} rows, {count} branches, width {width}, hidden {hidden}"
         yield Case("switch_rows", table, name, partial(_rows, rows, count, width, hidden, device))
 

@@ -12,6 +12,8 @@ from .case import Case, Implementation
 from .timers import Sample, timer
 
 OURS, FLOOR, ATEN = "ours", "floor", "ATen"
+FLOAT32 = "ours in float32"
+_NO_PEERS = (OURS, FLOOR, FLOAT32)
 
 _MOST_ROUNDS = 40
 
@@ -37,6 +39,7 @@ class Row:
     timings: dict[str, Timing]
     wrong: dict[str, str]  # Peers that raised, or whose result failed the check. They are not the fastest peer.
     note: str = ""
+    headline: str | None = None
 
     def ratio(self, other: str | None) -> float | None:
         """The time of `other` over ours."""
@@ -44,7 +47,7 @@ class Row:
 
     @property
     def fastest_peer(self) -> str | None:
-        peers = [name for name in self.timings if name not in (OURS, FLOOR, *self.wrong)]
+        peers = [name for name in self.timings if name not in (*_NO_PEERS, *self.wrong)]
         return min(peers, key=lambda name: self.timings[name].median, default=None)
 
 
@@ -72,8 +75,11 @@ def measure(case: Case, device: torch.device, quick: bool) -> Row:
     if contest.floor or moved:
         implementations[FLOOR] = contest.floor or _memory_floor(contest.read_bytes, contest.written_bytes, device)
         implementations[FLOOR]()
+    if contest.in_float32:
+        implementations[FLOAT32] = contest.in_float32
+        contest.in_float32()
     timings = _interleave(implementations, device, *((3, 0.1) if quick else (7, 0.5)))
-    return Row(case.op, case.table, case.name, case.group, moved, timings, wrong, contest.note)
+    return Row(case.op, case.table, case.name, case.group, moved, timings, wrong, contest.note, case.headline)
 
 
 def _memory_floor(read_bytes: int, written_bytes: int, device: torch.device) -> Implementation:
@@ -116,7 +122,7 @@ def _interleave(
 
 def _is_far_behind(name: str, samples: dict[str, list[Sample]]) -> bool:
     """Whether a slow peer has had its share of the time: three samples, all at twice the time of another peer."""
-    peers = {peer: [each.seconds for each in taken] for peer, taken in samples.items() if peer not in (OURS, FLOOR)}
+    peers = {peer: [each.seconds for each in taken] for peer, taken in samples.items() if peer not in _NO_PEERS}
     if len(peers.get(name, ())) < 3:
         return False
     return min(peers[name]) > max(2 * min(map(statistics.median, peers.values())), 0.1)
@@ -125,4 +131,5 @@ def _is_far_behind(name: str, samples: dict[str, list[Sample]]) -> bool:
 def _summarise(samples: list[Sample]) -> Timing:
     low, median, high = statistics.quantiles([each.seconds for each in samples], n=4, method="inclusive")
     host = [each.host_seconds for each in samples if each.host_seconds is not None]
+    median, low, high = (float(f"{seconds:.4g}") for seconds in (median, low, high))
     return Timing(median, low, high, len(samples), statistics.median(host) if host else None)

@@ -5,8 +5,6 @@ The plain peers copy packed bytes as they are, and unpack them only to move alon
 
 import functools
 import math
-import os
-import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -18,7 +16,7 @@ from torch import Tensor
 
 import ops
 
-from .case import Case, Contest, Implementation, Options
+from .case import Case, Contest, Implementation, Options, can_compile, compiled
 
 Plain = Callable[[Tensor], Tensor]
 
@@ -56,16 +54,9 @@ def _pack(codes: Tensor) -> Tensor:
     return (even[..., ::2] & 15 | even[..., 1::2] << 4).view(torch.uint8)
 
 
-def _can_compile(device: torch.device) -> bool:
-    return device.type != "cpu" or shutil.which(os.environ.get("CXX", "g++")) is not None
-
-
 def _eager_and_compiled(function: Callable[..., Any], q: ops.QTensor, options: Options) -> dict[str, Implementation]:
-    peers: dict[str, Implementation] = {"eager": functools.partial(function, q.data, q.scale)}
-    if _can_compile(options.device):
-        torch.compiler.reset()
-        peers["torch.compile"] = functools.partial(torch.compile(function, dynamic=False), q.data, q.scale)
-    return peers
+    peers = {"eager": function} | ({} if options.quick else compiled(function, options.device))
+    return {name: functools.partial(peer, q.data, q.scale) for name, peer in peers.items()}
 
 
 def _copy(given: Input, ours: Callable[[Any], Any], plain: Plain, dim: int, options: Options) -> Contest:
@@ -163,10 +154,11 @@ _CACHES = [
 
 
 def cases(options: Options) -> Iterator[Case]:
-    missing = () if _can_compile(options.device) else ("torch.compile (it needs a C++ compiler)",)
+    missing = () if can_compile(options.device) else ("torch.compile (it needs a C++ compiler)",)
 
     def case(op: str, table: str, name: str, group: str | None, build: Callable[..., Contest], *args: Any) -> Case:
-        return Case(op, table, name, functools.partial(build, *args, options), group, missing)
+        headline = {"four layouts": "quantized_repeat and _repeat_interleave", "caches": op}.get(group or "")
+        return Case(op, table, name, functools.partial(build, *args, options), group, missing, headline, options.quick)
 
     for op, label, build in (
         ("quantized_repeat", "repeat", _repeat),
@@ -176,7 +168,7 @@ def cases(options: Options) -> Iterator[Case]:
         if options.quick:
             rows = _LAYOUTS[:2] if build is _repeat else _LAYOUTS[3:]
         for row in rows:
-            group = "four layouts" if row in _LAYOUTS and not options.quick else None
+            group = "four layouts" if row in _LAYOUTS else None
             yield case(op, "Quantized copies", f"{label}, {row[0]}", group, build, *row[1:])
     for name, *arguments in () if options.quick else _GATHERS:
         yield case("quantized_index_select", "Quantized copies", f"index_select, {name}", None, _select, *arguments)

@@ -4,7 +4,9 @@ import argparse
 import importlib
 import importlib.util
 import os
+import subprocess
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,25 +14,31 @@ from typing import TypeVar
 
 sys.path[0] = str(Path(__file__).resolve().parents[1])  # Run from a bare checkout, and keep bench/ itself off the path.
 
+from bench import heap
+
+if __name__ == "__main__":
+    heap.arrange()
+
 import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from bench import report
+from bench import report, results
 from bench.case import Case, Options
 from bench.lengths import read_lengths
-from bench.measure import WrongResultError, measure
+from bench.measure import Row, WrongResultError, measure
+from bench.results import Results
 
 USUAL = ("segments", "quantized", "experts", "branching", "calls", "tuning", "training")
-FAMILIES = (*USUAL, "scaling")  # That one needs 8 GB of memory.
+FAMILIES = (*USUAL, "widths", "scaling")  # The last needs 8 GB of memory.
 MODELLED = ("segments", "quantized")  # The model knows no tensor cores.
 
 _Row = TypeVar("_Row")
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="fewer cases and samples: under a minute once compiled")
+    parser = argparse.ArgumentParser(description=__doc__, parents=[heap.OPTIONS])
+    parser.add_argument("--quick", action="store_true", help="a first look, on one screen; or fewer samples")
     parser.add_argument("--only", metavar="NAME", help=f"one of {', '.join(FAMILIES)}, or the name of an op")
     parser.add_argument("--match", metavar="TEXT", default="", help="only rows whose title or label holds this text")
     parser.add_argument("--device", metavar="DEV", help="default: cuda if there is a GPU, else cpu")
@@ -38,6 +46,8 @@ def _parser() -> argparse.ArgumentParser:
         "--lengths", metavar="FILE", type=Path, help="your own segment lengths: .npy, or text with a column of integers"
     )
     parser.add_argument("--scale", metavar="N", type=int, default=1, help="make the large cases N times as large")
+    parser.add_argument("--runs", metavar="N", type=int, default=1, help="measure the headlines in N processes")
+    parser.add_argument("--headlines", action="store_true", help="only the rows behind the headlines, in one process")
     parser.add_argument("--model", action="store_true", help="time nothing, and model the GPU kernels on an H100")
     parser.add_argument("--json", metavar="FILE", type=Path, help="write every timing as JSON")
     parser.add_argument("--plot", metavar="FILE", type=Path, help="write a plot of the speed-ups (needs matplotlib)")
@@ -46,8 +56,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def _options(arguments: argparse.Namespace) -> Options:
     """Raises `ValueError` now for whatever would otherwise fail after minutes of measuring."""
-    if arguments.scale < 1:
-        raise ValueError(f"--scale {arguments.scale}: expected at least 1")
+    for option in ("scale", "runs"):
+        if (count := getattr(arguments, option)) < 1:
+            raise ValueError(f"--{option} {count}: expected at least 1")
     if arguments.model:
         if arguments.plot or arguments.device not in (None, "cpu"):
             raise ValueError("--model runs on the CPU, and draws no plot")
@@ -71,8 +82,13 @@ def _options(arguments: argparse.Namespace) -> Options:
     return Options(device, arguments.quick and not arguments.model, lengths, arguments.scale)
 
 
-def _select(options: Options, only: str | None, match: str, modelled: bool) -> list[Case]:
-    offered, usual = (MODELLED, MODELLED) if modelled else (FAMILIES, USUAL)
+def _is_first_look(options: Options, arguments: argparse.Namespace) -> bool:
+    return options.quick and not (arguments.only or arguments.match or arguments.lengths)
+
+
+def _select(options: Options, arguments: argparse.Namespace) -> list[Case]:
+    only, match = arguments.only, arguments.match
+    offered, usual = (MODELLED, MODELLED) if arguments.model else (FAMILIES, USUAL)
     families = [only] if only in offered else usual if options.lengths is None else ["segments"]
     if only == "branching":  # The flag covers every way to branch.
         families = ["experts", *families]
@@ -85,7 +101,8 @@ def _select(options: Options, only: str | None, match: str, modelled: bool) -> l
     cases = [case for case in cases if match in f"{case.table}, {case.name}"]
     if not cases:
         raise ValueError(f"--match {match}: no row has this in its title or label")
-    return cases
+    cases = [case for case in cases if case.is_first_look or not _is_first_look(options, arguments)]
+    return [case for case in cases if case.headline or not arguments.headlines]
 
 
 def _run_all(
@@ -120,18 +137,43 @@ def _run_all(
     return rows, code
 
 
+def _run_again(arguments: argparse.Namespace, kind: str) -> tuple[list[Row], int]:
+    """The rows behind the headlines, from a new process with that kind of heap, and its exit code."""
+    names = ("only", "match", "device", "lengths", "scale")
+    given = [f"--{name}={value}" for name in names if (value := getattr(arguments, name))]
+    print(f"The headlines again, with a {kind} heap", file=sys.stderr)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "run.json")
+        command = [sys.executable, __file__, *given, *["--quick"] * arguments.quick, "--headlines", f"--heap={kind}"]
+        code = subprocess.run([*command, f"--json={path}"], stdout=subprocess.DEVNULL, check=False).returncode
+        return Results.read(path).rows if code == 0 else [], code
+
+
 def _measure(console: Console, cases: Sequence[Case], options: Options, arguments: argparse.Namespace) -> int:
-    facts, missing = report.machine(options.device), {name for case in cases for name in case.missing}
-    facts |= {"scale": str(options.scale)} if options.scale > 1 else {}
+    facts = results.machine(options.device) | ({"scale": str(options.scale)} if options.scale > 1 else {})
+    missing = sorted({name for case in cases for name in case.missing})
     rows, code = _run_all(
         cases,
         lambda case: measure(case, options.device, options.quick),
         arguments.json,
-        lambda path, rows: report.write_json(path, rows, facts, missing),
+        lambda path, rows: Results(facts, missing, rows).write(path),
     )
-    report.print_tables(console, rows, facts, missing)
+    found = Results(facts, missing, rows)
+    if any(row.headline for row in rows) and not arguments.headlines:
+        for kind in [arguments.heap] * (arguments.runs - 1) + [heap.DEFAULT] * (facts.get("heap") == heap.WARM):
+            try:
+                rows, code = ([], code) if code else _run_again(arguments, kind)
+            except KeyboardInterrupt:
+                rows, code = [], 130
+            if kind != arguments.heap:
+                found.default_heap = rows
+            elif rows:
+                found.more_runs.append(rows)
+    if arguments.json:
+        found.write(arguments.json)
+    (report.print_first_look if _is_first_look(options, arguments) else report.print_tables)(console, found)
     if arguments.plot:
-        report.write_plot(arguments.plot, rows, facts)
+        report.write_plot(arguments.plot, found)
     return code
 
 
@@ -153,7 +195,7 @@ def main() -> int:
     arguments = parser.parse_args()
     try:
         options = _options(arguments)
-        cases = _select(options, arguments.only, arguments.match, arguments.model)
+        cases = _select(options, arguments)
     except ValueError as error:
         parser.error(str(error))
     console = Console(width=None if sys.stdout.isatty() else 120)

@@ -43,7 +43,7 @@ def _normal(rows: int, features: int) -> torch.Tensor:
     return torch.randn(rows, features, generator=torch.Generator().manual_seed(0))
 
 
-def _zipf(rows: int, segments: int) -> torch.Tensor:
+def zipf(rows: int, segments: int) -> torch.Tensor:
     """The k-th longest segment has a share of 1/k, and they come in random order."""
     random = np.random.default_rng(0)
     shares = 1 / random.permutation(np.arange(1, segments + 1))
@@ -54,7 +54,7 @@ def _uniform(shortest: int, longest: int, segments: int) -> torch.Tensor:
     return torch.from_numpy(np.random.default_rng(0).integers(shortest, longest, segments, endpoint=True))
 
 
-GRAPH = Shape("graph", lambda: _zipf(1_100_000, 60_000), 64)
+GRAPH = Shape("graph", lambda: zipf(1_100_000, 60_000), 64)
 POOLING = Shape("pooling", lambda: _uniform(32, 512, 256), 768)
 SMALL = Shape("small", lambda: _uniform(1, 48, 512), 128)
 SCALAR = Shape("scalar", lambda: _uniform(1, 35, 500_000), 1)

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .case import Implementation
+from .case import Implementation, compiled
 
 Forward = Callable[[Tensor], Tensor]
+
+_MOST_PADDING = 4  # A jagged tensor's reductions pad every segment to the longest, which for a graph takes terabytes.
 
 
 def is_installed(name: str) -> bool:
@@ -27,6 +30,8 @@ class Bounds:
         self.lengths = lengths
         self.offsets = F.pad(lengths.cumsum(0), (1, 0))
         self.indices = torch.repeat_interleave(lengths)
+        # Where a recipe takes int32, that is less to read.
+        self.short_offsets, self.short_indices = self.offsets.int(), self.indices.int()
 
     def divisors(self, like: Tensor) -> Tensor:
         return self.lengths.to(like.dtype).view(-1, *[1] * (like.ndim - 1))
@@ -39,48 +44,85 @@ class Bounds:
         return data.new_full((len(self.lengths), *data.shape[1:]), -torch.inf).scatter_reduce_(0, index, data, "amax")
 
     def expand(self, values: Tensor) -> Tensor:
-        return values.index_select(0, self.indices)
+        return values.index_select(0, self.short_indices)
 
     def softmax(self, data: Tensor) -> Tensor:
         exps = (data - self.expand(self.max(data.detach()))).exp()
         return exps / self.expand(self.sum(exps))
 
 
-def forwards(bounds: Bounds, reduce: str, like: Tensor) -> dict[str, Forward]:
-    rows, divisors = torch.arange(len(like), device=like.device), bounds.divisors(like)
+def _matrix(starts: Tensor, columns: Tensor, values: Tensor, width: int) -> Tensor:
+    with warnings.catch_warnings(action="ignore"):  # CSR tensors are in beta.
+        return torch.sparse_csr_tensor(starts, columns, values, (len(starts) - 1, width))
 
-    def embedding_bag(data: Tensor) -> Tensor:
-        bags = F.embedding_bag(rows, data.view(len(data), -1), bounds.offsets, mode=reduce, include_last_offset=True)
-        return bags.view(-1, *data.shape[1:])
 
+def _on_matrices(function: Forward) -> Forward:
+    return lambda data: function(data.view(len(data), -1)).view(-1, *data.shape[1:])
+
+
+def _has_csr(like: Tensor) -> bool:
+    return like.element_size() > 2 or not like.is_cpu  # MKL's has no 16-bit floats.
+
+
+def forwards(bounds: Bounds, reduce: str, like: Tensor, compiles: bool = False) -> dict[str, Forward]:
+    rows, divisors = torch.arange(len(like), device=like.device, dtype=torch.int32), bounds.divisors(like)
+    formulas = {"sum": bounds.sum, "mean": lambda data: bounds.sum(data) / divisors, "max": bounds.max}
     peers: dict[str, Forward] = {
         "ATen": lambda data: torch.segment_reduce(data, reduce, lengths=bounds.lengths),
-        "embedding_bag": embedding_bag,
+        "scatter_reduce" if reduce == "max" else "index_add": formulas[reduce],
+        "embedding_bag": _on_matrices(
+            lambda data: F.embedding_bag(rows, data, bounds.short_offsets, mode=reduce, include_last_offset=True)
+        ),
     }
-    if reduce == "max":
-        peers["scatter_reduce"] = bounds.max
-    else:
-        peers["index_add"] = bounds.sum if reduce == "sum" else lambda data: bounds.sum(data) / divisors
+    weights = bounds.expand(1 / divisors).flatten() if reduce == "mean" else like.new_ones(len(like))
+    matrix = _matrix(bounds.short_offsets, rows, weights, len(like))
+    if reduce != "max" and _has_csr(like):
+        peers["sparse.mm"] = _on_matrices(lambda data: torch.sparse.mm(matrix, data))
+    elif reduce == "max" and like.is_cpu:
+        peers["sparse.mm"] = _on_matrices(lambda data: torch.sparse.mm(matrix, data, "amax"))
+    if (longest := int(bounds.lengths.max())) * len(bounds.lengths) <= _MOST_PADDING * len(like):
+        function = getattr(torch, "amax" if reduce == "max" else reduce)
+        peers["nested jagged"] = lambda data: function(
+            torch.nested.nested_tensor_from_jagged(data, bounds.offsets, max_seqlen=longest), 1
+        )
+    if compiles:
+        peers |= compiled(formulas[reduce], like.device)
     if scatter := torch_scatter():
         peers["torch_scatter"] = lambda data: scatter.segment_csr(data, bounds.offsets, reduce=reduce)
     return peers
 
 
-def backwards(bounds: Bounds, reduce: str, grad: Tensor, output: Tensor, data: Tensor) -> dict[str, Implementation]:
-    divisors = bounds.divisors(data)
+def backwards(
+    bounds: Bounds, reduce: str, grad: Tensor, output: Tensor, data: Tensor, compiles: bool = False
+) -> dict[str, Implementation]:
+    """torch_scatter's backward of a maximum reads rows that its forward saved, so it competes through autograd only."""
+    divisors, rows = bounds.divisors(data), torch.arange(len(data) + 1, device=data.device, dtype=torch.int32)
 
-    def index_select() -> Tensor:
+    def share() -> Tensor:
+        return grad if reduce == "sum" else grad / divisors
+
+    def formula() -> Tensor:
         if reduce != "max":
-            return bounds.expand(grad if reduce == "sum" else grad / divisors)
+            return bounds.expand(share())
         wins = (data == bounds.expand(output)).to(data.dtype)
         return wins.mul_(bounds.expand(grad / bounds.sum(wins)))
 
     peers: dict[str, Implementation] = {
         "ATen": lambda: torch.ops.aten._segment_reduce_backward(grad, output, data, reduce, lengths=bounds.lengths),
-        "index_select": index_select,
+        "index_select": formula,
     }
-    if scatter := torch_scatter():  # Its backward is reached only through autograd, and uses the rows that it saved.
-        leaf = data.detach().requires_grad_()
-        result = scatter.segment_csr(leaf, bounds.offsets, reduce=reduce)
-        peers["torch_scatter"] = lambda: torch.autograd.grad(result, leaf, grad, retain_graph=True)[0]
+    if compiles:
+        peers |= compiled(formula, data.device)
+    if reduce == "max":
+        return peers
+    bags = _on_matrices(
+        lambda values: F.embedding_bag(bounds.short_indices, values, rows, mode="sum", include_last_offset=True)
+    )
+    peers["embedding_bag"] = lambda: bags(share())
+    peers["repeat_interleave"] = lambda: share().repeat_interleave(bounds.lengths, 0, output_size=len(data))
+    if _has_csr(data):
+        matrix = _matrix(rows, bounds.short_indices, data.new_ones(len(data)), len(grad))
+        peers["sparse.mm"] = lambda: _on_matrices(lambda values: torch.sparse.mm(matrix, values))(share())
+    if scatter := torch_scatter():
+        peers["torch_scatter"] = lambda: scatter.gather_csr(share(), bounds.offsets)
     return peers

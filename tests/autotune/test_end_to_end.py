@@ -28,7 +28,7 @@ LINE = {"op": "segment_reduce", "reduce": "sum", "dtype": "float32", "rows": 200
 def no_launches(monkeypatch):
     """The segment launchers allocate their results and start no kernel."""
     for name in ("fold", "spread", "fold_and_spread"):
-        monkeypatch.setattr(f"ops.segments.backends.cpu.kernels.{name}", defaultdict(lambda: lambda *args: None))
+        monkeypatch.setattr(f"ops.segments.backends.cpu.kernels.{name}", defaultdict(lambda: lambda *args: True))
 
 
 def write(path, *lines):

@@ -1,0 +1,81 @@
+"""The figures that sum a run up. Each is a geometric mean over rows of one process, never a mix of several runs."""
+
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from . import heap
+from .measure import ATEN, Row
+from .results import Results
+
+
+class Figure(NamedTuple):
+    """That of the middle run, and the lowest and the highest of all runs."""
+
+    middle: float
+    lowest: float
+    highest: float
+    runs: int
+
+    def __str__(self) -> str:
+        return times(self.middle) + (f" ({self.spread})" if self.runs > 1 else "")
+
+    @property
+    def spread(self) -> str:
+        return f"{times(self.lowest)[:-1]}–{times(self.highest)}"
+
+
+class Headline(NamedTuple):
+    name: str
+    to_peer: Figure | None
+    to_aten: Figure | None
+    to_peer_by_default: Figure | None  # In a default process.
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.{2 if ratio < 9.995 else 1 if ratio < 99.95 else 0}f}×"
+
+
+def to_peer(row: Row) -> float | None:
+    return row.ratio(row.fastest_peer)
+
+
+def to_aten(row: Row) -> float | None:
+    return row.ratio(ATEN)
+
+
+def mean(ratios: Iterable[float | None]) -> float | None:
+    """The geometric mean, if every row has its ratio."""
+    known = list(ratios)
+    return statistics.geometric_mean(filter(None, known)) if known and all(known) else None
+
+
+def _figure(name: str, runs: Sequence[Sequence[Row]], ratio: Callable[[Row], float | None]) -> Figure | None:
+    means = sorted(filter(None, (mean(ratio(row) for row in run if row.headline == name) for run in runs)))
+    return Figure(statistics.median_low(means), means[0], means[-1], len(means)) if means else None
+
+
+def headlines(results: Results) -> list[Headline]:
+    runs, default = [results.rows, *results.more_runs], [results.default_heap]
+    return [
+        Headline(name, _figure(name, runs, to_peer), _figure(name, runs, to_aten), _figure(name, default, to_peer))
+        for name in dict.fromkeys(row.headline for row in results.rows)
+        if name is not None
+    ]
+
+
+def summary(results: Results) -> str:
+    """The outcome in plain words."""
+    ratios = sorted((ratio, f"{row.table}, {row.name}") for row in results.rows if (ratio := to_peer(row)))
+    if not ratios:
+        return "No row had a peer."
+    terms = {heap.WARM: "On equal terms", heap.DEFAULT: "In a default process"}.get(results.machine.get("heap", ""))
+    ahead, (least, worst) = sum(ratio >= 1 for ratio, _ in ratios), ratios[0]
+    text = (
+        f"{terms or 'On this GPU'}, fanout-ops beat the fastest other way in {ahead} of {len(ratios)} cases, "
+        f"and was {times(statistics.geometric_mean(ratio for ratio, _ in ratios))} as fast in the geometric mean. "
+        f"Its worst was {times(least)}: {worst}."
+    )
+    if by_default := mean(map(to_peer, again := results.default_heap)):
+        text += f" In a default process, with its page faults, {len(again)} of the cases gave {times(by_default)}."
+    return text

@@ -1,0 +1,35 @@
+"""Puts all implementations on equal terms: a heap that is paged in and stays so. It runs before torch is imported.
+
+By default glibc maps each large result afresh, and the page faults take several times as long as the op. This library
+asks for huge pages and so has fewer of them, but one environment variable gives that to any peer.
+"""
+
+import argparse
+import os
+import platform
+import sys
+
+WARM, DEFAULT = "warm", "default"
+
+_VARIABLE = "GLIBC_TUNABLES"
+_TUNABLES = ("glibc.malloc.mmap_max=0", f"glibc.malloc.trim_threshold={1 << 34}", "glibc.malloc.hugetlb=1")
+
+OPTIONS = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+OPTIONS.add_argument(
+    "--heap", choices=(WARM, DEFAULT), default=WARM, help="warm: nobody pays page faults; default: as in any process"
+)
+
+
+def current() -> str:
+    """The kind of this process's heap."""
+    is_tuned = set(_TUNABLES) <= set(os.environ.get(_VARIABLE, "").split(":"))
+    return WARM if is_tuned and platform.libc_ver()[0] == "glibc" else DEFAULT
+
+
+def arrange() -> None:
+    """Starts this command again if it asks for another kind of heap, as glibc reads its settings only at the start."""
+    wanted = OPTIONS.parse_known_args()[0].heap
+    if wanted != current() and platform.libc_ver()[0] == "glibc":
+        others = [each for each in os.environ.get(_VARIABLE, "").split(":") if each and each not in _TUNABLES]
+        tunables = ":".join([*others, *(_TUNABLES if wanted == WARM else ())])
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {_VARIABLE: tunables})
