@@ -33,3 +33,10 @@ def arrange() -> None:
         others = [each for each in os.environ.get(_VARIABLE, "").split(":") if each and each not in _TUNABLES]
         tunables = ":".join([*others, *(_TUNABLES if wanted == WARM else ())])
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {_VARIABLE: tunables})
+
+
+def page_faults() -> int:
+    """Of this process so far, where it has glibc."""
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt

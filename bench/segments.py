@@ -101,9 +101,12 @@ def _forward(problem: _Problem) -> Contest:
 
 def _backward(problem: _Problem) -> Contest:
     tensors = (problem.grad, problem.output, problem.data)
-    ours = functools.partial(ops.segment_reduce_backward, reduce=problem.reduce, lengths=problem.bounds.lengths)
+
+    def ours(grad: Tensor, output: Tensor, data: Tensor) -> Tensor:
+        return ops.segment_reduce_backward(grad, output, data, problem.reduce, lengths=problem.bounds.lengths)
+
     return Contest(
-        lambda: ours(*tensors),
+        functools.partial(ours, *tensors),
         peers.backwards(problem.bounds, problem.reduce, *tensors, problem.compiles),
         problem.check_gradient,
         *problem.backward_bytes,

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import torch
 
+from . import heap
 from .case import Implementation
 
 _LEAST_SECONDS = 1e-3  # Quicker calls are repeated within a sample.
+_MOST_RETAKES = 10
 _FLUSHED_BYTES = 256 << 20  # Several times any GPU's L2 cache.
 _MOST_CYCLES_PER_SECOND = 3e9
 _LONGEST_HEAD_START = 0.02
@@ -19,14 +21,22 @@ class Sample(NamedTuple):
 
 
 class WallTimer:
-    """Wall time, which includes allocating and freeing the result."""
+    """Wall time, which includes allocating and freeing the result.
+
+    A warm heap still grows now and then, at the cost of whoever runs. So a sample with page faults is taken again.
+    """
 
     def __init__(self, implementation: Implementation, device: torch.device) -> None:
         self._implementation, self._device, self._repeats = implementation, device, 1
+        self._retakes = _MOST_RETAKES if heap.current() == heap.WARM else 0
 
     def __call__(self) -> Sample:
+        faults = self._retakes and heap.page_faults()
         while (seconds := self._time()) * self._repeats < _LEAST_SECONDS:
             self._repeats = int(2 * _LEAST_SECONDS / seconds)
+        if self._retakes and heap.page_faults() > faults:
+            self._retakes -= 1
+            return self()
         return Sample(seconds)
 
     def _time(self) -> float:

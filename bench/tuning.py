@@ -16,13 +16,14 @@ from .case import Case, Contest, Options
 
 _SIZES = {
     "small": {"rows": 12_600, "segments": 512, "features": 128},
+    "medium": {"rows": 50_000, "segments": 2_800, "features": 64},
     "graph": {"rows": 1_100_000, "segments": 60_000, "features": 64},
     "pooling": {"rows": 70_000, "segments": 256, "features": 768},
     "scalar": {"rows": 9_000_000, "segments": 500_000, "features": 1},
 }
 _CALLS: dict[str, Callable[..., Workload]] = {
     "sum forward": functools.partial(Reduce, reduce="sum"),
-    "max forward": functools.partial(Reduce, reduce="max"),
+    "sum backward": functools.partial(ReduceBackward, reduce="sum"),
     "max backward": functools.partial(ReduceBackward, reduce="max"),
 }
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import autotune
-from autotune.settings import RECORD
+from autotune.settings import RECORD, TUNE
 
 from .._torch_private import dispatcher
 from .plans import Plan, Plans, within
@@ -70,6 +70,11 @@ class Op(Plans):
             return below
         apply = self._function.apply
         return lambda *args: apply(*args, below)
+
+    @staticmethod
+    def is_watched(args: Sequence[Any]) -> bool:
+        """Whether `eager_plan` would add anything, or tune. If not, a public function may go straight to a kernel."""
+        return any((dispatcher.needs_autograd(args), dispatcher.is_profiling(), RECORD.get(), TUNE.get() == "online"))
 
     def _recorded(self, *args: Any) -> Plan:
         plan, line = self._unrecorded(*args), self._line

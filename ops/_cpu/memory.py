@@ -9,11 +9,15 @@ import torch
 
 from .._torch_private.tensors import contiguous_strides, empty_strided_cpu
 
+STREAM_BYTES = 24 << 20
+"""A result so large would not stay in the caches, and is written past them by default."""
+
 _HUGE_PAGE = 2 << 20
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only.
 
 if _ADVICE is not None:
-    _madvise = ctypes.CDLL(None).madvise
+    _madvise, _mincore = ctypes.CDLL(None).madvise, ctypes.CDLL(None).mincore
+    _mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)
     _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
@@ -33,6 +37,12 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         skipped = -address % _HUGE_PAGE
         _madvise(address + skipped, (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE, _ADVICE)
     return tensor
+
+
+def is_paged_in(tensor: torch.Tensor) -> bool:
+    """Whether the middle of a result is. Only then does streaming pay: the system clears a new page into the cache."""
+    middle, status = tensor.data_ptr() + tensor.nbytes // 2, ctypes.create_string_buffer(1)
+    return _ADVICE is not None and not _mincore(middle - middle % mmap.PAGESIZE, 1, status) and status.raw[0] & 1 == 1
 
 
 def allocator(leading: tuple[int, ...], trailing: tuple[int, ...], dtype: torch.dtype) -> Callable[[int], torch.Tensor]:

@@ -108,6 +108,12 @@ def retyped(typing: Any, place: Any, like: Pointer) -> Any:
 
 
 @intrinsic
+def per_line(typing: Any, pointer: Pointer) -> Any:
+    """How many of its elements fill a cache line."""
+    return types.int64(pointer), lambda *_: _LONG(8 * _LINE // pointer.stored.bitwidth)
+
+
+@intrinsic
 def allocate(typing: Any, count: Any, like: Any) -> Any:
     """Scratch memory for `count` elements of the type of `like`, a number or a tuple. Give it to `release`."""
     pointer = Pointer(types.unliteral(like))

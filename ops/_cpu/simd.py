@@ -8,7 +8,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from . import halves
-from .jit import inline
+from .jit import inline, processor_has
 from .pointer import Pointer
 from .vector import LANES, Vector, convert, splat
 
@@ -146,22 +146,60 @@ def load_lanes(typing: Any, pointer: Pointer, count: Any, lanes: types.IntegerLi
 load = inline(lambda pointer, count: load_lanes(pointer, count, LANES))
 
 
+def _encode(context: Any, builder: ir.IRBuilder, value: ir.Value, kind: Any, pointer: Pointer) -> ir.Value:
+    if getattr(kind, "dtype", None) == pointer.stored:
+        return value
+    converted = convert(context, builder, value, kind, Vector(pointer.value, getattr(kind, "lanes", LANES)))
+    return halves.narrow(context, builder, converted, pointer.element)
+
+
+@intrinsic
+def encoded(typing: Any, value: Vector, pointer: Pointer) -> Any:
+    """`value` as `pointer` would hold it. Storing that converts nothing more, which pays if it is stored often."""
+    signature = Vector(pointer.stored, value.lanes)(value, pointer)
+    return signature, lambda context, builder, _, args: _encode(context, builder, args[0], value, pointer)
+
+
 @intrinsic
 def store(typing: Any, pointer: Pointer, value: Any, count: Any) -> Any:
     """Writes the first `count` lanes, at most all and at least one, converted to the pointer's type."""
-    target = Vector(pointer.value, getattr(value, "lanes", LANES))
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
         address, _, count = args
-        converted = convert(context, builder, args[1], value, target)
-        stored = halves.narrow(context, builder, converted, pointer.element)
-        with builder.if_else(builder.icmp_signed(">=", count, _LONG(target.lanes)), likely=True) as (whole, part):
+        stored = _encode(context, builder, args[1], value, pointer)
+        with builder.if_else(builder.icmp_signed(">=", count, _LONG(stored.type.count)), likely=True) as (whole, part):
             with whole:
                 builder.store(stored, builder.bitcast(address, stored.type.as_pointer()), align=1)
             with part:
                 _store_some(builder, address, count, stored)
 
     return types.none(pointer, value, types.int64), generate
+
+
+@intrinsic
+def stream(typing: Any, pointer: Pointer, value: Vector) -> Any:
+    """Writes a whole vector past the caches, so that its lines are not read first. Its address must be aligned."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        stored = _encode(context, builder, args[1], value, pointer)
+        alignment = min(value.lanes * pointer.stored.bitwidth // 8, 64)
+        write = builder.store(stored, builder.bitcast(args[0], stored.type.as_pointer()), align=alignment)
+        write.set_metadata("nontemporal", builder.module.add_metadata([_WORD(1)]))
+
+    return types.none(pointer, value), generate
+
+
+@intrinsic
+def end_streaming(typing: Any) -> Any:
+    """Makes what this thread has streamed visible to the others."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        if processor_has("sse"):  # LLVM's own fence may be a locked instruction, which AMD does not order these by.
+            _call(builder, "llvm.x86.sse.sfence", ir.VoidType())
+        else:
+            builder.fence("seq_cst")
+
+    return types.none(), generate
 
 
 @intrinsic(prefer_literal=True)

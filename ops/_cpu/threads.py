@@ -22,7 +22,7 @@ Team = tuple[int, ...]
 
 _FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 _BYTES_PER_THREAD = 128 << 10  # Below this, waking a thread costs more than it saves.
-_ALONE: Team = (0, 0, 0, 1)
+ALONE: Team = (0, 0, 0, 1)
 _WORD, _LONG = ir.IntType(32), ir.IntType(64)
 
 
@@ -47,7 +47,7 @@ if hasattr(os, "register_at_fork"):
 def team(moved_bytes: int) -> Team:
     """The threads for a kernel that moves so many bytes: at most `torch.get_num_threads()`."""
     if moved_bytes < 2 * _BYTES_PER_THREAD or not _openmp:
-        return _ALONE
+        return ALONE
     return *_openmp, min(torch.get_num_threads(), moved_bytes // _BYTES_PER_THREAD)
 
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .._core.checks import Branches
 from .._core.dtypes import COMPLEX
-from .._torch_private.tensors import pytree, split_for_editing, unmatched_spec
+from .._torch_private.tensors import pytree, unmatched_spec
 from ..routing.route import sort
-from . import checks, linear, rows
+from . import checks, linear, rows, runs
 
 
 def switch_rows(
@@ -50,13 +50,13 @@ def switch_rows(
     checks.gates_for("switch_rows", index, gates.real if gates is not None and gates.is_complex() else gates)
 
     order, inverse, offsets = sort(index, len(branches))
-    lengths = rows.run_lengths(offsets)
-    order = order.narrow(0, 0, torch.sym_sum(lengths))
+    levels = runs.measure(offsets)
+    order = order.narrow(0, 0, torch.sym_sum(levels[-1]))
     inverse = inverse.view(index.shape[0], index.shape[1] if index.ndim == 2 else 1)
-    runs = [split_for_editing(rows.gather(leaf, None, order, inverse), lengths) for leaf in leaves]
+    pieces = [runs.split(rows.gather(leaf, None, order, inverse), levels) for leaf in leaves]
     results = []
     for number, branch in enumerate(cast(Sequence[Callable[..., Any]], branches)):
-        given = [run[number] for run in runs]  # Plain tensors skip the pytrees, which cost as much as a small layer.
+        given = [run[number] for run in pieces]  # Plain tensors skip the pytrees, which cost as much as a layer.
         result = branch(*(given if is_flat else pytree.tree_unflatten(given, operand_spec)))
         is_leaf = isinstance(result, Tensor) or pytree.tree_is_leaf(result)
         results.append(([result], None) if is_leaf else pytree.tree_flatten(result))
@@ -66,10 +66,10 @@ def switch_rows(
         if (spec is None) != (result_spec is None) or spec != result_spec:
             raise RuntimeError(unmatched_spec("switch_rows", number))
         for position, leaf in enumerate(result):
-            checks.branch_result(number, leaf, first[position], lengths[number], index, gates is not None)
+            checks.branch_result(number, leaf, first[position], levels[0][number], index, gates is not None)
 
     def restore(position: int) -> Tensor:
-        by_place = torch.cat([result[position] for result, _ in results])
+        by_place = runs.join([result[position] for result, _ in results], levels)
         if gates is None:  # To undo a permutation is to gather by its inverse.
             by_entry = rows.gather(by_place, None, inverse.flatten(), order.unsqueeze(1))
             return by_entry.unflatten(0, index.shape) if index.ndim == 2 else by_entry

@@ -7,7 +7,6 @@ three gradients of `sum(gates[n, j] * by_row[n] @ by_place[inverse[n, j]])`, so 
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,45 +17,13 @@ from autotune import size_bucket
 from .._core.backends import backend
 from .._core.define import Op, save_inputs
 from .._core.dtypes import FLOATS, as_integers
-from .._core.plans import Plan, unplanned, untracked
-from .._torch_private import dispatcher, symbolic
+from .._core.plans import Plan, untracked
 from . import checks
 from .backends import tuning
 
 
 def contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
-
-
-def _markers(offsets: Tensor, lengths: Sequence[int]) -> list[Tensor]:
-    return [offsets.new_empty((length, 0)) for length in lengths]
-
-
-def _refuse_batched_index(*_: Any) -> None:
-    raise RuntimeError(
-        "switch_rows: index must not be batched by vmap, because the number of rows of each branch depends on it; "
-        "flatten the batch into the rows instead"
-    )
-
-
-# The length of each branch's run, as the size of an empty tensor: a compiler tracks that without a graph break, and
-# unlike a `SymInt[]` it can be saved by `torch.export`.
-_run_markers = Op(
-    "run_markers(Tensor offsets) -> Tensor[]",
-    plan=unplanned(lambda offsets: _markers(offsets, offsets.diff().tolist())),
-    fake=lambda offsets: _markers(
-        offsets, [0 if offsets.is_meta else symbolic.unknown_size() for _ in range(offsets.shape[0] - 1)]
-    ),
-    vmap=_refuse_batched_index,
-    sharding="GATHERED",
-    syncs=True,
-)
-
-
-def run_lengths(offsets: Tensor) -> list[int]:
-    if torch.compiler.is_compiling() or dispatcher.in_transform() or type(offsets) is not Tensor or offsets.is_meta:
-        return [marker.shape[0] for marker in _run_markers(offsets)]
-    return offsets.diff().tolist()
 
 
 def _matrix(data: Tensor) -> Tensor:

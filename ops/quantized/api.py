@@ -11,7 +11,7 @@ from .._core import sharding as _sharding
 from .._core.dtypes import FLOATS
 from . import blocks, checks, coding, copy, native, whole
 from . import dequantize as _dequantize
-from .arguments import Operand, for_cat, interleaving, operand, repeat_counts
+from .arguments import for_cat, interleaving, operand, repeat_counts
 from .formats import WHOLE, padding_of, stored_shape
 from .qtensor import QTensor, assemble, static_blocks
 
@@ -130,14 +130,9 @@ def quantized_repeat_interleave(
         >>> ops.quantized_repeat_interleave(q, torch.tensor([2, 0, 1]), 0).codes()
         tensor([1, 1, 7], dtype=torch.int8)
     """
-    source = operand("quantized_repeat_interleave", q)
-    dim = source.dimension("dim", dim)
-    counts = interleaving(source, repeats, dim, output_size)
-    if isinstance(counts, Tensor):
-        return _select(source, dim, counts)
-    data = copy.repeat_interleave(*source.codes, dim, counts)
-    length = source.length_after(dim, source.shape[dim] * counts)
-    return source.result(data, blocks.interleave(source.scales, dim, counts), length)
+    if type(q) is QTensor and type(repeats) is int and type(dim) is int and output_size is None:
+        return whole.interleave(q.data, q.scale, q.zero_point, q.format, q.block_shape, q._padding, repeats, dim)
+    return whole.interleave_op_by_op(q, repeats, dim, output_size)
 
 
 def quantized_index_select(q: Quantized, dim: int, index: Tensor) -> Quantized:
@@ -153,12 +148,7 @@ def quantized_index_select(q: Quantized, dim: int, index: Tensor) -> Quantized:
     """
     source = operand("quantized_index_select", q)
     checks.index_vector(source.op, "index", index, source.data)
-    return _select(source, source.dimension("dim", dim), index)
-
-
-def _select(source: Operand, dim: int, index: Tensor) -> Any:
-    data = copy.index_select(*source.codes, dim, index)
-    return source.result(data, blocks.select(source.scales, dim, index), source.length_after(dim, index.numel()))
+    return whole.select(source, source.dimension("dim", dim), index)
 
 
 def quantized_cat(qs: Sequence[Quantized], dim: int) -> Quantized:

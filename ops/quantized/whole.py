@@ -1,15 +1,27 @@
-"""`quantized_repeat` as a whole. In plain eager mode, the copies of the codes and of the scales are in one plan."""
+"""Repeats as a whole. In plain eager mode, the checks and the copies of the codes and scales are in one plan."""
 
+import math
 import operator
 from typing import Any
 
 from torch import Tensor
 
+from .._core.backends import backend_for, load
 from .._core.plans import Plan, Plans, buckets
 from . import blocks, copy
-from .arguments import operand, repeat_counts
+from .arguments import Operand, interleaving, operand, repeat_counts
 from .formats import code_shape, scale_shape
 from .qtensor import QTensor
+
+_SMALL = 1 << 16  # Bytes of a result whose time goes to Python.
+
+
+def _quickly(data: Tensor, scale: Tensor, zero_point: Any, format: str, block_shape: Any, padding: int) -> QTensor:
+    """A frozen dataclass's own `__init__` takes three times as long."""
+    fields = vars(q := object.__new__(QTensor))
+    fields["data"], fields["scale"], fields["zero_point"] = data, scale, zero_point
+    fields["format"], fields["block_shape"], fields["_padding"] = format, block_shape, padding
+    return q
 
 
 def repeat_op_by_op(q: Any, repeats: tuple[Any, ...]) -> Any:
@@ -30,18 +42,22 @@ def _kind(
     return format, block_shape, padding, min(counts) < 0, buckets((*data.shape, *counts))
 
 
+def _has_odd_blocks(source: Operand) -> bool:
+    """The bucket of a size does not tell whether it is one block, unless that is a power of two."""
+    return any(block > 0 and block.bit_count() > 1 for block in source.scales.block_shape)
+
+
 def _plan(*args: Any) -> Plan:
     source, counts = operand("quantized_repeat", QTensor(*args[:6])), args[6:]
     repeat_counts(source.op, counts, len(source.shape))
     if not counts or len(counts) > len(source.shape) or set(map(type, counts)) != {int}:
         return _op_by_op
-    if any(block > 0 and block.bit_count() > 1 for block in source.scales.block_shape):
-        return _op_by_op  # The bucket of a size does not tell whether it is one such block.
+    if _has_odd_blocks(source):
+        return _op_by_op
     (scale, zero_point, old_blocks), packing = source.scales, source.packing
     (_, _, new_blocks), is_tiled = blocks.before_repeat(source.scales, old_blocks, counts)  # As for whole blocks.
     units = [block if tiled else 1 for block, tiled in zip(old_blocks, is_tiled, strict=True)]
     tiles_alike = tuple(map(pow, counts, is_tiled)) == counts  # The kind tells which counts are 1.
-    layout = {"format": source.format, "block_shape": new_blocks}
     has_blocks, copy_codes = max(units) > 1, copy.repeat.eager_plan(*source.codes, counts)
     copy_scale, copy_zero_point = (
         part is not None and any(is_tiled) and copy.repeat.eager_plan(part, 1, 0, tuple(map(pow, counts, is_tiled)))
@@ -58,12 +74,63 @@ def _plan(*args: Any) -> Plan:
         if zero_point is not None:
             zero_point = copy_zero_point(zero_point, 1, 0, tiles) if copy_zero_point else zero_point.contiguous()
         data = copy_codes(data, packing, padding, counts)
-        result, padding = object.__new__(QTensor), -shape[-1] * counts[-1] % packing  # A frozen `__init__` is slow.
-        vars(result).update(data=data, scale=scale, zero_point=zero_point, _padding=padding, **layout)
-        return result
+        return _quickly(data, scale, zero_point, format, new_blocks, -shape[-1] * counts[-1] % packing)
 
     return run
 
 
 repeat = Plans(_plan, _kind, _op_by_op)
 """Takes the fields of a `QTensor`, and then the counts."""
+
+
+def interleave_op_by_op(q: Any, repeats: Any, dim: Any, output_size: Any) -> Any:
+    source = operand("quantized_repeat_interleave", q)
+    dim = source.dimension("dim", dim)
+    counts = interleaving(source, repeats, dim, output_size)
+    if isinstance(counts, Tensor):
+        return select(source, dim, counts)
+    data = copy.repeat_interleave(*source.codes, dim, counts)
+    length = source.length_after(dim, source.shape[dim] * counts)
+    return source.result(data, blocks.interleave(source.scales, dim, counts), length)
+
+
+def select(source: Operand, dim: int, index: Tensor) -> Any:
+    data = copy.index_select(*source.codes, dim, index)
+    return source.result(data, blocks.select(source.scales, dim, index), source.length_after(dim, index.numel()))
+
+
+def _interleave_op_by_op(*args: Any) -> Any:
+    return interleave_op_by_op(QTensor(*args[:6]), args[6], args[7], None)
+
+
+def _plan_interleave(*args: Any) -> Plan:
+    source, repeats, dim = operand("quantized_repeat_interleave", QTensor(*args[:6])), args[6], args[7]
+    if repeats < 1 or _has_odd_blocks(source):
+        return _interleave_op_by_op
+    dim, packing, old_blocks = source.dimension("dim", dim), source.packing, source.scales.block_shape
+    interleaving(source, repeats, dim, None)
+    copy_codes = copy.repeat_interleave.eager_plan(*source.codes, dim, repeats)
+    new_blocks = blocks.interleave(source.scales, dim, repeats).block_shape
+    factor, size = repeats if dim == len(source.shape) - 1 else 1, source.data.nbytes * repeats
+    is_plain = backend_for(source.data.device) == "cpu" and not copy.repeat.is_watched(source.codes)
+    copy_runs: Any = is_plain and 0 < size <= _SMALL and 1 in (packing, factor) and load(__package__, "cpu").copy_runs
+
+    def run(data: Tensor, scale: Tensor, zero_point: Any, format: str, _: Any, padding: int, *how: int) -> QTensor:
+        shape = data.shape if packing == 1 else code_shape(data, packing, padding)
+        expected = scale_shape(shape, old_blocks)
+        if scale.shape != expected or (zero_point is not None and zero_point.shape != expected):
+            return _interleave_op_by_op(data, scale, zero_point, format, old_blocks, padding, *how)
+        if copy_runs and data.is_contiguous() and data.numel():
+            sizes = [*data.shape]
+            runs, sizes[dim] = math.prod(sizes[: dim + 1]), sizes[dim] * repeats
+            data = copy_runs(data, runs, repeats, sizes)
+        else:
+            data = copy_codes(data, packing, padding, dim, repeats)
+        zero_point = None if zero_point is None else zero_point.contiguous()
+        return _quickly(data, scale.contiguous(), zero_point, format, new_blocks, -shape[-1] * factor % packing)
+
+    return run
+
+
+interleave = Plans(_plan_interleave, lambda *args: (args[3:], buckets(args[0].shape)), _interleave_op_by_op)
+"""Takes the fields of a `QTensor`, and then an int of repeats and an int of a dimension."""

@@ -10,7 +10,7 @@ import autotune
 
 from .._core import checks as _checks
 from .._core.dtypes import as_integers
-from . import api, checks
+from . import api, checks, whole
 from .formats import WHOLE, scale_shape, stored_shape
 from .qtensor import QTensor
 
@@ -95,7 +95,7 @@ _SIZES = tuple[int, ...]
 _line("quantized_repeat", lambda line, q: api.quantized_repeat(q, line.repeats), repeats=_SIZES)
 _line(
     "quantized_repeat_interleave",
-    lambda line, q: api.quantized_repeat_interleave(q, line.repeats, line.dim),
+    lambda line, q: whole.interleave_op_by_op(q, line.repeats, line.dim, None),  # A small public call is not tuned.
     repeats=int,
     dim=int,
 )

@@ -28,12 +28,15 @@ class Work(NamedTuple):
     per_segment: Tensors = ()
 
 
-WORK: dict[Op, Callable[..., Work]] = {}
+class SegmentOp(Op):
+    def __init__(self, schema: str, check: Callable[..., Layout], work: Callable[..., Work], **parts: Any) -> None:
+        super().__init__(schema, **parts)
+        self.check, self.work = check, work
 
 
 def define(
     schema: str, check: Callable[..., Layout], work: Callable[..., Work], line: Callable[..., Any], **registrations: Any
-) -> Op:
+) -> SegmentOp:
     """The op's tensors come first and end with `offsets`, which `axis` follows. `line` gives its own workload keys.
 
     The kind, plan, fake and `vmap` rule follow from the rest, unless they are among the `registrations`.
@@ -75,8 +78,7 @@ def define(
         return {"op": name, "dtype": dtype} | sizes | fields if dtype in FLOATS and all(sizes.values()) else None
 
     derived: dict[str, Any] = {"kind": kind, "plan": plan, "fake": fake, "vmap": functools.partial(_vmap, name, at)}
-    WORK[op := Op(schema, line=whole_line, **derived | registrations)] = work
-    return op
+    return SegmentOp(schema, check, work, line=whole_line, **derived | registrations)
 
 
 def _vmap(name: str, at: int, info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:

@@ -9,12 +9,12 @@ from torch import Tensor
 from autotune import size_bucket
 
 from .._core import checks
-from .._core.define import Op, save_inputs
+from .._core.define import save_inputs
 from .._core.dtypes import FLOATS, INEXACT, INTEGERS, wide
 from .._core.plans import Plan
 from .._core.sharding import is_sharded
 from . import definition, layout, passes
-from .definition import Work, define
+from .definition import SegmentOp, Work, define
 from .layout import Layout, along_axis, companion
 
 Gradients = tuple[Tensor | None, ...]
@@ -203,7 +203,7 @@ def _product_of_others(
     return others.to(dtype), slope.to(dtype)
 
 
-segment_reduce_backward: Op = define(
+segment_reduce_backward: SegmentOp = define(
     "segment_reduce_backward(Tensor grad, Tensor? output, Tensor data, Tensor? ties, Tensor offsets, int axis, "
     "str reduce, Scalar? initial) -> Tensor",
     _check_backward,
@@ -253,7 +253,7 @@ def summed(data: Tensor, offsets: Tensor, axis: int, mean: bool = False) -> Tens
     return segment_reduce(data, offsets, axis, *(("mean", 0) if mean else ("sum", None)))
 
 
-segment_expand: Op = define(
+segment_expand: SegmentOp = define(
     "segment_expand(Tensor values, Tensor offsets, int axis, SymInt? size, bool mean) -> Tensor",
     lambda values, offsets, axis, size, mean: _check_expand(values, offsets, axis, size or 0, mean),
     _work_expand,
@@ -303,7 +303,7 @@ def _place_derivative(ctx: Any, grad: Tensor) -> Gradients:
     return (torch.nn.functional.pad(grad, padding).gather(*ctx.options, *ctx.saved_tensors),)
 
 
-segment_place: Op = define(
+segment_place: SegmentOp = define(
     "segment_place(Tensor values, Tensor chosen, Tensor offsets, int axis, SymInt size) -> Tensor",
     _check_place,
     lambda values, chosen, *_: Work(None, passes.PLACE, (), (values, chosen)),

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from .._core import checks
-from .._core.define import Op, save_inputs
+from .._core.define import save_inputs
 from .._core.dtypes import FLOATS
 from . import layout, passes
-from .definition import Work, define
+from .definition import SegmentOp, Work, define
 from .layout import Layout, companion
 from .reduce import Gradients, segment_expand, summed
 
@@ -58,7 +58,7 @@ def _second_derivative(ctx: Any, outer: Tensor) -> Gradients:
     return segment_softmax_backward(outer, output, offsets, axis, False), of_output
 
 
-segment_softmax_backward: Op = define(
+segment_softmax_backward: SegmentOp = define(
     "segment_softmax_backward(Tensor grad, Tensor output, Tensor offsets, int axis, bool log) -> Tensor",
     _check_backward,
     _work_backward,
@@ -95,7 +95,7 @@ def _logsumexp_second_derivative(ctx: Any, outer: Tensor) -> Gradients:
 
 
 # It sums the exponentials again, as `exp(data - output)` would magnify the rounding of a large or 16-bit output.
-segment_logsumexp_backward: Op = define(
+segment_logsumexp_backward: SegmentOp = define(
     "segment_logsumexp_backward(Tensor grad, Tensor data, Tensor offsets, int axis) -> Tensor",
     _check_logsumexp_backward,
     lambda grad, data, *_: Work(passes.EXP_SUM, passes.LOGSUMEXP_GRAD, (data,), (grad,)),

@@ -10,13 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autotune.settings import RECORD, TUNE
+from autotune.settings import TUNE
 
 from .._core import backends, checks
-from .._core.define import Op
 from .._core.dtypes import FLOATS
 from .._core.plans import Plan, Plans
-from .._torch_private import dispatcher
 from . import arguments, definition, layout, reduce, softmax
 from .backends.offsets import MOST_SEGMENTS, fault
 from .bounds import segment_offsets
@@ -27,7 +25,7 @@ Call = namedtuple("Call", "function data lengths offsets indices axis unsafe num
 """The arguments of a public function. Those that it lacks are `None`."""
 
 
-def _resolve(call: Call) -> tuple[Op, tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]]:
+def _resolve(call: Call) -> tuple[definition.SegmentOp, tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]]:
     """Checks the Python types. Gives the op, its arguments before and after the offsets, and those that make these."""
     function, data = call.function, call.data
     before: tuple[Any, ...] = (data,)
@@ -75,13 +73,12 @@ def _plan(*args: Any) -> Plan:
         return _op_by_op  # Only their values tell the sizes.
     segment_offsets.eager_plan(*bounds)  # For its checks.
     stand_in = given.new_empty((*given.shape[:-1], given.shape[-1] + 1 - form), dtype=torch.int64)
-    run_op, backend = op.eager_plan(*before, stand_in, *after), backends.backend(__package__, data.device)
     has_work = data.dtype in FLOATS and data.numel() > 0 and stand_in.shape[-1] > 1
-    is_watched = dispatcher.needs_autograd(before) or dispatcher.is_profiling() or RECORD.get()
-    is_plain = not (is_watched or has_initial or "prod" in after or TUNE.get() == "online")
+    is_plain = not (op.is_watched(before) or has_initial or "prod" in after)
     if has_work and is_plain and backends.backend_for(data.device) == "cpu":
-        sizes, work = layout.check(function, name, data, stand_in, axis), definition.WORK[op](*before, stand_in, *after)
-        return _in_one_launch(sizes, *work[:2], (name, unsafe, given.dtype))
+        sizes, work = op.check(*before, stand_in, *after), op.work(*before, stand_in, *after)
+        return _in_one_launch(sizes, work.fold, work.spread, (name, unsafe, given.dtype))
+    run_op, backend = op.eager_plan(*before, stand_in, *after), backends.backend(__package__, data.device)
     defers = has_work and not is_backward and backends.backend_for(data.device) == "triton"
     if defers and TUNE.get() in ("auto", "online"):  # This call may tune, and must not do so on bad bounds.
         segment_offsets(*bounds)

@@ -170,7 +170,7 @@ def test_a_changed_setting_reaches_the_next_call(monkeypatch, tmp_path):
         call()
     monkeypatch.setenv("FANOUT_BACKEND", "portable")
     call()
-    assert prepared == [spread.candidates[0]] * 2 + [spread.candidates[2]] * 2  # For the op, and for the whole call.
+    assert prepared == [spread.candidates[0], spread.candidates[2]]
     monkeypatch.setenv("FANOUT_RECORD", str(tmp_path / "calls.jsonl"))
     call()
     assert "segment_reduce_backward" in (tmp_path / "calls.jsonl").read_text()

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import autotune
 import ops
+from ops.experts import runs
 
 from . import reference
 
@@ -155,6 +156,29 @@ def test_one_graph_for_all_routings(compiler, fullgraph, checkpointed):
     ):
         assert_close(*(reference.with_gradients(run(index, x, gates), inputs, upstream) for run in (compiled, model)))
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("compiler", ["inductor", "aot_eager"])
+def test_a_trace_cuts_many_runs_in_groups(compiler, monkeypatch):
+    """No size is then a sum over all branches, which would make the time to compile grow faster than they do."""
+    monkeypatch.setattr(runs, "_GROUP", 2)
+    torch.compiler.reset()
+    branches, counter = (
+        [torch.neg, torch.square, torch.sin, torch.relu_, torch.exp],
+        CompileCounterWithBackend(compiler),
+    )
+
+    def function(index, x, gates):
+        return ops.switch_rows(index, branches, (x,), gates=gates)
+
+    compiled = torch.compile(function, backend=counter, fullgraph=True)
+    inputs, upstream = [torch.randn(9, size, requires_grad=True) for size in (4, 2)], torch.randn(9, 4)
+    for index in (torch.arange(-1, 17).view(9, 2) % 7, torch.full((9, 2), 4), torch.full((9, 2), -1)):
+        assert_close(*(reference.with_gradients(run(index, *inputs), inputs, upstream) for run in (compiled, function)))
+    (graph,) = counter.graphs
+    values = [node.meta.get("example_value") for node in graph.graph.nodes]
+    sizes = [value.shape[0] for value in values if isinstance(value, torch.Tensor) and value.ndim]
+    assert max(len(size.node.expr.free_symbols) for size in sizes if isinstance(size, torch.SymInt)) == 2
 
 
 def test_compiled_dropout_uses_one_mask_for_values_and_gradients():

@@ -9,6 +9,7 @@ from tests.support.keys import kernel
 from . import reference, test_law
 from .reference import assert_same_bits, random_qtensor
 
+STREAMING = ("quantized_copy.numba", "dequantize.numba")
 SHAPES = [(700, 1), (500, 3), (3, 90, 16), (40, 2, 50), (2, 5, 384), (3, 1201), (2, 2, 70, 32)]
 
 
@@ -33,9 +34,26 @@ def test_copies(format, op):
 )
 @pytest.mark.parametrize("reuse_bytes", [0, 1 << 22])
 def test_dequantization(format, dtype, reuse_bytes):
-    with kernel("dequantize.numba").forced(kernel("dequantize.numba").candidates[0] | {"reuse_bytes": reuse_bytes}):
+    config = kernel("dequantize.numba").candidates[0] | {"reuse_bytes": reuse_bytes, "stream_bytes": 0}
+    with kernel("dequantize.numba").forced(config):
         for draw, q in examples(format, reuse_bytes):
             test_law.check_dequantization(draw, q, dtype)
+
+
+@pytest.mark.usefixtures("shares")
+@pytest.mark.parametrize("shape", [(3, 513), (2, 4097), (1, 70_001), (5, 2, 1500)])
+def test_streamed_runs_at_any_alignment(shape, monkeypatch):
+    monkeypatch.setattr("ops._cpu.memory.is_paged_in", lambda tensor: True)
+    q, copy, decode = random_qtensor("int8", shape, (-1,) * len(shape)), *map(kernel, STREAMING)
+    values, repeats = reference.dequantize(q), [3, *[2] * (len(shape) - 1)]
+    with (
+        copy.forced(copy.candidates[0] | {"stream_bytes": 0}),
+        decode.forced(decode.candidates[0] | {"stream_bytes": 0}),
+    ):
+        assert torch.equal(ops.quantized_repeat(q, repeats).data, q.data.repeat(repeats))
+        assert torch.equal(ops.quantized_repeat_interleave(q, 40, 0).data, q.data.repeat_interleave(40, 0))
+        assert_same_bits(ops.dequantize_repeat(q, repeats), values.repeat(repeats))
+        assert_same_bits(ops.dequantize_repeat_interleave(q, 3, 0), values.repeat_interleave(3, 0))
 
 
 @pytest.mark.parametrize(

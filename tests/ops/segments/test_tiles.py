@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 import ops
@@ -19,7 +20,7 @@ SKEWED = [0, 3, 0, 0, 1, 700, 1, 1, 2, *[0] * 70, 130, 64, 0, 5]
 def candidate(compiler, number):
     with contextlib.ExitStack() as stack:
         for each in (kernel(f"{name}.{compiler}") for name in KERNEL_NAMES):
-            stack.enter_context(each.forced(each.candidates[number]))
+            stack.enter_context(each.forced(each.candidates[number % len(each.candidates)]))
         yield
 
 
@@ -40,7 +41,7 @@ def check_all_passes(lengths, features, device, kinds=("mean", "max"), batches=(
 CANDIDATES = [
     (name, compiler, number)
     for name, compiler in (("cpu", "numba"), ("triton", "triton"))
-    for number in range(len(kernel(f"segment_fold.{compiler}").candidates))
+    for number in range(len(kernel(f"segment_spread.{compiler}").candidates))
 ]
 
 
@@ -66,6 +67,31 @@ def test_every_tiling(backend, device, features):
     else:
         longest = 200_000 // features
     check_all_passes([0, 3, 0, 1, longest, 1, 2, *[0] * 9, longest // 5, 5], features, device, ["max"], batches=(2,))
+
+
+@pytest.mark.parametrize("features", [5, 12, 16, 33, 80, 96, 100, 128, 160, 200, 1088])
+def test_every_width_of_the_cpu_with_and_without_streaming(features, monkeypatch):
+    monkeypatch.setattr("ops._cpu.memory.is_paged_in", lambda tensor: True)
+    for stream_bytes in (0, 1 << 62):
+        with contextlib.ExitStack() as stack:
+            for each in (kernel(f"{name}.numba") for name in KERNEL_NAMES):
+                stack.enter_context(each.forced(each.candidates[0] | {"stream_bytes": stream_bytes}))
+            check_all_passes([*range(40), 300, 0, 1], features, "cpu", ["max" if features % 3 == 2 else "mean"])
+
+
+@pytest.mark.parametrize("form", ["lengths", "offsets"])
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_bounds_that_several_threads_check(form, needs_grad):
+    lengths = torch.arange(200_001) % 3
+    data, offsets = torch.ones(int(lengths.sum()), requires_grad=needs_grad), F.pad(lengths.cumsum(0), (1, 0))
+    bounds = {"lengths": lengths, "offsets": offsets}[form]
+    assert torch.equal(ops.segment_reduce(data, "sum", **{form: bounds}), lengths.float())
+    for place in (1, 100_000, 100_001, 199_998):
+        for change in (-5, 2**62):  # The next entry makes up for it, so the total stays.
+            bad = bounds.clone()
+            bad[place : place + 2] += torch.tensor([change, -change * (form == "lengths")])
+            with pytest.raises(RuntimeError, match=f"{form} must"):
+                ops.segment_reduce(data, "sum", **{form: bad})
 
 
 def test_two_part_states_cross_tiles(device, backend):

@@ -28,7 +28,7 @@ _ALWAYS_FROM = {torch.float64: 8, torch.bfloat16: 256 if processor_has("avx512bf
 
 
 class RowsConfig(NamedTuple):
-    ahead: int = 2  # The rows between a prefetch and its use.
+    byte_cost: int = 4  # In quarters of a plain copy's. The higher, the sooner another thread joins.
 
 
 class ProductConfig(NamedTuple):
@@ -47,22 +47,24 @@ class OuterConfig(NamedTuple):
 
 def _gather(config: RowsConfig, source: Tensor, gates: Tensor | None, order: Tensor, k: int) -> Tensor:
     places, (rows, features) = order.shape[0], source.shape
-    out, sizes = empty((places, features), source.dtype), (rows * k, features, k, config.ahead)
-    row_kernels.gather(threads.team(2 * out.nbytes), places, source, gates, order, out, sizes)
+    out, sizes = empty((places, features), source.dtype), (rows * k, features, k)
+    row_kernels.gather(threads.team(out.nbytes * config.byte_cost // 2), places, source, gates, order, out, sizes)
     return out
 
 
 def _combine(config: RowsConfig, source: Tensor, gates: Tensor | None, inverse: Tensor) -> Tensor:
     (places, features), (rows, k) = source.shape, inverse.shape
-    out, sizes = empty((rows, features), source.dtype), (places, features, k, config.ahead)
-    row_kernels.combine(threads.team(source.nbytes + out.nbytes), rows, source, gates, inverse, out, sizes)
+    out, sizes = empty((rows, features), source.dtype), (places, features, k)
+    team = threads.team((source.nbytes + out.nbytes) * config.byte_cost // 4)
+    row_kernels.combine(team, rows, source, gates, inverse, out, sizes)
     return out
 
 
 def _dot(config: RowsConfig, left: Tensor, right: Tensor, inverse: Tensor) -> Tensor:
     out = empty(inverse.shape, wide(left.dtype))
-    sizes = (*right.shape, inverse.shape[1], config.ahead)
-    row_kernels.dot(threads.team(left.nbytes + right.nbytes), inverse.numel(), left, right, inverse, out, sizes)
+    sizes = (*right.shape, inverse.shape[1])
+    team = threads.team((left.nbytes + right.nbytes) * config.byte_cost // 4)
+    row_kernels.dot(team, inverse.numel(), left, right, inverse, out, sizes)
     return out
 
 
@@ -104,7 +106,7 @@ def _outer(
     return out
 
 
-_ROWS = (RowsConfig(), RowsConfig(ahead=0), RowsConfig(ahead=8))
+_ROWS = (RowsConfig(), RowsConfig(byte_cost=1), RowsConfig(byte_cost=16))
 _PRODUCTS = (
     ProductConfig(),
     ProductConfig(rows_bytes=32 << 10, weight_bytes=256 << 10, few_rows=4),

@@ -7,6 +7,8 @@ from ...._cpu.jit import inline, kernel
 from ...._cpu.threads import Team, parallel
 from ...._cpu.vector import LANES
 
+_AHEAD = 2  # The rows between a prefetch and its use.
+
 
 @inline
 def gated(vector: Any, gates: Any, entry: int) -> Any:
@@ -24,11 +26,14 @@ def sum_lanes(vector: Any) -> Any:
 @parallel
 @inline
 def _gather(first: int, last: int, source: Any, gates: Any, order: Any, out: Any, sizes: Any) -> None:
-    entries, features, k, ahead = sizes
+    entries, features, k = sizes
     for place in range(first, last):
         entry, target = order[place], out + place * features
         if 0 <= entry < entries:
-            row, upcoming = source + entry // k * features, source + order[min(place + ahead, last - 1)] // k * features
+            row, upcoming = (
+                source + entry // k * features,
+                source + order[min(place + _AHEAD, last - 1)] // k * features,
+            )
             for at in range(0, features, LANES):
                 simd.prefetch(upcoming + at)
                 simd.store(target + at, gated(simd.load(row + at, features - at), gates, entry), features - at)
@@ -40,9 +45,9 @@ def _gather(first: int, last: int, source: Any, gates: Any, order: Any, out: Any
 @parallel
 @inline
 def _combine(first: int, last: int, source: Any, gates: Any, inverse: Any, out: Any, sizes: Any) -> None:
-    places, features, k, ahead = sizes
+    places, features, k = sizes
     for row in range(first, last):
-        upcoming = (min(row + ahead, last - 1) - row) * k
+        upcoming = (min(row + _AHEAD, last - 1) - row) * k
         for at in range(0, features, LANES):
             total = simd.cast(0, source)
             for entry in range(row * k, row * k + k):
@@ -56,12 +61,12 @@ def _combine(first: int, last: int, source: Any, gates: Any, inverse: Any, out: 
 @parallel
 @inline
 def _dot(first: int, last: int, left: Any, right: Any, inverse: Any, out: Any, sizes: Any) -> None:
-    places, features, k, ahead = sizes
+    places, features, k = sizes
     for entry in range(first, last):
         place, total = inverse[entry], simd.cast(0, left)
         if 0 <= place < places:
             row, other = left + entry // k * features, right + place * features
-            upcoming = right + inverse[min(entry + ahead, last - 1)] * features
+            upcoming = right + inverse[min(entry + _AHEAD, last - 1)] * features
             for at in range(0, features, LANES):
                 simd.prefetch(upcoming + at)
                 products = simd.load(row + at, features - at) * simd.load(other + at, features - at)

@@ -27,16 +27,26 @@ quantize, cat = portable.quantize, functools.partial(portable.cat, empty=memory.
 
 class Config(NamedTuple):
     byte_cost: int = 4  # In quarters of a plain copy's. The higher, the sooner another thread joins.
-    memcpy_bytes: int = 1024  # Runs from this length on go to `memcpy`.
+    stream_bytes: int = memory.STREAM_BYTES  # Results from this size on are written past the caches.
     reuse_bytes: int = 1 << 22  # Values are copied, and not decoded again, while they are no further back than this.
 
 
 def _copy(config: Config, data: Tensor, move: Move, index: Tensor | None) -> Tensor:
     result, index = memory.empty(move.result, data.dtype), NOTHING if index is None else index.long()
     total, readable = result.nbytes, data.nbytes if data.is_contiguous() else span(data)
-    operands = (result.data_ptr(), data.data_ptr(), readable, index, config.memcpy_bytes)
+    streams = total >= config.stream_bytes and memory.is_paged_in(result)
+    operands = (result.data_ptr(), data.data_ptr(), readable, index, streams)
     planes, loops = nest(moves.walk(move, data.stride(), data.itemsize), False)
     copy.copy[None](threads.team(total * config.byte_cost // 4), total, operands, planes, loops)
+    return result
+
+
+def copy_runs(data: Tensor, runs: int, copies: int, shape: tuple[int, ...]) -> Tensor:
+    """Copies each of the `runs` equal parts of small, contiguous `data` in place. So plain a move needs no walk."""
+    result, total = memory.empty(shape, data.dtype), data.nbytes
+    loops = (0, (runs, total // runs, False, 1, 0), copies, (total // runs, 1, False, 1, 0))
+    operands = (result.data_ptr(), data.data_ptr(), total, NOTHING, False)
+    copy.copy[None](threads.ALONE, total * copies, operands, NOTHING, loops)
     return result
 
 
@@ -79,19 +89,19 @@ def _dequantize(
     scale = (scale.float() if scale.itemsize == 2 else scale).contiguous()
     centres = scale if zero_point is None else zero_point.to(scale.dtype).contiguous()
     codes = (DECODERS[format.name], data.data_ptr(), span(data))
-    operands = (result, dtype.itemsize, *codes, scale, centres, zero_point is not None, index, config.reuse_bytes)
+    reuse = (config.reuse_bytes, result.nbytes >= config.stream_bytes and memory.is_paged_in(result))
+    operands = (result, dtype.itemsize, *codes, scale, centres, zero_point is not None, index, *reuse)
     loops, cost = nest(moves.walk(move, strides, 1, block_shape), True), result.nbytes * config.byte_cost // 4
     dequantize.dequantize[dtype, scale.dtype, format.name](threads.team(cost), result.numel(), operands, *loops)
     return result
 
 
 _COSTS = (Config(), Config(byte_cost=1), Config(byte_cost=16))
-_COPIES = (*_COSTS, Config(memcpy_bytes=_NEVER), Config(byte_cost=1, memcpy_bytes=_NEVER))
-_DECODINGS = (*_COSTS, Config(reuse_bytes=_NEVER), Config(reuse_bytes=1 << 17))
+_COPIES = (*_COSTS, Config(stream_bytes=0), Config(stream_bytes=_NEVER))
 _PACKINGS = (Config(byte_cost=16), Config(), Config(byte_cost=64))
 
 _tuned = tuned_by("numba", copy)
 bind_copy = _tuned("quantized_copy", config_first(_copy), _COPIES).bind
 bind_copy_packed = _tuned("quantized_copy_packed", config_first(_copy_packed), _PACKINGS).bind
 bind_cat_packed = _tuned("quantized_cat_packed", config_first(_cat_packed), _PACKINGS).bind
-bind_dequantize = _tuned("dequantize", config_first(_dequantize), _DECODINGS).bind
+bind_dequantize = _tuned("dequantize", config_first(_dequantize), _COPIES).bind

@@ -8,12 +8,15 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ...._cpu.jit import inline
+from ...._cpu import simd
+from ...._cpu.jit import inline, outline
 from ...._cpu.pointer import Pointer, on_stack, retyped
 from ...._cpu.vector import LANES, Vector
 
 _BYTE, _WORD, _LONG = ir.IntType(8), ir.IntType(32), ir.IntType(64)
-_SOURCE_BYTES = 4096  # How far `replicate` lets its pattern grow: it is to stay in the first-level cache.
+_LEAST_STREAMED = 512
+LOOKAHEAD = 4096  # Bytes between a prefetch and its use.
+SOURCE_BYTES = 4096  # How far `replicate` lets its pattern grow: it is to stay in the first-level cache.
 
 
 def _load(builder: ir.IRBuilder, address: ir.Value, kind: ir.Type) -> ir.Value:
@@ -94,14 +97,32 @@ def _memcpy(typing: Any, target: Pointer, source: Pointer, count: Any) -> Any:
     return signature, lambda context, builder, _, args: cgutils.raw_memcpy(builder, *args, 1)
 
 
+@intrinsic
+def _address(typing: Any, pointer: Pointer) -> Any:
+    return types.int64(pointer), lambda context, builder, _, args: builder.ptrtoint(args[0], _LONG)
+
+
+@outline
+def _stream(target: Any, source: Any, count: int) -> None:
+    """Whole cache lines go past the caches."""
+    first = -_address(target) & 63
+    last = first + (count - first & -64)
+    _memcpy(target, source, first)
+    for done in range(first, last, 64):
+        simd.prefetch(source + (done + LOOKAHEAD))
+        simd.stream(target + done, simd.load_lanes(source + done, 64, 64))
+    _memcpy(target + last, source + last, count - last)
+
+
 @inline
-def copy_bytes(target: Any, source: Any, count: int, memcpy_bytes: int) -> None:
+def copy_bytes(target: Any, source: Any, count: int, streams: bool) -> None:
     """Copies exactly `count` bytes. The last move overlaps the one before, which spares a loop over the rest."""
-    if count >= memcpy_bytes:
-        _memcpy(target, source, count)
+    if streams and count >= _LEAST_STREAMED:
+        _stream(target, source, count)
     elif count >= 32:
         done = 0
         while done < count - 32:
+            simd.prefetch(target + (done + LOOKAHEAD))
             _move(target + done, source + done, 32)
             done += 32
         _move(target + (count - 32), source + (count - 32), 32)
@@ -119,11 +140,11 @@ def copy_bytes(target: Any, source: Any, count: int, memcpy_bytes: int) -> None:
 
 
 @inline
-def replicate(target: Any, period: int, count: int, memcpy_bytes: int) -> None:
-    """Fills `count` bytes with copies of the first `period`, which are in place."""
+def replicate(target: Any, period: int, count: int, streams: bool) -> None:
+    """Fills `count` bytes with copies of the first `period`, which are in place and were not streamed."""
     done = period
     while done < count:
-        copy_bytes(target + done, target, min(period, count - done), memcpy_bytes)
+        copy_bytes(target + done, target, min(period, count - done), streams and period >= SOURCE_BYTES)
         done += period
-        if period < _SOURCE_BYTES:
+        if period < SOURCE_BYTES:
             period = done

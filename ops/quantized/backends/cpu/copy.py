@@ -9,7 +9,7 @@ from ...._cpu.jit import inline, kernel, outline
 from ...._cpu.pointer import on_stack
 from ...._cpu.threads import Team, parallel
 from ...._cpu.vector import LANES
-from .bytes import bytes_at, copy_bytes, replicate, shuffle
+from .bytes import LOOKAHEAD, SOURCE_BYTES, bytes_at, copy_bytes, replicate, shuffle
 from .nest import LINE, divide, locate_plane, named, rows_that_fit
 
 _ROWS_AHEAD = 24
@@ -29,6 +29,7 @@ def plan_shuffle(run: int, copies: int, rows_are_adjacent: bool) -> tuple[Any, i
 def shuffle_row(target: Any, source: Any, row_bytes: int, plan: Any) -> None:
     """Writes the copies of a run of up to a vector, or of several. It reads and writes up to a vector too much."""
     order, _, step = plan
+    simd.prefetch(target + LOOKAHEAD)
     pattern = shuffle(simd.load(source, LANES), order)
     simd.store(target, pattern, LANES)
     done = step
@@ -48,7 +49,7 @@ def _offset(source: Any, index: Any, rows: Any, row: int) -> int:
 
 @inline
 def _whole_rows(
-    target: Any, source: Any, span: int, index: Any, loops: Any, row: int, last: int, plan: Any, memcpy_bytes: int
+    target: Any, source: Any, span: int, index: Any, loops: Any, row: int, last: int, plan: Any, streams: bool
 ) -> int:
     """Writes rows `row` to `last` of a plane, and up to a vector beyond. Gives the row at which it had to stop."""
     rows, run, together = loops.rows, loops.run.size, plan[1]
@@ -57,13 +58,14 @@ def _whole_rows(
         for number in range(row, last):
             start = source + _offset(source, index, rows, number)
             for copy in range(loops.copies):
-                copy_bytes(target + copy * run, start, run, memcpy_bytes)
+                copy_bytes(target + copy * run, start, run, streams)
             target = target + row_bytes
         return last
     if together > 1:  # Adjacent rows, several to a vector: a load, a shuffle and a store are all that is left to do.
         last = row + rows_that_fit(last - row, run, span - LANES - row * run)
         source = source + row * run
         for number in range(0, last - row, together):
+            simd.prefetch(target + (number * row_bytes + LOOKAHEAD))
             simd.store(target + number * row_bytes, shuffle(simd.load(source + number * run, LANES), plan[0]), LANES)
         return last
     while row < last:
@@ -76,19 +78,22 @@ def _whole_rows(
 
 
 @inline
-def _part_of_row(target: Any, source: Any, run: int, skipped: int, count: int, memcpy_bytes: int) -> None:
+def _part_of_row(target: Any, source: Any, run: int, skipped: int, count: int, streams: bool) -> None:
     """Writes exactly `count` bytes of a run's copies, from byte `skipped` of the run on."""
-    head = min(run - skipped, count)
-    copy_bytes(target, source + skipped, head, memcpy_bytes)
-    copy_bytes(target + head, source, min(skipped, count - head), memcpy_bytes)
-    replicate(target, run, count, memcpy_bytes)
+    done, is_long = 0, run >= SOURCE_BYTES
+    while done < count and (is_long or done < run):
+        taken = min(run - skipped, count - done)
+        copy_bytes(target + done, source + skipped, taken, streams and is_long)
+        done, skipped = done + taken, 0
+    if done < count:
+        replicate(target, run, count, streams)
 
 
 @parallel
 @outline
 def _copy_share(first: int, last: int, total: int, operands: Any, planes: Any, loops: Any) -> None:
     """Runs of up to a vector are shuffled into place, several rows or copies at once. Longer ones are copied."""
-    result, data, span, index, memcpy_bytes = operands
+    result, data, span, index, streams = operands
     target, source, rows, run = bytes_at(result), bytes_at(data), loops.rows, loops.run.size
     row_bytes = loops.copies * run
     plan = plan_shuffle(run, loops.copies, rows.stride == run and not rows.indexed)
@@ -99,16 +104,15 @@ def _copy_share(first: int, last: int, total: int, operands: Any, planes: Any, l
         base = locate_plane(loops, planes, index, plane)[0]
         while row < rows.size and position < end:
             stop = row if within else row + rows_that_fit(rows.size - row, row_bytes, end - position - LANES)
-            stop = _whole_rows(
-                target + position, source + base, span - base, index, loops, row, stop, plan, memcpy_bytes
-            )
+            stop = _whole_rows(target + position, source + base, span - base, index, loops, row, stop, plan, streams)
             count = (stop - row) * row_bytes
             if not count:  # At the ends of the share, and where a vector would read beyond the source.
                 start = source + (base + (index[row] if rows.indexed else row) * rows.stride)
                 stop, count = row + 1, min(row_bytes - within, end - position)
-                _part_of_row(target + position, start, run, divide(within, run)[1], count, memcpy_bytes)
+                _part_of_row(target + position, start, run, divide(within, run)[1], count, streams)
             position, row, within = position + count, stop, 0
         plane, row = plane + 1, 0
+    simd.end_streaming()
 
 
 @kernel

@@ -13,11 +13,10 @@ from ...._cpu.jit import inline, kernel, outline
 from ...._cpu.pointer import on_stack
 from ...._cpu.threads import Team, parallel
 from ...._cpu.vector import LANES
-from .bytes import bytes_at, read, read_lanes, replicate
+from .bytes import LOOKAHEAD, bytes_at, copy_bytes, read, read_lanes, replicate
 from .copy import plan_shuffle, shuffle_row
 from .nest import LINE, divide, locate_plane, named, rows_that_fit
 
-_MEMCPY_BYTES = 1 << 62  # Copies come from the cache, where the C library is no faster.
 _STAGED = 512  # How many elements are decoded at a time before each is repeated.
 
 
@@ -38,6 +37,7 @@ def _decode_vectors(target: Any, codes: Any, start: int, scales: Any, block: int
                 if has_zero_point:
                     centre = simd.load(zero_point + done, LANES)
             values = simd.cast(format.decode(read_lanes(vector, format.bits), format.bits), scale)
+            simd.prefetch(bytes_at(target + done) + LOOKAHEAD)
             simd.store(target + done, (values - centre) * factor, LANES)
             done, vector = done + LANES, vector + LANES * format.bits // 8
         done, number = edge, number + 1
@@ -81,11 +81,6 @@ def _decode(target: Any, room: int, codes: Any, start: int, scales: Any, run: An
 
 
 @inline
-def _replicate(target: Any, period: int, count: int, itemsize: int) -> None:
-    replicate(bytes_at(target), period * itemsize, count * itemsize, _MEMCPY_BYTES)
-
-
-@inline
 def _spread_elements(
     target: Any, room: int, itemsize: int, codes: Any, start: int, scales: Any, loops: Any, row: int, plan: Any
 ) -> int:
@@ -104,21 +99,21 @@ def _spread_elements(
 @outline
 def _dequantize_share(first: int, last: int, total: int, operands: Any, planes: Any, loops: Any) -> None:
     """Decodes a run or a plane once and then copies it, unless it is beyond `reuse_bytes` and has left the cache."""
-    target, itemsize, format, data, span, scale, zero_point, has_zero_point, index, reuse_bytes = operands
+    target, itemsize, format, data, span, scale, zero_point, has_zero_point, index, reuse_bytes, streams = operands
     codes, rows, run = (format, bytes_at(data), span), loops.rows, loops.run
     row_size, plane_size = loops.copies * run.size, rows.size * loops.copies * run.size
     plan = plan_shuffle(itemsize, loops.copies, True)
     position, end, previous = first * LINE, min(last * LINE, total), (-1, -1)
-    row, within = divide(position, row_size)
+    original, (row, within) = position, divide(position, row_size)
     plane, row = divide(row, rows.size)
     while position < end:
         base, scale_base = place = locate_plane(loops, planes, index, plane)
         if place == previous and plane_size * itemsize <= reuse_bytes:
             count = min(plane_size, end - position)
-            _replicate(target + (position - plane_size), plane_size, plane_size + count, itemsize)
+            copy_bytes(bytes_at(target + position), bytes_at(target + original), count * itemsize, streams)
             position, row = position + count, rows.size
         elif not (row or within):
-            previous = place
+            previous, original = place, position
         while row < rows.size and position < end:
             room = end - position
             if run.size == 1 and not (rows.indexed or within):
@@ -134,11 +129,12 @@ def _dequantize_share(first: int, last: int, total: int, operands: Any, planes: 
             _decode(target + (position - done), room + done, codes, start, scales, run, done, done + count)
             if loops.copies > 1 and not done and run.size * itemsize <= reuse_bytes:
                 count = min(row_size - within, room)
-                _replicate(target + position, run.size, count, itemsize)
+                replicate(bytes_at(target + position), run.size * itemsize, count * itemsize, streams)
             position, within = position + count, within + count
             if within == row_size:
                 row, within = row + 1, 0
         plane, row = plane + 1, 0
+    simd.end_streaming()
 
 
 @kernel

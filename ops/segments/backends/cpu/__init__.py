@@ -20,6 +20,8 @@ from .rows import packing_for
 
 Given = tuple[str | None, bool, torch.dtype]  # The form of the bounds, `unsafe`, and their dtype.
 
+_LEAST_ROW_COST = 4  # A narrow row takes as long as so many more bytes.
+
 
 def _least_end(form: str | None, unsafe: bool) -> tuple[int, int]:
     """The `least_end` of `bounds.py`: a constant, plus a multiple of the rows."""
@@ -39,15 +41,20 @@ def bind_offsets(given: Tensor, form: str, unsafe: bool) -> Launcher:
             return None
         result, most = new_offsets(segments + 1), MOST_ROWS if rows is None else rows
         least = least_end + covered * (rows or 0)
-        return result if kernel[dtype](given, result, batches, segments, least, most) else None
+        return (
+            result
+            if kernel[dtype](threads.team(16 * segments), given, result, batches, segments, least, most)
+            else None
+        )
 
     return convert
 
 
 class Config(NamedTuple):
-    tile_bytes: int = 1 << 20
-    group_rows: int = 8
-    lookahead_bytes: int = 4096
+    tile_bytes: int = 1 << 21
+    lookahead_bytes: int = 4096  # Between a prefetch and its use.
+    stream_bytes: int = memory.STREAM_BYTES  # Results from this size on are written past the caches.
+    byte_cost: int = 4  # In quarters of a plain copy's. The higher, the sooner another thread joins.
 
 
 def _prepare(
@@ -58,35 +65,37 @@ def _prepare(
     packing, index_type = packing_for(features), (np.int32 if most_rows < 2**31 else np.int64)(0)
     kernel = kernels.fold_and_spread if fold and spread else kernels.fold if fold else kernels.spread
     key, spare = repr((fold, spread, dtype, type(packing), type(index_type), given[2])), given[0] != "lengths"
-    facts = (packing, batches, shares_offsets, features, dtype.itemsize, index_type, *_least_end(*given[:2]), *config)
+    facts: Any = (packing, batches, shares_offsets, features, dtype.itemsize, index_type, *_least_end(*given[:2]))
+    facts += (config.tile_bytes, config.lookahead_bytes)
     new_rows, *allocators = (memory.allocator(leading, trailing, each) for each in (dtype, *dtypes))
     folding, spreading = (each and formulas.named(each.name) for each in (fold, spread))
     row_bytes = batches * features * dtype.itemsize
+    row_cost = row_bytes * config.byte_cost // 4 + _LEAST_ROW_COST * batches
+    streamed_rows = math.inf if features % packing.lanes else config.stream_bytes / row_bytes
 
     def launch(offsets: Tensor, rows: int, per_row: Tensors, per_segment: Tensors, initial: float) -> Tensors:
         segments, results = offsets.shape[-1] - spare, ()  # type: int, Tensors
-        call = (threads.team((rows + segments) * row_bytes), offsets, rows, segments, facts)
+        call = (threads.team((rows + segments) * row_cost), offsets, rows, segments, facts)
         if fold:
             for allocate in allocators:
                 results += (allocate(segments),)
             first = (folding, per_row[: fold.row_inputs], per_segment[: fold.segment_inputs], results, initial)
             if not spread:
                 return results if kernel[key](call, first) else ()
-        last = (spreading, per_row, per_segment + results, result := new_rows(rows), spread.outside)
+        result = new_rows(rows)
+        streams = rows >= streamed_rows and memory.is_paged_in(result)
+        last = (spreading, per_row, per_segment + results, result, spread.outside, streams)
         return (result,) if (kernel[key](call, first, last) if fold else kernel[key](call, last)) else ()
 
     return launch
 
 
-_CANDIDATES = (
-    Config(),
-    Config(group_rows=4, lookahead_bytes=2048),
-    Config(group_rows=16, lookahead_bytes=8192),
-    Config(tile_bytes=1 << 18),
-    Config(tile_bytes=1 << 18, group_rows=2, lookahead_bytes=1024),
-    Config(tile_bytes=1 << 22, group_rows=4),
-)
-_KERNELS = {name: tuned_by("numba", kernels)(name, _prepare, _CANDIDATES) for name in passes.KERNEL_NAMES}
+_FOLDS = (Config(), Config(byte_cost=1), Config(byte_cost=16), Config(tile_bytes=1 << 18))
+_SPREADS = (*_FOLDS, Config(lookahead_bytes=0), Config(stream_bytes=0), Config(stream_bytes=1 << 62))
+_KERNELS = {
+    name: tuned_by("numba", kernels)(name, _prepare, candidates)
+    for name, candidates in zip(passes.KERNEL_NAMES, (_FOLDS, _SPREADS, _SPREADS), strict=True)
+}
 
 
 def bind(layout: Layout, fold: Fold | None, spread: Spread | None, *given: Given) -> Launcher:

@@ -3,23 +3,58 @@
 from typing import Any
 
 from ...._cpu.jit import inline, kernel
+from ...._cpu.pointer import on_stack
+from ...._cpu.threads import Team, parallel
 
 CHECKED, AS_OFFSETS = -2, -1
 """A `least_end` for offsets that need no check, and for those that do. Lengths must sum to at least theirs."""
 
 
+_MOST_CHUNKS = 64
+_LEAST_CHUNK = 1 << 15  # Segments. Fewer are not worth another thread.
+
+
+@parallel
 @inline
-def to_offsets(given: Any, offsets: Any, batches: int, segments: int, least_end: int, rows: int) -> bool:
-    are_offsets = least_end == AS_OFFSETS
+def _add_up(first: int, last: int, lengths: Any, totals: Any, chunk_size: int) -> None:
+    """Each chunk's sum goes to the next one's place."""
+    for chunk in range(first, last):
+        total = 0
+        for segment in range(chunk * chunk_size, (chunk + 1) * chunk_size):
+            total += lengths[segment]
+        totals[chunk + 1] = total
+
+
+@parallel
+@inline
+def _scan(first: int, last: int, given: Any, ends: Any, totals: Any, sizes: Any) -> None:
+    """A chunk finds its first row in `totals`, and leaves a negative number there if its bounds are bad."""
+    segments, chunk_size, are_ends = sizes
+    for chunk in range(first, last):
+        end = signs = given[chunk * chunk_size - 1] if are_ends else totals[chunk]
+        for segment in range(chunk * chunk_size, min((chunk + 1) * chunk_size, segments)):
+            length = given[segment] - end if are_ends else given[segment]
+            ends[segment] = end = end + length
+            signs |= length | end  # A sum that overflows turns negative.
+        totals[chunk] = signs
+
+
+@inline
+def to_offsets(team: Team, given: Any, offsets: Any, batches: int, segments: int, least_end: int, rows: int) -> bool:
+    are_offsets, totals = least_end == AS_OFFSETS, on_stack(_MOST_CHUNKS, rows)
+    chunks = max(min(team[3], segments // _LEAST_CHUNK, _MOST_CHUNKS), 1)
+    team, chunk_size = (team[0], team[1], team[2], chunks), -(-segments // chunks)
     for batch in range(batches):
         source, target = given + (batch * (segments + are_offsets) + are_offsets), offsets + batch * (segments + 1)
-        target[0] = end = signs = source[-1] if are_offsets else 0
-        for segment in range(segments):
-            length = source[segment] - end if are_offsets else source[segment]
-            target[segment + 1] = end = end + length
-            signs |= length | end  # A sum that overflows turns negative.
-        if signs < 0 or not least_end <= end <= rows:
-            return False
+        target[0] = totals[0] = source[-1] if are_offsets else 0
+        if chunks > 1 and not are_offsets:
+            _add_up(team, chunks - 1, (source, totals, chunk_size))
+            for chunk in range(1, chunks):
+                totals[chunk] += totals[chunk - 1]
+        _scan(team, chunks, (source, target + 1, totals, (segments, chunk_size, are_offsets)))
+        for chunk in range(chunks):
+            if totals[chunk] < 0 or not least_end <= target[segments] <= rows:
+                return False
     return True
 
 
@@ -27,7 +62,9 @@ from_runs = kernel(to_offsets.py_func)
 
 
 @kernel
-def from_indices(indices: Any, offsets: Any, batches: int, segments: int, least_end: int, rows: int) -> bool:
+def from_indices(
+    team: Team, indices: Any, offsets: Any, batches: int, segments: int, least_end: int, rows: int
+) -> bool:
     """Every row writes its segment's end and the last write stands, so that no branch depends on the lengths."""
     for batch in range(batches):
         source, target = indices + batch * rows, offsets + batch * (segments + 1)

@@ -1,7 +1,8 @@
 """The formulas of `passes.py` on vectors. They touch no memory, so each serves every tiling.
 
 A fold's state is a tuple of vectors. `identity` is the state of no rows, `lift` that of one row, `combine` joins two,
-and `finish` gives the results. A spread `prepare`s what a segment's rows share, and `apply`s it to each. `index` is a
+and `finish` gives the results. A spread `prepare`s what a segment's rows share for `result`, and
+ `apply`s it to each. `index` is a
 row's number in its batch, and `rows` is the number past the last.
 """
 
@@ -12,7 +13,7 @@ import numpy as np
 from ...._cpu import floats
 from ...._cpu.generic import Strategy, mapped
 from ...._cpu.jit import inline
-from ...._cpu.simd import cast, swap_lanes, where
+from ...._cpu.simd import cast, encoded, swap_lanes, where
 
 _swap_each = mapped(swap_lanes)
 
@@ -21,8 +22,7 @@ _swap_each = mapped(swap_lanes)
 def _across(formula: Any, state: Any, packing: Any) -> Any:
     """Combines the lanes that are a multiple of the packing's period apart, and leaves the result in each of them."""
     period = packing.period
-    if packing.lanes > 16:
-        state = formula.combine(state, _swap_each(state, 16))
+    state = formula.combine(state, _swap_each(state, 16))
     state = formula.combine(state, _swap_each(state, 8))
     if period <= 4:
         state = formula.combine(state, _swap_each(state, 4))
@@ -188,25 +188,26 @@ class Logsumexp(ExpSum):
 
 
 class Copy(Strategy):
-    prepare = inline(lambda segment, length: segment)
+    prepare = inline(lambda segment, length, result: (encoded(segment[0], result),))
     apply = inline(lambda row, prepared, index: prepared[0])
 
 
 class Share(Copy):
-    prepare = inline(lambda segment, length: (segment[0] / length,))
+    prepare = inline(lambda segment, length, result: (encoded(segment[0] / length, result),))
 
 
 class Place(Copy):
+    prepare = inline(lambda segment, length, result: (encoded(segment[0], result), segment[1]))
     apply = inline(lambda row, prepared, index: where(cast(prepared[1], index) == index, prepared[0], 0))
 
 
 class ExtremumGrad(Copy):
-    prepare = inline(lambda segment, length: (segment[0], segment[1] / segment[2]))
+    prepare = inline(lambda segment, length, result: (segment[0], encoded(segment[1] / segment[2], result)))
     apply = inline(lambda row, prepared, index: where(_attains(row[0], prepared[0]), prepared[1], 0))
 
 
 class ProdGrad(Copy):
-    prepare = inline(lambda segment, length: _multiply(segment[1:], _factor(segment[0])))
+    prepare = inline(lambda segment, length, result: _multiply(segment[1:], _factor(segment[0])))
 
     @inline
     def apply(row: Any, product: Any, index: Any) -> Any:
@@ -217,25 +218,26 @@ class ProdGrad(Copy):
 class Softmax(Copy):
     """`peak - peak` makes a segment with an infinite peak NaN throughout, as `torch.softmax` does."""
 
-    prepare = inline(lambda segment, length: (segment[0], 1 / segment[1] + (segment[0] - segment[0])))
+    prepare = inline(lambda segment, length, result: (segment[0], 1 / segment[1] + (segment[0] - segment[0])))
     apply = inline(lambda row, prepared, index: floats.exp(row[0] - prepared[0]) * prepared[1])
 
 
 class LogSoftmax(Copy):
-    prepare = inline(lambda segment, length: (segment[0], floats.log(segment[1]) + (segment[0] - segment[0])))
+    prepare = inline(lambda segment, length, result: (segment[0], floats.log(segment[1]) + (segment[0] - segment[0])))
     apply = inline(lambda row, prepared, index: row[0] - prepared[0] - prepared[1])
 
 
 class SoftmaxGrad(Copy):
+    prepare = inline(lambda segment, length, result: segment)
     apply = inline(lambda row, prepared, index: row[1] * (row[0] - prepared[0]))
 
 
-class LogSoftmaxGrad(Copy):
+class LogSoftmaxGrad(SoftmaxGrad):
     apply = inline(lambda row, prepared, index: row[0] - floats.exp(row[1]) * prepared[0])
 
 
 class LogsumexpGrad(Softmax):
-    prepare = inline(lambda segment, length: (segment[1], segment[0] / segment[2]))
+    prepare = inline(lambda segment, length, result: (segment[1], segment[0] / segment[2]))
 
 
 def named(name: str) -> Strategy:

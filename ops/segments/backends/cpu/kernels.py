@@ -1,17 +1,17 @@
 """The two passes on the CPU, over the tiles of `tiles.py`.
 
 A fold finishes a tile's whole segments at once, and leaves the states of its head and tail in scratch memory. One
-thread then stitches those in order. When a spread follows, each tile spreads its whole segments while their rows are
-still in the cache; only split segments are read twice from memory.
+thread then stitches those in order. When a spread follows, the two take turns on strips of a tile's whole segments,
+whose rows are then still in the cache; only split segments are read twice from memory.
 """
 
 from typing import Any, NamedTuple
 
-from ...._cpu import threads
+from ...._cpu import simd, threads
 from ...._cpu.jit import inline, kernel, outline
 from ...._cpu.pointer import allocate, on_stack, release
 from .rows import identity, vectors_in
-from .tiles import make_grid, span, tile_at, tile_count
+from .tiles import first_strip, make_grid, span, tile_at, tile_count
 
 
 class _Fold(NamedTuple):
@@ -28,6 +28,7 @@ class _Spread(NamedTuple):
     per_segment: Any
     result: Any
     outside: float
+    streams: bool  # Whether to write past the caches. Each vector must then be aligned.
 
 
 @inline
@@ -82,8 +83,9 @@ def _spread_rows(packing: Any, grid: Any, spread: Any, tile: Any, first: int, la
         if start > row:
             _fill(grid, spread, tile, row, min(start, stop))
             row = min(start, stop)
-        packing.spread(packing, grid, spread, tile, (segment, base, end - start, row, min(end, stop)), stop)
-        row = max(row, min(end, stop))
+        if row < min(end, stop):
+            packing.spread(packing, grid, spread, tile, (segment, base, end - start, row, min(end, stop)), stop)
+            row = min(end, stop)
     _fill(grid, spread, tile, row, stop)
 
 
@@ -101,15 +103,19 @@ def _spread_tiles(begin: int, end: int, packing: Any, grid: Any, spread: Any) ->
         tile = tile_at(grid, number)
         first, last = tile.first - tile.closes, tile.last + (tile.tail < tile.end)
         _spread_rows(packing, grid, spread, tile, first, last, tile.head, tile.end)
+    simd.end_streaming()
 
 
 @threads.parallel
 @inline
 def _fold_and_spread_bodies(begin: int, end: int, packing: Any, grid: Any, fold: Any, edges: Any, spread: Any) -> None:
     for number in range(begin, end):
-        tile = tile_at(grid, number)
-        _fold_tile(packing, grid, fold, edges, number, tile)
-        _spread_rows(packing, grid, spread, tile, tile.first, tile.last, tile.body, tile.tail)
+        rest, is_last = tile_at(grid, number), False
+        while not is_last:
+            strip, rest, is_last = first_strip(grid, rest)
+            _fold_tile(packing, grid, fold, edges, number, strip)
+            _spread_rows(packing, grid, spread, strip, strip.first, strip.last, strip.body, strip.tail)
+    simd.end_streaming()
 
 
 @threads.parallel
@@ -121,6 +127,7 @@ def _spread_edges(begin: int, end: int, packing: Any, grid: Any, spread: Any) ->
             _spread_rows(packing, grid, spread, tile, tile.first - 1, tile.first, tile.head, tile.body)
         if tile.tail < tile.end:
             _spread_rows(packing, grid, spread, tile, tile.last, tile.last + 1, tile.tail, tile.end)
+    simd.end_streaming()
 
 
 @kernel

@@ -4,7 +4,8 @@ from typing import Any
 
 from ...._cpu import simd
 from ...._cpu.generic import Strategy, mapped
-from ...._cpu.jit import inline, processor_has
+from ...._cpu.jit import inline
+from ...._cpu.pointer import on_stack, per_line
 from ...._cpu.simd import cast
 from .tiles import PANEL, PANEL_ALIGNMENT
 
@@ -20,14 +21,16 @@ _store_row_each = mapped(
 )
 _where_each = mapped(simd.where)
 
-_CHAIN = 2048  # Packed sums start afresh after so many elements, to keep their rounding errors short.
+_CHAIN = 128  # Sums start afresh after so many steps, to keep their rounding errors short.
 
 
-@mapped
 @inline
-def _prefetch_each(pointer: Any, place: int, packing: Any) -> None:
-    for lane in range(0, packing.lanes, 16):
+def _prefetch(pointer: Any, place: int, packing: Any) -> None:
+    for lane in range(0, packing.lanes, per_line(pointer)):
         simd.prefetch(pointer + (place + lane))
+
+
+_prefetch_each = mapped(_prefetch)
 
 
 @inline
@@ -42,7 +45,7 @@ def identity(packing: Any, grid: Any, fold: Any) -> Any:
 
 @inline
 def vectors_in(packing: Any, tile: Any) -> int:
-    return (tile.right - tile.left + packing.lanes - 1) // packing.lanes
+    return (tile.right - tile.left + packing.lanes - 1) // packing.lanes if packing.is_long else packing.most_vectors
 
 
 @inline
@@ -51,31 +54,48 @@ def _column(packing: Any, tile: Any, vector: int) -> int:
     return min(tile.left + vector * packing.lanes, tile.right - packing.lanes) if packing.is_full else 0
 
 
-class _Wide(Strategy):
-    """A vector holds features of one row. It stays in registers over a group of rows, then the next one has its turn.
+@inline
+def _readable(packing: Any, grid: Any, rows: int, place: int) -> int:
+    """How many lanes to load. Past a narrow row's end lie the next rows, so only a tensor's last ones need a mask."""
+    return packing.lanes if packing.is_full else grid.batches * rows * grid.features - place
 
+
+@inline
+def _prepared(packing: Any, grid: Any, spread: Any, place: int, length: int) -> Any:
+    shared = _load_each(spread.per_segment, place, _readable(packing, grid, grid.segments, place), packing)
+    return spread.formula.prepare(shared, length, spread.result)
+
+
+class _Wide(Strategy):
+    """A vector holds features of one row. Rows are walked in memory order.
+
+    A short row has a constant number of vectors, whose states LLVM keeps in registers. A long row's are in the cache.
     `piece` is `(segment, its batch's first row, its length, low, high)`, for the rows `[low, high)`.
     """
 
-    is_full = 1
+    is_full, is_long = 1, 0
 
     @inline
     def fold(packing: Any, grid: Any, fold: Any, tile: Any, piece: Any, states: Any) -> None:
         segment, base, _, low, high = piece
-        features, nothing = grid.features, identity(packing, grid, fold)
-        count = packing.lanes if packing.is_full else features
-        # An empty piece still makes one trip, to set its states.
-        for group in range(low, max(high, low + 1), grid.group_rows):
-            for vector in range(vectors_in(packing, tile)):
-                column = _column(packing, tile, vector)
-                shared = _load_each(fold.per_segment, segment * features + column, count, packing)
-                state = nothing
-                for row in range(group, min(group + grid.group_rows, high)):
-                    _prefetch_each(fold.per_row, row * features + column + grid.lookahead, packing)
-                    values = _load_each(fold.per_row, row * features + column, count, packing)
-                    item = fold.formula.lift(values, shared, _filled(packing, row - base, grid.index_type))
-                    state = fold.formula.combine(state, item)
-                states[vector] = state if group == low else fold.formula.combine(states[vector], state)
+        features, nothing, vectors = grid.features, identity(packing, grid, fold), vectors_in(packing, tile)
+        chains = on_stack(packing.most_vectors, nothing)
+        for start in range(low, max(high, low + 1), _CHAIN):  # An empty piece still sets its states.
+            for vector in range(vectors):
+                chains[vector] = nothing
+            for row in range(start, min(start + _CHAIN, high)):
+                index = _filled(packing, row - base, grid.index_type)
+                for vector in range(vectors):
+                    column = _column(packing, tile, vector)
+                    place, of_segment = row * features + column, segment * features + column
+                    _prefetch_each(fold.per_row, place + grid.lookahead, packing)
+                    values = _load_each(fold.per_row, place, _readable(packing, grid, grid.rows, place), packing)
+                    count = _readable(packing, grid, grid.segments, of_segment)
+                    item = fold.formula.lift(values, _load_each(fold.per_segment, of_segment, count, packing), index)
+                    chains[vector] = fold.formula.combine(chains[vector], item)
+            for vector in range(vectors):
+                chain = chains[vector]
+                states[vector] = chain if start == low else fold.formula.combine(states[vector], chain)
 
     @inline
     def finish(packing: Any, grid: Any, fold: Any, tile: Any, segment: int, length: int, states: Any) -> None:
@@ -87,24 +107,41 @@ class _Wide(Strategy):
     @inline
     def spread(packing: Any, grid: Any, spread: Any, tile: Any, piece: Any, room: int) -> None:
         segment, base, length, low, high = piece
-        features = grid.features
-        count = packing.lanes if packing.is_full else features
-        for group in range(low, high, grid.group_rows):
-            for vector in range(vectors_in(packing, tile)):
-                column = _column(packing, tile, vector)
-                shared = _load_each(spread.per_segment, segment * features + column, count, packing)
-                prepared = spread.formula.prepare(shared, length)
-                for row in range(group, min(group + grid.group_rows, high)):
-                    place = row * features + column
-                    _prefetch_each(spread.per_row, place + grid.lookahead, packing)
-                    values = _load_each(spread.per_row, place, count, packing)
-                    result = spread.formula.apply(values, prepared, _filled(packing, row - base, grid.index_type))
-                    simd.store(spread.result + place, result, count if packing.is_full else room * features - place)
+        features, vectors = grid.features, vectors_in(packing, tile)
+        prepared = on_stack(packing.most_vectors, _prepared(packing, grid, spread, 0, 1))
+        for vector in range(vectors):
+            prepared[vector] = _prepared(
+                packing, grid, spread, segment * features + _column(packing, tile, vector), length
+            )
+        for row in range(low, high):
+            index = _filled(packing, row - base, grid.index_type)
+            for vector in range(vectors):
+                place = row * features + _column(packing, tile, vector)
+                _prefetch_each(spread.per_row, place + grid.lookahead, packing)
+                values = _load_each(spread.per_row, place, _readable(packing, grid, grid.rows, place), packing)
+                result = spread.formula.apply(values, prepared[vector], index)
+                if packing.is_full and spread.streams:
+                    simd.stream(spread.result + place, result)
+                else:
+                    _prefetch(spread.result, place + grid.lookahead, packing)
+                    simd.store(
+                        spread.result + place, result, packing.lanes if packing.is_full else room * features - place
+                    )
 
 
 @inline
 def _indices(packing: Any, grid: Any, row: int) -> Any:
     return cast(simd.lane_numbers(packing.lanes) >> packing.shift, grid.index_type) + row
+
+
+@inline
+def _some_rows(packing: Any, grid: Any, fold: Any, shared: Any, base: int, place: int, stop: int) -> Any:
+    """The state of the vector at `place`, without its lanes from `stop` on."""
+    _prefetch_each(fold.per_row, place + grid.lookahead, packing)
+    values = _load_each(fold.per_row, place, (grid.batches * grid.rows << packing.shift) - place, packing)
+    item = fold.formula.lift(values, shared, _indices(packing, grid, (place >> packing.shift) - base))
+    is_inside = simd.lane_numbers(packing.lanes) < min(stop - place, packing.lanes)
+    return _where_each(is_inside, item, identity(packing, grid, fold))
 
 
 class _Packed(Strategy):
@@ -114,29 +151,21 @@ class _Packed(Strategy):
     and the later rows overwrite the excess. `Narrow` does the same.
     """
 
-    lanes, most_vectors = 16 if processor_has("avx512f") else 32, 1  # The quicker of the two, as measured on each.
+    lanes, most_vectors, is_long = 32, 1, 0  # Most short segments take one step, so their branches are foreseen.
 
     @inline
     def fold(packing: Any, grid: Any, fold: Any, tile: Any, piece: Any, states: Any) -> None:
         segment, base, _, low, high = piece
         nothing = identity(packing, grid, fold)
         shared = _repeat_each(fold.per_segment, segment << packing.shift, packing)
-        place, stop, size = low << packing.shift, high << packing.shift, grid.batches * grid.rows << packing.shift
-        state = nothing
-        while stop - place > packing.lanes:
-            chain = nothing
-            for _ in range(min((stop - place - 1) // packing.lanes, _CHAIN // packing.lanes)):
-                _prefetch_each(fold.per_row, place + grid.lookahead, packing)
-                values = _load_each(fold.per_row, place, packing.lanes, packing)
-                item = fold.formula.lift(values, shared, _indices(packing, grid, (place >> packing.shift) - base))
-                chain = fold.formula.combine(chain, item)
-                place += packing.lanes
+        place, stop = low << packing.shift, high << packing.shift
+        state = _some_rows(packing, grid, fold, shared, base, place, stop) if place < stop else nothing
+        for start in range(place + packing.lanes, stop, _CHAIN * packing.lanes):
+            chain, end = nothing, min(start + _CHAIN * packing.lanes, stop)
+            while start < end:
+                chain = fold.formula.combine(chain, _some_rows(packing, grid, fold, shared, base, start, stop))
+                start += packing.lanes
             state = fold.formula.combine(state, chain)
-        if place < stop:
-            values = _load_each(fold.per_row, place, size - place, packing)
-            item = fold.formula.lift(values, shared, _indices(packing, grid, (place >> packing.shift) - base))
-            item = _where_each(simd.lane_numbers(packing.lanes) < stop - place, item, nothing)
-            state = item if place == low << packing.shift else fold.formula.combine(state, item)
         states[0] = fold.formula.across(fold.formula, state, packing)
 
     @inline
@@ -147,26 +176,34 @@ class _Packed(Strategy):
     @inline
     def spread(packing: Any, grid: Any, spread: Any, tile: Any, piece: Any, room: int) -> None:
         segment, base, length, low, high = piece
-        prepared = spread.formula.prepare(_repeat_each(spread.per_segment, segment << packing.shift, packing), length)
+        prepared = spread.formula.prepare(
+            _repeat_each(spread.per_segment, segment << packing.shift, packing), length, spread.result
+        )
         place = low << packing.shift
         while place < high << packing.shift:
             count = (room << packing.shift) - place
             index = _indices(packing, grid, (place >> packing.shift) - base)
             result = spread.formula.apply(_load_each(spread.per_row, place, count, packing), prepared, index)
+            _prefetch_each(spread.per_row, place + grid.lookahead, packing)
+            _prefetch(spread.result, place + grid.lookahead, packing)
             simd.store(spread.result + place, result, count)
             place += packing.lanes
 
 
+def _wide(lanes: int, vectors: int = 0, is_full: int = 1) -> Any:
+    counts = {"most_vectors": vectors or (PANEL + PANEL_ALIGNMENT) // lanes, "is_long": int(not vectors)}
+    return _Wide.make(__name__, f"Wide{lanes}x{vectors}x{is_full}", lanes=lanes, is_full=is_full, **counts)
+
+
 _PACKED = {1 << shift: _Packed.make(__name__, f"Packed{shift}", period=1 << shift, shift=shift) for shift in range(4)}
-_NARROW = _Wide.make(__name__, "Narrow", lanes=16, most_vectors=1, is_full=0)
-_WIDE16, _WIDE64 = (
-    _Wide.make(__name__, f"Wide{lanes}", lanes=lanes, most_vectors=(PANEL + PANEL_ALIGNMENT) // lanes)
-    for lanes in (16, 64)
-)
+_NARROW = [_wide(lanes, 1, is_full=0) for lanes in (8, 16)]
+_SHORT = {**{vectors: _wide(16, vectors) for vectors in range(1, 8)}, 8: _wide(64, 2)}
+_LONG = [_wide(lanes) for lanes in (32, 64)]
 
 
 def packing_for(features: int) -> Any:
     """Longer vectors spend less on the loops around them, unless much of a row's last one overlaps."""
     if features < 16:
-        return _PACKED.get(features, _NARROW)
-    return _WIDE64 if -features % 64 <= features // 8 else _WIDE16
+        return _PACKED.get(features, _NARROW[features > 8])
+    overlap = features // 8 if features % 32 else 0  # Only rows without any can be streamed.
+    return _SHORT.get(-(-features // 16), _LONG[-features % 64 <= overlap])

@@ -16,7 +16,7 @@ PANEL = 1024
 PANEL_ALIGNMENT = 64  # Panels are about equal, and at most this much wider than `PANEL`.
 _LEAST_TILES = 32  # Smaller inputs get smaller tiles, so that there are enough to share out.
 _LEAST_TILE_BYTES, _LEAST_TILE_ITEMS = 32 << 10, 32
-_CHAIN_ROWS = 128  # Where one vector holds a row, groups only keep the chains of rounding errors short.
+_STRIP = 4096  # Elements, which fit the first-level cache.
 
 
 class Grid(NamedTuple):
@@ -28,7 +28,6 @@ class Grid(NamedTuple):
     features: int
     index_type: Any  # A number of the integer type that can count the rows.
     tile_items: int
-    group_rows: int
     lookahead: int  # How many elements ahead of its loads a kernel prefetches.
 
 
@@ -37,21 +36,16 @@ def make_grid(call: Any) -> tuple[Any, Any, Grid, Any]:
     """The team, the packing, the grid and the scratch memory for its offsets. Bad bounds give a grid of no batches."""
     team, given, rows, segments, facts = call
     packing, batches, is_shared, features, element_bytes, index_type, least_end, covered = facts[:8]
-    tile_bytes, group_rows, lookahead_bytes = facts[8:]
+    tile_bytes, lookahead_bytes = facts[8:]
     lists = 0 if least_end == CHECKED else 1 if is_shared else batches
     scratch = allocate(lists * (segments + 1), rows)
-    is_valid = to_offsets(given, scratch, lists, segments, least_end + covered * rows, rows)
+    is_valid = to_offsets(team, given, scratch, lists, segments, least_end + covered * rows, rows)
     offsets, stride = scratch if lists else retyped(given, scratch), 0 if is_shared else segments + 1
     item_bytes, lookahead = element_bytes * min(features, PANEL), lookahead_bytes // element_bytes
     tile_items = min(tile_bytes // item_bytes, batches * (rows + segments) // _LEAST_TILES)
     tile_items = max(tile_items, max(_LEAST_TILE_BYTES // item_bytes, _LEAST_TILE_ITEMS))
-    if features <= packing.lanes:
-        group_rows = _CHAIN_ROWS
-    else:
-        lookahead = max(lookahead, group_rows * features)
-    grid = Grid(
-        offsets, stride, batches * is_valid, rows, segments, features, index_type, tile_items, group_rows, lookahead
-    )
+    lookahead += -lookahead % features if features > PANEL else 0  # A panel goes on in the next row.
+    grid = Grid(offsets, stride, batches * is_valid, rows, segments, features, index_type, tile_items, lookahead)
     return team, packing, grid, scratch
 
 
@@ -129,3 +123,16 @@ def tile_at(grid: Any, number: int) -> Tile:
     tail = min(max(last_start, body), end)
     left, right = _panel_edge(grid, panel), _panel_edge(grid, panel + 1)
     return Tile(head, body, tail, end, first + closes, last, closes, left, right)
+
+
+@inline
+def first_strip(grid: Any, tile: Any) -> tuple[Tile, Tile, bool]:
+    """Cuts a tile after a few whole segments. Gives both parts, or the tile itself and `True` if it is short."""
+    head, body, tail, end, first, last, closes, left, right = tile
+    cut, row = first, body
+    while cut < last and (row - body) * (right - left) < _STRIP:
+        cut, row = cut + 1, min(max(span(grid, cut)[1], row), tail)
+    if cut >= last:
+        return tile, tile, True
+    strip = Tile(head, body, row, row, first, cut, closes, left, right)
+    return strip, Tile(row, row, tail, end, cut, last, False, left, right), False
