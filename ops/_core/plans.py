@@ -48,8 +48,8 @@ def _setting(args: Sequence[Any]) -> Hashable:
 
 
 def buckets(sizes: Iterable[int]) -> tuple[int, ...]:
-    """For each size, the exponent of the power of two at or above it. A size of 0 counts as 2."""
-    return tuple([(size - 1).bit_length() for size in sizes])
+    """For each size, a number that tells the power of two at or above it. A size of 0 has its own."""
+    return tuple([size and (2 * size - 1).bit_length() for size in sizes])
 
 
 def within(context: Callable[[], Any], run: Plan) -> Plan:

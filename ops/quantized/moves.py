@@ -85,7 +85,7 @@ def bucket(move: Move, bits: int, device: torch.device, **kind: Any) -> Bucket:
     """What the best config depends on. Strides are left out, so that a workload line can state all of it."""
     total, run, copies, is_run = 1, 1, 1, True
     for size, _, step, indexed in reversed(move.loops):
-        size = size_bucket(size or 2)  # As in the kind of a plan.
+        size = size_bucket(size or 1)
         is_run = is_run and not indexed and (step == 1 or size == 1)
         total, run, copies = total * size, run * size if is_run else run, copies if step else copies * size
     sizes = {"bytes": total * bits // 8, "run_bytes": min(run * bits // 8, 4096), "copies": min(copies, 16)}

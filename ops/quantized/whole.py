@@ -50,9 +50,7 @@ def _has_odd_blocks(source: Operand) -> bool:
 def _plan(*args: Any) -> Plan:
     source, counts = operand("quantized_repeat", QTensor(*args[:6])), args[6:]
     repeat_counts(source.op, counts, len(source.shape))
-    if not counts or len(counts) > len(source.shape) or set(map(type, counts)) != {int}:
-        return _op_by_op
-    if _has_odd_blocks(source):
+    if not counts or len(counts) > len(source.shape) or set(map(type, counts)) != {int} or _has_odd_blocks(source):
         return _op_by_op
     (scale, zero_point, old_blocks), packing = source.scales, source.packing
     (_, _, new_blocks), is_tiled = blocks.before_repeat(source.scales, old_blocks, counts)  # As for whole blocks.
@@ -120,7 +118,7 @@ def _plan_interleave(*args: Any) -> Plan:
         expected = scale_shape(shape, old_blocks)
         if scale.shape != expected or (zero_point is not None and zero_point.shape != expected):
             return _interleave_op_by_op(data, scale, zero_point, format, old_blocks, padding, *how)
-        if copy_runs and data.is_contiguous() and data.numel():
+        if copy_runs and data.is_contiguous():
             sizes = [*data.shape]
             runs, sizes[dim] = math.prod(sizes[: dim + 1]), sizes[dim] * repeats
             data = copy_runs(data, runs, repeats, sizes)

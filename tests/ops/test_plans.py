@@ -17,6 +17,7 @@ import ops
 from ops._core import plans
 from ops._core.define import Op
 from ops._core.sharded_call import Rule
+from ops.quantized import whole
 from tests.support.keys import kernel
 
 from .test_contract import assert_same, every_call, inputs_of, ops_behind
@@ -119,6 +120,22 @@ def test_a_plan_keeps_no_tensor(call):
 def backward(rows, features=16):
     grad, data, lengths = torch.ones(2, features), torch.ones(rows, features), torch.tensor([1, rows - 1])
     return lambda: ops.segment_reduce_backward(grad, grad, data, "sum", lengths=lengths)
+
+
+@pytest.mark.parametrize("format", ["int8", "uint2"])
+@pytest.mark.parametrize("block", [1, 2, 4, 32])
+def test_the_blocks_of_a_repeat_do_not_depend_on_the_calls_before(format, block):
+    """Whether a size is one block decides them, and an empty one is not."""
+    for size in (*range(10), 0, 32, 33):
+        q = ops.quantize(torch.randn(3, size), format, block_shape=(1, block))
+        pairs = [
+            (ops.quantized_repeat(q, 1, 2), whole.repeat_op_by_op(q, (1, 2))),
+            (ops.quantized_repeat_interleave(q, 2, 1), whole.interleave_op_by_op(q, 2, 1, None)),
+            (ops.quantized_repeat_interleave(q, 2, 0), whole.interleave_op_by_op(q, 2, 0, None)),
+        ]
+        for planned, checked in pairs:
+            assert planned.block_shape == checked.block_shape
+            assert torch.equal(ops.dequantize(planned), ops.dequantize(checked))
 
 
 def test_a_warm_call_with_a_new_length_is_short():

@@ -40,12 +40,8 @@ def bind_offsets(given: Tensor, form: str, unsafe: bool) -> Launcher:
         elif segments is None and (segments := count_segments(given)) > MOST_SEGMENTS:
             return None
         result, most = new_offsets(segments + 1), MOST_ROWS if rows is None else rows
-        least = least_end + covered * (rows or 0)
-        return (
-            result
-            if kernel[dtype](threads.team(16 * segments), given, result, batches, segments, least, most)
-            else None
-        )
+        least, team = least_end + covered * (rows or 0), threads.team(16 * segments)
+        return result if kernel[dtype](team, given, result, batches, segments, least, most) else None
 
     return convert
 

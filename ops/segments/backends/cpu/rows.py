@@ -110,9 +110,8 @@ class _Wide(Strategy):
         features, vectors = grid.features, vectors_in(packing, tile)
         prepared = on_stack(packing.most_vectors, _prepared(packing, grid, spread, 0, 1))
         for vector in range(vectors):
-            prepared[vector] = _prepared(
-                packing, grid, spread, segment * features + _column(packing, tile, vector), length
-            )
+            place = segment * features + _column(packing, tile, vector)
+            prepared[vector] = _prepared(packing, grid, spread, place, length)
         for row in range(low, high):
             index = _filled(packing, row - base, grid.index_type)
             for vector in range(vectors):
@@ -124,9 +123,8 @@ class _Wide(Strategy):
                     simd.stream(spread.result + place, result)
                 else:
                     _prefetch(spread.result, place + grid.lookahead, packing)
-                    simd.store(
-                        spread.result + place, result, packing.lanes if packing.is_full else room * features - place
-                    )
+                    count = packing.lanes if packing.is_full else room * features - place
+                    simd.store(spread.result + place, result, count)
 
 
 @inline
@@ -148,7 +146,7 @@ class _Packed(Strategy):
     """A vector holds several whole rows of `period` features.
 
     Masked stores are slow on many processors. So a spread writes whole vectors up to the row `room`, past its own rows,
-    and the later rows overwrite the excess. `Narrow` does the same.
+    and the later rows overwrite the excess. Narrow rows of `_Wide` do the same.
     """
 
     lanes, most_vectors, is_long = 32, 1, 0  # Most short segments take one step, so their branches are foreseen.
@@ -176,10 +174,8 @@ class _Packed(Strategy):
     @inline
     def spread(packing: Any, grid: Any, spread: Any, tile: Any, piece: Any, room: int) -> None:
         segment, base, length, low, high = piece
-        prepared = spread.formula.prepare(
-            _repeat_each(spread.per_segment, segment << packing.shift, packing), length, spread.result
-        )
-        place = low << packing.shift
+        shared = _repeat_each(spread.per_segment, segment << packing.shift, packing)
+        prepared, place = spread.formula.prepare(shared, length, spread.result), low << packing.shift
         while place < high << packing.shift:
             count = (room << packing.shift) - place
             index = _indices(packing, grid, (place >> packing.shift) - base)
@@ -191,6 +187,7 @@ class _Packed(Strategy):
 
 
 def _wide(lanes: int, vectors: int = 0, is_full: int = 1) -> Any:
+    """For rows of so many `vectors`, or by default of any length. Unless `is_full`, a row is shorter than a vector."""
     counts = {"most_vectors": vectors or (PANEL + PANEL_ALIGNMENT) // lanes, "is_long": int(not vectors)}
     return _Wide.make(__name__, f"Wide{lanes}x{vectors}x{is_full}", lanes=lanes, is_full=is_full, **counts)
 
