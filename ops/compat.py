@@ -13,6 +13,7 @@ Example:
 
 from torch import Tensor
 
+from ._core.jit_trace import traced_whole as _traced_whole
 from .adapters import torch_scatter as _scatter
 
 __all__ = [
@@ -33,36 +34,43 @@ __all__ = [
 ]
 
 
+@_traced_whole
 def segment_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None, reduce: str = "sum") -> Tensor:
     """Reduces the rows between each two entries of `indptr` by `sum` (or `add`), `mean`, `min` or `max`."""
     return _scatter.reduce_csr("segment_csr", src, indptr, out, reduce)[0]
 
 
+@_traced_whole
 def segment_sum_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """`segment_csr` with `reduce="sum"`."""
     return _scatter.reduce_csr("segment_sum_csr", src, indptr, out, "sum")[0]
 
 
+@_traced_whole
 def segment_mean_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """`segment_csr` with `reduce="mean"`. A mean of integers is truncated."""
     return _scatter.reduce_csr("segment_mean_csr", src, indptr, out, "mean")[0]
 
 
+@_traced_whole
 def segment_min_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Each segment's minimum, and the first row that has it."""
     return _scatter.reduce_csr("segment_min_csr", src, indptr, out, "min")
 
 
+@_traced_whole
 def segment_max_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Each segment's maximum, and the first row that has it."""
     return _scatter.reduce_csr("segment_max_csr", src, indptr, out, "max")
 
 
+@_traced_whole
 def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """Repeats each segment's entry of `src` for its rows. Rows in no segment are 0, or stay as they are in `out`."""
     return _scatter.gather("gather_csr", src, indptr, "indptr", out)
 
 
+@_traced_whole
 def segment_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None, reduce: str = "sum"
 ) -> Tensor:
@@ -70,16 +78,19 @@ def segment_coo(
     return _scatter.reduce_coo("segment_coo", src, index, out, dim_size, reduce)[0]
 
 
+@_traced_whole
 def segment_sum_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None) -> Tensor:
     """`segment_coo` with `reduce="sum"`."""
     return _scatter.reduce_coo("segment_sum_coo", src, index, out, dim_size, "sum")[0]
 
 
+@_traced_whole
 def segment_mean_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None) -> Tensor:
     """`segment_coo` with `reduce="mean"`. A mean of integers is truncated."""
     return _scatter.reduce_coo("segment_mean_coo", src, index, out, dim_size, "mean")[0]
 
 
+@_traced_whole
 def segment_min_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -87,6 +98,7 @@ def segment_min_coo(
     return _scatter.reduce_coo("segment_min_coo", src, index, out, dim_size, "min")
 
 
+@_traced_whole
 def segment_max_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -94,6 +106,7 @@ def segment_max_coo(
     return _scatter.reduce_coo("segment_max_coo", src, index, out, dim_size, "max")
 
 
+@_traced_whole
 def gather_coo(src: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
     """The entries of `src` that the sorted `index` names."""
     return _scatter.gather("gather_coo", src, index, "index", out)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ from autotune import Kernel, offline
 from autotune.settings import Choice
 
 from . import checks, gpu
+from .startup import undisturbed
 
 COMPILERS = {"triton": "triton", "cpu": "numba"}
 LARGE_BYTES = 1 << 20  # A GPU moves less in about the time of an empty launch, whatever the config.
@@ -63,19 +65,36 @@ def _triton_takes(device: torch.device) -> bool:
     return device.type == "cpu" and (offline.is_active() or gpu.launch.INTERPRETED)
 
 
-@functools.cache
 def is_installed(compiler: str) -> bool:
+    """Whether it can compile. If not, the first to ask gets a warning."""
+    obstacle = _import_error(compiler)
+    if obstacle is None and compiler == "numba" and sys.modules[compiler].config.DISABLE_JIT:
+        obstacle = "NUMBA_DISABLE_JIT is set"
+    if obstacle is not None:
+        _warn_once(obstacle)
+    return obstacle is None
+
+
+@functools.cache
+def _import_error(compiler: str) -> str | None:
     try:
-        importlib.import_module(compiler)
+        with undisturbed():
+            importlib.import_module(compiler)
     except ImportError as error:
-        warnings.warn(f"fanout-ops: cannot import {compiler} ({error}); using slower plain-torch ops", stacklevel=2)
-        return False
-    return True
+        return f"cannot import {compiler} ({error})"
+    return None
 
 
+@functools.cache
+def _warn_once(obstacle: str) -> None:
+    warnings.warn(f"fanout-ops: {obstacle}; using slower plain-torch ops", stacklevel=2)
+
+
+@functools.cache
 def load(family: str, name: str) -> ModuleType:
     """One of a family's three back ends, which offer the same functions and are imported on first use."""
-    return importlib.import_module(f"{family}.backends.{'gpu' if name == 'triton' else name}")
+    with undisturbed():
+        return importlib.import_module(f"{family}.backends.{'gpu' if name == 'triton' else name}")
 
 
 def backend(family: str, device: torch.device) -> ModuleType:

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from .._torch_private.dispatcher import has_own_memory
 from .._torch_private.symbolic import holds
-from .._torch_private.tensors import assert_on_device
+from .._torch_private.tensors import assert_on_device, is_traced_with_values
+from . import storage
 
 Branches = Sequence[Callable[..., Any]] | torch.nn.ModuleList
 
@@ -19,11 +21,16 @@ def wrong_type(op: str, name: str, value: Any, expected: str) -> TypeError:
 
 
 def tensor(op: str, name: str, value: Any, dtypes: Collection[torch.dtype] | None = None) -> None:
+    """That it is a dense tensor whose elements are all in memory."""
     if not isinstance(value, torch.Tensor):
         raise wrong_type(op, name, value, "a Tensor")
     if value.layout != torch.strided or value.is_nested:
         kind = "nested" if value.is_nested else value.layout
         raise RuntimeError(f"{op}: {name} must be a dense tensor, got a {kind} one")
+    if value.is_quantized:
+        raise RuntimeError(f"{op}: {name} must be a plain tensor, got one of {value.dtype}; dequantize it first")
+    if not torch.compiler.is_compiling() and has_own_memory(value):
+        storage.check(op, name, value)
     if dtypes is not None:
         dtype(op, name, value, dtypes)
 
@@ -76,6 +83,13 @@ def same_device(op: str, name: str, value: torch.Tensor, other_name: str, other:
 def differ(shape: Sequence[int], other: Sequence[int]) -> bool:
     """Whether two shapes are known to differ."""
     return len(shape) != len(other) or any(holds(size != other[dim]) for dim, size in enumerate(shape))
+
+
+def may_size_by_values(op: str, value: torch.Tensor, size: str) -> None:
+    if is_traced_with_values(value):
+        raise RuntimeError(
+            f'{op}: make_fx with tracing_mode="real" would keep {size} for all inputs; use tracing_mode="symbolic"'
+        )
 
 
 def is_capturing(value: torch.Tensor) -> bool:

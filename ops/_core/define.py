@@ -10,6 +10,8 @@ import autotune
 from autotune.settings import RECORD, TUNE
 
 from .._torch_private import dispatcher
+from . import checks
+from .dtypes import joined
 from .plans import Plan, Plans, within
 from .sharding import register_on_first_use
 
@@ -51,6 +53,7 @@ class Op(Plans):
         op = getattr(torch.ops.fanout, name).default
         self._name, self._unrecorded, self._line = f"fanout::{name}", plan, line
         self._function = backward and _autograd_function(name, save, backward)
+        self._arguments = dispatcher.argument_names(op)
         run = Plans(self._recorded, kind).__call__
         super().__init__(self.eager_plan, kind, op)
         LIBRARY.impl(name, run, "CompositeExplicitAutograd")
@@ -77,7 +80,12 @@ class Op(Plans):
         return any((dispatcher.needs_autograd(args), dispatcher.is_profiling(), RECORD.get(), TUNE.get() == "online"))
 
     def _recorded(self, *args: Any) -> Plan:
+        for name, arg in zip(self._arguments, args, strict=True):
+            if isinstance(arg, torch.Tensor):
+                checks.tensor(self._name.removeprefix("fanout::"), name, arg)
         plan, line = self._unrecorded(*args), self._line
+        if dispatcher.is_autocasting():  # It would reach the torch ops inside a plan.
+            plan = within(dispatcher.without_autocast, plan)
         if line is None or not RECORD.get():
             return plan
 
@@ -156,7 +164,10 @@ def vmap_by_loop(op: Plan, info: Any, dims: Sequence[Any], *args: Any) -> tuple[
         op(*(element(arg, dim, index) for arg, dim in zip(args, dims, strict=True)))
         for index in range(max(info.batch_size, 1))
     ]
+
+    def stack(column: Sequence[torch.Tensor]) -> torch.Tensor:
+        return joined([result.unsqueeze(0) for result in column])[: info.batch_size]
+
     if isinstance(results[0], torch.Tensor):
-        return torch.stack(results)[: info.batch_size], 0
-    stacked = tuple(torch.stack(column)[: info.batch_size] for column in zip(*results, strict=True))
-    return stacked, (0,) * len(stacked)
+        return stack(results), 0
+    return tuple(map(stack, zip(*results, strict=True))), (0,) * len(results[0])

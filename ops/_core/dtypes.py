@@ -21,3 +21,18 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
     """The same bits in a dtype that every device can copy, which float8 is not."""
     return tensor.view(_INTEGER_OF_SIZE[tensor.element_size()])
+
+
+def stops_cat(tensor: torch.Tensor) -> bool:
+    """Autocast's `cat` and `stack` refuse the 16-bit float that is not autocast's own. It passes them as float32, since
+    autocast cannot be switched off for a backward, nor inside a batching rule."""
+    if tensor.dtype not in _WIDE or (device := tensor.device.type) == "meta":
+        return False
+    return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != tensor.dtype
+
+
+def joined(tensors: list[torch.Tensor], dim: int = 0) -> torch.Tensor:
+    """`torch.cat` of one dtype, under any autocast."""
+    if stops_cat(tensors[0]):
+        return torch.cat([tensor.float() for tensor in tensors], dim).to(tensors[0].dtype)
+    return torch.cat(tensors, dim)

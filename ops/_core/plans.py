@@ -7,12 +7,12 @@ full, and holds what follows from the kind: the back end, the config and the bou
 - each tensor's dtype, device, rank and dispatch keys, and whether it needs a gradient;
 - whatever the op's own `kind` function gives: its options, its feature sizes, and the buckets of its other sizes.
 
-What a kind leaves open, such as the number of rows, the plan checks at each call.
+What a kind leaves open, such as the number of rows, the plan checks at each call. A call whose tensors reach beyond
+their storages finds no plan, and the making of one refuses it.
 """
 
 import contextlib
 import functools
-import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -22,13 +22,13 @@ from autotune import settings
 
 from .._torch_private import dispatcher
 from . import backends
+from .storage import is_backed
 
 Plan = Callable[..., Any]
 
 _BACKEND, _TUNE, _RECORD, _CACHE, _HOME = (each.key for each in (backends.SETTING, *settings.VARIABLES))
 _MOST_PLANS = 512
 _MALFORMED = (AttributeError, LookupError, TypeError, ValueError, RuntimeError)  # From the `kind` of a bad call.
-_call: Any = operator.call
 _is_compiling, _read = torch.compiler.is_compiling, settings.read_raw
 
 
@@ -92,8 +92,11 @@ class Plans:
                 candidates = kinds.get(self._kind(*args), ())
             except _MALFORMED:
                 candidates = ()
-            for guards, tensors_of, plan in candidates:
-                if all(map(_call, guards, tensors_of(args))):
+            for guards, plan in candidates:
+                for place, guard in guards:
+                    if not (guard(tensor := args[place]) and is_backed(tensor)):
+                        break
+                else:
                     return plan(*args)
         if self.otherwise is not None and not dispatcher.is_idle(args):
             return self.otherwise(*args)
@@ -105,12 +108,10 @@ class Plans:
             return plan
         if self._count >= _MOST_PLANS:
             self._table, self._count = {}, 0
-        places = [place for place, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
-        guards = [dispatcher.guard(args[place]) for place in places]
-        tensors_of = operator.itemgetter(*places, 0, 0)  # With two more, it always gives a tuple.
+        guards = [(place, dispatcher.guard(arg)) for place, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
         with contextlib.suppress(*_MALFORMED):
             kinds, kind = self._table.setdefault(setting, {}), self._kind(*args)
-            kinds[kind] = (*kinds.get(kind, ()), (guards, tensors_of, plan))
+            kinds[kind] = (*kinds.get(kind, ()), (guards, plan))
         self._count += 1
         return plan
 

@@ -52,7 +52,8 @@ def unflatten(tensor: torch.Tensor, dim: int, sizes: tuple[int, int]) -> torch.T
     """`Tensor.unflatten`. A DTensor is gathered along `dim` first, unless the ranks share `sizes[0]` evenly."""
     if is_sharded(tensor) and (sizes[0] == 0 or sizes[0] % tensor.device_mesh.size()):  # type: ignore[attr-defined]
         tensor = _whole_along(tensor, dim)
-    return tensor.unflatten(dim, sizes)
+    # `jacobian(vectorize=True)` has no batching rule for `unflatten` itself.
+    return tensor.reshape(*tensor.shape[:dim], *sizes, *tensor.shape[dim + 1 :])
 
 
 def unfold(tensor: torch.Tensor, dim: int, size: int, step: int) -> torch.Tensor:

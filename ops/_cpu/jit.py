@@ -1,10 +1,6 @@
 """Compiles CPU kernels with numba, once for each combination of argument types, and keeps the code on disk."""
 
-import hashlib
-import pickle
 from collections.abc import Callable, Hashable
-from pathlib import Path
-from types import FunctionType
 from typing import Any
 
 import numba
@@ -12,15 +8,14 @@ import torch
 from numba import types
 from numba.core.registry import cpu_target
 
+from .._core.startup import undisturbed
+from . import cache
 from .link_only import LinkOnly
 from .pointer import Pointer
 
 # No reference counting, no Python exceptions from arithmetic, and no wrapper that nobody calls.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _INNER_OPTIONS = {**_OPTIONS, "no_cpython_wrapper": True, "pipeline_class": LinkOnly}
-
-# All of the package, as a kernel may inline or read from any of it.
-_SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))).hexdigest()
 
 
 def processor_has(feature: str) -> bool:
@@ -67,15 +62,9 @@ def _numba_type(arg: Any) -> types.Type:
 
 
 def _compile(function: Any, signature: tuple[types.Type, ...]) -> Callable[..., Any]:
-    # numba's cache notices a change to the function's own file only, and two processes that add signatures to one index
-    # can swap their files. A name for each signature and state of the sources gives each its own index.
-    source = Path(function.__code__.co_filename).read_bytes()
-    digest = hashlib.sha256(source + f"{_SOURCES} {signature}".encode())
-    copy = FunctionType(function.__code__, function.__globals__, function.__name__)
-    copy.__qualname__ = f"{function.__name__}_{digest.hexdigest()[:16]}"
-    try:
-        dispatcher = numba.njit(copy, nogil=True, cache=True, **_OPTIONS)
-        return dispatcher.compile(signature)
-    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
-        # No folder is writable, the disk is full or a file is damaged. A fault of the kernel itself raises again here.
-        return numba.njit(copy, nogil=True, **_OPTIONS).compile(signature)
+    with undisturbed():
+        try:
+            return cache.compile_and_keep(function, signature, nogil=True, **_OPTIONS)
+        except (RuntimeError, OSError):
+            # No folder is writable, or the disk is full. A fault of the kernel itself raises again here.
+            return numba.njit(function, nogil=True, **_OPTIONS).compile(signature)

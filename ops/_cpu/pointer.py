@@ -7,6 +7,7 @@ float32 and rounded when written, so a kernel never computes in them.
 import operator
 from typing import Any
 
+import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -16,6 +17,7 @@ from . import halves
 
 _STORED = {"float16": types.uint16, "bfloat16": types.uint16, "bool": types.uint8}
 _LINE, _LONG = 64, ir.IntType(64)
+_NO_MEMORY = "fanout-ops: out of memory for the scratch of a CPU kernel"
 
 
 class Pointer(types.Type):
@@ -122,7 +124,8 @@ def allocate(typing: Any, count: Any, like: Any) -> Any:
         element_bytes = context.get_abi_sizeof(context.get_data_type(pointer.stored))
         size = builder.add(builder.mul(args[0], _LONG(element_bytes)), _LONG(_LINE))
         memory = builder.call(_c_function(builder, "malloc", cgutils.voidptr_t, _LONG), [size])
-        cgutils.guard_memory_error(context, builder, memory, "fanout-ops: no memory for a kernel's scratch")
+        with builder.if_then(cgutils.is_null(builder, memory), likely=False):
+            context.call_conv.return_user_exc(builder, torch.OutOfMemoryError, (_NO_MEMORY,))
         # It starts on the next cache line, and the byte before it says how far that is. Windows has no `aligned_alloc`.
         skipped = builder.sub(_LONG(_LINE), builder.and_(builder.ptrtoint(memory, _LONG), _LONG(_LINE - 1)))
         start = builder.gep(memory, [skipped])

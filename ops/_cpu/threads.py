@@ -7,12 +7,14 @@ the OpenMP runtime that torch has loaded. Where there is none, and in a forked c
 
 import ctypes
 import os
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.callconv import RETCODE_USEREXC, excinfo_ptr_t
 from numba.extending import intrinsic
 
 from autotune.devices import is_forked
@@ -56,7 +58,7 @@ def parallel(body: Any) -> Any:
 
     `run` cuts `range(tiles)` into one contiguous share a thread, so that no two threads fault in the same page, and
     calls `body` on each. Results must not depend on where the cuts fall.
-    `body` is an `inline` function and never raises.
+    `body` is an `inline` function. If it raises on any thread, `run` raises the same once all have ended.
     """
 
     @intrinsic(prefer_literal=True)
@@ -66,7 +68,8 @@ def parallel(body: Any) -> Any:
 
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
             openmp, _, _, threads = cgutils.unpack_tuple(builder, values[0])
-            job = cgutils.make_anonymous_struct(builder, values)
+            failure = cgutils.alloca_once_value(builder, excinfo_ptr_t(None))
+            job = cgutils.make_anonymous_struct(builder, [*values, failure])
             job_address = builder.bitcast(cgutils.alloca_once_value(builder, job), cgutils.voidptr_t)
             compiled = body.overloads[body_signature.args]
             context.add_linking_libs([compiled.library])
@@ -78,6 +81,9 @@ def parallel(body: Any) -> Any:
                     builder.call(builder.inttoptr(openmp, start.as_pointer()), arguments)
                 with alone:
                     builder.call(worker, [job_address])
+            with builder.if_then(cgutils.is_not_null(builder, exception := builder.load(failure)), likely=False):
+                status = SimpleNamespace(code=RETCODE_USEREXC, excinfoptr=exception)
+                context.call_conv.return_status_propagate(builder, status)
 
         return types.none(team, types.int64, args), generate
 
@@ -91,7 +97,7 @@ def _define_worker(context: Any, module: ir.Module, job_type: ir.Type, body: Any
     worker.attributes.add("noinline")
     builder = ir.IRBuilder(worker.append_basic_block())
     job = builder.bitcast(worker.args[0], job_type.as_pointer())
-    team, tiles, args = (builder.load(cgutils.gep_inbounds(builder, job, 0, field)) for field in range(3))
+    team, tiles, args, failure = (builder.load(cgutils.gep_inbounds(builder, job, 0, field)) for field in range(4))
     _, *queries, threads = cgutils.unpack_tuple(builder, team)
 
     slots = [cgutils.alloca_once_value(builder, _LONG(alone)) for alone in (0, 1)]
@@ -104,6 +110,8 @@ def _define_worker(context: Any, module: ir.Module, job_type: ir.Type, body: Any
     cuts = [builder.sdiv(builder.mul(index, tiles), shares) for index in (share, builder.add(share, _LONG(1)))]
     given = zip(cgutils.unpack_tuple(builder, args), arg_types, body.signature.args[2:], strict=True)
     values = [context.cast(builder, value, source, target) for value, source, target in given]
-    context.call_internal_no_propagate(builder, body.fndesc, body.signature, [*cuts, *values])
+    status, _ = context.call_internal_no_propagate(builder, body.fndesc, body.signature, [*cuts, *values])
+    with builder.if_then(status.is_error, likely=False):
+        builder.store_atomic(status.excinfoptr, failure, "monotonic", 8)
     builder.ret_void()
     return worker

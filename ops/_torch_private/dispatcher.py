@@ -1,6 +1,9 @@
 """What the registration of ops relies on."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -68,6 +71,20 @@ def is_idle(args: Sequence[Any]) -> bool:
     return all(_keys_of(arg).raw_repr() in _PLAIN_TENSORS for arg in args if isinstance(arg, torch.Tensor))
 
 
+_WRAPPERS = functools.reduce(
+    operator.or_,
+    (
+        DispatchKeySet(torch._C._dispatch_key_parse(name)).raw_repr()
+        for name in ("Python", "FuncTorchBatched", "FuncTorchGradWrapper", "Batched", "Functionalize", "ZeroTensor")
+    ),
+)
+
+
+def has_own_memory(tensor: torch.Tensor) -> bool:
+    """Whether a dense tensor's elements should be in its storage. A wrapper is unwrapped before any kernel runs."""
+    return not _keys_of(tensor).raw_repr() & _WRAPPERS and (tensor.is_cpu or tensor.is_cuda)
+
+
 def guard(tensor: torch.Tensor) -> Callable[[torch.Tensor], bool]:
     """Tells a tensor with the same type, dtype, device, rank, `requires_grad` and dispatch keys, the thread's included.
 
@@ -94,6 +111,26 @@ def needs_autograd(args: Sequence[Any]) -> bool:
 def in_transform() -> bool:
     """Whether the call is inside `vmap`, `grad` or another `torch.func` transform."""
     return torch._C._are_functorch_transforms_active()
+
+
+def is_autocasting() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
+without_autocast = torch._C._DisableAutocast  # For all devices, and quicker than `torch.autocast(enabled=False)`.
+
+
+is_jit_tracing = torch._C._is_tracing  # `torch.jit.is_tracing` takes four times as long.
+
+
+@contextlib.contextmanager
+def jit_trace_paused() -> Iterator[None]:
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 def argument_names(op: Any) -> list[str]:

@@ -31,9 +31,11 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(reversed(strides[:-1]))
 
 
+UNMATCHED = "Unmatched output spec from torch.switch branches"  # Callers of PyTorch's own op match on this phrase.
+
+
 def unmatched_spec(op: str, number: int) -> str:
-    """Callers of PyTorch's own control flow match on this phrase."""
-    return f"{op}: Unmatched output spec: branch{number} returns another pytree structure than branch0"
+    return f"{op}: {UNMATCHED}: branch{number} returns another pytree structure than branch0"
 
 
 def name_for_export(named_tuple: type, name: str) -> None:
@@ -60,6 +62,15 @@ def is_batched(tensor: Tensor) -> bool:
             return False
         tensor = functorch.get_unwrapped(tensor)
     return True
+
+
+def is_traced_with_values(tensor: Tensor) -> bool:
+    """Whether `make_fx` traces it in its "real" mode, where each size that is read becomes a constant."""
+    if torch.compiler.is_compiling() or not is_traced(tensor):
+        return False
+    from torch._subclasses.fake_tensor import is_fake
+
+    return not is_fake(tensor)
 
 
 def is_traced(index: Any) -> bool:

@@ -100,7 +100,7 @@ def _reduce(src: Tensor, offsets: Tensor, axis: int, reduce: str, start: Tensor 
         return total if start is None else total + start, None
     if src.is_floating_point() and start is None:
         return segment_reduce(src, offsets, axis, "mean", 0), None
-    counts = along_axis(offsets.diff().clamp(min=1), src, axis)
+    counts = along_axis((offsets[..., 1:] - offsets[..., :-1]).clamp(min=1), src, axis)
     widened = src.to(wide(src.dtype) if src.is_floating_point() else torch.int64)
     total = _reduce(widened, offsets, axis, "sum", start)[0]
     return total.div(counts, rounding_mode=None if src.is_floating_point() else "trunc").to(src.dtype), None

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core import jit_trace
 from .._core.checks import Branches
 from .._torch_private import capture, dispatcher, symbolic
 from .._torch_private.tensors import is_batched, is_traced, pytree
@@ -38,6 +39,8 @@ def switch(index: int | torch.SymInt | Tensor, branches: Branches, operands: Seq
     last = len(branches) - 1
     if last == 0:
         return branches[0](*operands)
+    if isinstance(index, Tensor):
+        jit_trace.refuse("switch", "the branch that the index names now")
     captured = None  # It stays so also where the graph breaks, and the call then goes on as in eager mode.
     if torch.compiler.is_dynamo_compiling():
         if not symbolic.is_constant(index):

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core import checks as _checks
 from .._core.dtypes import CHOICES
 from .._core.sharding import is_sharded
 from .._torch_private.symbolic import holds
-from .._torch_private.tensors import pytree
+from .._torch_private.tensors import UNMATCHED, pytree
 
 _EXPECTED_INDEX = "Expected index to be int or single-element tensor"
 
@@ -22,6 +23,7 @@ def switch(index: Any, branches: Any, operands: Any) -> None:
         if index.numel() != 1 or index.dtype not in CHOICES or index.layout != torch.strided:
             given = f"a {index.dtype} tensor of shape {list(index.shape)} and layout {index.layout}"
             raise RuntimeError(f"switch: {_EXPECTED_INDEX}, of an integer or bool dtype, but got {given}")
+        _checks.tensor("switch", "index", index)
     elif not isinstance(index, (int, torch.SymInt, torch.SymBool, Integral)):
         raise RuntimeError(f"switch: {_EXPECTED_INDEX}, but got {type(index).__name__}")
     is_sequence = isinstance(branches, (tuple, list, torch.nn.ModuleList))
@@ -60,7 +62,7 @@ def _kind(leaf: Any) -> str:
 def same_kind(number: int, position: int, leaf: Any, first: Any) -> None:
     if _kind(leaf) != _kind(first):
         raise RuntimeError(
-            f"switch: Unmatched output spec: branches must agree in dtype, rank and device, but result {position} of "
+            f"switch: {UNMATCHED}: they must agree in dtype, rank and device, but result {position} of "
             f"branch{number} is {_kind(leaf)}; expected {_kind(first)}, as from branch0"
         )
 

@@ -6,8 +6,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .._core.checks import Branches
+from .._core.checks import Branches, may_size_by_values
 from .._core.dtypes import COMPLEX
+from .._core.jit_trace import refuse, traced_whole
 from .._torch_private.tensors import pytree, unmatched_spec
 from ..routing.route import sort
 from . import checks, linear, rows, runs
@@ -43,6 +44,7 @@ def switch_rows(
         >>> ops.switch_rows(torch.tensor([1, 0, -1]), [torch.neg, torch.square], (torch.tensor([3.0, 4.0, 5.0]),))
         tensor([ 9., -4.,  0.])
     """
+    refuse("switch_rows", "the number of rows that each branch has now")
     checks.tensors("switch_rows", {"index": index}, {"gates": gates})
     leaves, operand_spec = pytree.tree_flatten(operands)
     checks.switch_rows(index, branches, operands, leaves)
@@ -50,6 +52,7 @@ def switch_rows(
     checks.gates_for("switch_rows", index, gates.real if gates is not None and gates.is_complex() else gates)
 
     order, inverse, offsets = sort(index, len(branches))
+    may_size_by_values("switch_rows", offsets, "the number of rows that each branch has now")
     levels = runs.measure(offsets)
     order = order.narrow(0, 0, torch.sym_sum(levels[-1]))
     inverse = inverse.view(index.shape[0], index.shape[1] if index.ndim == 2 else 1)
@@ -79,6 +82,7 @@ def switch_rows(
     return restored[0] if result_spec is None else pytree.tree_unflatten(restored, result_spec)
 
 
+@traced_whole
 def switch_linear(
     index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, gates: Tensor | None = None
 ) -> Tensor:

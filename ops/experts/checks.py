@@ -9,6 +9,8 @@ from torch import Tensor
 
 from .._core import checks as _checks
 from .._core.dtypes import FLOATS, INEXACT, wide
+from .._core.storage import is_backed
+from .._torch_private.dispatcher import has_own_memory
 from ..routing.route import check_index
 
 _kind_of = operator.attrgetter("dtype", "device", "layout")
@@ -68,7 +70,8 @@ def _is_like(leaf: Any, first: Any, rows: int) -> bool:
     """The usual case of `branch_result`, told quickly: with many small branches, the checks would show."""
     if torch.compiler.is_compiling() or type(leaf) is not Tensor or first is None or leaf.is_nested:
         return False
-    return _kind_of(leaf) == _kind_of(first) and leaf.shape == (rows, *first.shape[1:])
+    is_alike = _kind_of(leaf) == _kind_of(first) and leaf.shape == (rows, *first.shape[1:])
+    return is_alike and has_own_memory(leaf) and is_backed(leaf)
 
 
 def branch_result(number: int, leaf: Any, first: Any, rows: int, index: Tensor, gated: bool) -> None:

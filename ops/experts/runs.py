@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._core.define import Op
+from .._core.dtypes import joined, stops_cat
 from .._core.plans import unplanned
 from .._torch_private import dispatcher, symbolic
 from .._torch_private.tensors import split_for_editing
@@ -62,6 +63,8 @@ def measure(offsets: Tensor) -> Levels:
 
 
 def split(by_place: Tensor, levels: Levels) -> Sequence[Tensor]:
+    if stops_cat(by_place):  # Which the backward calls.
+        return [piece.to(by_place.dtype) for piece in split(by_place.float(), levels)]
     pieces = list(split_for_editing(by_place, levels[-1]))
     for lengths in reversed(levels[:-1]):
         groups, pieces = zip(pieces, _groups(lengths), strict=True), []
@@ -72,8 +75,8 @@ def split(by_place: Tensor, levels: Levels) -> Sequence[Tensor]:
 
 def join(runs: list[Tensor], levels: Levels) -> Tensor:
     for lengths in levels[1:]:
-        runs = [_sized(torch.cat(group), length) for group, length in zip(_groups(runs), lengths, strict=True)]
-    return torch.cat(runs)
+        runs = [_sized(joined(group), length) for group, length in zip(_groups(runs), lengths, strict=True)]
+    return joined(runs)
 
 
 def _groups(items: list[Any]) -> list[list[Any]]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._core import checks as _checks
 from .._core import sharding as _sharding
 from .._core.dtypes import FLOATS
+from .._core.jit_trace import traced_whole
 from . import blocks, checks, coding, copy, native, whole
 from . import dequantize as _dequantize
 from .arguments import for_cat, interleaving, operand, repeat_counts
@@ -18,6 +19,7 @@ from .qtensor import QTensor, assemble, static_blocks
 Quantized = TypeVar("Quantized", QTensor, Tensor)
 
 
+@traced_whole
 def quantize(
     x: Tensor, format: str = "int8", *, block_shape: Sequence[int] | None = None, symmetric: bool = True
 ) -> QTensor:
@@ -49,6 +51,7 @@ def quantize(
     return QTensor(data, scale, zero_point, format, block_shape, padding_of(x.shape, known.packing))
 
 
+@traced_whole
 def dequantize(q: QTensor | Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """`(code - zero_point) * scale`, computed in float32, or float64 for a float64 scale, and rounded to `dtype`.
 
@@ -65,6 +68,7 @@ def dequantize(q: QTensor | Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return source.dequantize(_dequantize.repeat, copy.repeat, dtype, [1] * len(source.shape))
 
 
+@traced_whole
 def empty_quantized(size: Sequence[int], qtensor: Quantized) -> Quantized:
     """Uninitialised codes of shape `size`, with the format, blocks, scales and zero points of `qtensor`.
 
@@ -93,6 +97,7 @@ def empty_quantized(size: Sequence[int], qtensor: Quantized) -> Quantized:
     return q if isinstance(qtensor, QTensor) else native.restore(op, q, qtensor)
 
 
+@traced_whole
 def quantized_repeat(q: Quantized, *repeats: int | Sequence[int]) -> Quantized:
     """As `Tensor.repeat`: tiles `q` so many times along each dimension, and along new leading ones.
 
@@ -110,6 +115,7 @@ def quantized_repeat(q: Quantized, *repeats: int | Sequence[int]) -> Quantized:
     return whole.repeat(q.data, q.scale, q.zero_point, q.format, q.block_shape, q._padding, *counts)
 
 
+@traced_whole
 def quantized_repeat_interleave(
     q: Quantized, repeats: int | Tensor, dim: int, *, output_size: int | None = None
 ) -> Quantized:
@@ -135,6 +141,7 @@ def quantized_repeat_interleave(
     return whole.interleave_op_by_op(q, repeats, dim, output_size)
 
 
+@traced_whole
 def quantized_index_select(q: Quantized, dim: int, index: Tensor) -> Quantized:
     """As `torch.index_select`: the slices along `dim` that the int32 or int64 vector `index` names.
 
@@ -151,6 +158,7 @@ def quantized_index_select(q: Quantized, dim: int, index: Tensor) -> Quantized:
     return whole.select(source, source.dimension("dim", dim), index)
 
 
+@traced_whole
 def quantized_cat(qs: Sequence[Quantized], dim: int) -> Quantized:
     """As `torch.cat`, for tensors of one format and one dtype of scale. Their blocks and zero points may differ.
 
@@ -184,6 +192,7 @@ def quantized_cat(qs: Sequence[Quantized], dim: int) -> Quantized:
     return first.result(data, blocks.cat([part.scales for part in parts], shapes, dim), length)
 
 
+@traced_whole
 def quantized_unfold(q: Quantized, dimension: int, size: int, step: int) -> Quantized:
     """As `Tensor.unfold`: windows of `size` every `step` along `dimension`, whose elements make a new last dimension.
 
@@ -207,6 +216,7 @@ def quantized_unfold(q: Quantized, dimension: int, size: int, step: int) -> Quan
     return source.result(data, blocks.unfold(source.scales, dim, source.shape[dim], size, step), size)
 
 
+@traced_whole
 def dequantize_repeat(q: QTensor | Tensor, *repeats: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     """`dequantize(q, dtype).repeat(*repeats)` in one pass. It raises what those two do.
 
@@ -219,6 +229,7 @@ def dequantize_repeat(q: QTensor | Tensor, *repeats: int | Sequence[int], dtype:
     return source.dequantize(_dequantize.repeat, copy.repeat, dtype, counts)
 
 
+@traced_whole
 def dequantize_repeat_interleave(
     q: QTensor | Tensor,
     repeats: int | Tensor,
@@ -238,6 +249,8 @@ def dequantize_repeat_interleave(
     """
     source = operand("dequantize_repeat_interleave", q)
     dim = source.dimension("dim", dim)
+    if dtype is not None:  # Before the index is made, which may be large.
+        checks.result_dtype(source.op, dtype)
     counts = interleaving(source, repeats, dim, output_size)
     if isinstance(counts, Tensor):
         return source.dequantize(_dequantize.index_select, copy.index_select, dtype, dim, counts)

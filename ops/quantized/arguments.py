@@ -62,7 +62,7 @@ def operand(op: str, given: Any, name: str = "q") -> Operand:
     elif native.is_native(given):
         q, original = QTensor.from_torch(given), given
     else:
-        kind = f"a tensor of {given.dtype}" if isinstance(given, Tensor) else type(given).__name__
+        kind = native.described(given)
         raise TypeError(f"{op}: {name} must be a QTensor or one of PyTorch's quantized tensors, got {kind}")
     block_shape = tuple([operator.index(block) for block in q.block_shape])  # A trace holds for one block layout.
     shape = checks.layout(op, q.data, q.scale, q.zero_point, q._padding, q.format, block_shape)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._core import sharding as _sharding
-from .._core.dtypes import wide
+from .._core.dtypes import joined, wide
 from .._torch_private.symbolic import holds
 from . import copy
 from .formats import WHOLE, block_count
@@ -137,7 +137,7 @@ def cat(parts: Sequence[Scales], shapes: Sequence[Sequence[int]], dim: int) -> S
         else:
             block = _common_block(parts, axis, [])
         parts = [refine(part, axis, shape[axis], block) for part, shape in zip(parts, shapes, strict=True)]
-    return Scales(_cat([part.scale for part in parts], dim), _cat_zero_points(parts, dim), parts[0].block_shape)
+    return Scales(joined([part.scale for part in parts], dim), _cat_zero_points(parts, dim), parts[0].block_shape)
 
 
 def _shares_scales(part: Scales, first: Scales, dim: int) -> bool:
@@ -176,12 +176,4 @@ def _cat_zero_points(parts: Sequence[Scales], dim: int) -> Tensor | None:
         torch.zeros_like(part.scale, dtype=dtype) if part.zero_point is None else part.zero_point.to(dtype)
         for part in parts
     ]
-    return _cat(zero_points, dim)
-
-
-def _cat(tensors: list[Tensor], dim: int) -> Tensor:
-    device = tensors[0].device.type
-    if tensors[0].element_size() != 2 or device == "meta" or not torch.is_autocast_enabled(device):
-        return torch.cat(tensors, dim)
-    with torch.autocast(device, enabled=False):  # Autocast refuses the 16-bit float that is not its own.
-        return torch.cat(tensors, dim)
+    return joined(zero_points, dim)

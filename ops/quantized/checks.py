@@ -1,5 +1,6 @@
 """Argument checks. They read shapes and dtypes only, so real and fake tensors share them, but for the last two."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,8 +43,9 @@ def not_negative(op: str, name: str, sizes: Sequence[int]) -> None:
 
 
 def countable(op: str, shape: Sequence[int]) -> None:
-    if max(shape, default=0) >= _checks.INT64_END:
-        raise RuntimeError(f"{op}: the result would have shape {list(shape)}, expected sizes below 2**63")
+    """Sizes of 0 count as 1, as they do in strides. An element may take 8 bytes."""
+    if not torch.compiler.is_compiling() and holds(math.prod(filter(None, shape)) >= _checks.INT64_END // 8):
+        raise RuntimeError(f"{op}: the result would have shape {list(shape)}, expected fewer than 2**60 elements")
 
 
 def packable(op: str, ndim: int, packing: int) -> None:

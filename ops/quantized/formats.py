@@ -62,6 +62,11 @@ FORMATS = {
 }
 
 
+def largest(dtype: torch.dtype) -> float:
+    """Just under the largest float, so that it stays finite when it is divided into a scale and multiplied back."""
+    return torch.finfo(dtype).max * (1 - torch.finfo(wide(dtype)).eps)
+
+
 def padding_of(shape: Sequence[int], packing: int) -> int:
     """How many places for a code stay empty at the end of each row."""
     return -shape[-1] % packing if packing > 1 else 0

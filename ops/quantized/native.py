@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core import storage
 from .._core.backends import backend
 from .._torch_private.tensors import contiguous_strides, empty_per_channel_quantized, empty_per_tensor_quantized
 from . import blocks, copy, moves
@@ -28,6 +29,14 @@ def is_native(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_quantized
 
 
+def described(value: Any) -> str:
+    """For an error, what came in place of a quantized tensor. Those of torchao pass for floats."""
+    if type(value) in (Tensor, torch.nn.Parameter):
+        return f"a tensor of {value.dtype}"
+    advice = "; give the codes and scales of another library's tensor to QTensor.from_codes"
+    return type(value).__name__ + (advice if isinstance(value, Tensor) else "")
+
+
 def is_per_tensor(native: Tensor) -> bool:
     return native.qscheme() == torch.per_tensor_affine
 
@@ -36,8 +45,7 @@ def parts_of(native: Tensor) -> tuple[Any, ...]:
     """The data, scale, zero point, format, block shape and shape."""
     op = "QTensor.from_torch"
     if not is_native(native):
-        given = f"a tensor of {native.dtype}" if isinstance(native, Tensor) else type(native).__name__
-        raise TypeError(f"{op}: native must be a quantized tensor, got {given}")
+        raise TypeError(f"{op}: native must be a quantized tensor, got {described(native)}")
     block_shape, sizes = [WHOLE] * native.ndim, [1] * native.ndim
     if is_per_tensor(native):
         scale = torch.tensor(native.q_scale(), dtype=torch.float32, device=native.device)
@@ -55,6 +63,7 @@ def _data(op: str, native: Tensor) -> Tensor:
     # `native.view(torch.uint8)` crashes, and `int_repr` copies.
     plain = torch.empty(0, dtype=format.stored_dtype, device=native.device)
     if format.packing == 1:
+        storage.check(op, "the quantized tensor", native)  # `set_` would grow a freed storage, and fill in nothing.
         return plain.set_(native.untyped_storage(), native.storage_offset(), shape, native.stride())
     if not native.is_contiguous() or native.storage_offset() or not shape:
         raise RuntimeError(
@@ -62,7 +71,9 @@ def _data(op: str, native: Tensor) -> Tensor:
             f"got shape {list(shape)}, strides {list(native.stride())} and offset {native.storage_offset()}"
         )
     count = native.numel()
-    flat = plain.set_(native.untyped_storage(), 0, stored_shape((count,), format.packing), (1,))
+    (size,) = stored_shape((count,), format.packing)
+    storage.check(op, "the quantized tensor", native, size)
+    flat = plain.set_(native.untyped_storage(), 0, (size,), (1,))
     if count and padding_of(shape, format.packing) and count > shape[-1]:  # PyTorch packs on across the ends of rows.
         flat = copy.unfold(flat, format.packing, padding_of((count,), format.packing), 0, shape[-1], shape[-1])
     return flat.view(stored_shape(shape, format.packing))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._core import checks as _checks
 from .._core.dtypes import INTEGERS
+from .._core.jit_trace import traced_whole
 from .._torch_private.tensors import pytree
 from . import checks, coding
 from .formats import FORMATS, code_shape, padding_of, stored_shape
@@ -56,6 +57,7 @@ class QTensor:
         return self.data.device
 
     @staticmethod
+    @traced_whole
     def from_codes(
         codes: Tensor, scale: Tensor, zero_point: Tensor | None = None, *, format: str, block_shape: Sequence[int]
     ) -> "QTensor":
@@ -77,6 +79,7 @@ class QTensor:
         return assemble(op, data, scale, zero_point, format, block_shape, codes.shape)
 
     @staticmethod
+    @traced_whole
     def from_packed(
         data: Tensor,
         scale: Tensor,
@@ -99,6 +102,7 @@ class QTensor:
         return assemble("QTensor.from_packed", data, scale, zero_point, format, block_shape, shape)
 
     @staticmethod
+    @traced_whole
     def from_torch(native: Tensor) -> "QTensor":
         """From one of PyTorch's quantized tensors, whose codes it shares unless their rows have to be packed anew.
 
@@ -109,14 +113,17 @@ class QTensor:
         """
         return assemble("QTensor.from_torch", *parts_of(native))
 
+    @traced_whole
     def to_torch(self) -> Tensor:
         """As one of PyTorch's quantized tensors.
 
         Raises:
             RuntimeError: PyTorch has no dtype for the format, or the scales vary along more than one dimension.
         """
+        self._check("QTensor.to_torch")
         return to_torch(self)
 
+    @traced_whole
     def codes(self) -> Tensor:
         """One code for each element: int8 for `int4`, uint8 for `uint4` and `uint2`, and otherwise `data` itself."""
         known = FORMATS[self.format]
@@ -126,9 +133,13 @@ class QTensor:
         """The same tensor on `device`."""
         if not isinstance(device, (torch.device, str, int)):
             raise TypeError(f"QTensor.to: device must be a device, got {type(device).__name__}; see ops.dequantize")
+        self._check("QTensor.to")
         zero_point = None if self.zero_point is None else self.zero_point.to(device)
         data, scale = self.data.to(device), self.scale.to(device)
         return QTensor(data, scale, zero_point, self.format, self.block_shape, self._padding)
+
+    def _check(self, op: str) -> None:
+        checks.layout(op, self.data, self.scale, self.zero_point, self._padding, self.format, self.block_shape)
 
     def __repr__(self) -> str:
         if not isinstance(self.data, Tensor):  # `tree_map` may put anything here.

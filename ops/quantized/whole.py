@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from .._core.backends import backend_for, load
+from .._core.checks import may_size_by_values
 from .._core.plans import Plan, Plans, buckets
 from . import blocks, copy
 from .arguments import Operand, interleaving, operand, repeat_counts
@@ -86,6 +87,8 @@ def interleave_op_by_op(q: Any, repeats: Any, dim: Any, output_size: Any) -> Any
     dim = source.dimension("dim", dim)
     counts = interleaving(source, repeats, dim, output_size)
     if isinstance(counts, Tensor):
+        if output_size is None and source.packing > 1 and dim == len(source.shape) - 1:
+            may_size_by_values(source.op, counts, "the length that the packed rows have now")
         return select(source, dim, counts)
     data = copy.repeat_interleave(*source.codes, dim, counts)
     length = source.length_after(dim, source.shape[dim] * counts)

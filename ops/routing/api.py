@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .._core import checks
+from .._core.jit_trace import traced_whole
 from .._torch_private.tensors import name_for_export
 from .route import sort
 
@@ -27,6 +28,7 @@ Route.__module__ = "ops"  # The name that files hold.
 name_for_export(Route, "ops.Route")
 
 
+@traced_whole
 def route(index: Tensor, num_branches: int) -> Route:
     """Sorts the entries of `index` by branch, stably and without a sync.
 

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from .._core.jit_trace import traced_whole
 from . import arguments, whole
 from . import reduce as _reduce
 from .backends.offsets import MOST_ROWS
@@ -10,6 +11,7 @@ from .bounds import segment_offsets
 _NO_MORE = (None,) * 4
 
 
+@traced_whole
 def segment_reduce(
     data: Tensor,
     reduce: str,
@@ -52,6 +54,7 @@ def segment_reduce(
     )
 
 
+@traced_whole
 def segment_reduce_backward(
     grad: Tensor,
     output: Tensor,
@@ -78,6 +81,7 @@ def segment_reduce_backward(
     return whole.call(op, data, lengths, offsets, None, axis, True, None, reduce, initial, grad, output)
 
 
+@traced_whole
 def segment_expand(
     values: Tensor,
     *,
@@ -106,6 +110,7 @@ def segment_expand(
     return _reduce.segment_expand(values, segment_offsets(*bounds), axis, size, False)
 
 
+@traced_whole
 def segment_softmax(
     data: Tensor,
     *,
@@ -127,6 +132,7 @@ def segment_softmax(
     return whole.call("segment_softmax", data, lengths, offsets, indices, axis, unsafe, num_segments, *_NO_MORE)
 
 
+@traced_whole
 def segment_log_softmax(
     data: Tensor,
     *,
@@ -146,6 +152,7 @@ def segment_log_softmax(
     return whole.call("segment_log_softmax", data, lengths, offsets, indices, axis, unsafe, num_segments, *_NO_MORE)
 
 
+@traced_whole
 def segment_logsumexp(
     data: Tensor,
     *,

@@ -24,11 +24,11 @@ from tests.support import audit
 from tests.support.calls import all_calls
 
 PUBLIC = {
-    function.__code__: function
+    inspect.unwrap(function).__code__: function
     for module in (ops, ops.compat)
     for name in module.__all__
     if inspect.isfunction(function := getattr(module, name)) and name not in ("use_backend", "replace_aten")
-} | {method.__code__: method for method in (ops.QTensor.from_codes, ops.QTensor.from_packed)}
+} | {inspect.unwrap(method).__code__: method for method in (ops.QTensor.from_codes, ops.QTensor.from_packed)}
 
 NUMBERS = (-(2**63), -7, -1, 0, 1, 2, 3, 5, 64, 2**45, 2**62, 2**63 - 1)
 ODD_VALUES = (

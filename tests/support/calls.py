@@ -12,6 +12,10 @@ class Call:
 
     `inputs(size)` makes CPU tensors that grow with `size`, which is 0 or at least 5, and `function(*inputs)` returns a
     pytree of plain tensors. Gradients are taken of, and `vmap` maps over, the floating-point inputs.
+
+    Attributes:
+        sizes_by_values: Whether it reads sizes from values in Python, which some tracers cannot follow.
+        cast: `cast(inputs, dtype)` gives the inputs as autocast to `dtype` leaves them.
     """
 
     name: str
@@ -19,6 +23,8 @@ class Call:
     inputs: Callable
     differentiable: bool = True
     returns_view: bool = False
+    sizes_by_values: bool = False
+    cast: Callable = lambda inputs, dtype: inputs
 
 
 def all_calls():

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ..launch import Launcher, ceil_div
 from ..numerics import steps, widen
-from .matmul import fit, fit_warps, multiply_add, precision
+from .matmul import fit, fit_warps, multiply_add, precision, set_aside
 from .rows import aligned, alignment, apply_gates, load_rows, store_rows
 
 _SEARCHED_AT_ONCE = tl.constexpr(256)
@@ -86,14 +86,17 @@ def multiply_rows(
     else:
         weight_ptrs = weight_ptr + column[None, :] + inner[:, None] * line_stride
     total = widen(tl.zeros([BLOCK_ROWS, BLOCK_WIDTH], out_ptr.dtype.element_ty))
+    earlier = total
     for first in steps(0, tl.where(branch < branches, depth, 0), BLOCK_DEPTH):
         is_inner = inner < depth - first
         rows = tl.load(source_ptrs, mask=is_entry[:, None] & is_inner[None, :], other=0.0)
         weights = tl.load(weight_ptrs, mask=is_inner[:, None] & is_column[None, :], other=0.0)
         total = multiply_add(rows, weights, total, PRECISION)
+        total, earlier = set_aside(total, earlier, first + BLOCK_DEPTH, rows.dtype, PRECISION)
         source_ptrs += BLOCK_DEPTH
         weight_ptrs += BLOCK_DEPTH if LINES_ARE_DEEP else BLOCK_DEPTH * line_stride
 
+    total += earlier
     if bias_ptr is not None:
         bias = tl.load(bias_ptr + branch * width + column, column < tl.where(branch < branches, width, 0), 0.0)
         total += widen(bias)[None, :]

@@ -8,6 +8,7 @@ from ..launch import INTERPRETED, power_of_two
 from ..numerics import widen
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
+_CHAIN = tl.constexpr(128)
 
 
 @triton.jit
@@ -15,6 +16,20 @@ def multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION:
     if _INTERPRETED:  # The interpreter multiplies the bit patterns of bfloat16.
         left, right = widen(left), widen(right)
     return tl.dot(left, right, total, input_precision=PRECISION, out_dtype=total.dtype)
+
+
+@triton.jit
+def set_aside(
+    total: tl.tensor, earlier: tl.tensor, done: tl.tensor, dtype: tl.constexpr, PRECISION: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Moves `total` into `earlier` after every `_CHAIN` products, as the error of a sum grows with its length.
+
+    It does so for plain float32 only. The other dtypes round far more coarsely than they sum, or have digits to spare.
+    """
+    if dtype == tl.float32 and PRECISION == "ieee":  # noqa: SIM102  # The first test is made when compiling.
+        if done % _CHAIN == 0:
+            total, earlier = tl.zeros_like(total), earlier + total
+    return total, earlier
 
 
 def precision(dtype: torch.dtype) -> str:

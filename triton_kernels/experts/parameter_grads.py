@@ -12,7 +12,7 @@ import triton.language as tl
 
 from ..launch import Launcher, ceil_div
 from ..numerics import narrow, steps, widen
-from .matmul import fit, fit_warps, multiply_add, precision
+from .matmul import fit, fit_warps, multiply_add, precision, set_aside
 from .rows import aligned, alignment, apply_gates, load_rows, store_rows
 
 _LEAST_PART = 512  # Entries. Below this, storing and adding a partial sum costs as much as making it.
@@ -57,6 +57,7 @@ def sum_outer_products(
     in_feature = (program % across).to(tl.int32) * BLOCK_IN + tl.arange(0, BLOCK_IN)
     start, end = _part_of_run(offsets_ptr, run, parts)
     total = widen(tl.zeros([BLOCK_OUT, BLOCK_IN], x_ptr.dtype.element_ty))
+    earlier = total
     for first in steps(start, end, BLOCK_ROWS):
         place = first + tl.arange(0, BLOCK_ROWS).to(tl.int64)
         mask = place < end
@@ -66,6 +67,8 @@ def sum_outer_products(
             grad = narrow(apply_gates(grad, gates_ptr, entry, mask), grad.dtype)
         x = load_rows(x_ptr, entry // X_K, mask, in_feature, in_features)
         total = multiply_add(tl.trans(grad), x, total, PRECISION)
+        total, earlier = set_aside(total, earlier, first - start + BLOCK_ROWS, x.dtype, PRECISION)
+    total += earlier
     store_rows(out_ptr, run * out_features + out_feature, out_feature < out_features, in_feature, in_features, total)
 
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ..launch import Launcher, ceil_div, power_of_two
-from ..numerics import divide, widen
+from ..numerics import divide, narrow, widen
 from . import tiling
 from .tiling import Axis, locate
 
@@ -29,9 +29,18 @@ def _whole_steps(distance: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _quantizer(
-    low: tl.tensor, high: tl.tensor, LOWEST: tl.constexpr, HIGHEST: tl.constexpr, CENTRE: tl.constexpr
+    low: tl.tensor,
+    high: tl.tensor,
+    dtype: tl.constexpr,
+    LOWEST: tl.constexpr,
+    HIGHEST: tl.constexpr,
+    CENTRE: tl.constexpr,
+    LARGEST: tl.constexpr,
 ) -> tl.tuple:
-    """The scale, what to divide by, and the zero point, for a block's range. `CENTRE` is `None` unless symmetric."""
+    """The scale, what to divide by, and the zero point, for a block's range. `CENTRE` is `None` unless symmetric.
+
+    Where the furthest code would overflow `dtype`, the scale shrinks so that it stands for `LARGEST`.
+    """
     low, high = tl.minimum(widen(low), 0), tl.where(high != high, float("inf"), tl.maximum(widen(high), 0))
     steps = tl.full(high.shape, HIGHEST - (LOWEST if CENTRE is None else CENTRE), tl.float32)
     if CENTRE is None:
@@ -40,12 +49,14 @@ def _quantizer(
     else:
         scale = divide(tl.maximum(tl.abs(low), tl.abs(high)), steps)
     scale = tl.where(scale < float("inf"), scale, float("nan"))
-    divisor = tl.where(scale == 0, 1, scale)
     if CENTRE is None:
-        zero_point = tl.minimum(LOWEST - _whole_steps(low, divisor), HIGHEST)
+        zero_point = tl.minimum(LOWEST - _whole_steps(low, tl.where(scale == 0, 1, scale)), HIGHEST)
+        steps = tl.maximum(zero_point - LOWEST, HIGHEST - zero_point).to(tl.float32)
     else:
         zero_point = tl.full(high.shape, CENTRE, tl.int32)
-    return scale, divisor, zero_point
+    overflows = widen(narrow(steps * scale, dtype)) == float("inf")
+    scale = tl.where(overflows, divide(tl.full(high.shape, LARGEST, tl.float32), steps), scale)
+    return scale, tl.where(scale == 0, 1, scale), zero_point
 
 
 @triton.jit
@@ -73,6 +84,7 @@ def _quantize_runs(
     LOWEST: tl.constexpr,
     HIGHEST: tl.constexpr,
     CENTRE: tl.constexpr,
+    LARGEST: tl.constexpr,
     MANTISSA: tl.constexpr,
     PACKING: tl.constexpr,
     RUNS: tl.constexpr,
@@ -91,13 +103,14 @@ def _quantize_runs(
     values = widen(tl.load(x + place, lane < live, 0))
     if len(ranges):
         block, own = locate(tl.where(lane < live, place, 0), None, 0, steps, -1)[1], run * WIDTH + lane
-        _, divisor, centre = _quantizer(tl.load(ranges[0] + block), tl.load(ranges[1] + block), LOWEST, HIGHEST, CENTRE)
+        low, high = tl.load(ranges[0] + block), tl.load(ranges[1] + block)
+        _, divisor, centre = _quantizer(low, high, x.dtype.element_ty, LOWEST, HIGHEST, CENTRE, LARGEST)
         low, high = tl.load(ranges[0] + own, own < blocks, 0), tl.load(ranges[1] + own, own < blocks, 0)
-        scale, _divisor, zero_point = _quantizer(low, high, LOWEST, HIGHEST, CENTRE)
+        scale, _divisor, zero_point = _quantizer(low, high, x.dtype.element_ty, LOWEST, HIGHEST, CENTRE, LARGEST)
     else:
         finite = tl.where(values != values, float("inf"), values)
         own, low, high = run, tl.min(finite, 1, keep_dims=True), tl.max(finite, 1, keep_dims=True)
-        scale, divisor, zero_point = _quantizer(low, high, LOWEST, HIGHEST, CENTRE)
+        scale, divisor, zero_point = _quantizer(low, high, x.dtype.element_ty, LOWEST, HIGHEST, CENTRE, LARGEST)
         centre = zero_point
     tl.store(scales + own, scale, own < blocks)
     tl.store(zero_points + own, zero_point, own < blocks)

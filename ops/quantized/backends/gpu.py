@@ -13,7 +13,7 @@ from ..._core.backends import tuned_by
 from ..._core.dtypes import as_integers
 from ..._core.gpu import quantized as kernels
 from .. import moves
-from ..formats import Format, Scales, empty_parts, scale_shape, stored_shape
+from ..formats import Format, Scales, empty_parts, largest, scale_shape, stored_shape
 from ..moves import Move
 from . import portable
 
@@ -64,7 +64,8 @@ def quantize(x: Tensor, symmetric: bool, format: Format, block_shape: Sequence[i
     codes = {"LOWEST": format.lowest, "HIGHEST": format.highest, "CENTRE": format.centre if symmetric else None}
     mantissa = {"float8_e4m3fn": 3, "float8_e5m2": 2}.get(format.name, 0)
     parts = (as_integers(results[0]), *results[1:])
-    kernels.quantize.quantize(x, parts, run, ranges, axes, MANTISSA=mantissa, PACKING=format.packing, **codes)
+    constants = {"LARGEST": largest(x.dtype), "MANTISSA": mantissa, "PACKING": format.packing}
+    kernels.quantize.quantize(x, parts, run, ranges, axes, **codes, **constants)
     return results
 
 

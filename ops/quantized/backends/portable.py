@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from ..._core.dtypes import as_integers, wide
 from ..._core.plans import unplanned
-from ..formats import WHOLE, Format, Scales, block_count, padding_of
+from ..formats import WHOLE, Format, Scales, block_count, largest, padding_of
 from ..moves import Move
 
 
@@ -78,7 +78,7 @@ def dequantize(
 def quantize(x: torch.Tensor, symmetric: bool, format: Format, block_shape: Sequence[int]) -> tuple[torch.Tensor, ...]:
     """The data, scales and zero points. Those of a symmetric signed format are zeros."""
     values = by_block(x.to(wide(x.dtype)), block_shape)
-    (low, high), centre = ranges(values), format.centre
+    (low, high), centre, is_float = ranges(values), format.centre, format.dtype.is_floating_point
     low, high = low.clamp(max=0), high.clamp(min=0)
     # A tensor, because a GPU divides by a number through its reciprocal, which rounds twice.
     steps = torch.full_like(high, format.highest - (centre if symmetric else format.lowest))
@@ -87,20 +87,23 @@ def quantize(x: torch.Tensor, symmetric: bool, format: Format, block_shape: Sequ
     else:
         scale = torch.where((high - low).isinf(), high / steps - low / steps, (high - low).abs() / steps)
     scale = torch.where(scale.isfinite(), scale, torch.nan)
-    divisor = torch.where(scale == 0, 1, scale)
+
+    def divisor() -> torch.Tensor:
+        return torch.where(scale == 0, 1, scale)
 
     def whole_steps(distance: torch.Tensor) -> torch.Tensor:
-        rounded = (distance / divisor).nan_to_num_(0).round_()
+        rounded = (distance / divisor()).nan_to_num_(0).round_()
         return rounded.long() if format.bits == 32 else rounded  # float32 cannot count to the ends of int32.
 
-    if format.dtype.is_floating_point:
-        zero_point, codes = torch.zeros_like(scale, dtype=torch.int8), (values / divisor).nan_to_num_(0)
+    if symmetric:
+        zero_point = torch.full_like(scale, centre, dtype=torch.int8 if is_float else format.dtype)
     else:
-        if symmetric:
-            zero_point = torch.full_like(scale, centre, dtype=format.dtype)
-        else:
-            zero_point = (format.lowest - whole_steps(low)).clamp_(format.lowest, format.highest).to(format.dtype)
-        codes = whole_steps(values).add_(zero_point)
+        zero_point = (format.lowest - whole_steps(low)).clamp_(format.lowest, format.highest).to(format.dtype)
+        middle = zero_point.to(scale.dtype)
+        steps = torch.maximum(middle - format.lowest, format.highest - middle)
+    # The code furthest from the zero point may stand for a little more than any value, but must not overflow.
+    scale = torch.where((steps * scale).to(x.dtype).isinf(), steps.new_full((), largest(x.dtype)) / steps, scale)
+    codes = (values / divisor()).nan_to_num_(0) if is_float else whole_steps(values).add_(zero_point)
     codes = codes.clamp_(format.lowest, format.highest).to(format.dtype)
     counts, blocks = values.shape[::2], values.shape[1::2]
     codes = codes.reshape([count * block for count, block in zip(counts, blocks, strict=True)])

@@ -7,6 +7,9 @@ from ..._core.checks import passes
 MOST_ROWS = 2**62
 MOST_SEGMENTS = 2**40  # Their offsets alone would take 8 TiB.
 
+# Callers of ATen's op match on its words.
+_ATEN_ON_SUMS = "Expected all rows of lengths along axis to sum to data.size(lengths.dim()-1) when !unsafe."
+
 
 def count_segments(indices: torch.Tensor) -> int:
     """The last index plus one."""
@@ -76,4 +79,4 @@ def fault(op: str, name: str, bounds: torch.Tensor, form: str, rows: int | None,
         return RuntimeError(f"{op}: {name} must not exceed the {limit} rows, got {first(bounds.long() > limit)}")
     totals = [sum(lengths) for lengths in bounds.reshape(bounds.shape[:-1].numel(), bounds.size(-1)).tolist()]
     total = max(totals) if max(totals) > limit else min(totals)
-    return RuntimeError(f"{op}: {name} must sum to the number of rows, {limit}, got {total}")
+    return RuntimeError(f"{op}: {name} must sum to the number of rows, {limit}, got {total}. {_ATEN_ON_SUMS}")

@@ -70,7 +70,7 @@ def test_other_tensor_subclasses_are_refused():
 @pytest.mark.parametrize(
     ("branch", "message"),
     [
-        (lambda x: x, "Unmatched output spec: branch1 returns another pytree"),
+        (lambda x: x, "Unmatched output spec from torch.switch branches: branch1 returns another pytree"),
         (lambda x: (x.double(), None), "result 0 of branch1 is a torch.float64 tensor of rank 2"),
         (lambda x: (x[0], None), "result 0 of branch1 is a torch.float32 tensor of rank 1"),
         (lambda x: (x, 1), "result 1 of branch1 is int; expected NoneType"),

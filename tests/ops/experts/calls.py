@@ -14,22 +14,34 @@ def _layer(index, x, weight, bias=None, gates=None):
     return ops.switch_linear(index, x, weight, bias, gates=gates)
 
 
-def _rows(index, x, weight, gates=None):
-    branches = [lambda rows: rows @ weight, lambda rows: rows[:, :4].sin(), lambda rows: rows[:, 2:] * weight[0]]
-    return ops.switch_rows(index, branches, (x,), gates=gates)
+def _cast(inputs, dtype):
+    """Not the gates."""
+    return [inputs[0], *(tensor.to(dtype) for tensor in inputs[1:4]), *inputs[4:]]
+
+
+def _rows(index, x, other, gates=None):
+    branches = [lambda x, other: x[:, :4] * other, lambda x, other: x[:, :4].sin(), lambda x, other: x[:, 2:] - other]
+    return ops.switch_rows(index, branches, (x, other), gates=gates)
+
+
+def _inputs(choices, *shapes):
+    """`choices` and each shape follow the number of rows, unless they are lists."""
+    return lambda size: [
+        _index(size, *choices),
+        *(torch.randn(shape if isinstance(shape, list) else (size, *shape)) for shape in shapes),
+    ]
 
 
 CALLS = [
-    Call("route", lambda index: tuple(ops.route(index, 3)), lambda size: [_index(size, 2)], differentiable=False),
+    Call("route", lambda index: tuple(ops.route(index, 3)), _inputs((2,)), differentiable=False),
+    Call("switch_linear-gated", _layer, _inputs((2,), (6,), [3, 4, 6], [3, 4], (2,)), cast=_cast),
+    Call("switch_linear-choices", _layer, _inputs((2,), (2, 6), [3, 4, 6]), cast=_cast),
     Call(
-        "switch_linear-gated",
+        "switch_linear-scalar",
         _layer,
-        lambda size: [_index(size, 2), *map(torch.randn, [(size, 6), (3, 4, 6), (3, 4), (size, 2)])],
+        lambda size: [torch.tensor(1), torch.randn(size, 6), torch.randn(3, 4, 6)],
+        cast=_cast,
     ),
-    Call(
-        "switch_linear-choices", _layer, lambda size: [_index(size, 2), torch.randn(size, 2, 6), torch.randn(3, 4, 6)]
-    ),
-    Call("switch_linear-scalar", _layer, lambda size: [torch.tensor(1), torch.randn(size, 6), torch.randn(3, 4, 6)]),
-    Call("switch_rows-gated", _rows, lambda size: [_index(size, 2), *map(torch.randn, [(size, 6), (6, 4), (size, 2)])]),
-    Call("switch_rows-plain", _rows, lambda size: [_index(size), torch.randn(size, 6), torch.randn(6, 4)]),
+    Call("switch_rows-gated", _rows, _inputs((2,), (6,), (4,), (2,)), sizes_by_values=True),
+    Call("switch_rows-plain", _rows, _inputs((), (6,), (4,)), sizes_by_values=True),
 ]

@@ -48,7 +48,7 @@ CALLS = [
     call("quantized_repeat-any-length", lambda q: ops.quantized_repeat(q, 1, 1, 2), "uint2", (1, 1, -1), width=None),
     call(
         "quantized_repeat_interleave",
-        lambda q, repeats: ops.quantized_repeat_interleave(q, repeats, 0, output_size=2 * len(repeats)),
+        lambda q, repeats: ops.quantized_repeat_interleave(q, repeats, 0, output_size=2 * repeats.shape[0]),
         "int8",
         (1, 1, -1),
         more=counts,
@@ -72,7 +72,7 @@ CALLS = [
     call("dequantize_repeat_interleave", lambda q: ops.dequantize_repeat_interleave(q, 4, 1), "int4", (1, 1, -1)),
     call(
         "dequantize_repeat_interleave-tensor",
-        lambda q, repeats: ops.dequantize_repeat_interleave(q, repeats, 0, output_size=2 * len(repeats)),
+        lambda q, repeats: ops.dequantize_repeat_interleave(q, repeats, 0, output_size=2 * repeats.shape[0]),
         "int8",
         (1, 1, -1),
         more=counts,

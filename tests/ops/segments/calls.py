@@ -42,7 +42,7 @@ CALLS = [
     Call("segment_reduce-max", lambda data, offsets: ops.segment_reduce(data, "max", offsets=offsets), by_offsets),
     Call(
         "segment_reduce-prod",
-        lambda data, indices: ops.segment_reduce(data, "prod", indices=indices, num_segments=len(data) + 1),
+        lambda data, indices: ops.segment_reduce(data, "prod", indices=indices, num_segments=data.shape[0] + 1),
         by_indices,
     ),
     Call(
@@ -53,13 +53,13 @@ CALLS = [
     Call("segment_reduce_backward", backward, for_backward),
     Call(
         "segment_expand",
-        lambda values, offsets: ops.segment_expand(values, offsets=offsets, size=2 * len(values) + 3),
+        lambda values, offsets: ops.segment_expand(values, offsets=offsets, size=2 * values.shape[0] + 3),
         lambda size: (torch.randn(size, 3), offsets(size)),
     ),
     Call("compat-segment_max_csr", ops.compat.segment_max_csr, by_offsets),
     Call(
         "compat-segment_coo",
-        lambda data, index: ops.compat.segment_coo(data, index, dim_size=len(data) + 1, reduce="mean"),
+        lambda data, index: ops.compat.segment_coo(data, index, dim_size=data.shape[0] + 1, reduce="mean"),
         by_indices,
     ),
     Call(

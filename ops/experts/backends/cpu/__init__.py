@@ -17,7 +17,7 @@ from . import matmul
 from . import rows as row_kernels
 
 _NEVER = 1 << 40
-_DEEPEST = 1 << 16  # Our kernel packs whole rows, and sums each in one chain.
+_DEEPEST = 1 << 16  # Our kernel packs whole rows.
 _MULTIPLICATIONS_PER_BYTE = 4  # They take as long as moving a byte.
 
 # The tile of `matmul` is shaped for float32 in AVX2 or AVX-512. Elsewhere, long runs are better left to torch.

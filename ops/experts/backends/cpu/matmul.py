@@ -7,11 +7,12 @@ a block for the cache, widen 16-bit floats on the way, and give each thread a sh
 from typing import Any
 
 from ...._cpu import simd
+from ...._cpu.generic import mapped
 from ...._cpu.jit import inline, kernel, processor_has
 from ...._cpu.pointer import allocate, release
 from ...._cpu.threads import Team, parallel
 from ...._cpu.vector import LANES
-from .rows import gated, sum_lanes
+from .rows import CHAIN, LANE_CHAIN, gated, sum_lanes
 
 # The rows and columns of a tile. Its sums fill 24 of the 32 registers of AVX-512, or 12 of the 16 of AVX2.
 _TALL, _WIDE = 6, 64 if processor_has("avx512f") else 16
@@ -34,6 +35,21 @@ def _tile(left: Any, row_stride: int, step: int, panel: Any, depth: int, start: 
         sum4 = simd.multiply_add(vector, column[4 * row_stride], sum4)
         sum5 = simd.multiply_add(vector, column[5 * row_stride], sum5)
     return sum0, sum1, sum2, sum3, sum4, sum5
+
+
+@mapped
+@inline
+def _added(total: Any, part: Any) -> Any:
+    return total + part
+
+
+@inline
+def _deep_tile(rows: Any, stride: int, panel: Any, depth: int, start: Any) -> tuple[Any, ...]:
+    """`_tile` in chains of `CHAIN` products, whose sums are then added."""
+    totals, zero = (start, start, start, start, start, start), _zeros(rows)
+    for done in range(0, depth, CHAIN):
+        totals = _added(totals, _tile(rows + done, stride, 1, panel + done * _WIDE, min(depth - done, CHAIN), zero))
+    return totals
 
 
 @inline
@@ -104,24 +120,32 @@ def _bias(bias: Any, position: int, count: int, like: Any) -> Any:
 
 
 @inline
+def _four_dots(row: Any, weights: tuple[Any, ...], start: int, end: int) -> tuple[Any, ...]:
+    """The products of `row[start:end]` with four rows of a weight, each summed lane by lane."""
+    sum0 = sum1 = sum2 = sum3 = simd.cast(0, row)
+    for at in range(start, end, LANES):
+        vector = _load(row + at, end - at)
+        sum0 = simd.multiply_add(vector, _load(weights[0] + at, end - at), sum0)
+        sum1 = simd.multiply_add(vector, _load(weights[1] + at, end - at), sum1)
+        sum2 = simd.multiply_add(vector, _load(weights[2] + at, end - at), sum2)
+        sum3 = simd.multiply_add(vector, _load(weights[3] + at, end - at), sum3)
+    return sum0, sum1, sum2, sum3
+
+
+@inline
 def _multiply_few(out: Any, rows: Any, stride: int, count: int, matrix: Any, width_stride: int, span: Any) -> None:
     """Dot products with the weight where it lies, for a run too short to repay transposing it."""
     bias, bias_start, left, right, width, depth = span
+    zero = simd.cast(0, rows)
     for column in range(left, right, 4):
-        last = right - 1 - column
-        first_row = matrix + column * width_stride
-        weights = first_row + min(1, last) * width_stride, first_row + min(2, last) * width_stride
-        last_row = first_row + min(3, last) * width_stride
+        last, top = min(right - 1 - column, 3), matrix + column * width_stride
+        weights = top, top + min(1, last) * width_stride, top + min(2, last) * width_stride, top + last * width_stride
         for place in range(count):
-            sum0 = sum1 = sum2 = sum3 = simd.cast(0, rows)
-            for at in range(0, depth, LANES):
-                vector = _load(rows + (place * stride + at), depth - at)
-                sum0 = simd.multiply_add(vector, _load(first_row + at, depth - at), sum0)
-                sum1 = simd.multiply_add(vector, _load(weights[0] + at, depth - at), sum1)
-                sum2 = simd.multiply_add(vector, _load(weights[1] + at, depth - at), sum2)
-                sum3 = simd.multiply_add(vector, _load(last_row + at, depth - at), sum3)
-            totals = sum_lanes(sum0), sum_lanes(sum1), sum_lanes(sum2), sum_lanes(sum3)
-            for step in range(min(last + 1, 4)):
+            sums = zero, zero, zero, zero
+            for done in range(0, depth, LANE_CHAIN):
+                sums = _added(sums, _four_dots(rows + place * stride, weights, done, min(done + LANE_CHAIN, depth)))
+            totals = sum_lanes(sums[0]), sum_lanes(sums[1]), sum_lanes(sums[2]), sum_lanes(sums[3])
+            for step in range(last + 1):
                 start = simd.lane(_bias(bias, bias_start + column + step, 1, rows), 0)
                 out[place * width + column + step] = totals[step] + start
 
@@ -134,7 +158,8 @@ def _multiply(
     branches, width, depth, k, branch_stride, width_stride, depth_stride, block_rows, block_width, few = sizes
     across, stride = _ceil_div(width, _WIDE), (_ceil_div(depth, LANES) | 1) * LANES  # Odd: rows use other cache sets.
     zero = simd.lane(simd.cast(0, source), 0)
-    panels, rows = allocate(block_width * depth, zero), allocate(block_rows * stride, zero)
+    panels = allocate(block_width * depth + block_rows * stride, zero)
+    rows = panels + block_width * depth
     for branch in range(branches):
         matrix = weight + branch * branch_stride
         for start in range(offsets[branch], offsets[branch + 1], _LONGEST_PIECE):
@@ -154,11 +179,10 @@ def _multiply(
                     for at in range(left, right, _WIDE):
                         initial = _bias(bias, branch * width + at, right - at, source)
                         for row in range(0, count, _TALL):
-                            sums = _tile(rows + row * stride, stride, 1, panels + (at - left) * depth, depth, initial)
+                            sums = _deep_tile(rows + row * stride, stride, panels + (at - left) * depth, depth, initial)
                             for step in range(min(_TALL, count - row)):
                                 simd.store(out + ((top + row + step) * width + at), sums[step], right - at)
     release(panels)
-    release(rows)
 
 
 @inline
@@ -190,9 +214,9 @@ def _outer(
     """A job is `_PAIR` rows of one branch's result. A run is summed in blocks, so that a long sum does not stall."""
     branches, height, width, left_k, right_k, block_entries, block_height, block_width = sizes
     down, zero = _ceil_div(height, _PAIR), _zeros(left)
-    like = simd.lane(zero, 0)
-    lefts = allocate(block_height // _PAIR * LANES * block_entries, like)
-    rights, totals = allocate(block_width * block_entries, like), allocate(block_height * block_width, like)
+    left_size = block_height // _PAIR * LANES * block_entries
+    lefts = allocate(left_size + block_width * (block_entries + block_height), simd.lane(zero, 0))
+    rights, totals = lefts + left_size, lefts + (left_size + block_width * block_entries)
     for branch in range(branches):
         start, end = offsets[branch], offsets[branch + 1]
         before = (start + branch * _COST_OF_BRANCH) * down
@@ -219,8 +243,6 @@ def _outer(
                                     simd.store(corner + ((row + step) * width + at), vector, wide - at)
                                 total = total + _WIDE
     release(lefts)
-    release(rights)
-    release(totals)
 
 
 _run_multiply, _run_outer = parallel(_multiply), parallel(_outer)

@@ -9,6 +9,10 @@ from ...._cpu.vector import LANES
 
 _AHEAD = 2  # The rows between a prefetch and its use.
 
+# The error of a sum grows with the additions that follow one another, so a long dot product is made of short ones.
+CHAIN = 128
+LANE_CHAIN = 32 * LANES  # For one that is summed in all lanes of a vector.
+
 
 @inline
 def gated(vector: Any, gates: Any, entry: int) -> Any:
@@ -67,10 +71,13 @@ def _dot(first: int, last: int, left: Any, right: Any, inverse: Any, out: Any, s
         if 0 <= place < places:
             row, other = left + entry // k * features, right + place * features
             upcoming = right + inverse[min(entry + _AHEAD, last - 1)] * features
-            for at in range(0, features, LANES):
-                simd.prefetch(upcoming + at)
-                products = simd.load(row + at, features - at) * simd.load(other + at, features - at)
-                total += simd.where(simd.lane_numbers(LANES) < min(features - at, LANES), products, 0)
+            for done in range(0, features, LANE_CHAIN):
+                part = simd.cast(0, left)
+                for at in range(done, min(done + LANE_CHAIN, features), LANES):
+                    simd.prefetch(upcoming + at)
+                    products = simd.load(row + at, features - at) * simd.load(other + at, features - at)
+                    part += simd.where(simd.lane_numbers(LANES) < min(features - at, LANES), products, 0)
+                total += part
         out[entry] = sum_lanes(total)
 
 

@@ -39,6 +39,8 @@ def bind_offsets(given: Tensor, form: str, unsafe: bool) -> Launcher:
             segments = given.shape[-1] - (form == "offsets")
         elif segments is None and (segments := count_segments(given)) > MOST_SEGMENTS:
             return None
+        elif segments > given.shape[-1] and not bounds.are_sorted[dtype](given, batches, given.shape[-1], segments):
+            return None  # Before a result is made that a bad index may have blown up.
         result, most = new_offsets(segments + 1), MOST_ROWS if rows is None else rows
         least, team = least_end + covered * (rows or 0), threads.team(16 * segments)
         return result if kernel[dtype](team, given, result, batches, segments, least, most) else None

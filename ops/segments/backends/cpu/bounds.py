@@ -81,3 +81,14 @@ def from_indices(
         for segment in range(segments + 1):
             target[segment] = end = max(end, target[segment])
     return True
+
+
+@kernel
+def are_sorted(indices: Any, batches: int, rows: int, segments: int) -> bool:
+    for batch in range(batches):
+        previous = 0
+        for row in range(batch * rows, (batch + 1) * rows):
+            if not previous <= indices[row] < segments:
+                return False
+            previous = indices[row]
+    return True

@@ -1,0 +1,92 @@
+"""Under `torch.jit.trace`, a public call is recorded whole, as one op that makes the call again.
+
+That tracer turns sizes into tensors while it runs, and into constants wherever an op takes an int, so the steps inside
+a call would hold for one size only.
+"""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from .._torch_private.dispatcher import is_jit_tracing, jit_trace_paused
+from .._torch_private.tensors import pytree
+from .define import LIBRARY
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_FUNCTIONS: dict[str, Callable[..., Any]] = {}
+
+
+def traced_whole(function: _Function) -> _Function:
+    """For a public function that takes no callable. Saved traces hold its name."""
+    _FUNCTIONS[function.__qualname__] = function
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return _record(function, args, kwargs) if is_jit_tracing() else function(*args, **kwargs)
+
+    # Dynamo counts recompilations by code object.
+    call.__code__ = call.__code__.replace(co_name=function.__name__, co_qualname=function.__qualname__)
+    return cast(_Function, functools.wraps(function)(call))
+
+
+def _record(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    call, tensors = inspect.signature(function).bind(*args, **kwargs), []  # type: Any, list[Tensor]
+    rehearsal = inspect.BoundArguments(call.signature, call.arguments | {"out": None})  # It must write nothing.
+    with jit_trace_paused():
+        structure = pytree.tree_structure(function(*rehearsal.args, **rehearsal.kwargs))
+        encode = functools.partial(_encode, tensors)
+        text = json.dumps([function.__qualname__, args, kwargs, pytree.treespec_dumps(structure)], default=encode)
+    return pytree.tree_unflatten(torch.ops.fanout.traced_call(text, tensors), structure)
+
+
+def _encode(tensors: list[Tensor], value: Any) -> Any:
+    """The arguments that JSON has no form for."""
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return {"tensor": len(tensors) - 1}
+    if isinstance(value, torch.dtype):
+        return {"torch": str(value).removeprefix("torch.")}
+    if isinstance(value, complex):
+        return {"complex": (value.real, value.imag)}
+    if pytree.tree_is_leaf(value):  # The checks have let it through, so it is another library's number.
+        return value.__index__() if hasattr(value, "__index__") else float(value)
+    leaves, structure = pytree.tree_flatten(value)
+    return {"leaves": leaves, "structure": pytree.treespec_dumps(structure)}
+
+
+def _decode(tensors: Sequence[Tensor], fields: dict[str, Any]) -> Any:
+    match fields:
+        case {"tensor": place}:
+            return tensors[place]
+        case {"torch": name}:
+            return getattr(torch, name)
+        case {"complex": parts}:
+            return complex(*parts)
+        case {"leaves": leaves, "structure": structure}:
+            return pytree.tree_unflatten(leaves, pytree.treespec_loads(structure))
+    return fields
+
+
+def _replay(text: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    name, args, kwargs, traced = json.loads(text, object_hook=functools.partial(_decode, tensors))
+    leaves, structure = pytree.tree_flatten(_FUNCTIONS[name](*args, **kwargs))
+    if structure != pytree.treespec_loads(traced):
+        raise RuntimeError(
+            f"{name}: a torch.jit.trace holds for one layout of a QTensor, but these sizes give other blocks or "
+            "another filling of each row's last byte; trace again, or use torch.export"
+        )
+    return leaves
+
+
+# "Conservative", as a call may write into `out=` or return a view.
+LIBRARY.define("traced_call(str call, Tensor[] tensors) -> Tensor[]", alias_analysis="CONSERVATIVE")
+LIBRARY.impl("traced_call", _replay, "CompositeImplicitAutograd")
+
+
+def refuse(op: str, reason: str) -> None:
+    if is_jit_tracing():
+        raise RuntimeError(f"{op}: torch.jit.trace would keep {reason} for all inputs; use torch.export")
