@@ -54,7 +54,7 @@ class Op(Plans):
         self._name, self._unrecorded, self._line = f"fanout::{name}", plan, line
         self._function = backward and _autograd_function(name, save, backward)
         self._arguments = dispatcher.argument_names(op)
-        run = Plans(self._recorded, kind).__call__
+        run = dispatcher.with_empty_lists(op, Plans(self._recorded, kind).__call__)
         super().__init__(self.eager_plan, kind, op)
         LIBRARY.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(op, fake, lib=LIBRARY)

@@ -5,6 +5,7 @@ subclasses, and give wrong gradients for random ops. None of that can be mended 
 branch closes over are unknown.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -13,11 +14,18 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from . import assertions
+from .dispatcher import in_transform
 from .tensors import pytree, unmatched_spec
 
 
 class CannotCompileError(RuntimeError):
     """Breaks the graph: an error under `fullgraph=True` and in export, and otherwise a call as in eager mode."""
+
+
+def may_write() -> bool:
+    """Whether a branch may edit its inputs. A backward would run it again, and a transform runs all branches."""
+    return not (torch.is_grad_enabled() or in_transform())
 
 
 def capture_branches(run: Callable[..., list[Any]], index: Tensor, branches: Sequence[Callable[[], Any]]) -> Any:
@@ -32,7 +40,7 @@ def capture_branches(run: Callable[..., list[Any]], index: Tensor, branches: Seq
 
 def _capture_branches(context: Any) -> None:
     from torch._dispatch.python import enable_python_dispatcher
-    from torch._dynamo.exc import Unsupported
+    from torch._dynamo.exc import TorchRuntimeError, Unsupported
     from torch._dynamo.variables import ListVariable
     from torch._dynamo.variables.builder import wrap_fx_proxy
     from torch._dynamo.variables.higher_order_ops import _make_inlined, make_attr, speculate_subgraph
@@ -43,19 +51,26 @@ def _capture_branches(context: Any) -> None:
     graphs, inputs = [], []
     for number, branch in enumerate(local["branches"].items):
         try:
-            (leaves, spec), graph, lifted = speculate_subgraph(
-                *(tracer, branch, [], {}, "ops.switch"),
-                source_target=torch.ops.higher_order.cond,
-                restore_side_effects=False,  # Else the objects that a branch returns lose their attributes.
-                should_flatten_outputs=True,
-                remove_consts_from_outputs=False,
-                supports_input_mutation=False,
-                supports_aliasing=True,
-            )
+            with assertions.withheld(tracer.fake_mode.shape_env):  # They come up again when `run` traces the graph.
+                (leaves, spec), graph, lifted = speculate_subgraph(
+                    *(tracer, branch, [], {}, "ops.switch"),
+                    source_target=torch.ops.higher_order.cond,
+                    restore_side_effects=False,  # Else the objects that a branch returns lose their attributes.
+                    should_flatten_outputs=True,
+                    remove_consts_from_outputs=False,
+                    supports_input_mutation=may_write(),
+                    supports_aliasing=True,
+                )
         except Unsupported as error:
             context.graph_break(
-                f"switch: branch{number} cannot be compiled. A compiled branch must not mutate its inputs or Python "
-                f"state, must not break the graph, and must return tensors, ints or None. Dynamo says: {error.msg}"
+                f"switch: branch{number} cannot be compiled. A compiled branch must not mutate its inputs unless "
+                "gradients are off, must not change Python state, must not break the graph, and must return tensors, "
+                f"ints or None. Dynamo says: {error.msg}"
+            )
+        except (TorchRuntimeError, IndexError) as error:
+            context.graph_break(
+                f"switch: branch{number} cannot be compiled. PyTorch traces all branches, taken or not, so each must "
+                f"accept the sizes of this call. This one says: {error}"
             )
         tracer.fake_mode.epoch += 1  # Sizes that depend on data are not shared between branches.
         if number == 0:
@@ -99,6 +114,8 @@ def call_under_dynamo(function: Callable[..., Any], *args: Any) -> Any:
     from torch._higher_order_ops import utils
 
     if hasattr(utils, "_hop_compile_and_call"):
-        return utils._hop_compile_and_call(function, args)
+        # Only with this may a branch close over an int that was read from data.
+        with getattr(torch.compiler, "_non_strict_tracing_context", contextlib.nullcontext)():
+            return utils._hop_compile_and_call(function, args)
     with utils.setup_compilation_env() as backend:  # torch 2.11
         return torch.compile(function, backend=backend, fullgraph=True)(*args)

@@ -1,6 +1,7 @@
 """Emits control flow. The public `torch.cond` would start Dynamo again, so the operators are called directly."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from . import inductor
 from .capture import CannotCompileError
 from .tensors import pytree
 
@@ -34,8 +36,8 @@ def arguments_by_name(node: Any) -> dict[str, Any]:
     return defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
 
 
-def writes_input(node: Any) -> bool:
-    """Whether a call of an ATen op edits an input of its graph. Dynamo misses `.data` and batch norm's statistics."""
+def written_inputs(node: Any) -> set[int]:
+    """The places of the inputs of its graph that a call of an ATen op edits. Dynamo misses edits through `.data`."""
 
     def storages(nodes: Any) -> set[int]:
         values = [each.meta.get("val") for each in pytree.tree_leaves(nodes) if isinstance(each, torch.fx.Node)]
@@ -43,9 +45,20 @@ def writes_input(node: Any) -> bool:
 
     arguments, parameters = arguments_by_name(node), node.target._schema.arguments
     written = [arguments[each.name] for each in parameters if each.alias_info and each.alias_info.is_write]
-    if arguments.get("training") or arguments.get("use_input_stats"):  # These schemas do not declare it.
-        written.append(arguments.get("running_mean"))
-    return bool(written) and bool(storages(written) & storages(node.graph.find_nodes(op="placeholder")))
+    if arguments.get("training") or arguments.get("use_input_stats"):  # Batch norm's schemas do not declare it.
+        written += [arguments.get("running_mean"), arguments.get("running_var")]
+    if not (edited := storages(written)):
+        return set()
+    return {place for place, each in enumerate(node.graph.find_nodes(op="placeholder")) if storages(each) & edited}
+
+
+def writes_only_values(node: Any) -> bool:
+    """Whether an op that writes says so in its schema, and leaves sizes and strides as they are."""
+    return bool(node.target._schema.is_mutable) and torch.Tag.inplace_view not in node.target.tags
+
+
+def share_memory(value: Any, other: Any) -> bool:
+    return isinstance(other, Tensor) and value.untyped_storage()._cdata == other.untyped_storage()._cdata
 
 
 def fresh(tensor: Tensor) -> Tensor:
@@ -86,39 +99,39 @@ def run_one_of(
         halves = functools.partial(tree, first, middle), functools.partial(tree, middle + 1, last)
         return cond_op(index <= middle, *halves, (index, *inputs))
 
-    _mend_inductor()
     exporting = torch.compiler.is_exporting()
+    if exporting:
+        graphs, inputs = _without_literals(graphs, inputs)
     with contextlib.ExitStack() as stack:
         if not exporting:  # The casts of autocast are in the graphs already. Export records autocast itself.
             stack.enter_context(torch._C._DisableAutocast())
         while isinstance(_get_current_dispatch_mode(), _CachingTorchDispatchMode | _CachedTorchDispatchMode):
             stack.enter_context(_pop_mode_temporarily())  # The modes of checkpointing have no rule for control flow.
+        stack.enter_context(inductor.mended())
         if exporting or not same_sizes or not hasattr(torch._higher_order_ops, "switch"):
             return tree(0, len(graphs) - 1, index, *inputs)
         return torch.ops.higher_order.switch(index, list(graphs), tuple(inputs))
 
 
-@functools.cache
-def _mend_inductor() -> None:
-    """Two faults in how Inductor compiles any control flow. Both fixes only take a liberty away from it."""
-    from torch._inductor import graph, ir, lowering, virtualized
-
-    # A backward graph may overwrite some of its inputs. Before torch 2.16, their positions are taken to hold for the
-    # graph's branches too, which then overwrite whatever they have there, such as a parameter.
-    if torch.__version__ < "2.16":
-        setattr(graph.SubgraphLowering, "bw_donated_idxs", property(lambda _: None, lambda *_: None))  # noqa: B010
-
-    # A branch is compiled for the strides of eager mode, but its inputs come in the layout that Inductor likes best.
-    def with_eager_strides(lower: Callable[..., Any], *args: Any) -> Any:
-        nodes: Any = virtualized.V.graph.current_node.args[-1]
-        inputs = [
-            ir.ExternKernel.require_exact_strides(value, node.meta["val"].stride())
-            if isinstance(value, ir.TensorBox)
-            else value
-            for value, node in zip(args[-1], nodes, strict=True)
-        ]
-        return lower(*args[:-1], inputs)
-
-    for operator, lower in list(lowering.lowerings.items()):
-        if isinstance(operator, torch._ops.HigherOrderOperator) and operator.name() in ("cond", "switch"):
-            lowering.lowerings[operator] = functools.partial(with_eager_strides, lower)
+def _without_literals(graphs: Sequence[GraphModule], inputs: Sequence[Any]) -> tuple[list[GraphModule], list[Any]]:
+    """Makes each tensor literal an input of all graphs. `run_decompositions()` fails on one inside a branch."""
+    copies = [GraphModule(graph, copy.deepcopy(graph.graph)) for graph in graphs]
+    literals = [
+        (node, value)
+        for graph in copies
+        for node in graph.graph.find_nodes(op="get_attr")
+        if isinstance(value := getattr(graph, node.target), Tensor)
+    ]
+    for module in copies:
+        graph = module.graph
+        with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+            placeholders = [graph.placeholder(f"literal_{number}") for number in range(len(literals))]
+        for (node, _), placeholder in zip(literals, placeholders, strict=True):
+            if node.graph is graph:
+                for user in node.users:
+                    if user.target is torch.ops.aten.lift_fresh_copy.default:
+                        user.target = torch.ops.aten.clone.default
+                node.replace_all_uses_with(placeholder)
+                graph.erase_node(node)
+        module.recompile()
+    return copies, [*inputs, *(torch.ops.aten.lift_fresh_copy.default(value) for _, value in literals)]

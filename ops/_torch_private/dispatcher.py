@@ -120,7 +120,7 @@ def is_autocasting() -> bool:
 without_autocast = torch._C._DisableAutocast  # For all devices, and quicker than `torch.autocast(enabled=False)`.
 
 
-is_jit_tracing = torch._C._is_tracing  # `torch.jit.is_tracing` takes four times as long.
+is_jit_tracing = torch._C._get_tracing_state  # Dynamo knows it too, and `torch.jit.is_tracing` is slower.
 
 
 @contextlib.contextmanager
@@ -135,6 +135,17 @@ def jit_trace_paused() -> Iterator[None]:
 
 def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
+
+
+def with_empty_lists(op: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+    """AOTInductor passes `None` for an empty list."""
+    is_list = [isinstance(argument.type, torch.ListType) for argument in op._schema.arguments]
+
+    def call(*args: Any) -> Any:
+        return run(*[[] if arg is None and listed else arg for arg, listed in zip(args, is_list, strict=True)])
+
+    hide_from_dynamo(call)
+    return call if any(is_list) else run
 
 
 def unregister(library: torch.library.Library) -> None:

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from .._torch_private import capture, control_flow, dispatcher, symbolic
+from .._torch_private import assertions, control_flow, dispatcher, symbolic
 from .._torch_private.tensors import is_traced
-from . import batched, checks, gradient, sharded
+from . import batched, checks, effects, gradient, sharded
 
 
 def run_branch(index: Tensor, graphs: Sequence[GraphModule], inputs: Sequence[Sequence[Any]]) -> list[Any]:
@@ -55,6 +55,8 @@ class _Branch:
         reads: The positions of the inputs that it reads.
         results: What the branch itself returned when it last ran.
         placements: For each result, where to put it if it is a DTensor; `None` leaves it as it is.
+        writes: The positions of the inputs that any branch edits. It edits copies, and returns them after its results.
+        asserts_on: The symbols of the sizes, read from data outside, that it makes assertions about.
     """
 
     def __init__(self, graph: GraphModule, given: Sequence[Any], positions: dict[int, int], varying: list[int]) -> None:
@@ -62,11 +64,27 @@ class _Branch:
         self.reads = {positions[id(value)] for value in given if id(value) in positions}
         self.results: list[Any] = []
         self.placements: list[Any] = [None] * len(varying)
+        self.writes: list[int] = []
+        self.asserts_on: set[Any] = set()
 
     def __call__(self, *inputs: Any) -> tuple[Tensor, ...]:
+        leaves = assertions.with_own_sizes(self._run, self.asserts_on, inputs)
+        self.results, written = leaves[: len(self._varying)], leaves[len(self._varying) :]
+        results = [sharded.local(*pair) for pair in zip(self.results, self.placements, strict=True)]
+        return tuple(map(_fresh, results + written))
+
+    def trace(self, inputs: Sequence[Any], shape_env: Any) -> GraphModule:
+        with assertions.withheld(shape_env) as symbols:
+            graph = control_flow.trace(self, inputs)
+        if symbols <= self.asserts_on:
+            return graph
+        self.asserts_on |= symbols
+        return self.trace(inputs, shape_env)
+
+    def _run(self, *given: Any) -> list[Any]:
+        inputs = [value.clone() if position in self.writes else value for position, value in enumerate(given)]
         results = self._graph(*(self._input(value, inputs) for value in self._given))
-        self.results = [results[position] for position in self._varying]
-        return tuple(_fresh(sharded.local(*pair)) for pair in zip(self.results, self.placements, strict=True))
+        return [results[position] for position in self._varying] + [inputs[position] for position in self.writes]
 
     def _input(self, value: Any, inputs: Sequence[Any]) -> Any:
         if id(value) in self._positions:
@@ -79,31 +97,35 @@ def _trace(
 ) -> list[Any]:
     distinct = {id(value): value for values in given for value in values if isinstance(value, Tensor | torch.SymInt)}
     positions = {key: position for position, key in enumerate(distinct)}
-    inputs = control_flow.without_aliases([sharded.local(value) for value in distinct.values()])
+    plain = [sharded.local(value) for value in distinct.values()]
+    inputs, shape_env = control_flow.without_aliases(plain), assertions.shape_env_of(index)
     branches = [_Branch(graph, values, positions, varying) for graph, values in zip(graphs, given, strict=True)]
-    traced = [control_flow.trace(branch, inputs) for branch in branches]
-    for number, graph in enumerate(traced):
-        _refuse_effects(number, graph)
+    traced = [branch.trace(inputs, shape_env) for branch in branches]
+    writes = sorted({position for each in enumerate(traced) for position in effects.writes(*each, plain)})
     columns = list(zip(*(branch.results for branch in branches), strict=True))
     differentiable = [any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in column) for column in columns]
     if torch.compiler.is_exporting():  # An exported program has no backward of its own.
         differentiable = [False] * len(columns)
     same_sizes = [checks.branches_agree(*each) for each in zip(varying, columns, differentiable, strict=True)]
-    if not varying:
+    if not varying and not writes:
         return []
 
     placements = [sharded.common_placements(column) for column in columns]
-    if any(placements):
+    if any(placements) or writes:
         for branch in branches:
-            branch.placements = placements
-        traced = [control_flow.trace(branch, inputs) for branch in branches]
+            branch.placements, branch.writes = placements, writes
+        traced = [branch.trace(inputs, shape_env) for branch in branches]
     run: Callable[..., Sequence[Tensor]] = functools.partial(
         control_flow.run_one_of, traced, same_sizes=all(same_sizes)
     )
-    if any(differentiable):
+    if any(differentiable) and torch.is_grad_enabled():
         reads = [branch.reads for branch in branches]
         run = functools.partial(gradient.differentiable, run, branches, reads, differentiable)
-    return [_restore(*each) for each in zip(run(index, inputs), columns, placements, strict=True)]
+    results = run(index, inputs)
+    for position, edited in zip(writes, results[len(columns) :], strict=True):
+        target = list(distinct.values())[position]
+        target.copy_(sharded.like(edited, target))  # type: ignore[union-attr]
+    return [_restore(*each) for each in zip(results[: len(columns)], columns, placements, strict=True)]
 
 
 def _restore(result: Tensor, column: Sequence[Any], placements: Any) -> Any:
@@ -114,24 +136,3 @@ def _restore(result: Tensor, column: Sequence[Any], placements: Any) -> Any:
     if all(type(leaf) is int for leaf in column):
         symbolic.assume_between(number, min(column), max(column))
     return number
-
-
-def _refuse_effects(number: int, branch: GraphModule) -> None:
-    """The backward runs the branch again: it would draw other numbers, and write twice."""
-    graphs = [module.graph for module in branch.modules() if isinstance(module, GraphModule)]
-    for node in (node for graph in graphs for node in graph.nodes if control_flow.is_aten_call(node)):
-        # Attention, recurrent layers and dropout itself are tagged as random also while dropout is off.
-        is_off = any(
-            control_flow.arguments_by_name(node).get(name) == 0
-            for name in ("dropout_p", "dropout", "train", "training")
-        )
-        if torch.Tag.nondeterministic_seeded in node.target.tags and not is_off:
-            raise capture.CannotCompileError(
-                f"switch: branch{number} draws random numbers ({node.target}), which a compiled branch cannot do. "
-                "Draw them outside and pass them as an operand, or use switch_rows."
-            )
-        if control_flow.writes_input(node):
-            raise capture.CannotCompileError(
-                f"switch: branch{number} cannot be compiled. A compiled branch must not mutate its inputs, as "
-                f"{node.target} does."
-            )

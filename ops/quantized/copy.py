@@ -36,7 +36,7 @@ def _define(name: str, way: ways.Way) -> Op:
         facts = (check(data, packing, *rest), 8 * data.itemsize // packing, data.device)
         chosen, bucket = backend(__package__, data.device), moves.bucket(*facts)
         copy_packed: Any = packing > 1 and chosen.bind_copy_packed(moves.bucket(*facts, packing=packing))
-        copy, may_overflow = chosen.bind_copy(bucket), bucket.sizes["bytes"] >= 2**60
+        copy, may_overflow = chosen.bind_copy(bucket), bucket.sizes["bytes"] >= 2**50
 
         def run(data: Tensor, packing: int, padding: int, *how: Any) -> Tensor:
             move = way.move(data.shape if packing == 1 else checks.packed_shape(name, data, packing, padding), *how)

@@ -1,7 +1,8 @@
 """Calls every public function with damaged arguments: `python -m tests.reliability.fuzz BACKEND CALLS [SEED]`.
 
-A call may succeed or raise one of the contract's errors. Inputs lie against an unreadable page, so that a stray access
-of a CPU kernel kills the process, and the interpreter's accesses are audited.
+A call gives the reference's values or raises one of the contract's errors, under any of the `CONDITIONS`. Inputs lie
+against an unreadable page, so that a stray access of a CPU kernel kills the process, and the interpreter's accesses are
+audited. New memory is poisoned.
 """
 
 import collections
@@ -17,11 +18,15 @@ import traceback
 import warnings
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import ops
 from tests.support import audit
 from tests.support.calls import all_calls
+from tests.support.poison import poisoned_memory
+
+from . import oracle
+from .conditions import CONDITIONS
 
 PUBLIC = {
     inspect.unwrap(function).__code__: function
@@ -56,6 +61,8 @@ DTYPES = (
     torch.uint32,
     torch.float8_e5m2,
     torch.complex64,
+    torch.float16,
+    torch.bfloat16,
 )
 _protect = ctypes.CDLL(None).mprotect
 
@@ -65,8 +72,7 @@ def valid_calls():
     seen = []
 
     def profile(frame, event, _):
-        if event == "call" and frame.f_code in PUBLIC and not frame.f_back.f_globals["__name__"].startswith("ops."):
-            function = PUBLIC[frame.f_code]
+        if event == "call" and (function := PUBLIC.get(frame.f_code)):
             seen.append((function, {name: frame.f_locals[name] for name in inspect.signature(function).parameters}))
 
     with ops.use_backend("portable"):
@@ -158,17 +164,38 @@ def damage(value, choose):
     return choose(NUMBERS if isinstance(value, int) or value is None else ODD_VALUES)
 
 
-def attempt(function, arguments, choose):
-    arguments = dict(arguments)
-    for name in dict.fromkeys(choose(list(arguments)) for _ in range(choose([1, 1, 2]))):
-        arguments[name] = damage(arguments[name], choose)
-    for name, value in arguments.items():
-        if isinstance(value, torch.Tensor):
-            arguments[name] = against_a_guard_page(value.detach(), choose).requires_grad_(value.dtype == torch.float32)
-    bound = inspect.BoundArguments(inspect.signature(function), arguments)
-    results = [leaf for leaf in tree_leaves(function(*bound.args, **bound.kwargs)) if isinstance(leaf, torch.Tensor)]
-    if results := [result for result in results if result.requires_grad]:
-        torch.autograd.backward(results, [torch.ones_like(result) for result in results])
+def attempt(function, valid, draw):
+    """The outcome of one call: "compared", "succeeded" or "refused"."""
+    arguments, choose = dict(valid), draw.choice
+    (condition,) = draw.choices(list(CONDITIONS), list(CONDITIONS.values()))
+
+    def tensors_of(tree):
+        return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+    def call(*tensors):
+        given, (leaves, spec) = iter(tensors), tree_flatten(arguments)
+        leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        bound = inspect.BoundArguments(inspect.signature(function), tree_unflatten(leaves, spec))
+        return function(*bound.args, **bound.kwargs)
+
+    try:
+        for name in dict.fromkeys(choose(list(arguments)) for _ in range(choose([0, 1, 1, 1, 1, 2, 2]))):
+            arguments[name] = damage(arguments[name], choose)
+        for name, value in arguments.items():
+            if isinstance(value, torch.Tensor):
+                guarded = against_a_guard_page(value.detach(), choose)
+                arguments[name] = guarded.requires_grad_(value.dtype == torch.float32)
+        result = condition(call, tensors_of(arguments), tensors_of(valid))
+        if results := [tensor for tensor in tensors_of(result) if tensor.requires_grad]:
+            torch.autograd.backward(results, [torch.ones_like(tensor) for tensor in results])
+    except (RuntimeError, IndexError, TypeError):
+        return "refused"
+    tensors = tensors_of([arguments, result])
+    if any(tensor.is_meta for tensor in tensors):
+        return "succeeded"
+    tolerance = 0.06 if any(tensor.dtype in DTYPES[-2:] for tensor in tensors) else 1e-4
+    with torch.no_grad():
+        return "compared" if oracle.assert_right(function, arguments, result, tolerance) else "succeeded"
 
 
 def main(backend, count, seed=0):
@@ -180,21 +207,20 @@ def main(backend, count, seed=0):
         by_function[function].append(arguments)
     assert not (unseen := {function.__name__ for function in PUBLIC.values() if function not in by_function}), unseen
     functions = sorted(by_function, key=lambda function: function.__name__)
-    with ops.use_backend(backend), audit.watch(keep=False):
+    with ops.use_backend(backend), poisoned_memory(), audit.watch(keep=False):
         for number in range(count):
-            choose, function = random.Random(f"{seed} {number}").choice, functions[number % len(functions)]
+            draw, function = random.Random(f"{seed} {number}"), functions[number % len(functions)]
             print(f"call {number}: {function.__name__}", file=sys.stderr, flush=True)
             faulthandler.dump_traceback_later(120, exit=True)
             try:
-                attempt(function, choose(by_function[function]), choose)
-                outcomes["succeeded"] += 1
-            except (RuntimeError, IndexError, TypeError):
-                outcomes["refused"] += 1
-            except Exception:
-                outcomes["failed"] += 1
-                print(f"call {number} of {function.__name__}:", traceback.format_exc(limit=-3))
+                outcomes[attempt(function, draw.choice(by_function[function]), draw)] += 1
+            except Exception as error:
+                is_unchecked = isinstance(error, oracle.BadBoundsError) and backend == "triton"
+                outcomes["succeeded" if is_unchecked else "failed"] += 1
+                if not is_unchecked:
+                    print(f"call {number} of {function.__name__}:", traceback.format_exc(limit=-3))
     print(dict(outcomes))
-    return int(bool(outcomes["failed"]) or not outcomes["succeeded"] or not outcomes["refused"])
+    return int(bool(outcomes["failed"]) or not outcomes["compared"] or not outcomes["refused"])
 
 
 if __name__ == "__main__":

@@ -13,12 +13,12 @@ def slow(*values):
         ("portable", 1500),
         ("cpu", 400),
         ("triton", 200),
-        slow("portable", 10_000),
-        slow("cpu", 10_000),
-        slow("triton", 2000),
+        slow("portable", 50_000),
+        slow("cpu", 50_000),
+        slow("triton", 5000),
     ],
 )
-def test_damaged_arguments_give_a_result_or_a_contract_error(backend, calls):
+def test_damaged_arguments_give_the_right_values_or_a_contract_error(backend, calls):
     done = python(
         "-m",
         "tests.reliability.fuzz",

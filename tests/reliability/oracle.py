@@ -1,0 +1,150 @@
+"""The right values of any call that the fuzzer gets accepted, from the families' references."""
+
+import itertools
+import math
+
+import torch
+from torch.testing import assert_close
+
+import ops
+from tests.ops.experts import reference as experts
+from tests.ops.quantized import reference as quantized
+from tests.ops.segments import reference as segments
+
+
+class BadBoundsError(Exception):
+    """The call should have been refused, unless the back end leaves its bounds unchecked."""
+
+
+def spans_of(form, bounds, rows, count):
+    values = bounds.tolist()
+    if form == "indices":
+        if values != sorted(values) or not all(0 <= value < count for value in values):
+            raise BadBoundsError
+        return segments.spans_of([values.count(segment) for segment in range(count)])
+    spans = segments.spans_of(values) if form == "lengths" else list(itertools.pairwise(values))
+    if not all(0 <= start <= end <= rows for start, end in spans):
+        raise BadBoundsError
+    return spans
+
+
+def by_batch(function, given, tensors, rows, count):
+    """`function(spans, *tensors)` for each batch, with the rows in front."""
+    form = next(form for form in ("offsets", "lengths", "indices") if given.get(form) is not None)
+    axis = int(given["axis"]) % tensors[0].ndim
+    batch = tensors[0].shape[:axis]
+    bounds = given[form].expand(*batch, -1)
+    results = [
+        function(spans_of(form, bounds[at], rows, count), *(tensor[at] for tensor in tensors))
+        for at in itertools.product(*map(range, batch))
+    ]
+    return torch.stack(results).view(*batch, *results[0].shape)
+
+
+def segment_op(name, given, result):
+    data, axis = given["values" if name == "segment_expand" else "data"], int(given["axis"])
+    kind, initial = str(given.get("reduce")).removeprefix("a"), given.get("initial")
+    initial = None if initial is None else float(initial)
+    size, new_size = data.size(axis), result.size(axis)
+    if name == "segment_expand":
+        return by_batch(lambda spans, x: segments.expand(x, spans, new_size), given, [data], new_size, size)
+    if name == "segment_reduce":
+        return by_batch(lambda spans, x: segments.reduce(x, kind, spans, initial), given, [data], size, new_size)
+    if name == "segment_reduce_backward":
+        output = by_batch(lambda spans, x: segments.reduce(x, kind, spans, initial), given, [data], size, None)
+        if kind not in ("sum", "mean") and not torch.equal(output.to(data.dtype), given["output"]):
+            return None  # The op trusts `output`.
+        tensors = [given["grad"], data]
+        return by_batch(lambda spans, *xs: segments.backward(*xs, kind, spans, initial), given, tensors, size, None)
+    family, indices = name.removeprefix("segment_"), given["indices"]
+    count = new_size if family == "logsumexp" else None if indices is None else int(indices.max()) + 1
+    return by_batch(lambda spans, x: segments.softmax_family(family, x, spans), given, [data], size, count)
+
+
+def compat_op(name, given, result):
+    src, bounds = given["src"], given.get("indptr", given.get("index"))
+    kind = given.get("reduce", name.split("_")[1]).replace("add", "sum")
+    if given["out"] is not None or (kind in ("min", "max") and src.isnan().any()):
+        return None
+    axis = bounds.ndim - 1
+    size, new_size, is_gather = src.size(axis), result.size(axis), name.startswith("gather")
+    if "index" in given and not is_gather:
+        bounds = bounds.expand(*bounds.shape[:-1], size)
+    form = {"offsets" if "indptr" in given else "indices": bounds, "axis": axis}
+    if is_gather:
+        return by_batch(lambda spans, x: segments.expand(x, spans, new_size), form, [src], new_size, size)
+
+    def reduce(spans, x):
+        reduced = segments.reduce(x, kind, spans)
+        reduced[[segment for segment, (start, end) in enumerate(spans) if start == end]] = 0
+        return reduced
+
+    return by_batch(reduce, form, [src], size, new_size)
+
+
+def quantized_op(name, given):
+    """The law: the same op on the values."""
+    if name == "quantized_cat":
+        return torch.cat([quantized.dequantize(q) for q in given["qs"]], int(given["dim"]))
+    values = quantized.dequantize(given["q"], given.get("dtype"))
+    match name.partition("_")[2]:
+        case "repeat":
+            repeats = given["repeats"]
+            return values.repeat(repeats[0] if len(repeats) == 1 and isinstance(repeats[0], tuple | list) else repeats)
+        case "repeat_interleave":
+            if isinstance(repeats := given["repeats"], torch.Tensor) and (repeats < 0).any():
+                raise BadBoundsError
+            return values.repeat_interleave(repeats, int(given["dim"]))
+        case "index_select":
+            return values.index_select(int(given["dim"]), given["index"])
+        case "unfold":
+            return values.unfold(*(int(given[key]) for key in ("dimension", "size", "step")))
+    return values
+
+
+def branching_op(name, given):
+    index = given["index"]
+    if name == "route":
+        return experts.route(index, int(given["num_branches"]))
+    if name == "switch":
+        return given["branches"][max(0, min(int(index), len(given["branches"]) - 1))](*given["operands"])
+    if name == "switch_linear":
+        return experts.switch_linear(index, *(experts.wide(given[key]) for key in ("x", "weight", "bias", "gates")))
+
+    def apply(branch, row, _):
+        return given["branches"][branch](*(operand[row, None] for operand in given["operands"]))[0]
+
+    return experts.dispatch(index, len(given["branches"]), apply, torch.zeros_like(apply(0, 0, 0)), given["gates"])
+
+
+def assert_right(function, given, result, tolerance):
+    """Returns whether there was a reference to compare with."""
+    name = function.__name__
+    if isinstance(result, ops.QTensor):
+        if name in ("empty_quantized", "from_packed") or math.prod(result.shape) > 10**5:
+            return False
+        if name == "from_codes":
+            assert_close(quantized.codes_of(result).double(), given["codes"].double(), rtol=0, atol=0, equal_nan=True)
+            return True
+        step, result = (
+            quantized.by_element(result.scale, result.shape, result.block_shape),
+            quantized.dequantize(result),
+        )
+        if name == "quantize":
+            assert not ((result - given["x"]).abs() > step.maximum(given["x"].abs() / 4)).any()
+            return True
+    first = result[0] if isinstance(result, tuple) else result
+    if not 0 < first.numel() < 10**5:
+        return False
+    if "quantize" in name:
+        quantized.assert_same_bits(result, quantized_op(name, given))
+        return True
+    if name.startswith(("switch", "route")):
+        expected = branching_op(name, given)
+    elif not first.is_floating_point():
+        return False
+    else:
+        result, expected = first, (compat_op if "src" in given else segment_op)(name, given, first)
+    if expected is not None:
+        assert_close(result, expected, rtol=tolerance, atol=tolerance, equal_nan=True, check_dtype=False)
+    return expected is not None
