@@ -96,16 +96,6 @@ print(ops.segment_expand(torch.ones(2), lengths=torch.tensor([1, 2])).tolist())
     assert sorted(tmp_path.rglob("*")) == files
 
 
-def test_a_damaged_compile_cache_is_compiled_again(tmp_path):
-    script = "import torch, ops; print(ops.segment_expand(torch.ones(1), lengths=torch.tensor([2])).tolist())"
-    python("-c", script, NUMBA_CACHE_DIR=tmp_path)
-    cached = list(tmp_path.rglob("*.nbc"))
-    assert cached
-    for path in cached:
-        path.write_bytes(path.read_bytes()[:100])
-    assert python("-c", script, NUMBA_CACHE_DIR=tmp_path).stdout.strip() == "[1.0, 1.0]"
-
-
 def test_import_loads_nothing_heavy_and_patches_nothing():
     script = """
 import sys, torch

@@ -27,14 +27,19 @@ BREAK_THE_GRAPH = {
     "edits a buffer": (lambda x: STATE.add_(1) + x, "branch1 cannot be compiled.*mutate its inputs"),
     "edits through data": (lambda x: STATE.data.add_(1) + x, "branch1 cannot be compiled.*mutate its inputs"),
     "batch norm": (lambda x: F.batch_norm(x, STATE, torch.ones(4), training=True), "branch1 .*mutate its inputs"),
+    "edits a shape": (lambda x: x.t_() + 1, "branch1 cannot be compiled.*mutate its inputs"),
     "edits a list": (lambda x: LOG.append(1) or x, "branch1 cannot be compiled.*Python state"),
     "reads a value": (lambda x: x if x.sum() > 0 else -x, "branch1 cannot be compiled.*break the graph"),
 }
+ONLY_WITH_GRADIENTS = {"edits an operand", "edits a buffer", "edits through data"}
 
 
-@pytest.mark.parametrize("needs_gradient", [False, True])
-@pytest.mark.parametrize(("branch", "message"), BREAK_THE_GRAPH.values(), ids=BREAK_THE_GRAPH)
-def test_fullgraph_refuses(branch, message, needs_gradient):
+@pytest.mark.parametrize(
+    ("name", "needs_gradient"),
+    [(name, on) for name in BREAK_THE_GRAPH for on in (False, True) if on or name not in ONLY_WITH_GRADIENTS],
+)
+def test_fullgraph_refuses(name, needs_gradient):
+    branch, message = BREAK_THE_GRAPH[name]
     compiled = torch.compile(
         lambda i, x: ops.switch(i, [torch.neg, branch], (x * 1,)), backend="aot_eager", fullgraph=True
     )

@@ -147,6 +147,14 @@ def test_long_runs_in_16_bits_do_not_stall(device):
     assert all((grad == 2048).all() for grad in torch.autograd.grad(result.sum(), [weight, bias]))
 
 
+@pytest.mark.parametrize("rows", [1, 32])
+def test_long_dot_products_are_as_accurate_as_linears(device, rows):
+    """`F.linear`'s error depends on the processor, and is about 2e-6."""
+    x, weight = torch.full((rows, 16384), 0.1, device=device), torch.ones(1, 4, 16384, device=device)
+    result = ops.switch_linear(torch.zeros(rows, dtype=torch.int64, device=device), x, weight)
+    assert_close(result.double(), x.double() @ weight[0].double().t(), rtol=8e-6, atol=0)
+
+
 def test_very_wide_rows_on_the_cpu():
     assert layer(torch.tensor([0, 1]), torch.ones(2, 70_000), torch.ones(1, 1, 70_000)).tolist() == [[70_000], [0]]
 

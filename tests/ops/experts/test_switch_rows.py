@@ -1,5 +1,6 @@
 import io
 import math
+import warnings
 
 import pytest
 import torch
@@ -217,6 +218,11 @@ def test_the_ops_never_follow_a_position_out_of_range(device):
     assert not fanout.dot_rows(data, data, wild, wild[:, None]).any()
 
 
+def native(values):
+    with warnings.catch_warnings(action="ignore"):  # Of their deprecation.
+        return torch.quantize_per_tensor(values, 1.0, 0, torch.quint8)
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
@@ -236,7 +242,10 @@ def test_the_ops_never_follow_a_position_out_of_range(device):
             "operands is on meta, expected the device of index",
         ),
         ({"gates": torch.ones(2, 1)}, RuntimeError, r"gates must have shape \[2\]"),
-        ({"branches": [torch.neg, lambda x: (x,)]}, RuntimeError, "Unmatched output spec: branch1"),
+        ({"branches": [torch.neg, lambda x: (x,)]}, RuntimeError, "Unmatched output spec from .* branches: branch1"),
+        ({"operands": (native(torch.ones(2, 3)),)}, RuntimeError, "each leaf of operands must be a plain .*quint8"),
+        ({"branches": [native] * 2}, RuntimeError, "each result of branch0 must be a plain .*quint8"),
+        ({"branches": [torch.neg, native]}, RuntimeError, "each result of branch1 must be a plain .*quint8"),
         ({"branches": [torch.neg, lambda x: 1]}, TypeError, "each result of branch1 must be a Tensor, got int"),
         ({"branches": [torch.neg, torch.sum]}, RuntimeError, r"each result of branch1 must have shape \[1, 3\]"),
         (

@@ -16,6 +16,10 @@ CODES, ONE, WHOLE = torch.zeros(4, 6, dtype=torch.int8), torch.ones(1, 1), (-1, 
 tensor = torch.tensor
 
 
+class Foreign(torch.Tensor):
+    """As torchao's quantized tensors, which have a float dtype."""
+
+
 def from_codes(codes=CODES, scale=ONE, zero_point=None, format="int8", block_shape=WHOLE):
     return QTensor.from_codes(codes, scale, zero_point, format=format, block_shape=block_shape)
 
@@ -101,6 +105,9 @@ BAD_CALLS = [
     (lambda q: ops.quantized_unfold(q, 1, 2, 0), RuntimeError, "step is 0, expected at least 1"),
     (lambda q: ops.quantized_unfold(q, 2, 2, 1), IndexError, "dimension is 2"),
     (lambda q: ops.empty_quantized([4, -1], q), RuntimeError, "size must not be negative"),
+    (lambda q: ops.dequantize_repeat(q, *[2**33] * 3), RuntimeError, "dequantize_repeat: .*8589934592"),
+    (lambda q: QTensor.from_torch(ONE.as_subclass(Foreign)), TypeError, "got Foreign; .*QTensor.from_codes"),
+    (lambda q: ops.dequantize(ONE.as_subclass(Foreign)), TypeError, "dequantize: .*got Foreign; .*QTensor.from_codes"),
 ]
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import ops
+from tests.ops.test_conditions import refusal
 
 from . import reference
 from .reference import assert_same_bits, random_qtensor
@@ -71,6 +72,16 @@ def test_round_trip(dtype, kind):
     assert_same_bits(back.dequantize(), native.dequantize())
     if dtype != torch.qint32:
         assert_same_bits(reference.dequantize(q, torch.float32), native.dequantize())
+
+
+@pytest.mark.parametrize(("dtype", "kind"), KINDS, ids=str)
+def test_freed_storage_is_refused(dtype, kind):
+    def messages():  # A failure's traceback must not print the tensor.
+        native = make(dtype, kind)
+        native.untyped_storage().resize_(0)
+        return [refusal(call, [native]) for call in (ops.dequantize, lambda q: ops.quantized_repeat(q, 2, 1, 1))]
+
+    assert all("freed or shrunk" in message for message in messages())
 
 
 def test_the_base_case():

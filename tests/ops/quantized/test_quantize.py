@@ -59,8 +59,21 @@ def test_zeros_stay_zero_and_a_block_that_is_not_finite_becomes_nan(format, symm
     assert_same_bits(values[0], torch.zeros(2))
     assert values[1:4].isnan().all()
     assert values[4].abs().max() <= 1.5e-45
-    assert values[5, 0] > 1e38 or values[5, 0].isinf()
-    assert values[5, 1] < -1e38
+    assert 1e38 < values[5, 0] < torch.inf
+    assert -torch.inf < values[5, 1] < -1e38
+
+
+@every_scheme
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_finite_input_stays_finite_in_its_own_dtype_too(format, symmetric, dtype, device):
+    ends = torch.tensor([[-1, 0], [1, 0], [-1, 1], [1, -0.3], [-1, 0.7], [0.99, -0.98], [-0.97, 0.5]], dtype=torch.float64)
+    x = (ends * torch.finfo(dtype).max).to(device, dtype)
+    for block_shape in ((1, -1), None):
+        q = ops.quantize(x, format, block_shape=block_shape, symmetric=symmetric)
+        for values in (ops.dequantize(q), ops.dequantize(q, dtype)):
+            assert values.isfinite().all()
+            largest = values[:, 0].cpu().double() / torch.finfo(dtype).max
+            assert (largest / ends[:, 0] > 0.45).all()
 
 
 @pytest.mark.parametrize("shape", [(0, 5), (3, 0), (0,)])

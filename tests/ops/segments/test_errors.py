@@ -14,6 +14,7 @@ BAD_REDUCE = [
     ({"offsets": torch.zeros(0, dtype=torch.int64)}, RuntimeError, "offsets must have at least one entry"),
     ({"lengths": [7, -1]}, RuntimeError, r"lengths must not be negative, got lengths\[1\] = -1"),
     ({"lengths": [2, 3]}, RuntimeError, "lengths must sum to the number of rows, 6, got 5"),
+    ({"lengths": [2, 5]}, RuntimeError, ".*Expected all rows of lengths along axis"),
     (
         {"lengths": [2**62] * 4 + [6]},
         RuntimeError,
