@@ -54,6 +54,19 @@ class QuantizedLayer(DynamicLayer):
     def reorder_cache(self, beams: torch.Tensor) -> None:
         self.stored = [ops.quantized_index_select(q, 0, beams) for q in self.stored]
 
+    def batch_select_indices(self, indices: torch.Tensor) -> None:
+        self.stored = [
+            ops.quantized_index_select(q, 0, torch.arange(q.shape[0], device=q.device)[indices]) for q in self.stored
+        ]
+
+    def crop(self, tokens_to_remove: int) -> None:
+        super().crop(tokens_to_remove)  # It refuses a positive number.
+        kept = torch.arange(max(self.get_seq_length() + tokens_to_remove, 0))
+        self.stored = [ops.quantized_index_select(q, 2, kept.to(q.device)) for q in self.stored]
+
+    def reset(self) -> None:
+        self.stored = []
+
 
 def new_cache(scheme: dict[str, Any] | None) -> Cache:
     return Cache(layer_class_to_replicate=functools.partial(QuantizedLayer, scheme) if scheme else DynamicLayer)

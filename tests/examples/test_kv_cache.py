@@ -37,6 +37,19 @@ def test_a_quantized_cache_acts_as_a_float_cache_of_its_values(model, scheme):
     assert torch.equal(kv_cache.ops.dequantize(quantized.layers[1].stored[0]), rounded.layers[1].keys)
 
 
+@pytest.mark.parametrize("scheme", kv_cache.SCHEMES.values(), ids=list(kv_cache.SCHEMES))
+def test_crop_select_and_reset(model, scheme):
+    cache = kv_cache.new_cache(scheme)
+    kv_cache.beam_search(model, PROMPT, cache, 3, 4)
+    before = kv_cache.ops.dequantize(cache.layers[1].stored[0])
+    cache.crop(-5)
+    cache.batch_select_indices(torch.tensor([True, False, True]))
+    assert cache.get_seq_length() == before.shape[2] - 5
+    assert torch.equal(kv_cache.ops.dequantize(cache.layers[1].stored[0]), before[::2, :, :-5])
+    cache.reset()
+    assert cache.get_seq_length() == 0
+
+
 def test_the_report(model, capsys):
     kv_cache.report(model, PROMPT, lambda tokens: str(tokens.tolist()), beams=3, steps=4)
     printed = capsys.readouterr().out

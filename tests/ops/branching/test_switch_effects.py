@@ -151,7 +151,7 @@ def test_a_branch_that_cannot_take_the_sizes_of_the_call():
     def function(index, x):
         return ops.switch(index, [torch.sum, lambda x: x[5]], (x,))
 
-    with pytest.raises(RuntimeError, match="branch1 cannot be compiled. PyTorch traces all branches, taken or not"):
+    with pytest.raises(RuntimeError, match=r"branch1 cannot be compiled\. PyTorch traces all branches, taken or not"):
         torch.compile(function, backend="aot_eager", fullgraph=True)(torch.tensor(0), MIXED)
     assert_as_eager(function, MIXED, indices=(0,), fullgraph=False)
 

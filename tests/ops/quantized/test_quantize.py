@@ -66,7 +66,9 @@ def test_zeros_stay_zero_and_a_block_that_is_not_finite_becomes_nan(format, symm
 @every_scheme
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
 def test_finite_input_stays_finite_in_its_own_dtype_too(format, symmetric, dtype, device):
-    ends = torch.tensor([[-1, 0], [1, 0], [-1, 1], [1, -0.3], [-1, 0.7], [0.99, -0.98], [-0.97, 0.5]], dtype=torch.float64)
+    ends = torch.tensor(
+        [[-1, 0], [1, 0], [-1, 1], [1, -0.3], [-1, 0.7], [0.99, -0.98], [-0.97, 0.5]], dtype=torch.float64
+    )
     x = (ends * torch.finfo(dtype).max).to(device, dtype)
     for block_shape in ((1, -1), None):
         q = ops.quantize(x, format, block_shape=block_shape, symmetric=symmetric)

@@ -156,3 +156,9 @@ def test_autocast_keeps_the_dtype(device):
             data = torch.ones(3, dtype=dtype, device=device)
             assert ops.segment_reduce(data, "sum", lengths=lengths).dtype == dtype
             assert ops.segment_expand(data[:2], lengths=lengths).dtype == dtype
+
+
+def test_the_manuals_recipe_for_a_jagged_tensor_with_holes():
+    padded, starts, lengths = torch.arange(12.0).view(3, 4, 1), torch.tensor([1, 0, 2]), torch.tensor([2, 1, 2])
+    nested = torch.nested.narrow(padded, 1, starts, lengths, layout=torch.jagged).contiguous()
+    assert ops.segment_reduce(nested.values(), "sum", offsets=nested.offsets()).flatten().tolist() == [3, 4, 21]
