@@ -101,7 +101,8 @@ def run_one_of(
 
     exporting = torch.compiler.is_exporting()
     if exporting:
-        graphs, inputs = _without_literals(graphs, inputs)
+        graphs = [_without_sym_sum(GraphModule(graph, copy.deepcopy(graph.graph))) for graph in graphs]
+        inputs = [*inputs, *_take_literals(graphs)]
     with contextlib.ExitStack() as stack:
         if not exporting:  # The casts of autocast are in the graphs already. Export records autocast itself.
             stack.enter_context(torch._C._DisableAutocast())
@@ -113,16 +114,22 @@ def run_one_of(
         return torch.ops.higher_order.switch(index, list(graphs), tuple(inputs))
 
 
-def _without_literals(graphs: Sequence[GraphModule], inputs: Sequence[Any]) -> tuple[list[GraphModule], list[Any]]:
-    """Makes each tensor literal an input of all graphs. `run_decompositions()` fails on one inside a branch."""
-    copies = [GraphModule(graph, copy.deepcopy(graph.graph)) for graph in graphs]
+def _without_sym_sum(module: GraphModule) -> GraphModule:
+    """Assertions on sizes use `sym_sum`, which `torch.export.save` fails on."""
+    for node in module.graph.find_nodes(op="call_function", target=torch.sym_sum):
+        node.target = sum
+    return module
+
+
+def _take_literals(graphs: Sequence[GraphModule]) -> list[Tensor]:
+    """Makes each tensor literal a further input of all graphs. `run_decompositions()` fails on one inside a branch."""
     literals = [
         (node, value)
-        for graph in copies
+        for graph in graphs
         for node in graph.graph.find_nodes(op="get_attr")
         if isinstance(value := getattr(graph, node.target), Tensor)
     ]
-    for module in copies:
+    for module in graphs:
         graph = module.graph
         with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
             placeholders = [graph.placeholder(f"literal_{number}") for number in range(len(literals))]
@@ -134,4 +141,4 @@ def _without_literals(graphs: Sequence[GraphModule], inputs: Sequence[Any]) -> t
                 node.replace_all_uses_with(placeholder)
                 graph.erase_node(node)
         module.recompile()
-    return copies, [*inputs, *(torch.ops.aten.lift_fresh_copy.default(value) for _, value in literals)]
+    return [torch.ops.aten.lift_fresh_copy.default(value) for _, value in literals]

@@ -45,7 +45,7 @@ def not_negative(op: str, name: str, sizes: Sequence[int]) -> None:
 def countable(op: str, shape: Sequence[int]) -> None:
     """Sizes of 0 count as 1, as they do in strides. An element may take 8 bytes."""
     if not torch.compiler.is_compiling() and holds(math.prod(filter(None, shape)) >= _checks.INT64_END // 8):
-        raise RuntimeError(f"{op}: the result would have shape {list(shape)}, expected fewer than 2**60 elements")
+        raise RuntimeError(f"{op}: a result of shape {list(shape)} would overflow, expected fewer than 2**60 elements")
 
 
 def packable(op: str, ndim: int, packing: int) -> None:

@@ -27,7 +27,7 @@ def set_aside(
     It does so for plain float32 only. The other dtypes round far more coarsely than they sum, or have digits to spare.
     """
     if dtype == tl.float32 and PRECISION == "ieee":  # noqa: SIM102  # The first test is made when compiling.
-        if done % _CHAIN == 0:
+        if done % _CHAIN.value == 0:
             total, earlier = tl.zeros_like(total), earlier + total
     return total, earlier
 

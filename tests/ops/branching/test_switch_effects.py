@@ -20,8 +20,8 @@ NEGATIVE, MIXED = torch.tensor([-1.0, -2, -3]), torch.tensor([-1.0, 2, 3])
 
 def exported(module, inputs, strict):
     file = io.BytesIO()
-    torch.export.save(torch.export.export(module, inputs, strict=strict).run_decompositions(), file)
-    return torch.export.load(io.BytesIO(file.getvalue())).module()
+    torch.export.save(torch.export.export(module, inputs, strict=strict), file)
+    return torch.export.load(io.BytesIO(file.getvalue())).run_decompositions().module()
 
 
 class Cached(nn.Module):
@@ -77,6 +77,15 @@ def test_writes_into_views_through_data_and_with_no_result(mode):
             found, expected = ([torch.zeros(2, 3), torch.ones(2)] for _ in range(2))
             compiled(index, *found), function(index, *expected)
             assert_close(found, expected)
+
+
+@torch.no_grad()
+def test_batch_norms_statistics():
+    norm = nn.BatchNorm1d(2)
+    compiled = torch.compile(lambda i, x: ops.switch(i, [torch.neg, norm], (x,)), backend="aot_eager", fullgraph=True)
+    for index, mean in ((0, 0), (1, 0.1), (0, 0.1)):
+        compiled(torch.tensor(index), torch.ones(3, 2))
+        assert_close(norm.running_mean, torch.full((2,), float(mean)))
 
 
 @torch.no_grad()

@@ -31,7 +31,7 @@ BREAK_THE_GRAPH = {
     "edits a list": (lambda x: LOG.append(1) or x, "branch1 cannot be compiled.*Python state"),
     "reads a value": (lambda x: x if x.sum() > 0 else -x, "branch1 cannot be compiled.*break the graph"),
 }
-ONLY_WITH_GRADIENTS = {"edits an operand", "edits a buffer", "edits through data"}
+ONLY_WITH_GRADIENTS = {"edits an operand", "edits a buffer", "edits through data", "batch norm"}
 
 
 @pytest.mark.parametrize(

@@ -148,11 +148,15 @@ def test_long_runs_in_16_bits_do_not_stall(device):
 
 
 @pytest.mark.parametrize("rows", [1, 32])
-def test_long_dot_products_are_as_accurate_as_linears(device, rows):
-    """`F.linear`'s error depends on the processor, and is about 2e-6."""
+def test_long_dot_products_are_as_accurate_as_linears(backend, device, rows):
+    """The kernels keep within 4 times `F.linear`'s error at its best, 2e-6. The portable path is that function."""
     x, weight = torch.full((rows, 16384), 0.1, device=device), torch.ones(1, 4, 16384, device=device)
-    result = ops.switch_linear(torch.zeros(rows, dtype=torch.int64, device=device), x, weight)
-    assert_close(result.double(), x.double() @ weight[0].double().t(), rtol=8e-6, atol=0)
+
+    def error(result):
+        return (result / (x.double() @ weight[0].double().t()) - 1).abs().max()
+
+    best = error(torch.nn.functional.linear(x, weight[0])) if backend == "portable" else 2e-6
+    assert error(ops.switch_linear(torch.zeros(rows, dtype=torch.int64, device=device), x, weight)) <= 4 * best
 
 
 def test_very_wide_rows_on_the_cpu():

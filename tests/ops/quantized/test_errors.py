@@ -67,7 +67,7 @@ BAD_CALLS = [
     (lambda q: ops.quantized_repeat(q, 2), RuntimeError, r"quantized_repeat: repeats is \[2\], expected at least 2"),
     (lambda q: ops.quantized_repeat(q, 2, -1), RuntimeError, "repeats must not be negative, got -1"),
     (lambda q: ops.quantized_repeat(q, 2, 1.5), TypeError, "each entry of repeats must be an int, got float"),
-    (lambda q: ops.quantized_repeat(q, 2**62, 1), RuntimeError, r"expected sizes below 2\*\*63"),
+    (lambda q: ops.quantized_repeat(q, 2**62, 1), RuntimeError, r"expected fewer than 2\*\*60"),
     (lambda q: ops.quantized_repeat(q, 2**70, 1), RuntimeError, "repeats .* expected an int64"),
     (lambda q: ops.quantized_repeat(q, 2**40, 2**40), RuntimeError, "overflow"),
     (lambda q: ops.dequantize_repeat(q, 2), RuntimeError, "dequantize_repeat: repeats is"),
