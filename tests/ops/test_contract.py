@@ -171,7 +171,7 @@ def test_vmap(call, dim):
     if not floats:
         function, floats = call.function, inputs
     elements = [
-        [tensor * (1 + index) if tensor.is_floating_point() else tensor for tensor in floats] for index in range(3)
+        [tensor / (1 + index) if tensor.is_floating_point() else tensor for tensor in floats] for index in range(3)
     ]
     result = torch.vmap(function, in_dims=dim)(*(torch.stack(column, dim) for column in zip(*elements, strict=True)))
     for index, element in enumerate(elements):

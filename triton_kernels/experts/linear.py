@@ -87,16 +87,19 @@ def multiply_rows(
         weight_ptrs = weight_ptr + column[None, :] + inner[:, None] * line_stride
     total = widen(tl.zeros([BLOCK_ROWS, BLOCK_WIDTH], out_ptr.dtype.element_ty))
     earlier = total
+    IN_CHAINS: tl.constexpr = out_ptr.dtype.element_ty == tl.float32 and PRECISION == "ieee"
     for first in steps(0, tl.where(branch < branches, depth, 0), BLOCK_DEPTH):
         is_inner = inner < depth - first
         rows = tl.load(source_ptrs, mask=is_entry[:, None] & is_inner[None, :], other=0.0)
         weights = tl.load(weight_ptrs, mask=is_inner[:, None] & is_column[None, :], other=0.0)
         total = multiply_add(rows, weights, total, PRECISION)
-        total, earlier = set_aside(total, earlier, first + BLOCK_DEPTH, rows.dtype, PRECISION)
+        if IN_CHAINS:
+            total, earlier = set_aside(total, earlier, first + BLOCK_DEPTH)
         source_ptrs += BLOCK_DEPTH
         weight_ptrs += BLOCK_DEPTH if LINES_ARE_DEEP else BLOCK_DEPTH * line_stride
 
-    total += earlier
+    if IN_CHAINS:
+        total += earlier
     if bias_ptr is not None:
         bias = tl.load(bias_ptr + branch * width + column, column < tl.where(branch < branches, width, 0), 0.0)
         total += widen(bias)[None, :]

@@ -19,16 +19,13 @@ def multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION:
 
 
 @triton.jit
-def set_aside(
-    total: tl.tensor, earlier: tl.tensor, done: tl.tensor, dtype: tl.constexpr, PRECISION: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+def set_aside(total: tl.tensor, earlier: tl.tensor, done: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Moves `total` into `earlier` after every `_CHAIN` products, as the error of a sum grows with its length.
 
-    It does so for plain float32 only. The other dtypes round far more coarsely than they sum, or have digits to spare.
+    It is for plain float32. The other dtypes round far more coarsely than they sum, or have digits to spare.
     """
-    if dtype == tl.float32 and PRECISION == "ieee":  # noqa: SIM102  # The first test is made when compiling.
-        if done % _CHAIN.value == 0:
-            total, earlier = tl.zeros_like(total), earlier + total
+    if done % _CHAIN.value == 0:
+        total, earlier = tl.zeros_like(total), earlier + total
     return total, earlier
 
 

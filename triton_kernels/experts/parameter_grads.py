@@ -58,6 +58,7 @@ def sum_outer_products(
     start, end = _part_of_run(offsets_ptr, run, parts)
     total = widen(tl.zeros([BLOCK_OUT, BLOCK_IN], x_ptr.dtype.element_ty))
     earlier = total
+    IN_CHAINS: tl.constexpr = x_ptr.dtype.element_ty == tl.float32 and PRECISION == "ieee"
     for first in steps(start, end, BLOCK_ROWS):
         place = first + tl.arange(0, BLOCK_ROWS).to(tl.int64)
         mask = place < end
@@ -67,8 +68,10 @@ def sum_outer_products(
             grad = narrow(apply_gates(grad, gates_ptr, entry, mask), grad.dtype)
         x = load_rows(x_ptr, entry // X_K, mask, in_feature, in_features)
         total = multiply_add(tl.trans(grad), x, total, PRECISION)
-        total, earlier = set_aside(total, earlier, first - start + BLOCK_ROWS, x.dtype, PRECISION)
-    total += earlier
+        if IN_CHAINS:
+            total, earlier = set_aside(total, earlier, first - start + BLOCK_ROWS)
+    if IN_CHAINS:
+        total += earlier
     store_rows(out_ptr, run * out_features + out_feature, out_feature < out_features, in_feature, in_features, total)
 
 
