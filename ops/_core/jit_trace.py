@@ -22,7 +22,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 
 def traced_whole(function: _Function) -> _Function:
-    """For a public function that takes no callable. Saved traces hold its name."""
+    """For a function that makes a whole public call, and takes no callable. Saved traces hold its name."""
     _FUNCTIONS[function.__qualname__] = function
 
     def call(*args: Any, **kwargs: Any) -> Any:

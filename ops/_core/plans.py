@@ -29,13 +29,17 @@ Plan = Callable[..., Any]
 _BACKEND, _TUNE, _RECORD, _CACHE, _HOME = (each.key for each in (backends.SETTING, *settings.VARIABLES))
 _MOST_PLANS = 512
 _MALFORMED = (AttributeError, LookupError, TypeError, ValueError, RuntimeError)  # From the `kind` of a bad call.
-_is_compiling, _read = torch.compiler.is_compiling, settings.read_raw
+_is_compiling, _is_jit_tracing, _read = torch.compiler.is_compiling, dispatcher.is_jit_tracing, settings.read_raw
 
 
 def _setting(args: Sequence[Any]) -> Hashable:
     return (
-        tuple(map(type, args)),
-        (_read(_BACKEND), _read(_TUNE), _read(_RECORD), _read(_CACHE), _read(_HOME)),
+        *map(type, args),
+        _read(_BACKEND),
+        _read(_TUNE),
+        _read(_RECORD),
+        _read(_CACHE),
+        _read(_HOME),
         settings.epoch[0],
         tuple(backends.forced.values()) if backends.forced else None,
         torch.get_num_threads(),
@@ -83,7 +87,7 @@ class Plans:
         self._table: dict[Hashable, dict[Hashable, tuple[Any, ...]]] = {}
 
     def __call__(self, *args: Any) -> Any:
-        if self.otherwise is not None and _is_compiling():
+        if self.otherwise is not None and (_is_compiling() or _is_jit_tracing()):
             return self.otherwise(*args)
         # The types come first, so that `kind` never sees a symbolic size or a tensor subclass that has no plan.
         setting = _setting(args)

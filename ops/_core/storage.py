@@ -12,12 +12,12 @@ def needed_bytes(tensor: Tensor) -> int:
 
 
 def is_backed(tensor: Tensor) -> bool:
-    """Every call asks this of each tensor, so the usual case comes first."""
-    held = tensor.untyped_storage().nbytes()
-    if tensor.is_contiguous():
-        size, start = tensor.nbytes, tensor.storage_offset()
-        return held >= (size + start * tensor.itemsize if start and size else size)  # type: ignore[operator]
-    return held >= needed_bytes(tensor)
+    """Every call asks this of each tensor, so the usual cases are worked out on their own."""
+    if not tensor.is_contiguous():
+        return tensor.untyped_storage().nbytes() >= needed_bytes(tensor)
+    if start := tensor.storage_offset():
+        return tensor.untyped_storage().nbytes() >= tensor.nbytes + start * tensor.itemsize or not tensor.numel()
+    return tensor.untyped_storage().nbytes() >= tensor.nbytes
 
 
 def check(op: str, name: str, tensor: Tensor, needed: int | None = None) -> None:

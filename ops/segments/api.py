@@ -11,7 +11,6 @@ from .bounds import segment_offsets
 _NO_MORE = (None,) * 4
 
 
-@traced_whole
 def segment_reduce(
     data: Tensor,
     reduce: str,
@@ -54,7 +53,6 @@ def segment_reduce(
     )
 
 
-@traced_whole
 def segment_reduce_backward(
     grad: Tensor,
     output: Tensor,
@@ -110,7 +108,6 @@ def segment_expand(
     return _reduce.segment_expand(values, segment_offsets(*bounds), axis, size, False)
 
 
-@traced_whole
 def segment_softmax(
     data: Tensor,
     *,
@@ -132,7 +129,6 @@ def segment_softmax(
     return whole.call("segment_softmax", data, lengths, offsets, indices, axis, unsafe, num_segments, *_NO_MORE)
 
 
-@traced_whole
 def segment_log_softmax(
     data: Tensor,
     *,
@@ -152,7 +148,6 @@ def segment_log_softmax(
     return whole.call("segment_log_softmax", data, lengths, offsets, indices, axis, unsafe, num_segments, *_NO_MORE)
 
 
-@traced_whole
 def segment_logsumexp(
     data: Tensor,
     *,

@@ -14,6 +14,7 @@ from autotune.settings import TUNE
 
 from .._core import backends, checks
 from .._core.dtypes import FLOATS
+from .._core.jit_trace import traced_whole
 from .._core.plans import Plan, Plans
 from . import arguments, definition, layout, reduce, softmax
 from .backends.offsets import MOST_SEGMENTS, fault
@@ -50,7 +51,9 @@ def _resolve(call: Call) -> tuple[definition.SegmentOp, tuple[Any, ...], tuple[A
     return op, before, (axis, *options), bounds
 
 
-def _op_by_op(*args: Any) -> Tensor:
+@traced_whole
+def segment_call(*args: Any) -> Tensor:
+    """Op by op."""
     op, before, after, bounds = _resolve(Call(*args))
     result = op(*before, segment_offsets(*bounds), *after)
     return result[0] if isinstance(result, tuple) else result
@@ -70,7 +73,7 @@ def _plan(*args: Any) -> Plan:
     (given, form, *_, unsafe, function, name), data, axis = bounds, call.data, after[0]
     has_initial, is_backward = call.initial is not None, function == _BACKWARD
     if name == "indices" or any(isinstance(each, Tensor) for each in (call.axis, call.num_segments)):
-        return _op_by_op  # Only their values tell the sizes.
+        return segment_call  # Only their values tell the sizes.
     segment_offsets.eager_plan(*bounds)  # For its checks.
     stand_in = given.new_empty((*given.shape[:-1], given.shape[-1] + 1 - form), dtype=torch.int64)
     has_work = data.dtype in FLOATS and data.numel() > 0 and stand_in.shape[-1] > 1
@@ -115,10 +118,10 @@ def _in_one_launch(sizes: layout.Layout, fold: Any, spread: Any, given: tuple[An
             results = launch(bounds, rows, (data.contiguous(),), (output.contiguous(), grad.contiguous()), start)
         else:
             results = launch(bounds, rows, (), (grad.contiguous(),), start)
-        return results[0] if results else _op_by_op(*args)
+        return results[0] if results else segment_call(*args)
 
     return run
 
 
-call = Plans(_plan, _kind, _op_by_op)
+call = Plans(_plan, _kind, segment_call).__call__  # Quicker to call than the object.
 """Takes the fields of a `Call`."""
