@@ -42,9 +42,8 @@ def _headlines(results: Results, is_whole: bool) -> str:
         for name, peer, aten, by_default in headlines(results)
     ]
     runs = len(results.more_runs) + 1
-    return (
-        f"On {results.hardware}, with torch {results.machine['torch']}; the middle of {runs} runs.\n\n{_table(records)}"
-    )
+    method = f"the middle of {runs} runs" if runs > 1 else "one run"
+    return f"On {results.hardware}, with torch {results.machine['torch']}; {method}.\n\n{_table(records)}"
 
 
 def _record(row: Row) -> dict[str, str]:
