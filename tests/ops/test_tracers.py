@@ -11,6 +11,7 @@ import ops
 from .test_contract import CALLS, SIZE, Module, assert_same, every_call, gradients, inputs_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
+needs_jit_trace = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 
 
 def assert_holds(traced, call, sizes):
@@ -36,6 +37,7 @@ def test_make_fx(call, mode):
     assert_holds(traced, call, (SIZE, SIZE, 12) if mode == "symbolic" else (SIZE, SIZE))
 
 
+@needs_jit_trace
 @every_call
 def test_jit_trace_saved_and_loaded(call):
     if call.sizes_by_values:
@@ -50,6 +52,7 @@ def test_jit_trace_saved_and_loaded(call):
     assert_same(gradients(traced(*inputs), inputs), gradients(call.function(*inputs), inputs))
 
 
+@needs_jit_trace
 def test_a_jit_trace_refuses_sizes_that_change_the_layout_of_a_quantized_tensor():
     traced = torch.jit.trace(lambda x: ops.dequantize(ops.quantize(x, "int4")), torch.ones(3))
     assert traced(torch.ones(5)).shape == (5,)
@@ -57,6 +60,7 @@ def test_a_jit_trace_refuses_sizes_that_change_the_layout_of_a_quantized_tensor(
         traced(torch.ones(4))
 
 
+@needs_jit_trace
 def test_a_jit_trace_writes_out_once_and_keeps_its_options():
     def function(src, index, out):
         ops.compat.segment_coo(src, index, out)
@@ -70,10 +74,15 @@ def test_a_jit_trace_writes_out_once_and_keeps_its_options():
     assert (values.dtype, sums.tolist(), out.tolist()) == (torch.float64, [2j, 2j, 4j], [0, 0, 2])
 
 
-def test_no_tracer_keeps_an_index_or_a_size_that_it_has_read():
-    x, q = torch.ones(2), ops.quantize(torch.ones(2), "int4")
+@needs_jit_trace
+def test_a_jit_trace_keeps_no_branch():
+    x = torch.ones(2)
     with pytest.raises(RuntimeError, match=r"switch: torch\.jit\.trace would keep the branch"):
         torch.jit.trace(lambda index: ops.switch(index, [torch.neg, torch.exp], (x,)), torch.tensor(0))
+
+
+def test_make_fx_keeps_no_size_that_it_has_read():
+    q = ops.quantize(torch.ones(2), "int4")
     with pytest.raises(RuntimeError, match="quantized_repeat_interleave: make_fx"):
         make_fx(lambda counts: ops.quantized_repeat_interleave(q, counts, 0).codes())(torch.tensor([1, 2]))
     mean = make_fx(lambda src, index: ops.compat.segment_mean_coo(src, index))(torch.ones(3).long(), torch.arange(3))

@@ -24,14 +24,14 @@ def vet(bounds: tl.tuple, verdict: tl.tensor, least_end: tl.tensor, BATCHED: tl.
     """A fold's programs share this among them, which saves a launch. It also writes any unwritten zeros."""
     offsets, offsets_stride, rows, segments, all_segments, unwritten = bounds
     count = tl.where((least_end >= 0) | (unwritten > 0), tl.where(offsets_stride > 0, all_segments, segments), 0)
-    first = tl.program_id(0).to(tl.int64) * _BLOCK
+    judged, first = tl.where(least_end >= 0, count, 0), tl.program_id(0).to(tl.int64) * _BLOCK
     while first < count:
         segment = first.to(segments.dtype) + tl.arange(0, _BLOCK)
         batch = segment // segments if BATCHED else tl.zeros_like(segment)
         entry, index, exists = offsets + (segment + batch), segment - batch * segments, segment < count
         start, end = tl.load(entry, exists & (index >= unwritten), 0), tl.load(entry + 1, exists, 0)
         tl.store(entry, 0, mask=exists & (index < unwritten))
-        _judge(verdict, start, end, tl.where(index == segments - 1, least_end, 0), rows, exists & (least_end >= 0))
+        _judge(verdict, start, end, tl.where(index == segments - 1, least_end, 0), rows, segment < judged)
         first += tl.num_programs(0).to(tl.int64) * _BLOCK
 
 
@@ -48,7 +48,7 @@ def _to_offsets(
     """A program copies the offsets of one batch, or sums its lengths. It works alone, so there should be few."""
     given += tl.program_id(0).to(tl.int64) * (segments if SUMS else segments + 1)
     offsets += tl.program_id(0).to(tl.int64) * (segments + 1)
-    total, first = tl.zeros((), tl.int64), 0
+    total, judged, first = tl.zeros((), tl.int64), tl.where(least_end >= 0, segments, 0), 0
     while first < segments:
         segment = first + tl.arange(0, 8 * _BLOCK)
         exists = segment < segments
@@ -60,7 +60,7 @@ def _to_offsets(
             start, end = values, tl.load(given + segment + 1, exists, 0).to(tl.int64)
         tl.store(offsets + segment, start, mask=segment == 0)
         tl.store(offsets + segment + 1, end, mask=exists)
-        _judge(verdict, start, end, tl.where(segment == segments - 1, least_end, 0), rows, exists & (least_end >= 0))
+        _judge(verdict, start, end, tl.where(segment == segments - 1, least_end, 0), rows, segment < judged)
         first += 8 * _BLOCK
 
 

@@ -141,7 +141,9 @@ def test_an_untaken_branch_asserts_nothing_in_the_backward(function):
 
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("function", ASSERTING)
-def test_an_untaken_branch_asserts_nothing_in_an_exported_program(function, strict):
+def test_an_untaken_branch_asserts_nothing_in_an_exported_program(function, strict, request):
+    if not strict and function in (first_positive, closes_over_a_count) and torch.__version__ < "2.12":
+        request.applymarker(pytest.mark.xfail(reason="Dynamo takes no size that was read from data", strict=True))
     program = exported(Module(function), (MIXED,), strict, saved=function is not closes_over_a_count)
     for x in (NEGATIVE, MIXED):
         assert_close(program(x), function(x))
