@@ -56,6 +56,8 @@ CONDITIONS = {
     **{missing_memory(state): 2 for state in ("freed", "shrunken", "offset", "strided")},
     traced(lambda function, inputs: make_fx(function)(*inputs)): 3,
     traced(lambda function, inputs: make_fx(function, tracing_mode="fake")(*inputs)): 2,
-    traced(lambda function, inputs: torch.jit.trace(function, inputs, check_trace=False)): 3 * hasattr(torch.jit, "trace"),
 }
 """With their weights."""
+
+if hasattr(torch.jit, "trace"):
+    CONDITIONS[traced(lambda function, inputs: torch.jit.trace(function, inputs, check_trace=False))] = 3
