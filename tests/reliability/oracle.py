@@ -98,7 +98,8 @@ def quantized_op(name, given):
         case "index_select":
             return values.index_select(int(given["dim"]), given["index"])
         case "unfold":
-            return values.unfold(*(int(given[key]) for key in ("dimension", "size", "step")))
+            dim, size, step = (int(given[key]) for key in ("dimension", "size", "step"))
+            return values.unfold(dim, size, min(step, 2**31))  # Any such step gives one window; torch's overflows.
     return values
 
 
@@ -146,5 +147,6 @@ def assert_right(function, given, result, tolerance):
     else:
         result, expected = first, (compat_op if "src" in given else segment_op)(name, given, first)
     if expected is not None:
+        tolerance *= first.element_size() > 1  # torch compares float8 only by its bits.
         assert_close(result, expected, rtol=tolerance, atol=tolerance, equal_nan=True, check_dtype=False)
     return expected is not None
