@@ -23,6 +23,8 @@ from .quantized.api import (
 from .quantized.qtensor import QTensor
 from .routing.api import Route, route
 from .segments.api import (
+    edge_dot,
+    gather_reduce,
     segment_expand,
     segment_log_softmax,
     segment_logsumexp,
@@ -30,15 +32,19 @@ from .segments.api import (
     segment_reduce_backward,
     segment_softmax,
 )
+from .segments.edges import Edges
 
 __all__ = [
+    "Edges",
     "QTensor",
     "Route",
     "compat",
     "dequantize",
     "dequantize_repeat",
     "dequantize_repeat_interleave",
+    "edge_dot",
     "empty_quantized",
+    "gather_reduce",
     "quantize",
     "quantized_cat",
     "quantized_index_select",

@@ -1,10 +1,13 @@
-"""torch_scatter's sorted-segment functions, with its signatures and conventions: `import ops.compat as torch_scatter`.
+"""torch_scatter's functions, with its signatures and conventions: `import ops.compat as torch_scatter`.
 
-The rows lie along the last dimension of `indptr` or `index`, whose other dimensions broadcast against `src`. An empty
-segment gives 0, and the arg `src.size(dim)`. The first of tied rows takes the gradient. `out=` is overwritten by the
-`csr` functions, and joins the reduction in the `coo` ones.
+The `scatter` functions reduce along `dim`, by an index in any order that broadcasts against `src`. In the others, the
+rows lie along the last dimension of `indptr` or of a sorted `index`, whose other dimensions broadcast. An empty segment
+gives 0, and the arg `src.size(dim)`. The first of tied rows takes the gradient. `out=` is overwritten by the `csr`
+functions, and joins the reduction in the others. An index out of range is an `IndexError`.
 
 Example:
+    >>> ops.compat.scatter(torch.tensor([1.0, 2.0, 6.0]), torch.tensor([2, 0, 2]), reduce="mean")
+    tensor([2.0000, 0.0000, 3.5000])
     >>> ops.compat.segment_max_csr(torch.tensor([1.0, 5.0, 5.0]), torch.tensor([0, 3, 3]))
     (tensor([5., 0.]), tensor([1, 3]))
     >>> ops.compat.segment_coo(torch.tensor([1.0, 2.0, 6.0]), torch.tensor([0, 0, 2]), reduce="mean")
@@ -14,11 +17,25 @@ Example:
 from torch import Tensor
 
 from ._core.jit_trace import traced_whole as _traced_whole
-from .adapters import torch_scatter as _scatter
+from .adapters.torch_scatter import any_order as _any_order
+from .adapters.torch_scatter import in_order as _in_order
+from .adapters.torch_scatter import modules as _modules
 
 __all__ = [
     "gather_coo",
     "gather_csr",
+    "install",
+    "scatter",
+    "scatter_add",
+    "scatter_log_softmax",
+    "scatter_logsumexp",
+    "scatter_max",
+    "scatter_mean",
+    "scatter_min",
+    "scatter_mul",
+    "scatter_softmax",
+    "scatter_std",
+    "scatter_sum",
     "segment_add_coo",
     "segment_add_csr",
     "segment_coo",
@@ -37,37 +54,37 @@ __all__ = [
 @_traced_whole
 def segment_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None, reduce: str = "sum") -> Tensor:
     """Reduces the rows between each two entries of `indptr` by `sum` (or `add`), `mean`, `min` or `max`."""
-    return _scatter.reduce_csr("segment_csr", src, indptr, out, reduce)[0]
+    return _in_order.reduce_csr("segment_csr", src, indptr, out, reduce)[0]
 
 
 @_traced_whole
 def segment_sum_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """`segment_csr` with `reduce="sum"`."""
-    return _scatter.reduce_csr("segment_sum_csr", src, indptr, out, "sum")[0]
+    return _in_order.reduce_csr("segment_sum_csr", src, indptr, out, "sum")[0]
 
 
 @_traced_whole
 def segment_mean_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """`segment_csr` with `reduce="mean"`. A mean of integers is truncated."""
-    return _scatter.reduce_csr("segment_mean_csr", src, indptr, out, "mean")[0]
+    return _in_order.reduce_csr("segment_mean_csr", src, indptr, out, "mean")[0]
 
 
 @_traced_whole
 def segment_min_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Each segment's minimum, and the first row that has it."""
-    return _scatter.reduce_csr("segment_min_csr", src, indptr, out, "min")
+    return _in_order.reduce_csr("segment_min_csr", src, indptr, out, "min")
 
 
 @_traced_whole
 def segment_max_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Each segment's maximum, and the first row that has it."""
-    return _scatter.reduce_csr("segment_max_csr", src, indptr, out, "max")
+    return _in_order.reduce_csr("segment_max_csr", src, indptr, out, "max")
 
 
 @_traced_whole
 def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """Repeats each segment's entry of `src` for its rows. Rows in no segment are 0, or stay as they are in `out`."""
-    return _scatter.gather("gather_csr", src, indptr, "indptr", out)
+    return _in_order.gather("gather_csr", src, indptr, "indptr", out)
 
 
 @_traced_whole
@@ -75,19 +92,19 @@ def segment_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None, reduce: str = "sum"
 ) -> Tensor:
     """Reduces the rows that have the same entry in the sorted `index`, into `dim_size` segments."""
-    return _scatter.reduce_coo("segment_coo", src, index, out, dim_size, reduce)[0]
+    return _in_order.reduce_coo("segment_coo", src, index, out, dim_size, reduce)[0]
 
 
 @_traced_whole
 def segment_sum_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None) -> Tensor:
     """`segment_coo` with `reduce="sum"`."""
-    return _scatter.reduce_coo("segment_sum_coo", src, index, out, dim_size, "sum")[0]
+    return _in_order.reduce_coo("segment_sum_coo", src, index, out, dim_size, "sum")[0]
 
 
 @_traced_whole
 def segment_mean_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None) -> Tensor:
     """`segment_coo` with `reduce="mean"`. A mean of integers is truncated."""
-    return _scatter.reduce_coo("segment_mean_coo", src, index, out, dim_size, "mean")[0]
+    return _in_order.reduce_coo("segment_mean_coo", src, index, out, dim_size, "mean")[0]
 
 
 @_traced_whole
@@ -95,7 +112,7 @@ def segment_min_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
     """Each segment's minimum, and the first row that has it."""
-    return _scatter.reduce_coo("segment_min_coo", src, index, out, dim_size, "min")
+    return _in_order.reduce_coo("segment_min_coo", src, index, out, dim_size, "min")
 
 
 @_traced_whole
@@ -103,14 +120,113 @@ def segment_max_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
     """Each segment's maximum, and the first row that has it."""
-    return _scatter.reduce_coo("segment_max_coo", src, index, out, dim_size, "max")
+    return _in_order.reduce_coo("segment_max_coo", src, index, out, dim_size, "max")
 
 
 @_traced_whole
 def gather_coo(src: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
     """The entries of `src` that the sorted `index` names."""
-    return _scatter.gather("gather_coo", src, index, "index", out)
+    return _in_order.gather("gather_coo", src, index, "index", out)
 
 
+@_traced_whole
+def scatter(
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+    reduce: str = "sum",
+) -> Tensor:
+    """Reduces the entries along `dim` that have the same index by `sum` (or `add`), `mul`, `mean`, `min` or `max`."""
+    return _any_order.reduce("scatter", src, index, dim, out, dim_size, reduce)[0]
+
+
+@_traced_whole
+def scatter_sum(
+    src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
+) -> Tensor:
+    """`scatter` with `reduce="sum"`. It gives the same bits on every run."""
+    return _any_order.reduce("scatter_sum", src, index, dim, out, dim_size, "sum")[0]
+
+
+@_traced_whole
+def scatter_mul(
+    src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
+) -> Tensor:
+    """`scatter` with `reduce="mul"`. An empty segment gives 1."""
+    return _any_order.reduce("scatter_mul", src, index, dim, out, dim_size, "mul")[0]
+
+
+@_traced_whole
+def scatter_mean(
+    src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
+) -> Tensor:
+    """`scatter` with `reduce="mean"`. A mean of integers is rounded down."""
+    return _any_order.reduce("scatter_mean", src, index, dim, out, dim_size, "mean")[0]
+
+
+@_traced_whole
+def scatter_min(
+    src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Each segment's minimum, and the first place along `dim` that has it."""
+    return _any_order.reduce("scatter_min", src, index, dim, out, dim_size, "min")
+
+
+@_traced_whole
+def scatter_max(
+    src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Each segment's maximum, and the first place along `dim` that has it."""
+    return _any_order.reduce("scatter_max", src, index, dim, out, dim_size, "max")
+
+
+@_traced_whole
+def scatter_std(
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+    unbiased: bool = True,
+) -> Tensor:
+    """Each segment's standard deviation. `out` joins, and is left holding, the sums of squared deviations."""
+    return _any_order.std(src, index, dim, out, dim_size, unbiased)
+
+
+@_traced_whole
+def scatter_logsumexp(
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+    eps: float = _any_order.EPS,
+) -> Tensor:
+    """`torch.logsumexp` of each segment, with 0 in place of −inf."""
+    return _any_order.logsumexp(src, index, dim, out, dim_size, eps)
+
+
+@_traced_whole
+def scatter_softmax(src: Tensor, index: Tensor, dim: int = -1, dim_size: int | None = None) -> Tensor:
+    """`torch.softmax` over each segment, in the shape of `src`."""
+    return _any_order.softmax("scatter_softmax", src, index, dim, dim_size, False)
+
+
+@_traced_whole
+def scatter_log_softmax(
+    src: Tensor, index: Tensor, dim: int = -1, eps: float = _any_order.EPS, dim_size: int | None = None
+) -> Tensor:
+    """`torch.log_softmax` over each segment, in the shape of `src`."""
+    return _any_order.softmax("scatter_log_softmax", src, index, dim, dim_size, True, eps)
+
+
+def install() -> None:
+    """Makes `import torch_scatter` and its submodules give these functions, in code that is imported afterwards."""
+    _modules.install({name: globals()[name] for name in __all__ if name != "install"})
+
+
+scatter_add = scatter_sum
 segment_add_csr = segment_sum_csr
 segment_add_coo = segment_sum_coo

@@ -39,6 +39,9 @@ def _record(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str,
     with jit_trace_paused():
         structure = pytree.tree_structure(function(*rehearsal.args, **rehearsal.kwargs))
         encode = functools.partial(_encode, tensors)
+        # JSON would write a named tuple as a list.
+        args = [encode(value) if hasattr(value, "_fields") else value for value in args]
+        kwargs = {name: encode(value) if hasattr(value, "_fields") else value for name, value in kwargs.items()}
         text = json.dumps([function.__qualname__, args, kwargs, pytree.treespec_dumps(structure)], default=encode)
     return pytree.tree_unflatten(torch.ops.fanout.traced_call(text, tensors), structure)
 

@@ -16,7 +16,8 @@ from .._torch_private import dispatcher, dtensor
 
 WHOLE = Replicate()
 
-_MAY_BE_PLAIN = frozenset({"bounds", "offsets", "index", "repeats", "order", "inverse"})
+_OF_EDGES = ("sources", "targets", "back_offsets", "back_order")
+_MAY_BE_PLAIN = frozenset({"bounds", "offsets", "index", "repeats", "order", "inverse", *_OF_EDGES})
 
 
 class Split(NamedTuple):

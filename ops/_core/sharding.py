@@ -48,6 +48,11 @@ def register_on_first_use(library: torch.library.Library, op: Any, fake: Callabl
     library.impl(op, kernel, "Python", with_keyset=True)
 
 
+def replicated_like(tensor: torch.Tensor, other: Any) -> torch.Tensor:
+    """A tensor that all ranks hold whole, such as bounds, in a form that torch's ops can combine with `other`."""
+    return type(other).from_local(tensor, other.device_mesh) if is_sharded(other) and not is_sharded(tensor) else tensor
+
+
 def unflatten(tensor: torch.Tensor, dim: int, sizes: tuple[int, int]) -> torch.Tensor:
     """`Tensor.unflatten`. A DTensor is gathered along `dim` first, unless the ranks share `sizes[0]` evenly."""
     if is_sharded(tensor) and (sizes[0] == 0 or sizes[0] % tensor.device_mesh.size()):  # type: ignore[attr-defined]

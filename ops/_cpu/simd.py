@@ -93,6 +93,20 @@ def lane(typing: Any, vector: Vector, index: Any) -> Any:
     return vector.dtype(vector, types.int64), lambda context, builder, _, args: builder.extract_element(*args)
 
 
+@intrinsic
+def total(typing: Any, vector: Vector) -> Any:
+    """The sum of the lanes, formed by halves."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        value = args[0]
+        while half := value.type.count // 2:
+            sides = [ir.VectorType(_WORD, half)(list(range(first, first + half))) for first in (0, half)]
+            value = builder.fadd(*(builder.shuffle_vector(value, value, side) for side in sides))
+        return builder.extract_element(value, _WORD(0))
+
+    return vector.dtype(vector), generate
+
+
 @intrinsic(prefer_literal=True)
 def swap_lanes(typing: Any, vector: Vector, distance: types.IntegerLiteral) -> Any:
     """Lane `i` takes lane `i ^ distance`: one step of a butterfly reduction."""
@@ -105,6 +119,8 @@ def swap_lanes(typing: Any, vector: Vector, distance: types.IntegerLiteral) -> A
 
 
 def _load_some(builder: ir.IRBuilder, address: ir.Value, count: ir.Value, vector: ir.VectorType) -> ir.Value:
+    if vector.count == 1:
+        return builder.load(builder.bitcast(address, vector.as_pointer()), align=1)
     if vector.element == ir.IntType(16):  # AVX2 masks no element under 32 bits: move pairs, and the last by itself.
         pairs = _load_some(builder, address, builder.lshr(count, _LONG(1)), ir.VectorType(_WORD, vector.count // 2))
         last = builder.sub(count, _LONG(1))
@@ -115,6 +131,9 @@ def _load_some(builder: ir.IRBuilder, address: ir.Value, count: ir.Value, vector
 
 
 def _store_some(builder: ir.IRBuilder, address: ir.Value, count: ir.Value, value: ir.Value) -> None:
+    if value.type.count == 1:
+        builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
+        return
     if value.type.element == ir.IntType(16):
         pairs = builder.bitcast(value, ir.VectorType(_WORD, value.type.count // 2))
         _store_some(builder, address, builder.lshr(count, _LONG(1)), pairs)
@@ -158,6 +177,16 @@ def encoded(typing: Any, value: Vector, pointer: Pointer) -> Any:
     """`value` as `pointer` would hold it. Storing that converts nothing more, which pays if it is stored often."""
     signature = Vector(pointer.stored, value.lanes)(value, pointer)
     return signature, lambda context, builder, _, args: _encode(context, builder, args[0], value, pointer)
+
+
+@intrinsic
+def rounded(typing: Any, value: Vector, pointer: Pointer) -> Any:
+    """`value` as it would be read back from `pointer`."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return halves.widen(context, builder, _encode(context, builder, args[0], value, pointer), pointer.element)
+
+    return Vector(pointer.value, value.lanes)(value, pointer), generate
 
 
 @intrinsic

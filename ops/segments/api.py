@@ -1,14 +1,26 @@
 """The public segment functions."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
+from .._core import checks
+from .._core.dtypes import FLOATS
 from .._core.jit_trace import traced_whole
-from . import arguments, whole
+from ..routing.api import Route
+from . import arguments, gather, whole
 from . import reduce as _reduce
 from .backends.offsets import MOST_ROWS
 from .bounds import segment_offsets
+from .edges import Edges, graph_of
 
 _NO_MORE = (None,) * 4
+_OVER_EDGES = {name: meaning for name, meaning in arguments.REDUCTIONS.items() if name != "prod"}
+
+
+def _call(route: Route | None, *args: Any) -> Tensor:
+    return whole.call(*args) if route is None else whole.segment_call(*args, route)
 
 
 def segment_reduce(
@@ -22,8 +34,10 @@ def segment_reduce(
     unsafe: bool = False,
     initial: complex | None = None,
     num_segments: int | None = None,
+    route: Route | None = None,
+    empty: complex | None = None,
 ) -> Tensor:
-    """Reduces consecutive runs of rows along `axis`. A drop-in for `torch.segment_reduce`.
+    """Reduces each segment's rows along `axis`. A drop-in for `torch.segment_reduce`.
 
     Args:
         data: `[*batch, rows, *features]`.
@@ -35,6 +49,8 @@ def segment_reduce(
         unsafe: Lets `lengths` sum to fewer rows. On a GPU it also skips the check of the bounds' values, and its sync.
         initial: Joins every segment, and is the result of an empty one.
         num_segments: With `indices`, the number of segments. The default is the last index plus one.
+        route: `ops.route(ids, segments)`, for rows in any order. It is given alone, and never costs a sync.
+        empty: The result of an empty segment. It touches no other.
 
     Returns:
         `[*batch, segments, *features]`, in the dtype of `data`.
@@ -47,10 +63,12 @@ def segment_reduce(
     Example:
         >>> ops.segment_reduce(torch.tensor([1.0, 2.0, 3.0, 4.0]), "mean", lengths=torch.tensor([3, 1]))
         tensor([2., 4.])
+        >>> route = ops.route(torch.tensor([2, 0, 2, -1]), 3)
+        >>> ops.segment_reduce(torch.tensor([1.0, 2.0, 3.0, 4.0]), "max", route=route, empty=0)
+        tensor([2., 0., 3.])
     """
-    return whole.call(
-        "segment_reduce", data, lengths, offsets, indices, axis, unsafe, num_segments, reduce, initial, None, None
-    )
+    args = ("segment_reduce", data, lengths, offsets, indices, axis, unsafe, num_segments, reduce, initial, None, None)
+    return whole.call(*args) if route is None and empty is None else whole.segment_call(*args, route, empty)
 
 
 def segment_reduce_backward(
@@ -89,11 +107,13 @@ def segment_expand(
     axis: int = 0,
     unsafe: bool = False,
     size: int | None = None,
+    route: Route | None = None,
 ) -> Tensor:
     """Gives each row its segment's value, and 0 to rows in no segment: the adjoint of the sum.
 
     `values` is `[*batch, segments, *features]` and the result is `[*batch, size, *features]`. By default `size` is the
-    last segment's end, which costs a sync on a GPU. The other arguments and the errors are those of `segment_reduce`.
+    number of ids or else the last segment's end, which costs a sync on a GPU. The other arguments and the errors are
+    those of `segment_reduce`.
 
     Example:
         >>> ops.segment_expand(torch.tensor([7.0, 8.0]), offsets=torch.tensor([0, 2, 3]), size=4)
@@ -101,6 +121,9 @@ def segment_expand(
     """
     op = "segment_expand"
     axis, size = arguments.axis_of(op, "values", values, axis), arguments.count(op, "size", size, MOST_ROWS)
+    if route is not None:
+        routed = arguments.routed(op, route, values, (lengths, offsets, indices), None, unsafe)
+        return _reduce.segment_expand(values, routed, axis, routed.order.numel() if size is None else size, False)
     if size is None and isinstance(indices, Tensor) and indices.ndim > 0:
         size = indices.size(-1)
     segments = None if indices is None else values.size(axis)
@@ -117,6 +140,7 @@ def segment_softmax(
     axis: int = 0,
     unsafe: bool = False,
     num_segments: int | None = None,
+    route: Route | None = None,
 ) -> Tensor:
     """`torch.softmax` over each segment's rows, in the shape of `data`. Rows in no segment get 0.
 
@@ -126,7 +150,7 @@ def segment_softmax(
         >>> ops.segment_softmax(torch.tensor([1.0, 1.0, 9.0]), indices=torch.tensor([0, 0, 1]))
         tensor([0.5000, 0.5000, 1.0000])
     """
-    return whole.call("segment_softmax", data, lengths, offsets, indices, axis, unsafe, num_segments, *_NO_MORE)
+    return _call(route, "segment_softmax", data, lengths, offsets, indices, axis, unsafe, num_segments, *_NO_MORE)
 
 
 def segment_log_softmax(
@@ -138,6 +162,7 @@ def segment_log_softmax(
     axis: int = 0,
     unsafe: bool = False,
     num_segments: int | None = None,
+    route: Route | None = None,
 ) -> Tensor:
     """`torch.log_softmax` over each segment's rows, as `segment_softmax`. Rows in no segment get −inf.
 
@@ -145,7 +170,7 @@ def segment_log_softmax(
         >>> ops.segment_log_softmax(torch.tensor([1.0, 1.0, 9.0]), offsets=torch.tensor([0, 2]))
         tensor([-0.6931, -0.6931,    -inf])
     """
-    return whole.call("segment_log_softmax", data, lengths, offsets, indices, axis, unsafe, num_segments, *_NO_MORE)
+    return _call(route, "segment_log_softmax", data, lengths, offsets, indices, axis, unsafe, num_segments, *_NO_MORE)
 
 
 def segment_logsumexp(
@@ -157,6 +182,7 @@ def segment_logsumexp(
     axis: int = 0,
     unsafe: bool = False,
     num_segments: int | None = None,
+    route: Route | None = None,
 ) -> Tensor:
     """`torch.logsumexp` over each segment's rows: `[*batch, segments, *features]`. An empty segment gives −inf.
 
@@ -166,4 +192,68 @@ def segment_logsumexp(
         >>> ops.segment_logsumexp(torch.tensor([0.0, 0.0, 9.0]), lengths=torch.tensor([2, 1, 0]))
         tensor([0.6931, 9.0000,   -inf])
     """
-    return whole.call("segment_logsumexp", data, lengths, offsets, indices, axis, unsafe, num_segments, *_NO_MORE)
+    return _call(route, "segment_logsumexp", data, lengths, offsets, indices, axis, unsafe, num_segments, *_NO_MORE)
+
+
+def _promoted(op: str, names: tuple[str, str], first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """In the dtype of their product."""
+    checks.tensor(op, names[0], first, FLOATS)
+    checks.tensor(op, names[1], second, FLOATS)
+    if first.dtype == second.dtype:
+        return first, second
+    dtype = torch.promote_types(first.dtype, second.dtype)
+    return first.to(dtype), second.to(dtype)
+
+
+@traced_whole
+def gather_reduce(
+    data: Tensor, edges: Edges, reduce: str, *, weights: Tensor | None = None, empty: float = 0
+) -> Tensor:
+    """`segment_reduce(weights * data[source])` by target, without a tensor of edges × features.
+
+    Args:
+        data: Floats, `[num_sources, *features]`.
+        edges: The graph.
+        reduce: `sum`, `mean`, `max` (or `amax`), `min` (or `amin`).
+        weights: Floats in the edges' own order: `[edges]`, or `[edges, heads]` for `[num_sources, heads, features]`.
+        empty: The result of a target without edges.
+
+    Returns:
+        `[num_targets, *features]`, in the dtype of `weights * data`.
+
+    Raises:
+        RuntimeError: The shapes, dtypes or devices do not fit.
+        TypeError: An argument has the wrong Python type.
+
+    Example:
+        >>> edges = ops.Edges(torch.tensor([0, 2, 1]), torch.tensor([1, 0, 1]), 3, 3)
+        >>> ops.gather_reduce(torch.tensor([1.0, 2.0, 4.0]), edges, "sum", weights=torch.tensor([10.0, 1.0, 1.0]))
+        tensor([ 4., 12.,  0.])
+    """
+    op = "gather_reduce"
+    checks.tensor(op, "data", data)
+    graph, reduce = graph_of(op, edges), arguments.reduction(op, reduce, _OVER_EDGES)
+    if (empty := arguments.initial(op, empty, "empty")) is None:
+        raise checks.wrong_type(op, "empty", empty, "a number")
+    if weights is not None:
+        data, weights = _promoted(op, ("data", "weights"), data, weights)
+    needs_grad = torch.is_grad_enabled() and (data.requires_grad or (weights is not None and weights.requires_grad))
+    if needs_grad and reduce in ("max", "min"):  # Counting the ties spares the backward a pass.
+        return gather.gather_reduce_and_ties(data, weights, *graph, reduce, empty)[0]
+    return gather.gather_reduce(data, weights, *graph, reduce, empty)
+
+
+@traced_whole
+def edge_dot(source_data: Tensor, target_data: Tensor, edges: Edges) -> Tensor:
+    """`(source_data[source] * target_data[target]).sum(-1)`, without a tensor of edges × features.
+
+    The data are `[num_sources, *heads, features]` and `[num_targets, *heads, features]`. The result is
+    `[edges, *heads]` in the edges' own order, with 0 for padding. The errors are those of `gather_reduce`.
+
+    Example:
+        >>> edges = ops.Edges(torch.tensor([0, 1, -1]), torch.tensor([0, 0, 0]), 2, 1)
+        >>> ops.edge_dot(torch.tensor([[1.0, 2.0], [3.0, 4.0]]), torch.tensor([[1.0, 10.0]]), edges)
+        tensor([21., 43.,  0.])
+    """
+    source_data, target_data = _promoted("edge_dot", ("source_data", "target_data"), source_data, target_data)
+    return gather.edge_dot(source_data, target_data, *graph_of("edge_dot", edges), source_data.ndim - 2)

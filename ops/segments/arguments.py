@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 from .._core import checks
+from .._torch_private.symbolic import holds
+from ..routing.api import Route
+from . import layout
 from .bounds import FORMS
 
 REDUCTIONS = {"sum": "sum", "mean": "mean", "prod": "prod", "max": "max", "amax": "max", "min": "min", "amin": "min"}
@@ -18,23 +21,23 @@ def reduction(op: str, reduce: Any, known: Mapping[str, str] = REDUCTIONS) -> st
     return known[reduce]
 
 
-def initial(op: str, value: Any) -> Any:
+def initial(op: str, value: Any, name: str = "initial") -> Any:
     """A Python number or `None`."""
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
-        raise RuntimeError(f"{op}: initial must fit 64 bits, got {value}")
+        raise RuntimeError(f"{op}: {name} must fit 64 bits, got {value}")
     if value is None or isinstance(value, (int, float, complex, torch.SymInt, torch.SymFloat)):
         return value
     if isinstance(value, numbers.Number) or (isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad):
         return value.item() if hasattr(value, "item") else float(value)  # type: ignore[arg-type]
-    raise checks.wrong_type(op, "initial", value, "a number")
+    raise checks.wrong_type(op, name, value, "a number")
 
 
-def axis_of(op: str, name: str, tensor: Any, axis: Any) -> int:
+def axis_of(op: str, name: str, tensor: Any, axis: Any, axis_name: str = "axis") -> int:
     """Checks the call's main tensor, and gives `axis` counted from its front."""
     checks.tensor(op, name, tensor)
     if tensor.ndim == 0:
         raise RuntimeError(f"{op}: {name} must have at least one dimension, got a scalar tensor")
-    return checks.dimension(op, "axis", axis, tensor.ndim)
+    return checks.dimension(op, axis_name, axis, tensor.ndim)
 
 
 def count(op: str, name: str, value: Any, most: int) -> int | None:
@@ -67,3 +70,18 @@ def bounds(
     checks.tensor(op, name, forms[form])
     checks.same_device(op, name, forms[form], "the data", tensor)
     return forms[form], form, tensor.shape[:axis], rows, segments, unsafe, op, name
+
+
+def routed(op: str, route: Any, tensor: Tensor, forms: tuple[Any, ...], segments: int | None, unsafe: Any) -> Any:
+    """What the ops take for a `route`. They check it against the rows."""
+    if not isinstance(route, Route):
+        raise checks.wrong_type(op, "route", route, "a Route")
+    if any(form is not None for form in forms):
+        raise RuntimeError(f"{op}: expected route alone, got lengths, offsets or indices with it")
+    checks.flag(op, "unsafe", unsafe)
+    for name, part in zip(("order", "inverse", "offsets"), route, strict=True):
+        checks.tensor(op, f"the route's {name}", part)
+    layout.vector(op, "the route's inverse", route.inverse, tensor, route.order.numel())
+    if segments is not None and holds(segments != route.offsets.numel() - 1):
+        raise RuntimeError(f"{op}: num_segments is {segments}, but route has {route.offsets.numel() - 1} segments")
+    return layout.Routed(route.offsets, route.order)

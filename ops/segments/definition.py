@@ -12,10 +12,11 @@ from torch import Tensor
 from autotune import Launcher, size_bucket
 
 from .._core.backends import backend, load
-from .._core.define import Op
+from .._core.define import Op, vmap_by_loop
 from .._core.dtypes import FLOATS, INEXACT
 from .._core.plans import Plan, untracked
-from .layout import Layout
+from .._torch_private.dispatcher import hide_from_dynamo
+from .layout import Layout, Routed
 from .passes import COPY, MEAN, SHARE, SUM, Fold, Spread, Tensors, result_dtypes
 
 
@@ -29,9 +30,71 @@ class Work(NamedTuple):
 
 
 class SegmentOp(Op):
-    def __init__(self, schema: str, check: Callable[..., Layout], work: Callable[..., Work], **parts: Any) -> None:
+    """An op and its twin, `routed_` and its name, which takes an `order` after the offsets at place `at`.
+
+    Both are made of the same parts. These, and whoever calls the op, give the twin a `Routed` for the offsets.
+    """
+
+    def __init__(
+        self, schema: str, at: int, rows_of: Plan, check: Callable[..., Layout], work: Callable[..., Work], **parts: Any
+    ) -> None:
         super().__init__(schema, **parts)
-        self.check, self.work = check, work
+        self.at, self.check, self.work = at, check, work
+        routed = schema.replace("Tensor offsets", "Tensor offsets, Tensor order").replace("SymInt?", "SymInt")
+        self.twin = Op(f"routed_{routed}", **parts | self._parts_of_twin(rows_of, **parts))
+
+    def __call__(self, *args: Any) -> Any:
+        if isinstance(offsets := args[self.at], Routed):
+            return self.twin(*args[: self.at], *offsets, *args[self.at + 1 :])
+        return Op.__call__(self, *args)
+
+    def _parts_of_twin(self, rows_of: Any, kind: Any, plan: Any, fake: Any, line: Any, save: Any, **_: Any) -> Any:
+        at = self.at
+
+        def paired(args: Sequence[Any]) -> tuple[Any, ...]:
+            return *args[:at], Routed(args[at], args[at + 1]), *args[at + 2 :]
+
+        def routed_plan(*args: Any) -> Plan:
+            run = plan(*paired(args))
+            return lambda *args: run(*paired(args))
+
+        def vmap(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
+            if dims[at] is not None or dims[at + 1] is not None:
+                return vmap_by_loop(self.twin.otherwise, info, dims, *args)
+            tensors = in_front(info, dims, args[:at])
+            return _mapped(self.twin.otherwise(*tensors, *args[at : at + 2], args[at + 2] + 1, *args[at + 3 :]))
+
+        return {
+            "kind": lambda *args: (kind(*paired(args)), args[at + 1].shape[0] - rows_of(paired(args))),
+            "plan": routed_plan,
+            "fake": lambda *args: fake(*paired(args)),
+            "line": lambda *args: (fields := line(*paired(args))) and fields | {"route": True},
+            "save": lambda ctx, inputs, output: save(ctx, paired(inputs), output),
+            "vmap": vmap,
+            "sharding": "INDEPENDENT",
+        }
+
+
+hide_from_dynamo(SegmentOp.__call__)
+
+
+def keep(ctx: Any, *tensors_and_offsets: Any) -> None:
+    """`ctx.save_for_backward`, where the last may be `Routed`."""
+    *tensors, offsets = tensors_and_offsets
+    ctx.is_routed = isinstance(offsets, Routed)
+    ctx.save_for_backward(*tensors, *(offsets if ctx.is_routed else (offsets,)))
+
+
+def kept(ctx: Any) -> tuple[Any, ...]:
+    saved = ctx.saved_tensors
+    return (*saved[:-2], Routed(*saved[-2:])) if ctx.is_routed else saved
+
+
+def keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    """Keeps the inputs up to the offsets. The others become `ctx.options`."""
+    count = sum(isinstance(value, Tensor | Routed) for value in inputs)
+    keep(ctx, *inputs[:count])
+    ctx.options = inputs[count:]
 
 
 def define(
@@ -78,25 +141,31 @@ def define(
         return {"op": name, "dtype": dtype} | sizes | fields if dtype in FLOATS and all(sizes.values()) else None
 
     derived: dict[str, Any] = {"kind": kind, "plan": plan, "fake": fake, "vmap": functools.partial(_vmap, name, at)}
-    return SegmentOp(schema, check, work, line=whole_line, **derived | registrations)
+    return SegmentOp(schema, at, rows_of, check, work, line=whole_line, **derived | registrations)
+
+
+def in_front(info: Any, dims: Sequence[int | None], tensors: Sequence[Any]) -> list[Any]:
+    return [
+        None if each is None else each.expand(info.batch_size, *each.shape) if dim is None else each.movedim(dim, 0)
+        for each, dim in zip(tensors, dims, strict=False)
+    ]
+
+
+def _mapped(result: Any) -> tuple[Any, Any]:
+    return result, (0,) * len(result) if isinstance(result, tuple) else 0
 
 
 def _vmap(name: str, at: int, info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
     """The mapped dimension becomes one more batch."""
-
-    def in_front(tensor: Tensor, dim: int | None) -> Tensor:
-        return tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
-
-    tensors: Any = [arg if arg is None else in_front(arg, dim) for arg, dim in zip(args[:at], dims, strict=False)]
+    tensors = in_front(info, dims, args[:at])
     offsets, axis, *rest = args[at:]
     if dims[at] is not None or offsets.ndim > 1:
-        offsets = in_front(offsets, dims[at])
+        (offsets,) = in_front(info, dims[at:], [offsets])
         if offsets.ndim == 2:
             offsets = offsets[(slice(None), *[None] * axis)].expand(*tensors[0].shape[: axis + 1], -1)
     if dims[at] is not None and name == "segment_expand" and rest[0] is None:
         raise RuntimeError("segment_expand: under vmap over the bounds, give size, the number of rows")
-    result = getattr(torch.ops.fanout, name)(*tensors, offsets, axis + 1, *rest)
-    return result, (0,) * len(result) if isinstance(result, tuple) else 0
+    return _mapped(getattr(torch.ops.fanout, name)(*tensors, offsets, axis + 1, *rest))
 
 
 def _allocate(layout: Layout, fold: Fold | None, spread: Spread | None, like: Tensor) -> Tensors:
@@ -107,28 +176,36 @@ def _allocate(layout: Layout, fold: Fold | None, spread: Spread | None, like: Te
 
 def bind(layout: Layout, fold: Any, spread: Any = None, has_initial: bool = False, *given: Any) -> Launcher:
     """The launcher of `passes.py`, for any dtype and size."""
-    device, dtype, leading, rows, segments, trailing, _ = layout
+    _, dtype, _, rows, segments, trailing, *_ = layout
     if not (layout.batches and segments and layout.features and (rows or not spread)):
         return functools.partial(_without_work, layout, fold, spread)
     if dtype.is_complex and not has_initial and (fold or spread) in (SUM, MEAN, COPY, SHARE):
         launch = bind(layout._replace(dtype=dtype.to_real(), trailing=(*trailing, 2)), fold, spread)
 
-        def as_real(offsets: Tensor, rows: int, per_row: Tensors, per_segment: Tensors, initial: Any) -> Tensors:
+        def as_real(offsets: Any, rows: int, per_row: Tensors, per_segment: Tensors, initial: Any) -> Tensors:
             inputs = (tuple(map(torch.view_as_real, tensors)) for tensors in (per_row, per_segment))
             return tuple(map(torch.view_as_complex, launch(offsets, rows, *inputs, initial)))
 
         return untracked(as_real)
-    chosen = backend(__package__, device)
-    most = Layout(device, dtype, leading, size_bucket(rows), size_bucket(segments), trailing, layout.shares_offsets)
-    return (chosen if dtype in FLOATS else load(__package__, "portable")).bind(most, fold, spread, *given)
+    launch = bind_kernel(layout, fold, spread, *given)
+    return launch if layout.table_rows is None else lambda routed, *args: launch(routed.offsets, *args, (routed.order,))
 
 
-def _without_work(layout: Layout, fold: Fold | None, spread: Spread | None, offsets: Tensor, rows: int, *_: Any) -> Any:
-    results = _allocate(layout._replace(rows=rows, segments=offsets.shape[-1] - 1), fold, spread, offsets)
+def bind_kernel(layout: Layout, fold: Fold | None, spread: Spread | None, *given: Any) -> Launcher:
+    """For a call that has work to do, and all others in the buckets of its sizes."""
+    chosen = backend(__package__, layout.device)
+    return (chosen if layout.dtype in FLOATS else load(__package__, "portable")).bind(
+        layout.in_buckets(), fold, spread, *given
+    )
+
+
+def _without_work(layout: Layout, fold: Fold | None, spread: Spread | None, offsets: Any, rows: int, *_: Any) -> Any:
+    like = offsets.offsets if isinstance(offsets, Routed) else offsets
+    results = _allocate(layout._replace(rows=rows, segments=offsets.shape[-1] - 1), fold, spread, like)
     return (results[0].fill_(spread.outside),) if spread else results
 
 
-def check_initial(op: str, value: Any, dtype: torch.dtype) -> None:
+def check_initial(op: str, value: Any, dtype: torch.dtype, name: str = "initial") -> None:
     if isinstance(value, complex):
         fits = dtype.is_complex
     elif dtype in INEXACT:
@@ -136,7 +213,7 @@ def check_initial(op: str, value: Any, dtype: torch.dtype) -> None:
     else:
         fits = torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max and value == int(value)
     if not fits:
-        raise RuntimeError(f"{op}: initial must be a value that the data's {dtype} can hold, got {value}")
+        raise RuntimeError(f"{op}: {name} must be a value that the data's {dtype} can hold, got {value}")
 
 
 def start(fold: Fold, initial: Any, dtype: torch.dtype) -> Any:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from autotune import size_bucket
+
 from .._core.checks import differ, same_device
 from .._torch_private.symbolic import holds
 
@@ -16,6 +18,9 @@ class Layout(NamedTuple):
 
     The offsets are contiguous int64, with `segments + 1` entries for each batch or once for all. Their values are not
     trusted: every kernel clamps them, so that bad ones give bad numbers but never a stray access.
+
+    With `table_rows`, the offsets count the `rows` entries of an index. Those name rows of tensors that have
+    `table_rows` of them, and are not trusted either. With `heads`, each entry has so many weights.
     """
 
     device: torch.device
@@ -25,6 +30,8 @@ class Layout(NamedTuple):
     segments: int
     trailing: tuple[int, ...]
     shares_offsets: bool
+    table_rows: int | None = None
+    heads: int = 0
 
     @property
     def batches(self) -> int:
@@ -42,6 +49,25 @@ class Layout(NamedTuple):
     def segment_shape(self) -> tuple[int, ...]:
         return *self.leading, self.segments, *self.trailing
 
+    def in_buckets(self) -> "Layout":
+        """The largest call that shares a plan with this one."""
+        table_rows = self.table_rows and size_bucket(self.table_rows)
+        return self._replace(rows=size_bucket(self.rows), segments=size_bucket(self.segments), table_rows=table_rows)
+
+
+class Routed(NamedTuple):
+    """Stands for the offsets of a call whose rows are in any order: they count the entries of `order`."""
+
+    offsets: Tensor
+    order: Tensor
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.offsets.shape
+
+    def contiguous(self) -> "Routed":
+        return Routed(self.offsets.contiguous(), self.order.contiguous())
+
 
 def kind(tensor: Tensor, bounds: Tensor, axis: int, spare: int = 1) -> tuple[Hashable, ...]:
     """A `Layout` with only the buckets of its rows and segments. `bounds` has `spare` more entries than segments."""
@@ -51,8 +77,13 @@ def kind(tensor: Tensor, bounds: Tensor, axis: int, spare: int = 1) -> tuple[Has
     return axis, segments < 0, *shape, *counts
 
 
-def check(op: str, name: str, tensor: Tensor, offsets: Tensor, axis: int, rows: int | None = None) -> Layout:
+def check(op: str, name: str, tensor: Tensor, offsets: Tensor | Routed, axis: int, rows: int | None = None) -> Layout:
     """The layout of a call in which `tensor` has rows along `axis` or, if `rows` is given, segments."""
+    if isinstance(offsets, Routed):
+        vector(op, "the route's offsets", offsets.offsets, tensor)
+        sizes = check(op, name, tensor, offsets.offsets, axis, rows)
+        vector(op, "the route's order", offsets.order, tensor, sizes.rows)
+        return sizes._replace(table_rows=sizes.rows)
     shape = tuple(tensor.shape)
     if not 0 <= axis < len(shape):
         raise IndexError(f"{op}: axis must lie in [0, {len(shape) - 1}] in a call of the op itself, got {axis}")
@@ -76,6 +107,17 @@ def companion(op: str, name: str, tensor: Tensor, shape: Sequence[int], dtype: t
     if tensor.dtype != dtype or differ(tensor.shape, shape):
         raise RuntimeError(
             f"{op}: {name} must have shape {list(shape)} and dtype {dtype}, got {list(tensor.shape)} and {tensor.dtype}"
+        )
+
+
+def vector(op: str, name: str, index: Tensor, first: Tensor, entries: int | None = None) -> None:
+    """Checks a part of a `Route` or of `Edges`. Without a number of `entries`, it holds offsets."""
+    same_device(op, name, index, "the data", first)
+    is_vector = index.dtype == torch.int64 and index.ndim == 1
+    if not is_vector or holds(index.shape[0] == 0 if entries is None else index.shape[0] != entries):
+        raise RuntimeError(
+            f"{op}: {name} must be an int64 vector of {'1 or more' if entries is None else entries} entries, "
+            f"got {index.dtype} of shape {list(index.shape)}"
         )
 
 

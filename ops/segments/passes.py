@@ -3,11 +3,14 @@
 A *fold* reduces each segment's rows to one. A *spread* computes each row from its own inputs and its segment's. Each
 back end has the two passes once, and has each formula below under the same name. Its `bind(layout, fold, spread)` gives
 
-    launch(offsets, rows, per_row, per_segment, initial) -> results
+    launch(offsets, rows, per_row, per_segment, initial, links=()) -> results
 
 for all calls of the layout's kind. `per_row` and `per_segment` are tuples of contiguous tensors. Where both passes run,
 the fold reads the leading ones, and its results are appended to `per_segment` for the spread. No result is empty, and
 there is at least one segment.
+
+`links` is `(index,)` where the layout has `table_rows`: row `i` is then read and written at `index[i]`. A fold whose
+layout has `heads` takes `(index, order, weights)`, and multiplies that row by `weights[order[i]]`, head by head.
 """
 
 import math
@@ -32,6 +35,7 @@ class Fold(NamedTuple):
     neutral: float = 0.0  # The `initial` that changes nothing.
     row_inputs: int = 1
     segment_inputs: int = 0
+    only_if_empty: bool = False  # Whether `initial` is for empty segments alone.
 
 
 def result_dtypes(fold: Fold | None, dtype: torch.dtype) -> list[torch.dtype]:
@@ -48,8 +52,21 @@ def bucket(layout: Layout, fold: Fold | None, spread: Spread | None) -> Bucket:
     rows, features = size_bucket(layout.batches) * layout.rows, layout.features
     formula, length = "+".join(each.name for each in (fold, spread) if each), layout.rows // layout.segments
     kind = {"formula": formula, "dtype": layout.dtype, "features": features if features < 16 else size_bucket(features)}
+    if layout.table_rows is not None:
+        kind["heads"] = min(layout.heads, 2)
     sizes = {"rows": rows, "mean_length": length << (1 - length.bit_length() % 2)}
     return Bucket(layout.device, kind, sizes, rows * features * layout.dtype.itemsize >= LARGE_BYTES)
+
+
+def dot_bucket(layout: Layout, is_chosen: bool) -> Bucket:
+    """For the third function of a back end. `bind_dots(layout, is_chosen)` gives
+
+        launch(offsets, sources, order, data, shape) -> the dot products, for each edge and head
+
+    `data` is the rows of the sources and of the targets. If `is_chosen`, the output of a maximum or minimum and its
+    weights follow, and only the features that won it count. No tensor is empty.
+    """
+    return bucket(layout, CHOSEN if is_chosen else DOT, None)
 
 
 def kernel_name(fold: Fold | None, spread: Spread | None) -> str:
@@ -73,6 +90,7 @@ FACTORS = Fold("factors", ("wide", "index"), 1.0)  # A product as a mantissa and
 EXP_SUM = Fold("exp_sum", ("wide", "wide"))  # The peak, and the sum of exp(data - peak).
 WIDE_SUM = Fold("sum", ("wide",))
 DOT = Fold("dot", ("wide",), row_inputs=2)
+CHOSEN = Fold("chosen", row_inputs=2, segment_inputs=1)  # Sums the (share) of the rows whose (output) is (data).
 
 # Each with its inputs, per row | per segment.
 COPY = Spread("copy")  # | values

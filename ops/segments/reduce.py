@@ -9,13 +9,12 @@ from torch import Tensor
 from autotune import size_bucket
 
 from .._core import checks
-from .._core.define import save_inputs
 from .._core.dtypes import FLOATS, INEXACT, INTEGERS, wide
 from .._core.plans import Plan
 from .._core.sharding import is_sharded
 from . import definition, layout, passes
-from .definition import SegmentOp, Work, define
-from .layout import Layout, along_axis, companion
+from .definition import SegmentOp, Work, define, keep, keep_inputs, kept
+from .layout import Layout, Routed, along_axis, companion
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -71,19 +70,20 @@ def _save(ctx: Any, inputs: tuple[Any, ...], result: Any) -> None:
     ctx.set_materialize_grads(False)
     ctx.options = (axis, reduce, initial, data.shape[axis])
     if reduce not in ("sum", "mean"):
-        ctx.save_for_backward(offsets, None if reduce == "prod" else output, data, ties)
-    elif type(data) is not Tensor and is_sharded(data):  # Its placements tell the backward which rows a rank needs.
+        keep(ctx, None if reduce == "prod" else output, data, ties, offsets)
+    elif type(data) is not Tensor and is_sharded(data) and not isinstance(offsets, Routed):
+        # Its placements tell the backward which rows a rank needs.
         from .._torch_private.dtensor import hollow
 
-        ctx.save_for_backward(offsets, None, hollow(data), None)  # type: ignore[arg-type]
+        keep(ctx, None, hollow(data), None, offsets)  # type: ignore[arg-type]
     else:
-        ctx.save_for_backward(offsets)
+        keep(ctx, offsets)
 
 
 def _derivative(ctx: Any, grad: Tensor | None, *_: Any) -> Gradients:
     if grad is None:
         return ()
-    (offsets, *saved), (axis, reduce, initial, rows) = ctx.saved_tensors, ctx.options
+    (*saved, offsets), (axis, reduce, initial, rows) = kept(ctx), ctx.options
     if not saved:
         return (segment_expand(grad, offsets, axis, rows, reduce == "mean"),)
     return (segment_reduce_backward(grad, *saved, offsets, axis, reduce, initial),)
@@ -156,12 +156,12 @@ def _plan_backward(*args: Any) -> Plan:
 
 def _save_backward(ctx: Any, inputs: tuple[Any, ...], result: Tensor) -> None:
     *tensors, axis, reduce, initial = inputs
-    ctx.save_for_backward(*(tensors[-1:] if reduce in ("sum", "mean") else tensors))
+    keep(ctx, *(tensors[-1:] if reduce in ("sum", "mean") else tensors))
     ctx.options = (axis, reduce, initial)
 
 
 def _second_derivative(ctx: Any, outer: Tensor) -> Gradients:
-    (*saved, offsets), (axis, reduce, initial) = ctx.saved_tensors, ctx.options
+    (*saved, offsets), (axis, reduce, initial) = kept(ctx), ctx.options
     if not saved:
         return (summed(outer, offsets, axis, reduce == "mean"),)
     grad, output, data, ties = saved
@@ -173,13 +173,16 @@ def _second_derivative(ctx: Any, outer: Tensor) -> Gradients:
     return summed(outer * others, offsets, axis), None, of_data
 
 
-def _product_of_others(
-    data: Tensor, direction: Tensor, offsets: Tensor, axis: int, initial: Any
-) -> tuple[Tensor, Tensor]:
+def _product_of_others(data: Tensor, direction: Tensor, offsets: Any, axis: int, initial: Any) -> tuple[Tensor, Tensor]:
     """For each row the product of its segment's other rows, and that product's derivative along `direction`.
 
     It multiplies the rows before by those after, in doubling steps. Nothing is divided, so zeros are no special case.
     """
+    if isinstance(offsets, Routed):
+        order = offsets.order.clamp(0, data.size(axis) - 1)
+        data, direction, inverse = data.index_select(axis, order), direction.index_select(axis, order), order.argsort()
+        others, slope = _product_of_others(data, direction, offsets.offsets, axis, initial)
+        return others.index_select(axis, inverse), slope.index_select(axis, inverse)
     rows, dtype = data.size(axis), data.dtype
     numbers = torch.arange(1, offsets.size(-1), device=data.device).expand(*data.shape[:axis], -1)
     segment = along_axis(segment_expand(numbers, offsets, axis, rows, False), data, axis)  # 0 for a row in none.
@@ -261,8 +264,8 @@ segment_expand: SegmentOp = define(
     kind=_kind_expand,
     plan=_plan_expand,
     fake=_fake_expand,
-    save=lambda ctx, inputs, output: save_inputs(ctx, (inputs[1], inputs[2], inputs[4]), output),
-    backward=lambda ctx, grad: (summed(grad, *ctx.saved_tensors, *ctx.options),),
+    save=lambda ctx, inputs, output: keep_inputs(ctx, (inputs[1], inputs[2], inputs[4]), output),
+    backward=lambda ctx, grad: (summed(grad, *kept(ctx), *ctx.options),),
     sharding="EXPAND",
 )
 
@@ -277,7 +280,7 @@ def _check_extremum(data: Tensor, offsets: Tensor, axis: int, reduce: str) -> La
 def _save_extremum(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     data, offsets, axis, _ = inputs
     ctx.set_materialize_grads(False)
-    save_inputs(ctx, (output[1], offsets, axis, data.size(axis)), output)
+    keep_inputs(ctx, (output[1], offsets, axis, data.size(axis)), output)
 
 
 segment_extremum = define(
@@ -286,7 +289,7 @@ segment_extremum = define(
     lambda data, offsets, axis, reduce: Work(_WITH_ROW[reduce], None, (data,)),
     lambda *args: {"reduce": args[3]},
     save=_save_extremum,
-    backward=lambda ctx, grad, _: () if grad is None else (segment_place(grad, *ctx.saved_tensors, *ctx.options),),
+    backward=lambda ctx, grad, _: () if grad is None else (segment_place(grad, *kept(ctx), *ctx.options),),
     sharding="INDEPENDENT",
 )
 
@@ -308,7 +311,7 @@ segment_place: SegmentOp = define(
     _check_place,
     lambda values, chosen, *_: Work(None, passes.PLACE, (), (values, chosen)),
     lambda *args: {"op": "segment_extremum", "reduce": "max", "backward": True},
-    save=lambda ctx, inputs, output: save_inputs(ctx, (inputs[1], inputs[3]), output),
+    save=lambda ctx, inputs, output: keep_inputs(ctx, (inputs[1], inputs[3]), output),
     backward=_place_derivative,
     sharding="INDEPENDENT",
 )

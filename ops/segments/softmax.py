@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from .._core import checks
-from .._core.define import save_inputs
 from .._core.dtypes import FLOATS
 from . import layout, passes
-from .definition import SegmentOp, Work, define
+from .definition import SegmentOp, Work, define, keep_inputs, kept
 from .layout import Layout, companion
 from .reduce import Gradients, segment_expand, summed
 
@@ -28,8 +27,8 @@ segment_softmax = define(
     _check,
     lambda data, offsets, axis, log: Work(passes.EXP_SUM, passes.LOG_SOFTMAX if log else passes.SOFTMAX, (data,)),
     lambda *args: {"op": _NAMES[args[3]]},
-    save=lambda ctx, inputs, output: save_inputs(ctx, (output, *inputs[1:]), output),
-    backward=lambda ctx, grad: (segment_softmax_backward(grad, *ctx.saved_tensors, *ctx.options),),
+    save=lambda ctx, inputs, output: keep_inputs(ctx, (output, *inputs[1:]), output),
+    backward=lambda ctx, grad: (segment_softmax_backward(grad, *kept(ctx), *ctx.options),),
     sharding="INDEPENDENT",
 )
 
@@ -46,7 +45,7 @@ def _work_backward(grad: Tensor, output: Tensor, offsets: Tensor, axis: int, log
 
 
 def _second_derivative(ctx: Any, outer: Tensor) -> Gradients:
-    (grad, output, offsets), (axis, log) = ctx.saved_tensors, ctx.options
+    (grad, output, offsets), (axis, log) = kept(ctx), ctx.options
 
     def total(data: Tensor) -> Tensor:
         return segment_expand(summed(data, offsets, axis), offsets, axis, data.size(axis), False)
@@ -63,7 +62,7 @@ segment_softmax_backward: SegmentOp = define(
     _check_backward,
     _work_backward,
     lambda *args: {"op": _NAMES[args[4]], "backward": True},
-    save=save_inputs,
+    save=keep_inputs,
     backward=_second_derivative,
     sharding="INDEPENDENT",
 )
@@ -75,8 +74,8 @@ segment_logsumexp = define(
     _check,
     lambda data, *_: Work(passes.LOGSUMEXP, None, (data,)),
     lambda *args: {},
-    save=save_inputs,
-    backward=lambda ctx, grad: (segment_logsumexp_backward(grad, *ctx.saved_tensors, *ctx.options),),
+    save=keep_inputs,
+    backward=lambda ctx, grad: (segment_logsumexp_backward(grad, *kept(ctx), *ctx.options),),
     sharding="INDEPENDENT",
 )
 
@@ -88,7 +87,7 @@ def _check_logsumexp_backward(grad: Tensor, data: Tensor, offsets: Tensor, axis:
 
 
 def _logsumexp_second_derivative(ctx: Any, outer: Tensor) -> Gradients:
-    (grad, data, offsets), (axis,) = ctx.saved_tensors, ctx.options
+    (grad, data, offsets), (axis,) = kept(ctx), ctx.options
     weights = segment_softmax(data, offsets, axis, False)
     scaled = outer * segment_expand(grad, offsets, axis, data.size(axis), False)
     return summed(outer * weights, offsets, axis), segment_softmax_backward(scaled, weights, offsets, axis, False)
@@ -100,7 +99,7 @@ segment_logsumexp_backward: SegmentOp = define(
     _check_logsumexp_backward,
     lambda grad, data, *_: Work(passes.EXP_SUM, passes.LOGSUMEXP_GRAD, (data,), (grad,)),
     lambda *args: {"op": "segment_logsumexp", "backward": True},
-    save=save_inputs,
+    save=keep_inputs,
     backward=_logsumexp_second_derivative,
     sharding="INDEPENDENT",
 )

@@ -16,13 +16,15 @@ from .._core import backends, checks
 from .._core.dtypes import FLOATS
 from .._core.jit_trace import traced_whole
 from .._core.plans import Plan, Plans
+from .._core.sharding import replicated_like
 from . import arguments, definition, layout, reduce, softmax
 from .backends.offsets import MOST_SEGMENTS, fault
 from .bounds import segment_offsets
 
 _BACKWARD = "segment_reduce_backward"
 
-Call = namedtuple("Call", "function data lengths offsets indices axis unsafe num_segments reduce initial grad output")
+_FIELDS = "function data lengths offsets indices axis unsafe num_segments reduce initial grad output route empty"
+Call = namedtuple("Call", _FIELDS, defaults=(None, None))  # type: ignore[misc]
 """The arguments of a public function. Those that it lacks are `None`."""
 
 
@@ -40,7 +42,10 @@ def _resolve(call: Call) -> tuple[definition.SegmentOp, tuple[Any, ...], tuple[A
     axis = arguments.axis_of(function, "data", data, call.axis)
     segments = arguments.count(function, "num_segments", call.num_segments, MOST_SEGMENTS)
     forms = (call.lengths, call.offsets, call.indices)
-    bounds = arguments.bounds(function, data, axis, forms, data.shape[axis], segments, call.unsafe)
+    if call.route is None:
+        bounds = arguments.bounds(function, data, axis, forms, data.shape[axis], segments, call.unsafe)
+    else:
+        bounds = arguments.routed(function, call.route, data, forms, segments, call.unsafe)
     if function == "segment_reduce":  # Counting the ties spares the backward a pass.
         counts_ties = data.requires_grad and options[0] in ("max", "min") and torch.is_grad_enabled()
         op = reduce.segment_reduce_and_ties if counts_ties else reduce.segment_reduce
@@ -54,9 +59,17 @@ def _resolve(call: Call) -> tuple[definition.SegmentOp, tuple[Any, ...], tuple[A
 @traced_whole
 def segment_call(*args: Any) -> Tensor:
     """Op by op."""
-    op, before, after, bounds = _resolve(Call(*args))
-    result = op(*before, segment_offsets(*bounds), *after)
-    return result[0] if isinstance(result, tuple) else result
+    op, before, after, bounds = _resolve(call := Call(*args))
+    offsets: Any = segment_offsets(*bounds) if call.route is None else bounds
+    result = op(*before, offsets, *after)
+    result = result[0] if isinstance(result, tuple) else result
+    if call.empty is None:
+        return result
+    empty = arguments.initial(call.function, call.empty, "empty")
+    definition.check_initial(call.function, empty, result.dtype, "empty")
+    offsets = offsets if call.route is None else offsets.offsets
+    is_empty = layout.along_axis(offsets[..., 1:] <= offsets[..., :-1], result, after[0])
+    return result.masked_fill(replicated_like(is_empty, result), empty)
 
 
 def _kind(*args: Any) -> Any:
@@ -124,4 +137,4 @@ def _in_one_launch(sizes: layout.Layout, fold: Any, spread: Any, given: tuple[An
 
 
 call = Plans(_plan, _kind, segment_call).__call__  # Quicker to call than the object.
-"""Takes the fields of a `Call`."""
+"""Takes the fields of a `Call` up to `output`."""

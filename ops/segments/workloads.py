@@ -2,57 +2,73 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 
 import autotune
 
 from .._core.dtypes import FLOATS, wide
+from . import gather, softmax
 from . import reduce as reductions
-from . import softmax
 from .arguments import REDUCTIONS
+from .layout import Routed
 
 _AXIS = 1
 _PERIOD = 1_000_003  # A prime, so that random numbers which repeat after so many do not line up with the rows.
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Line:
-    """`[batch, rows, features]` on one side of the op and `[batch, segments, features]` on the other."""
-
+class _Sizes:
     dtype: torch.dtype
     rows: int
     segments: int
     features: int
-    batch: int = 1
 
     def __post_init__(self) -> None:
         if self.dtype not in FLOATS:
             raise ValueError(f"dtype: expected float16, bfloat16, float32 or float64, got {self.dtype}")
-        for name in ("rows", "segments", "features", "batch"):
-            if getattr(self, name) < 1:
+        for name in ("rows", "segments", "features", "batch", "sources"):
+            if getattr(self, name, 1) < 1:
                 raise ValueError(f"{name}: expected at least 1, got {getattr(self, name)}")
+
+    def skewed_offsets(self, segments: int, device: torch.device) -> torch.Tensor:
+        """Log-normal lengths, as degrees and documents have: the longest tenth of the segments holds half the rows."""
+        ends = torch.empty(segments, dtype=torch.float64).log_normal_(std=1.25).cumsum(0)
+        ends = (ends / ends[-1] * self.rows).round().long()
+        return torch.cat([ends.new_zeros(1), ends]).to(device)
+
+    def normal(self, shape: tuple[int, ...], device: torch.device, factors: int = 0) -> torch.Tensor:
+        """Normal values, or values of which so many `factors` have a finite product."""
+        size = math.prod(shape)
+        period = torch.randn(min(size, _PERIOD), device=device)  # Drawing them all would take longer than the op.
+        if factors:
+            period = period.div_(math.sqrt(factors)).exp_()
+        return period.to(self.dtype).repeat(-(-size // _PERIOD))[:size].view(shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Line(_Sizes):
+    """`[batch, rows, features]` on one side of the op and `[batch, segments, features]` on the other."""
+
+    batch: int = 1
+    route: bool = False
 
     def nbytes(self) -> int:
         """Of a backward: three tensors on the side of the rows, and up to three wide ones on the other."""
         per_feature = 3 * self.rows * self.dtype.itemsize + 3 * self.segments * 8
-        return self.batch * self.features * per_feature + 32 * self.segments
+        return self.batch * self.features * per_feature + 32 * self.segments + 8 * self.rows * self.route
 
-    def offsets(self, device: torch.device) -> torch.Tensor:
-        """Log-normal lengths, as degrees and documents have: the longest tenth of the segments holds half the rows."""
-        ends = torch.empty(self.segments, dtype=torch.float64).log_normal_(std=1.25).cumsum(0)
-        ends = (ends / ends[-1] * self.rows).round().long()
-        return torch.cat([ends.new_zeros(1), ends]).to(device)
+    def offsets(self, device: torch.device) -> Any:
+        offsets = self.skewed_offsets(self.segments, device)
+        return Routed(offsets, torch.randperm(self.rows, device=device)) if self.route else offsets
+
+    def first_rows(self, offsets: Any) -> torch.Tensor:
+        starts = (offsets.offsets if self.route else offsets)[:-1].clamp(max=self.rows - 1)
+        return offsets.order[starts] if self.route else starts
 
     def values(self, count: int, device: torch.device, near_one: bool = False) -> torch.Tensor:
-        """Normal values, or values whose product over a segment stays finite."""
-        shape = (self.batch, count, self.features)
-        size = math.prod(shape)
-        period = torch.randn(min(size, _PERIOD), device=device)  # Drawing them all would take longer than the op.
-        if near_one:
-            period = period.div_(math.sqrt(count)).exp_()
-        return period.to(self.dtype).repeat(-(-size // _PERIOD))[:size].view(shape)
+        return self.normal((self.batch, count, self.features), device, count * near_one)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +99,7 @@ class ReduceBackward(_Reduction):
     def run(self, device: torch.device) -> None:
         grad, data, offsets = self.values(self.segments, device), self.data(device), self.offsets(device)
         # Each segment's first row stands for its extremum. A real forward would reach a kernel that no line names.
-        output = data.index_select(_AXIS, offsets[:-1].clamp(max=self.rows - 1))
+        output = data.index_select(_AXIS, self.first_rows(offsets))
         ties = torch.ones_like(output, dtype=wide(self.dtype)) if self.ties else None
         reductions.segment_reduce_backward(grad, output, data, ties, offsets, _AXIS, REDUCTIONS[self.reduce], None)
 
@@ -103,7 +119,7 @@ class Extremum(_Line):
         offsets = self.offsets(device)
         if self.backward:
             grad = self.values(self.segments, device)
-            reductions.segment_place(grad, offsets[:-1, None].expand_as(grad), offsets, _AXIS, self.rows)
+            reductions.segment_place(grad, self.first_rows(offsets)[:, None].expand_as(grad), offsets, _AXIS, self.rows)
         else:
             reductions.segment_extremum(self.values(self.rows, device), offsets, _AXIS, REDUCTIONS[self.reduce])
 
@@ -137,3 +153,62 @@ class LogSumExp(_Line):
             softmax.segment_logsumexp_backward(self.values(self.segments, device), data, offsets, _AXIS)
         else:
             softmax.segment_logsumexp(data, offsets, _AXIS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Graph(_Sizes):
+    """`rows` edges in no order, from `sources` to `segments` targets. `features` counts those of all `heads`."""
+
+    sources: int
+    heads: int = 0  # Of the weights, if there are any.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.heads < 0 or self.features % max(self.heads, 1):
+            raise ValueError(f"heads: expected 0 or a divisor of the {self.features} features, got {self.heads}")
+
+    def nbytes(self) -> int:
+        return 24 * (self.sources + self.segments) * (self.features + 1) + self.rows * (32 + 16 * self.heads)
+
+    def graph(self, device: torch.device) -> list[torch.Tensor]:
+        """Its two halves do not agree, which no kernel can tell. Sorting would reach one that no line names."""
+        parts = []
+        for own, other in ((self.segments, self.sources), (self.sources, self.segments)):
+            ends = torch.randint(other, (self.rows,), device=device)
+            parts += [self.skewed_offsets(own, device), torch.randperm(self.rows, device=device), ends]
+        return parts
+
+    def nodes(self, count: int, device: torch.device) -> torch.Tensor:
+        heads = max(self.heads, 1)
+        return self.normal((count, heads, self.features // heads), device)
+
+
+@autotune.workload("gather_reduce")
+class GatherReduce(_Graph):
+    reduce: Literal["sum", "mean", "max", "amax", "min", "amin"]
+    ties: bool = False
+    backward: Literal["no", "data", "weights"] = "no"  # That of a sum is a sum and an `edge_dot`.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.ties or self.backward != "no") and self.reduce in ("sum", "mean"):
+            raise ValueError(f"{'ties' if self.ties else 'backward'}: only max and min have it, got {self.reduce}")
+        if self.backward == "weights" and not self.heads:
+            raise ValueError("heads: expected at least 1 for the backward of the weights, got 0")
+
+    def run(self, device: torch.device) -> None:
+        data, graph = self.nodes(self.sources, device), self.graph(device)
+        weights = self.normal((self.rows, self.heads), device) if self.heads else None
+        if self.backward == "no":
+            op = gather.gather_reduce_and_ties if self.ties else gather.gather_reduce
+            op(data, weights, *graph, REDUCTIONS[self.reduce], 0)
+        else:
+            grad = self.nodes(self.segments, device)
+            ties = torch.ones_like(grad, dtype=wide(self.dtype))
+            gather.gather_extremum_backward(grad, data, weights, grad, ties, *graph, self.backward == "weights")
+
+
+@autotune.workload("edge_dot")
+class EdgeDot(_Graph):
+    def run(self, device: torch.device) -> None:
+        gather.edge_dot(self.nodes(self.sources, device), self.nodes(self.segments, device), *self.graph(device), 1)

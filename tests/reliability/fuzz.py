@@ -28,12 +28,13 @@ from tests.support.poison import poisoned_memory
 from . import oracle
 from .conditions import CONDITIONS
 
+_METHODS = (ops.QTensor.from_codes, ops.QTensor.from_packed, ops.Edges.from_offsets)
 PUBLIC = {
     inspect.unwrap(function).__code__: function
     for module in (ops, ops.compat)
     for name in module.__all__
-    if inspect.isfunction(function := getattr(module, name)) and name not in ("use_backend", "replace_aten")
-} | {inspect.unwrap(method).__code__: method for method in (ops.QTensor.from_codes, ops.QTensor.from_packed)}
+    if inspect.isfunction(function := getattr(module, name)) and name not in ("use_backend", "replace_aten", "install")
+} | {inspect.unwrap(method).__code__: method for method in _METHODS}
 
 NUMBERS = (-(2**63), -7, -1, 0, 1, 2, 3, 5, 64, 2**45, 2**62, 2**63 - 1)
 ODD_VALUES = (
@@ -95,12 +96,14 @@ def extra_calls(seen):
     calls = [
         (ops.QTensor.from_packed, parts),
         (ops.empty_quantized, {"size": (4, 7), "qtensor": q}),
+        (ops.Edges.from_offsets, {"source": torch.arange(6) % 4 - 1, "offsets": torch.tensor([1, 1, 5]), "num_sources": 3}),
         (ops.switch, {"index": torch.tensor(1), "branches": (torch.clone, torch.clone), "operands": (torch.ones(2),)}),
     ]
     for function in PUBLIC.values():
         name = function.__name__
         if function.__module__ == "ops.compat" and name not in arguments:
-            model = arguments[like.get(name, "segment_max_csr" if name.endswith("csr") else "segment_coo")]
+            kin = {"csr": "segment_max_csr", "coo": "segment_coo"}.get(name[-3:], "scatter_max")
+            model = arguments[like.get(name, kin)]
             parameters = inspect.signature(function).parameters
             given = {key: model.get(key, parameter.default) for key, parameter in parameters.items()}
             calls.append((function, given | ({"src": torch.randn(6, 3)} if name == "gather_csr" else {})))
@@ -158,6 +161,10 @@ def damage(value, choose):
     if isinstance(value, ops.QTensor):  # Its constructor may refuse, as part of the call.
         name = choose(dataclasses.fields(value)).name
         return dataclasses.replace(value, **{name: damage(getattr(value, name), choose)})
+    if isinstance(value, ops.Route | ops.Edges):
+        leaves, spec = tree_flatten(value)
+        place = choose(range(len(leaves)))
+        return tree_unflatten([*leaves[:place], damage_tensor(leaves[place], choose), *leaves[place + 1 :]], spec)
     if isinstance(value, tuple | list) and value:
         place = choose(range(len(value)))
         return (*value[:place], *choose([[], [damage(value[place], choose)], [value[place]] * 2]), *value[place + 1 :])

@@ -5,11 +5,13 @@ import math
 
 import torch
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 import ops
 from tests.ops.experts import reference as experts
 from tests.ops.quantized import reference as quantized
 from tests.ops.segments import reference as segments
+from tests.ops.segments.test_scatter import loop as scatter_loop
 
 
 class BadBoundsError(Exception):
@@ -41,7 +43,52 @@ def by_batch(function, given, tensors, rows, count):
     return torch.stack(results).view(*batch, *results[0].shape)
 
 
+def is_sound(route):
+    """One with wrong values may give any numbers."""
+    order, _, offsets = route
+    is_permutation = torch.equal(order.sort().values, torch.arange(len(order)))
+    return is_permutation and torch.equal(offsets.clamp(0, len(order)).cummax(0).values, offsets)
+
+
+def routed_op(name, given, result):
+    (order, _, offsets), axis = given["route"], int(given["axis"])
+    if not is_sound(given["route"]):
+        return None
+    given = given | {"route": None, "offsets": offsets}
+    if "data" in given:
+        given["data"] = given["data"].index_select(axis, order)
+    expected = segment_op(name, given, result)
+    return expected if name in ("segment_reduce", "segment_logsumexp") else expected.index_select(axis, order.argsort())
+
+
+def edges_op(name, given):
+    order, _, offsets, *_, sources, _ = tree_leaves(edges := given["edges"])
+    data = given.get("data", given.get("source_data"))
+    is_named = ((sources >= 0) & (sources < len(data)))[: offsets[-1].clamp(0, len(order))]
+    if not is_sound(edges.by_target) or offsets[0] or not is_named.all():
+        return None
+    spans = list(itertools.pairwise(offsets.tolist()))
+    target = segments.expand(torch.arange(1, len(offsets)), spans, len(order)) - 1
+    source, target = sources.where(target >= 0, -1)[order.argsort()], target[order.argsort()]
+    if name == "edge_dot":
+        return segments.edge_dot(data, given["target_data"], source, target) if len(data) and spans else None
+    kind, empty = given["reduce"].removeprefix("a"), float(given["empty"])
+    return segments.gather_reduce(data, source, target, len(spans), kind, given["weights"], empty)
+
+
+def scatter_op(name, given, result):
+    src, dim, kind = given["src"], int(given["dim"]), given.get("reduce", name.partition("_")[2]).replace("add", "sum")
+    if given.get("out") is not None or not src.isfinite().all() or given.get("eps", 0) not in (0, 1e-12):
+        return None
+    if not given.get("unbiased", True):
+        return None
+    count = int(given["index"].max()) + 1 if "softmax" in kind else result.size(dim)
+    return scatter_loop(kind, src.double(), given["index"], dim, count)[0]
+
+
 def segment_op(name, given, result):
+    if given.get("route") is not None:
+        return routed_op(name, given, result)
     data, axis = given["values" if name == "segment_expand" else "data"], int(given["axis"])
     kind, initial = str(given.get("reduce")).removeprefix("a"), given.get("initial")
     initial = None if initial is None else float(initial)
@@ -49,7 +96,8 @@ def segment_op(name, given, result):
     if name == "segment_expand":
         return by_batch(lambda spans, x: segments.expand(x, spans, new_size), given, [data], new_size, size)
     if name == "segment_reduce":
-        return by_batch(lambda spans, x: segments.reduce(x, kind, spans, initial), given, [data], size, new_size)
+        empty = None if given["empty"] is None else float(given["empty"])
+        return by_batch(lambda spans, x: segments.reduce(x, kind, spans, initial, empty), given, [data], size, new_size)
     if name == "segment_reduce_backward":
         output = by_batch(lambda spans, x: segments.reduce(x, kind, spans, initial), given, [data], size, None)
         if kind not in ("sum", "mean") and not torch.equal(output.to(data.dtype), given["output"]):
@@ -121,6 +169,8 @@ def branching_op(name, given):
 def assert_right(function, given, result, tolerance):
     """Returns whether there was a reference to compare with."""
     name = function.__name__
+    if isinstance(result, ops.Edges):
+        return False
     if isinstance(result, ops.QTensor):
         if name in ("empty_quantized", "from_packed") or math.prod(result.shape) > 10**5:
             return False
@@ -144,6 +194,10 @@ def assert_right(function, given, result, tolerance):
         expected = branching_op(name, given)
     elif not first.is_floating_point():
         return False
+    elif "edges" in given:
+        expected = edges_op(name, given)
+    elif name.startswith("scatter"):
+        result, expected = first, scatter_op(name, given, first)
     else:
         result, expected = first, (compat_op if "src" in given else segment_op)(name, given, first)
     if expected is not None:

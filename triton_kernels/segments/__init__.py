@@ -1,5 +1,5 @@
 """Kernels of the segment ops."""
 
-from . import fold, spread, tiling, vetting
+from . import dots, fold, spread, tiling, vetting
 
-__all__ = ["fold", "spread", "tiling", "vetting"]
+__all__ = ["dots", "fold", "spread", "tiling", "vetting"]

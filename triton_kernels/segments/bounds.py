@@ -19,6 +19,14 @@ def clamped(offset: tl.tensor, rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def entry_of(index: tl.tensor, place: tl.tensor, mask: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """An entry of an int64 index, which is not trusted to lie below `count`. Its low half will do for an int32."""
+    UNSIGNED: tl.constexpr = tl.uint32 if count.dtype == tl.int32 else tl.uint64
+    entry = tl.load((index + place).to(tl.pointer_type(UNSIGNED)), mask=mask, other=0)
+    return tl.minimum(entry, (count - 1).to(UNSIGNED)).to(count.dtype)
+
+
+@triton.jit
 def span(bounds: tl.tuple, segment: tl.tensor, BATCHED: tl.constexpr) -> tuple[tl.tensor, ...]:
     """A segment's first row, the row past its last, and its batch's first row. Past the last segment, no rows."""
     offsets, offsets_stride, rows, segments, all_segments, unwritten = bounds

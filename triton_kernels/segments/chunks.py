@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ..numerics import widen
+from .bounds import entry_of
 from .tuples import advance_each, load_each
 
 
@@ -31,6 +32,29 @@ def load_rows(
     for step in tl.static_range(CHUNK):
         mask = (live & 1 << step != 0) & (column < features)
         rows += (load_each(pointers, step * features, mask),)
+    return rows
+
+
+@triton.jit
+def load_entries(
+    index: tl.tensor, first: tl.tensor, live: tl.tensor, count: tl.tensor, CHUNK: tl.constexpr
+) -> tl.tuple:
+    """A chunk's entries of an index. They are all asked for before any row is, so that a round waits only twice."""
+    entries = ()  # type: tuple
+    index += first
+    for step in tl.static_range(CHUNK):
+        entries += (entry_of(index, step, live & 1 << step != 0, count),)
+    return entries
+
+
+@triton.jit
+def load_rows_at(
+    pointers: tl.tuple, numbers: tl.tuple, live: tl.tensor, features: tl.tensor, column: tl.tensor, in_row: tl.tensor
+) -> tl.tuple:
+    """As `load_rows`, for the rows that `numbers` names."""
+    rows = ()  # type: tuple
+    for step in tl.static_range(len(numbers)):
+        rows += (load_each(pointers, numbers[step] * features + column, (live & 1 << step != 0) & in_row),)
     return rows
 
 

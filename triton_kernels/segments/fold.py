@@ -17,11 +17,11 @@ from ..launch import SECTOR_BYTES, VECTOR_BYTES, Launcher, all_registers, ceil_d
 from ..numerics import count_bits
 from . import stitch
 from .bounds import bisect, bracket, span
-from .chunks import lane_numbers, load_packed_rows, load_remainder, load_rows
-from .formulas import combine, finish, identity, lift
+from .chunks import lane_numbers, load_entries, load_packed_rows, load_remainder, load_rows, load_rows_at
+from .formulas import combine, finish, identity, lift, weigh
 from .stitch import edges_in, scan_lanes
 from .tiling import UNSPECIALISED, Sizes, own_block, tiling
-from .tuples import load_each, store_each, take_each, where_each
+from .tuples import advance_each, load_each, store_each, take_each, where_each
 from .vetting import vet
 
 _LINE_BYTES = 128
@@ -52,15 +52,20 @@ def _fold_tiles(
     results: tl.tuple,
     per_segment: tl.tuple,
     per_row: tl.tuple,
+    links: tl.tuple,
+    table_rows: tl.tensor,
     marks: tl.tensor,
     verdict: tl.tensor,
     least_end: tl.tensor,
     unwritten: tl.tensor,
     FOLD: tl.constexpr,
     SIGN: tl.constexpr,
+    NEUTRAL: tl.constexpr,
     WIDE: tl.constexpr,
     CHUNK: tl.constexpr,
     PACKED: tl.constexpr,
+    HEADS: tl.constexpr,
+    HEAD_FEATURES: tl.constexpr,
     LANES: tl.constexpr,
     FEATURES: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -75,6 +80,7 @@ def _fold_tiles(
     Lanes never talk while they walk. Only the first segment that a lane closes may have begun in other lanes; it waits
     for one scan across them at the end. What crosses the tile's own edges goes to `scratch`.
 
+    `links` is empty, or `(index,)` for rows that are found through it, or `(index, order, weights)` with `HEADS`.
     `marks`, if given, is `[items, features]` and gets a bit for each row whose lifted state is 1 and not 0.
     """
     features, tile, column = own_block(width, FEATURES, VECTOR, BLOCK_FEATURES, INDEX)
@@ -104,7 +110,17 @@ def _fold_tiles(
         chunk = item - segment
         low, high = _within(start - chunk * CHUNK, CHUNK), _within(end - chunk * CHUNK, CHUNK)
         live = (-1 << low) & ~(-1 << high)
-        if PACKED:
+        if len(links) > 0:
+            numbers = load_entries(links[0], chunk * CHUNK - base, live, tl.cast(table_rows, INDEX), CHUNK)
+            if HEADS:
+                places = load_entries(links[1], chunk * CHUNK, live, rows, CHUNK)
+                if HEADS > 1:
+                    weights = load_rows_at(links[2:], places, live, HEADS, column // HEAD_FEATURES, in_row)
+                else:
+                    weights = load_rows_at(links[2:], places, live, 1, 0, True)
+            tables = advance_each(per_row, base * features) if BATCHED else per_row
+            loaded = load_rows_at(tables, numbers, live, features, column, in_row)
+        elif PACKED:
             is_whole = (live != 0) & (chunk < all_rows // CHUNK)
             loaded = load_packed_rows(per_row, chunk, is_whole, remainder, FEATURES, CHUNK)
         else:
@@ -113,7 +129,11 @@ def _fold_tiles(
         shared = load_each(per_segment, segment * features + column, exists)
         bits = tl.zeros(zeros.shape, tl.int32)
         for step in tl.static_range(CHUNK):
-            lifted = lift(FOLD, SIGN, loaded[step], shared, tl.broadcast_to(chunk * CHUNK + step - base, zeros.shape))
+            inputs = loaded[step], shared
+            if HEADS:
+                inputs = weigh(FOLD, loaded[step], shared, weights[step][0], per_row[0].dtype.element_ty)
+            number = numbers[step] if len(links) > 0 else chunk * CHUNK + step - base
+            lifted = lift(FOLD, SIGN, inputs[0], inputs[1], tl.broadcast_to(number, zeros.shape))
             if marks is None:
                 state = where_each(live & 1 << step != 0, combine(FOLD, state, lifted), state)
             else:
@@ -124,7 +144,7 @@ def _fold_tiles(
 
         closes = (high < CHUNK) & (segment < all_segments)
         is_head = segment == head_segment
-        finished = finish(FOLD, SIGN, state, shared, end - start, initial)
+        finished = finish(FOLD, SIGN, NEUTRAL, state, shared, end - start, initial)
         store_each(results, segment * features + column, finished, closes & ~is_head & in_row)
         head = where_each(closes & is_head, state, head)
         state = where_each(closes, nothing, state)
@@ -140,7 +160,7 @@ def _fold_tiles(
     store_each(
         results,
         place,
-        finish(FOLD, SIGN, head, load_each(per_segment, place, is_final), head_length, initial),
+        finish(FOLD, SIGN, NEUTRAL, head, load_each(per_segment, place, is_final), head_length, initial),
         is_final,
     )
 
@@ -169,8 +189,11 @@ def chunk_rows(sizes: Sizes, unroll: int) -> int:
     return min(max(unroll, SECTOR_BYTES // power_of_two(sizes.features * sizes.dtype.itemsize)), _LONGEST_CHUNK)
 
 
-def prepare(config: Config, sizes: Sizes, formula: str) -> Callable[..., None]:
-    """The launcher that fills `results`. `vetting` is `(verdict, least_end, unwritten)`."""
+def prepare(config: Config, sizes: Sizes, formula: str, neutral: float | None) -> Callable[..., None]:
+    """The launcher that fills `results`. With `neutral`, `initial` is for empty segments alone.
+
+    `reading` is `(links, table_rows)`, and `vetting` is `(verdict, least_end, unwritten)`.
+    """
     size, features = sizes.dtype.itemsize, sizes.features
     is_heavy = formula in ("prod", "factors") and size == 2  # Eight wide states a thread leave few registers.
     chunk = chunk_rows(sizes, min(config.unroll, 2) if is_heavy else config.unroll)
@@ -179,24 +202,34 @@ def prepare(config: Config, sizes: Sizes, formula: str) -> Callable[..., None]:
     constants = {
         "FOLD": formula.replace("min", "max"),
         "SIGN": -1 if "min" in formula else 1,
+        "NEUTRAL": neutral,
         "WIDE": wide,
         "CHUNK": chunk,
     }
-    packed = features * size < VECTOR_BYTES and features == block_features and VECTOR_BYTES // size
-    registers = {} if formula in _PLAIN_SUMS else all_registers()
-    start = Launcher(_fold_tiles, PACKED=packed, LANES=lanes, **constants, **tiling_constants, **registers)
+    is_direct = sizes.most_table_rows is None
+    packed = is_direct and features * size < VECTOR_BYTES and features == block_features and VECTOR_BYTES // size
+    reads = {"PACKED": packed, "HEADS": sizes.heads, "HEAD_FEATURES": sizes.heads > 1 and features // sizes.heads}
+    registers = {} if formula in _PLAIN_SUMS and is_direct else all_registers()
+    start = Launcher(_fold_tiles, **reads, LANES=lanes, **constants, **tiling_constants, **registers)
     finish_tiles, per_tile = stitch.prepare(sizes, TILE_LANES=lanes, **constants), stitch.scratch_per_tile(features)
     most_rounds, all_lanes = _MOST_NARROW_ROUNDS if features * size < _LINE_BYTES else 2**62, config.programs * lanes
 
     def fold(
-        bounds: Any, per_row: Any, per_segment: Any, results: Any, initial: float, marks: Any, vetting: Any
+        bounds: Any,
+        per_row: Any,
+        per_segment: Any,
+        results: Any,
+        initial: float,
+        reading: Any,
+        marks: Any,
+        vetting: Any,
     ) -> None:
         offsets, _, batches, rows, segments = bounds
         items = batches * rows // chunk + batches * segments
         rounds = min(max(ceil_div(items * blocks, all_lanes), _LEAST_ROUNDS), ceil_div(items, lanes), most_rounds)
         tiles = ceil_div(items, rounds * lanes)
         operands = (offsets.new_empty(tiles * per_tile), tiles, rounds, initial, results, per_segment)
-        start(tiles * blocks, *bounds, width, *operands, per_row, marks, *vetting)
+        start(tiles * blocks, *bounds, width, *operands, per_row, *reading, marks, *vetting)
         finish_tiles(tiles, bounds, operands)
 
     return fold

@@ -11,12 +11,12 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from ..numerics import divide, divide_by_count
+from ..numerics import divide, divide_by_count, narrow, widen
 from .products import evaluate, factor, multiply
 
 
 @triton.jit
-def _attains(data: tensor, output: tensor) -> tensor:
+def attains(data: tensor, output: tensor) -> tensor:
     """Whether a row shares the gradient of a maximum or minimum."""
     return (data == output) | (data != data)
 
@@ -46,9 +46,29 @@ def identity(FOLD: constexpr, zeros: tensor, rows: tensor) -> tl.tuple:
 
 
 @triton.jit
+def rounded_product(value: tensor, weight: tensor, DTYPE: constexpr) -> tensor:
+    """A product that is compared is rounded first, as the output that it may be."""
+    return widen(narrow(value * weight, DTYPE))
+
+
+@triton.jit
+def weigh(FOLD: constexpr, row: tl.tuple, segment: tl.tuple, weight: tensor, DTYPE: constexpr) -> tl.tuple:
+    """The inputs of `lift` for a row that has a weight."""
+    if FOLD == "chosen":
+        inputs = (row[0], row[1] * weight), (rounded_product(segment[0], weight, DTYPE),)
+    elif FOLD == "max" or FOLD == "max_and_ties":
+        inputs = (rounded_product(row[0], weight, DTYPE),), segment
+    else:
+        inputs = (row[0] * weight,), segment
+    return inputs
+
+
+@triton.jit
 def lift(FOLD: constexpr, SIGN: constexpr, row: tl.tuple, segment: tl.tuple, index: tensor) -> tl.tuple:
     if FOLD == "share_of_ties":
-        state = (_attains(row[0], segment[0]).to(index.dtype),)
+        state = (attains(row[0], segment[0]).to(index.dtype),)
+    elif FOLD == "chosen":
+        state = (tl.where(attains(segment[0], row[0]), row[1], 0),)
     elif FOLD == "max_and_ties":
         state = row[0] * SIGN, tl.full(index.shape, 1, index.dtype)
     elif FOLD == "max_and_row":
@@ -68,7 +88,7 @@ def combine(FOLD: constexpr, a: tl.tuple, b: tl.tuple) -> tl.tuple:
         state = (_larger(a[0], b[0]),)
     elif FOLD == "max_and_ties":
         peak = _larger(a[0], b[0])
-        state = peak, tl.where(_attains(a[0], peak), a[1], 0) + tl.where(_attains(b[0], peak), b[1], 0)
+        state = peak, tl.where(attains(a[0], peak), a[1], 0) + tl.where(attains(b[0], peak), b[1], 0)
     elif FOLD == "max_and_row":
         a_loses, b_loses = (b[0] > a[0]) | (a[0] != a[0]), (a[0] > b[0]) | (b[0] != b[0])
         take_b = tl.where(a_loses != b_loses, a_loses, b[1] < a[1])
@@ -85,8 +105,17 @@ def combine(FOLD: constexpr, a: tl.tuple, b: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def finish(
-    FOLD: constexpr, SIGN: constexpr, state: tl.tuple, segment: tl.tuple, length: tensor, initial: tensor
+    FOLD: constexpr,
+    SIGN: constexpr,
+    NEUTRAL: constexpr,
+    state: tl.tuple,
+    segment: tl.tuple,
+    length: tensor,
+    initial: tensor,
 ) -> tl.tuple:
+    """`NEUTRAL`, if given, takes the place of `initial` in each segment that has rows."""
+    if NEUTRAL is not None:
+        initial = tl.where(length > 0, NEUTRAL, initial)
     if FOLD == "sum":
         results = (state[0] + initial,)
     elif FOLD == "mean":
@@ -121,7 +150,7 @@ def spread_row(SPREAD: constexpr, row: tl.tuple, segment: tl.tuple, length: tens
         value = tl.where(row[0], segment[0], 0)
     elif SPREAD == "extremum_grad":
         output, grad, ties = segment
-        value = tl.where(_attains(row[0], output), divide(grad, ties), 0)
+        value = tl.where(attains(row[0], output), divide(grad, ties), 0)
     elif SPREAD == "prod_grad":
         grad, mantissa, tally = segment
         own = factor(row[0])

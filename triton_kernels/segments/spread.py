@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..launch import Launcher, all_registers, ceil_div, warp_size
-from .bounds import bisect, bracket, clamped
+from .bounds import bisect, bracket, clamped, entry_of
 from .formulas import spread_row
 from .tiling import UNSPECIALISED, Sizes, own_block, tiling
 from .tuples import advance_each, load_each, store_each
@@ -17,7 +17,7 @@ _GROUP = 16
 
 
 @triton.jit
-def _ends_before(segment: tl.tensor, target: tl.tuple) -> tl.tensor:
+def ends_before(segment: tl.tensor, target: tl.tuple) -> tl.tensor:
     offsets, row = target
     return tl.load(offsets + 1 + segment) <= row
 
@@ -78,9 +78,12 @@ def _write_tile(
     CHUNK: tl.constexpr,
 ) -> None:
     """For the rows from `top` on, takes their numbers in their batch, and the segments of those that are in one."""
-    result, per_row, per_segment, marks, features, column = operands
+    result, per_row, per_segment, links, marks, rows, features, column = operands
     row, segment, in_row = tl.arange(0, index.shape[0])[:, None], segment[:, None], column < features
     mask, place = is_inside[:, None] & in_row, row * features + column
+    if len(links) > 0:
+        number = entry_of(links[0], index, is_row, rows)
+        place, index = place + (number - index)[:, None] * features, number
     if marks is None:
         row_inputs = load_each(advance_each(per_row, top * features), place, mask)
     else:
@@ -104,6 +107,7 @@ def _spread_tiles(
     result: tl.tensor,
     per_row: tl.tuple,
     per_segment: tl.tuple,
+    links: tl.tuple,
     marks: tl.tensor,
     SPREAD: tl.constexpr,
     OUTSIDE: tl.constexpr,
@@ -122,16 +126,17 @@ def _spread_tiles(
     the threads that hold the row. Rows of one segment read the same addresses of its inputs, so those come from memory
     about once. Nearly every tile lies inside the segments of one batch, and has a path without masks.
 
+    `links` is empty, or `(index,)` for rows that are read and written through it.
     `marks`, if given, are those of a fold with this `CHUNK`, and a row's bit is its only input.
     """
     features, tile, column = own_block(width, FEATURES, VECTOR, BLOCK_FEATURES, INDEX)
     rows, segments = tl.cast(rows, INDEX), tl.cast(segments, INDEX)
-    operands = (result, per_row, per_segment, marks, features, column)
+    operands = (result, per_row, per_segment, links, marks, rows, features, column)
     row = tile * ROWS + tl.arange(0, ROWS)
     batch = tile * ROWS // rows if BATCHED else tl.zeros_like(tile)
     own, top = offsets + batch * offsets_stride, tile * ROWS - batch * rows
     start, end = tl.load(own), tl.load(own + segments)
-    first, last = bracket(_ends_before, (own, top), (own, top + ROWS - 1), segments)
+    first, last = bracket(ends_before, (own, top), (own, top + ROWS - 1), segments)
     if (start >= 0) & (start <= top) & (top + ROWS <= end) & (end <= rows) & (first <= last) & (last < segments):
         found, always = _search_tile(own, top, first, last, ROWS, GROUP), tl.full((ROWS,), True, tl.int1)
         length = _valid_offset(own + found + 1, INDEX) - _valid_offset(own + found, INDEX)
@@ -143,7 +148,7 @@ def _spread_tiles(
         is_row = row < batches * rows
         row_batch = tl.where(is_row, row // rows, 0) if BATCHED else batch
         entries, index = offsets + row_batch * offsets_stride, row - row_batch * rows
-        found = bisect(_ends_before, (entries, index), first + tl.zeros_like(row), tl.maximum(last - first, 0))
+        found = bisect(ends_before, (entries, index), first + tl.zeros_like(row), tl.maximum(last - first, 0))
         is_inside = is_row & (found < segments) & (tl.load(entries) <= index)
         length = clamped(tl.load(entries + found + 1, is_inside), rows) - clamped(tl.load(entries + found), rows)
         segment = row_batch * segments + found
@@ -164,7 +169,8 @@ def prepare(config: Config, sizes: Sizes, formula: str, outside: float, chunk: i
     constants |= {} if formula == "copy" else all_registers()
     start = Launcher(_spread_tiles, SPREAD=formula, OUTSIDE=outside, CHUNK=chunk, **constants)
 
-    def spread(bounds: Any, per_row: Any, per_segment: Any, result: torch.Tensor, marks: torch.Tensor | None) -> None:
-        start(ceil_div(bounds[2] * bounds[3], rows) * blocks, *bounds, width, result, per_row, per_segment, marks)
+    def spread(bounds: Any, per_row: Any, per_segment: Any, result: torch.Tensor, links: Any, marks: Any) -> None:
+        tiles = ceil_div(bounds[2] * bounds[3], rows)
+        start(tiles * blocks, *bounds, width, result, per_row, per_segment, links, marks)
 
     return spread

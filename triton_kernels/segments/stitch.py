@@ -72,6 +72,7 @@ def _stitch_tiles(
     per_segment: tl.tuple,
     FOLD: tl.constexpr,
     SIGN: tl.constexpr,
+    NEUTRAL: tl.constexpr,
     WIDE: tl.constexpr,
     CHUNK: tl.constexpr,
     TILE_LANES: tl.constexpr,
@@ -120,7 +121,7 @@ def _stitch_tiles(
         earlier = take_each(scan_lanes(earlier, LANES, 1, FOLD), tl.full((1, 1), LANES - 1, tl.int32))
     tails = where_each(lane == 0, combine(FOLD, earlier, tails), tails)
     state = combine(FOLD, scan_lanes(tails, tile * run - (start // CHUNK + segment), run, FOLD), head)
-    finished = finish(FOLD, SIGN, state, shared, end - start, tl.full(zeros.shape, initial, WIDE))
+    finished = finish(FOLD, SIGN, NEUTRAL, state, shared, end - start, tl.full(zeros.shape, initial, WIDE))
     store_each(results, segment * features + column, finished, closes)
 
 

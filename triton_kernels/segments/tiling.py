@@ -9,7 +9,8 @@ import triton.language as tl
 
 from ..launch import VECTOR_BYTES, ceil_div, power_of_two, warp_size
 
-UNSPECIALISED = ("offsets_stride", "batches", "rows", "segments", "width", "tiles", "rounds", "unwritten", "least_end")
+_SIZES = ("offsets_stride", "batches", "rows", "table_rows", "segments", "width")
+UNSPECIALISED = (*_SIZES, "tiles", "rounds", "unwritten", "least_end")
 """Sizes that change from call to call, and for which Triton should not compile anew."""
 
 _WIDEST_BLOCK_BYTES = 512
@@ -19,7 +20,8 @@ _FIXED_FEATURES = 16  # Each smaller number of features is compiled for itself.
 class Sizes(NamedTuple):
     """Calls on contiguous `[batches, rows, features]` and `[batches, segments, features]`, with int64 offsets.
 
-    Their launchers take the tuple `(offsets, offsets_stride, batches, rows, segments)` first.
+    Their launchers take the tuple `(offsets, offsets_stride, batches, rows, segments)` first. With
+    `most_table_rows`, rows are found through an index, and with `heads` each has so many weights.
     """
 
     dtype: torch.dtype
@@ -27,6 +29,8 @@ class Sizes(NamedTuple):
     most_rows: int
     most_segments: int
     features: int
+    most_table_rows: int | None = None
+    heads: int = 0
 
 
 class Tiling(NamedTuple):
@@ -43,7 +47,8 @@ class Tiling(NamedTuple):
 
 
 def tiling(sizes: Sizes, element_bytes: int, num_warps: int, widest_bytes: int = _WIDEST_BLOCK_BYTES) -> Tiling:
-    _, batches, rows, segments, features = sizes
+    _, batches, rows, segments, features, table_rows, _ = sizes
+    rows = max(rows, table_rows or 0)
     vector = math.gcd(features, VECTOR_BYTES // element_bytes)
     block_features = min(power_of_two(features), widest_bytes // element_bytes, warp_size() * vector)
     lanes = num_warps * warp_size() * vector // block_features

@@ -88,18 +88,25 @@ class PairConfig(NamedTuple):
     num_warps: int
 
 
+def _sizes(layout: Layout) -> Any:
+    sizes = (layout.batches, layout.rows, layout.segments, layout.features, layout.table_rows, layout.heads)
+    return kernels.tiling.Sizes(layout.dtype, *sizes)
+
+
 def _prepare(config: Any, layout: Layout, fold: Fold | None, spread: Spread | None) -> Launcher:
-    _, dtype, leading, most_rows, most_segments, trailing, shares_offsets = layout
-    batches, dtypes, chunk = layout.batches, passes.result_dtypes(fold, dtype), None
-    sizes = kernels.tiling.Sizes(dtype, batches, most_rows, most_segments, layout.features)
+    _, dtype, leading, _, _, trailing, shares_offsets, *_ = layout
+    batches, dtypes, chunk, sizes = layout.batches, passes.result_dtypes(fold, dtype), None, _sizes(layout)
     if fold is passes.TIES:  # It leaves a bit for each tie and each segment's share, so the data is read only once.
         fold, spread, dtypes = Fold("share_of_ties", segment_inputs=2), Spread("marked"), [dtype]
         chunk = kernels.fold.chunk_rows(sizes, config.unroll)
-    start_fold = kernels.fold.prepare(config, sizes, fold.name) if fold else None
+    neutral = fold.neutral if fold and fold.only_if_empty else None
+    start_fold = kernels.fold.prepare(config, sizes, fold.name, neutral) if fold else None
     start_spread = kernels.spread.prepare(config, sizes, spread.name, spread.outside, chunk) if spread else None
     row_inputs, segment_inputs = (fold.row_inputs, fold.segment_inputs) if fold else (0, 0)
 
-    def launch(offsets: Tensor, rows: int, per_row: Tensors, per_segment: Tensors, initial: float) -> Tensors:
+    def launch(
+        offsets: Tensor, rows: int, per_row: Tensors, per_segment: Tensors, initial: float, links: Tensors = ()
+    ) -> Tensors:
         segments, marks = offsets.shape[-1] - 1, None
         bounds = (offsets, 0 if shares_offsets else segments + 1, batches, rows, segments)
         results: Tensors = ()
@@ -111,11 +118,13 @@ def _prepare(config: Any, layout: Layout, fold: Fold | None, spread: Spread | No
                 results += (offsets.new_empty((*leading, segments, *trailing), dtype=each),)
             verdict, least_end, unwritten = vars(offsets).pop("vetting", (None, -1, 0))
             vetting = (offsets if verdict is None else verdict, least_end, unwritten)
-            start_fold(bounds, per_row[:row_inputs], per_segment[:segment_inputs], results, initial, marks, vetting)
+            reading = (links, per_row[0].shape[len(leading)] if links else rows)
+            operands = (per_row[:row_inputs], per_segment[:segment_inputs], results, initial, reading, marks, vetting)
+            start_fold(bounds, *operands)
         if start_spread:
             inputs = ((), results) if chunk else (per_row, per_segment + results)
             results = (offsets.new_empty((*leading, rows, *trailing), dtype=dtype),)
-            start_spread(bounds, *inputs, *results, marks)
+            start_spread(bounds, *inputs, *results, links, marks)
         return results
 
     return launch
@@ -141,3 +150,21 @@ _KERNELS = {
 
 def bind(layout: Layout, fold: Fold | None, spread: Spread | None) -> Launcher:
     return _KERNELS[passes.kernel_name(fold, spread)].bind(passes.bucket(layout, fold, spread), layout, fold, spread)
+
+
+def _prepare_dots(config: Any, layout: Layout) -> Launcher:
+    start = kernels.dots.prepare(config, _sizes(layout))
+
+    def launch(offsets: Tensor, sources: Tensor, order: Tensor, data: Tensors, shape: tuple[int, ...]) -> Tensor:
+        start((offsets, sources, order), data, result := data[0].new_empty(shape))
+        return result
+
+    return launch
+
+
+_DOT_CONFIGS = [kernels.dots.Config(vectors, num_warps) for vectors, num_warps in ((8, 4), (4, 4), (4, 8), (8, 2))]
+_DOTS = tuned_by("triton", kernels)("edge_dot", _prepare_dots, _DOT_CONFIGS)
+
+
+def bind_dots(layout: Layout, is_chosen: bool) -> Launcher:
+    return _DOTS.bind(passes.dot_bucket(layout, is_chosen), layout)

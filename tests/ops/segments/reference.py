@@ -12,14 +12,16 @@ def spans_of(lengths, first=0):
     return list(itertools.pairwise(itertools.accumulate(lengths, initial=first)))
 
 
-def reduce(data, kind, spans, initial=None):
+def reduce(data, kind, spans, initial=None, empty=None):
     data = data.double()
     output = data.new_empty((len(spans), *data.shape[1:]))
     for segment, (start, end) in enumerate(spans):
         rows = data[start:end]
         if initial is not None:
             rows = torch.cat([rows, data.new_full((1, *data.shape[1:]), initial)])
-        if len(rows) == 0:
+        if start == end and empty is not None:
+            output[segment] = empty
+        elif len(rows) == 0:
             output[segment] = EMPTY[kind]
         elif kind == "mean":
             output[segment] = rows.sum(0) / max(end - start, 1)
@@ -79,3 +81,24 @@ def assert_rounded(actual, expected, steps=1, magnitude=0.0):
         atol=arithmetic * magnitude + own.tiny * own.eps,
         equal_nan=True,
     )
+
+
+def gather_reduce(data, source, target, num_targets, kind, weights=None, empty=0):
+    """Autograd gives its gradient. A product that is compared is rounded to the data's dtype."""
+    results = []
+    for node in range(num_targets):
+        (own,) = ((target == node) & (source >= 0)).nonzero(as_tuple=True)
+        rows = data.double()[source[own]]
+        if weights is not None:
+            rows = rows * weights.double()[own][(..., *[None] * (data.ndim - weights.ndim))]
+        if kind in ("max", "min"):
+            rounded = rows.detach().to(data.dtype).double()
+            rows = rounded + (rows - rows.detach()).nan_to_num(0)
+        function = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}[kind]
+        results.append(function(rows, 0) if len(own) else rows.new_full(data.shape[1:], empty))
+    return torch.stack(results)
+
+
+def edge_dot(source_data, target_data, source, target):
+    dots = (source_data.double()[source] * target_data.double()[target]).sum(-1)
+    return dots.masked_fill(((source < 0) | (target < 0)).view(-1, *[1] * (dots.ndim - 1)), 0)

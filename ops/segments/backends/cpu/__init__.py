@@ -15,12 +15,14 @@ from ... import passes
 from ...layout import Layout
 from ...passes import Fold, Spread, Tensors
 from ..offsets import MOST_ROWS, MOST_SEGMENTS, count_segments
-from . import bounds, formulas, kernels
-from .rows import packing_for
+from . import bounds, dots, formulas, kernels, readers
+from .rows import indexed_packing_for, packing_for
 
 Given = tuple[str | None, bool, torch.dtype]  # The form of the bounds, `unsafe`, and their dtype.
 
 _LEAST_ROW_COST = 4  # A narrow row takes as long as so many more bytes.
+_INDEXED_COST = 32  # The same through an index.
+_INDEXED = (readers.Indexed(), readers.Weighted(), readers.Headed())
 
 
 def _least_end(form: str | None, unsafe: bool) -> tuple[int, int]:
@@ -58,26 +60,35 @@ class Config(NamedTuple):
 def _prepare(
     config: Config, layout: Layout, fold: Any, spread: Any, given: Given = (None, True, torch.int64)
 ) -> Launcher:
-    _, dtype, leading, most_rows, _, trailing, shares_offsets = layout
+    _, dtype, leading, most_rows, _, trailing, shares_offsets, table_rows, heads = layout
     batches, features, dtypes = layout.batches, layout.features, passes.result_dtypes(fold, dtype)
-    packing, index_type = packing_for(features), (np.int32 if most_rows < 2**31 else np.int64)(0)
+    packing = packing_for(features) if table_rows is None else indexed_packing_for(features, heads)
+    reader = readers.Direct() if table_rows is None else _INDEXED[min(heads, 2)]
+    of_heads = (heads, torch.arange(features, device="cpu") // (features // heads)) if heads else ()
+    index_type, axis = (np.int32 if most_rows < 2**31 else np.int64)(0), len(leading)
     kernel = kernels.fold_and_spread if fold and spread else kernels.fold if fold else kernels.spread
-    key, spare = repr((fold, spread, dtype, type(packing), type(index_type), given[2])), given[0] != "lengths"
+    key, spare = repr((fold, spread, dtype, *map(type, (packing, reader, index_type)), given[2])), given[0] != "lengths"
     facts: Any = (packing, batches, shares_offsets, features, dtype.itemsize, index_type, *_least_end(*given[:2]))
     facts += (config.tile_bytes, config.lookahead_bytes)
     new_rows, *allocators = (memory.allocator(leading, trailing, each) for each in (dtype, *dtypes))
     folding, spreading = (each and formulas.named(each.name) for each in (fold, spread))
     row_bytes = batches * features * dtype.itemsize
-    row_cost = row_bytes * config.byte_cost // 4 + _LEAST_ROW_COST * batches
-    streamed_rows = math.inf if features % packing.lanes else config.stream_bytes / row_bytes
+    row_cost = row_bytes * config.byte_cost // 4 + (_LEAST_ROW_COST if table_rows is None else _INDEXED_COST) * batches
+    splits_lines = table_rows is not None and features * dtype.itemsize % 64
+    streamed_rows = math.inf if features % packing.lanes or splits_lines else config.stream_bytes / row_bytes
 
-    def launch(offsets: Tensor, rows: int, per_row: Tensors, per_segment: Tensors, initial: float) -> Tensors:
+    def launch(
+        offsets: Tensor, rows: int, per_row: Tensors, per_segment: Tensors, initial: float, links: Tensors = ()
+    ) -> Tensors:
         segments, results = offsets.shape[-1] - spare, ()  # type: int, Tensors
-        call = (threads.team((rows + segments) * row_cost), offsets, rows, segments, facts)
+        table = per_row[0].shape[axis] if links and per_row else rows
+        team = threads.team((rows + segments) * row_cost)
+        call = (team, offsets, rows, segments, facts, reader, table, links + of_heads)
         if fold:
             for allocate in allocators:
                 results += (allocate(segments),)
-            first = (folding, per_row[: fold.row_inputs], per_segment[: fold.segment_inputs], results, initial)
+            joined = fold.neutral if fold.only_if_empty else initial
+            first = (folding, per_row[: fold.row_inputs], per_segment[: fold.segment_inputs], results, joined, initial)
             if not spread:
                 return results if kernel[key](call, first) else ()
         result = new_rows(rows)
@@ -100,3 +111,28 @@ def bind(layout: Layout, fold: Fold | None, spread: Spread | None, *given: Given
     """With `given`, the launcher takes the caller's own bounds, checks them, and gives no results if they are bad."""
     kernel = _KERNELS[passes.kernel_name(fold, spread)]
     return kernel.bind(passes.bucket(layout, fold, spread), layout, fold, spread, *given)
+
+
+class DotConfig(NamedTuple):
+    lookahead_bytes: int
+
+
+def _prepare_dots(config: DotConfig, layout: Layout, is_chosen: bool) -> Launcher:
+    dtype, heads, features = layout.dtype, layout.heads, layout.features // layout.heads
+    formula, width = dots.Chosen() if is_chosen else dots.Plain(), dots.width_for(features)
+    key, row_bytes = (is_chosen, type(width), dtype), layout.features * dtype.itemsize
+
+    def launch(offsets: Tensor, sources: Tensor, order: Tensor, data: Tensors, shape: tuple[int, ...]) -> Tensor:
+        result, team = memory.empty(shape, dtype), threads.team(shape[0] * (row_bytes + _INDEXED_COST))
+        sizes = (shape[0], data[0].shape[0], data[1].shape[0], heads, features, row_bytes, config.lookahead_bytes)
+        dots.dots[key](team, formula, width, data, (offsets, sources, order), result, sizes)
+        return result
+
+    return launch
+
+
+_DOTS = tuned_by("numba", kernels)("edge_dot", _prepare_dots, [DotConfig(size) for size in (4096, 1024, 16384)])
+
+
+def bind_dots(layout: Layout, is_chosen: bool) -> Launcher:
+    return _DOTS.bind(passes.dot_bucket(layout, is_chosen), layout, is_chosen)

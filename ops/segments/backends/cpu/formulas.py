@@ -1,7 +1,8 @@
 """The formulas of `passes.py` on vectors. They touch no memory, so each serves every tiling.
 
 A fold's state is a tuple of vectors. `identity` is the state of no rows, `lift` that of one row, `combine` joins two,
-and `finish` gives the results. A spread `prepare`s what a segment's rows share, and `apply`s it to each. What
+and `finish` gives the results. Under weights, `weigh` first changes the inputs; a product that is compared, it rounds
+as the output that it may be. A spread `prepare`s what a segment's rows share, and `apply`s it to each. What
 goes into `result` unchanged, it encodes just once. `index` is a row's number in its batch, and `rows` is the number
 past the last.
 """
@@ -13,7 +14,7 @@ import numpy as np
 from ...._cpu import floats
 from ...._cpu.generic import Strategy, mapped
 from ...._cpu.jit import inline
-from ...._cpu.simd import cast, encoded, swap_lanes, where
+from ...._cpu.simd import cast, encoded, rounded, swap_lanes, where
 
 _swap_each = mapped(swap_lanes)
 
@@ -40,7 +41,7 @@ def _larger(a: Any, b: Any) -> Any:
 
 
 @inline
-def _attains(data: Any, output: Any) -> Any:
+def attains(data: Any, output: Any) -> Any:
     return (data == output) | (data != data)
 
 
@@ -49,6 +50,7 @@ class Sum(Strategy):
     lift = inline(lambda row, segment, index: (row[0],))
     combine = inline(lambda a, b: (a[0] + b[0],))
     finish = inline(lambda state, length, initial: (state[0] + initial,))
+    weigh = inline(lambda row, segment, weight, like: ((row[0] * weight,), segment))
     across = _across
 
 
@@ -66,11 +68,17 @@ class Dot(Sum):
 
 class Ties(Sum):
     identity = inline(lambda zero, rows: (cast(0, rows),))
-    lift = inline(lambda row, segment, index: (cast(_attains(row[0], segment[0]), index),))
+    lift = inline(lambda row, segment, index: (cast(attains(row[0], segment[0]), index),))
     finish = inline(lambda state, length, initial: state)
 
 
+class Chosen(Sum):
+    lift = inline(lambda row, segment, index: (where(attains(segment[0], row[0]), row[1], 0),))
+    weigh = inline(lambda row, own, weight, like: ((row[0], row[1] * weight), (rounded(own[0] * weight, like),)))
+
+
 class Max(Sum):
+    weigh = inline(lambda row, segment, weight, like: ((rounded(row[0] * weight, like),), segment))
     identity = inline(lambda zero, rows: (zero - np.inf,))
     combine = inline(lambda a, b: (_larger(a[0], b[0]),))
     finish = inline(lambda state, length, initial: (_larger(state[0], initial),))
@@ -83,7 +91,7 @@ class Min(Max):
     finish = inline(lambda state, length, initial: (_larger(state[0], initial * -1) * -1,))
 
 
-class MaxAndTies(Sum):
+class MaxAndTies(Max):
     identity = inline(lambda zero, rows: (zero - np.inf, cast(0, rows)))
     lift = inline(lambda row, segment, index: (row[0], cast(1, index)))
     finish = inline(lambda state, length, initial: (_larger(state[0], initial), state[1]))
@@ -91,7 +99,7 @@ class MaxAndTies(Sum):
     @inline
     def combine(a: Any, b: Any) -> Any:
         peak = _larger(a[0], b[0])
-        return peak, where(_attains(a[0], peak), a[1], 0) + where(_attains(b[0], peak), b[1], 0)
+        return peak, where(attains(a[0], peak), a[1], 0) + where(attains(b[0], peak), b[1], 0)
 
 
 class MinAndTies(MaxAndTies):
@@ -203,7 +211,7 @@ class Place(Copy):
 
 class ExtremumGrad(Copy):
     prepare = inline(lambda segment, length, result: (segment[0], encoded(segment[1] / segment[2], result)))
-    apply = inline(lambda row, prepared, index: where(_attains(row[0], prepared[0]), prepared[1], 0))
+    apply = inline(lambda row, prepared, index: where(attains(row[0], prepared[0]), prepared[1], 0))
 
 
 class ProdGrad(Copy):

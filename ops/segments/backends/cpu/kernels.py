@@ -20,6 +20,7 @@ class _Fold(NamedTuple):
     per_segment: Any
     results: Any
     initial: float
+    empty: float  # The `initial` of an empty segment.
 
 
 class _Spread(NamedTuple):
@@ -71,8 +72,9 @@ def _stitch(packing: Any, grid: Any, fold: Any, edges: Any) -> None:
 @outline
 def _fill(grid: Any, spread: Any, tile: Any, low: int, high: int) -> None:
     for row in range(low, high):
+        start = grid.reader.locate(grid, 0 if grid.reader.is_direct else row - row % grid.rows, row)[1]
         for feature in range(tile.left, tile.right):
-            spread.result[row * grid.features + feature] = spread.outside
+            spread.result[start + feature] = spread.outside
 
 
 @outline

@@ -1,5 +1,7 @@
 """The inner loops of the CPU kernels: a fold and a spread over a run of one segment's rows, in two vector layouts."""
 
+import functools
+import math
 from typing import Any
 
 from ...._cpu import simd
@@ -31,6 +33,16 @@ def _prefetch(pointer: Any, place: int, packing: Any) -> None:
 
 
 _prefetch_each = mapped(_prefetch)
+_prefetch_one_each = mapped(inline(lambda pointer, place: simd.prefetch(pointer + place)))
+
+
+@inline
+def _located(grid: Any, tile: Any, inputs: Any, base: int, row: int) -> tuple[int, int, int, int]:
+    """A row that does not start on a cache line may end in one in which none of its vectors starts."""
+    found = grid.reader.locate(grid, base, row)
+    if not grid.reader.is_direct:
+        _prefetch_one_each(inputs, found[2] + tile.right - 1)
+    return found
 
 
 @inline
@@ -67,7 +79,7 @@ def _prepared(packing: Any, grid: Any, spread: Any, place: int, length: int) -> 
 
 
 class _Wide(Strategy):
-    """A vector holds features of one row. Rows are walked in memory order.
+    """A vector holds features of one row. Rows are walked in memory order, or in that of an index.
 
     A short row has a constant number of vectors, whose states LLVM keeps in registers. A long row's are in the cache.
     `piece` is `(segment, its batch's first row, its length, low, high)`, for the rows `[low, high)`.
@@ -84,23 +96,26 @@ class _Wide(Strategy):
             for vector in range(vectors):
                 chains[vector] = nothing
             for row in range(start, min(start + _CHAIN, high)):
-                index = _filled(packing, row - base, grid.index_type)
+                number, first, later, weights = _located(grid, tile, fold.per_row, base, row)
+                index = _filled(packing, number, grid.index_type)
                 for vector in range(vectors):
                     column = _column(packing, tile, vector)
-                    place, of_segment = row * features + column, segment * features + column
-                    _prefetch_each(fold.per_row, place + grid.lookahead, packing)
-                    values = _load_each(fold.per_row, place, _readable(packing, grid, grid.rows, place), packing)
+                    place, of_segment = first + column, segment * features + column
+                    _prefetch_each(fold.per_row, later + column, packing)
+                    values = _load_each(fold.per_row, place, _readable(packing, grid, grid.table_rows, place), packing)
                     count = _readable(packing, grid, grid.segments, of_segment)
-                    item = fold.formula.lift(values, _load_each(fold.per_segment, of_segment, count, packing), index)
-                    chains[vector] = fold.formula.combine(chains[vector], item)
+                    shared = _load_each(fold.per_segment, of_segment, count, packing)
+                    values, shared = grid.reader.weigh(grid, fold, weights, column, values, shared)
+                    chains[vector] = fold.formula.combine(chains[vector], fold.formula.lift(values, shared, index))
             for vector in range(vectors):
                 chain = chains[vector]
                 states[vector] = chain if start == low else fold.formula.combine(states[vector], chain)
 
     @inline
     def finish(packing: Any, grid: Any, fold: Any, tile: Any, segment: int, length: int, states: Any) -> None:
+        initial = _filled(packing, fold.initial if length else fold.empty, fold.per_row[0])
         for vector in range(vectors_in(packing, tile)):
-            results = fold.formula.finish(states[vector], length, _filled(packing, fold.initial, fold.per_row[0]))
+            results = fold.formula.finish(states[vector], length, initial)
             place = segment * grid.features + _column(packing, tile, vector)
             _store_each(fold.results, place, results, packing.lanes if packing.is_full else grid.features)
 
@@ -113,17 +128,19 @@ class _Wide(Strategy):
             place = segment * features + _column(packing, tile, vector)
             prepared[vector] = _prepared(packing, grid, spread, place, length)
         for row in range(low, high):
-            index = _filled(packing, row - base, grid.index_type)
+            number, first, later, _ = _located(grid, tile, spread.per_row, base, row)
+            index, end = _filled(packing, number, grid.index_type), room * features
             for vector in range(vectors):
-                place = row * features + _column(packing, tile, vector)
-                _prefetch_each(spread.per_row, place + grid.lookahead, packing)
+                column = _column(packing, tile, vector)
+                place = first + column
+                _prefetch_each(spread.per_row, later + column, packing)
                 values = _load_each(spread.per_row, place, _readable(packing, grid, grid.rows, place), packing)
                 result = spread.formula.apply(values, prepared[vector], index)
                 if packing.is_full and spread.streams:
                     simd.stream(spread.result + place, result)
                 else:
-                    _prefetch(spread.result, place + grid.lookahead, packing)
-                    count = packing.lanes if packing.is_full else room * features - place
+                    _prefetch(spread.result, later + column, packing)
+                    count = packing.lanes if packing.is_full else end - place if grid.reader.is_direct else features
                     simd.store(spread.result + place, result, count)
 
 
@@ -146,7 +163,7 @@ class _Packed(Strategy):
     """A vector holds several whole rows of `period` features.
 
     Masked stores are slow on many processors. So a spread writes whole vectors up to the row `room`, past its own rows,
-    and the later rows overwrite the excess. Narrow rows of `_Wide` do the same.
+    and the later rows overwrite the excess. Narrow rows of `_Wide` do the same, unless they go through an index.
     """
 
     lanes, most_vectors, is_long = 32, 1, 0  # Most short segments take one step, so their branches are foreseen.
@@ -186,6 +203,7 @@ class _Packed(Strategy):
             place += packing.lanes
 
 
+@functools.cache
 def _wide(lanes: int, vectors: int = 0, is_full: int = 1) -> Any:
     """For rows of so many `vectors`, or by default of any length. Unless `is_full`, a row is shorter than a vector."""
     counts = {"most_vectors": vectors or (PANEL + PANEL_ALIGNMENT) // lanes, "is_long": int(not vectors)}
@@ -204,3 +222,11 @@ def packing_for(features: int) -> Any:
         return _PACKED.get(features, _NARROW[features > 8])
     overlap = features // 8 if features % 32 else 0  # Only rows without any can be streamed.
     return _SHORT.get(-(-features // 16), _LONG[-features % 64 <= overlap])
+
+
+def indexed_packing_for(features: int, heads: int) -> Any:
+    """Rows that are found through an index are not neighbours, and a vector has one weight."""
+    if heads > 1 or features in _PACKED:
+        lanes = math.gcd(features // max(heads, 1), 16)
+        return _wide(lanes, features // lanes if features <= 8 * lanes else 0)
+    return packing_for(features)

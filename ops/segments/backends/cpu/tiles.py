@@ -29,12 +29,22 @@ class Grid(NamedTuple):
     index_type: Any  # A number of the integer type that can count the rows.
     tile_items: int
     lookahead: int  # How many elements ahead of its loads a kernel prefetches.
+    reader: Any
+    links: Any
+    table_rows: int
+    rows_ahead: int  # The lookahead through an index.
+
+
+@inline
+def rows_ahead(lookahead_bytes: int, row_bytes: int) -> int:
+    """However narrow, a row that is found through an index costs a cache line."""
+    return max(lookahead_bytes // max(row_bytes, 128), 1)
 
 
 @inline
 def make_grid(call: Any) -> tuple[Any, Any, Grid, Any]:
     """The team, the packing, the grid and the scratch memory for its offsets. Bad bounds give a grid of no batches."""
-    team, given, rows, segments, facts = call
+    team, given, rows, segments, facts, reader, table_rows, links = call
     packing, batches, is_shared, features, element_bytes, index_type, least_end, covered = facts[:8]
     tile_bytes, lookahead_bytes = facts[8:]
     lists = 0 if least_end == CHECKED else 1 if is_shared else batches
@@ -45,7 +55,8 @@ def make_grid(call: Any) -> tuple[Any, Any, Grid, Any]:
     tile_items = min(tile_bytes // item_bytes, batches * (rows + segments) // _LEAST_TILES)
     tile_items = max(tile_items, max(_LEAST_TILE_BYTES // item_bytes, _LEAST_TILE_ITEMS))
     lookahead += -lookahead % features if features > PANEL else 0  # A panel goes on in the next row.
-    grid = Grid(offsets, stride, batches * is_valid, rows, segments, features, index_type, tile_items, lookahead)
+    sizes = (batches * is_valid, rows, segments, features, index_type, tile_items, lookahead)
+    grid = Grid(offsets, stride, *sizes, reader, links, table_rows, rows_ahead(lookahead_bytes, item_bytes))
     return team, packing, grid, scratch
 
 

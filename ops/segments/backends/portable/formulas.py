@@ -10,7 +10,7 @@ from ...passes import Tensors
 from .rows import Rows
 
 
-def _attains(data: Tensor, output: Tensor) -> Tensor:
+def attains(data: Tensor, output: Tensor) -> Tensor:
     return (data == output) | data.isnan()
 
 
@@ -22,7 +22,7 @@ def _extremum_and_ties(reduce: str) -> Callable[..., Tensors]:
     def formula(rows: Rows, initial: float, data: Tensor) -> Tensors:
         peak = rows.scatter(data, reduce, -math.inf if reduce == "amax" else math.inf)
         joined = (torch.maximum if reduce == "amax" else torch.minimum)(peak, peak.new_tensor(initial))
-        return joined, rows.count(_attains(data, rows.expand(peak)))
+        return joined, rows.count(attains(data, rows.expand(peak)))
 
     return formula
 
@@ -95,12 +95,28 @@ def _logsumexp(rows: Rows, initial: float, data: Tensor) -> Tensors:
     return (peak + total.log(),)
 
 
+def weighed(formula: str, weights: Tensor, *inputs: Tensor) -> list[Tensor]:
+    """A fold's inputs under weights. A product that is compared is rounded first, as the output that it may be."""
+    if formula == "chosen":
+        return [*inputs, weights]
+    product = inputs[0] * weights
+    return [product.to(weights.dtype).to(product.dtype) if formula.startswith(("max", "min")) else product]
+
+
+def _chosen(rows: Rows, _: float, output: Tensor, share: Tensor, data: Tensor, *weights: Tensor) -> Tensors:
+    data = rows.expand(data)
+    if weights:
+        data, share = weighed("max", weights[0], data)[0], share * weights[0]
+    return (rows.sum(torch.where(attains(data, output), share, 0)),)
+
+
 FOLDS: dict[str, Callable[..., Tensors]] = {
     "sum": lambda rows, initial, data: (rows.sum(data) + initial,),
     "mean": lambda rows, initial, data: (rows.sum(data) / rows.lengths,),
     "mean_from_initial": lambda rows, initial, data: ((rows.sum(data) + initial) / rows.lengths.clamp(min=1),),
     "dot": lambda rows, initial, a, b: (rows.sum(a * b),),
-    "ties": lambda rows, initial, data, output: (rows.count(_attains(data, rows.expand(output))),),
+    "ties": lambda rows, initial, data, output: (rows.count(attains(data, rows.expand(output))),),
+    "chosen": _chosen,
     "max": _extremum("amax"),
     "min": _extremum("amin"),
     "max_and_ties": _extremum_and_ties("amax"),
@@ -118,7 +134,7 @@ SPREADS: dict[str, Callable[..., Tensor]] = {
     "copy": lambda rows, values: values,
     "share": lambda rows, values: values / rows.expand(rows.lengths),
     "place": lambda rows, values, chosen: values.masked_fill(chosen != rows.index, 0),
-    "extremum_grad": lambda rows, data, output, grad, ties: torch.where(_attains(data, output), grad / ties, 0),
+    "extremum_grad": lambda rows, data, output, grad, ties: torch.where(attains(data, output), grad / ties, 0),
     "prod_grad": _prod_grad,
     "softmax": lambda rows, data, peak, total: (data - peak).exp() / (total + (peak - peak)),
     "log_softmax": lambda rows, data, peak, total: data - peak - (total.log() + (peak - peak)),

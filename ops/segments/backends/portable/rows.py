@@ -12,12 +12,12 @@ from ...passes import Tensors
 class Rows:
     """Which rows belong to which segment."""
 
-    def __init__(self, offsets: torch.Tensor, layout: Layout) -> None:
+    def __init__(self, offsets: torch.Tensor, layout: Layout, order: torch.Tensor | None = None) -> None:
         offsets = offsets.view(-1, layout.segments + 1).clamp(0, layout.rows).cummax(1).values
         offsets = offsets + torch.arange(layout.batches, device=offsets.device)[:, None] * layout.rows
         self.starts, self.ends = offsets[:, :-1].flatten(), offsets[:, 1:].flatten()
         self.lengths = (self.ends - self.starts)[:, None]
-        self.per_batch = layout.rows
+        self.per_batch, self.order = layout.rows, order
         self.numbers = torch.arange(layout.batches * layout.rows, device=offsets.device)
 
     @functools.cached_property
@@ -32,7 +32,8 @@ class Rows:
     @property
     def index(self) -> torch.Tensor:
         """Each row's number in its batch."""
-        return (self.numbers % self.per_batch)[:, None]
+        numbers = self.numbers % self.per_batch
+        return (numbers if self.order is None else self.order[numbers])[:, None]
 
     def expand(self, values: torch.Tensor) -> torch.Tensor:
         return values.index_select(0, self.segment)

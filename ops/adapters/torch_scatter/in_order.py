@@ -1,18 +1,18 @@
-"""torch_scatter's conventions on our ops: what `ops.compat` does."""
+"""The `csr` and `coo` functions, whose rows are sorted."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core import checks
-from .._core.dtypes import wide
-from .._torch_private.symbolic import holds
-from ..segments import arguments
-from ..segments.backends.offsets import MOST_SEGMENTS
-from ..segments.bounds import segment_offsets
-from ..segments.layout import along_axis, companion
-from ..segments.reduce import ORDERED, segment_expand, segment_extremum, segment_reduce
+from ..._core import checks
+from ..._core.dtypes import INEXACT, wide
+from ..._torch_private.symbolic import holds
+from ...segments import arguments
+from ...segments.backends.offsets import MOST_SEGMENTS
+from ...segments.bounds import segment_offsets
+from ...segments.layout import Routed, along_axis, companion
+from ...segments.reduce import ORDERED, segment_expand, segment_extremum, segment_reduce
 
 _REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean", "min": "min", "max": "max"}
 
@@ -20,7 +20,7 @@ _REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean", "min": "min", "max": 
 def reduce_csr(op: str, src: Tensor, indptr: Tensor, out: Tensor | None, reduce: str) -> tuple[Tensor, Any]:
     """The result, and for a minimum or maximum its rows."""
     reduce, axis = arguments.reduction(op, reduce, _REDUCTIONS), _axis(op, src, indptr, "indptr", out)
-    result, rows = _reduce(src, _offsets(op, src, indptr, "indptr", axis, src.size(axis), None), axis, reduce)
+    result, rows = reduce_rows(src, _offsets(op, src, indptr, "indptr", axis, src.size(axis), None), axis, reduce)
     if out is None:
         return result, rows
     companion(op, "out", out, result.shape, src.dtype, src)
@@ -35,13 +35,16 @@ def reduce_coo(
     segments = arguments.count(op, "dim_size", dim_size, MOST_SEGMENTS) if out is None else out.size(axis)
     offsets = _offsets(op, src, index, "index", axis, src.size(axis), segments)
     if out is None:
-        return _reduce(src, offsets, axis, reduce)
+        return reduce_rows(src, offsets, axis, reduce)
     companion(op, "out", out, (*src.shape[:axis], out.size(axis), *src.shape[axis + 1 :]), src.dtype, src)
     if reduce in ("sum", "mean"):
-        return out.copy_(_reduce(src, offsets, axis, reduce, out)[0]), None
-    result, rows = _reduce(src, offsets, axis, reduce)
-    wins = (result > out if reduce == "max" else result < out) & (rows < src.size(axis))
-    return out.copy_(torch.where(wins, result, out)), torch.where(wins, rows, src.size(axis))
+        return out.copy_(reduce_rows(src, offsets, axis, reduce, out)[0]), None
+    return join_extremum(out, *reduce_rows(src, offsets, axis, reduce), src.size(axis), reduce)
+
+
+def join_extremum(out: Tensor, result: Tensor, rows: Tensor, no_row: int, reduce: str) -> tuple[Tensor, Tensor]:
+    wins = (result > out if reduce == "max" else result < out) & (rows < no_row)
+    return out.copy_(torch.where(wins, result, out)), torch.where(wins, rows, no_row)
 
 
 def gather(op: str, src: Tensor, bounds: Tensor, name: str, out: Tensor | None) -> Tensor:
@@ -91,16 +94,23 @@ def _offsets(
     return segment_offsets(*arguments.bounds(op, src, axis, (None, indptr, None), rows, segments, True, name))
 
 
-def _reduce(src: Tensor, offsets: Tensor, axis: int, reduce: str, start: Tensor | None = None) -> tuple[Tensor, Any]:
-    """`start` is added to a sum, also that of a mean."""
+def counts_of(offsets: Any, src: Tensor, axis: int) -> Tensor:
+    """Each segment's number of rows, and at least 1."""
+    offsets = offsets.offsets if isinstance(offsets, Routed) else offsets
+    return along_axis((offsets[..., 1:] - offsets[..., :-1]).clamp(min=1), src, axis)
+
+
+def reduce_rows(
+    src: Tensor, offsets: Any, axis: int, reduce: str, start: Tensor | None = None, rounding: str = "trunc"
+) -> tuple[Tensor, Any]:
+    """`start` is added to a sum, also that of a mean. `rounding` is that of a mean of integers."""
     if reduce in ("min", "max"):
         return segment_extremum(src, offsets, axis, reduce)
     if reduce == "sum":
         total = segment_reduce(src, offsets, axis, "sum", None)
         return total if start is None else total + start, None
-    if src.is_floating_point() and start is None:
+    is_inexact = src.dtype in INEXACT
+    if is_inexact and start is None:
         return segment_reduce(src, offsets, axis, "mean", 0), None
-    counts = along_axis((offsets[..., 1:] - offsets[..., :-1]).clamp(min=1), src, axis)
-    widened = src.to(wide(src.dtype) if src.is_floating_point() else torch.int64)
-    total = _reduce(widened, offsets, axis, "sum", start)[0]
-    return total.div(counts, rounding_mode=None if src.is_floating_point() else "trunc").to(src.dtype), None
+    total = reduce_rows(src.to(wide(src.dtype) if is_inexact else torch.int64), offsets, axis, "sum", start)[0]
+    return total.div(counts_of(offsets, src, axis), rounding_mode=None if is_inexact else rounding).to(src.dtype), None

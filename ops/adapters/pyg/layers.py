@@ -1,0 +1,194 @@
+"""The mixins. Each takes the calls that it can reproduce, and leaves the others to the layer's own class.
+
+A layer's `forward` does nothing with an `edge_index` that is no tensor but hand it on. So where it would add self-loops
+or normalise at each step, a mixin's `forward` gives it `Edges` that are ready.
+"""
+
+# mypy: disable-error-code="misc"
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch_geometric import nn, utils
+from torch_geometric.nn.conv.gcn_conv import gcn_norm
+
+from ..._core.dtypes import FLOATS, INDICES, wide
+from ...segments.api import edge_dot, gather_reduce, segment_expand, segment_reduce, segment_softmax
+from ...segments.edges import Edges
+from .graphs import edges_of, for_edges, route_of
+
+STEPS = ("message", "aggregate", "update", "edge_update")
+
+_HOOKED = ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
+_HOOKS = tuple(f"_{step}_forward_{kind}" for step in _HOOKED for kind in ("pre_hooks", "hooks"))
+_REDUCTIONS = {nn.SumAggregation: "sum", nn.MeanAggregation: "mean", nn.MaxAggregation: "max", nn.MinAggregation: "min"}
+
+
+def _is_dense(value: Any, dtypes: tuple[torch.dtype, ...], ndim: int | None = None) -> bool:
+    if not isinstance(value, Tensor) or value.layout != torch.strided or value.dtype not in dtypes:
+        return False
+    return ndim is None or value.ndim == ndim
+
+
+def _pair(x: Any) -> Any:
+    return x if isinstance(x, tuple | list) else (x, x)
+
+
+class Aggregation:
+    def reduce(
+        self, x: Tensor, index: Any = None, ptr: Any = None, dim_size: Any = None, dim: int = -2, reduce: str = "sum"
+    ) -> Tensor:
+        fits = type(index) is Tensor and _is_dense(index, INDICES, 1) and _is_dense(x, FLOATS) and dim_size is not None
+        if not (fits and reduce in ("sum", "mean", "max", "min", "mul") and index.size(0) == x.size(dim)):
+            return super().reduce(x, index, ptr, dim_size, dim, reduce)
+        of_empty: Any = {"mean": {"initial": 0}, "max": {"empty": 0}, "min": {"empty": 0}}.get(reduce, {})
+        return segment_reduce(x, reduce.replace("mul", "prod"), route=route_of(index, dim_size), axis=dim, **of_empty)
+
+
+class _Fused:
+    """`_fused` gives the result of `propagate`, or `None` if it cannot."""
+
+    def propagate(self: Any, edge_index: Any, size: Any = None, **kwargs: Any) -> Tensor:
+        result = self._fused(edge_index, size, **kwargs) if self._takes(edge_index) else None
+        return super().propagate(edge_index, size=size, **kwargs) if result is None else result
+
+    _jinja_propagate = propagate  # What PyG goes back to when an explainer has finished.
+
+    def _reduction(self: Any) -> str | None:
+        return _REDUCTIONS.get(getattr(self.aggr_module, "_original", type(self.aggr_module)))
+
+    def _takes(self: Any, edge_index: Any) -> bool:
+        """Whether nobody would miss the messages."""
+        if self.explain or self.decomposed_layers != 1 or self._reduction() is None:
+            return False
+        if any(getattr(self, name) for name in _HOOKS) or any(name in self.__dict__ for name in STEPS):
+            return False
+        if self.aggr_module._forward_hooks or self.aggr_module._forward_pre_hooks:
+            return False
+        if "propagate" in self.__dict__ and getattr(self.propagate, "__func__", None) is not _Fused.propagate:
+            return False
+        return isinstance(edge_index, Edges) or _is_dense(edge_index, INDICES, 2)
+
+    def _edges(self: Any, edge_index: Any, size: Any, sides: Any, loops: int | None = None) -> Edges:
+        """`sides` is what a layer has for PyG's two sides of the graph. PyG itself checks the sizes."""
+        if isinstance(edge_index, Edges):
+            return edge_index
+        sizes, flips = self._check_input(edge_index, size), self.flow == "target_to_source"
+        for side, values in enumerate(sides):
+            if isinstance(values, Tensor):
+                self._set_size(sizes, side, values)
+        sources, targets = sizes[int(flips)], sizes[1 - flips]
+        return edges_of(edge_index, sources, sources if targets is None else targets, flips, loops)
+
+    def _of_sources(self: Any, x: Any, ndim: int) -> Any:
+        """Against the flow, PyG's generated `propagate` and its plain one take different sides of a pair."""
+        values, others = _pair(x)
+        is_clear = self.flow == "source_to_target" or (ndim == 2 and values is others)
+        return values if is_clear and _is_dense(values, FLOATS, ndim) and self.node_dim % ndim == 0 else None
+
+
+def _fits(weights: Any, edge_index: Any) -> bool:
+    if weights is None or isinstance(edge_index, Edges):
+        return True
+    return _is_dense(weights, FLOATS) and weights.numel() == edge_index.size(1)
+
+
+class Neighbours(_Fused):
+    """A message is the source's row, times any weight."""
+
+    def _fused(self, edge_index: Any, size: Any, x: Any, edge_weight: Any = None) -> Tensor | None:
+        if (data := self._of_sources(x, 2)) is None or not _fits(edge_weight, edge_index):
+            return None
+        edges, weights = self._edges(edge_index, size, _pair(x)), None if edge_weight is None else edge_weight.view(-1)
+        return gather_reduce(data, edges, str(self._reduction()), weights=weights)
+
+
+def _unit_norm(edges: Edges, dtype: torch.dtype) -> Tensor:
+    """`gcn_norm` of edges without weights."""
+    degrees = edges.by_target.offsets.diff().to(wide(dtype))
+    factors = degrees.rsqrt().masked_fill(degrees == 0, 0)
+    return (segment_expand(factors, route=edges.by_source) * segment_expand(factors, route=edges.by_target)).to(dtype)
+
+
+class LightGcn(Neighbours):
+    def forward(self: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Tensor:
+        is_plain = isinstance(x, Tensor) and isinstance(edge_index, Tensor) and self._of_sources(x, 2) is not None
+        if self.normalize and is_plain and self._takes(edge_index) and _fits(edge_weight, edge_index):
+            edge_index, edge_weight = self._normalised(x, edge_index, edge_weight)
+        return super().forward(x, edge_index, edge_weight)
+
+    def _normalised(
+        self: Any, x: Tensor, edge_index: Tensor, weights: Any, improved: bool = False, has_loops: bool = False
+    ) -> tuple[Any, Any]:
+        if weights is not None and has_loops and torch.compiler.is_compiling():
+            return edge_index, weights
+        edges = self._edges(edge_index, None, (x, x), x.size(0) if has_loops else None)
+        if weights is None:
+            return edges, for_edges(edges, x.dtype, lambda: _unit_norm(edges, x.dtype))
+        return edges, gcn_norm(edge_index, weights, x.size(0), improved, has_loops, self.flow, x.dtype)[1]
+
+
+class Gcn(LightGcn):
+    def _normalised(self: Any, x: Tensor, edge_index: Tensor, weights: Any, *_: Any) -> tuple[Any, Any]:  # type: ignore[override]
+        if self.cached or self._cached_edge_index is not None:  # The layer keeps the first graph that it has seen.
+            return edge_index, weights
+        return super()._normalised(x, edge_index, weights, self.improved, self.add_self_loops)
+
+
+class Attention(_Fused):
+    """That of `GATConv`."""
+
+    def edge_updater(self: Any, edge_index: Any, size: Any = None, **kwargs: Any) -> Tensor:
+        alpha, edge_attr = kwargs["alpha"], kwargs["edge_attr"]
+        if not self._takes(edge_index) or (of_sources := self._of_sources(alpha, 2)) is None:
+            return super().edge_updater(edge_index, size=size, **kwargs)
+        edges, of_targets = self._edges(edge_index, size, alpha), alpha[1]
+        scores = segment_expand(of_sources, route=edges.by_source)
+        if of_targets is not None:
+            scores = scores.add_(segment_expand(of_targets, route=edges.by_target))
+        if edge_attr is not None and self.lin_edge is not None:
+            features = self.lin_edge(edge_attr[:, None] if edge_attr.ndim == 1 else edge_attr)
+            scores = scores + (features.view(-1, self.heads, self.out_channels) * self.att_edge).sum(-1)
+        weights = segment_softmax(functional.leaky_relu(scores, self.negative_slope), route=edges.by_target)
+        return functional.dropout(weights, self.dropout, self.training)
+
+    def _fused(self, edge_index: Any, size: Any, x: Any, alpha: Tensor) -> Tensor | None:
+        if (data := self._of_sources(x, 3)) is None:
+            return None
+        return gather_reduce(data, self._edges(edge_index, size, x), str(self._reduction()), weights=alpha)
+
+
+class Gat(Attention):
+    def forward(
+        self: Any,
+        x: Any,
+        edge_index: Any,
+        edge_attr: Any = None,
+        size: Any = None,
+        return_attention_weights: Any = None,
+    ) -> Any:
+        is_plain = return_attention_weights is None and (edge_attr is None or not torch.compiler.is_compiling())
+        is_plain = is_plain and self.flow == "source_to_target" and self._of_sources(x, 2) is not None
+        if self.add_self_loops and is_plain and isinstance(edge_index, Tensor) and self._takes(edge_index):
+            loops = min([side.size(0) for side in _pair(x) if side is not None] if size is None else size)
+            if edge_attr is not None:
+                without_loops = utils.remove_self_loops(edge_index, edge_attr)
+                edge_attr = utils.add_self_loops(*without_loops, self.fill_value, loops)[1]
+            edge_index = self._edges(edge_index, size, _pair(x), loops)
+        return super().forward(x, edge_index, edge_attr, size, return_attention_weights)
+
+
+class Transformer(_Fused):
+    """Edge attributes are as large as the messages, so with them it only aggregates through a route."""
+
+    def _fused(self: Any, edge_index: Any, size: Any, query: Any, key: Any, value: Any, edge_attr: Any) -> Any:
+        if edge_attr is not None or self.lin_edge is not None or self._of_sources(key, 3) is None:
+            return None
+        edges = self._edges(edge_index, size, (key, query))
+        scores = edge_dot(key, query, edges) / math.sqrt(self.out_channels)
+        self._alpha = segment_softmax(scores, route=edges.by_target)
+        weights = functional.dropout(self._alpha, self.dropout, self.training)
+        return gather_reduce(value, edges, self._reduction(), weights=weights)

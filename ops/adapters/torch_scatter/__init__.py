@@ -1,0 +1,1 @@
+"""torch_scatter's conventions on our ops: what `ops.compat` does."""

@@ -1,0 +1,31 @@
+"""Modules under torch_scatter's names."""
+
+import importlib.machinery
+import importlib.util
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from .any_order import aligned
+
+_VERSION = "2.1.2"  # The one whose interface this is.
+_COMPOSITE = ("composite", "composite.logsumexp", "composite.softmax", "composite.std")
+_SUBMODULES = (*_COMPOSITE, "scatter", "segment_coo", "segment_csr", "utils")
+
+
+def broadcast(src: Tensor, other: Tensor, dim: int) -> Tensor:
+    """The index `src` in the shape of `other`."""
+    return aligned(src, other.ndim, dim + other.ndim if dim < 0 else dim).expand(other.shape)
+
+
+def install(functions: Mapping[str, Callable[..., Any]]) -> None:
+    """Each module has all the functions. As in torch_scatter, a function hides the submodule of its name."""
+    for name in ("torch_scatter", *[f"torch_scatter.{each}" for each in _SUBMODULES]):
+        module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None, is_package=True))
+        vars(module).update(functions, broadcast=broadcast, __all__=list(functions), __version__=_VERSION)
+        sys.modules[name] = module
+        parent, _, own = name.rpartition(".")
+        if parent:
+            vars(sys.modules[parent]).setdefault(own, module)

@@ -1,0 +1,87 @@
+"""The dot products of `edge_dot`. Threads take equal shares of the edges, which are sorted by target.
+
+A target's row so stays in the cache, and only the source's comes from memory.
+"""
+
+from typing import Any
+
+from ...._cpu import simd
+from ...._cpu.generic import Strategy
+from ...._cpu.jit import inline, kernel
+from ...._cpu.pointer import per_line
+from ...._cpu.threads import Team, parallel
+from .formulas import attains
+from .readers import in_range
+from .tiles import rows_ahead
+
+_WIDTHS = {lanes: Strategy.make(__name__, f"Lanes{lanes}", lanes=lanes) for lanes in (1, 2, 4, 8, 16)}
+_SINGLE = _WIDTHS[1]
+
+
+def width_for(features: int) -> Any:
+    return _WIDTHS[min(1 << features.bit_length() - 1, 16)]
+
+
+@inline
+def _load(width: Any, pointer: Any) -> Any:
+    return simd.load_lanes(pointer, width.lanes, width.lanes)
+
+
+class Plain(Strategy):
+    terms = inline(
+        lambda width, data, source, target, _: _load(width, data[0] + source) * _load(width, data[1] + target)
+    )
+
+
+class Chosen(Strategy):
+    """`data` ends with the output of a maximum or minimum, and its weights. Only the features that won it count."""
+
+    @inline
+    def terms(width: Any, data: Any, source: int, target: int, weight: int) -> Any:
+        values = _load(width, data[0] + source)
+        wins = attains(simd.rounded(values * data[3][weight], data[3]), _load(width, data[2] + target))
+        return simd.where(wins, values * _load(width, data[1] + target), 0)
+
+
+@inline
+def _dot(formula: Any, width: Any, data: Any, source: int, target: int, weight: int, features: int) -> Any:
+    sums, whole = formula.terms(width, data, source, target, weight), features - features % width.lanes
+    for feature in range(width.lanes, whole, width.lanes):
+        sums += formula.terms(width, data, source + feature, target + feature, weight)
+    total = simd.total(sums)
+    for feature in range(whole, features):
+        total += simd.total(formula.terms(_SINGLE, data, source + feature, target + feature, weight))
+    return total
+
+
+@parallel
+@inline
+def _dots(first: int, last: int, formula: Any, width: Any, data: Any, links: Any, result: Any, sizes: Any) -> None:
+    (offsets, sources, order), (edges, num_sources, num_targets, heads, features, row_bytes, lookahead) = links, sizes
+    row, ahead, target, high = heads * features, rows_ahead(lookahead, row_bytes), 0, num_targets
+    while target < high:
+        middle = (target + high) >> 1
+        target, high = (middle + 1, high) if offsets[middle + 1] <= first else (target, middle)
+    for edge in range(first, last):
+        while target < num_targets and offsets[target + 1] <= edge:
+            target += 1
+        later = min(edge + ahead, edges - 1)
+        soon = data[0] + in_range(sources[later], num_sources) * row
+        for feature in range(0, row, per_line(soon)):
+            simd.prefetch(soon + feature)
+        simd.prefetch(soon + (row - 1))
+        simd.prefetch(result + in_range(order[later], edges) * heads)
+        source, place = in_range(sources[edge], num_sources) * row, in_range(order[edge], edges) * heads
+        for head in range(heads):
+            if target < num_targets:
+                at = head * features
+                result[place + head] = _dot(
+                    formula, width, data, source + at, target * row + at, place + head, features
+                )
+            else:
+                result[place + head] = 0
+
+
+@kernel
+def dots(team: Team, formula: Any, width: Any, data: Any, links: Any, result: Any, sizes: Any) -> None:
+    _dots(team, sizes[0], (formula, width, data, links, result, sizes))

@@ -1,0 +1,58 @@
+"""How a CPU kernel finds a row: in its place, or through an index and perhaps with weights.
+
+`locate` gives a row's number in its batch, where it starts, where a row starts that is read some time later, and where
+its weights are. `grid.links` is `(index, order, weights, heads, each feature's head)`, as far as a reader needs them.
+"""
+
+from typing import Any
+
+from ...._cpu import simd
+from ...._cpu.generic import Strategy
+from ...._cpu.jit import inline
+
+
+@inline
+def in_range(number: int, count: int) -> int:
+    return number if (number >= 0) & (number < count) else 0
+
+
+class Direct(Strategy):
+    is_direct = 1
+    locate = inline(lambda grid, base, row: (row - base, row * grid.features, row * grid.features + grid.lookahead, 0))
+    weigh = inline(lambda grid, fold, weights, column, row, segment: (row, segment))
+
+
+@inline
+def _later(grid: Any, entry: int) -> int:
+    return min(entry + grid.rows_ahead, grid.rows - 1)
+
+
+@inline
+def _indexed(grid: Any, base: int, row: int) -> tuple[int, int, int, int]:
+    index, count = grid.links[0], grid.table_rows
+    number, later = in_range(index[row - base], count), in_range(index[_later(grid, row - base)], count)
+    return number, (base + number) * grid.features, (base + later) * grid.features, 0
+
+
+class Indexed(Direct):
+    is_direct, locate = 0, _indexed
+
+
+class Weighted(Indexed):
+    @inline
+    def locate(grid: Any, base: int, row: int) -> tuple[int, int, int, int]:
+        (_, order, weights, heads, _), (number, start, later, _) = grid.links, _indexed(grid, base, row)
+        simd.prefetch(weights + in_range(order[_later(grid, row)], grid.rows) * heads)
+        return number, start, later, in_range(order[row], grid.rows) * heads
+
+    @inline
+    def weigh(grid: Any, fold: Any, weights: int, column: int, row: Any, segment: Any) -> Any:
+        return fold.formula.weigh(row, segment, grid.links[2][weights], grid.links[2])
+
+
+class Headed(Weighted):
+    """No vector may cross from one head into the next."""
+
+    @inline
+    def weigh(grid: Any, fold: Any, weights: int, column: int, row: Any, segment: Any) -> Any:
+        return fold.formula.weigh(row, segment, grid.links[2][weights + grid.links[4][column]], grid.links[2])

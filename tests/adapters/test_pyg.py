@@ -1,0 +1,211 @@
+"""An accelerated model against its own copy on PyTorch Geometric's path."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from ops.adapters.pyg import accelerate, graphs
+from tests.support.optional import needs
+
+pyg = needs("torch_geometric")
+nn = pyg.nn
+NODES, EDGES, WIDTH = 12, 50, 4
+
+LAYERS = {
+    "gcn": lambda **options: nn.GCNConv(WIDTH, 3, **options),
+    "light": lambda **options: nn.LGConv(**options),
+    "sage": lambda **options: nn.SAGEConv(WIDTH, 3, **options),
+    "graph": lambda **options: nn.GraphConv(WIDTH, 3, **options),
+    "gin": lambda **options: nn.GINConv(torch.nn.Linear(WIDTH, 3), train_eps=True, **options),
+    "gat": lambda **options: nn.GATConv(WIDTH, 3, heads=2, dropout=0.3, **options),
+    "transformer": lambda **options: nn.TransformerConv(WIDTH, 3, heads=2, dropout=0.3, **options),
+}
+
+
+@pytest.fixture(autouse=True)
+def portable(monkeypatch):
+    """The kernels have their own tests, and this back end has nothing to compile."""
+    monkeypatch.setenv("FANOUT_BACKEND", "portable")
+
+
+def graph(sources=NODES, targets=NODES):
+    """With repeats, self-loops, and a last node that has no edge."""
+    edge_index = torch.stack([torch.randint(count - 1, (EDGES,)) for count in (sources, targets)])
+    edge_index[:, [3, 9]] = 2
+    return edge_index
+
+
+def features(rows=NODES, width=WIDTH):
+    return torch.randn(rows, width, requires_grad=True)
+
+
+def outcome(model, *args, **kwargs):
+    """The results and all gradients."""
+    torch.manual_seed(1)
+    result = model(*args, **kwargs)
+    leaves = torch.utils._pytree.tree_leaves([args, kwargs, list(model.parameters())])
+    wanted = [leaf for leaf in leaves if getattr(leaf, "requires_grad", False)]
+    loss = (result[0] if isinstance(result, tuple) else result).sin().sum()
+    return result, torch.autograd.grad(loss, wanted, materialize_grads=True)
+
+
+def ops_of(function, *args, **kwargs):
+    with torch.profiler.profile() as profile:
+        function(*args, **kwargs)
+    return [event.name.removeprefix("fanout::") for event in profile.events() if event.name.startswith("fanout::")]
+
+
+def assert_kept(model, *args, fused=True, **kwargs):
+    ours = accelerate(copy.deepcopy(model))
+    for _ in range(2):
+        assert_close(outcome(ours, *args, **kwargs), outcome(model, *args, **kwargs), rtol=1e-4, atol=1e-4)
+    assert any(name.startswith("gather_reduce") for name in ops_of(ours, *args, **kwargs)) == fused
+    return ours
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_each_layer(name):
+    model = LAYERS[name]()
+    ours = assert_kept(model, features(), graph())
+    assert repr(ours) == repr(model)
+    assert_close(ours.state_dict(), model.state_dict())
+    assert_kept(model, features(), pyg.EdgeIndex(graph(), sparse_size=(NODES, NODES)))
+    assert_kept(model, features(), graph()[:, :0])
+    assert_kept(LAYERS[name](flow="target_to_source"), features(), graph(), fused=name not in ("gat", "transformer"))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gcn", {}),
+        ("gcn", {"improved": True}),
+        ("gcn", {"add_self_loops": False}),
+        ("gcn", {"normalize": False}),
+        ("light", {}),
+        ("graph", {"aggr": "max"}),
+        ("graph", {"aggr": "mean"}),
+    ],
+    ids=str,
+)
+def test_edge_weights_and_options(name, options):
+    for weights in (None, (torch.rand(EDGES) + 0.5).requires_grad_()):
+        assert_kept(LAYERS[name](**options), features(), graph(), weights)
+
+
+def test_a_cached_gcn_keeps_its_first_graph():
+    model = LAYERS["gcn"](cached=True)
+    ours, x = accelerate(copy.deepcopy(model)), features()
+    for edge_index in (graph(), graph()):
+        assert_close(ours(x, edge_index), model(x, edge_index))
+
+
+@pytest.mark.parametrize("name", ["sage", "graph", "gin", "gat", "transformer"])
+def test_bipartite(name):
+    assert_kept(LAYERS[name](), (features(), features(7)), graph(NODES, 7))
+    if name != "transformer":
+        assert_kept(LAYERS[name](), (features(), None), graph(NODES, 7), size=(NODES, 7))
+
+
+@pytest.mark.parametrize("name", ["gat", "transformer"])
+def test_edge_attributes_and_returned_attention(name):
+    assert_kept(LAYERS[name](edge_dim=2), features(), graph(), features(EDGES, 2), fused=name == "gat")
+    assert_kept(LAYERS[name](), features(), graph(), return_attention_weights=True)
+
+
+@pytest.mark.parametrize("aggr", ["add", "mean", "max", "mul", "std", "softmax"])
+def test_other_layers_aggregate_through_one_route(aggr):
+    x, edge_index = features(), graph()
+    ours = assert_kept(nn.EdgeConv(torch.nn.Linear(2 * WIDTH, 3), aggr=aggr), x, edge_index, fused=False)
+    assert {name.partition("_and")[0] for name in ops_of(ours, x, edge_index)} == {"routed_segment_reduce"}
+
+
+class Doubled(nn.GCNConv):
+    def message(self, x_j, edge_weight):
+        return 2 * edge_weight[:, None] * x_j
+
+
+class Shifted(nn.GCNConv):
+    def forward(self, x, edge_index):
+        return super().forward(x + 1, edge_index)
+
+
+def test_what_it_cannot_reproduce_keeps_pygs_path():
+    x, edge_index = features(), graph()
+    assert_kept(Doubled(WIDTH, 3), x, edge_index, fused=False)
+    assert_kept(Shifted(WIDTH, 3), x, edge_index)
+    assert_kept(LAYERS["gcn"](), torch.randn(2, NODES, WIDTH), edge_index, fused=False)
+    assert_kept(LAYERS["sage"](), x, pyg.utils.to_torch_coo_tensor(edge_index, size=NODES), fused=False)
+    for name in ("gcn", "gat"):
+        model = LAYERS[name]().eval()
+        ours, plain = accelerate(copy.deepcopy(model)), model(x, edge_index)
+        handles = [each.register_message_forward_hook(lambda *args: 3 * args[-1]) for each in (model, ours)]
+        assert_close(ours(x, edge_index), model(x, edge_index))
+        handles[0].remove(), handles[1].remove()
+        mask = torch.randn(EDGES)
+        for each in (model, ours):
+            pyg.explain.algorithm.utils.set_masks(each, mask, edge_index)
+        assert_close(ours(x, edge_index), model(x, edge_index))
+        pyg.explain.algorithm.utils.clear_masks(ours)
+        assert_close(ours(x, edge_index), plain)
+        assert "gather_reduce" in ops_of(ours, x, edge_index)
+
+
+@pytest.mark.parametrize("kind", ["GCN", "GraphSAGE", "GAT"])
+def test_one_sort_serves_all_layers_and_steps_until_the_graph_changes(kind):
+    model, x, edge_index = getattr(nn, kind)(WIDTH, WIDTH, 2), features(), graph()
+    ours = accelerate(copy.deepcopy(model))
+    with torch.inference_mode():
+        ours(x, edge_index)
+    assert [ops_of(outcome, ours, x, edge_index).count("route") for _ in range(2)] == [2, 0]
+    for edit in (lambda: edge_index[0, :9].zero_(), lambda: edge_index.numpy()[1].sort()):
+        edit()
+        assert_close(ours(x, edge_index), model(x, edge_index))
+    assert_close(ours(x := features(NODES + 1), edge_index), model(x, edge_index))
+
+
+def test_a_dropped_graph_is_not_held():
+    ours, edge_index = accelerate(nn.GCN(WIDTH, WIDTH, 2)), graph()
+    gc.collect()
+    known = len(graphs._known)
+    ours(features(), edge_index).sum().backward()
+    assert len(graphs._known) > known
+    reference = weakref.ref(edge_index)
+    del edge_index
+    assert (reference(), len(graphs._known)) == (None, known)
+
+
+@pytest.mark.parametrize("wrong", [-1, NODES])
+def test_an_index_out_of_range_is_an_error(wrong):
+    edge_index = graph()
+    edge_index[0, 0] = wrong
+    with pytest.raises(IndexError, match="edge_index must lie in"):
+        accelerate(LAYERS["sage"]())(features(), edge_index)
+
+
+def test_copies_and_files_stay_accelerated_and_other_models_do_not_change():
+    ours, x, edge_index = accelerate(accelerate(nn.GAT(WIDTH, WIDTH, 2))), features(), graph()
+    for same in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        assert_close(same(x, edge_index), ours(x, edge_index))
+        assert ops_of(same, x, edge_index).count("gather_reduce") == 2
+    assert ops_of(nn.GAT(WIDTH, WIDTH, 2), x, edge_index) == []
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("name", ["gcn", "sage", "gat", "transformer"])
+def test_compiled_as_one_graph_it_still_sorts_once(name):
+    model, x = LAYERS[name]().eval(), features()
+    compiled = torch.compile(accelerate(copy.deepcopy(model)), backend="aot_eager", fullgraph=True)
+    for edge_index in (graph(), graph()):
+        assert_close(outcome(compiled, x, edge_index), outcome(model, x, edge_index), rtol=1e-4, atol=1e-4)
+    assert "route" not in ops_of(compiled, x, edge_index)
+
+
+def test_export():
+    model, x = LAYERS["gcn"](), features()
+    exported = torch.export.export(accelerate(copy.deepcopy(model)), (x, graph())).module()
+    assert_close(exported(x, edge_index := graph()), model(x, edge_index))

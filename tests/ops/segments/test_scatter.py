@@ -1,0 +1,165 @@
+"""The `scatter` functions against a loop with torch_scatter's conventions, and against it where installed."""
+
+import inspect
+import itertools
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from ops import compat
+from ops.adapters.torch_scatter.modules import broadcast
+from tests.support.optional import needs
+from tests.support.process import python
+
+SHAPE, SEGMENTS = (2, 6, 3), 4
+INDEXES = [((6,), 1), ((3,), -1), ((2, 6), 1), ((1, 6, 3), -2), (SHAPE, 0), ((2, 1, 3), 1), ((2, 1, 3), 2)]
+REDUCTIONS = {
+    "sum": torch.sum,
+    "mul": torch.prod,
+    "mean": lambda x: x.sum() / max(len(x), 1),
+    "min": lambda x: x[x.argmin()] if len(x) else x.sum(),
+    "max": lambda x: x[x.argmax()] if len(x) else x.sum(),
+    "std": lambda x: ((x - x.mean()).square().sum() / (max(len(x) - 1, 1) + 1e-6)).sqrt(),
+    "logsumexp": lambda x: x.logsumexp(0) if len(x) else x.sum(),
+}
+KINDS = [*REDUCTIONS, "softmax", "log_softmax"]
+every_index = pytest.mark.parametrize(("shape", "dim"), INDEXES, ids=str)
+
+
+def loop(kind, src, index, dim, segments):
+    """The result and the args."""
+    rows, ids = (each.movedim(dim, -1) for each in (src, broadcast(index, src, dim)))
+    result = rows.new_zeros(rows.shape if "softmax" in kind else (*rows.shape[:-1], segments))
+    args = torch.full(result.shape, src.size(dim))
+    for *at, segment in itertools.product(*map(range, rows.shape[:-1]), range(segments)):
+        (own,) = (ids[*at] == segment).nonzero(as_tuple=True)
+        if "softmax" in kind:
+            result[*at, own] = getattr(torch, kind)(rows[*at, own], 0)
+        else:
+            result[*at, segment] = REDUCTIONS[kind](rows[*at, own])
+        if kind in ("min", "max") and len(own):
+            args[*at, segment] = own[getattr(torch, f"arg{kind}")(rows[*at, own])]
+    return result.movedim(-1, dim), args.movedim(-1, dim)
+
+
+def check(kind, shape, dim, device="cpu"):
+    src, index = (torch.randint(1, 5, SHAPE) / 2).requires_grad_(), torch.randint(SEGMENTS - 1, shape)
+    expected, args = loop(kind, src, index, dim, SEGMENTS)
+    result = getattr(compat, f"scatter_{kind}")(src.to(device), index.to(device), dim, dim_size=SEGMENTS)
+    assert_close(result, (expected, args) if kind in ("min", "max") else expected, check_device=False)
+    result, grad = result[0] if kind in ("min", "max") else result, torch.randn_like(expected)
+    assert_close(*(torch.autograd.grad(each.cpu(), src, grad) for each in (result, expected)), equal_nan=True)
+
+
+@every_index
+@pytest.mark.usefixtures("portable")
+def test_every_function_with_every_kind_of_index(shape, dim):
+    for kind in KINDS:
+        check(kind, shape, dim)
+
+
+def test_the_first_of_tied_rows_wins_on_each_back_end(device):
+    check("max", (6,), 1, device)
+
+
+@pytest.fixture
+def portable(monkeypatch):
+    """The conventions are the same on all back ends, and this one has nothing to compile."""
+    monkeypatch.setenv("FANOUT_BACKEND", "portable")
+
+
+@every_index
+@pytest.mark.usefixtures("portable")
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64], ids=str)
+def test_against_torch_scatter(shape, dim, dtype):
+    theirs = needs("torch_scatter")
+    src, index = torch.randint(-4, 5, SHAPE).to(dtype), torch.randint(SEGMENTS - 1, shape)
+    if shape == (2, 1, 3) and dim == 1:  # It counts an index that is broadcast along `dim` only once.
+        index = index.expand(SHAPE)
+    out = torch.randint(1, 4, loop("sum", src, index, dim, SEGMENTS)[0].shape).to(dtype)
+    for kind in KINDS if dtype.is_floating_point else ["sum", "mul", "mean", "min", "max"]:
+        function, peer = (getattr(module, f"scatter_{kind}") for module in (compat, theirs))
+        names = inspect.signature(peer).parameters
+        assert [(name, each.default) for name, each in inspect.signature(function).parameters.items()] == [
+            (name, each.default) for name, each in names.items()
+        ]
+        for name, value in ({"dim": dim, "dim_size": SEGMENTS, "out": out, "unbiased": False, "eps": 0.5}).items():
+            if name in names and (kind, name) != ("logsumexp", "out"):  # There an empty segment loses its `out`.
+                given = [{"dim": dim, name: value.clone() if name == "out" else value} for _ in range(2)]
+                assert_close([function(src, index, **given[0]), given[0]], [peer(src, index, **given[1]), given[1]])
+
+
+@pytest.mark.usefixtures("portable")
+def test_conventions():
+    src, index, start = torch.tensor([-3, -4, 5]), torch.tensor([2, 2, 0]), torch.tensor([7, 8, -9])
+    assert compat.scatter_mean(src, index).tolist() == [5, 0, -4]
+    assert compat.scatter(src, index, reduce="mul").tolist() == [5, 1, 12]
+    joined = {"add": [12, 8, -16], "mul": [35, 8, -108], "mean": [12, 8, -8], "max": [7, 8, -3]}
+    for kind, expected in joined.items():
+        out = start.clone()
+        assert compat.scatter(src, index, 0, out, reduce=kind) is out
+        assert out.tolist() == expected
+    assert compat.scatter_max(src, index, out=start.clone())[1].tolist() == [3, 3, 0]
+    assert_close(compat.scatter_std(src, index, unbiased=False), torch.tensor([0, 0, 0.5]))
+    zeros = torch.zeros(3)
+    assert_close(compat.scatter_logsumexp(zeros, index, out=zeros.clone()).exp(), torch.tensor([2.0, 1, 3]))
+    assert_close(compat.scatter_log_softmax(zeros, index, eps=1).exp(), 1 / torch.tensor([3.0, 3, 2]))
+    assert compat.scatter_logsumexp(zeros - math.inf, index).tolist() == [0, 0, 0]
+    assert compat.scatter_sum(zeros[:0], index[:0]).shape == (0,)
+
+
+def test_an_expanded_index_is_sorted_as_a_vector():
+    src, index = torch.randn(6, 3), torch.tensor([1, 0, 1, 2, 2, 0])
+    with torch.profiler.profile(record_shapes=True) as profile:
+        compat.scatter_sum(src, index[:, None].expand_as(src), 0)
+    assert [event.input_shapes[0] for event in profile.events() if event.name == "aten::aminmax"] == [[6, 1]]
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiles_whole_without_dim_size():
+    compiled = torch.compile(compat.scatter_mean, backend="aot_eager", fullgraph=True)
+    for index in (torch.tensor([1, 0, 1]), torch.tensor([4, 4, 2])):
+        assert_close(compiled(src := torch.randn(3, 3), index, 0), compat.scatter_mean(src, index, 0))
+    with pytest.raises(IndexError, match="must lie in"):
+        compiled(src, index - 3, 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"index": torch.tensor([0, -1])}, IndexError, r"index must lie in \[0, 1\), got index\[1\] = -1"),
+        ({"dim_size": 1}, IndexError, r"index\[1\] = 1"),
+        ({"index": torch.tensor([0, 2**62])}, IndexError, "must lie in"),
+        ({"index": torch.tensor([0, 1, 1])}, RuntimeError, "must broadcast"),
+        ({"index": torch.zeros(2, 1).long()}, RuntimeError, "must broadcast"),
+        ({"index": torch.zeros(2)}, RuntimeError, "index has dtype"),
+        ({"dim": 1}, IndexError, "dim is 1"),
+        ({"out": torch.zeros(2, 1)}, RuntimeError, "out must have shape"),
+        ({"reduce": "prod"}, RuntimeError, "unknown reduce"),
+    ],
+)
+def test_errors(arguments, error, message):
+    with pytest.raises(error, match=message):
+        compat.scatter(**{"src": torch.ones(2), "index": torch.tensor([0, 1])} | arguments)
+
+
+def test_install():
+    code = """
+import importlib.util, sys, ops
+assert "torch_scatter" not in sys.modules and "torch_geometric" not in sys.modules
+ops.compat.install()
+import torch_scatter.scatter
+from torch_scatter import scatter, segment_csr
+from torch_scatter.composite import scatter_softmax
+from torch_scatter.scatter import scatter_max
+from torch_scatter.utils import broadcast
+assert (scatter, segment_csr, scatter_max) == (ops.compat.scatter, ops.compat.segment_csr, ops.compat.scatter_max)
+assert torch_scatter.composite.scatter_std is ops.compat.scatter_std and importlib.util.find_spec("torch_scatter")
+
+from ops.adapters.pyg import accelerate
+sys.modules["torch_geometric"] = None
+accelerate(sys.modules["torch"].nn.ReLU())
+"""
+    assert "install the extra `fanout-ops[pyg]`" in python("-c", code, check=False).stderr.splitlines()[-1]

@@ -1,0 +1,90 @@
+"""The dot products of `edge_dot`: for each edge and head, that of its source's and its target's features."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ..launch import VECTOR_BYTES, Launcher, all_registers, ceil_div, power_of_two, warp_size
+from ..numerics import narrow, widen
+from .bounds import bisect, bracket, entry_of
+from .formulas import attains, rounded_product
+from .spread import ends_before
+from .tiling import Sizes
+
+_WIDEST_BLOCK = 512
+
+
+@triton.jit(do_not_specialize=["edges", "num_sources", "num_targets"])
+def _dot_tiles(
+    offsets: tl.tensor,
+    sources: tl.tensor,
+    order: tl.tensor,
+    data: tl.tuple,
+    result: tl.tensor,
+    edges: tl.tensor,
+    num_sources: tl.tensor,
+    num_targets: tl.tensor,
+    HEADS: tl.constexpr,
+    FEATURES: tl.constexpr,
+    EDGES: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_FEATURES: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """A program owns `EDGES` edges, which are sorted by target, and one block of heads. It walks the features.
+
+    Neighbouring edges share their target, so only the sources' rows come from memory once for each edge. If `data` ends
+    with the output of a maximum or minimum and its weights, only the features that won it count.
+    """
+    BLOCKS: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
+    edges, num_sources, num_targets = tl.cast(edges, INDEX), tl.cast(num_sources, INDEX), tl.cast(num_targets, INDEX)
+    top = (tl.program_id(0) // BLOCKS).to(INDEX) * EDGES
+    edge, head = top + tl.arange(0, EDGES), tl.program_id(0) % BLOCKS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[None, :]
+    source = entry_of(sources, edge, edge < edges, num_sources)[:, None] * HEADS + head
+    place = entry_of(order, edge, edge < edges, edges)[:, None] * HEADS + head
+    first, last = bracket(ends_before, (offsets, top), (offsets, top + EDGES - 1), num_targets)
+    target = bisect(ends_before, (offsets, edge), first + tl.zeros_like(edge), tl.maximum(last - first, 0))[:, None]
+    exists = (edge < edges)[:, None] & (head < HEADS)
+    is_live, target = (exists & (target < num_targets))[:, :, None], target * HEADS + head
+    if len(data) > 2:
+        weight = widen(tl.load(data[3] + place, mask=exists, other=0))[:, :, None]
+
+    sums = widen(tl.zeros((EDGES, BLOCK_HEADS, BLOCK_FEATURES), result.dtype.element_ty))
+    for start in range(0, FEATURES, BLOCK_FEATURES):
+        feature = start + tl.arange(0, BLOCK_FEATURES)[None, None, :]
+        mask, of_target = is_live & (feature < FEATURES), target[:, :, None] * FEATURES + feature
+        values = widen(tl.load(data[0] + source[:, :, None] * FEATURES + feature, mask=mask, other=0))
+        terms = values * widen(tl.load(data[1] + of_target, mask=mask, other=0))
+        if len(data) > 2:
+            output = widen(tl.load(data[2] + of_target, mask=mask, other=0))
+            terms = tl.where(attains(rounded_product(values, weight, result.dtype.element_ty), output), terms, 0)
+        sums += terms
+    tl.store(result + place, narrow(tl.sum(sums, 2), result.dtype.element_ty), mask=exists)
+
+
+class Config(NamedTuple):
+    vectors: int  # Of a source's features, that a thread has in flight.
+    num_warps: int
+
+
+def prepare(config: Config, sizes: Sizes) -> Callable[..., None]:
+    """The launcher that fills `result`."""
+    heads, features = sizes.heads, sizes.features // sizes.heads
+    block_features = min(power_of_two(features), _WIDEST_BLOCK)
+    block_heads = min(power_of_two(heads), _WIDEST_BLOCK // block_features)
+    vector = math.gcd(features, VECTOR_BYTES // max(sizes.dtype.itemsize, 4))
+    edges = max(config.vectors * vector * warp_size() * config.num_warps // (block_heads * block_features), 1)
+    fits = (max(sizes.most_rows, sizes.most_segments, sizes.most_table_rows or 0) + edges) * sizes.features < 2**30
+    blocks = {"EDGES": edges, "BLOCK_HEADS": block_heads, "BLOCK_FEATURES": block_features}
+    options = {"INDEX": tl.int32 if fits else tl.int64, "num_warps": config.num_warps, **all_registers()}
+    start = Launcher(_dot_tiles, HEADS=heads, FEATURES=features, **blocks, **options)
+
+    def dots(links: tuple[torch.Tensor, ...], data: tuple[torch.Tensor, ...], result: torch.Tensor) -> None:
+        programs = ceil_div(len(result), edges) * ceil_div(heads, block_heads)
+        start(programs, *links, data, result, len(result), len(data[0]), len(data[1]))
+
+    return dots
