@@ -52,6 +52,7 @@ def _record(row: Row) -> dict[str, str]:
         "Time": duration(row.timings[OURS].median),
         "Share of the floor": f"{floor:.0%}" if (floor := row.ratio(FLOOR)) else "",
         "Against ATen": _ratio(to_aten(row)),
+        "Against PyG": _ratio(row.ratio("PyG")),
         "Against our float32": _ratio(row.ratio(FLOAT32)),
         "Against the fastest peer": _ratio(to_peer(row)),
         "That peer": row.fastest_peer or "",

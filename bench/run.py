@@ -29,9 +29,9 @@ from bench.lengths import read_lengths
 from bench.measure import Row, WrongResultError, measure
 from bench.results import Results
 
-USUAL = ("segments", "quantized", "experts", "branching", "calls", "tuning", "training")
+USUAL = ("segments", "graphs", "quantized", "experts", "branching", "calls", "tuning", "training")
 FAMILIES = (*USUAL, "widths", "scaling")  # The last needs 8 GB of memory.
-MODELLED = ("segments", "quantized")  # The model knows no tensor cores.
+MODELLED = ("segments", "graphs", "quantized")  # The model knows no tensor cores.
 
 _Row = TypeVar("_Row")
 
@@ -93,6 +93,7 @@ def _select(options: Options, arguments: argparse.Namespace) -> list[Case]:
     if only == "branching":  # The flag covers every way to branch.
         families = ["experts", *families]
     cases = [case for family in families for case in importlib.import_module(f"bench.{family}").cases(options)]
+    cases = [case for case in cases if case.op != "accelerate" or not arguments.model]  # Much of a step is torch's.
     if only is not None and only not in offered:
         known = dict.fromkeys([*offered, *(case.op for case in cases)])
         if only not in known:

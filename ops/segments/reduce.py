@@ -251,7 +251,7 @@ def _fake_expand(values: Tensor, offsets: Tensor, axis: int, size: int | None, m
     return values.new_empty(_check_expand(values, offsets, axis, rows, mean).row_shape)
 
 
-def summed(data: Tensor, offsets: Tensor, axis: int, mean: bool = False) -> Tensor:
+def summed(data: Tensor, offsets: Tensor | Routed, axis: int, mean: bool = False) -> Tensor:
     """The adjoint of `segment_expand`. The initial 0 gives an empty segment the gradient 0, and not NaN."""
     return segment_reduce(data, offsets, axis, *(("mean", 0) if mean else ("sum", None)))
 

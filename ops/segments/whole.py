@@ -23,8 +23,11 @@ from .bounds import segment_offsets
 
 _BACKWARD = "segment_reduce_backward"
 
-_FIELDS = "function data lengths offsets indices axis unsafe num_segments reduce initial grad output route empty"
-Call = namedtuple("Call", _FIELDS, defaults=(None, None))  # type: ignore[misc]
+Call = namedtuple(
+    "Call",
+    "function data lengths offsets indices axis unsafe num_segments reduce initial grad output route empty",
+    defaults=(None, None),
+)
 """The arguments of a public function. Those that it lacks are `None`."""
 
 

@@ -117,7 +117,23 @@ def stand_alone(reduce):
     return lambda data: ops.segment_reduce_backward(data[:, :4], data[:, :4], data, reduce, lengths=LENGTHS, axis=1)
 
 
+def on_edges(reduce):
+    ids, offsets = torch.arange(20), torch.tensor([0, 5, 5, 20])
+    graph = (offsets, ids, ids % 3) * 2
+
+    def call(data):
+        weights = torch.ops.fanout.edge_dot(data, data, *graph, 1)
+        return torch.ops.fanout.gather_reduce(data, weights, *graph, reduce, 0)
+
+    return call
+
+
+ROUTE = ops.Route(torch.arange(50), torch.arange(50), torch.tensor([0, 3, 50]))
 CALLS = {
+    **{f"{reduce} on edges": on_edges(reduce) for reduce in ("mean", "min")},
+    "routed": lambda data: ops.segment_reduce(
+        ops.segment_softmax(data, route=ROUTE, axis=1), "max", route=ROUTE, axis=1
+    ),
     **{reduce: reducing(reduce) for reduce in ("sum", "mean", "prod", "amax", "min")},
     **{f"{reduce} backward": stand_alone(reduce) for reduce in ("sum", "mean", "prod", "max")},
     "mean from initial": reducing("mean", initial=1),

@@ -66,6 +66,31 @@ def extrema_of_sharded_rows_share_ties_and_keep_nan(mesh):
             compare(mesh, torch.no_grad()(function), inputs, (S(0), PLAIN), collectives=(1, 0))
 
 
+def rows_in_any_order(mesh):
+    route = ops.route(torch.tensor([2, 0, 2, -1, 0, 3, 2], device=mesh.device_type), 4)
+
+    def function(data):
+        own = route if hasattr(data, "placements") else ops.Route(*(part.cpu() for part in route))
+        return ops.segment_reduce(ops.segment_softmax(data, route=own), "max", route=own, empty=0)
+
+    compare(mesh, function, (_data(7, 5),), (S(1),), gives=S(1), collectives=(0, 0))
+    compare(mesh, function, (_data(7, 5),), (S(0),))
+
+
+def edges_split_by_heads_or_features(mesh):
+    source, target = torch.tensor([[0, 4, 4, -1, 2, 1], [1, 1, 0, 2, 4, 1]])
+
+    def attend(data, reduce):
+        edges = ops.Edges(source.to(data.device), target.to(data.device), 5, 5)
+        return ops.gather_reduce(data, edges, reduce, weights=ops.edge_dot(data, data, edges))
+
+    for reduce in ("mean", "max"):
+        function, inputs = partial(attend, reduce=reduce), (_data(5, 3, 5),)
+        compare(mesh, function, inputs, (S(1),), gives=S(1), collectives=(0, 0))
+        compare(mesh, function, inputs, (S(2),), gives=S(2))
+        compare(mesh, function, inputs, (S(0),))
+
+
 def every_placement_gives_the_right_result(mesh):
     indices = torch.tensor([[0, 0, 2, 2, 2], [0, 1, 1, 1, 1], [1, 1, 1, 2, 2]])
     placements = (R, P, S(0), S(1), S(2))
@@ -147,6 +172,8 @@ CHECKS = {
         batches_need_no_collective,
         a_sum_or_mean_of_sharded_rows_is_partial,
         extrema_of_sharded_rows_share_ties_and_keep_nan,
+        rows_in_any_order,
+        edges_split_by_heads_or_features,
         every_placement_gives_the_right_result,
         expand_and_the_standalone_backward,
         other_dtypes,

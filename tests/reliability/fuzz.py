@@ -96,7 +96,10 @@ def extra_calls(seen):
     calls = [
         (ops.QTensor.from_packed, parts),
         (ops.empty_quantized, {"size": (4, 7), "qtensor": q}),
-        (ops.Edges.from_offsets, {"source": torch.arange(6) % 4 - 1, "offsets": torch.tensor([1, 1, 5]), "num_sources": 3}),
+        (
+            ops.Edges.from_offsets,
+            {"source": torch.arange(6) % 4 - 1, "offsets": torch.tensor([1, 1, 5]), "num_sources": 3},
+        ),
         (ops.switch, {"index": torch.tensor(1), "branches": (torch.clone, torch.clone), "operands": (torch.ones(2),)}),
     ]
     for function in PUBLIC.values():

@@ -18,6 +18,8 @@ from tests.ops.experts import reference as branching
 from tests.ops.experts.test_switch_linear import layer, operands
 from tests.ops.quantized import reference as quantized
 from tests.ops.segments import reference as segments
+from tests.ops.segments import test_edges as edges
+from tests.ops.segments import test_routes as routes
 from tests.support import compiled
 from tests.support.ptx import Fault
 from triton_kernels.quantized.division import divisor, split
@@ -121,6 +123,24 @@ def real_flights(device, number):
         segments.assert_rounded(output, segments.reduce(data.cpu(), kind, spans), steps=int(lengths.max()).bit_length())
         gradient = ops.segment_reduce_backward(grad.to(device), output, data, kind, lengths=lengths)
         segments.assert_rounded(gradient, segments.backward(grad, data.cpu(), kind, spans))
+
+
+def routed(device, name, features, batches=()):
+    rows = 40_000 // (features + 3)
+    data = torch.randn(*batches, rows, features).round(decimals=1)
+    routes.assert_as_sorted(name, data, routes.some_ids(rows), device, len(batches))
+
+
+def gathered(device, kind, shape, heads, dtype=F32):
+    edges.check_gather(kind, shape, heads, device, 1500, dtype)
+
+
+def dotted(device, shape):
+    edges.check_dot(shape, device, 300)
+
+
+def hostile_route(device):
+    routes.test_wrong_values_make_no_stray_access(device)
 
 
 # Quantized tensors
@@ -234,6 +254,12 @@ CHECKS = [
     (hostile_offsets, 1),
     (hostile_offsets, 64),
     (hostile_offsets, 2, (2,)),
+    (routed, "max", 64),
+    (routed, "softmax", 3, (2,)),
+    (hostile_route,),
+    (gathered, "mean", (64,), ()),
+    (gathered, "min", (4, 8), (4,), BF16),
+    (dotted, (3, 700)),
     *((move, name) for name in CASES),
     *((move, name, True) for name in ("narrow rows", "gather", "odd packed rows", "packed cat", "int4 groups")),
     *((decoding, format) for format in quantized.FORMATS),
@@ -288,7 +314,11 @@ def test_flights(run_compiled, number):
 def test_the_checks_launch_every_kernel():
     folder = Path(importlib.import_module("triton_kernels").__path__[0])
     defined = {name for path in folder.rglob("*.py") for name in re.findall(r"\bLauncher\(\s*(\w+)", path.read_text())}
-    few = [CHECKS[0], *(check for check in CHECKS if check[0] in (move, routing, rows, bounds, coding)), CHECKS[-2]]
+    few = [
+        CHECKS[0],
+        *(check for check in CHECKS if check[0] in (move, routing, rows, bounds, coding, dotted)),
+        CHECKS[-2],
+    ]
     launched = {kernel.name for check in few for kernel in compiled.run_in_executor(*check, target=target_of(check))}
     assert launched == defined
 

@@ -62,3 +62,21 @@ def beyond_two_billion_rows():
 def test_more_than_two_billion_rows_are_passed_in_64_bits():
     kernels = compile_for("cuda:90", beyond_two_billion_rows)
     assert [(kernel.signature["rows"], kernel.spilled_bytes) for kernel in kernels] == [("i64", 0)] * 4
+
+
+def on_edges(kind, dtype):
+    ids, data = torch.arange(4096), torch.zeros(256, 64, dtype=dtype, requires_grad=True)
+    graph = (torch.arange(0, 4097, 16), ids, ids // 16) * 2
+    weights = torch.ops.fanout.edge_dot(data, data, *graph, 0)
+    torch.ops.fanout.gather_reduce(data, weights, *graph, kind, 0).sum().backward()
+
+
+@pytest.mark.parametrize(
+    "target", [pytest.param(each, marks=[pytest.mark.slow] * (each != "cuda:90")) for each in TARGETS]
+)
+def test_the_kernels_on_edges_do_not_spill_and_load_128_bits(target):
+    kernels = compile_for(target, on_edges, "max", torch.float32)
+    assert {kernel.name for kernel in kernels} == {"_dot_tiles", "_fold_tiles", "_stitch_tiles"}
+    for kernel in kernels:
+        assert kernel.spilled_bytes == 0, kernel.name
+        assert kernel.loads_128_bits or kernel.name == "_stitch_tiles", kernel.name

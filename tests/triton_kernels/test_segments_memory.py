@@ -76,3 +76,17 @@ def test_scratch_grows_with_the_tiles_and_not_the_rows(launches):
     data = torch.randn(2000, FEATURES)
     ops.segment_reduce(data, "sum", lengths=torch.tensor([2000]))
     assert launches[0].arguments["scratch"].nbytes <= launches[0].programs * (4 * FEATURES + 1) * 8 < data.nbytes / 16
+
+
+def test_a_hub_with_half_of_all_edges_is_shared_out(launches):
+    source, target = torch.randint(100, (2, 2000))
+    with ops.use_backend("portable"):
+        edges = ops.Edges(source, target.masked_fill(torch.rand(2000) < 0.5, 7), 100, 100)
+    data, rows = torch.randn(100, FEATURES), 2000 * FEATURES * 4
+    assert_sound(launches, ops.gather_reduce(data, edges, "sum"), rows + data.nbytes, 1.25)
+    launches.clear()
+    assert_sound(launches, ops.segment_expand(data, route=edges.by_target), rows, 2.25)
+    launches.clear()
+    assert (writes_by_byte(launches, ops.edge_dot(data, data, edges)) == 1).all()
+    moved = launches[0].bytes_by_program()
+    assert moved.max() <= 1.5 * moved.mean()

@@ -67,7 +67,8 @@ def blank(kind: type) -> Any:
 
 
 def adopt(module: Any) -> None:
-    if (subclass := _subclass(kind := type(module))) is kind:
+    kind: Any = type(module)
+    if (subclass := _subclass(kind)) is kind:
         return
     if getattr(vars(module).get("propagate"), "__func__", ()) is getattr(kind, "_jinja_propagate", None):
         del module.propagate  # An explainer has left the class's own method here.

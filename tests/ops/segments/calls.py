@@ -71,8 +71,8 @@ CALLS = [
     Call("edge_dot-gather_reduce-mean", attended, lambda size: on_edges(size, (size + 1, 3))),
     Call(
         "compat-scatter_max",
-        lambda data, ids: ops.compat.scatter_max(data, ids + 1, 0, dim_size=data.shape[0] + 1),
-        by_ids,
+        lambda data, ids: ops.compat.scatter_max(data, ids, 0, dim_size=data.shape[0] + 1),
+        lambda size: (torch.randn(2 * size, 3), ids(size) + 1),
     ),
     Call("segment_reduce-sum", lambda data, lengths: ops.segment_reduce(data, "sum", lengths=lengths), by_lengths),
     Call("segment_reduce-max", lambda data, offsets: ops.segment_reduce(data, "max", offsets=offsets), by_offsets),

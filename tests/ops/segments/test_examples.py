@@ -8,15 +8,13 @@ import torch
 from tests.support.optional import needs
 
 
-def test_graph_network_trains_to_the_same_losses_on_our_kernels(monkeypatch):
-    monkeypatch.setattr(needs("torch_geometric").typing, "WITH_TORCH_SCATTER", False)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        results = importlib.import_module("examples.graph_network").train(graphs=4, width=20, steps=3)
-    (theirs, _), (ours, _) = results["ATen"], results["replace_aten"]
+def test_graph_network_trains_to_the_same_losses_in_less_memory():
+    needs("torch_geometric"), needs("pandas")
+    results = importlib.import_module("examples.graph_network").compare("GraphSAGE", steps=3, flights=20_000)
+    (theirs, _, their_peak), (ours, _, our_peak) = results["PyG"], results["accelerate"]
     assert ours == pytest.approx(theirs, rel=1e-5)
     assert ours[-1] < ours[0]
-    # In each step: a reduction in each of two layers, and the softmax's two and the sum in the pooling.
-    assert sum(event.name == "fanout::segment_reduce" for event in profile.events()) == 3 * 5
+    assert 0 < our_peak < their_peak
 
 
 def test_sentence_pooling_agrees_with_the_padded_form():

@@ -120,7 +120,7 @@ class DotConfig(NamedTuple):
 def _prepare_dots(config: DotConfig, layout: Layout, is_chosen: bool) -> Launcher:
     dtype, heads, features = layout.dtype, layout.heads, layout.features // layout.heads
     formula, width = dots.Chosen() if is_chosen else dots.Plain(), dots.width_for(features)
-    key, row_bytes = (is_chosen, type(width), dtype), layout.features * dtype.itemsize
+    key, row_bytes = repr((is_chosen, type(width), dtype)), layout.features * dtype.itemsize
 
     def launch(offsets: Tensor, sources: Tensor, order: Tensor, data: Tensors, shape: tuple[int, ...]) -> Tensor:
         result, team = memory.empty(shape, dtype), threads.team(shape[0] * (row_bytes + _INDEXED_COST))

@@ -1,0 +1,191 @@
+"""The benchmark's cases on a skewed graph whose edges are in no order: the ops, and PyTorch Geometric's own models."""
+
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import ops
+from ops.adapters.pyg import accelerate
+
+from .case import Case, Contest, Implementation, Options
+from .segment_data import zipf
+from .segment_peers import is_installed
+
+_NODES, _EDGES, _FEATURES, _HEADS = 150_000, 1_000_000, 64, 8
+_BATCH_SHARE = 20  # A mini-batch is so many times smaller.
+_OPS, _STEPS = "Edges in any order, forward + backward", "A training step of a 2-layer PyG model"
+
+
+class _Graph:
+    """Targets have Zipf's degrees, and sources are drawn evenly, so that no cache holds their rows."""
+
+    def __init__(self, options: Options, share: int = 1) -> None:
+        share *= 10 if options.quick else 1
+        self.nodes, self.edges, self.device = _NODES // share, _EDGES // share, options.device
+        target = torch.repeat_interleave(zipf(self.edges, self.nodes))[torch.randperm(self.edges)]
+        self.edge_index = torch.stack([torch.randint(self.nodes, (self.edges,)), target]).to(self.device)
+        self.source, self.target = self.edge_index
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, device=self.device)
+
+    def sorted(self) -> ops.Edges:
+        return ops.Edges(self.source, self.target, self.nodes, self.nodes)
+
+    def matrix(self, weights: Tensor) -> Tensor:
+        shape = (self.nodes, self.nodes)
+        return torch.sparse_coo_tensor(self.edge_index.flip(0), weights, shape).coalesce().to_sparse_csr()
+
+    def scatter(self, messages: Tensor, reduce: str) -> Tensor:
+        """What PyG's `scatter` does without torch_scatter."""
+        zeros, index = messages.new_zeros(self.nodes, messages.size(1)), self.target[:, None].expand_as(messages)
+        if reduce == "sum":
+            return zeros.scatter_add_(0, index, messages)
+        return zeros.scatter_reduce_(0, index, messages, "amax", include_self=False)
+
+
+def _step(forward: Callable[..., Tensor], grad: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+    leaves = [each.detach().requires_grad_() for each in inputs]
+    output = forward(*leaves)
+    return output.detach(), *torch.autograd.grad(output, leaves, grad)
+
+
+def _check_against(right: Implementation) -> Callable[[Any], None]:
+    expected = right()
+
+    def check(results: Any) -> None:
+        for result, wanted in zip(results, expected, strict=True):
+            error, size = float((result - wanted).abs().max()), float(wanted.abs().max())
+            assert error <= 1e-3 * size, f"it is off by {error:.3g}, in values of up to {size:.3g}"
+
+    return check
+
+
+def _contest(ours: Any, peers: Mapping[str, Any], grad: Tensor, inputs: list[Tensor], *moved: int) -> Contest:
+    """The first peer is the reference."""
+    steps = {name: functools.partial(_step, peer, grad, *inputs) for name, peer in peers.items()}
+    check = _check_against(next(iter(steps.values())))
+    return Contest(functools.partial(_step, ours, grad, *inputs), steps, check, *moved)  # type: ignore[arg-type]
+
+
+def _bags(route: ops.Route, ends: Tensor, weights: Tensor) -> Callable[[Tensor], Tensor]:
+    ids, offsets, weights = ends[route.order].int(), route.offsets.int(), weights[route.order]
+    options: Any = {"mode": "sum", "per_sample_weights": weights, "include_last_offset": True}
+    return lambda data: functional.embedding_bag(ids, data, offsets, **options)
+
+
+def _gather(options: Options, reduce: str) -> Contest:
+    graph = _Graph(options)
+    edges, weights = graph.sorted(), graph.normal(graph.edges).abs()
+    data, grad = graph.normal(graph.nodes, _FEATURES), graph.normal(graph.nodes, _FEATURES)
+    peers = {"PyG": lambda x: graph.scatter(weights[:, None] * x.index_select(0, graph.source), reduce)}
+    if reduce == "sum":
+        peers["sparse.mm"] = functools.partial(torch.sparse.mm, graph.matrix(weights))
+    elif graph.device.type == "cpu":  # Repeated edges stay apart, which `coalesce` would add up.
+        order, _, offsets = edges.by_target
+        matrix = torch.sparse_csr_tensor(offsets, graph.source[order], weights[order], (graph.nodes,) * 2)
+        peers["sparse.mm"] = lambda x: torch.sparse.mm(matrix, x, "amax")
+    # Each way reads a row, an id and a weight for each edge. A maximum's backward also reads the data and the output.
+    read = 2 * graph.edges * (4 * _FEATURES + 8) + (0 if reduce == "sum" else 2 * data.nbytes)
+    ours = functools.partial(ops.gather_reduce, edges=edges, reduce=reduce, weights=weights)
+    contest = _contest(ours, peers, grad, [data], read, 2 * data.nbytes)
+    if reduce == "sum":
+        along = _bags(edges.by_target, graph.source, weights)
+        against = _bags(edges.by_source, graph.target, weights)
+        contest.peers["embedding_bag both ways"] = lambda: (along(data), against(grad))  # type: ignore[index]
+    return contest
+
+
+def _dot(options: Options, heads: int) -> Contest:
+    graph = _Graph(options)
+    edges, sides = graph.sorted(), [graph.normal(graph.nodes, heads, _FEATURES // heads) for _ in range(2)]
+    peers = {"PyG": lambda a, b: (a.index_select(0, graph.source) * b.index_select(0, graph.target)).sum(-1)}
+    grad = graph.normal(graph.edges, heads)
+    moved = (
+        3 * graph.edges * (4 * _FEATURES + 4) + 2 * grad.nbytes + sides[0].nbytes,
+        grad.nbytes + 2 * sides[0].nbytes,
+    )
+    return _contest(functools.partial(ops.edge_dot, edges=edges), peers, grad, sides, *moved)
+
+
+def _scatter(options: Options, reduce: str) -> Contest:
+    graph = _Graph(options)
+    data, grad = graph.normal(graph.edges, _FEATURES), graph.normal(graph.nodes, _FEATURES)
+    peers: dict[str, Any] = {"PyG": functools.partial(graph.scatter, reduce=reduce)}
+    if reduce == "sum":
+        peers["index_add_"] = lambda x: x.new_zeros(grad.shape).index_add_(0, graph.target, x)
+    else:  # No two rows tie, as the peers share a tie's gradient and torch_scatter does not.
+        data = (torch.randperm(graph.edges, device=graph.device)[:, None] + 1.0) * data[:1].sign()
+    arguments = {"index": graph.target, "dim": 0, "dim_size": graph.nodes, "reduce": reduce}
+    if is_installed("torch_scatter"):
+        import torch_scatter
+
+        peers["torch_scatter"] = functools.partial(torch_scatter.scatter, **arguments)
+    moved = [data.nbytes + grad.nbytes + graph.target.nbytes] * 2
+    return _contest(functools.partial(ops.compat.scatter, **arguments), peers, grad, [data], *moved)
+
+
+def _softmax(options: Options, features: int) -> Contest:
+    from torch_geometric.utils import softmax
+
+    graph = _Graph(options)
+    data, grad = graph.normal(graph.edges, features), graph.normal(graph.edges, features)
+    peers = {"PyG": functools.partial(softmax, index=graph.target, num_nodes=graph.nodes)}
+
+    def ours(data: Tensor) -> Tensor:
+        return ops.segment_softmax(data, route=ops.route(graph.target, graph.nodes))
+
+    return _contest(ours, peers, grad, [data], 3 * data.nbytes + graph.target.nbytes, 2 * data.nbytes)
+
+
+def _training(options: Options, name: str, is_batched: bool) -> Contest:
+    """A mini-batch is a new `edge_index` at each step. The optimiser is left out, so that each step is the same."""
+    import torch_geometric
+
+    from examples.graph_network import peak_bytes
+
+    graph = _Graph(options, _BATCH_SHARE if is_batched else 1)
+    heads = {"heads": _HEADS} if name == "GAT" else {}
+    theirs = getattr(torch_geometric.nn, name)(_FEATURES, _FEATURES, 2, **heads).to(graph.device)
+    ours, x = accelerate(copy.deepcopy(theirs)), graph.normal(graph.nodes, _FEATURES)
+    labels = torch.randint(_FEATURES, (graph.nodes,), device=graph.device)
+
+    def step(model: Any, edge_index: Tensor = graph.edge_index) -> tuple[Tensor, ...]:
+        loss = functional.cross_entropy(model(x, edge_index.clone() if is_batched else edge_index), labels)
+        return loss.detach(), torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, [*model.parameters()])])
+
+    peers = {"PyG": functools.partial(step, theirs)}
+    if name == "GraphSAGE" and not is_batched:
+        order, _, offsets = graph.sorted().by_target
+        matrix = torch.sparse_csr_tensor(offsets, graph.source[order], x.new_ones(graph.edges), (graph.nodes,) * 2)
+        peers["PyG with a sorted sparse matrix"] = functools.partial(step, theirs, matrix)
+    peaks = [peak_bytes(functools.partial(step, model, graph.edge_index.clone())) for model in (ours, theirs)]
+    note = f"peak memory {peaks[0] / 1e6:,.0f} MB with the sort, {peaks[0] / peaks[1]:.0%} of PyG's"
+    return Contest(functools.partial(step, ours), peers, _check_against(peers["PyG"]), note=note)
+
+
+def cases(options: Options) -> Iterator[Case]:
+    has_pyg = is_installed("torch_geometric")
+    missing = tuple(name for name in ("torch_geometric", "torch_scatter") if not is_installed(name))
+    rows: list[tuple[Any, ...]] = [
+        *[("gather_reduce", f"weighted {reduce}", _gather, reduce) for reduce in ("sum", "max")],
+        *[("edge_dot", f"{heads} head{'s' * (heads > 1)}", _dot, heads) for heads in (1, _HEADS)],
+        *[("scatter", f"{reduce}, with its sort", _scatter, reduce) for reduce in ("sum", "max")],
+        *[
+            ("segment_softmax", f"{size} features, with its sort", _softmax, size)
+            for size in (_HEADS, _FEATURES)
+            if has_pyg
+        ],
+    ]
+    for op, label, build, argument in rows:
+        yield Case(op, _OPS, f"{op}, {label}", functools.partial(build, options, argument), None, missing, _OPS)
+    for is_batched, name in itertools.product((False, True), ("GCN", "GraphSAGE", "GAT") if has_pyg else ()):
+        build = functools.partial(_training, options, name, is_batched)
+        label = f"{name}, a new mini-batch at each step" if is_batched else name
+        yield Case("accelerate", _STEPS, label, build, None, missing, None if is_batched else _STEPS)
