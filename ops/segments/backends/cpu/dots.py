@@ -11,11 +11,12 @@ from ...._cpu.jit import inline, kernel
 from ...._cpu.pointer import per_line
 from ...._cpu.threads import Team, parallel
 from .formulas import attains
-from .readers import in_range
+from .readers import ENTRIES_AHEAD, in_range
 from .tiles import rows_ahead
 
 _WIDTHS = {lanes: Strategy.make(__name__, f"Lanes{lanes}", lanes=lanes) for lanes in (1, 2, 4, 8, 16)}
 _SINGLE = _WIDTHS[1]
+_TARGETS_AHEAD = 4
 
 
 def width_for(features: int) -> Any:
@@ -54,6 +55,13 @@ def _dot(formula: Any, width: Any, data: Any, source: int, target: int, weight: 
     return total
 
 
+@inline
+def _prefetch(row: Any, features: int) -> None:
+    for feature in range(0, features, per_line(row)):
+        simd.prefetch(row + feature)
+    simd.prefetch(row + (features - 1))
+
+
 @parallel
 @inline
 def _dots(first: int, last: int, formula: Any, width: Any, data: Any, links: Any, result: Any, sizes: Any) -> None:
@@ -65,11 +73,11 @@ def _dots(first: int, last: int, formula: Any, width: Any, data: Any, links: Any
     for edge in range(first, last):
         while target < num_targets and offsets[target + 1] <= edge:
             target += 1
+            _prefetch(data[1] + (target + _TARGETS_AHEAD) * row, row)
         later = min(edge + ahead, edges - 1)
-        soon = data[0] + in_range(sources[later], num_sources) * row
-        for feature in range(0, row, per_line(soon)):
-            simd.prefetch(soon + feature)
-        simd.prefetch(soon + (row - 1))
+        _prefetch(data[0] + in_range(sources[later], num_sources) * row, row)
+        simd.prefetch(sources + (edge + ENTRIES_AHEAD))
+        simd.prefetch(order + (edge + ENTRIES_AHEAD))
         simd.prefetch(result + in_range(order[later], edges) * heads)
         source, place = in_range(sources[edge], num_sources) * row, in_range(order[edge], edges) * heads
         for head in range(heads):

@@ -6,14 +6,19 @@ its weights are. `grid.links` is `(index, order, weights, heads, each feature's 
 
 from typing import Any
 
+import numpy as np
+
 from ...._cpu import simd
 from ...._cpu.generic import Strategy
 from ...._cpu.jit import inline
 
+ENTRIES_AHEAD = 128  # Of an index. Among so many stray accesses, the processor loses track of a plain stream.
+
 
 @inline
 def in_range(number: int, count: int) -> int:
-    return number if (number >= 0) & (number < count) else 0
+    """Unsigned, one comparison finds both kinds of fault."""
+    return np.int64(min(np.uint64(number), np.uint64(count - 1)))  # type: ignore[return-value]
 
 
 class Direct(Strategy):
@@ -30,6 +35,7 @@ def _later(grid: Any, entry: int) -> int:
 @inline
 def _indexed(grid: Any, base: int, row: int) -> tuple[int, int, int, int]:
     index, count = grid.links[0], grid.table_rows
+    simd.prefetch(index + (row - base + ENTRIES_AHEAD))
     number, later = in_range(index[row - base], count), in_range(index[_later(grid, row - base)], count)
     return number, (base + number) * grid.features, (base + later) * grid.features, 0
 
@@ -42,6 +48,7 @@ class Weighted(Indexed):
     @inline
     def locate(grid: Any, base: int, row: int) -> tuple[int, int, int, int]:
         (_, order, weights, heads, _), (number, start, later, _) = grid.links, _indexed(grid, base, row)
+        simd.prefetch(order + (row + ENTRIES_AHEAD))
         simd.prefetch(weights + in_range(order[_later(grid, row)], grid.rows) * heads)
         return number, start, later, in_range(order[row], grid.rows) * heads
 

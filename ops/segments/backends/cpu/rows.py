@@ -23,6 +23,7 @@ _store_row_each = mapped(
 )
 _where_each = mapped(simd.where)
 
+_SEGMENTS_AHEAD = 8
 _CHAIN = 128  # Sums start afresh after so many steps, to keep their rounding errors short.
 
 
@@ -117,6 +118,8 @@ class _Wide(Strategy):
         for vector in range(vectors_in(packing, tile)):
             results = fold.formula.finish(states[vector], length, initial)
             place = segment * grid.features + _column(packing, tile, vector)
+            if not grid.reader.is_direct:
+                _prefetch_each(fold.results, place + _SEGMENTS_AHEAD * grid.features, packing)
             _store_each(fold.results, place, results, packing.lanes if packing.is_full else grid.features)
 
     @inline
