@@ -26,8 +26,13 @@ ROOT = Path(__file__).resolve().parents[1]
 
 _NO_TESTS, _OUT_OF_TIME = 5, 124  # Exit codes: pytest's, and that of `timeout`.
 _GRACE_SECONDS = 15
-_SHARE_OF_TIME = {"segments": 0.45, "quantized": 0.5, "experts": 1.0}  # Of what the families before have left.
-_REHEARSED_ROWS = ("reduce_backward, 64 rows sum", "repeat, one token", "route, 16384 rows, 8")
+_SHARE_OF_TIME = {
+    "segments": 0.35,
+    "graphs": 0.3,
+    "quantized": 0.5,
+    "experts": 1.0,
+}  # Of what the families before have left.
+_REHEARSED_ROWS = ("reduce_backward, 64 rows sum", "edge_dot, 1 head", "repeat, one token", "route, 16384 rows, 8")
 _SANITIZERS = ("memcheck", "racecheck")
 
 
@@ -138,7 +143,8 @@ def sanitize(stage: Stage) -> bool:
 def bench(stage: Stage) -> bool:
     """The benchmark with default configs. Each family has a process of its own, as a device fault ends one."""
     if stage.rehearses:
-        runs = {family: ["--match", text] for family, text in zip(_SHARE_OF_TIME, _REHEARSED_ROWS, strict=True)}
+        rows = zip(_SHARE_OF_TIME, _REHEARSED_ROWS, strict=True)
+        runs = {family: ["--quick", "--heap=default", "--match", text] for family, text in rows}
     else:
         scale = 8 if torch.cuda.get_device_properties(0).total_memory > 30e9 else 2
         runs = {family: ["--scale", str(scale)] for family in _SHARE_OF_TIME}

@@ -27,7 +27,8 @@ class _Graph:
 
     def __init__(self, options: Options, share: int = 1) -> None:
         share *= 10 if options.quick else 1
-        self.nodes, self.edges, self.device = _NODES // share, _EDGES // share, options.device
+        self.nodes, self.edges = (count * options.scale // share for count in (_NODES, _EDGES))
+        self.device = options.device
         target = torch.repeat_interleave(zipf(self.edges, self.nodes))[torch.randperm(self.edges)]
         self.edge_index = torch.stack([torch.randint(self.nodes, (self.edges,)), target]).to(self.device)
         self.source, self.target = self.edge_index

@@ -66,7 +66,12 @@ def is_idle(args: Sequence[Any]) -> bool:
     Every mode, transform and tracer switches a key on for the thread, and every subclass, lazy conjugate and sparse
     layout adds one to its tensor. Only `__torch_function__` works otherwise.
     """
-    if _switched_on().raw_repr() not in _PLAIN_THREADS or _is_overridden(args):
+    return not _is_overridden(args) and has_plain_keys(args)
+
+
+def has_plain_keys(args: Sequence[Any]) -> bool:
+    """`is_idle`, but for `__torch_function__`, whose mode `torch.set_default_device` leaves on."""
+    if _switched_on().raw_repr() not in _PLAIN_THREADS:
         return False
     return all(_keys_of(arg).raw_repr() in _PLAIN_TENSORS for arg in args if isinstance(arg, torch.Tensor))
 

@@ -161,7 +161,8 @@ def test_one_sort_serves_all_layers_and_steps_until_the_graph_changes(kind):
     ours = accelerate(copy.deepcopy(model))
     with torch.inference_mode():
         ours(x, edge_index)
-    assert [ops_of(outcome, ours, x, edge_index).count("route") for _ in range(2)] == [2, 0]
+    with torch.device("cpu"):
+        assert [ops_of(outcome, ours, x, edge_index).count("route") for _ in range(2)] == [2, 0]
     for edit in (lambda: edge_index[0, :9].zero_(), lambda: edge_index.numpy()[1].sort()):
         edit()
         assert_close(ours(x, edge_index), model(x, edge_index))
@@ -203,6 +204,18 @@ def test_compiled_as_one_graph_it_still_sorts_once(name):
     for edge_index in (graph(), graph()):
         assert_close(outcome(compiled, x, edge_index), outcome(model, x, edge_index), rtol=1e-4, atol=1e-4)
     assert "route" not in ops_of(compiled, x, edge_index)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("kind", ["GCN", "GraphSAGE", "GAT"])
+def test_on_inductor_with_graphs_of_changing_sizes(kind):
+    model = getattr(nn, kind)(WIDTH, WIDTH, 2)
+    compiled = torch.compile(accelerate(copy.deepcopy(model)), fullgraph=True, dynamic=True)
+    for nodes in (NODES, NODES + 5):
+        x, edge_index = features(nodes), graph(nodes, nodes)[:, : 2 * nodes].contiguous()
+        for _ in range(2):
+            assert_close(outcome(compiled, x, edge_index), outcome(model, x, edge_index), rtol=1e-4, atol=1e-4)
 
 
 def test_export():

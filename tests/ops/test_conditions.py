@@ -16,6 +16,7 @@ from .test_contract import (
 )
 
 HALVES = (torch.float16, torch.bfloat16)
+ON_GPU = [pytest.mark.gpu] * torch.cuda.is_available()
 
 
 def without_memory(tensor, state):
@@ -74,7 +75,16 @@ def test_the_ops_themselves_refuse_freed_storage_and_quantized_tensors(call):
 
 
 @every_call
-@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [
+        *(("portable", dtype) for dtype in HALVES),
+        ("cpu", torch.bfloat16),
+        pytest.param("triton", torch.float16, marks=ON_GPU),
+    ],
+    indirect=["backend"],
+    ids=str,
+)
 def test_either_16_bit_float_under_either_autocast(call, dtype, device):
     """Autocast changes nothing, unless the call follows it; then it is the same as casting first."""
     inputs = [

@@ -232,6 +232,7 @@ def linear(device, dtype, rows, widths, branches=3):
     branching.assert_matches(lambda *given: layer(index, *given), dense, *floats)
 
 
+ONE_OF_EACH_MOVE = ("narrow rows", "gather", "odd packed rows", "packed cat", "int4 groups")
 CHECKS = [
     (reduction, "sum", F32, 1),
     (reduction, "max", F32, 1, (), 1),
@@ -260,8 +261,9 @@ CHECKS = [
     (gathered, "mean", (64,), ()),
     (gathered, "min", (4, 8), (4,), BF16),
     (dotted, (3, 700)),
+    (dotted, (3,)),
     *((move, name) for name in CASES),
-    *((move, name, True) for name in ("narrow rows", "gather", "odd packed rows", "packed cat", "int4 groups")),
+    *((move, name, True) for name in ONE_OF_EACH_MOVE),
     *((decoding, format) for format in quantized.FORMATS),
     (coding, "int8", True, (90, 128), (1, -1)),
     (coding, "uint8", False, (90, 3, 50), (1, 1, 7), BF16),
@@ -314,11 +316,8 @@ def test_flights(run_compiled, number):
 def test_the_checks_launch_every_kernel():
     folder = Path(importlib.import_module("triton_kernels").__path__[0])
     defined = {name for path in folder.rglob("*.py") for name in re.findall(r"\bLauncher\(\s*(\w+)", path.read_text())}
-    few = [
-        CHECKS[0],
-        *(check for check in CHECKS if check[0] in (move, routing, rows, bounds, coding, dotted)),
-        CHECKS[-2],
-    ]
+    few = [next(check for check in CHECKS if check[0] is each) for each in (reduction, bounds, coding, rows, dotted)]
+    few += [(routing, 9000, 1024), CHECKS[-2], *((move, name) for name in ONE_OF_EACH_MOVE)]
     launched = {kernel.name for check in few for kernel in compiled.run_in_executor(*check, target=target_of(check))}
     assert launched == defined
 

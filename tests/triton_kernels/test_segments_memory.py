@@ -79,14 +79,14 @@ def test_scratch_grows_with_the_tiles_and_not_the_rows(launches):
 
 
 def test_a_hub_with_half_of_all_edges_is_shared_out(launches):
-    source, target = torch.randint(100, (2, 2000))
+    source, target = torch.randperm(2000), torch.randint(100, (2000,))  # The audit counts a program's repeats once.
     with ops.use_backend("portable"):
-        edges = ops.Edges(source, target.masked_fill(torch.rand(2000) < 0.5, 7), 100, 100)
-    data, rows = torch.randn(100, FEATURES), 2000 * FEATURES * 4
-    assert_sound(launches, ops.gather_reduce(data, edges, "sum"), rows + data.nbytes, 1.25)
+        edges = ops.Edges(source, target.masked_fill(torch.rand(2000) < 0.5, 7), 2000, 100)
+    data, values = torch.randn(2000, FEATURES), torch.randn(100, FEATURES)
+    assert_sound(launches, ops.gather_reduce(data, edges, "sum"), data.nbytes + values.nbytes, 1.25)
     launches.clear()
-    assert_sound(launches, ops.segment_expand(data, route=edges.by_target), rows, 2.25)
+    assert_sound(launches, ops.segment_expand(values, route=edges.by_target), data.nbytes + values.nbytes, 1.25)
     launches.clear()
-    assert (writes_by_byte(launches, ops.edge_dot(data, data, edges)) == 1).all()
+    assert (writes_by_byte(launches, ops.edge_dot(data, values, edges)) == 1).all()
     moved = launches[0].bytes_by_program()
     assert moved.max() <= 1.5 * moved.mean()

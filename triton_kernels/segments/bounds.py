@@ -20,9 +20,13 @@ def clamped(offset: tl.tensor, rows: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def entry_of(index: tl.tensor, place: tl.tensor, mask: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """An entry of an int64 index, which is not trusted to lie below `count`. Its low half will do for an int32."""
+    """An entry of an int64 index, which is not trusted to lie below `count`. Its low half will do for an int32.
+
+    The pointer is cast before it is moved. Afterwards, the compiler would take neighbours for a vector of halves.
+    """
     UNSIGNED: tl.constexpr = tl.uint32 if count.dtype == tl.int32 else tl.uint64
-    entry = tl.load((index + place).to(tl.pointer_type(UNSIGNED)), mask=mask, other=0)
+    pointer = index.to(tl.pointer_type(UNSIGNED)) + place
+    entry = tl.load(pointer + place if count.dtype == tl.int32 else pointer, mask=mask, other=0)
     return tl.minimum(entry, (count - 1).to(UNSIGNED)).to(count.dtype)
 
 

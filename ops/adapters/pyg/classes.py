@@ -10,8 +10,8 @@ from . import layers
 
 # For each layer its mixin, and the one for a subclass that has its own `forward`.
 _MIXINS = {
-    nn.GCNConv: (layers.Gcn, layers.Neighbours),
-    nn.LGConv: (layers.LightGcn, layers.Neighbours),
+    nn.GCNConv: (layers.Normalising, layers.Neighbours),
+    nn.LGConv: (layers.Normalising, layers.Neighbours),
     nn.SAGEConv: (layers.Neighbours,) * 2,
     nn.GraphConv: (layers.Neighbours,) * 2,
     nn.GINConv: (layers.Neighbours,) * 2,

@@ -27,14 +27,18 @@ class _Entry(NamedTuple):
     made: Any  # It must not refer to the index.
 
 
+def _is_eager(*tensors: Tensor) -> bool:
+    """Whether what is made now are plain tensors, and no trace needs to see how."""
+    return not (torch.compiler.is_compiling() or dispatcher.is_jit_tracing()) and dispatcher.has_plain_keys(tensors)
+
+
 def _remembered(index: Tensor, key: Hashable, make: Callable[[], _Made], is_wrapped: bool = False) -> _Made:
     """`make()`, or its result from an earlier call with this `index`, or with the same view of the same tensor.
 
     On the CPU the index is compared with a copy, which also shows edits through numpy. A GPU would have to sync for
     that, so there torch's count of edits decides, wherever the index has one.
     """
-    is_traced = torch.compiler.is_compiling() or dispatcher.is_jit_tracing()
-    if is_traced or not dispatcher.is_idle([index]) or checks.is_capturing(index):
+    if not _is_eager(index) or checks.is_capturing(index):
         return make()
     key = (key, index.data_ptr(), index.shape, index.stride(), index.dtype, torch.is_inference_mode_enabled())
     entries, by_value = _known.setdefault(base_of(index), {}), index.is_cpu or index.is_inference() or is_wrapped
@@ -61,10 +65,10 @@ def _sorted(edge_index: Tensor, sources: int, targets: int, flips: bool, loops: 
     return Edges(ends[int(flips)], ends[1 - flips], sources, targets)
 
 
-def _copies(edge_index: Tensor, *options: Any) -> list[Tensor]:
+def _copies(index: Tensor, sources: int, targets: int, flips: bool, loops: int | None) -> list[Tensor]:
     """Compiled code may write into an op's results."""
-    edges = _remembered(edge_index, (*options, True), lambda: _sorted(edge_index, *options, True))  # type: ignore[call-arg]
-    return [part.clone() for part in pytree.tree_leaves(edges)]
+    options = (sources, targets, flips, loops, True)
+    return [part.clone() for part in pytree.tree_leaves(_remembered(index, options, lambda: _sorted(index, *options)))]
 
 
 def _fake(edge_index: Tensor, sources: int, targets: int, flips: bool, loops: int | None) -> list[Tensor]:
@@ -99,7 +103,7 @@ def edges_of(edge_index: Any, sources: int, targets: int, flips: bool, loops: in
 
 def for_edges(edges: Edges, key: Hashable, make: Callable[[], _Made]) -> _Made:
     """`make()`, once for edges that `edges_of` has remembered."""
-    if torch.compiler.is_compiling() or dispatcher.is_jit_tracing() or not dispatcher.is_idle([]):
+    if not _is_eager() or checks.is_capturing(edges.by_target.offsets):
         return make()
     entries = _known.setdefault(edges, {})
     return entries[key] if key in entries else entries.setdefault(key, make())

@@ -99,7 +99,8 @@ def _fits(weights: Any, edge_index: Any) -> bool:
 class Neighbours(_Fused):
     """A message is the source's row, times any weight."""
 
-    def _fused(self, edge_index: Any, size: Any, x: Any, edge_weight: Any = None) -> Tensor | None:
+    def _fused(self: Any, edge_index: Any, size: Any, x: Any, edge_weight: Any = None, **_: Any) -> Tensor | None:
+        edge_weight = edge_weight if "edge_weight" in self._user_args else None  # What `message` takes.
         if (data := self._of_sources(x, 2)) is None or not _fits(edge_weight, edge_index):
             return None
         edges, weights = self._edges(edge_index, size, _pair(x)), None if edge_weight is None else edge_weight.view(-1)
@@ -113,36 +114,28 @@ def _unit_norm(edges: Edges, dtype: torch.dtype) -> Tensor:
     return (segment_expand(factors, route=edges.by_source) * segment_expand(factors, route=edges.by_target)).to(dtype)
 
 
-class LightGcn(Neighbours):
+class Normalising(Neighbours):
+    """`GCNConv`, and `LGConv`, which lacks three of its options."""
+
     def forward(self: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Tensor:
+        has_loops, improved, cached = (getattr(self, name, False) for name in ("add_self_loops", "improved", "cached"))
         is_plain = isinstance(x, Tensor) and isinstance(edge_index, Tensor) and self._of_sources(x, 2) is not None
-        if self.normalize and is_plain and self._takes(edge_index) and _fits(edge_weight, edge_index):
-            edge_index, edge_weight = self._normalised(x, edge_index, edge_weight)
+        is_plain = is_plain and not (has_loops and edge_weight is not None and torch.compiler.is_compiling())
+        if self.normalize and not cached and is_plain and self._takes(edge_index) and _fits(edge_weight, edge_index):
+            edges = self._edges(edge_index, None, (x, x), x.size(0) if has_loops else None)
+            if edge_weight is None:
+                weights = for_edges(edges, x.dtype, lambda: _unit_norm(edges, x.dtype))
+            else:
+                weights = gcn_norm(edge_index, edge_weight, x.size(0), improved, has_loops, self.flow, x.dtype)[1]
+            return super().forward(x, edges, weights)
         return super().forward(x, edge_index, edge_weight)
-
-    def _normalised(
-        self: Any, x: Tensor, edge_index: Tensor, weights: Any, improved: bool = False, has_loops: bool = False
-    ) -> tuple[Any, Any]:
-        if weights is not None and has_loops and torch.compiler.is_compiling():
-            return edge_index, weights
-        edges = self._edges(edge_index, None, (x, x), x.size(0) if has_loops else None)
-        if weights is None:
-            return edges, for_edges(edges, x.dtype, lambda: _unit_norm(edges, x.dtype))
-        return edges, gcn_norm(edge_index, weights, x.size(0), improved, has_loops, self.flow, x.dtype)[1]
-
-
-class Gcn(LightGcn):
-    def _normalised(self: Any, x: Tensor, edge_index: Tensor, weights: Any, *_: Any) -> tuple[Any, Any]:  # type: ignore[override]
-        if self.cached or self._cached_edge_index is not None:  # The layer keeps the first graph that it has seen.
-            return edge_index, weights
-        return super()._normalised(x, edge_index, weights, self.improved, self.add_self_loops)
 
 
 class Attention(_Fused):
     """That of `GATConv`."""
 
     def edge_updater(self: Any, edge_index: Any, size: Any = None, **kwargs: Any) -> Tensor:
-        alpha, edge_attr = kwargs["alpha"], kwargs["edge_attr"]
+        alpha, edge_attr = kwargs["alpha"], kwargs.get("edge_attr")
         if not self._takes(edge_index) or (of_sources := self._of_sources(alpha, 2)) is None:
             return super().edge_updater(edge_index, size=size, **kwargs)
         edges, of_targets = self._edges(edge_index, size, alpha), alpha[1]
@@ -155,7 +148,7 @@ class Attention(_Fused):
         weights = segment_softmax(functional.leaky_relu(scores, self.negative_slope), route=edges.by_target)
         return functional.dropout(weights, self.dropout, self.training)
 
-    def _fused(self, edge_index: Any, size: Any, x: Any, alpha: Tensor) -> Tensor | None:
+    def _fused(self, edge_index: Any, size: Any, x: Any, alpha: Tensor, **_: Any) -> Tensor | None:
         if (data := self._of_sources(x, 3)) is None:
             return None
         return gather_reduce(data, self._edges(edge_index, size, x), str(self._reduction()), weights=alpha)
@@ -184,7 +177,9 @@ class Gat(Attention):
 class Transformer(_Fused):
     """Edge attributes are as large as the messages, so with them it only aggregates through a route."""
 
-    def _fused(self: Any, edge_index: Any, size: Any, query: Any, key: Any, value: Any, edge_attr: Any) -> Any:
+    def _fused(
+        self: Any, edge_index: Any, size: Any, query: Any, key: Any, value: Any, edge_attr: Any, **_: Any
+    ) -> Any:
         if edge_attr is not None or self.lin_edge is not None or self._of_sources(key, 3) is None:
             return None
         edges = self._edges(edge_index, size, (key, query))
