@@ -14,7 +14,7 @@ from ...routing.route import sort
 from ...segments import arguments
 from ...segments.backends.offsets import MOST_SEGMENTS
 from ...segments.layout import Routed, companion
-from ...segments.reduce import ORDERED, segment_expand, segment_extremum, segment_reduce, summed
+from ...segments.reduce import NUMBERS, ORDERED, segment_expand, segment_extremum, segment_reduce, summed
 from ...segments.softmax import segment_logsumexp, segment_softmax
 from .in_order import counts_of, join_extremum, reduce_rows
 
@@ -67,6 +67,7 @@ def _count(op: str, index: Tensor) -> int:
 
 def _rows(op: str, src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size: int | None) -> _Rows:
     dim = arguments.axis_of(op, "src", src, dim, "dim")
+    checks.dtype(op, "src", src, NUMBERS)
     checks.tensor(op, "index", index, INDICES)
     checks.same_device(op, "index", index, "src", src)
     index, count = _compact(op, index, src, dim), arguments.count(op, "dim_size", dim_size, MOST_SEGMENTS)
@@ -136,7 +137,7 @@ def _share_of_eps(op: str, rows: _Rows, eps: Any) -> Tensor | None:
     if 0 <= eps <= EPS:
         return None
     peak = segment_extremum(segment_softmax(rows.data, rows.route, rows.axis, False), rows.route, rows.axis, "max")[0]
-    return (eps * peak).log1p()
+    return (float(eps) * peak).log1p()
 
 
 def softmax(op: str, src: Tensor, index: Tensor, dim: int, dim_size: int | None, log: bool, eps: float = 0) -> Tensor:

@@ -85,7 +85,7 @@ def test_torch_scatter_has_the_same_conventions(kind, form):
 
 def test_torch_scatter_has_the_same_signatures_and_gathers():
     torch_scatter = pytest.importorskip("torch_scatter")
-    for name in compat.__all__:
+    for name in set(compat.__all__) - {"install"}:
         ours, theirs = (
             inspect.signature(getattr(module, name)).parameters.values() for module in (compat, torch_scatter)
         )

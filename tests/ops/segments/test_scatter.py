@@ -135,6 +135,7 @@ def test_compiles_whole_without_dim_size():
         ({"index": torch.tensor([0, 1, 1])}, RuntimeError, "must broadcast"),
         ({"index": torch.zeros(2, 1).long()}, RuntimeError, "must broadcast"),
         ({"index": torch.zeros(2)}, RuntimeError, "index has dtype"),
+        ({"src": torch.ones(2).to(torch.float8_e5m2), "reduce": "mean"}, RuntimeError, "src has dtype"),
         ({"dim": 1}, IndexError, "dim is 1"),
         ({"out": torch.zeros(2, 1)}, RuntimeError, "out must have shape"),
         ({"reduce": "prod"}, RuntimeError, "unknown reduce"),
