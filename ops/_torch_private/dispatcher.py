@@ -118,6 +118,11 @@ def in_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_exporting() -> bool:
+    """Dynamo 2.11 takes `torch.compiler.is_exporting()` for true also under `torch.compile`."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_autocasting() -> bool:
     return torch._C._is_any_autocast_enabled()
 

@@ -57,7 +57,7 @@ def route_of(index: Tensor, segments: int) -> Route:
 
 
 def _sorted(edge_index: Tensor, sources: int, targets: int, flips: bool, loops: int | None, pads: bool) -> Edges:
-    ends = ids_in_range(edge_index, 0, torch.sym_max(sources, targets), _OP, "edge_index")
+    ends = ids_in_range(edge_index, 0, max(sources, targets), _OP, "edge_index")
     if loops is not None:
         is_kept, nodes = ends[0] != ends[1], torch.arange(loops, device=ends.device)
         ends = ends.where(is_kept, -1) if pads else ends if is_kept.all() else ends[:, is_kept]
@@ -95,7 +95,7 @@ def edges_of(edge_index: Any, sources: int, targets: int, flips: bool, loops: in
     index = edge_index.as_tensor() if is_wrapped else edge_index
     if not torch.compiler.is_compiling():
         return _remembered(index, (*options, loops), lambda: _sorted(index, *options, loops, False), is_wrapped)
-    if torch.compiler.is_exporting():
+    if dispatcher.is_exporting():
         return _sorted(index, *options, loops, True)
     parts = _recall(index, *options, loops)
     return from_parts([Route(*parts[:3]), Route(*parts[3:6]), *parts[6:]])

@@ -110,8 +110,7 @@ def reduce(
         return result if out is None else out.copy_(result), None
     result, rows = (_shaped(part, shape) for part in segment_extremum(data, route, axis, kind))
     if data.ndim < src.ndim:
-        step, size = torch.sym_max(inner, 1), torch.sym_max(src.size(dim), 1)  # type: Any, Any
-        places = rows // step % size
+        places = rows // max(inner, 1) % max(src.size(dim), 1)
         rows = torch.where(rows < data.size(axis), places, src.size(dim))
     return (result, rows) if out is None else join_extremum(out, result, rows, src.size(dim), kind)
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import ops
 from ops import compat
 from ops.adapters.torch_scatter.modules import broadcast
 from tests.support.optional import needs
@@ -124,6 +125,9 @@ def test_compiles_whole_without_dim_size():
         assert_close(compiled(src := torch.randn(3, 3), index, 0), compat.scatter_mean(src, index, 0))
     with pytest.raises(IndexError, match="must lie in"):
         compiled(src, index - 3, 0)
+    compiled, index = torch.compile(compat.scatter_max, backend="eager", fullgraph=True), torch.randint(2, (3, 3))
+    with ops.use_backend("portable"):
+        assert_close(compiled(src, index, 0, dim_size=2), compat.scatter_max(src, index, 0, dim_size=2))
 
 
 @pytest.mark.parametrize(
