@@ -144,7 +144,8 @@ def bench(stage: Stage) -> bool:
     """The benchmark with default configs. Each family has a process of its own, as a device fault ends one."""
     if stage.rehearses:
         rows = zip(_SHARE_OF_TIME, _REHEARSED_ROWS, strict=True)
-        runs = {family: ["--quick", "--heap=default", "--match", text] for family, text in rows}
+        runs = {family: ["--heap=default", "--match", text] for family, text in rows}
+        runs["graphs"].append("--quick")  # A tenth of the graph.
     else:
         scale = 8 if torch.cuda.get_device_properties(0).total_memory > 30e9 else 2
         runs = {family: ["--scale", str(scale)] for family in _SHARE_OF_TIME}
