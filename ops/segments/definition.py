@@ -16,7 +16,7 @@ from .._core.define import Op, vmap_by_loop
 from .._core.dtypes import FLOATS, INEXACT
 from .._core.plans import Plan, untracked
 from .._torch_private.dispatcher import hide_from_dynamo
-from .layout import Layout, Routed
+from .layout import Layout, Routed, offsets_of
 from .passes import COPY, MEAN, SHARE, SUM, Fold, Spread, Tensors, result_dtypes
 
 
@@ -200,7 +200,7 @@ def bind_kernel(layout: Layout, fold: Fold | None, spread: Spread | None, *given
 
 
 def _without_work(layout: Layout, fold: Fold | None, spread: Spread | None, offsets: Any, rows: int, *_: Any) -> Any:
-    like = offsets.offsets if isinstance(offsets, Routed) else offsets
+    like = offsets_of(offsets)
     results = _allocate(layout._replace(rows=rows, segments=offsets.shape[-1] - 1), fold, spread, like)
     return (results[0].fill_(spread.outside),) if spread else results
 

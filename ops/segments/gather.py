@@ -22,13 +22,12 @@ from .._core.plans import Plan, buckets
 from .._core.sharding import replicated_like
 from .._torch_private.symbolic import holds
 from . import definition, passes
-from .layout import Layout, Routed, along_axis, companion, vector
+from .layout import Layout, Routed, along_axis, companion, counts_of, vector
 from .passes import Fold, Tensors
-from .reduce import Gradients, segment_expand, summed
+from .reduce import WITH_TIES, Gradients, segment_expand, summed
 
 _GRAPH = "Tensor offsets, Tensor order, Tensor sources, Tensor back_offsets, Tensor back_order, Tensor targets"
 _FOLDS = {"sum": passes.SUM, "mean": passes.MEAN_FROM_INITIAL, "max": passes.MAX, "min": passes.MIN}
-_WITH_TIES = {"max": passes.MAX_AND_TIES, "min": passes.MIN_AND_TIES}
 
 # What the ops share
 
@@ -134,14 +133,14 @@ def _plan(folds: Any, *args: Any) -> Plan:
     def run(data: Tensor, weights: Tensor | None, *args: Any) -> Any:
         definition.check_initial("gather_reduce", args[-1], data.dtype, "empty")
         results = fold(args, weights, (data,), (), float(args[-1]))
-        return results if folds is _WITH_TIES else results[0]
+        return results if folds is WITH_TIES else results[0]
 
     return run
 
 
 def _fake(folds: Any, data: Tensor, *args: Any) -> Any:
     output = data.new_empty(_check(folds, data, *args).segment_shape)
-    return (output, torch.empty_like(output, dtype=wide(data.dtype))) if folds is _WITH_TIES else output
+    return (output, torch.empty_like(output, dtype=wide(data.dtype))) if folds is WITH_TIES else output
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], result: Any) -> None:
@@ -150,7 +149,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], result: Any) -> None:
     if ties is not None:
         ctx.mark_non_differentiable(ties)
     ctx.set_materialize_grads(False)
-    needs_data = ctx.reduce in _WITH_TIES or (weights is not None and ctx.needs_input_grad[1])
+    needs_data = ctx.reduce in WITH_TIES or (weights is not None and ctx.needs_input_grad[1])
     ctx.save_for_backward(data if needs_data else None, weights, output, ties, *graph)
 
 
@@ -159,13 +158,13 @@ def _derivative(ctx: Any, grad: Tensor | None, *_: Any) -> Gradients:
         return ()
     data, weights, output, ties, *graph = ctx.saved_tensors
     for_data, for_weights = ctx.needs_input_grad[0], weights is not None and ctx.needs_input_grad[1]
-    if ctx.reduce in _WITH_TIES:
+    if ctx.reduce in WITH_TIES:
         if ties is None:
             output, ties = gather_reduce_and_ties(data, weights, *graph, ctx.reduce, 0)
         of = functools.partial(gather_extremum_backward, grad, data, weights, output.detach(), ties, *graph)
         return of(False) if for_data else None, of(True) if for_weights else None
     if ctx.reduce == "mean":
-        degrees = along_axis((graph[0][1:] - graph[0][:-1]).clamp(min=1), grad, 0).to(wide(grad.dtype))
+        degrees = counts_of(graph[0], grad, 0).to(wide(grad.dtype))
         grad = (grad / replicated_like(degrees, grad)).to(grad.dtype)
     of_weights = edge_dot(data, grad, *graph, weights.ndim - 1) if for_weights else None
     return _against(grad, weights, graph) if for_data else None, of_weights
@@ -179,14 +178,14 @@ def _define_reduce(name: str, folds: Any, results: str) -> Op:
         results,
         plan=functools.partial(_plan, folds),
         fake=lambda *args: _fake(folds, *args),
-        line=lambda *args: _line("gather_reduce", _check(folds, *args), reduce=args[-2], ties=folds is _WITH_TIES),
+        line=lambda *args: _line("gather_reduce", _check(folds, *args), reduce=args[-2], ties=folds is WITH_TIES),
         save=_save,
         backward=_derivative,
     )
 
 
 gather_reduce = _define_reduce("gather_reduce", _FOLDS, "Tensor")
-gather_reduce_and_ties = _define_reduce("gather_reduce_and_ties", _WITH_TIES, "(Tensor, Tensor)")
+gather_reduce_and_ties = _define_reduce("gather_reduce_and_ties", WITH_TIES, "(Tensor, Tensor)")
 
 # gather_extremum_backward, the gradient of a maximum or minimum for its data or for its weights
 

@@ -69,6 +69,10 @@ class Routed(NamedTuple):
         return Routed(self.offsets.contiguous(), self.order.contiguous())
 
 
+def offsets_of(bounds: Tensor | Routed) -> Tensor:
+    return bounds.offsets if isinstance(bounds, Routed) else bounds
+
+
 def kind(tensor: Tensor, bounds: Tensor, axis: int, spare: int = 1) -> tuple[Hashable, ...]:
     """A `Layout` with only the buckets of its rows and segments. `bounds` has `spare` more entries than segments."""
     shape, counts = [*tensor.shape], [*bounds.shape]
@@ -131,3 +135,9 @@ def size_from_values(op: str, name: str, tensor: Tensor, least: int = 0) -> Any:
 def along_axis(vector: Tensor, like: Tensor, axis: int) -> Tensor:
     """`vector`, whose last dimension is the axis, with dimensions of size 1 for the features of `like`."""
     return vector[(..., *[None] * (like.ndim - axis - 1))]
+
+
+def counts_of(bounds: Tensor | Routed, like: Tensor, axis: int) -> Tensor:
+    """Each segment's number of rows, and at least 1, to divide `like` by."""
+    offsets = offsets_of(bounds)
+    return along_axis((offsets[..., 1:] - offsets[..., :-1]).clamp(min=1), like, axis)

@@ -21,7 +21,7 @@ Gradients = tuple[Tensor | None, ...]
 NUMBERS, ORDERED = (*INEXACT, *INTEGERS), (*FLOATS, *INTEGERS)
 _DTYPES = {"sum": NUMBERS, "mean": INEXACT, "prod": NUMBERS, "max": ORDERED, "min": ORDERED}
 _FOLDS = {"sum": passes.SUM, "mean": passes.MEAN, "prod": passes.PROD, "max": passes.MAX, "min": passes.MIN}
-_WITH_TIES = {"max": passes.MAX_AND_TIES, "min": passes.MIN_AND_TIES}
+WITH_TIES = {"max": passes.MAX_AND_TIES, "min": passes.MIN_AND_TIES}
 _WITH_ROW = {"max": passes.MAX_AND_ROW, "min": passes.MIN_AND_ROW}
 
 # segment_reduce, and for autograd's sake the same with the number of ties of a maximum or minimum
@@ -36,7 +36,7 @@ def check(data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: Any, o
 
 
 def _check_ties(data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: Any) -> Layout:
-    checks.one_of("segment_reduce", "reduce", reduce, _WITH_TIES)
+    checks.one_of("segment_reduce", "reduce", reduce, WITH_TIES)
     checks.dtype("segment_reduce", "data", data, FLOATS, reduce)
     return check(data, offsets, axis, reduce, initial)
 
@@ -51,7 +51,7 @@ def _kind(data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: Any) -
 
 def _plan(*args: Any, ties: bool = False) -> Plan:
     sizes = (_check_ties if ties else check)(*args)
-    fold: Any = _WITH_TIES[args[3]] if ties else _work(*args).fold
+    fold: Any = WITH_TIES[args[3]] if ties else _work(*args).fold
     launch, neutral = definition.bind(sizes, fold, None, args[4] is not None), definition.start(fold, None, sizes.dtype)
 
     def run(data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: Any) -> Any:
@@ -100,7 +100,7 @@ segment_reduce = _define(
 segment_reduce_and_ties = _define(
     "segment_reduce_and_ties(Tensor data, Tensor offsets, int axis, str reduce, Scalar? initial) -> (Tensor, Tensor)",
     _check_ties,
-    functools.partial(_work, folds=_WITH_TIES),
+    functools.partial(_work, folds=WITH_TIES),
     lambda *args: {"op": "segment_reduce", "reduce": args[3], "ties": True},
     plan=functools.partial(_plan, ties=True),
 )
@@ -117,7 +117,7 @@ def _check_backward(
     companion(op, "grad", grad, sizes.segment_shape, data.dtype, data)
     if output is not None:
         companion(op, "output", output, sizes.segment_shape, data.dtype, data)
-    elif reduce in _WITH_TIES:
+    elif reduce in WITH_TIES:
         raise RuntimeError(f"{op}: {reduce} needs output, got None")
     if ties is not None:
         companion(op, "ties", ties, sizes.segment_shape, wide(data.dtype), data)
@@ -125,7 +125,7 @@ def _check_backward(
 
 
 def _work_backward(grad: Tensor, output: Any, data: Tensor, ties: Any, *args: Any) -> Work:
-    if args[2] in _WITH_TIES:
+    if args[2] in WITH_TIES:
         return Work(passes.TIES if ties is None else None, passes.EXTREMUM_GRAD)
     return Work(passes.FACTORS, passes.PROD_GRAD) if args[2] == "prod" else _work_expand(grad, args[2] == "mean")
 

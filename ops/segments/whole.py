@@ -70,7 +70,7 @@ def segment_call(*args: Any) -> Tensor:
         return result
     empty = arguments.initial(call.function, call.empty, "empty")
     definition.check_initial(call.function, empty, result.dtype, "empty")
-    offsets = offsets if call.route is None else offsets.offsets
+    offsets = layout.offsets_of(offsets)
     is_empty = layout.along_axis(offsets[..., 1:] <= offsets[..., :-1], result, after[0])
     return result.masked_fill(replicated_like(is_empty, result), empty)
 

@@ -13,10 +13,10 @@ from ...routing.ids import ids_in_range
 from ...routing.route import sort
 from ...segments import arguments
 from ...segments.backends.offsets import MOST_SEGMENTS
-from ...segments.layout import Routed, companion
+from ...segments.layout import Routed, companion, counts_of
 from ...segments.reduce import NUMBERS, ORDERED, segment_expand, segment_extremum, segment_reduce, summed
 from ...segments.softmax import segment_logsumexp, segment_softmax
-from .in_order import counts_of, join_extremum, reduce_rows
+from .in_order import join_extremum, reduce_rows
 
 EPS = 1e-12  # torch_scatter's default. It is added to sums of at least 1, so it is left out.
 

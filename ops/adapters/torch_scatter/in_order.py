@@ -11,7 +11,7 @@ from ..._torch_private.symbolic import holds
 from ...segments import arguments
 from ...segments.backends.offsets import MOST_SEGMENTS
 from ...segments.bounds import segment_offsets
-from ...segments.layout import Routed, along_axis, companion
+from ...segments.layout import along_axis, companion, counts_of
 from ...segments.reduce import ORDERED, segment_expand, segment_extremum, segment_reduce
 
 _REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean", "min": "min", "max": "max"}
@@ -92,12 +92,6 @@ def _offsets(
         return segment_offsets(*arguments.bounds(op, src, axis, (None, None, index), rows, segments, False, name))
     indptr = bounds.new_zeros(1) if holds(bounds.size(-1) == 0) else bounds
     return segment_offsets(*arguments.bounds(op, src, axis, (None, indptr, None), rows, segments, True, name))
-
-
-def counts_of(offsets: Any, src: Tensor, axis: int) -> Tensor:
-    """Each segment's number of rows, and at least 1."""
-    offsets = offsets.offsets if isinstance(offsets, Routed) else offsets
-    return along_axis((offsets[..., 1:] - offsets[..., :-1]).clamp(min=1), src, axis)
 
 
 def reduce_rows(
