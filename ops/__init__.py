@@ -14,12 +14,15 @@ from .quantized.api import (
     dequantize_repeat_interleave,
     empty_quantized,
     quantize,
+    quantize_into,
+    quantized_attention,
     quantized_cat,
     quantized_index_select,
     quantized_repeat,
     quantized_repeat_interleave,
     quantized_unfold,
 )
+from .quantized.buffer import QBuffer
 from .quantized.qtensor import QTensor
 from .routing.api import Route, route
 from .segments.api import (
@@ -36,6 +39,7 @@ from .segments.edges import Edges
 
 __all__ = [
     "Edges",
+    "QBuffer",
     "QTensor",
     "Route",
     "compat",
@@ -46,6 +50,8 @@ __all__ = [
     "empty_quantized",
     "gather_reduce",
     "quantize",
+    "quantize_into",
+    "quantized_attention",
     "quantized_cat",
     "quantized_index_select",
     "quantized_repeat",

@@ -17,7 +17,7 @@ from .._torch_private import dispatcher, dtensor
 WHOLE = Replicate()
 
 _OF_EDGES = ("sources", "targets", "back_offsets", "back_order")
-_MAY_BE_PLAIN = frozenset({"bounds", "offsets", "index", "repeats", "order", "inverse", *_OF_EDGES})
+_MAY_BE_PLAIN = frozenset({"bounds", "offsets", "index", "repeats", "order", "inverse", "lengths", *_OF_EDGES})
 
 
 class Split(NamedTuple):
@@ -180,7 +180,9 @@ def dispatch(
     else:
         # The fake checks the whole call, so that all ranks refuse a bad one, and gives the shapes of the whole results.
         wholes = fake(*map(_on_meta, call.args.values()))
-        results = rule.run(call) if is_member else _nothing(wholes, call.mesh)
+        results = rule.run(call) if is_member else wholes is None or _nothing(wholes, call.mesh)
+    if wholes is None:  # It writes to its arguments.
+        return None
     wrapped = [
         dtensor.wrap(shard, whole, call.mesh, [(split.outputs or [WHOLE] * (n + 1))[n] for split in call.chosen])
         for n, (shard, whole) in enumerate(zip(_listed(results), _listed(wholes), strict=True))

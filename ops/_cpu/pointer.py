@@ -109,6 +109,14 @@ def retyped(typing: Any, place: Any, like: Pointer) -> Any:
     return like(place, like), generate
 
 
+@intrinsic(prefer_literal=True)
+def pointer_to(typing: Any, address: Any, element: types.StringLiteral) -> Any:
+    """An address as a pointer to a dtype, which is named by a constant."""
+    pointer = Pointer(element.literal_value)
+    signature = pointer(types.int64, element)
+    return signature, lambda context, builder, _, args: builder.inttoptr(args[0], context.get_value_type(pointer))
+
+
 @intrinsic
 def per_line(typing: Any, pointer: Pointer) -> Any:
     """How many of its elements fill a cache line."""

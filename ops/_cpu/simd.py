@@ -115,6 +115,36 @@ def swap_lanes(typing: Any, vector: Vector, distance: types.IntegerLiteral) -> A
     return vector(vector, distance), lambda context, builder, _, args: builder.shuffle_vector(args[0], args[0], order)
 
 
+minimum = inline(lambda left, right: where(left < right, left, right))  # With a NaN, these give `right`.
+maximum = inline(lambda left, right: where(left > right, left, right))
+
+
+@inline
+def greatest(vector: Any) -> Any:
+    """The maximum of `LANES` lanes, in each of them."""
+    vector = maximum(vector, swap_lanes(vector, 8))
+    vector = maximum(vector, swap_lanes(vector, 4))
+    vector = maximum(vector, swap_lanes(vector, 2))
+    return maximum(vector, swap_lanes(vector, 1))
+
+
+@intrinsic
+def totals(typing: Any, vectors: Pointer) -> Any:
+    """Reads `LANES` vectors, and gives the sum of each in a lane. That takes a third of the work of `total` on each."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        start = builder.bitcast(args[0], ir.VectorType(args[0].type.pointee, LANES).as_pointer())
+        rows = [builder.load(builder.gep(start, [_LONG(row)]), align=1) for row in range(LANES)]
+        while half := len(rows) // 2:  # Each round merges pairs of rows, and halves the lanes that one sum lies in.
+            own, other = ([(i ^ flip) + LANES * bool(i & half) for i in range(LANES)] for flip in (0, half))
+            sides = [ir.VectorType(_WORD, LANES)(order) for order in (own, other)]
+            pairs = zip(rows[:half], rows[half:], strict=True)
+            rows = [builder.fadd(*(builder.shuffle_vector(*pair, side) for side in sides)) for pair in pairs]
+        return rows[0]
+
+    return Vector(vectors.value)(vectors), generate
+
+
 # Memory
 
 

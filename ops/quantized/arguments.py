@@ -1,6 +1,5 @@
 """Turns the arguments of a public function into those of the ops, and their results back."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from .._core.define import Op
 from . import checks, coding, native
 from .blocks import Scales
 from .formats import FORMATS, padding_of
-from .qtensor import QTensor
+from .qtensor import QTensor, plain_blocks
 
 
 class Operand(NamedTuple):
@@ -26,6 +25,7 @@ class Operand(NamedTuple):
     shape: tuple[int, ...]
     scales: Scales
     native: Tensor | None  # The argument, if it was one of PyTorch's quantized tensors.
+    is_centred: bool
 
     @property
     def codes(self) -> tuple[Tensor, int, int]:
@@ -42,7 +42,9 @@ class Operand(NamedTuple):
     def result(self, data: Tensor, scales: Scales, length: int, new_dims: int = 0) -> Any:
         """A tensor of the argument's kind, with rows of `length` codes."""
         scale, zero_point, block_shape = scales.map(lambda part: part.contiguous())
-        q = QTensor(data, scale, zero_point, self.format, block_shape, padding_of((length,), self.packing))
+        q = QTensor(
+            data, scale, zero_point, self.format, block_shape, padding_of((length,), self.packing), self.is_centred
+        )
         return q if self.native is None else native.restore(self.op, q, self.native, new_dims)
 
     def dequantize(self, fused: Op, copy: Op, dtype: Any, *how: Any) -> Tensor:
@@ -56,19 +58,24 @@ class Operand(NamedTuple):
         return fused(self.data, scale, zero_point, self.padding, self.format, block_shape, dtype, *how)
 
 
-def operand(op: str, given: Any, name: str = "q") -> Operand:
+def as_qtensor(op: str, name: str, given: Any) -> QTensor:
     if isinstance(given, QTensor):
-        q, original = given, None
-    elif native.is_native(given):
-        q, original = QTensor.from_torch(given), given
-    else:
+        return given
+    if not native.is_native(given):
         kind = native.described(given)
         raise TypeError(f"{op}: {name} must be a QTensor or one of PyTorch's quantized tensors, got {kind}")
-    block_shape = tuple([operator.index(block) for block in q.block_shape])  # A trace holds for one block layout.
+    return QTensor.from_torch(given)
+
+
+def operand(op: str, given: Any, name: str = "q") -> Operand:
+    q = as_qtensor(op, name, given)
+    original, block_shape = None if isinstance(given, QTensor) else given, plain_blocks(q)
     shape = checks.layout(op, q.data, q.scale, q.zero_point, q._padding, q.format, block_shape)
     packing = FORMATS[q.format].packing
     scales = Scales(q.scale, q.zero_point, block_shape)
-    return Operand(op, q.data, packing, q._padding if packing > 1 else 0, q.format, shape, scales, original)
+    return Operand(
+        op, q.data, packing, q._padding if packing > 1 else 0, q.format, shape, scales, original, q._is_centred
+    )
 
 
 def for_cat(op: str, natives: Sequence[Tensor]) -> list[QTensor]:
@@ -118,3 +125,16 @@ def interleaving(source: Operand, repeats: Any, dim: int, output_size: Any) -> i
     if repeats.numel() != size and repeats.numel() != 1:
         raise RuntimeError(f"{op}: repeats has {repeats.numel()} counts, expected 1 or the size of dim {dim}, {size}")
     return coding.interleave_index(repeats.expand(size), output_size, op)
+
+
+def full_mask(op: str, mask: Any, query: Tensor, keys: QTensor) -> Tensor:
+    """A view with one element for each score."""
+    _checks.tensor(op, "mask", mask)
+    if query.ndim != 4 or keys.ndim != 4:  # The op refuses them.
+        return mask
+    shape = (*query.shape[:3], keys.data.size(2))
+    if mask.ndim > 4 or any(
+        size != full and size != 1 for size, full in zip(mask.shape[::-1], shape[::-1], strict=False)
+    ):
+        raise RuntimeError(f"{op}: mask has shape {list(mask.shape)}, expected one that broadcasts to {list(shape)}")
+    return mask.expand(shape)

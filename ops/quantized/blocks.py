@@ -32,7 +32,7 @@ class Scales(NamedTuple):
         return self.block_shape[dim] == WHOLE or holds(self.scale.size(dim) == 1)
 
 
-def _common_divisor(block: int, size: int) -> int:
+def common_divisor(block: int, size: int) -> int:
     """`math.gcd` as an int. Of a traced `size` it asks only what divides it, so that other sizes reuse the trace."""
     if not torch.compiler.is_compiling():
         return math.gcd(block, size)
@@ -71,7 +71,7 @@ def before_repeat(scales: Scales, shape: Sequence[int], repeats: Sequence[int]) 
         if scales.is_uniform(dim):
             scales = scales.with_block(dim, WHOLE)
         else:  # Each copy must start a block.
-            scales = refine(scales, dim, size, _common_divisor(scales.block_shape[dim], size))
+            scales = refine(scales, dim, size, common_divisor(scales.block_shape[dim], size))
             is_tiled[new + dim] = True
     return scales, is_tiled
 
@@ -115,7 +115,7 @@ def unfold(scales: Scales, dim: int, length: int, size: int, step: int) -> Scale
         across, within = block // operator.index(step), WHOLE
         scales = scales.map(lambda part: part.narrow(dim, 0, block_count(windows, across)).unsqueeze(-1))
     else:  # Each window must start a block.
-        across, within = 1, block if windows == 1 else _common_divisor(block, step)
+        across, within = 1, block if windows == 1 else common_divisor(block, step)
         stride = 1 if windows == 1 else step // within
         scales = refine(scales, dim, length, within)
         count = block_count(size, within)
@@ -161,7 +161,7 @@ def _common_block(parts: Sequence[Scales], dim: int, starts: Sequence[int]) -> i
         return WHOLE
     common = operator.index(bounds[0])
     for bound in bounds[1:]:
-        common = _common_divisor(common, bound)
+        common = common_divisor(common, bound)
     return common
 
 

@@ -26,11 +26,11 @@ def known_format(op: str, format: Any) -> Format:
     return FORMATS[format]
 
 
-def result_dtype(op: str, dtype: Any) -> None:
+def result_dtype(op: str, dtype: Any, name: str = "dtype") -> None:
     if not isinstance(dtype, torch.dtype):
-        raise _checks.wrong_type(op, "dtype", dtype, "a torch.dtype")
+        raise _checks.wrong_type(op, name, dtype, "a torch.dtype")
     if dtype not in FLOATS:
-        raise RuntimeError(f"{op}: dtype is {dtype}, expected {' or '.join(map(str, FLOATS))}")
+        raise RuntimeError(f"{op}: {name} is {dtype}, expected {' or '.join(map(str, FLOATS))}")
 
 
 # Layouts
@@ -138,11 +138,11 @@ def joined_shape(op: str, shapes: Sequence[Sequence[int]], dim: int) -> tuple[in
     return (*first[:dim], sum([shape[dim] for shape in shapes]), *first[dim + 1 :])
 
 
-def quantizable(x: torch.Tensor, symmetric: int, format: str, block_shape: Sequence[int]) -> Format:
-    known = known_format(op := "quantize", format)
-    _checks.tensor(op, "x", x, FLOATS)
-    packable(op, x.ndim, known.packing)
-    blocks(op, block_shape, x.ndim)
+def scheme(op: str, ndim: int, symmetric: int, format: str, block_shape: Sequence[int], scale_dtype: Any) -> Format:
+    known = known_format(op, format)
+    packable(op, ndim, known.packing)
+    blocks(op, block_shape, ndim)
+    result_dtype(op, scale_dtype, "scale_dtype")
     if not symmetric and known.dtype.is_floating_point:
         raise RuntimeError(f"{op}: symmetric=False needs an integer format, got {format}")
     return known

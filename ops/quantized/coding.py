@@ -1,5 +1,4 @@
-"""The ops that make and read codes and indices. Those in plain torch are ops too, so that compiled code runs their
-checks and rounds as eager code does."""
+"""The ops that pack and read codes and indices. They are plain torch, and ops so that compiled code checks."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,28 +7,13 @@ import torch
 from torch import Tensor
 
 from .._core import checks as _checks
-from .._core.backends import backend
 from .._core.define import Op, vmap_by_loop
 from .._core.dtypes import INTEGERS
-from .._core.plans import Plan, unplanned, untracked
+from .._core.plans import unplanned
 from .._torch_private.tensors import assert_on_device
 from . import checks
 from .backends import portable
-from .formats import empty_parts, stored_shape
-
-
-def _plan_quantize(x: Tensor, symmetric: int, format: str, block_shape: Sequence[int]) -> Plan:
-    known, chosen = checks.quantizable(x, symmetric, format, block_shape), backend(__package__, x.device)
-    return untracked(lambda x, symmetric, format, block_shape: chosen.quantize(x, bool(symmetric), known, block_shape))
-
-
-quantize = Op(
-    "quantize(Tensor x, int symmetric, str format, int[] block_shape) -> (Tensor, Tensor, Tensor)",
-    kind=lambda x, symmetric, format, block_shape: (symmetric, format, *block_shape),
-    plan=_plan_quantize,
-    fake=lambda x, *args: empty_parts(x, checks.quantizable(x, *args), args[-1]),
-    sharding="QUANTIZE",
-)
+from .formats import stored_shape
 
 
 def _fake_pack(codes: Tensor, packing: int, format: str) -> Tensor:

@@ -11,11 +11,30 @@ from .._core.define import Op
 from .._core.dtypes import wide
 from .._core.plans import Plan, buckets
 from . import checks, moves, ways
+from .blocks import Scales
 from .formats import FORMATS, scale_shape
 from .moves import Move
+from .slices import Parts
 from .sums import block_sum
 
 _PARTS = "Tensor data, Tensor scale, Tensor? zero_point, SymInt padding, str format, int[] block_shape"
+
+
+def scale_gradients(grad: Tensor, parts: Parts, needed: Sequence[bool], skips_zeros: bool = False) -> tuple[Any, Any]:
+    """Those of the scales and zero points, from that of the values. With `skips_zeros`, a 0 there hides a NaN."""
+    data, padding, format, (scale, zero_point, block_shape) = parts
+    scale_grad = zero_point_grad = None
+
+    def times(grad: Tensor, factor: Tensor) -> Tensor:
+        return torch.where(grad == 0, 0, grad * factor) if skips_zeros else grad * factor
+
+    if needed[0]:
+        ones = torch.ones_like(scale, dtype=grad.dtype)
+        centred = repeat(data, ones, zero_point, padding, format, block_shape, grad.dtype, [1] * data.ndim)
+        scale_grad = block_sum(times(grad, centred), block_shape).to(scale.dtype)
+    if zero_point is not None and needed[1]:
+        zero_point_grad = times(block_sum(grad, block_shape), -scale).to(zero_point.dtype)
+    return scale_grad, zero_point_grad
 
 
 def _define(name: str, way: ways.Way) -> Op:
@@ -54,14 +73,11 @@ def _define(name: str, way: ways.Way) -> Op:
     def derivative(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         assert way.adjoint is not None
         ((data, scale, zero_point), how), (padding, format, block_shape) = ways.restore(ctx), ctx.layout
-        dtype, scale_grad, zero_point_grad = wide(scale.dtype), None, None
-        grad = way.adjoint(grad.to(dtype), checks.packed_shape(name, data, FORMATS[format].packing, padding), *how)
-        if ctx.needs_input_grad[1]:
-            centred = repeat(data, torch.ones_like(scale, dtype=dtype), zero_point, *ctx.layout, dtype, [1] * data.ndim)
-            scale_grad = block_sum(grad * centred, block_shape).to(scale.dtype)
-        if zero_point is not None and ctx.needs_input_grad[2]:
-            zero_point_grad = (block_sum(grad, block_shape) * -scale).to(zero_point.dtype)
-        return None, scale_grad, zero_point_grad
+        shape = checks.packed_shape(name, data, FORMATS[format].packing, padding)
+        parts = Parts(data, padding, format, Scales(scale, zero_point, block_shape))
+        return None, *scale_gradients(
+            way.adjoint(grad.to(wide(scale.dtype)), shape, *how), parts, ctx.needs_input_grad[1:3]
+        )
 
     def line(data: Tensor, *args: Any) -> dict[str, Any] | None:
         (shape, result, _), (scale, zero_point, _, format, block_shape, dtype, *how) = check(data, *args), args

@@ -30,6 +30,16 @@ class Format(NamedTuple):
         return torch.uint8 if self.bits < 8 else self.dtype
 
     @property
+    def zero_point_dtype(self) -> torch.dtype:
+        """Of those that `quantize` makes."""
+        return torch.int8 if self.dtype.is_floating_point else self.dtype
+
+    @property
+    def mantissa(self) -> int:
+        """Its bits in a float8 code, and 0 for integers."""
+        return {"float8_e4m3fn": 3, "float8_e5m2": 2}.get(self.name, 0)
+
+    @property
     def centre(self) -> int:
         """The zero point of symmetric codes."""
         return 0 if self.dtype.is_signed else 1 << (self.bits - 1)
@@ -62,9 +72,22 @@ FORMATS = {
 }
 
 
-def largest(dtype: torch.dtype) -> float:
+def largest(dtype: torch.dtype, scale_dtype: torch.dtype) -> float:
     """Just under the largest float, so that it stays finite when it is divided into a scale and multiplied back."""
-    return torch.finfo(dtype).max * (1 - torch.finfo(wide(dtype)).eps)
+    return torch.finfo(dtype).max * (1 - max(torch.finfo(wide(dtype)).eps, torch.finfo(scale_dtype).eps))
+
+
+class Scheme(NamedTuple):
+    """How floats become codes."""
+
+    format: Format
+    block_shape: tuple[int, ...]
+    symmetric: bool
+    scale_dtype: torch.dtype
+
+    def run(self, length: int) -> int:
+        """How many elements of a row of `length` share a scale."""
+        return length if self.block_shape[-1] == WHOLE else min(self.block_shape[-1], length)
 
 
 def padding_of(shape: Sequence[int], packing: int) -> int:
@@ -89,8 +112,8 @@ def scale_shape(shape: Sequence[int], block_shape: Sequence[int]) -> tuple[int, 
     return tuple([1 if block == WHOLE else (shape[dim] + block - 1) // block for dim, block in enumerate(block_shape)])
 
 
-def empty_parts(x: torch.Tensor, format: Format, block_shape: Sequence[int]) -> tuple[torch.Tensor, ...]:
+def empty_parts(x: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, ...]:
     """The data, scales and zero points that quantizing `x` fills."""
-    blocks, centres = scale_shape(x.shape, block_shape), torch.int8 if format.dtype.is_floating_point else format.dtype
+    format, blocks = scheme.format, scale_shape(x.shape, scheme.block_shape)
     data = x.new_empty(stored_shape(x.shape, format.packing), dtype=format.stored_dtype)
-    return data, x.new_empty(blocks, dtype=wide(x.dtype)), x.new_empty(blocks, dtype=centres)
+    return data, x.new_empty(blocks, dtype=scheme.scale_dtype), x.new_empty(blocks, dtype=format.zero_point_dtype)

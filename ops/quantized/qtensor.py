@@ -1,7 +1,7 @@
 """`QTensor`, and how it passes through pytrees and files."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,11 @@ from torch import Tensor
 
 from .._core import checks as _checks
 from .._core.dtypes import INTEGERS
-from .._core.jit_trace import traced_whole
+from .._core.jit_trace import refuse, traced_whole
 from .._torch_private.tensors import pytree
-from . import checks, coding
-from .formats import FORMATS, code_shape, padding_of, stored_shape
+from . import checks, coding, slices
+from .blocks import Scales
+from .formats import FORMATS, code_shape, padding_of, scale_shape, stored_shape
 from .native import parts_of, to_torch
 
 _FILE_VERSION = 1
@@ -24,7 +25,7 @@ _FIELDS = ("data", "scale", "zero_point", "format", "block_shape")
 class QTensor:
     """Codes with a scale and a zero point for each block of them. An element is `(code - zero_point) * scale`.
 
-    Make one with `ops.quantize`, `from_codes`, `from_packed` or `from_torch`.
+    Make one with `ops.quantize`, `zeros`, `from_codes`, `from_packed` or `from_torch`.
 
     Attributes:
         data: The codes. Sub-byte ones are packed into uint8 along the last dimension, low bits first, and each row
@@ -47,6 +48,8 @@ class QTensor:
     block_shape: tuple[int, ...]
     # The empty places at the end of a packed row. It stands in for the shape, which a trace must be free to vary.
     _padding: int = 0
+    # Whether it is symmetric although it has zero points, as an unsigned format does. Only a write asks.
+    _is_centred: bool = False
 
     @property
     def shape(self) -> torch.Size:
@@ -55,6 +58,45 @@ class QTensor:
     @property
     def device(self) -> torch.device:
         return self.data.device
+
+    @property
+    def ndim(self) -> int:
+        return self.data.ndim
+
+    @property
+    def nbytes(self) -> int:
+        """Of the codes, scales and zero points together."""
+        return sum([part.numel() * part.element_size() for part in _flatten(self)[0]])
+
+    @staticmethod
+    def zeros(
+        shape: Sequence[int],
+        format: str,
+        *,
+        block_shape: Sequence[int],
+        symmetric: bool = True,
+        scale_dtype: torch.dtype = torch.float32,
+        device: torch.device | str | int | None = None,
+    ) -> "QTensor":
+        """Zeros of `shape` in the scheme that `ops.quantize` has for these arguments: room for `ops.quantize_into`.
+
+        Raises:
+            RuntimeError: The format is unknown, `block_shape` does not fit `shape`, or float8 is not symmetric.
+
+        Example:
+            >>> ops.QTensor.zeros((8, 64), "int4", block_shape=(1, 32), scale_dtype=torch.float16).nbytes
+            288
+        """
+        op = "QTensor.zeros"
+        shape, block_shape = checks.integers(op, "shape", shape), static_blocks(op, block_shape)
+        checks.not_negative(op, "shape", shape)
+        checks.countable(op, shape)
+        _checks.flag(op, "symmetric", symmetric)
+        known = checks.scheme(op, len(shape), symmetric, format, block_shape, scale_dtype)
+        data = torch.zeros(stored_shape(shape, known.packing), dtype=known.stored_dtype, device=device)
+        scale = torch.zeros(scale_shape(shape, block_shape), dtype=scale_dtype, device=device)
+        zero_point = torch.full_like(scale, known.centre if symmetric else 0, dtype=known.zero_point_dtype)
+        return in_scheme(data, scale, zero_point, format, block_shape, shape, symmetric)
 
     @staticmethod
     @traced_whole
@@ -129,14 +171,53 @@ class QTensor:
         known = FORMATS[self.format]
         return coding.unpack(self.data, known.packing, self._padding, known.dtype) if known.packing > 1 else self.data
 
-    def to(self, device: torch.device | str | int) -> "QTensor":
+    @traced_whole
+    def narrow(self, dim: int, start: int, length: int) -> "QTensor":
+        """As `Tensor.narrow`. It is a view if it starts on a block and on a byte, and otherwise a copy.
+
+        Raises:
+            IndexError: `dim` or `start` is out of range.
+            RuntimeError: `length` is negative, or reaches beyond the dimension.
+
+        Example:
+            >>> ops.quantize(torch.tensor([1.0, 2.0, 7.0]), "int4").narrow(0, 1, 2).codes()
+            tensor([2, 7], dtype=torch.int8)
+        """
+        parts = self._parts(op := "QTensor.narrow")
+        dim, length = _checks.dimension(op, "dim", dim, self.ndim), _checks.integer(op, "length", length)
+        start = slices.start_of(op, dim, parts.shape[dim], _checks.integer(op, "start", start), length)
+        return self._with(slices.narrow(parts, dim, start, length))
+
+    def __getitem__(self, key: Any) -> "QTensor":
+        """Takes ints, `...` and slices of step 1, each as `narrow` does."""
+        refuse(op := "QTensor.__getitem__", "the bounds of a slice")
+        return self._with(slices.subscript(op, self._parts(op), key))
+
+    @traced_whole
+    def clone(self) -> "QTensor":
+        """A contiguous copy that shares no memory with it."""
+        self._check("QTensor.clone")
+        return self._map(lambda part: part.clone(memory_format=torch.contiguous_format))
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "QTensor":
         """The same tensor on `device`."""
         if not isinstance(device, (torch.device, str, int)):
             raise TypeError(f"QTensor.to: device must be a device, got {type(device).__name__}; see ops.dequantize")
         self._check("QTensor.to")
-        zero_point = None if self.zero_point is None else self.zero_point.to(device)
-        data, scale = self.data.to(device), self.scale.to(device)
-        return QTensor(data, scale, zero_point, self.format, self.block_shape, self._padding)
+        return self._map(lambda part: part.to(device, non_blocking=non_blocking))
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> "QTensor":
+        leaves, context = _flatten(self)
+        return _unflatten([function(leaf) for leaf in leaves], context)
+
+    def _parts(self, op: str) -> slices.Parts:
+        self._check(op)
+        block_shape = plain_blocks(self)
+        return slices.Parts(self.data, self._padding, self.format, Scales(self.scale, self.zero_point, block_shape))
+
+    def _with(self, parts: slices.Parts) -> "QTensor":
+        data, padding, format, (scale, zero_point, block_shape) = parts
+        return QTensor(data, scale, zero_point, format, block_shape, padding, self._is_centred)
 
     def _check(self, op: str) -> None:
         checks.layout(op, self.data, self.scale, self.zero_point, self._padding, self.format, self.block_shape)
@@ -151,7 +232,7 @@ class QTensor:
 
     def __getstate__(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in _FIELDS}
-        return {"version": _FILE_VERSION, **fields, "shape": tuple(self.shape)}
+        return {"version": _FILE_VERSION, **fields, "shape": tuple(self.shape), "is_centred": self._is_centred}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         op = "loading a QTensor"
@@ -160,6 +241,28 @@ class QTensor:
         if missing := [name for name in (*_FIELDS, "shape") if name not in state]:
             raise RuntimeError(f"{op}: it lacks {', '.join(missing)}")
         self.__dict__.update(vars(assemble(op, *(state[name] for name in (*_FIELDS, "shape")))))
+        self.__dict__["_is_centred"] = state.get("is_centred") is True
+
+
+def in_scheme(
+    data: Tensor,
+    scale: Tensor,
+    zero_point: Tensor,
+    format: str,
+    block_shape: tuple[int, ...],
+    shape: Sequence[int],
+    symmetric: bool,
+) -> QTensor:
+    """A `QTensor` from parts of our own making. Symmetric, signed codes keep no zero points."""
+    known = FORMATS[format]
+    kept = None if symmetric and not known.centre else zero_point
+    padding = padding_of(shape, known.packing)
+    return QTensor(data, scale, kept, format, block_shape, padding, symmetric and kept is not None)
+
+
+def plain_blocks(q: QTensor) -> tuple[int, ...]:
+    """Dynamo makes symbols of a dataclass's ints, but a trace holds for one block layout."""
+    return tuple([operator.index(block) for block in q.block_shape])
 
 
 def static_blocks(op: str, block_shape: Any) -> tuple[int, ...]:
@@ -183,12 +286,17 @@ def assemble(op: str, data: Any, scale: Any, zero_point: Any, format: Any, block
     return QTensor(data.detach() if data.requires_grad else data, scale, zero_point, format, block_shape, padding)
 
 
+# Symmetry travels in a pytree's context as one of two equal constants. Stored programs do not hold it, and must go on
+# taking either kind of tensor.
+_CENTRED, _NOT_CENTRED = False, 0
+
 # A missing zero point is no leaf, because `torch.export` takes only tensors from a registered node.
 
 
 def _flatten(q: QTensor) -> tuple[list[Any], tuple[Any, ...]]:
     leaves = [q.data, q.scale] if q.zero_point is None else [q.data, q.scale, q.zero_point]
-    return leaves, (q.format, tuple([operator.index(block) for block in q.block_shape]), operator.index(q._padding))
+    block_shape = plain_blocks(q)
+    return leaves, (q.format, block_shape, operator.index(q._padding), _CENTRED if q._is_centred else _NOT_CENTRED)
 
 
 def _flatten_with_keys(q: QTensor) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
@@ -198,7 +306,7 @@ def _flatten_with_keys(q: QTensor) -> tuple[list[tuple[Any, Any]], tuple[Any, ..
 
 def _unflatten(leaves: Iterable[Any], context: tuple[Any, ...]) -> QTensor:
     data, scale, *zero_point = leaves
-    return QTensor(data, scale, zero_point[0] if zero_point else None, *context)
+    return QTensor(data, scale, zero_point[0] if zero_point else None, *context[:3], context[3] is _CENTRED)
 
 
 QTensor.__module__ = "ops"  # The name that files hold.
@@ -208,7 +316,12 @@ pytree.register_pytree_node(
     _flatten,
     _unflatten,
     serialized_type_name="ops.QTensor",
-    to_dumpable_context=list,
-    from_dumpable_context=lambda dumped: (dumped[0], tuple(dumped[1]), dumped[2]),
+    to_dumpable_context=lambda context: [*context[:3], *[True] * (context[3] is _CENTRED)],
+    from_dumpable_context=lambda dumped: (
+        dumped[0],
+        tuple(dumped[1]),
+        dumped[2],
+        _CENTRED if dumped[3:] else _NOT_CENTRED,
+    ),
     flatten_with_keys_fn=_flatten_with_keys,
 )

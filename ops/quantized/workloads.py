@@ -1,6 +1,7 @@
 """The workload lines of the quantized ops."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, make_dataclass
 from typing import Any
 
@@ -89,6 +90,70 @@ def _by_counts(line: Any, q: QTensor) -> torch.Tensor:
     index = line.index(line.dim, line.indices, q.device)
     counts = index.new_zeros(line.shape[line.dim]).index_add_(0, index, torch.ones_like(index))
     return api.dequantize_repeat_interleave(q, counts, line.dim, dtype=line.dtype, output_size=line.indices)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Scheme:
+    """A call on a tensor of `shape` in the scheme that `quantize` has for these keys, and on floats of `dtype`."""
+
+    format: str
+    shape: tuple[int, ...]
+    block_shape: tuple[int, ...] | None = None
+    symmetric: bool = True
+    scale_dtype: torch.dtype = torch.float32
+    dtype: torch.dtype = torch.float32
+
+    __post_init__ = _Line.__post_init__
+
+    @property
+    def options(self) -> dict[str, Any]:
+        block_shape = (WHOLE,) * len(self.shape) if self.block_shape is None else self.block_shape
+        return {"block_shape": block_shape, "symmetric": self.symmetric, "scale_dtype": self.scale_dtype}
+
+    def floats(self, shape: Sequence[int], device: torch.device) -> torch.Tensor:
+        return torch.randn(shape, dtype=self.dtype, device=device)
+
+    def nbytes(self) -> int:
+        return 12 * math.prod(self.shape)
+
+
+@autotune.workload("quantize")
+@dataclass(frozen=True, kw_only=True)
+class _Quantize(_Scheme):
+    def run(self, device: torch.device) -> None:
+        api.quantize(self.floats(self.shape, device), self.format, **self.options)
+
+
+@autotune.workload("quantize_into")
+@dataclass(frozen=True, kw_only=True)
+class _QuantizeInto(_Scheme):
+    dim: int
+    length: int = 1
+
+    def run(self, device: torch.device) -> None:
+        q, sizes = QTensor.zeros(self.shape, self.format, **self.options, device=device), list(self.shape)
+        sizes[_checks.dimension("workload", "dim", self.dim, q.ndim)] = self.length
+        api.quantize_into(q, self.floats(sizes, device), self.dim, q.shape[self.dim] - self.length)
+
+
+@autotune.workload("quantized_attention")
+@dataclass(frozen=True, kw_only=True)
+class _Attention(_Line):
+    """`shape` is that of the keys, and of the values."""
+
+    heads: int
+    queries: int = 1
+    dtype: torch.dtype = torch.float32
+
+    def nbytes(self) -> int:
+        return super().nbytes() + _nbytes(self.operand(self.shape, torch.device("meta")))
+
+    def call(self, device: torch.device) -> torch.Tensor:
+        keys, values = self.operand(self.shape, device), self.operand(self.shape, device)
+        query = torch.randn(*self.shape[:1], self.heads, self.queries, *self.shape[3:], dtype=self.dtype, device=device)
+        # Scores of about 1 keep the softmax smooth, so that candidates agree although they round differently.
+        largest = min(checks.known_format("workload", self.format).highest, 1 << 16)
+        return api.quantized_attention(query, keys, values, scale=1 / (largest * max(query.size(-1), 1) ** 0.5))
 
 
 _SIZES = tuple[int, ...]

@@ -1,6 +1,5 @@
 """The Triton back end: the launchers with their candidate configs."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from ..._core.backends import tuned_by
 from ..._core.dtypes import as_integers
 from ..._core.gpu import quantized as kernels
 from .. import moves
-from ..formats import Format, Scales, empty_parts, largest, scale_shape, stored_shape
+from ..formats import Format, Scales, Scheme, empty_parts, largest, stored_shape
 from ..moves import Move
 from . import portable
 
@@ -51,21 +50,41 @@ def _dequantize(
     return result
 
 
-def quantize(x: Tensor, symmetric: bool, format: Format, block_shape: Sequence[int]) -> tuple[Tensor, ...]:
+def _takes(x: Tensor, scheme: Scheme) -> bool:
+    return scheme.format.bits <= 8 and torch.float64 not in (x.dtype, scheme.scale_dtype)
+
+
+def rounds_rows(x: Tensor, scheme: Scheme) -> bool:
+    """Whether the kernel takes this dtype and format, and finds the ranges of such blocks along a row."""
+    run = scheme.run(x.size(-1))
+    is_on_bytes = run == x.size(-1) or run % scheme.format.packing == 0
+    return _takes(x, scheme) and is_on_bytes and run <= kernels.quantize.LONGEST_RUN
+
+
+def _round(parts: Sequence[Tensor], x: Tensor, scheme: Scheme, run: int, keeps_rest: bool, **where: Any) -> None:
+    format, parts = scheme.format, (as_integers(parts[0]), *parts[1:])
+    codes = {"LOWEST": format.lowest, "HIGHEST": format.highest, "CENTRE": format.centre if scheme.symmetric else None}
+    floats = {"LARGEST": largest(x.dtype, scheme.scale_dtype), "MANTISSA": format.mantissa}
+    kernels.quantize.quantize(x, parts, run, **where, **codes, **floats, PACKING=format.packing, KEEPS_REST=keeps_rest)
+
+
+def write(parts: Sequence[Tensor], x: Tensor, scheme: Scheme, dim: int, start: int | Tensor) -> None:
+    x, length = x if x.stride(-1) == 1 else x.contiguous(), x.size(-1)
+    _round(parts, x, scheme, scheme.run(length), length % scheme.format.packing > 0, dim=dim, start=start)
+
+
+def quantize(x: Tensor, scheme: Scheme) -> tuple[Tensor, ...]:
     """One launch where the blocks are runs within rows. For other blocks, torch finds their ranges first."""
-    if format.bits > 8 or x.dtype == torch.float64 or not (x.ndim and x.numel()):
-        return portable.quantize(x, symmetric, format, block_shape)
-    x, results, length = x.contiguous(), empty_parts(x, format, block_shape), x.shape[-1]
-    run, ranges, axes = length if block_shape[-1] < 0 else min(block_shape[-1], length), (), []  # type: int, Any, Any
-    within_rows = math.prod(scale_shape(x.shape, block_shape)[:-1]) * length == x.numel()
-    if not (within_rows and run <= kernels.quantize.LONGEST_RUN and (run == length or run % format.packing == 0)):
-        ranges = tuple(part.contiguous() for part in portable.ranges(portable.by_block(x, block_shape)))
-        run, axes = min(length, 1024), moves.walk(moves.reshape(x.shape, x.shape), x.stride(), 1, block_shape)
-    codes = {"LOWEST": format.lowest, "HIGHEST": format.highest, "CENTRE": format.centre if symmetric else None}
-    mantissa = {"float8_e4m3fn": 3, "float8_e5m2": 2}.get(format.name, 0)
-    parts = (as_integers(results[0]), *results[1:])
-    constants = {"LARGEST": largest(x.dtype), "MANTISSA": mantissa, "PACKING": format.packing}
-    kernels.quantize.quantize(x, parts, run, ranges, axes, **codes, **constants)
+    if not (_takes(x, scheme) and x.ndim and x.numel()):
+        return portable.quantize(x, scheme)
+    x, results, length = x.contiguous(), empty_parts(x, scheme), x.size(-1)
+    rows, *parts = (part.view(-1, part.size(-1)) for part in (x, *results))
+    if rounds_rows(x, scheme) and results[1].shape[:-1] == x.shape[:-1]:
+        _round(parts, rows, scheme, scheme.run(length), False)
+    else:
+        ranges = tuple(part.contiguous() for part in portable.ranges(portable.by_block(x, scheme.block_shape)))
+        axes = moves.walk(moves.reshape(x.shape, x.shape), x.stride(), 1, scheme.block_shape)
+        _round(parts, rows, scheme, min(length, 1024), False, ranges=ranges, axes=axes)
     return results
 
 

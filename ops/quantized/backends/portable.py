@@ -8,7 +8,8 @@ import torch.nn.functional as F
 
 from ..._core.dtypes import as_integers, wide
 from ..._core.plans import unplanned
-from ..formats import WHOLE, Format, Scales, block_count, largest, padding_of
+from ..._torch_private.tensors import assert_on_device
+from ..formats import WHOLE, Format, Scales, Scheme, block_count, largest, padding_of
 from ..moves import Move
 
 
@@ -60,23 +61,37 @@ def cat_packed(
 def dequantize(
     data: torch.Tensor, scales: Scales, format: Format, move: Move, index: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
-    scale, zero_point, block_shape = scales
+    return copy(values_of(data, scales, format, move.source).to(dtype), move, index)
 
-    def by_element(values: torch.Tensor) -> torch.Tensor:
-        for dim, (size, block) in enumerate(zip(move.source, block_shape, strict=True)):
-            if block > 1 and values.size(dim) > 1:
-                values = values.repeat_interleave(block, dim).narrow(dim, 0, size)
-        return values.to(wide(scale.dtype))
 
-    codes = unpack(data, format.packing, move.source[-1], format.dtype) if format.packing > 1 else data
-    centred = codes.to(wide(scale.dtype))
+def by_element(values: torch.Tensor, shape: Sequence[int], block_shape: Sequence[int]) -> torch.Tensor:
+    """One value for each block, in a form that broadcasts over `shape`."""
+    for dim, (size, block) in enumerate(zip(shape, block_shape, strict=True)):
+        if block > 1 and values.size(dim) > 1:
+            values = values.repeat_interleave(block, dim).narrow(dim, 0, size)
+    return values
+
+
+def values_of(data: torch.Tensor, scales: Scales, format: Format, shape: Sequence[int]) -> torch.Tensor:
+    """In the dtype that they are computed in."""
+    (scale, zero_point, block_shape), dtype = scales, wide(scales[0].dtype)
+    centred = (unpack(data, format.packing, shape[-1], format.dtype) if format.packing > 1 else data).to(dtype)
     if zero_point is not None:
-        centred = centred - by_element(zero_point)
-    return copy((centred * by_element(scale)).to(dtype), move, index)
+        centred = centred - by_element(zero_point, shape, block_shape).to(dtype)
+    return centred * by_element(scale, shape, block_shape).to(dtype)
 
 
-def quantize(x: torch.Tensor, symmetric: bool, format: Format, block_shape: Sequence[int]) -> tuple[torch.Tensor, ...]:
+def _rounded_up(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The next value that `dtype` holds, or its largest. With a smaller scale the extremes would have no codes."""
+    if dtype.itemsize >= scale.itemsize:
+        return scale
+    near = scale.clamp(max=torch.finfo(dtype).max).to(dtype)
+    return torch.where(near < scale, near.nextafter(near.new_full((), torch.finfo(dtype).max)), near).to(scale.dtype)
+
+
+def quantize(x: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, ...]:
     """The data, scales and zero points. Those of a symmetric signed format are zeros."""
+    format, block_shape, symmetric, scale_dtype = scheme
     values = by_block(x.to(wide(x.dtype)), block_shape)
     (low, high), centre, is_float = ranges(values), format.centre, format.dtype.is_floating_point
     low, high = low.clamp(max=0), high.clamp(min=0)
@@ -86,7 +101,7 @@ def quantize(x: torch.Tensor, symmetric: bool, format: Format, block_shape: Sequ
         scale = torch.maximum(low.abs(), high.abs()) / steps
     else:
         scale = torch.where((high - low).isinf(), high / steps - low / steps, (high - low).abs() / steps)
-    scale = torch.where(scale.isfinite(), scale, torch.nan)
+    scale = _rounded_up(torch.where(scale.isfinite(), scale, torch.nan), scale_dtype)
 
     def divisor() -> torch.Tensor:
         return torch.where(scale == 0, 1, scale)
@@ -96,20 +111,54 @@ def quantize(x: torch.Tensor, symmetric: bool, format: Format, block_shape: Sequ
         return rounded.long() if format.bits == 32 else rounded  # float32 cannot count to the ends of int32.
 
     if symmetric:
-        zero_point = torch.full_like(scale, centre, dtype=torch.int8 if is_float else format.dtype)
+        zero_point = torch.full_like(scale, centre, dtype=format.zero_point_dtype)
     else:
         zero_point = (format.lowest - whole_steps(low)).clamp_(format.lowest, format.highest).to(format.dtype)
         middle = zero_point.to(scale.dtype)
         steps = torch.maximum(middle - format.lowest, format.highest - middle)
     # The code furthest from the zero point may stand for a little more than any value, but must not overflow.
-    scale = torch.where((steps * scale).to(x.dtype).isinf(), steps.new_full((), largest(x.dtype)) / steps, scale)
+    shrunk = (steps.new_full((), largest(x.dtype, scale_dtype)) / steps).to(scale_dtype).to(scale.dtype)
+    scale = torch.where((steps * scale).to(x.dtype).isinf(), shrunk, scale)
     codes = (values / divisor()).nan_to_num_(0) if is_float else whole_steps(values).add_(zero_point)
     codes = codes.clamp_(format.lowest, format.highest).to(format.dtype)
     counts, blocks = values.shape[::2], values.shape[1::2]
     codes = codes.reshape([count * block for count, block in zip(counts, blocks, strict=True)])
     codes = codes[tuple(map(slice, x.shape))]
     data = pack(codes, format.packing) if format.packing > 1 else codes.contiguous()
-    return data, scale.reshape(counts).contiguous(), zero_point.reshape(counts).contiguous()
+    return data, scale.reshape(counts).to(scale_dtype).contiguous(), zero_point.reshape(counts).contiguous()
+
+
+def put(
+    parts: Sequence[torch.Tensor],
+    shape: Sequence[int],
+    new: Sequence[torch.Tensor],
+    length: int,
+    scheme: Scheme,
+    dim: int,
+    start: int | torch.Tensor,
+) -> None:
+    """Copies the parts of `length` slices over those from `start` on. A tensor `start` is yet to be checked."""
+    size, packing = shape[dim], scheme.format.packing if dim == len(shape) - 1 else 1
+    block = size if scheme.block_shape[dim] == WHOLE else scheme.block_shape[dim]
+    if isinstance(start, torch.Tensor):
+        start = torch.where(start < 0, start.long() + size, start)
+        is_whole = (start % block == 0) & ((start + length == size) | (length % block == 0))
+        fits = (start >= 0) & (start <= size - length) & is_whole
+        assert_on_device(fits, "quantize_into: the range must fit q, and cut no block")
+
+    def overwrite(part: torch.Tensor, values: torch.Tensor, first: Any) -> torch.Tensor:
+        if isinstance(first, int):
+            part.narrow(dim, first, values.size(dim)).copy_(values)
+            return part
+        return part.index_copy_(dim, first + torch.arange(values.size(dim), device=part.device), values.to(part.dtype))
+
+    if packing == 1:
+        overwrite(as_integers(parts[0]), as_integers(new[0]), start)
+    else:  # The range may share its first and its last byte with other codes.
+        codes = unpack(parts[0], packing, parts[0].size(-1) * packing)
+        parts[0].copy_(pack(overwrite(codes, unpack(new[0], packing, length), start), packing))
+    for part, values in zip(parts[1:], new[1:], strict=False):
+        overwrite(part, values, start // block)
 
 
 def by_block(x: torch.Tensor, block_shape: Sequence[int]) -> torch.Tensor:

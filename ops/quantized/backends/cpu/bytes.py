@@ -9,6 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ...._cpu import simd
+from ...._cpu.halves import constant
 from ...._cpu.jit import inline, outline
 from ...._cpu.pointer import Pointer, on_stack, retyped
 from ...._cpu.vector import LANES, Vector
@@ -62,6 +63,37 @@ def read_lanes(typing: Any, source: Pointer, bits: types.IntegerLiteral) -> Any:
         return builder.lshr(spread, lanes([lane * width % 32 for lane in range(LANES)]))
 
     return Vector(types.int32)(source, bits), generate
+
+
+@intrinsic
+def _pack_lanes(typing: Any, target: Pointer, fields: Vector, bits: Any) -> Any:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        low_bytes = builder.trunc(args[1], ir.VectorType(_BYTE, LANES))
+        for width in (8, 4, 2):
+            with builder.if_then(builder.icmp_signed("==", args[2], _LONG(width))):
+                packing, count = 8 // width, LANES * width // 8
+                group = ir.VectorType(ir.IntType(8 * packing), count)  # The fields that share a byte.
+                spread, packed = builder.bitcast(low_bytes, group), group(None)
+                for place in range(packing):
+                    moved = builder.lshr(spread, constant(spread, place * (8 - width)))
+                    packed = builder.or_(packed, builder.and_(moved, constant(spread, 2**width - 1 << place * width)))
+                _store(builder, args[0], builder.trunc(packed, ir.VectorType(_BYTE, count)))
+
+    return types.none(target, fields, types.int64), generate
+
+
+@inline
+def write_lanes(target: Any, fields: Any, bits: int, count: int) -> None:
+    """Writes the low 2, 4 or 8 bits of the first `count` lanes. The rest of their last byte stays as it is."""
+    if count >= LANES:
+        _pack_lanes(target, fields, bits)
+        return
+    staged, whole, kept = on_stack(LANES, np.uint8(0)), count * bits >> 3, -1 << (count * bits & 7)
+    _pack_lanes(staged, fields, bits)
+    for byte in range(whole):
+        target[byte] = staged[byte]
+    if kept != -1:
+        target[whole] = target[whole] & kept | staged[whole] & ~kept
 
 
 @intrinsic

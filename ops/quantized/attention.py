@@ -1,0 +1,195 @@
+"""The op behind `quantized_attention`, and that of its backward."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autotune import Bucket, size_bucket
+
+from .._core import checks as _checks
+from .._core.backends import LARGE_BYTES, backend, backend_for
+from .._core.define import Op
+from .._core.dtypes import FLOATS, INDICES, wide
+from .._core.plans import Plan, unplanned, untracked
+from .._torch_private.symbolic import holds
+from .._torch_private.tensors import assert_on_device
+from . import checks, dequantize
+from .backends import portable_attention
+from .blocks import Scales
+from .formats import scale_shape
+from .slices import Parts
+
+MOST_QUERIES = 16  # With more, a call is bound by arithmetic, and torch's attention is the better kernel.
+
+_OP = "quantized_attention"
+_SIDES = ("key", "value")
+_TENSORS = ", ".join(f"Tensor {side}_data, Tensor {side}_scale, Tensor? {side}_zero_point" for side in _SIDES)
+_LAYOUTS = ", ".join(f"SymInt {side}_padding, str {side}_format, int[] {side}_blocks" for side in _SIDES)
+
+
+def _caches(args: Sequence[Any]) -> tuple[Parts, Parts]:
+    """The keys and the values among the op's arguments."""
+    return (
+        Parts(args[1], args[11], args[12], Scales(args[2], args[3], tuple(args[13]))),
+        Parts(args[4], args[14], args[15], Scales(args[5], args[6], tuple(args[16]))),
+    )
+
+
+def _check(*args: Any) -> tuple[int, ...]:
+    """Gives the shape of the result."""
+    query, mask, lengths = args[0], args[7], args[8]
+    _checks.tensor(_OP, "query", query, FLOATS)
+    keys, values = (
+        checks.layout(_OP, data, *scales[:2], padding, format, scales.block_shape)
+        for data, padding, format, scales in _caches(args)
+    )
+    for name, shape in (("query", query.shape), ("keys", keys), ("values", values)):
+        if len(shape) != 4:
+            raise RuntimeError(f"{_OP}: {name} has shape {list(shape)}, expected [batch, heads, tokens, features]")
+    batch, heads, queries, features = query.shape
+    if _checks.differ(keys, (batch, *keys[1:3], features)) or holds(
+        heads != 0 if holds(keys[1] == 0) else heads % keys[1] != 0
+    ):
+        raise RuntimeError(
+            f"{_OP}: keys has shape {list(keys)}, expected a batch of {batch}, heads that divide {heads}, "
+            f"and {features} features, as query has shape {list(query.shape)}"
+        )
+    if _checks.differ(values[:3], keys[:3]):
+        raise RuntimeError(f"{_OP}: values has shape {list(values)}, expected {list(keys)} but for its features")
+    for name, tensor, dtypes, shape in (
+        ("keys", args[1], None, None),
+        ("values", args[4], None, None),
+        ("mask", mask, (torch.bool, *FLOATS), (batch, heads, queries, keys[2])),
+        ("lengths", lengths, INDICES, (batch,)),
+    ):
+        if tensor is not None:
+            _checks.tensor(_OP, name, tensor, dtypes)
+            _checks.same_device(_OP, name, tensor, "query", query)
+            if shape is not None and _checks.differ(tensor.shape, shape):
+                raise RuntimeError(f"{_OP}: {name} has shape {list(tensor.shape)}, expected {list(shape)}")
+    return batch, heads, queries, values[3]
+
+
+def _check_lengths(lengths: Tensor, tokens: int) -> None:
+    if not lengths.is_cpu:
+        assert_on_device(((lengths >= 0) & (lengths <= tokens)).all(), f"{_OP}: lengths must fit the tokens")
+    elif strays := [length for length in lengths.tolist() if not 0 <= length <= tokens]:
+        raise RuntimeError(f"{_OP}: lengths holds {strays[0]}, expected 0 to {tokens}, the number of tokens")
+
+
+def _factor(query: Tensor, scale: float | None) -> float:
+    return max(query.size(3), 1) ** -0.5 if scale is None else scale
+
+
+def _bucket(query: Tensor, keys: Parts, values: Parts) -> Bucket:
+    (batch, heads, queries, features), (_, shared, tokens, _) = query.shape, keys.shape
+    kind = {"dtype": query.dtype, "features": features, "rows": size_bucket(heads // shared * queries)}
+    kind |= {"format": keys.format, "block": keys.scales.block_shape[3], "zero_point": keys.scales[1] is not None}
+    sizes = {"sequences": size_bucket(batch * shared), "tokens": size_bucket(tokens)}
+    return Bucket(query.device, kind, sizes, sizes["sequences"] * sizes["tokens"] * features >= LARGE_BYTES)
+
+
+def _kind(*args: Any) -> Any:
+    (batch, *sizes), (_, shared, tokens, width) = args[0].shape, args[1].shape
+    layouts = (*args[11:13], *args[13], *args[14:16], *args[16])
+    return size_bucket(batch), *sizes, shared, size_bucket(tokens), width, args[4].size(3), *layouts
+
+
+def _plan(*args: Any) -> Plan:
+    (*_, features), query, caches = _check(*args), args[0], _caches(args)
+    chosen, dtypes = backend(__package__, query.device), {query.dtype, *(each.scales.scale.dtype for each in caches)}
+    is_decoded = 0 not in (*query.shape, caches[0].data.size(2), features) and query.size(2) <= MOST_QUERIES
+    is_decoded = is_decoded and torch.float64 not in dtypes and backend_for(query.device) != "portable"
+    has_kernel = is_decoded and all(map(chosen.attends_to, caches))
+    by_torch = portable_attention.in_chunks if query.size(2) <= MOST_QUERIES else portable_attention.at_once
+    launch = chosen.bind_attention(_bucket(query, *caches)) if has_kernel else by_torch
+    asserts_lengths = has_kernel and backend_for(query.device) == "triton" and not query.is_cpu
+    widths = [each.shape[3] for each in caches]
+
+    def run(*args: Any) -> Tensor:
+        query, mask, lengths, caches = args[0], args[7], args[8], _caches(args)
+        batch, shared, tokens, _ = args[1].shape
+        fits = query.size(0) == batch and args[4].shape[:3] == (batch, shared, tokens)
+        for (_, _, _, (scale, zero_point, block_shape)), width in zip(caches, widths, strict=True):
+            blocks = scale_shape((batch, shared, tokens, width), block_shape)
+            fits = fits and scale.shape == blocks and (zero_point is None or zero_point.shape == blocks)
+        fits = fits and (mask is None or mask.shape == (*query.shape[:3], tokens))
+        if not fits or (lengths is not None and lengths.size(0) != batch):
+            _check(*args)
+        if lengths is not None and not asserts_lengths:
+            _check_lengths(lengths, tokens)
+        return launch(query, *caches, mask, lengths, bool(args[9]), _factor(query, args[10]))
+
+    return untracked(run)
+
+
+def _derivative(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    args, needed = (*ctx.saved_tensors, *ctx.options), ctx.needs_input_grad
+    query, mask, lengths, caches = args[0], args[7], args[8], _caches(args)
+    floats = [
+        dequantize.repeat(data, *scales[:2], padding, format, scales[2], wide(scales.scale.dtype), [1] * 4)
+        for data, padding, format, scales in caches
+    ]
+    query_grad, *grads, mask_grad = backward(grad, query, *floats, mask, lengths, args[9], needed[7], args[10])
+    key_grads, value_grads = (
+        dequantize.scale_gradients(grads[side], caches[side], needed[2 + 3 * side : 4 + 3 * side], skips_zeros=True)
+        for side in (0, 1)
+    )
+    return query_grad, None, *key_grads, None, *value_grads, mask_grad if needed[7] else None
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:9])
+    ctx.options = inputs[9:]
+
+
+def _line(*args: Any) -> dict[str, Any] | None:
+    query, keys = args[0], _caches(args)[0]
+    scale, zero_point, block_shape = keys.scales
+    fields = {"op": _OP, "format": keys.format, "shape": keys.shape, "block_shape": block_shape}
+    fields |= {"scale_dtype": scale.dtype, "zero_point_dtype": None if zero_point is None else zero_point.dtype}
+    fields |= {"heads": query.size(1), "queries": query.size(2), "dtype": query.dtype}
+    return fields if query.numel() and query.size(2) <= MOST_QUERIES else None
+
+
+attend = Op(
+    f"{_OP}(Tensor query, {_TENSORS}, Tensor? mask, Tensor? lengths, int causal, float? scale, {_LAYOUTS}) -> Tensor",
+    kind=_kind,
+    plan=_plan,
+    fake=lambda *args: args[0].new_empty(_check(*args)),
+    save=_save,
+    backward=_derivative,
+    sharding="ATTENTION",
+    line=_line,
+)
+"""The mask has all four dimensions at their full sizes."""
+
+
+def _fake_backward(grad: Tensor, query: Tensor, keys: Tensor, values: Tensor, mask: Any, *args: Any) -> Any:
+    mask_grad = mask.new_empty(mask.shape) if args[2] else query.new_empty(*query.shape[:2], 0)
+    return *(tensor.new_empty(tensor.shape) for tensor in (query, keys, values)), mask_grad
+
+
+def _backward(grad: Tensor, query: Tensor, keys: Tensor, values: Tensor, mask: Any, lengths: Any, *args: Any) -> Any:
+    causal, of_mask, scale = args
+    *grads, scores = portable_attention.backward(
+        grad, query, keys, values, mask, lengths, causal, _factor(query, scale)
+    )
+    return *grads, scores.to(mask.dtype) if of_mask else query.new_empty(*query.shape[:2], 0)
+
+
+def _no_second_derivative(ctx: Any, *grads: Tensor) -> Any:
+    raise NotImplementedError(f"{_OP}: it has no second derivative")
+
+
+backward = Op(
+    f"{_OP}_backward(Tensor grad, Tensor query, Tensor keys, Tensor values, Tensor? mask, Tensor? lengths, int causal, "
+    "bool of_mask, float? scale) -> (Tensor, Tensor, Tensor, Tensor)",
+    plan=unplanned(_backward),
+    fake=_fake_backward,
+    backward=_no_second_derivative,
+    sharding="ATTENTION_BACKWARD",
+)
+"""On dequantized keys and values. It gives their gradients, between those of the query and of the mask."""
