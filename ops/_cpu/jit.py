@@ -7,6 +7,7 @@ import numba
 import torch
 from numba import types
 from numba.core.registry import cpu_target
+from numba.extending import intrinsic
 
 from .._core.startup import undisturbed
 from . import cache
@@ -31,6 +32,18 @@ def inline(function: Callable[..., Any]) -> Any:
 def outline(function: Callable[..., Any]) -> Any:
     """As `inline`, for a large function with several callers, which is then compiled once."""
     return numba.njit(function, **_INNER_OPTIONS)
+
+
+@intrinsic
+def keep_small(typing: Any) -> Any:
+    """Has LLVM neither copy the `outline` function that calls this nor unroll its loops, which saves compile time."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.function.attributes.discard("alwaysinline")  # numba hands it down from an `inline` caller.
+        for attribute in ("noinline", "optsize"):
+            builder.function.attributes.add(attribute)
+
+    return types.none(), generate
 
 
 class kernel(dict[Hashable, Callable[..., Any]]):

@@ -151,6 +151,8 @@ def on_stack(typing: Any, count: types.IntegerLiteral, like: Any) -> Any:
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         with builder.goto_entry_block():
             memory = builder.alloca(ir.ArrayType(context.get_data_type(pointer.stored), count.literal_value))
+        if count.literal_value > _LINE:  # No vector of a large one should straddle two lines.
+            memory.align = _LINE
         return builder.bitcast(memory, context.get_value_type(pointer))
 
     return pointer(count, like), generate

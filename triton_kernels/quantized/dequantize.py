@@ -23,7 +23,7 @@ def _load_fields(data: tl.tensor, word: tl.tensor, BITS: tl.constexpr, LANES: tl
 
 
 @triton.jit
-def _decode(fields: tl.tensor, FORMAT: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+def decode(fields: tl.tensor, FORMAT: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
     """The codes as numbers. float8 is decoded by hand, because not every GPU has these two types."""
     if FORMAT == "float8_e5m2":
         codes = (fields << 8).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
@@ -58,7 +58,7 @@ def load_values(
     """`[positions, LANES]` values. `scales` is the scales and any zero points: one a word, or one for each lane."""
     word, block = places
     factor = widen(_load_scales(scales[0], block, SCALE_LANES))
-    centred = _decode(_load_fields(data, word, BITS, LANES), FORMAT, BITS).to(factor.dtype)
+    centred = decode(_load_fields(data, word, BITS, LANES), FORMAT, BITS).to(factor.dtype)
     if len(scales) > 1:
         centre = _load_scales(scales[1], block, SCALE_LANES)
         centred -= (widen(centre) if centre.dtype.is_floating() else centre).to(factor.dtype)

@@ -12,9 +12,13 @@ from ..._core.backends import tuned_by
 from ..._core.dtypes import as_integers
 from ..._core.gpu import quantized as kernels
 from .. import moves
-from ..formats import Format, Scales, Scheme, empty_parts, largest, stored_shape
+from ..formats import FORMATS, WHOLE, Format, Scales, Scheme, empty_parts, largest, stored_shape
 from ..moves import Move
+from ..slices import Parts
 from . import portable
+from .portable_attention import in_chunks
+
+_ONE_BLOCK = 1 << 30
 
 cat = portable.cat  # torch's own kernel copies all parts in one launch.
 
@@ -88,6 +92,27 @@ def quantize(x: Tensor, scheme: Scheme) -> tuple[Tensor, ...]:
     return results
 
 
+def attends_to(cache: Parts) -> bool:
+    return FORMATS[cache.format].bits <= 8 and cache.shape[3] <= kernels.attention.MOST_FEATURES
+
+
+def _side(cache: Parts) -> Any:
+    data, _, format, (scale, zero_point, block_shape) = cache
+    scales, blocks = (
+        (scale,) if zero_point is None else (scale, zero_point),
+        [_ONE_BLOCK if block == WHOLE else min(block, _ONE_BLOCK) for block in block_shape],
+    )
+    return kernels.attention.Side(
+        as_integers(data), scales, tuple(blocks), format, FORMATS[format].bits, cache.shape[3]
+    )
+
+
+def _attend(config: Any, query: Tensor, keys: Parts, values: Parts, *args: Any) -> Tensor:
+    if keys.data.stride(3) != 1 or values.data.stride(3) != 1:
+        return in_chunks(query, keys, values, *args)
+    return kernels.attention.attend(config, query, _side(keys), _side(values), *args)
+
+
 _FANNING = (
     kernels.tiling.Config(vectors=2, share=8, num_warps=4),
     kernels.tiling.Config(vectors=4, share=8, num_warps=4),
@@ -103,9 +128,17 @@ _PACKING = (
     kernels.tiling.PackedConfig(block=1024, num_warps=8),
     kernels.tiling.PackedConfig(block=256, num_warps=2),
 )
+_PARTS = (
+    kernels.attention.Config(tile=64, programs=512, num_warps=4),
+    kernels.attention.Config(tile=64, programs=256, num_warps=4),
+    kernels.attention.Config(tile=128, programs=256, num_warps=8),
+    kernels.attention.Config(tile=32, programs=1024, num_warps=4),
+    kernels.attention.Config(tile=32, programs=1024, num_warps=2),
+)
 
 _tuned = tuned_by("triton", kernels)
 bind_copy = _tuned("quantized_copy", config_first(_copy), _FANNING).bind
 bind_copy_packed = _tuned("quantized_copy_packed", config_first(_copy_packed), _PACKING).bind
 bind_cat_packed = _tuned("quantized_cat_packed", config_first(_cat_packed), _PACKING[1:]).bind
 bind_dequantize = _tuned("dequantize", config_first(_dequantize), _FANNING).bind
+bind_attention = _tuned("quantized_attention", config_first(_attend), _PARTS).bind

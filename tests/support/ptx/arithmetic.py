@@ -271,3 +271,9 @@ def _convert_pair(rounding: str, to: str) -> Meaning:
         return high.astype(np.uint32) << 16 | low
 
     return ["f32"], convert
+
+
+@rule(r"cvt\.rna\.tf32\.f32")
+def _to_tensor_float() -> Meaning:
+    """To the nearest float with ten bits of mantissa, and from a tie away from zero."""
+    return ["f32"], lambda bits: np.where(np.isnan(decode("f32", bits)), 0x7FFFFFFF, bits + 0x1000) & 0xFFFFE000

@@ -1,0 +1,11 @@
+"""A quantized cache for Hugging Face models. Importing this registers `attn_implementation="fanout"`."""
+
+import importlib.util
+
+if importlib.util.find_spec("transformers") is None:
+    raise ImportError("ops.adapters.transformers needs transformers; install the extra `fanout-ops[transformers]`")
+
+from . import attention  # noqa: F401
+from .cache import QuantizedCache
+
+__all__ = ["QuantizedCache"]

@@ -1,0 +1,238 @@
+"""A few queries attend straight from the codes: parts of the tokens in parallel, and then their join."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ..launch import INTERPRETED, Launcher, all_registers, ceil_div, power_of_two
+from ..numerics import narrow, steps, widen
+from .dequantize import decode
+from .tiling import assertions
+
+MOST_FEATURES = 256
+_MOST_ROWS = 64
+_JOINED_PARTS = 64
+_INTERPRETED = tl.constexpr(INTERPRETED)
+
+
+class Config(NamedTuple):
+    tile: int  # Tokens of 128 features.
+    programs: int  # About so many, if there are tokens enough.
+    num_warps: int
+
+
+class Side(NamedTuple):
+    """The keys or the values."""
+
+    data: torch.Tensor  # Integers, whose rows are adjacent.
+    scales: tuple[torch.Tensor, ...]  # And any zero points.
+    block_shape: tuple[int, ...]  # Of positive sizes.
+    format: str
+    bits: int
+    features: int
+
+
+@triton.jit
+def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if _INTERPRETED:  # The interpreter multiplies the bit patterns of bfloat16.
+        left, right = widen(left), widen(right)
+    return tl.dot(left, right, total, input_precision=PRECISION)
+
+
+@triton.jit
+def _load_scales(
+    scales: tl.tensor, strides: tl.tuple, place: tl.tuple, is_live: tl.tensor, SIDE: tl.constexpr
+) -> tl.tensor:
+    """One for each token and feature. It is loaded once for each `GRAIN` features, which lie in one block."""
+    FEATURES: tl.constexpr = SIDE[2]
+    WIDTH: tl.constexpr = SIDE[3]
+    GRAIN: tl.constexpr = SIDE[4]
+    sequence, head, token = place
+    scales += sequence // SIDE[5] * strides[0] + head // SIDE[6] * strides[1]
+    group = tl.minimum(tl.arange(0, WIDTH // GRAIN) * GRAIN, FEATURES - 1) // SIDE[8]
+    some = tl.load(scales + (token[:, None] // SIDE[7] * strides[2] + group[None, :] * strides[3]), is_live[:, None], 0)
+    some = (widen(some) if some.dtype.is_floating() else some).to(tl.float32)
+    return tl.reshape(
+        tl.broadcast_to(some[:, :, None], (token.shape[0], WIDTH // GRAIN, GRAIN)), (token.shape[0], WIDTH)
+    )
+
+
+@triton.jit
+def _load_tile(
+    parts: tl.tuple, strides: tl.tuple, place: tl.tuple, is_live: tl.tensor, dtype: tl.constexpr, SIDE: tl.constexpr
+) -> tl.tensor:
+    """`[tokens, WIDTH]` values, with zeros for dead tokens and beyond the features."""
+    BITS: tl.constexpr = SIDE[1]
+    FEATURES: tl.constexpr = SIDE[2]
+    WIDTH: tl.constexpr = SIDE[3]
+    PACKING: tl.constexpr = 8 // BITS
+    sequence, head, token = place
+    data, byte = parts[0] + (sequence * strides[0][0] + head * strides[0][1]), tl.arange(0, WIDTH // PACKING)[None, :]
+    is_there = is_live[:, None] & (byte < (FEATURES + PACKING - 1) // PACKING)
+    fields = tl.load(data + (token[:, None] * strides[0][2] + byte), is_there, 0).to(tl.int32)
+    if PACKING > 1:
+        fields = tl.reshape(fields[:, :, None] >> tl.arange(0, PACKING)[None, None, :] * BITS, (token.shape[0], WIDTH))
+    values = decode(fields, SIDE[0], BITS).to(tl.float32)
+    if len(parts) > 2:
+        values -= _load_scales(parts[2], strides[2], place, is_live, SIDE)
+    values *= _load_scales(parts[1], strides[1], place, is_live, SIDE)
+    if FEATURES < WIDTH:
+        values = tl.where(tl.arange(0, WIDTH)[None, :] < FEATURES, values, 0)
+    return narrow(values, dtype)
+
+
+@triton.jit
+def _shift(greatest: tl.tensor) -> tl.tensor:
+    return tl.where(greatest == -float("inf"), 0, greatest)
+
+
+@triton.jit(do_not_specialize=["tokens", "parts", "causal"])
+def _attend_parts(
+    query: tl.tensor,
+    keys: tl.tuple,
+    values: tl.tuple,
+    mask: tl.tensor,
+    lengths: tl.tensor,
+    states: tl.tuple,
+    query_strides: tl.tuple,
+    key_strides: tl.tuple,
+    value_strides: tl.tuple,
+    mask_strides: tl.tuple,
+    shared: tl.tensor,
+    queries: tl.tensor,
+    rows: tl.tensor,
+    tokens: tl.tensor,
+    parts: tl.tensor,
+    causal: tl.tensor,
+    factor: tl.tensor,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+    ROWS: tl.constexpr,
+    TILE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    HUGE: tl.constexpr,
+) -> None:
+    """The rows of a cached head are the queries of all heads that share it. A program owns `ROWS` of them and one of
+    `parts` equal parts of the live tokens, so one sequence fills the device, and each code is read once.
+
+    It leaves each row's greatest score, total weight and weighted values.
+    """
+    program, row_tiles = tl.program_id(0), tl.cdiv(rows, ROWS)
+    part, pair = program // row_tiles % parts, (program // row_tiles // parts).to(tl.int64)
+    sequence, head, row = pair // shared, pair % shared, program % row_tiles * ROWS + tl.arange(0, ROWS)
+    member, turn, live = head * (rows // queries) + row // queries, row % queries, tokens
+    if lengths is not None:
+        given = tl.load(lengths + sequence)
+        tl.device_assert((given >= 0) & (given <= tokens), "quantized_attention: lengths must fit the tokens")
+        live = tl.minimum(tl.maximum(given, 0), tokens).to(tokens.dtype)
+    span = tl.cdiv(tl.cdiv(live, parts), TILE) * TILE
+    first, seen = tl.minimum(part * span, live), live - causal * (queries - 1 - turn)
+    end, feature = first + tl.minimum(span, live - first), tl.arange(0, KEYS[3])[None, :]
+    own = sequence * query_strides[0] + member * query_strides[1] + turn * query_strides[2]
+    own = tl.load(query + (own[:, None] + feature * query_strides[3]), (row[:, None] < rows) & (feature < KEYS[2]), 0)
+    greatest, total = tl.full((ROWS,), -float("inf"), tl.float32), tl.zeros((ROWS,), tl.float32)
+    weighted = tl.zeros((ROWS, VALUES[3]), tl.float32)
+    for start in steps(first, end, TILE):
+        token = (start + tl.arange(0, TILE)).to(tl.int64 if HUGE else tl.int32)
+        place, is_live = (sequence, head, token), token < end
+        key_tile = _load_tile(keys, key_strides, place, is_live, own.dtype, KEYS)
+        value_tile = _load_tile(values, value_strides, place, is_live, own.dtype, VALUES)
+        scores = _dot(own, tl.trans(key_tile), None, PRECISION) * factor
+        is_seen = token[None, :] < tl.where(row < rows, tl.minimum(seen, end), 0)[:, None]
+        if mask is not None:
+            line = sequence * mask_strides[0] + member * mask_strides[1] + turn * mask_strides[2]
+            given_mask = tl.load(mask + (line[:, None] + token[None, :] * mask_strides[3]), is_seen, 0)
+            if given_mask.dtype.is_floating():
+                scores += widen(given_mask).to(tl.float32)
+            else:
+                is_seen = given_mask != 0
+        scores = tl.where(is_seen, scores, -float("inf"))
+        earlier, greatest = greatest, tl.maximum(greatest, tl.max(scores, 1))
+        weights, decay = tl.exp(scores - _shift(greatest)[:, None]), tl.exp(earlier - _shift(greatest))
+        total = total * decay + tl.sum(weights, 1)
+        weighted = _dot(narrow(weights, own.dtype), value_tile, weighted * decay[:, None], PRECISION)
+    state, column = (pair * rows + row) * parts + part, tl.arange(0, VALUES[3])[None, :]
+    tl.store(states[0] + (state[:, None] * VALUES[2] + column), weighted, (row[:, None] < rows) & (column < VALUES[2]))
+    tl.store(states[1] + 2 * state, greatest, row < rows)
+    tl.store(states[1] + 2 * state + 1, total, row < rows)
+
+
+@triton.jit(do_not_specialize=["parts"])
+def _join_parts(
+    result: tl.tensor,
+    states: tl.tuple,
+    parts: tl.tensor,
+    FEATURES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
+    """A program owns one row, and joins `PARTS` of its states at a time, always in the same order."""
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    greatest, total, weighted = (
+        tl.full((), -float("inf"), tl.float32),
+        tl.zeros((), tl.float32),
+        tl.zeros((WIDTH,), tl.float32),
+    )
+    for first in steps(0, parts, PARTS):
+        part = first + tl.arange(0, PARTS)
+        state, is_there = row * parts + part, (part[:, None] < parts) & (column[None, :] < FEATURES)
+        some = tl.load(states[0] + (state[:, None] * FEATURES + column[None, :]), is_there, 0)
+        maxima = tl.load(states[1] + 2 * state, part < parts, -float("inf"))
+        totals = tl.load(states[1] + 2 * state + 1, part < parts, 0)
+        earlier, greatest = greatest, tl.maximum(greatest, tl.max(maxima, 0))
+        shares, decay = tl.exp(maxima - _shift(greatest)), tl.exp(earlier - _shift(greatest))
+        total = total * decay + tl.sum(totals * shares, 0)
+        weighted = weighted * decay + tl.sum(some * shares[:, None], 0)
+    weighted /= tl.where(total == 0, 1, total)
+    tl.store(result + (row * FEATURES + column), narrow(weighted, result.dtype.element_ty), column < FEATURES)
+
+
+_start_parts = Launcher(_attend_parts)
+# Fused into a sum's first step, a product would round otherwise in each of the threads that hold that sum.
+_start_join = Launcher(_join_parts, enable_fp_fusion=False)
+
+
+def _constants(side: Side) -> tuple[Any, ...]:
+    """The `SIDE` of the kernel: format, bits, features, their width in a tile, grain, and the four block sizes."""
+    width, block = max(power_of_two(side.features), 16), side.block_shape[3]
+    grain = width if block >= side.features else block & -block
+    return side.format, side.bits, side.features, width, grain, *side.block_shape
+
+
+def attend(
+    config: Config, query: torch.Tensor, keys: Side, values: Side, mask: Any, lengths: Any, causal: bool, factor: float
+) -> torch.Tensor:
+    (batch, heads, queries, _), (_, shared, tokens, _) = query.shape, keys.data.shape
+    sides, rows = [(side.data, *side.scales) for side in (keys, values)], heads // shared * queries
+    constants = {"KEYS": _constants(keys), "VALUES": _constants(values)}
+    width = max(constants["KEYS"][3], constants["VALUES"][3])
+    tile = max(config.tile * 256 // (max(width, 128) * query.itemsize), 16)
+    at_once = min(max(power_of_two(rows), 16), _MOST_ROWS * 128 // max(width, 128))
+    groups = batch * shared * ceil_div(rows, at_once)
+    parts = min(ceil_div(config.programs, groups), ceil_div(tokens, max(tile, 32 * rows)))  # Keeps the states small.
+    states = tuple(
+        [query.new_empty(batch * heads * queries, parts, size, dtype=torch.float32) for size in (values.features, 2)]
+    )
+    mask = mask.view(torch.uint8) if mask is not None and mask.dtype == torch.bool else mask
+    strides = [tuple([part.stride() for part in side]) for side in sides]
+    reach = tokens * max(1 if mask is None else mask.stride(3), *[each[2] for side in strides for each in side])
+    _start_parts(
+        groups * parts,
+        *(query, *sides, mask, lengths if lengths is None else lengths.contiguous(), states),
+        *(query.stride(), *strides, () if mask is None else mask.stride()),
+        *(shared, queries, rows, tokens, parts, int(causal), factor),
+        **constants,
+        ROWS=at_once,
+        TILE=tile,
+        PRECISION="tf32x3" if all_registers() else "ieee",  # Three products on NVIDIA's tensor cores are as exact.
+        HUGE=reach >= 1 << 30,
+        num_warps=config.num_warps,
+        **all_registers(),
+        **assertions(lengths),
+    )
+    result = query.new_empty(batch, heads, queries, values.features)
+    sizes = {"FEATURES": values.features, "WIDTH": constants["VALUES"][3], "PARTS": _JOINED_PARTS}
+    _start_join(batch * heads * queries, result, states, parts, **sizes)
+    return result
