@@ -26,13 +26,14 @@ ROOT = Path(__file__).resolve().parents[1]
 
 _NO_TESTS, _OUT_OF_TIME = 5, 124  # Exit codes: pytest's, and that of `timeout`.
 _GRACE_SECONDS = 15
-_SHARE_OF_TIME = {
-    "segments": 0.35,
-    "graphs": 0.3,
-    "quantized": 0.5,
-    "experts": 1.0,
-}  # Of what the families before have left.
-_REHEARSED_ROWS = ("reduce_backward, 64 rows sum", "edge_dot, 1 head", "repeat, one token", "route, 16384 rows, 8")
+# For each family its share of the time that those before it have left, and the row that a rehearsal runs.
+_FAMILIES = {
+    "segments": (0.3, "reduce_backward, 64 rows sum"),
+    "graphs": (0.25, "edge_dot, 1 head"),
+    "quantized": (0.3, "repeat, one token"),
+    "attention": (0.4, "per token, one token"),
+    "experts": (1.0, "route, 16384 rows, 8"),
+}
 _SANITIZERS = ("memcheck", "racecheck")
 
 
@@ -143,16 +144,15 @@ def sanitize(stage: Stage) -> bool:
 def bench(stage: Stage) -> bool:
     """The benchmark with default configs. Each family has a process of its own, as a device fault ends one."""
     if stage.rehearses:
-        rows = zip(_SHARE_OF_TIME, _REHEARSED_ROWS, strict=True)
-        runs = {family: ["--heap=default", "--match", text] for family, text in rows}
+        runs = {family: ["--heap=default", "--match", text] for family, (_, text) in _FAMILIES.items()}
         runs["graphs"].append("--quick")  # A tenth of the graph.
     else:
         scale = 8 if torch.cuda.get_device_properties(0).total_memory > 30e9 else 2
-        runs = {family: ["--scale", str(scale)] for family in _SHARE_OF_TIME}
+        runs = {family: ["--scale", str(scale)] for family in _FAMILIES}
     results, codes = {}, []
     with tempfile.TemporaryDirectory() as scratch:
         for family, options in runs.items():
-            path, seconds = Path(scratch, f"{family}.json"), stage.seconds_left * _SHARE_OF_TIME[family]
+            path, seconds = Path(scratch, f"{family}.json"), stage.seconds_left * _FAMILIES[family][0]
             command = ["bench/run.py", "--only", family, "--json", path, *options, *stage.extra]
             codes.append(stage.run(*command, seconds=seconds, FANOUT_TUNE="off"))
             results[family] = json.loads(path.read_text()) if path.exists() else {"rows": []}

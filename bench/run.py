@@ -29,9 +29,9 @@ from bench.lengths import read_lengths
 from bench.measure import Row, WrongResultError, measure
 from bench.results import Results
 
-USUAL = ("segments", "graphs", "quantized", "experts", "branching", "calls", "tuning", "training")
-FAMILIES = (*USUAL, "widths", "scaling")  # The last needs 8 GB of memory.
-MODELLED = ("segments", "graphs", "quantized")  # The model knows no tensor cores.
+USUAL = ("segments", "graphs", "quantized", "attention", "experts", "branching", "calls", "tuning", "training")
+FAMILIES = (*USUAL, "generation", "widths", "scaling")  # The first downloads a model, and the last needs 8 GB.
+MODELLED = ("segments", "graphs", "quantized", "attention")  # The model knows no tensor cores.
 
 _Row = TypeVar("_Row")
 

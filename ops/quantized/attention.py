@@ -148,7 +148,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
 def _line(*args: Any) -> dict[str, Any] | None:
     query, keys = args[0], _caches(args)[0]
     scale, zero_point, block_shape = keys.scales
-    fields = {"op": _OP, "format": keys.format, "shape": keys.shape, "block_shape": block_shape}
+    fields: dict[str, Any] = {"op": _OP, "format": keys.format, "shape": keys.shape, "block_shape": block_shape}
     fields |= {"scale_dtype": scale.dtype, "zero_point_dtype": None if zero_point is None else zero_point.dtype}
     fields |= {"heads": query.size(1), "queries": query.size(2), "dtype": query.dtype}
     return fields if query.numel() and query.size(2) <= MOST_QUERIES else None

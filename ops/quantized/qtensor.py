@@ -306,7 +306,10 @@ def _flatten_with_keys(q: QTensor) -> tuple[list[tuple[Any, Any]], tuple[Any, ..
 
 def _unflatten(leaves: Iterable[Any], context: tuple[Any, ...]) -> QTensor:
     data, scale, *zero_point = leaves
-    return QTensor(data, scale, zero_point[0] if zero_point else None, *context[:3], context[3] is _CENTRED)
+    format, block_shape, padding, symmetry = context
+    return QTensor(
+        data, scale, zero_point[0] if zero_point else None, format, block_shape, padding, symmetry is _CENTRED
+    )
 
 
 QTensor.__module__ = "ops"  # The name that files hold.

@@ -88,7 +88,7 @@ def subscript(op: str, parts: Parts, key: Any) -> Parts:
     for given, (size, each) in enumerate(zip(parts.shape, keys, strict=False)):
         if isinstance(each, slice):
             if each.step is not None and each.step != 1:
-                raise ValueError(f"{op}: a slice has step {each.step}, expected 1; see quantized_index_select")
+                raise RuntimeError(f"{op}: a slice has step {each.step}, expected 1; see quantized_index_select")
             if each.start is not None or each.stop is not None:
                 start, stop = _bound(op, each.start, size, 0), _bound(op, each.stop, size, size)
                 parts = narrow(parts, dim, start, max(stop - start, 0))

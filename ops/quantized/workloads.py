@@ -1,6 +1,7 @@
 """The workload lines of the quantized ops."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, make_dataclass
 from typing import Any
@@ -16,8 +17,19 @@ from .formats import WHOLE, scale_shape, stored_shape
 from .qtensor import QTensor
 
 
+class _Checked(ABC):
+    def __post_init__(self) -> None:
+        try:  # On the meta device the call checks its arguments, and needs no memory.
+            self.run(torch.device("meta"))
+        except (RuntimeError, IndexError, TypeError) as error:
+            raise ValueError(str(error).splitlines()[0]) from error
+
+    @abstractmethod
+    def run(self, device: torch.device) -> None: ...
+
+
 @dataclass(frozen=True, kw_only=True)
-class _Line:
+class _Line(_Checked):
     """A call on a tensor of `shape`, which by default has one scale and no zero point."""
 
     format: str
@@ -25,12 +37,6 @@ class _Line:
     block_shape: tuple[int, ...] | None = None
     scale_dtype: torch.dtype = torch.float32
     zero_point_dtype: torch.dtype | None = None
-
-    def __post_init__(self) -> None:
-        try:  # On the meta device the call checks its arguments, and needs no memory.
-            self.run(torch.device("meta"))
-        except (RuntimeError, IndexError, TypeError) as error:
-            raise ValueError(str(error).splitlines()[0]) from error
 
     def nbytes(self) -> int:
         """With two results, which tuning compares."""
@@ -93,7 +99,7 @@ def _by_counts(line: Any, q: QTensor) -> torch.Tensor:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Scheme:
+class _Scheme(_Checked):
     """A call on a tensor of `shape` in the scheme that `quantize` has for these keys, and on floats of `dtype`."""
 
     format: str
@@ -102,8 +108,6 @@ class _Scheme:
     symmetric: bool = True
     scale_dtype: torch.dtype = torch.float32
     dtype: torch.dtype = torch.float32
-
-    __post_init__ = _Line.__post_init__
 
     @property
     def options(self) -> dict[str, Any]:

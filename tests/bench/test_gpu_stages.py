@@ -30,7 +30,7 @@ def test_a_stage_of_tests(stage, tmp_path):
 def test_bench(tmp_path):
     rehearse("bench", tmp_path, TRITON_INTERPRET=None)
     results = json.loads((tmp_path / "bench.json").read_text())
-    assert [len(family["rows"]) for family in results.values()] == [1, 1, 1, 1]
+    assert [len(family["rows"]) for family in results.values()] == [1] * 5
 
 
 def test_tune_keeps_what_it_tuned(tmp_path):

@@ -3,6 +3,7 @@
 import itertools
 from functools import partial
 
+import pytest
 import torch
 
 import ops
@@ -100,6 +101,39 @@ def quantize_and_codes(mesh):
             compare(mesh, function, (torch.randn(3, length),), (S(dim),), collectives=(0, 0) if is_aligned else None)
 
 
+def attention_by_sequences_or_heads_needs_no_collective(mesh):
+    def attend(query, data, scale, mask, lengths):
+        cache = ops.QTensor.from_packed(data, scale, format="int4", block_shape=(1, 1, 1, 4), shape=(3, 2, 5, 7))
+        return ops.quantized_attention(query, cache, cache, mask, causal=True, lengths=lengths)
+
+    q = ops.quantize(torch.randn(3, 2, 5, 7, dtype=torch.float64), "int4", block_shape=(1, 1, 1, 4))
+    query, mask = (torch.randn(3, 4, 2, size, dtype=torch.float64) for size in (7, 5))
+    inputs = (query, q.data, q.scale, mask, torch.tensor([5, 1, 3]))
+    for where in (S(0), S(1)):
+        compare(mesh, attend, inputs, (where,) * 4 + (PLAIN,), gives=where, collectives=(0, 0))
+    compare(mesh, attend, inputs, (S(3), S(2), R, R, S(0)))
+
+
+def a_write_reaches_each_ranks_own_shard(mesh):
+    def write(old, x, dim=1):
+        cache = ops.quantize(old, "uint4", block_shape=(1, 1, 4), symmetric=False)
+        ops.quantize_into(cache, x, dim, 2)
+        return cache.data, cache.scale, cache.zero_point
+
+    inputs = (torch.randn(3, 5, 8), torch.randn(3, 2, 8))
+    for where in (R, S(0), S(2)):
+        compare(mesh, write, inputs, (where, where), collectives=(0, 0))
+    compare(mesh, write, inputs, (S(0), S(1)))
+    with pytest.raises(RuntimeError, match="expected all parts of q alike"):
+        compare(mesh, write, inputs, (S(1), R))
+
+
+def slices_of_shards(mesh):
+    moves = {"view": lambda q, index: q[:, 2:], "copy": lambda q, index: q[:, 1:4]}
+    for name in moves:
+        _compare(mesh, name, (3, 5, 7), "int4", (1, 2, 4), S(0), S(0), moves=moves, collectives=(0, 0))
+
+
 CHECKS = {
     f"quantized: {check.__name__}": check
     for check in (
@@ -109,5 +143,8 @@ CHECKS = {
         unfolding_needs_no_collective_along_another_dimension,
         every_placement_gives_the_right_result,
         quantize_and_codes,
+        attention_by_sequences_or_heads_needs_no_collective,
+        a_write_reaches_each_ranks_own_shard,
+        slices_of_shards,
     )
 }

@@ -151,6 +151,25 @@ def quantized_op(name, given):
     return values
 
 
+def attention_op(given):
+    caches = [quantized.dequantize(given[name], torch.float32) for name in ("keys", "values")]
+    options = {name: given[name] for name in ("mask", "causal", "scale", "lengths")}
+    if options["lengths"] is not None and not all(0 <= n <= caches[0].size(2) for n in options["lengths"].tolist()):
+        raise BadBoundsError
+    if not all(tensor.isfinite().all() for tensor in (given["query"], *caches)) or abs(given["scale"] or 0) > 5:
+        return None  # A weight of 0 may hide a NaN or not, and huge scores leave float32 no digits.
+    return quantized.attention(given["query"], *caches, **options)
+
+
+def assert_written(given):
+    q, x, dim, start = given["q"], given["x"], int(given["dim"]), int(given["start"])
+    if not -q.shape[dim] <= start <= q.shape[dim] - x.size(dim) or start < 0 < start + x.size(dim):
+        raise BadBoundsError
+    step = quantized.by_element(q.scale, q.shape, q.block_shape)
+    step, values = (each.narrow(dim, start, x.size(dim)) for each in (step, quantized.dequantize(q)))
+    assert not ((values - x).abs() > step.maximum(x.abs() / 4)).any()
+
+
 def branching_op(name, given):
     index = given["index"]
     if name == "route":
@@ -171,6 +190,9 @@ def assert_right(function, given, result, tolerance):
     name = function.__name__
     if isinstance(result, ops.Edges):
         return False
+    if name == "quantize_into":
+        assert_written(given)
+        return True
     if isinstance(result, ops.QTensor):
         if name in ("empty_quantized", "from_packed") or math.prod(result.shape) > 10**5:
             return False
@@ -187,13 +209,15 @@ def assert_right(function, given, result, tolerance):
     first = result[0] if isinstance(result, tuple) else result
     if not 0 < first.numel() < 10**5:
         return False
-    if "quantize" in name:
+    if "quantize" in name and name != "quantized_attention":
         quantized.assert_same_bits(result, quantized_op(name, given))
         return True
     if name.startswith(("switch", "route")):
         expected = branching_op(name, given)
     elif not first.is_floating_point():
         return False
+    elif name == "quantized_attention":
+        expected = attention_op(given)
     elif "edges" in given:
         expected = edges_op(name, given)
     elif name.startswith("scatter"):

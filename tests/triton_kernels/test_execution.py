@@ -17,6 +17,8 @@ from ops._core import gpu
 from tests.ops.experts import reference as branching
 from tests.ops.experts.test_switch_linear import layer, operands
 from tests.ops.quantized import reference as quantized
+from tests.ops.quantized import test_attention as attention
+from tests.ops.quantized import test_quantize_into as quantize_into
 from tests.ops.segments import reference as segments
 from tests.ops.segments import test_edges as edges
 from tests.ops.segments import test_routes as routes
@@ -184,6 +186,14 @@ def coding(device, format, symmetric, shape, block_shape, dtype=F32):
     )
 
 
+def writing(device, name, as_tensor, dtype=F32):
+    quantize_into.check_write(name, device, as_tensor, dtype)
+
+
+def attending(device, layout, dtype, tokens=150):
+    attention.check_options(layout, device, dtype, tokens)
+
+
 @triton.jit
 def _divide(quotients, numbers, by):
     place = tl.arange(0, 1024)
@@ -272,6 +282,12 @@ CHECKS = [
     (coding, "uint2", False, (90, 67), (1, 3)),
     (coding, "float8_e4m3fn", True, (90, 1000), (1, -1)),
     (coding, "float8_e5m2", True, (90, 5000), (1, -1)),
+    (writing, "a token", True, BF16),
+    (writing, "groups", False),
+    (attending, "int8", BF16, 700),
+    (attending, "int4 keys, float8 values", F32),
+    (attending, "odd features", F16),
+    (attending, "16 queries", BF16),
     (division,),
     (routing, 777, 5),
     (routing, 9000, 1024),
@@ -290,7 +306,7 @@ def label(check):
 
 def target_of(check):
     """The executor knows sm_80's matrix instructions, and that GPU has no float8 to decode with."""
-    return "cuda:80" if check[0] in (linear, decoding) else "cuda:90"
+    return "cuda:80" if check[0] in (linear, decoding, attending) else "cuda:90"
 
 
 @pytest.mark.smoke
@@ -318,6 +334,7 @@ def test_the_checks_launch_every_kernel():
     defined = {name for path in folder.rglob("*.py") for name in re.findall(r"\bLauncher\(\s*(\w+)", path.read_text())}
     few = [next(check for check in CHECKS if check[0] is each) for each in (reduction, bounds, coding, rows, dotted)]
     few += [(routing, 9000, 1024), CHECKS[-2], *((move, name) for name in ONE_OF_EACH_MOVE)]
+    few.append((attending, "odd features", F16))
     launched = {kernel.name for check in few for kernel in compiled.run_in_executor(*check, target=target_of(check))}
     assert launched == defined
 

@@ -37,6 +37,12 @@ def caches():
     ops.dequantize_repeat_interleave(q, torch.tensor([4, 1, 2, 1]), 1)
 
 
+def decoding_step(format="int8", block=-1, symmetric=True, dtype=torch.bfloat16):
+    cache = ops.QTensor.zeros((1, 8, 4096, 128), format, block_shape=(1, 1, 1, block), symmetric=symmetric)
+    ops.quantize_into(cache, torch.ones(1, 8, 1, 128, dtype=dtype), 2, 5)
+    ops.quantized_attention(torch.ones(1, 32, 1, 128, dtype=dtype), cache, cache)
+
+
 def with_config(name, number, function):
     with kernel(name).forced(kernel(name).candidates[number]):
         function()
@@ -68,6 +74,23 @@ def test_the_packed_cat_does_not_spill(target):
     assert [each.spilled_bytes for each in compile_for(target, packed_cat)] == [0, 0]
 
 
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        (),
+        pytest.param(("int4", 32, False, torch.float16), marks=pytest.mark.slow),
+        pytest.param(("float8_e4m3fn",), marks=pytest.mark.slow),
+        pytest.param(("int8", -1, True, torch.float32), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_a_decoding_step_does_not_spill_and_loads_codes_128_bits_at_a_time(scheme, target):
+    kernels = compile_for(target, decoding_step, *scheme)
+    assert [each.spilled_bytes for each in kernels] == [0, 0, 0]
+    assert kernels[1].loads_128_bits
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "function"),
@@ -76,6 +99,7 @@ def test_the_packed_cat_does_not_spill(target):
         ("quantized_copy_packed", narrow_and_packed_copies),
         ("quantized_cat_packed", packed_cat),
         ("dequantize", caches),
+        ("quantized_attention", decoding_step),
     ],
 )
 def test_no_candidate_spills(name, function):

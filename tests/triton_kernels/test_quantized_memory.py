@@ -42,3 +42,30 @@ def test_the_kernels_follow_no_index_that_is_out_of_range(dim, launches, monkeyp
     q = random_qtensor("int4", (5, 33), (2, 4))
     result = ops.quantized_index_select(q, dim, torch.tensor([-1, 2**40, 33, 1]))
     assert_same_bits(reference.dequantize(result).select(dim, 3), reference.dequantize(q).select(dim, 1))
+
+
+def test_attention_reads_each_code_once_in_equal_parts_and_no_dead_token(launches):
+    keys, values = (random_qtensor("int8", (1, 2, 2048, 64), (1, 1, 1, -1)) for _ in range(2))
+    result = ops.quantized_attention(torch.randn(1, 8, 1, 64), keys, values, lengths=torch.tensor([1024]))
+    assert (audit.writes_by_byte(launches, result) == 1).all()
+    moved, live = launches[0].bytes_by_program(), (keys.nbytes + values.nbytes) // 2
+    assert len(moved) >= 16
+    assert moved.max() == moved.min()
+    assert live < audit.bytes_moved(launches) < 1.5 * live
+
+
+def test_a_write_is_one_launch_that_touches_only_its_own_tokens(launches):
+    q, x = ops.QTensor.zeros((2, 9, 64), "int4", block_shape=(1, 1, 32), symmetric=False), torch.randn(2, 2, 64)
+    ops.quantize_into(q, x, 1, 3)
+    assert len(launches) == 1
+    assert audit.bytes_moved(launches) == x.nbytes + q[:, 3:5].nbytes
+    for part in (q.data, q.scale, q.zero_point):
+        assert (audit.writes_by_byte(launches, part).reshape(2, 9, -1)[:, 3:5] == 1).all()
+
+
+@pytest.mark.parametrize("start", [-10, 8, 2**40])
+def test_a_write_that_does_not_fit_stores_nothing(start, launches):
+    """On a GPU the host does not look, and the kernel's assertion reports it."""
+    q = ops.QTensor.zeros((2, 9, 64), "int8", block_shape=(1, 1, -1))
+    ops.quantize_into(q, torch.randn(2, 2, 64), 1, torch.tensor(start))
+    assert not ops.dequantize(q).any()

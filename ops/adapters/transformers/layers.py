@@ -1,5 +1,6 @@
 """One layer of a `QuantizedCache`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,8 +8,7 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
 from ..._core.dtypes import as_integers
-from ..._torch_private.tensors import pytree
-from ...quantized.api import dequantize, quantize_into, quantized_index_select
+from ...quantized.api import dequantize, quantize_into
 from ...quantized.qtensor import QTensor
 
 NAME = "fanout"
@@ -26,18 +26,26 @@ def _tokens_of(q: QTensor, first: int, count: int) -> QTensor:
     return QTensor(data, scale, zero_point, q.format, q.block_shape, q._padding)
 
 
+def _parts(stored: list[QTensor]) -> list[Tensor]:
+    """Each has the tokens along its third dimension."""
+    return [part for q in stored for part in (as_integers(q.data), q.scale, q.zero_point) if part is not None]
+
+
 def notice_reader(module: Any, keys: Tensor, values: Tensor) -> None:
     """Our attention calls this with its floats. If they are a layer's own, it can have that layer's codes from now on.
 
     Some models compute on what the cache gives them before they attend, and so must go on getting floats.
     """
-    layer = getattr(keys, "_fanout_layer", None)
-    if layer is not None and layer is getattr(values, "_fanout_layer", None):
+    layer: Any = getattr(keys, "_fanout_layer", None)
+    if layer is not None and getattr(values, "_fanout_layer", None) is layer:
         layer.reader = getattr(module, "config", None)
 
 
 class QuantizedLayer(CacheLayerMixin):
-    """`stored` has the keys and the values, each `[batch, heads, room, features]`, and the tokens `first` to `end` live."""
+    """`stored` has the keys and the values, each `[batch, heads, room, features]`. Tokens `first` to `end` are live.
+
+    After a reordering, `agreed[i, j]` is a number of leading tokens that sequences `i` and `j` have in common.
+    """
 
     is_croppable = True
 
@@ -49,6 +57,7 @@ class QuantizedLayer(CacheLayerMixin):
     def reset(self) -> None:
         self.stored: list[QTensor] = []
         self.reader: Any = None  # The config of the model whose attention takes the codes.
+        self.agreed: Tensor | None = None
         self.first = self.end = self.cumulative_length = 0
         self.is_initialized = False
 
@@ -56,14 +65,14 @@ class QuantizedLayer(CacheLayerMixin):
         self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
         self.stored = [self._zeros(states.shape, _with_room(states.size(2))) for states in (key_states, value_states)]
 
-    def _zeros(self, like: torch.Size, room: int) -> QTensor:
+    def _zeros(self, like: Sequence[int], room: int) -> QTensor:
         return QTensor.zeros((*like[:2], room, like[3]), **self.scheme, device=self.device)
 
     def _move(self, room: int) -> None:
         """Copies the live tokens to the start of new storage."""
         count, moved = self.end - self.first, [self._zeros(q.shape, room) for q in self.stored]
-        for new, old in zip(pytree.tree_leaves(moved), pytree.tree_leaves(self.stored), strict=True):
-            as_integers(new[:, :, :count]).copy_(as_integers(old[:, :, self.first : self.end]))
+        for new, old in zip(_parts(moved), _parts(self.stored), strict=True):
+            new[:, :, :count] = old[:, :, self.first : self.end]
         self.stored, self.first, self.end = moved, 0, count
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -124,17 +133,36 @@ class QuantizedLayer(CacheLayerMixin):
         if self.end - self.first - count < needed:
             raise RuntimeError("crop: the sliding window has moved on; call activate_past_recording() first")
         self.end, self.cumulative_length = self.end - count, self.cumulative_length - count
+        if self.agreed is not None:
+            self.agreed = self.agreed.clamp(max=self.cumulative_length)
         if self.is_sliding:
             self._slide()
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.stored = [quantized_index_select(q, 0, beam_idx.to(self.device)) for q in self.stored]
+        """Beams differ in their last few tokens, so only those are copied, in place."""
+        if not self.stored:
+            return
+        batch, length, parents = self.stored[0].data.size(0), self.cumulative_length, beam_idx.cpu().long()
+        agreed = parents.new_zeros(batch, batch) if self.agreed is None else self.agreed.clone()
+        inherited, index = agreed.fill_diagonal_(length).index_select(0, parents), beam_idx.to(self.device)
+        if 0 < batch == len(parents):
+            first = max(self.first, self.end - length + int(inherited.diagonal().min()))
+            for part in _parts(self.stored) if first < self.end else ():
+                tail = part.narrow(2, first, self.end - first)
+                tail.copy_(tail.index_select(0, index))
+        else:
+            # Each sequence needs scales of its own, where `quantized_index_select` would share a single one's.
+            selected = [self._zeros((len(index), *q.shape[1:]), q.shape[2]) for q in self.stored]
+            for new, old in zip(_parts(selected), _parts(self.stored), strict=True):
+                torch.index_select(old, 0, index, out=new)
+            self.stored = selected
+        self.agreed = inherited.index_select(1, parents)
 
     def _sequences(self) -> Tensor:
         return torch.arange(self.stored[0].data.size(0), device=self.device)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        if self.stored:  # Each copy needs scales of its own, which `quantized_repeat_interleave` would not give it.
+        if self.stored:
             self.reorder_cache(self._sequences().repeat_interleave(repeats))
 
     def batch_select_indices(self, indices: Tensor) -> None:

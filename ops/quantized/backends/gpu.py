@@ -67,9 +67,17 @@ def rounds_rows(x: Tensor, scheme: Scheme) -> bool:
 
 def _round(parts: Sequence[Tensor], x: Tensor, scheme: Scheme, run: int, keeps_rest: bool, **where: Any) -> None:
     format, parts = scheme.format, (as_integers(parts[0]), *parts[1:])
-    codes = {"LOWEST": format.lowest, "HIGHEST": format.highest, "CENTRE": format.centre if scheme.symmetric else None}
-    floats = {"LARGEST": largest(x.dtype, scheme.scale_dtype), "MANTISSA": format.mantissa}
-    kernels.quantize.quantize(x, parts, run, **where, **codes, **floats, PACKING=format.packing, KEEPS_REST=keeps_rest)
+    kernels.quantize.quantize(
+        *(x, parts, run),
+        **where,
+        LOWEST=format.lowest,
+        HIGHEST=format.highest,
+        CENTRE=format.centre if scheme.symmetric else None,
+        LARGEST=largest(x.dtype, scheme.scale_dtype),
+        MANTISSA=format.mantissa,
+        PACKING=format.packing,
+        KEEPS_REST=keeps_rest,
+    )
 
 
 def write(parts: Sequence[Tensor], x: Tensor, scheme: Scheme, dim: int, start: int | Tensor) -> None:

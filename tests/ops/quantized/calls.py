@@ -42,6 +42,22 @@ def unfolded_values(q):
     return ops.dequantize(ops.quantized_unfold(q, 2, 3, 2))
 
 
+def written(q, x, start):
+    """The contract's suite expects its inputs to stay as they are, so this writes to a copy."""
+    cache = ops.quantize(ops.dequantize(q) + x, "int4", block_shape=(1, 1, 4), symmetric=False)
+    ops.quantize_into(cache, x, 1, start)
+    return ops.dequantize(cache)
+
+
+def attended(q, query, mask, lengths):
+    cache = ops.quantized_repeat(q, 1, 1, 1, 1)
+    return ops.quantized_attention(query, cache, cache, mask, causal=True, lengths=lengths)
+
+
+def attention_inputs(size):
+    return torch.randn(1, size, 2, 16), torch.randn(2, 3), torch.tensor([2])
+
+
 CALLS = [
     Call("quantize", round_trip, lambda size: (torch.randn(size, 7),), differentiable=False),
     call("quantized_repeat", lambda q: ops.quantized_repeat(q, 2, 2, 1, 3), "int4", (1, -1, 4), width=6),
@@ -66,6 +82,24 @@ CALLS = [
         "int4",
         (1, -1, 2),
         width=5,
+    ),
+    call("narrow", lambda q: ops.dequantize(q.narrow(0, 0, q.shape[0])[:, 1:, 1:]), "int4", (1, 2, 4)),
+    call(
+        "quantize_into",
+        written,
+        "int8",
+        (1, 1, -1),
+        more=lambda size: (torch.randn(size, 1, 8), torch.tensor(1)),
+        differentiable=False,
+    ),
+    call(
+        "quantized_attention",
+        attended,
+        "int8",
+        (1, 1, -1),
+        width=16,
+        more=attention_inputs,
+        cast=lambda inputs, dtype: [*inputs[:3], inputs[3].to(dtype), *inputs[4:]],
     ),
     call("quantized_unfold", unfolded_values, "int4", (1, -1, 4)),
     call("dequantize_repeat", lambda q: ops.dequantize_repeat(q, 2, 1, 2), "int8", (2, -1, 4), width=None),

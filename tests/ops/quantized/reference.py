@@ -81,3 +81,19 @@ def assert_same_bits(actual, expected):
     actual, expected = actual.detach().cpu(), expected.detach().cpu()
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(actual.signbit() & (actual == 0), expected.signbit() & (expected == 0))
+
+
+def attention(query, keys, values, mask=None, causal=False, scale=None, lengths=None):
+    """In float64 on floats, one sequence at a time."""
+    query, keys, values = (tensor.cpu().double() for tensor in (query, keys, values))
+    (batch, heads, queries, features), tokens, results = query.shape, keys.size(2), []
+    added = torch.zeros(()) if mask is None else mask.cpu().double()
+    added = (added.log() if mask is not None and mask.dtype == torch.bool else added).expand(*query.shape[:3], tokens)
+    for sequence, live in enumerate([tokens] * batch if lengths is None else lengths.tolist()):
+        k, v = (x[sequence, :, :live].repeat_interleave(heads // x.size(1), 0) for x in (keys, values))
+        scores = query[sequence] @ k.mT * (features**-0.5 if scale is None else scale) + added[sequence, :, :, :live]
+        if causal:
+            scores = scores.masked_fill(~torch.ones(queries, live, dtype=torch.bool).tril(live - queries), -torch.inf)
+        is_blind = (scores == -torch.inf).all(2, keepdim=True)
+        results.append(scores.masked_fill(is_blind, 0).softmax(2).masked_fill(is_blind, 0) @ v)
+    return torch.stack(results)

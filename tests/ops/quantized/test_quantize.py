@@ -45,6 +45,16 @@ def test_codes_scales_and_zero_points(format, symmetric, dtype, device):
             assert q.zero_point is None or q.zero_point[place] == zero_point
 
 
+@pytest.mark.parametrize("scale_dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_narrow_scale_is_rounded_up_so_that_no_value_is_clipped(scale_dtype, device):
+    x = torch.randn(40, 64) * torch.logspace(-9, 3, 40)[:, None]
+    q = ops.quantize(x.to(device), block_shape=(1, -1), scale_dtype=scale_dtype).to("cpu")
+    exact, below = x.abs().amax(1, keepdim=True) / 127, q.scale.nextafter(torch.zeros_like(q.scale))
+    assert q.scale.dtype == scale_dtype
+    assert ((below < exact) & (exact <= q.scale)).all()
+    assert torch.equal(q.codes(), (x / q.scale).round().char())
+
+
 def test_ties_round_to_even(device):
     x = torch.tensor([127, 0.5, 1.5, 2.5, -0.5, -1.5], device=device)
     assert ops.quantize(x).codes().tolist() == [127, 0, 2, 2, 0, -2]

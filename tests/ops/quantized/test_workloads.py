@@ -27,6 +27,9 @@ def calls():
     ops.dequantize(q, torch.float32)
     ops.dequantize_repeat_interleave(q, 4, 1, dtype=torch.float32)
     ops.dequantize_repeat_interleave(q, torch.tensor([1, 0, 5, 2]), 0, dtype=torch.float32)
+    cache = ops.quantize(torch.ones(3, 2, 70, 32), block_shape=(1, 1, 1, -1))
+    ops.quantize_into(cache, torch.ones(3, 2, 1, 32), 2, 5)
+    ops.quantized_attention(torch.ones(3, 8, 1, 32), cache, cache)
 
 
 def test_recorded_lines_reach_the_same_keys(tmp_path, monkeypatch):
@@ -35,7 +38,8 @@ def test_recorded_lines_reach_the_same_keys(tmp_path, monkeypatch):
     monkeypatch.delenv("FANOUT_RECORD")
     lines = read([tmp_path / "calls.jsonl"], most_bytes=2**30)
     assert set().union(*(keys_of(line.workload.run, torch.device("cpu")) for line in lines)) == recorded
-    assert len({name.partition("-")[0] for name in recorded}) == 4
+    assert len({name.partition("-")[0] for name in recorded}) == 5
+    assert {CLASSES[name] for name in ("quantize", "quantize_into")} < {type(line.workload) for line in lines}
 
 
 def test_the_preset_is_valid_and_fits_a_small_machine():

@@ -1,0 +1,169 @@
+"""A `QuantizedCache` acts as transformers' own cache would, if that held the rounded keys and values."""
+
+import copy
+import functools
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import ops
+from tests.support.optional import needs
+
+INT8, INT4 = {"format": "int8"}, {"format": "int4", "group_size": 16, "symmetric": False}
+SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "eos_token_id": None}
+GROUPED = {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 32, "initializer_range": 0.2}
+MODELS = {
+    "llama": GROUPED,
+    "mistral": GROUPED | {"sliding_window": 6},
+    "gemma3_text": GROUPED | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
+    "gemma2": GROUPED,
+    "gpt2": {"initializer_range": 0.2, "scale_attn_by_inverse_layer_idx": True},
+}
+PROMPT = torch.arange(3, 21).view(2, 9)
+PADDED = {"attention_mask": torch.tensor([[1] * 9, [0] * 4 + [1] * 5])}
+WAYS = {
+    "greedy": {},
+    "sampling": {"do_sample": True, **PADDED},
+    "beams": {"num_beams": 3, **PADDED},
+    "guessed tokens": {"prompt_lookup_num_tokens": 3, "inputs": torch.tensor([[*range(50), *range(9)]])},
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def libraries():
+    global transformers, adapter
+    transformers, adapter = needs("transformers"), needs("ops.adapters.transformers")
+
+
+@pytest.fixture(autouse=True)
+def portable():
+    """The kernels have tests of their own."""
+    with ops.use_backend("portable"):
+        yield
+
+
+def model_of(name, attention="fanout"):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name, **SIZES, **MODELS[name], pad_token_id=0)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+
+
+def rounding_cache(config, format, group_size=None, symmetric=True):
+    def update(own_update, keys, values, *args, **kwargs):
+        scheme = {"format": format, "block_shape": (1, 1, 1, group_size or -1), "symmetric": symmetric}
+        return own_update(*(ops.dequantize(ops.quantize(x, **scheme)) for x in (keys, values)), *args, **kwargs)
+
+    cache = transformers.DynamicCache(config=config)
+    cache.update = functools.partial(update, cache.update)
+    return cache
+
+
+def generated(model, cache, **options):
+    torch.manual_seed(1)
+    options = {"inputs": PROMPT, "max_new_tokens": 20, "return_dict_in_generate": True, "output_logits": True} | options
+    output = model.generate(cache=cache, **options)
+    return output.sequences, torch.stack(output.logits)
+
+
+def assert_generates_alike(name, scheme, options, attention="fanout"):
+    """Gives the number of times that attention read codes."""
+    model, plain = model_of(name, attention), model_of(name, "eager")
+    with mock.patch.object(adapter.attention, "quantized_attention", wraps=ops.quantized_attention) as on_codes:
+        result = generated(model, adapter.QuantizedCache(model.config, **scheme), **options)
+    # A value that lies between two codes may round either way.
+    assert_close(result, generated(plain, rounding_cache(plain.config, **scheme), **options), rtol=0, atol=0.02)
+    return on_codes.call_count
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(("name", "scheme"), [("llama", INT8), ("gemma3_text", INT4)], ids=["llama", "gemma3"])
+def test_generate(name, scheme, way):
+    assert assert_generates_alike(name, scheme, WAYS[way]) >= 10
+
+
+@pytest.mark.parametrize("name", ["mistral", "gpt2"])
+def test_other_models(name):
+    assert assert_generates_alike(name, INT8, WAYS["beams"]) == 2 * 19
+
+
+def test_on_the_cpus_kernels():
+    with ops.use_backend("cpu"):
+        assert assert_generates_alike("llama", INT8, WAYS["beams"]) == 2 * 19
+
+
+def test_another_attention_gets_floats_and_ours_refuses_a_soft_cap():
+    assert assert_generates_alike("gemma2", INT8, WAYS["beams"], "eager") == 0
+    with pytest.raises(NotImplementedError, match="has no soft caps"):
+        model_of("gemma2")(PROMPT)
+
+
+def test_with_a_float_cache_our_attention_is_sdpa():
+    assert_close(*(generated(model_of("llama", name), None, **PADDED) for name in ("fanout", "sdpa")), rtol=0, atol=0)
+
+
+def test_a_cache_is_continued_copied_and_reset():
+    model = model_of("gemma3_text")
+    cache = adapter.QuantizedCache(model.config)
+    whole, _ = generated(model, cache)
+    cache.reset()
+    assert (cache.get_seq_length(), cache.nbytes) == (0, 0)
+    start, _ = generated(model, cache, max_new_tokens=4)
+    for each in (copy.deepcopy(cache), cache):
+        assert torch.equal(generated(model, each, inputs=start, max_new_tokens=16)[0], whole)
+
+
+rows = st.integers(0, 100)
+STEPS = st.one_of(
+    st.tuples(st.just("update"), st.integers(1, 20)),
+    st.tuples(st.just("reorder_cache"), st.lists(rows, min_size=12, max_size=12)),
+    st.tuples(st.just("batch_select_indices"), st.lists(rows, min_size=1, max_size=4)),
+    st.tuples(st.just("batch_repeat_interleave"), st.just(2)),
+    st.tuples(st.just("crop"), st.integers(-5, -1)),
+)
+
+
+@given(st.sampled_from([None, 6]), st.lists(STEPS, max_size=14))
+def test_any_steps_leave_the_same_tokens(window, steps):
+    config = transformers.MistralConfig(num_hidden_layers=1, sliding_window=window)
+    caches, batch = [adapter.QuantizedCache(config, **INT4), rounding_cache(config, **INT4)], 3
+    for name, argument in [("update", 6), *steps, ("update", 1)]:
+        if name == "update":
+            states = torch.randn(2, batch, 2, argument, 18)
+            assert_close(*(cache.update(*states, 0) for cache in caches), rtol=0, atol=0)
+            continue
+        if (name == "crop" and (window or caches[0].get_seq_length() <= 5)) or ("repeat" in name and batch > 6):
+            continue
+        if isinstance(argument, list):
+            argument = torch.tensor(argument[:batch]) % batch
+        for cache in caches:
+            getattr(cache, name)(argument)
+        batch = len(caches[1].layers[0].keys)
+
+
+def test_storage_grows_in_steps_and_beams_move_in_place():
+    cache, places = adapter.QuantizedCache(transformers.LlamaConfig(num_hidden_layers=1)), []
+    cache.update(*torch.randn(2, 2, 1, 500, 64), 0)
+    for tokens in range(501, 700):
+        cache.update(*torch.randn(2, 2, 1, 1, 64), 0)
+        cache.reorder_cache(torch.tensor([1, 0]))
+        places.append(cache.layers[0].stored[0].data)
+        assert cache.nbytes < 0.3 * (2 * 2 * tokens * 64 * 4)
+    assert len({data.data_ptr() for data in places}) == 4
+
+
+def test_bad_input_leaves_the_cache_as_it_was():
+    config = transformers.LlamaConfig(num_hidden_layers=1)
+    for arguments in (("int3",), ("int8", 0), ("float8_e5m2", None, False)):
+        with pytest.raises(RuntimeError, match="QuantizedCache"):
+            adapter.QuantizedCache(config, *arguments)
+    cache, states = adapter.QuantizedCache(config), torch.randn(2, 1, 5, 8)
+    before = cache.update(states, states, 0)
+    with pytest.raises(RuntimeError, match="x has shape"):
+        cache.update(states, states[..., 1:], 0)
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        cache.reorder_cache(torch.tensor([1, 2]))
+    assert_close((cache.layers[0].keys, cache.layers[0].values), before, rtol=0, atol=0)

@@ -1,0 +1,172 @@
+"""`quantized_attention` against attention in float64 on the dequantized cache."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import ops
+from tests.support.allocations import largest_allocation
+
+from . import reference
+
+F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
+PER_TOKEN = (1, 1, 1, -1)
+INT8 = {"format": "int8", "block_shape": PER_TOKEN}
+INT4 = {"format": "int4", "block_shape": (1, 1, 1, 16), "symmetric": False, "scale_dtype": F16}
+# Keys, values, features, heads for each of the cache's, queries. The CPU compiles a kernel for each of the first four.
+LAYOUTS = {
+    "int8": (INT8, INT8, 32, 4, 1),
+    "int4 keys, float8 values": (INT4, {"format": "float8_e4m3fn", "block_shape": PER_TOKEN}, 32, 3, 3),
+    "blocks of tokens and heads": (
+        {"format": "uint2", "block_shape": (1, 2, 5, 32), "scale_dtype": BF16},
+        {"format": "float8_e5m2", "block_shape": (-1, -1, -1, -1)},
+        48,
+        1,
+        1,
+    ),
+    "16 queries": (INT8, INT8, 32, 5, 16),
+    "per channel": ({"format": "uint8", "block_shape": (1, 1, 32, 1), "symmetric": False}, INT8, 16, 2, 2),
+    "odd features": ({"format": "uint4", "block_shape": (2, 1, 1, 3)}, INT4, 7, 2, 1),
+    "int32": ({"format": "int32", "block_shape": PER_TOKEN}, INT8, 8, 1, 2),
+    "a prompt": (INT4, INT8, 32, 2, 17),
+}
+
+
+def operands(layout="int8", tokens=150, device="cpu", dtype=F32, batch=3):
+    key_scheme, value_scheme, features, group, queries = LAYOUTS.get(layout) or layout
+    with ops.use_backend("portable"):
+        keys, values = (
+            ops.quantize(torch.randn(batch, 2, tokens, features) * torch.rand(tokens, 1) * 2, **scheme).to(device)
+            for scheme in (key_scheme, value_scheme)
+        )
+    return torch.randn(batch, queries, 2 * group, features).to(device, dtype).transpose(1, 2), keys, values
+
+
+def assert_right(query, keys, values, mask=None, **options):
+    result = ops.quantized_attention(query, keys, values, mask, **options)
+    expected = reference.attention(query, *(reference.dequantize(q, F32) for q in (keys, values)), mask, **options)
+    assert (result.dtype, result.is_contiguous()) == (query.dtype, True)
+    tolerance = 2e-5 if query.itemsize > 2 else 4 * torch.finfo(query.dtype).eps
+    assert_close(result.cpu().double(), expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+    return result
+
+
+def check_options(layout, device, dtype=F32, tokens=150):
+    query, keys, values = operands(layout, tokens, device, dtype)
+    lengths = torch.tensor([tokens - 1, 0, 2], device=device)
+    assert_right(query, keys, values)
+    assert_right(query, keys, values, torch.rand(3, 1, 1, tokens, device=device) < 0.7, causal=True, lengths=lengths)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout(layout, device):
+    check_options(layout, device)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16, F64], ids=str)
+def test_every_dtype(dtype, device):
+    check_options("int8", device, dtype, 70)
+
+
+@pytest.mark.parametrize("layout", ["int8", "a prompt"])
+def test_additive_masks_and_a_query_that_sees_nothing(layout, device):
+    query, keys, values = operands(layout, 70, device)
+    mask = torch.randn(*query.shape[1:3], 70, device=device)
+    mask[0], mask[1, :, :65] = -torch.inf, -torch.inf
+    for dtype in (F32, BF16):
+        assert not assert_right(query, keys, values, mask.to(dtype), scale=0.3)[:, 0].any()
+    assert_right(query, keys, values, causal=True)
+
+
+def test_it_is_torchs_attention():
+    query, keys, values = operands("int4 keys, float8 values", 9)
+    mask, floats = torch.randn(3, 9), [ops.dequantize(q, F32) for q in (keys, values)]
+    expected = F.scaled_dot_product_attention(query, *floats, mask, scale=0.1, enable_gqa=True)
+    assert_close(ops.quantized_attention(query, keys, values, mask, scale=0.1), expected)
+
+
+def test_parts_are_joined_whatever_their_scores(device):
+    """The greatest score comes first in one head and last in the other, far beyond the range of `exp`."""
+    query, keys, values = operands(tokens=1300, device=device, batch=1)
+    keys.scale[0, 0, 0] *= 500
+    keys.scale[0, 1, -1] *= 500
+    assert torch.equal(assert_right(query, keys, values), ops.quantized_attention(query, keys, values))
+
+
+def test_any_number_of_threads_gives_the_same_bits(request):
+    given, lengths = operands(tokens=1300), torch.tensor([1300, 3, 600], dtype=torch.int32)
+    alone = ops.quantized_attention(*given, lengths=lengths)
+    request.getfixturevalue("shares")
+    assert torch.equal(assert_right(*given, lengths=lengths), alone)
+
+
+@pytest.mark.parametrize("layout", ["int8", "int4 keys, float8 values", "a prompt"])
+def test_what_lies_beyond_the_lengths_has_no_effect(layout, device):
+    query, keys, values = operands(layout, 70, device)
+    for q in (keys, values):
+        q.scale[:, :, 66:], q.data.view(torch.uint8)[:, :, 66:] = torch.nan, 255
+    assert assert_right(query, keys, values, lengths=torch.tensor([66, 64, 1], device=device)).isfinite().all()
+
+
+def test_a_nan_reaches_the_heads_that_see_it_and_no_others(device):
+    query, keys, values = operands(tokens=70, device=device)
+    keys.scale[0, 0, 3] = values.scale[1, 1, 69] = query[2, 1, 0, 5] = torch.nan
+    assert int(assert_right(query, keys, values).isnan().all(3).sum()) == 4 + 4 + 1
+
+
+def test_views_of_a_larger_cache_and_strided_codes(device):
+    query, keys, values = operands(tokens=80, device=device)
+    assert_right(query[1:], keys[1:, :, 3:71], values[:2, :, 9:77])
+    assert_right(query, dataclasses.replace(keys, data=keys.data.mT.contiguous().mT), values[..., :16])
+
+
+@pytest.mark.parametrize("layout", ["int8", "a prompt"])
+def test_no_tokens_give_zeros(layout, device):
+    query, keys, values = operands(layout, 0, device)
+    assert torch.equal(ops.quantized_attention(query, keys, values), torch.zeros_like(query))
+
+
+@pytest.mark.parametrize("name", ["cpu", "portable"])
+def test_decoding_allocates_nothing_of_the_caches_size(name):
+    query, keys, values = operands(tokens=8192)
+    with ops.use_backend(name):
+        assert 0 < largest_allocation(ops.quantized_attention, query, keys, values) < keys.nbytes / 4
+
+
+def test_gradients():
+    query, keys, values = operands("int4 keys, float8 values", 9, dtype=F64)
+    keys = dataclasses.replace(keys, scale=keys.scale.double(), zero_point=keys.zero_point.double())
+    values, mask = dataclasses.replace(values, scale=values.scale.double()), torch.randn(3, 9, dtype=F64)
+    leaves = [leaf.requires_grad_() for leaf in (query, mask, keys.scale, keys.zero_point, values.scale)]
+    options, grad = {"causal": True, "lengths": torch.tensor([9, 0, 2])}, torch.randn_like(query)
+    expected = reference.attention(query, reference.dequantize(keys), reference.dequantize(values), mask, **options)
+    result = ops.quantized_attention(query, keys, values, mask, **options)
+    assert_close(torch.autograd.grad(result, leaves, grad), torch.autograd.grad(expected, leaves, grad))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (lambda query, keys: {"query": query[0]}, RuntimeError, "query has shape"),
+        (lambda query, keys: {"query": query[:, :3]}, RuntimeError, "heads that divide 3"),
+        (lambda query, keys: {"query": query[:2]}, RuntimeError, "a batch of 2"),
+        (lambda query, keys: {"query": query.long()}, RuntimeError, "query has dtype"),
+        (lambda query, keys: {"keys": keys[:, :, 1:]}, RuntimeError, "values has shape"),
+        (lambda query, keys: {"keys": query}, TypeError, "keys must be"),
+        (lambda query, keys: {"mask": torch.ones(8)}, RuntimeError, "mask has shape"),
+        (lambda query, keys: {"mask": torch.ones(9).long()}, RuntimeError, "mask has dtype"),
+        (lambda query, keys: {"lengths": torch.tensor([1, 10, 1])}, RuntimeError, "lengths holds 10"),
+        (lambda query, keys: {"lengths": torch.tensor([1, -1, 1])}, RuntimeError, "lengths holds -1"),
+        (lambda query, keys: {"lengths": torch.tensor([1])}, RuntimeError, "lengths has shape"),
+        (lambda query, keys: {"scale": "1"}, TypeError, "scale must be"),
+    ],
+)
+def test_bad_input_also_after_a_good_call(change, error, message):
+    query, keys, values = operands(tokens=9)
+    good = {"query": query, "keys": keys, "values": values, "lengths": torch.tensor([9, 9, 9])}
+    ops.quantized_attention(**good)
+    with pytest.raises(error, match=message):
+        ops.quantized_attention(**good | change(query, keys))

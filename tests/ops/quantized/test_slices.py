@@ -1,0 +1,76 @@
+"""Slices keep the law, and `QBuffer` keeps a `QTensor` as the state of a module."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils._pytree import tree_leaves
+
+import ops
+from tests.support.optional import needs
+
+from .reference import FORMATS, PACKED_BITS, assert_same_bits, dequantize, random_qtensor
+
+SHAPE = (3, 7, 10)
+bounds = st.none() | st.integers(-12, 12)
+keys = st.lists(st.builds(slice, bounds, bounds) | st.integers(-3, 2), max_size=3)
+
+
+@settings(max_examples=200)
+@given(st.sampled_from(FORMATS), st.tuples(*[st.sampled_from([-1, 1, 2, 3, 4])] * 3), keys, st.integers(0, 3))
+def test_a_slice_has_the_sliced_values_and_shares_all_or_nothing(format, block_shape, key, gap):
+    q, key = random_qtensor(format, SHAPE, block_shape, zero_point_dtype=torch.int8), (*key[:gap], ..., *key[gap:])
+    expected = dequantize(q)[key]
+    with ops.use_backend("portable"):
+        if expected.ndim == 0 and format in PACKED_BITS:
+            with pytest.raises(RuntimeError, match="dimension"):
+                q[key]
+            return
+        result = q[key]
+    assert_same_bits(dequantize(result), expected)
+    pairs = zip(tree_leaves(result), tree_leaves(q), strict=True)
+    assert len({a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr() for a, b in pairs}) == 1
+
+
+def test_a_slice_on_a_block_and_a_byte_is_a_view_with_the_same_blocks():
+    q = random_qtensor("int4", SHAPE, (-1, 2, 4))
+    view = q.narrow(1, 2, 3)[1:, :, 4:9]
+    assert (view.shape, view.block_shape, view.ndim) == ((2, 3, 5), q.block_shape, 3)
+    assert view.data.data_ptr() == q.data[1, 2, 2].data_ptr()
+    assert (q.nbytes, view.nbytes) == (3 * 7 * 5 + 4 * 3 * 4, 2 * 3 * 3 + 2 * 2 * 4)
+
+
+@pytest.mark.parametrize(
+    ("function", "error", "message"),
+    [
+        (lambda q: q[3], IndexError, "index 3 is out of range"),
+        (lambda q: q[0, 0, 0, 0], IndexError, "expected at most 3"),
+        (lambda q: q[::2], RuntimeError, "step 2"),
+        (lambda q: q[torch.tensor([0])], TypeError, "see quantized_index_select"),
+        (lambda q: q[None], TypeError, "each index"),
+        (lambda q: q.narrow(1, 5, 3), RuntimeError, "do not fit"),
+        (lambda q: q.narrow(1, 8, 0), IndexError, "start is 8"),
+    ],
+)
+def test_bad_slices(function, error, message):
+    with pytest.raises(error, match=message):
+        function(random_qtensor("int8", SHAPE, (1, 1, -1)))
+
+
+@pytest.mark.parametrize("format", ["int4", "float8_e4m3fn"])
+def test_a_buffer_goes_through_safetensors_and_casts(format, tmp_path):
+    safetensors = needs("safetensors.torch")
+    q = ops.quantize(torch.randn(3, 7), format, block_shape=(1, 4), scale_dtype=torch.float16)
+    safetensors.save_model(torch.nn.Sequential(ops.QBuffer(q)), tmp_path / "model")
+    model = torch.nn.Sequential(ops.QBuffer(ops.QTensor.zeros((3, 7), format, block_shape=(1, 4))))
+    safetensors.load_model(model, tmp_path / "model")
+    assert_same_bits(dequantize(model.half()[0].q), dequantize(q))
+    assert model.to("meta")[0].q.device.type == "meta"
+
+
+def test_a_buffer_refuses_the_state_of_another_format():
+    ours, other = (ops.QBuffer(random_qtensor(format, (3, 8), (1, -1))) for format in ("int4", "uint4"))
+    before = dequantize(ours.q)
+    with pytest.raises(RuntimeError, match=r"layout is .*uint4"):
+        ours.load_state_dict(other.state_dict())
+    assert_same_bits(dequantize(ours.q), before)
