@@ -68,7 +68,12 @@ def _writing(options: Options, tokens: int) -> Contest:
     def into_own_cache(write: Callable[[ops.QTensor], None]) -> Callable[[], ops.QTensor]:
         shape = (*x.shape[:2], tokens + _LENGTHS, _FEATURES)
         cache = ops.QTensor.zeros(shape, **_SCHEMES["int8 per token"], device=options.device)
-        return lambda: write(cache) or cache
+
+        def run() -> ops.QTensor:
+            write(cache)
+            return cache
+
+        return run
 
     def by_torch(write: Callable[..., None]) -> Callable[[], ops.QTensor]:
         return into_own_cache(lambda q: write(q.data, q.scale, x, _LENGTHS))

@@ -1,6 +1,7 @@
 """Every example in the manual and in the public docstrings runs, and every link leads somewhere."""
 
 import doctest
+import importlib
 import re
 import sys
 import types
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import ops
+from tests.support.optional import needs
 from tests.support.process import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -39,9 +41,24 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
+ADAPTERS = {"ops.adapters.pyg": "torch_geometric", "ops.adapters.transformers": "transformers"}
+
+
+@pytest.mark.parametrize("module", ADAPTERS)
+def test_the_adapters_names_are_in_the_api_page_and_have_examples(module):
+    needs(ADAPTERS[module])
+    adapter, page = importlib.import_module(module), (ROOT / "docs/api.md").read_text()
+    for name in adapter.__all__:
+        assert name in page
+        assert_examples_run(getattr(adapter, name), name)
+
+
 @pytest.mark.parametrize("name", ops.__all__)
 def test_docstring_examples(name):
-    public = getattr(ops, name)
+    assert_examples_run(getattr(ops, name), name)
+
+
+def assert_examples_run(public, name):
     examples = doctest.DocTestFinder().find(public, name, extraglobs={"ops": ops, "torch": torch})
     runner = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS)
     for example in examples:

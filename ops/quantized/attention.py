@@ -167,12 +167,23 @@ attend = Op(
 """The mask has all four dimensions at their full sizes."""
 
 
+def _check_backward(grad: Tensor, query: Tensor, keys: Tensor, values: Tensor, mask: Any, *args: Any) -> None:
+    """Torch's own ops find any other mismatch."""
+    for name, tensor in (("grad", grad), ("query", query), ("keys", keys), ("values", values)):
+        if tensor.ndim != 4:
+            raise RuntimeError(f"{_OP}_backward: {name} has shape {list(tensor.shape)}, expected 4 dimensions")
+    if args[2] and mask is None:
+        raise RuntimeError(f"{_OP}_backward: there is no mask to give a gradient of")
+
+
 def _fake_backward(grad: Tensor, query: Tensor, keys: Tensor, values: Tensor, mask: Any, *args: Any) -> Any:
+    _check_backward(grad, query, keys, values, mask, *args)
     mask_grad = mask.new_empty(mask.shape) if args[2] else query.new_empty(*query.shape[:2], 0)
     return *(tensor.new_empty(tensor.shape) for tensor in (query, keys, values)), mask_grad
 
 
 def _backward(grad: Tensor, query: Tensor, keys: Tensor, values: Tensor, mask: Any, lengths: Any, *args: Any) -> Any:
+    _check_backward(grad, query, keys, values, mask, lengths, *args)
     causal, of_mask, scale = args
     *grads, scores = portable_attention.backward(
         grad, query, keys, values, mask, lengths, causal, _factor(query, scale)

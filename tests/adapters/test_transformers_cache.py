@@ -72,10 +72,22 @@ def generated(model, cache, **options):
 def assert_generates_alike(name, scheme, options, attention="fanout"):
     """Gives the number of times that attention read codes."""
     model, plain = model_of(name, attention), model_of(name, "eager")
-    with mock.patch.object(adapter.attention, "quantized_attention", wraps=ops.quantized_attention) as on_codes:
-        result = generated(model, adapter.QuantizedCache(model.config, **scheme), **options)
-    # A value that lies between two codes may round either way.
-    assert_close(result, generated(plain, rounding_cache(plain.config, **scheme), **options), rtol=0, atol=0.02)
+    cache, floats = adapter.QuantizedCache(model.config, **scheme), rounding_cache(plain.config, **scheme)
+    with (
+        mock.patch.object(adapter.attention, "quantized_attention", wraps=ops.quantized_attention) as on_codes,
+        mock.patch.object(cache, "update", wraps=cache.update) as written,
+    ):
+        result = generated(model, cache, **options)
+    calls, round_and_store = iter(written.call_args_list), floats.update
+
+    def update(keys, values, *args, **kwargs):
+        """A value between two codes may round either way, so both caches round the very same ones."""
+        same = next(calls).args[:2]
+        assert_close((keys, values), same, rtol=0, atol=1e-4)
+        return round_and_store(*same, *args, **kwargs)
+
+    floats.update = update
+    assert_close(result, generated(plain, floats, **options), rtol=0, atol=1e-4)
     return on_codes.call_count
 
 

@@ -115,4 +115,8 @@ def test_vectorized_jacobians_and_hessians(call):
 
     functional = torch.autograd.functional
     assert_same(functional.jacobian(flat, floats, vectorize=True), functional.jacobian(flat, floats))
-    assert_same(functional.hessian(total, floats, vectorize=True), functional.hessian(total, floats))
+    if call.twice_differentiable:
+        assert_same(functional.hessian(total, floats, vectorize=True), functional.hessian(total, floats))
+    else:
+        with pytest.raises(NotImplementedError, match="no second derivative"):
+            functional.hessian(total, floats)

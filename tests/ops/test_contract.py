@@ -109,6 +109,8 @@ def test_forward_and_backward_ops_export_on_fake_cuda_tensors(call):
         with FakeTensorMode():
             fakes = tuple(torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda") for tensor in tensors)
         (node,) = torch.export.export(Module(function), fakes).graph.find_nodes(op="call_function", target=op)
+        if not op._schema.returns:  # It writes to its arguments.
+            continue
         assert {leaf.device.type for leaf in tree_leaves(node.meta["val"])} == {"cuda"}
         with torch.no_grad():
             assert layouts(node.meta["val"]) == layouts(op(*args))

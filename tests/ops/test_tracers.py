@@ -40,7 +40,7 @@ def test_make_fx(call, mode):
 @needs_jit_trace
 @every_call
 def test_jit_trace_saved_and_loaded(call):
-    if call.sizes_by_values:
+    if call.sizes_by_values or call.refuses_jit_trace:
         with pytest.raises(RuntimeError, match=r"torch\.jit\.trace would keep"):
             torch.jit.trace(Module(call.function), tuple(inputs_of(call)))
         return

@@ -15,6 +15,7 @@ class Call:
 
     Attributes:
         sizes_by_values: Whether it reads sizes from values in Python, which some tracers cannot follow.
+        refuses_jit_trace: Whether that tracer alone cannot follow it.
         cast: `cast(inputs, dtype)` gives the inputs as autocast to `dtype` leaves them.
     """
 
@@ -22,8 +23,10 @@ class Call:
     function: Callable
     inputs: Callable
     differentiable: bool = True
+    twice_differentiable: bool = True
     returns_view: bool = False
     sizes_by_values: bool = False
+    refuses_jit_trace: bool = False
     cast: Callable = lambda inputs, dtype: inputs
 
 

@@ -20,6 +20,13 @@ def accelerate(model: _Model) -> _Model:
     Raises:
         ImportError: PyTorch Geometric is not installed.
         TypeError: `model` is not a module.
+
+    Example:
+        >>> from ops.adapters.pyg import accelerate
+        >>> from torch_geometric.nn import GCNConv
+        >>> layer = accelerate(GCNConv(4, 2))
+        >>> layer(torch.randn(3, 4), torch.tensor([[0, 2], [1, 1]])).shape
+        torch.Size([3, 2])
     """
     if not isinstance(model, torch.nn.Module):
         raise checks.wrong_type("accelerate", "model", model, "a Module")

@@ -44,7 +44,8 @@ def unfolded_values(q):
 
 def written(q, x, start):
     """The contract's suite expects its inputs to stay as they are, so this writes to a copy."""
-    cache = ops.quantize(ops.dequantize(q) + x, "int4", block_shape=(1, 1, 4), symmetric=False)
+    floats = ops.dequantize(q) + ops.dequantize(ops.quantize(x))  # Mapped, whichever input `vmap` maps.
+    cache = ops.quantize(floats, "int4", block_shape=(1, 1, 4), symmetric=False)
     ops.quantize_into(cache, x, 1, start)
     return ops.dequantize(cache)
 
@@ -83,7 +84,13 @@ CALLS = [
         (1, -1, 2),
         width=5,
     ),
-    call("narrow", lambda q: ops.dequantize(q.narrow(0, 0, q.shape[0])[:, 1:, 1:]), "int4", (1, 2, 4)),
+    call(
+        "narrow",
+        lambda q: ops.dequantize(q.narrow(0, 0, q.shape[0])[:, 1:, 1:]),
+        "int4",
+        (1, 2, 4),
+        refuses_jit_trace=True,
+    ),
     call(
         "quantize_into",
         written,
@@ -91,6 +98,7 @@ CALLS = [
         (1, 1, -1),
         more=lambda size: (torch.randn(size, 1, 8), torch.tensor(1)),
         differentiable=False,
+        refuses_jit_trace=True,
     ),
     call(
         "quantized_attention",
@@ -99,6 +107,7 @@ CALLS = [
         (1, 1, -1),
         width=16,
         more=attention_inputs,
+        twice_differentiable=False,
         cast=lambda inputs, dtype: [*inputs[:3], inputs[3].to(dtype), *inputs[4:]],
     ),
     call("quantized_unfold", unfolded_values, "int4", (1, -1, 4)),
