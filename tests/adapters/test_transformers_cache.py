@@ -71,7 +71,7 @@ def generated(model, cache, **options):
 
 def assert_generates_alike(name, scheme, options, attention="fanout"):
     """Gives the number of times that attention read codes."""
-    model, plain = model_of(name, attention), model_of(name, "eager")
+    model, plain = model_of(name, attention), model_of(name, attention.replace("fanout", "sdpa"))
     cache, floats = adapter.QuantizedCache(model.config, **scheme), rounding_cache(plain.config, **scheme)
     with (
         mock.patch.object(adapter.attention, "quantized_attention", wraps=ops.quantized_attention) as on_codes,
