@@ -5,6 +5,7 @@ from typing import Any
 
 import numba
 import torch
+from llvmlite import ir
 from numba import types
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
@@ -42,6 +43,17 @@ def keep_small(typing: Any) -> Any:
         builder.function.attributes.discard("alwaysinline")  # numba hands it down from an `inline` caller.
         for attribute in ("noinline", "optsize"):
             builder.function.attributes.add(attribute)
+
+    return types.none(), generate
+
+
+@intrinsic
+def keep_rolled(typing: Any) -> Any:
+    """Keeps LLVM from unrolling the loop that calls this. In a short one, the odd steps cost unforeseeable branches."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), "", "", side_effect=True)
+        builder.call(nothing, [], attrs=("convergent", "nounwind", "readnone"))
 
     return types.none(), generate
 

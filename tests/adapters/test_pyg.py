@@ -97,6 +97,14 @@ def test_edge_weights_and_options(name, options):
         assert_kept(LAYERS[name](**options), features(), graph(), weights)
 
 
+@pytest.mark.parametrize("options", [{"concat": False, "bias": False}, {"residual": True}], ids=str)
+def test_the_options_of_a_gat(options):
+    model = LAYERS["gat"](**options)
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter)
+    assert_kept(model, features(), graph())
+
+
 def test_a_cached_gcn_keeps_its_first_graph():
     model = LAYERS["gcn"](cached=True)
     ours, x = accelerate(copy.deepcopy(model)), features()

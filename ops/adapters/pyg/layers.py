@@ -154,6 +154,13 @@ class Attention(_Fused):
         return gather_reduce(data, self._edges(edge_index, size, x), str(self._reduction()), weights=alpha)
 
 
+def _multiplies_exactly(x: Any) -> bool:
+    """Whether a matmul is as precise as a product and a sum."""
+    if not _is_dense(x, (torch.float32, torch.float64)) or x.is_meta:
+        return False
+    return not torch.is_autocast_enabled(x.device.type)
+
+
 class Gat(Attention):
     def forward(
         self: Any,
@@ -171,7 +178,20 @@ class Gat(Attention):
                 without_loops = utils.remove_self_loops(edge_index, edge_attr)
                 edge_attr = utils.add_self_loops(*without_loops, self.fill_value, loops)[1]
             edge_index = self._edges(edge_index, size, _pair(x), loops)
+            if self.lin is not None and _multiplies_exactly(x):
+                return self._attend(x, edge_index, edge_attr, size)
         return super().forward(x, edge_index, edge_attr, size, return_attention_weights)
+
+    def _attend(self: Any, x: Tensor, edges: Edges, edge_attr: Any, size: Any) -> Tensor:
+        """The layer's `forward`, but one matmul scores the nodes, where that makes six products of their size."""
+        residual, projected = None if getattr(self, "res", None) is None else self.res(x), self.lin(x)
+        vectors = torch.cat([torch.block_diag(*side[0].unbind()) for side in (self.att_src, self.att_dst)])
+        scores, values = functional.linear(projected, vectors), projected.view(-1, self.heads, self.out_channels)
+        weights = self.edge_updater(edges, alpha=scores.chunk(2, 1), edge_attr=edge_attr, size=size)
+        result = self.propagate(edges, x=(values, values), alpha=weights, size=size)
+        result = result.flatten(1) if self.concat else result.mean(1)
+        result = result if residual is None else result + residual
+        return result if self.bias is None else result + self.bias
 
 
 class Transformer(_Fused):

@@ -88,7 +88,9 @@ def _prepare(
             for allocate in allocators:
                 results += (allocate(segments),)
             joined = fold.neutral if fold.only_if_empty else initial
-            first = (folding, per_row[: fold.row_inputs], per_segment[: fold.segment_inputs], results, joined, initial)
+            streams = not spread and segments >= streamed_rows and memory.is_paged_in(results[0])
+            inputs = (per_row[: fold.row_inputs], per_segment[: fold.segment_inputs])
+            first = (folding, *inputs, results, joined, initial, streams)
             if not spread:
                 return results if kernel[key](call, first) else ()
         result = new_rows(rows)

@@ -7,20 +7,26 @@ from typing import Any
 
 from ...._cpu import simd
 from ...._cpu.generic import Strategy
-from ...._cpu.jit import inline, kernel
+from ...._cpu.jit import inline, keep_rolled, kernel
 from ...._cpu.pointer import per_line
 from ...._cpu.threads import Team, parallel
 from .formulas import attains
 from .readers import ENTRIES_AHEAD, in_range
 from .tiles import rows_ahead
 
-_WIDTHS = {lanes: Strategy.make(__name__, f"Lanes{lanes}", lanes=lanes) for lanes in (1, 2, 4, 8, 16)}
-_SINGLE = _WIDTHS[1]
+_WIDTHS = {
+    (lanes, is_all): Strategy.make(__name__, f"Lanes{lanes}x{is_all}", lanes=lanes, is_all=is_all)
+    for lanes in (1, 2, 4, 8, 16)
+    for is_all in (0, 1)
+}
+_SINGLE = _WIDTHS[1, 1]
 _TARGETS_AHEAD = 4
 
 
 def width_for(features: int) -> Any:
-    return _WIDTHS[min(1 << features.bit_length() - 1, 16)]
+    """With `is_all`, one vector holds a head's features, and no loop is compiled."""
+    lanes = min(1 << features.bit_length() - 1, 16)
+    return _WIDTHS[lanes, lanes == features]
 
 
 @inline
@@ -47,10 +53,14 @@ class Chosen(Strategy):
 @inline
 def _dot(formula: Any, width: Any, data: Any, source: int, target: int, weight: int, features: int) -> Any:
     sums, whole = formula.terms(width, data, source, target, weight), features - features % width.lanes
+    if width.is_all:
+        return simd.total(sums)
     for feature in range(width.lanes, whole, width.lanes):
+        keep_rolled()
         sums += formula.terms(width, data, source + feature, target + feature, weight)
     total = simd.total(sums)
     for feature in range(whole, features):
+        keep_rolled()
         total += simd.total(formula.terms(_SINGLE, data, source + feature, target + feature, weight))
     return total
 
@@ -58,6 +68,7 @@ def _dot(formula: Any, width: Any, data: Any, source: int, target: int, weight: 
 @inline
 def _prefetch(row: Any, features: int) -> None:
     for feature in range(0, features, per_line(row)):
+        keep_rolled()
         simd.prefetch(row + feature)
     simd.prefetch(row + (features - 1))
 

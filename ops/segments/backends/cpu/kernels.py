@@ -21,6 +21,7 @@ class _Fold(NamedTuple):
     results: Any
     initial: float
     empty: float  # The `initial` of an empty segment.
+    streams: bool  # As a spread's. Only through an index, where the caches are better spent on the rows.
 
 
 class _Spread(NamedTuple):
@@ -66,6 +67,7 @@ def _stitch(packing: Any, grid: Any, fold: Any, edges: Any) -> None:
                 if not is_tail:
                     start, end, _ = span(grid, tile.first - 1)
                     packing.finish(packing, grid, fold, tile, tile.first - 1, end - start, carried)
+    simd.end_streaming()
     release(edges)
 
 
@@ -96,6 +98,7 @@ def _spread_rows(packing: Any, grid: Any, spread: Any, tile: Any, first: int, la
 def _fold_tiles(begin: int, end: int, packing: Any, grid: Any, fold: Any, edges: Any) -> None:
     for number in range(begin, end):
         _fold_tile(packing, grid, fold, edges, number, tile_at(grid, number))
+    simd.end_streaming()
 
 
 @threads.parallel

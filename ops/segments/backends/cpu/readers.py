@@ -12,7 +12,7 @@ from ...._cpu import simd
 from ...._cpu.generic import Strategy
 from ...._cpu.jit import inline
 
-ENTRIES_AHEAD = 128  # Of an index. Among so many stray accesses, the processor loses track of a plain stream.
+ENTRIES_AHEAD = 256  # Of an index. Among so many stray accesses, the processor loses track of a plain stream.
 
 
 @inline
@@ -44,13 +44,18 @@ class Indexed(Direct):
     is_direct, locate = 0, _indexed
 
 
+@inline
+def _with_weights(grid: Any, base: int, row: int, heads: int) -> tuple[int, int, int, int]:
+    (_, order, weights, _, _), (number, start, later, _) = grid.links, _indexed(grid, base, row)
+    simd.prefetch(order + (row + ENTRIES_AHEAD))
+    simd.prefetch(weights + in_range(order[_later(grid, row + grid.rows_ahead)], grid.rows) * heads)
+    return number, start, later, in_range(order[row], grid.rows) * heads
+
+
 class Weighted(Indexed):
-    @inline
-    def locate(grid: Any, base: int, row: int) -> tuple[int, int, int, int]:
-        (_, order, weights, heads, _), (number, start, later, _) = grid.links, _indexed(grid, base, row)
-        simd.prefetch(order + (row + ENTRIES_AHEAD))
-        simd.prefetch(weights + in_range(order[_later(grid, row)], grid.rows) * heads)
-        return number, start, later, in_range(order[row], grid.rows) * heads
+    """Only a graph has weights, and it has no batches."""
+
+    locate = inline(lambda grid, base, row: _with_weights(grid, 0, row, 1))
 
     @inline
     def weigh(grid: Any, fold: Any, weights: int, column: int, row: Any, segment: Any) -> Any:
@@ -59,6 +64,8 @@ class Weighted(Indexed):
 
 class Headed(Weighted):
     """No vector may cross from one head into the next."""
+
+    locate = inline(lambda grid, base, row: _with_weights(grid, 0, row, grid.links[3]))
 
     @inline
     def weigh(grid: Any, fold: Any, weights: int, column: int, row: Any, segment: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...._cpu import simd
 from ...._cpu.generic import Strategy, mapped
-from ...._cpu.jit import inline
+from ...._cpu.jit import inline, keep_rolled
 from ...._cpu.pointer import on_stack, per_line
 from ...._cpu.simd import cast
 from .tiles import PANEL, PANEL_ALIGNMENT
@@ -18,6 +18,7 @@ _repeat_each = mapped(
     inline(lambda pointer, place, packing: simd.load_repeated(pointer + place, packing.period, packing.lanes))
 )
 _store_each = mapped(inline(lambda pointer, place, value, count: simd.store(pointer + place, value, count)))
+_stream_each = mapped(inline(lambda pointer, place, value: simd.stream(pointer + place, value)))
 _store_row_each = mapped(
     inline(lambda pointer, place, value, packing: simd.store_first(pointer + place, value, packing.period))
 )
@@ -63,8 +64,13 @@ def vectors_in(packing: Any, tile: Any) -> int:
 
 @inline
 def _column(packing: Any, tile: Any, vector: int) -> int:
-    """Where a vector starts. A row's last one overlaps its neighbour rather than take a mask."""
-    return min(tile.left + vector * packing.lanes, tile.right - packing.lanes) if packing.is_full else 0
+    """Where a vector starts. A row's last one overlaps its neighbour rather than take a mask.
+
+    A short row's others start at constants, which need no registers.
+    """
+    if packing.is_long:
+        return min(tile.left + vector * packing.lanes, tile.right - packing.lanes)
+    return tile.right - packing.lanes if 0 < vector == packing.most_vectors - 1 else vector * packing.lanes
 
 
 @inline
@@ -97,6 +103,7 @@ class _Wide(Strategy):
             for vector in range(vectors):
                 chains[vector] = nothing
             for row in range(start, min(start + _CHAIN, high)):
+                keep_rolled()
                 number, first, later, weights = _located(grid, tile, fold.per_row, base, row)
                 index = _filled(packing, number, grid.index_type)
                 for vector in range(vectors):
@@ -118,6 +125,9 @@ class _Wide(Strategy):
         for vector in range(vectors_in(packing, tile)):
             results = fold.formula.finish(states[vector], length, initial)
             place = segment * grid.features + _column(packing, tile, vector)
+            if not grid.reader.is_direct and packing.is_full and fold.streams:
+                _stream_each(fold.results, place, results)
+                continue
             if not grid.reader.is_direct:
                 _prefetch_each(fold.results, place + _SEGMENTS_AHEAD * grid.features, packing)
             _store_each(fold.results, place, results, packing.lanes if packing.is_full else grid.features)
@@ -131,6 +141,7 @@ class _Wide(Strategy):
             place = segment * features + _column(packing, tile, vector)
             prepared[vector] = _prepared(packing, grid, spread, place, length)
         for row in range(low, high):
+            keep_rolled()
             number, first, later, _ = _located(grid, tile, spread.per_row, base, row)
             index, end = _filled(packing, number, grid.index_type), room * features
             for vector in range(vectors):

@@ -37,8 +37,9 @@ class Grid(NamedTuple):
 
 @inline
 def rows_ahead(lookahead_bytes: int, row_bytes: int) -> int:
-    """However narrow, a row that is found through an index costs a cache line."""
-    return max(lookahead_bytes // max(row_bytes, 128), 1)
+    """However narrow, a row that is found through an index costs a cache line. The processor's own prefetching does
+    not help there, so ours goes twice as far."""
+    return max(2 * lookahead_bytes // max(row_bytes, 128), 1)
 
 
 @inline
