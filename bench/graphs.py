@@ -22,7 +22,7 @@ _BATCH_SHARE = 20  # A mini-batch is so many times smaller.
 _OPS, _STEPS = "Edges in any order, forward + backward", "A training step of a 2-layer PyG model"
 
 
-class _Graph:
+class Graph:
     """Targets have Zipf's degrees, and sources are drawn evenly, so that no cache holds their rows."""
 
     def __init__(self, options: Options, share: int = 1) -> None:
@@ -82,7 +82,7 @@ def _bags(route: ops.Route, ends: Tensor, weights: Tensor) -> Callable[[Tensor],
 
 
 def _gather(options: Options, reduce: str) -> Contest:
-    graph = _Graph(options)
+    graph = Graph(options)
     edges, weights = graph.sorted(), graph.normal(graph.edges).abs()
     data, grad = graph.normal(graph.nodes, _FEATURES), graph.normal(graph.nodes, _FEATURES)
     peers = {"PyG": lambda x: graph.scatter(weights[:, None] * x.index_select(0, graph.source), reduce)}
@@ -104,7 +104,7 @@ def _gather(options: Options, reduce: str) -> Contest:
 
 
 def _dot(options: Options, heads: int) -> Contest:
-    graph = _Graph(options)
+    graph = Graph(options)
     edges, sides = graph.sorted(), [graph.normal(graph.nodes, heads, _FEATURES // heads) for _ in range(2)]
     peers = {"PyG": lambda a, b: (a.index_select(0, graph.source) * b.index_select(0, graph.target)).sum(-1)}
     grad = graph.normal(graph.edges, heads)
@@ -116,7 +116,7 @@ def _dot(options: Options, heads: int) -> Contest:
 
 
 def _scatter(options: Options, reduce: str) -> Contest:
-    graph = _Graph(options)
+    graph = Graph(options)
     data, grad = graph.normal(graph.edges, _FEATURES), graph.normal(graph.nodes, _FEATURES)
     peers: dict[str, Any] = {"PyG": functools.partial(graph.scatter, reduce=reduce)}
     if reduce == "sum":
@@ -135,7 +135,7 @@ def _scatter(options: Options, reduce: str) -> Contest:
 def _softmax(options: Options, features: int) -> Contest:
     from torch_geometric.utils import softmax
 
-    graph = _Graph(options)
+    graph = Graph(options)
     data, grad = graph.normal(graph.edges, features), graph.normal(graph.edges, features)
     peers = {"PyG": functools.partial(softmax, index=graph.target, num_nodes=graph.nodes)}
 
@@ -151,7 +151,7 @@ def _training(options: Options, name: str, is_batched: bool) -> Contest:
 
     from examples.graph_network import peak_bytes
 
-    graph = _Graph(options, _BATCH_SHARE if is_batched else 1)
+    graph = Graph(options, _BATCH_SHARE if is_batched else 1)
     heads = {"heads": _HEADS} if name == "GAT" else {}
     theirs = getattr(torch_geometric.nn, name)(_FEATURES, _FEATURES, 2, **heads).to(graph.device)
     ours, x = accelerate(copy.deepcopy(theirs)), graph.normal(graph.nodes, _FEATURES)

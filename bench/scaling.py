@@ -12,7 +12,7 @@ from torch import Tensor
 import ops
 from autotune.devices import read_text
 
-from . import quantized, segment_data
+from . import graphs, quantized, segment_data
 from .case import Case, Contest, Implementation, Options
 
 _COPIES = 10
@@ -58,6 +58,20 @@ def _mixture(is_fused: bool, copies: int, device: torch.device) -> Implementatio
     return _input_gradient(lambda x: ops.switch_rows(index, branches, (x,), gates=gates), x)
 
 
+def _graph(reduce: str, copies: int, device: torch.device) -> Implementation:
+    graph = graphs.Graph(Options(device, False, None, 1))
+    ends = torch.cat([graph.edge_index + copy * graph.nodes for copy in range(copies)], 1)
+    edges = ops.Edges(ends[0], ends[1], copies * graph.nodes, copies * graph.nodes)
+    data, weights = (_copied(graph.normal(*shape), copies) for shape in ((graph.nodes, 64), (graph.edges,)))
+    return _input_gradient(functools.partial(ops.gather_reduce, edges=edges, reduce=reduce, weights=weights), data)
+
+
+def _attention(copies: int, device: torch.device) -> Implementation:
+    query, tokens = (torch.randn(2, heads, count, 128, device=device) for heads, count in ((32, 1), (8, 8192)))
+    keys, values = (ops.quantize(_copied(tokens, copies), block_shape=(1, 1, 1, -1)) for _ in range(2))
+    return functools.partial(ops.quantized_attention, _copied(query, copies), keys, values)
+
+
 def _reduction(shape: segment_data.Shape, reduce: str) -> Maker:
     return functools.partial(_segments, shape, functools.partial(ops.segment_reduce, reduce=reduce))
 
@@ -68,6 +82,9 @@ _MAKERS: dict[str, Maker] = {
     "segment_reduce, giant mean, forward + backward": _reduction(segment_data.GIANT, "mean"),
     "segment_reduce, scalar sum, forward + backward": _reduction(segment_data.SCALAR, "sum"),
     "segment_softmax, 8 heads, forward + backward": functools.partial(_segments, _HEADS, ops.segment_softmax),
+    "gather_reduce, weighted sum, forward + backward": functools.partial(_graph, "sum"),
+    "gather_reduce, weighted max, forward + backward": functools.partial(_graph, "max"),
+    "quantized_attention, int8": _attention,
     "quantized_repeat, int4": functools.partial(_cache, lambda q: ops.quantized_repeat(q, 1, 4, 1, 1).data),
     "dequantize_repeat, int4": functools.partial(_cache, lambda q: ops.dequantize_repeat(q, 1, 2, 1, 1)),
     "switch_linear, forward + backward": functools.partial(_mixture, True),

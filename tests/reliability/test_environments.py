@@ -106,4 +106,5 @@ assert kernels() == before
 print(*set(sys.modules) - modules)
 """
     heavy = {"numba", "triton", "rich", "sympy", "torch._dynamo", "torch.distributed.tensor"}
+    heavy |= {"torch_geometric", "transformers"}
     assert not heavy & set(python("-c", script).stdout.split())

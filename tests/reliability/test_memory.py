@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import ops
+from tests.support.optional import needs
 from tests.support.process import python
 
 from .workload import all_families
@@ -42,13 +43,35 @@ def memory_stays_flat(rounds):
     assert resident() - before < 1 << 20
 
 
+def memory_stays_flat_over_graphs():
+    from torch_geometric import nn
+
+    from ops.adapters.pyg import accelerate
+
+    models = [accelerate(kind(16, 16, 2)) for kind in (nn.GCN, nn.GAT)]
+    for number in range(1200):
+        if number == 200:
+            before = resident()
+        nodes = 2 + number * 7919 % 200
+        edge_index = torch.randint(nodes, (2, 5 * nodes))
+        for model in models:
+            model(torch.ones(nodes, 16), edge_index).sum().backward()
+    assert resident() - before < 1 << 20  # One graph in ten, if it were kept, would take more.
+
+
+@pytest.mark.slow
+def test_memory_stays_flat_over_a_thousand_graphs():
+    needs("torch_geometric")
+    python("-c", f"import {__name__} as module; module.memory_stays_flat_over_graphs()", FANOUT_TUNE="auto")
+
+
 def test_segment_ops_make_no_temporary_of_the_datas_size():
     python("-c", f"import {__name__} as module; module.segment_ops_need_little_beyond_their_result()")
 
 
-@pytest.mark.parametrize("rounds", [1500, pytest.param(25_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [1000, pytest.param(13_000, marks=pytest.mark.slow)])
 def test_memory_stays_flat_over_calls_of_varying_sizes(rounds):
-    """A round is four calls and more."""
+    """A round is eight calls and more."""
     python("-c", f"import {__name__} as module; module.memory_stays_flat({rounds})", FANOUT_TUNE="auto")
 
 

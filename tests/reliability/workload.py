@@ -22,6 +22,15 @@ def all_families(seed=0, rows=4000, with_autograd=True):
     assert_close(
         ops.switch_rows(index, [torch.neg, torch.abs], (data,)), torch.where(index[:, None] == 0, -data, data.abs())
     )
+
+    edges = ops.Edges(torch.arange(rows), index, rows, 2)
+    assert_close(ops.gather_reduce(data, edges, "sum"), torch.zeros(2, 20).index_add(0, index, data))
+
+    tokens = data.detach()[None, None, :, :16]
+    cache = ops.QTensor.zeros((1, 1, rows + 3, 16), "int8", block_shape=(1, 1, 1, -1))
+    ops.quantize_into(cache, tokens, 2, 0)
+    attended = ops.quantized_attention(torch.zeros(1, 2, 1, 16), cache, cache, lengths=torch.tensor([rows]))
+    assert_close(attended, tokens.mean(2).expand(1, 2, 1, 16), rtol=0, atol=9 / 254)  # Half a step of the codes.
     return seed
 
 
