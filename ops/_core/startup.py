@@ -1,6 +1,7 @@
 """Protects the slow steps of a first call, importing a compiler and compiling, which cannot be left half done."""
 
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -13,12 +14,24 @@ _held_for_fork: list[Any] = []
 
 
 @contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A compiler makes objects by the million, and each full collection walks all of torch's too."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
     """Ctrl-C, and a fork in another thread, wait for the end of the block.
 
     A half-imported numba cannot be imported again, and a child would inherit locks that nobody releases.
     """
-    with _lock:
+    with _lock, _without_collections():
         handler, interrupts = signal.getsignal(signal.SIGINT), []
         if threading.current_thread() is not threading.main_thread() or not callable(handler):
             yield
