@@ -11,7 +11,7 @@ import torch
 
 import ops
 from tests.support.optional import needs
-from tests.support.process import ROOT
+from tests.support.process import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -58,13 +58,22 @@ def test_docstring_examples(name):
     assert_examples_run(getattr(ops, name), name)
 
 
+@pytest.mark.parametrize("name", ops.compat.__all__)
+def test_the_examples_of_compat(name):
+    if name == "install":  # It lasts for the process.
+        python("-c", f"import ops, {__name__} as tests; tests.assert_examples_run(ops.compat.install, 'install')")
+    else:
+        assert_examples_run(getattr(ops.compat, name), name)
+
+
 def assert_examples_run(public, name):
     examples = doctest.DocTestFinder().find(public, name, extraglobs={"ops": ops, "torch": torch})
     runner = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS)
-    for example in examples:
-        runner.run(example)
+    with ops.use_backend("portable"):  # The kernels have their own tests, and would each be compiled.
+        for example in examples:
+            runner.run(example)
     assert runner.failures == 0
-    assert runner.tries > 0 or name == "Route"
+    assert runner.tries > 0
 
 
 def test_the_api_page_names_everything_public():

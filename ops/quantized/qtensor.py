@@ -152,6 +152,10 @@ class QTensor:
 
         Raises:
             TypeError: `native` is not a quantized tensor.
+
+        Example:
+            >>> ops.QTensor.from_torch(torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.qint8)).codes()
+            tensor([2, 2], dtype=torch.int8)
         """
         return assemble("QTensor.from_torch", *parts_of(native))
 
@@ -161,6 +165,10 @@ class QTensor:
 
         Raises:
             RuntimeError: PyTorch has no dtype for the format, or the scales vary along more than one dimension.
+
+        Example:
+            >>> ops.quantize(torch.tensor([127.0, -3.0])).to_torch().int_repr()
+            tensor([127,  -3], dtype=torch.int8)
         """
         self._check("QTensor.to_torch")
         return to_torch(self)

@@ -17,6 +17,11 @@ class Route(NamedTuple):
         order: The entries, sorted stably by branch, with those of no branch last.
         inverse: The place of each entry in `order`.
         offsets: Branch `b` has the entries `order[offsets[b] : offsets[b + 1]]`.
+
+    Example:
+        >>> order, inverse, offsets = ops.route(torch.tensor([1, 0, 1]), 2)
+        >>> order[offsets[1] : offsets[2]]
+        tensor([0, 2])
     """
 
     order: Tensor

@@ -164,7 +164,9 @@ def segment_log_softmax(
     num_segments: int | None = None,
     route: Route | None = None,
 ) -> Tensor:
-    """`torch.log_softmax` over each segment's rows, as `segment_softmax`. Rows in no segment get −inf.
+    """`torch.log_softmax` over each segment's rows. Rows in no segment get −inf.
+
+    It takes and raises what `segment_softmax` does.
 
     Example:
         >>> ops.segment_log_softmax(torch.tensor([1.0, 1.0, 9.0]), offsets=torch.tensor([0, 2]))

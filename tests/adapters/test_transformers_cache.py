@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import ops
 from tests.support.optional import needs
+from tests.support.process import python
 
 INT8, INT4 = {"format": "int8"}, {"format": "int4", "group_size": 16, "symmetric": False}
 SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "eos_token_id": None}
@@ -179,3 +180,8 @@ def test_bad_input_leaves_the_cache_as_it_was():
     with pytest.raises((IndexError, RuntimeError), match="out of"):
         cache.reorder_cache(torch.tensor([1, 2]))
     assert_close((cache.layers[0].keys, cache.layers[0].values), before, rtol=0, atol=0)
+
+
+def test_a_missing_extra_is_named():
+    done = python("-c", "import sys; sys.modules['transformers'] = None; import ops.adapters.transformers", check=False)
+    assert "install the extra `fanout-ops[transformers]`" in done.stderr.splitlines()[-1]
