@@ -10,7 +10,9 @@ from torch import Tensor
 
 import ops
 
+from . import mixtures
 from .case import Case, Contest, Options
+from .mixtures import agrees_with, with_gradients
 
 K = 2
 LAYERS = ((8192, 8, 512), (8192, 64, 256), (256, 64, 256))  # Rows, branches, width.
@@ -48,26 +50,6 @@ def _sort_and_split(index: Tensor, branches: Branches, x: Tensor, gates: Tensor)
     return _sorted(index, len(branches), x, gates, apply)
 
 
-def _with_gradients(forward: Callable[[], Tensor], inputs: Sequence[Tensor], upstream: Tensor) -> Callable[[], Any]:
-    def step() -> tuple[Tensor, ...]:
-        result = forward()
-        return result.detach(), *torch.autograd.grad(result, inputs, upstream, materialize_grads=True)
-
-    return step
-
-
-def _agrees_with(expected: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], None]:
-    """Compares all elements in order, so one stacked weight equals a list of weights."""
-
-    def check(result: Sequence[Tensor]) -> None:
-        flat = torch.cat([tensor.flatten() for tensor in result]).split([tensor.numel() for tensor in expected])
-        for actual, wanted in zip(flat, expected, strict=True):
-            tolerance = max(4 * torch.finfo(actual.dtype).eps, 1e-4) * float(wanted.abs().max())
-            torch.testing.assert_close(actual, wanted.flatten(), rtol=0, atol=tolerance, check_dtype=False)
-
-    return check
-
-
 def _linear(rows: int, count: int, width: int, dtype: torch.dtype, backward: bool, device: torch.device) -> Contest:
     index, gates = _choices(rows, count, device, dtype)
     x, upstream = (torch.randn(rows, width, device=device, dtype=dtype) for _ in range(2))
@@ -78,7 +60,7 @@ def _linear(rows: int, count: int, width: int, dtype: torch.dtype, backward: boo
 
     def step(forward: Callable[[], Tensor], parameters: Sequence[Tensor]) -> Callable[[], Any]:
         if backward:
-            return _with_gradients(forward, [x, gates, *parameters], upstream)
+            return with_gradients(forward, [x, gates, *parameters], upstream)
         return torch.no_grad()(lambda: (forward(),))
 
     def grouped() -> Tensor:
@@ -105,7 +87,7 @@ def _linear(rows: int, count: int, width: int, dtype: torch.dtype, backward: boo
     ours = step(lambda: ops.switch_linear(index, x, weight, gates=gates), [weight])
     result = peers["mask loop"]()
     expected = [*result[:3], torch.stack(result[3:])] if backward else result
-    return Contest(ours, peers, _agrees_with(expected), floor=matmuls_alone)
+    return Contest(ours, peers, agrees_with(expected), floor=matmuls_alone)
 
 
 def _rows(rows: int, count: int, width: int, hidden: int, device: torch.device) -> Contest:
@@ -115,13 +97,13 @@ def _rows(rows: int, count: int, width: int, hidden: int, device: torch.device) 
     experts = nn.ModuleList(
         nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width)) for _ in range(count)
     ).to(device)
-    step = functools.partial(_with_gradients, inputs=[x, gates, *experts.parameters()], upstream=upstream)
+    step = functools.partial(with_gradients, inputs=[x, gates, *experts.parameters()], upstream=upstream)
     peers = {
         "mask loop": step(lambda: _mask_loop(index, list(experts), x, gates)),
         "sort and split": step(lambda: _sort_and_split(index, list(experts), x, gates)),
     }
     ours = step(lambda: ops.switch_rows(index, experts, (x,), gates=gates))
-    return Contest(ours, peers, _agrees_with(peers["mask loop"]()))
+    return Contest(ours, peers, agrees_with(peers["mask loop"]()))
 
 
 def _route(rows: int, count: int, device: torch.device) -> Contest:
@@ -168,3 +150,4 @@ def cases(options: Options) -> Iterator[Case]:
 
     for rows, count in ((16384, 8), (16384, 1024), (1 << 22, 64))[: 1 if options.quick else 3]:
         yield Case("route", "route", f"{rows} rows, {count} branches", partial(_route, rows, count, device))
+    yield from mixtures.cases(options)

@@ -7,11 +7,15 @@ import torch
 from torch import Tensor
 
 from .._core.checks import Branches, may_size_by_values
-from .._core.dtypes import COMPLEX
+from .._core.dtypes import COMPLEX, FLOATS
 from .._core.jit_trace import refuse, traced_whole
 from .._torch_private.tensors import pytree, unmatched_spec
+from ..quantized.qtensor import QTensor, plain_blocks
+from ..routing.api import Route
 from ..routing.route import sort
 from . import checks, linear, rows, runs
+
+_NO_ROUTE = (None, None, None)
 
 
 def switch_rows(
@@ -20,6 +24,7 @@ def switch_rows(
     operands: Sequence[Any],
     *,
     gates: Tensor | None = None,
+    route: Route | None = None,
 ) -> Any:
     """Sends each row of the operands through the branches that `index` names for it.
 
@@ -31,6 +36,7 @@ def switch_rows(
         branches: Row-wise callables. They return the same pytree of tensors, with one row for each that they get.
         operands: The branches' arguments: a tuple or list whose pytree leaves are tensors of `N` rows.
         gates: The shape of `index`. Each result is multiplied by its gate, and those of a row are summed.
+        route: `ops.route(index, len(branches))`, which spares the call its sort.
 
     Returns:
         The branches' pytree, in their dtypes. A leaf is `[N, k, ...]` for an `[N, k]` index without gates, and
@@ -51,11 +57,14 @@ def switch_rows(
     is_flat = all(isinstance(operand, Tensor) for operand in operands)
     checks.gates_for("switch_rows", index, gates.real if gates is not None and gates.is_complex() else gates)
 
-    order, inverse, offsets = sort(index, len(branches))
+    if route is not None:
+        checks.parts_of_route("switch_rows", route)
+        checks.route_for("switch_rows", index, len(branches), route)
+    order, inverse, offsets = sort(index, len(branches)) if route is None else route
     may_size_by_values("switch_rows", offsets, "the number of rows that each branch has now")
-    levels = runs.measure(offsets)
+    levels = runs.measure(offsets, index.numel())
     order = order.narrow(0, 0, torch.sym_sum(levels[-1]))
-    inverse = inverse.view(index.shape[0], index.shape[1] if index.ndim == 2 else 1)
+    inverse = inverse.reshape(index.shape[0], index.shape[1] if index.ndim == 2 else 1)
     pieces = [runs.split(rows.gather(leaf, None, order, inverse), levels) for leaf in leaves]
     results = []
     for number, branch in enumerate(cast(Sequence[Callable[..., Any]], branches)):
@@ -84,7 +93,13 @@ def switch_rows(
 
 @traced_whole
 def switch_linear(
-    index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, gates: Tensor | None = None
+    index: Tensor,
+    x: Tensor,
+    weight: Tensor | QTensor,
+    bias: Tensor | None = None,
+    *,
+    gates: Tensor | None = None,
+    route: Route | None = None,
 ) -> Tensor:
     """Gives row `n` the linear layer of its branch: `weight[index[n]] @ x[n] + bias[index[n]]`.
 
@@ -94,16 +109,18 @@ def switch_linear(
         index: `[N]`, `[N, k]`, or `[]` for one branch for all rows; integers or bools. A value outside
             `[0, branches)` gives zeros and no gradient.
         x: `[N, in]`, or with an `[N, k]` index also `[N, k, in]`.
-        weight: `[branches, out, in]`.
+        weight: `[branches, out, in]`, with any strides, such as those of a transposed view. A `QTensor` may have any
+            format and blocks, and is decoded tile by tile.
         bias: `[branches, out]`.
         gates: The shape of `index`, in any float dtype. Each result is multiplied by its gate, and those of a row are
             summed.
+        route: `ops.route(index, branches)`, which spares the forward and the backward their sorts.
 
     Returns:
         `[N, k, out]` for an `[N, k]` index without gates, and otherwise `[N, out]`, in the dtype of `x`.
 
     Raises:
-        TypeError: An argument is not a tensor.
+        TypeError: An argument has the wrong Python type.
         RuntimeError: Shapes, dtypes or devices do not fit.
 
     Example:
@@ -113,22 +130,38 @@ def switch_linear(
         tensor([[ 6.5000],
                 [15.0000]])
     """
-    checks.tensors("switch_linear", {"index": index, "x": x, "weight": weight}, {"bias": bias, "gates": gates})
+    op, data = "switch_linear", weight.data if isinstance(weight, QTensor) else weight
+    checks.tensors(op, {"index": index, "x": x, "weight": data}, {"bias": bias, "gates": gates})
+    if route is not None:
+        checks.parts_of_route(op, route)
+    routing = _NO_ROUTE if route is None else (route.order, route.inverse, route.offsets)
+    is_autocast = not x.is_meta and torch.is_autocast_enabled(x.device.type) and _follows_autocast(x)
+    if is_autocast:
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+        bias = bias.to(x.dtype) if bias is not None and _follows_autocast(bias) else bias
+    if isinstance(weight, QTensor):
+        checks.tensors(op, {"scale": weight.scale}, {"zero_point": weight.zero_point})
+        if x.dtype in COMPLEX:
+            raise RuntimeError(f"{op}: x must be real for a quantized weight, got {x.dtype}")
+        scheme = (weight.scale, weight.zero_point, weight._padding, weight.format, plain_blocks(weight))
+        return linear.quantized(index, x, data, bias, gates, *routing, *scheme)
+    if is_autocast and weight.dtype not in FLOATS and _follows_autocast(weight):
+        weight = weight.to(x.dtype)
+    if not (is_autocast and _follows_autocast(weight)):  # Or else the op rounds the weight as it reads it.
+        checks.dtype_of_x("weight", weight, x)
     if x.dtype in COMPLEX:
-        return _complex_linear(index, x, weight, bias, gates)
-    device = x.device.type
-    if not x.is_meta and torch.is_autocast_enabled(device):
-        dtype = torch.get_autocast_dtype(device)
-        x, weight, bias = _autocast(x, dtype), _autocast(weight, dtype), _autocast(bias, dtype)
-    return linear.linear(index, x, weight, bias, gates)
+        return _complex_linear(index, x, weight, bias, gates, routing)
+    return _real_linear(index, x, weight, bias, gates, routing)
 
 
-def _autocast(tensor: Any, dtype: torch.dtype) -> Any:
-    return (
-        tensor.to(dtype)
-        if tensor is not None and tensor.is_floating_point() and tensor.dtype != torch.float64
-        else tensor
-    )
+def _follows_autocast(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.dtype != torch.float64
+
+
+def _real_linear(index: Tensor, x: Tensor, weight: Tensor, bias: Any, gates: Any, routing: Any) -> Tensor:
+    if routing[0] is None:
+        return linear.plain(index, x, weight, bias, gates)
+    return linear.routed(index, x, weight, bias, gates, *routing)
 
 
 def _gated(apply: Callable[[Tensor], Tensor], gates: Tensor) -> Tensor:
@@ -136,9 +169,9 @@ def _gated(apply: Callable[[Tensor], Tensor], gates: Tensor) -> Tensor:
     return apply(gates.real) + 1j * apply(gates.imag) if gates.is_complex() else apply(gates)
 
 
-def _complex_linear(index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, gates: Tensor | None) -> Tensor:
+def _complex_linear(index: Tensor, x: Tensor, weight: Tensor, bias: Any, gates: Any, routing: Any) -> Tensor:
     """A complex linear layer is a real one of twice the widths, with the same number of multiplications."""
-    checks.linear_operands(index, x, weight, bias)
+    checks.linear_operands(index, x, weight, weight.shape, bias)
 
     def side_by_side(tensor: Tensor) -> Tensor:
         return torch.cat([tensor.real, tensor.imag], -1)
@@ -147,7 +180,7 @@ def _complex_linear(index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | Non
     operands = (index, side_by_side(x), blocks, None if bias is None else side_by_side(bias))
 
     def apply(real_gates: Tensor | None) -> Tensor:
-        result = linear.linear(*operands, real_gates)
+        result = _real_linear(*operands, real_gates, routing)
         return torch.complex(result[..., : weight.shape[1]], result[..., weight.shape[1] :])
 
     return apply(None) if gates is None else _gated(apply, gates)

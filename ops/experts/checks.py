@@ -11,7 +11,10 @@ from .._core import checks as _checks
 from .._core.dtypes import FLOATS, INEXACT, wide
 from .._core.storage import is_backed
 from .._torch_private.dispatcher import has_own_memory
+from ..quantized import checks as quantized_checks
+from ..routing.api import Route
 from ..routing.route import check_index
+from .operands import Operands
 
 _kind_of = operator.attrgetter("dtype", "device", "layout")
 
@@ -42,6 +45,30 @@ def gates_for(op: str, index: Tensor, gates: Tensor | None) -> None:
         raise RuntimeError(f"{op}: gates must be float16, bfloat16, float32 or float64, got {gates.dtype}")
     has_shape(op, "gates", gates, index.shape, "that of index")
     same_device(op, index, gates=gates)
+
+
+def parts_of_route(op: str, route: Any) -> None:
+    if not isinstance(route, Route):
+        raise _checks.wrong_type(op, "route", route, "a Route")
+    for name, part in zip(("order", "inverse", "offsets"), route, strict=True):
+        _checks.tensor(op, f"the route's {name}", part)
+
+
+def route_for(op: str, index: Tensor, branches: int, route: Sequence[Any]) -> None:
+    entries = (index.numel(), "an element for each of index")
+    sizes = {"order": entries, "inverse": entries, "offsets": (branches + 1, "one more than the branches")}
+    for (name, (size, meaning)), part in zip(sizes.items(), route, strict=True):
+        _checks.tensor(op, f"the route's {name}", part, (torch.int64,))
+        has_shape(op, f"the route's {name}", part, (size,), meaning)
+        _checks.same_device(op, f"the route's {name}", part, "index", index)
+
+
+def run_lengths(op: str, offsets: Tensor, entries: int) -> list[int]:
+    """Reads the offsets on the host."""
+    bounds = offsets.tolist()
+    if bounds[0] < 0 or bounds[-1] > entries or bounds != sorted(bounds):
+        raise RuntimeError(f"{op}: the route's offsets must never decrease, and lie in [0, {entries}]")
+    return list(map(operator.sub, bounds[1:], bounds))
 
 
 def switch_rows(index: Tensor, branches: Any, operands: Any, leaves: Sequence[Any]) -> None:
@@ -111,46 +138,51 @@ def rows(
     return ((inverse if by_row is None else order).shape[0], *data.shape[1:]), data.dtype
 
 
-def linear_operands(index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+def dtype_of_x(name: str, tensor: Tensor | None, x: Tensor) -> None:
+    if tensor is not None and tensor.dtype != x.dtype:
+        raise RuntimeError(f"switch_linear: {name} must have the dtype of x, {x.dtype}, got {tensor.dtype}")
+
+
+def linear_operands(index: Tensor, x: Tensor, weight: Tensor, shape: Sequence[int], bias: Tensor | None) -> None:
+    """`weight` holds the floats or the codes of a weight of that `shape`."""
     op = "switch_linear"
     check_index(op, index)
     if index.ndim > 2:
         raise RuntimeError(f"{op}: index must have shape [], [rows] or [rows, k], got {list(index.shape)}")
-    if weight.ndim != 3:
-        raise RuntimeError(f"{op}: weight must have shape [branches, out, in], got {list(weight.shape)}")
+    if len(shape) != 3:
+        raise RuntimeError(f"{op}: weight must have shape [branches, out, in], got {list(shape)}")
     if index.ndim == 2 and x.ndim == 3:
-        has_shape(op, "x", x, (*index.shape, weight.shape[2]), "rows and k of index, in of weight")
+        has_shape(op, "x", x, (*index.shape, shape[2]), "rows and k of index, in of weight")
     elif index.ndim > 0:
-        has_shape(op, "x", x, (index.shape[0], weight.shape[2]), "rows of index, in of weight")
+        has_shape(op, "x", x, (index.shape[0], shape[2]), "rows of index, in of weight")
     else:
-        has_shape(op, "x", x, (x.shape[0] if x.ndim > 0 else 1, weight.shape[2]), "rows, in of weight")
+        has_shape(op, "x", x, (x.shape[0] if x.ndim > 0 else 1, shape[2]), "rows, in of weight")
     if bias is not None:
-        has_shape(op, "bias", bias, weight.shape[:2], "branches and out of weight")
-    for name, tensor in (("weight", weight), ("bias", bias)):
-        if tensor is not None and tensor.dtype != x.dtype:
-            raise RuntimeError(f"{op}: {name} must have the dtype of x, {x.dtype}, got {tensor.dtype}")
+        has_shape(op, "bias", bias, shape[:2], "branches and out of weight")
+    dtype_of_x("bias", bias, x)
     same_device(op, index, x=x, weight=weight, bias=bias)
 
 
-def linear(index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, gates: Tensor | None) -> tuple[int, ...]:
+def linear(operands: Operands) -> tuple[int, ...]:
     """Returns the shape of the result."""
-    op = "switch_linear"
-    linear_operands(index, x, weight, bias)
+    op, (index, x, weight, bias, gates) = "switch_linear", operands[:5]
+    shape = weight.shape if operands.scale is None else quantized_checks.layout(op, weight, *operands[8:])
+    linear_operands(index, x, weight, shape, bias)
     if x.dtype not in FLOATS:
         raise RuntimeError(f"{op}: x must be float16, bfloat16, float32, float64 or complex, got {x.dtype}")
+    if operands.scale is None and weight.dtype not in FLOATS:
+        dtype_of_x("weight", weight, x)
     if index.ndim == 0 and gates is not None:
         raise RuntimeError(f"{op}: gates must be None with an index of shape [], got shape {list(gates.shape)}")
     gates_for(op, index, gates)
-    return (x.shape[0], *(index.shape[1:] if gates is None else ()), weight.shape[1])
+    if any(part is not None for part in operands.route):
+        route_for(op, index, shape[0], operands.route)
+    return (x.shape[0], *(index.shape[1:] if gates is None else ()), shape[1])
 
 
-def linear_backward(
-    grad: Tensor, index: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, gates: Tensor | None, wanted: int
-) -> list[Tensor | None]:
-    """Returns `x`, `weight`, `bias` and `gates`, with `None` for each whose gradient is not wanted."""
+def linear_backward(grad: Tensor, operands: Operands) -> None:
     op = "switch_linear_backward"
-    has_shape(op, "grad", grad, linear(index, x, weight, bias, gates), "that of the result")
-    if grad.dtype != x.dtype:
-        raise RuntimeError(f"{op}: grad must have the dtype of x, {x.dtype}, got {grad.dtype}")
-    same_device(op, index, grad=grad)
-    return [tensor if wanted >> bit & 1 else None for bit, tensor in enumerate((x, weight, bias, gates))]
+    has_shape(op, "grad", grad, linear(operands), "that of the result")
+    if grad.dtype != operands.x.dtype:
+        raise RuntimeError(f"{op}: grad must have the dtype of x, {operands.x.dtype}, got {grad.dtype}")
+    same_device(op, operands.index, grad=grad)

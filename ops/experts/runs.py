@@ -16,6 +16,7 @@ from .._core.dtypes import joined, stops_cat
 from .._core.plans import unplanned
 from .._torch_private import dispatcher, symbolic
 from .._torch_private.tensors import split_for_editing
+from .checks import run_lengths
 from .rows import gather
 
 Levels = list[list[int]]
@@ -49,11 +50,11 @@ _run_markers = Op(
 )
 
 
-def measure(offsets: Tensor) -> Levels:
+def measure(offsets: Tensor, entries: int) -> Levels:
     """It syncs once."""
     is_traced = torch.compiler.is_compiling()
     if not (is_traced or dispatcher.in_transform() or type(offsets) is not Tensor or offsets.is_meta):
-        return [offsets.diff().tolist()]
+        return [run_lengths("switch_rows", offsets, entries)]
     counts, edges = [offsets.shape[0] - 1], offsets
     while is_traced and counts[-1] > _GROUP:
         edges = torch.cat([edges[:-1:_GROUP], edges[-1:]])

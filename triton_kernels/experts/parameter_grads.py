@@ -1,7 +1,7 @@
 """The gradients of the weight and the bias of `switch_linear`: sums over each branch's run of entries.
 
 Where the result has too few tiles to fill a GPU, each run is cut into equal parts, whose sums are added afterwards in
-a fixed order. Tensors are contiguous; `grad` and `x` have one row for each entry, or for each `k` of them.
+a fixed order. Tensors are contiguous, and have one row for each entry, or for each `k` of them.
 """
 
 from typing import NamedTuple
@@ -10,30 +10,30 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import Launcher, ceil_div
+from ..launch import Launcher, ceil_div, power_of_two
 from ..numerics import narrow, steps, widen
-from .matmul import fit, fit_warps, multiply_add, precision, set_aside
+from .matmul import Tiles, add_parts, dtype_of_parts, fit, load_within, multiply_add, set_aside
 from .rows import aligned, alignment, apply_gates, load_rows, store_rows
 
 _LEAST_PART = 512  # Entries. Below this, storing and adding a partial sum costs as much as making it.
 
 
 @triton.jit
-def _part_of_run(offsets_ptr: tl.tensor, run: tl.tensor, parts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _part_of_run(offsets_ptr: tl.tensor, run: tl.tensor, parts: tl.tensor, entries: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     branch, part = run // parts, run % parts
-    start = tl.load(offsets_ptr + branch)
-    length = tl.load(offsets_ptr + branch + 1) - start
+    start = load_within(offsets_ptr + branch, True, entries)
+    length = load_within(offsets_ptr + branch + 1, True, entries) - start
     return start + length * part // parts, start + length * (part + 1) // parts
 
 
-@triton.jit(do_not_specialize=["parts"])
+@triton.jit(do_not_specialize=["entries", "parts"])
 def sum_outer_products(
     grad_ptr: tl.tensor,
     x_ptr: tl.tensor,
-    gates_ptr: tl.tensor,
     order_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    entries: tl.tensor,
     parts: tl.tensor,
     out_features: tl.tensor,
     in_features: tl.tensor,
@@ -47,7 +47,7 @@ def sum_outer_products(
 ) -> None:
     """One program owns a tile of one branch's weight, and walks a part of its run, reading rows through `order`.
 
-    A branch with no entries gets its zeros from the same store.
+    An operand whose `K` is 0 is in branch order already. A branch with no entries gets its zeros from the same store.
     """
     out_features, in_features = aligned(out_features, ALIGNMENT), aligned(in_features, ALIGNMENT)
     program = tl.program_id(0).to(tl.int64)
@@ -55,18 +55,16 @@ def sum_outer_products(
     run = program // across // down
     out_feature = (program // across % down).to(tl.int32) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
     in_feature = (program % across).to(tl.int32) * BLOCK_IN + tl.arange(0, BLOCK_IN)
-    start, end = _part_of_run(offsets_ptr, run, parts)
+    start, end = _part_of_run(offsets_ptr, run, parts, entries)
     total = widen(tl.zeros([BLOCK_OUT, BLOCK_IN], x_ptr.dtype.element_ty))
     earlier = total
     IN_CHAINS: tl.constexpr = x_ptr.dtype.element_ty == tl.float32 and PRECISION == "ieee"
     for first in steps(start, end, BLOCK_ROWS):
         place = first + tl.arange(0, BLOCK_ROWS).to(tl.int64)
         mask = place < end
-        entry = tl.load(order_ptr + place, mask=mask, other=0)
-        grad = load_rows(grad_ptr, entry // GRAD_K, mask, out_feature, out_features)
-        if gates_ptr is not None:
-            grad = narrow(apply_gates(grad, gates_ptr, entry, mask), grad.dtype)
-        x = load_rows(x_ptr, entry // X_K, mask, in_feature, in_features)
+        entry = load_within(order_ptr + place, mask, entries - 1)
+        grad = load_rows(grad_ptr, entry // GRAD_K if GRAD_K else place, mask, out_feature, out_features)
+        x = load_rows(x_ptr, entry // X_K if X_K else place, mask, in_feature, in_features)
         total = multiply_add(tl.trans(grad), x, total, PRECISION)
         if IN_CHAINS:
             total, earlier = set_aside(total, earlier, first - start + BLOCK_ROWS)
@@ -75,13 +73,14 @@ def sum_outer_products(
     store_rows(out_ptr, run * out_features + out_feature, out_feature < out_features, in_feature, in_features, total)
 
 
-@triton.jit(do_not_specialize=["parts"])
+@triton.jit(do_not_specialize=["entries", "parts"])
 def sum_rows(
     grad_ptr: tl.tensor,
     gates_ptr: tl.tensor,
     order_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    entries: tl.tensor,
     parts: tl.tensor,
     features: tl.tensor,
     ALIGNMENT: tl.constexpr,
@@ -93,12 +92,12 @@ def sum_rows(
     features = aligned(features, ALIGNMENT)
     program, across = tl.program_id(0).to(tl.int64), tl.cdiv(features, BLOCK_FEATURES)
     run, feature = program // across, program % across * BLOCK_FEATURES + tl.arange(0, BLOCK_FEATURES)
-    start, end = _part_of_run(offsets_ptr, run, parts)
+    start, end = _part_of_run(offsets_ptr, run, parts, entries)
     total = widen(tl.zeros([BLOCK_ROWS, BLOCK_FEATURES], grad_ptr.dtype.element_ty))
     for first in steps(start, end, BLOCK_ROWS):
         place = first + tl.arange(0, BLOCK_ROWS).to(tl.int64)
         mask = place < end
-        entry = tl.load(order_ptr + place, mask=mask, other=0)
+        entry = load_within(order_ptr + place, mask, entries - 1)
         total += apply_gates(load_rows(grad_ptr, entry // GRAD_K, mask, feature, features), gates_ptr, entry, mask)
     sums = narrow(tl.sum(total, 0), out_ptr.dtype.element_ty)
     tl.store(out_ptr + run * features + feature, sums, mask=feature < features)
@@ -108,12 +107,7 @@ def _partial_sums(grad: torch.Tensor, shape: tuple[int, ...], entries: int, tile
     """Room for the sums of each part, `[branches, parts, ...]`, for a result of `shape` with `tiles` tiles a branch."""
     branches = shape[0]
     parts = max(min(programs // max(branches * tiles, 1), entries // (branches * _LEAST_PART)), 1)
-    dtype = grad.dtype if parts == 1 else torch.promote_types(grad.dtype, torch.float32)
-    return grad.new_empty((branches, parts, *shape[1:]), dtype=dtype)
-
-
-def _add_parts(sums: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return sums.squeeze(1) if sums.shape[1] == 1 else sums.sum(1).to(dtype)
+    return grad.new_empty((branches, parts, *shape[1:]), dtype=dtype_of_parts(parts, grad.dtype))
 
 
 class WeightConfig(NamedTuple):
@@ -132,33 +126,40 @@ def weight_grad(
     config: WeightConfig,
     grad: torch.Tensor,
     x: torch.Tensor,
-    gates: torch.Tensor | None,
+    ks: tuple[int, int],
     order: torch.Tensor,
     offsets: torch.Tensor,
+    precision: str,
 ) -> torch.Tensor:
-    """For each branch, the sum over its entries of `gate * outer(grad, x)`. Runs are cut to reach `programs`."""
+    """For each branch, the sum over its entries of `outer(grad, x)`. Runs are cut to reach `programs`.
+
+    `ks` has each operand's entries for a row, or 0 for branch order. The caller applies any gates to one of the two:
+    a product here would keep its rows from being copied straight into shared memory, several tiles ahead.
+    """
     block_rows, block_out, block_in, programs, num_warps, num_stages = config
     entries, branches, dtype = order.shape[0], offsets.shape[0] - 1, x.dtype
     out_features, in_features = grad.shape[1], x.shape[1]
     vector = alignment(dtype, out_features, in_features)
-    block_out, block_in = fit(block_out, out_features, dtype, vector), fit(block_in, in_features, dtype, vector)
+    wanted, sizes = Tiles(block_out, block_in, block_rows, num_warps, num_stages), (out_features, in_features)
+    fitted = fit(wanted, (*sizes, 2 * ceil_div(entries, branches)), dtype, vector, precision)
+    block_out, block_in, block_rows, num_warps, num_stages = fitted
     tiles = ceil_div(out_features, block_out) * ceil_div(in_features, block_in)
     sums = _partial_sums(grad, (branches, out_features, in_features), entries, tiles, programs)
     parts = sums.shape[1]
     _start_weight(
         branches * parts * tiles,
-        *(grad, x, gates, order, offsets, sums, parts, out_features, in_features),
+        *(grad, x, order, offsets, sums, entries, parts, out_features, in_features),
         ALIGNMENT=vector,
-        GRAD_K=entries // grad.shape[0],
-        X_K=entries // x.shape[0],
-        PRECISION=precision(dtype),
-        BLOCK_ROWS=fit(block_rows, 2 * ceil_div(entries, branches), dtype, vector),
+        GRAD_K=ks[0],
+        X_K=ks[1],
+        PRECISION=precision,
+        BLOCK_ROWS=block_rows,
         BLOCK_OUT=block_out,
         BLOCK_IN=block_in,
-        num_warps=fit_warps(num_warps, dtype),
+        num_warps=num_warps,
         num_stages=num_stages,
     )
-    return _add_parts(sums, dtype)
+    return add_parts(sums, 1, dtype)
 
 
 class BiasConfig(NamedTuple):
@@ -175,11 +176,11 @@ def bias_grad(
     block_rows, block_features, programs, num_warps = config
     entries, branches, features = order.shape[0], offsets.shape[0] - 1, grad.shape[1]
     vector = alignment(grad.dtype, features)
-    block_features = fit(block_features, features, grad.dtype, vector)
+    block_features = max(min(block_features if vector == 8 else block_features // 2, power_of_two(features)), 16)
     tiles = ceil_div(features, block_features)
     sums = _partial_sums(grad, (branches, features), entries, tiles, programs)
     parts = sums.shape[1]
     constants = {"ALIGNMENT": vector, "GRAD_K": entries // grad.shape[0], "BLOCK_ROWS": block_rows}
-    operands = (grad, gates, order, offsets, sums, parts, features)
+    operands = (grad, gates, order, offsets, sums, entries, parts, features)
     _start_bias(branches * parts * tiles, *operands, BLOCK_FEATURES=block_features, num_warps=num_warps, **constants)
-    return _add_parts(sums, grad.dtype)
+    return add_parts(sums, 1, grad.dtype)

@@ -3,13 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from autotune import Launcher, config_first
 
 from ..._core.backends import tuned_by
+from ..._core.dtypes import as_integers
 from ..._core.gpu import experts as kernels
+from ..._core.gpu import launch
+from ...quantized.formats import FORMATS
 from .tuning import Layer
+from .weight import Weight, scales_of
+
+_CAST_FROM = 64  # Entries for each branch. From here on a weight is read so often that it is cast first, as a whole.
 
 _Rows, _Product = kernels.rows.Config, kernels.linear.Config
 _Weight, _Bias = kernels.parameter_grads.WeightConfig, kernels.parameter_grads.BiasConfig
@@ -22,6 +29,8 @@ _PRODUCTS = (
     _Product(block_rows=128, block_width=64, block_depth=64, num_warps=4, num_stages=4),
     _Product(block_rows=64, block_width=64, block_depth=64, num_warps=4, num_stages=4),
     _Product(block_rows=32, block_width=64, block_depth=128, num_warps=4, num_stages=3),
+    _Product(block_rows=128, block_width=256, block_depth=64, num_warps=8, num_stages=3, resident=1),
+    _Product(block_rows=16, block_width=64, block_depth=128, num_warps=4, num_stages=3, programs=1024),
 )
 _WEIGHTS = (
     _Weight(block_rows=32, block_out=128, block_in=128, programs=256, num_warps=8, num_stages=5),
@@ -49,32 +58,66 @@ def _sum_choices(by_entry: Tensor, rows: int) -> Tensor:
     return by_entry if len(by_entry) == rows else by_entry.unflatten(0, (rows, -1)).sum(1, dtype=by_entry.dtype)
 
 
-def bind_linear(layer: Layer) -> Launcher:
-    multiply = _multiply.bind(layer.of_runs(*layer[-2:]))
+def _aligned(rows: Tensor) -> Tensor:
+    """A copy of rows costs far less than a product without wide accesses."""
+    return rows.clone() if rows.data_ptr() % launch.VECTOR_BYTES else rows
 
-    def forward(route: Any, index: Tensor, x: Tensor, weight: Tensor, bias: Any, gates: Any) -> Tensor:
-        by_entry, _ = multiply(x, weight, bias, gates, None, route[0], route[2])
+
+def _lines(weight: Weight, dtype: torch.dtype, entries: int) -> Any:
+    lines, Lines = weight.lines, kernels.weights.Lines
+    if isinstance(lines, Tensor):
+        return Lines(lines.to(dtype) if entries >= _CAST_FROM * len(lines) else lines, lines.shape, weight.is_deep)
+    scale, zero_point, blocks = scales_of(lines)
+    scales = (scale,) if zero_point is None else (scale, zero_point)
+    data = as_integers(lines.data)
+    return Lines(data, lines.shape, weight.is_deep, scales, lines.format, FORMATS[lines.format].bits, tuple(blocks))
+
+
+def bind_linear(layer: Layer) -> Launcher:
+    precision = kernels.matmul.precision(layer.allows_tf32)
+    multiply = _multiply.bind(layer.of_product(False, aligned=layer.is_aligned, precision=precision))
+
+    def forward(route: Any, index: Tensor, x: Tensor, weight: Weight, bias: Any, gates: Any) -> Tensor:
+        lines = _lines(weight, x.dtype, index.numel())
+        by_entry, _ = multiply(_aligned(x), lines, bias, gates, None, route[0], route[2], precision)
         return by_entry if gates is None else _sum_choices(by_entry, len(index))
 
     return forward
 
 
+def _bind_weight_grad(layer: Layer, precision: str) -> Launcher:
+    """Gates are applied first, to the narrower operand."""
+    outer = _weight_grad.bind(layer.of_outer(precision=precision))
+    gather = bind_gather(layer.of_rows(min(layer.out_features, layer.in_features)))
+    narrower, step = int(layer.in_features < layer.out_features), 1 if layer.is_deep else -1
+
+    def weight_grad(grad: Tensor, x: Tensor, gates: Any, order: Tensor, offsets: Tensor) -> Tensor:
+        operands, ks = [grad, x], [len(order) // len(grad), len(order) // len(x)]
+        if gates is not None and layer.in_features:
+            operands[narrower], ks[narrower] = gather(operands[narrower], gates, order, ks[narrower]), 0
+        return outer(*operands[::step], tuple(ks[::step]), order, offsets, precision)
+
+    return weight_grad
+
+
 def bind_linear_backward(layer: Layer) -> Launcher:
     """A gate's gradient, `grad @ (weight @ x + bias)`, is taken as `(grad @ weight) @ x`: no product is redone."""
-    *_, outs, ins = layer
-    multiply, dot = _multiply_back.bind(layer.of_runs(ins, outs)), bind_dot(layer.of_rows(outs))
-    weight_grad, bias_grad = _weight_grad.bind(layer.of_runs(outs, ins)), _bias_grad.bind(layer.of_runs(outs))
+    precision = kernels.matmul.precision(layer.allows_tf32)
+    multiply = _multiply_back.bind(layer.of_product(True, aligned=layer.is_aligned, precision=precision))
+    weight_grad, bias_grad = _bind_weight_grad(layer, precision), _bias_grad.bind(layer.of_runs(layer.out_features))
+    dot = bind_dot(layer.of_rows(layer.out_features))
 
     def backward(grad: Tensor, wanted: Sequence[bool], route: Any, *operands: Any) -> tuple[Tensor | None, ...]:
         (order, _, offsets), (index, x, weight, bias, gates) = route, operands
         wants_x, wants_weight, wants_bias, wants_gates = wanted
-        grad_x = grad_gates = None
+        grad, x, grad_x, grad_gates = _aligned(grad), _aligned(x), None, None
         if wants_x or wants_gates:
-            by_entry, grad_gates = multiply(grad, weight.mT, None, gates, x if wants_gates else None, order, offsets)
+            lines, partner = _lines(weight.mT, x.dtype, index.numel()), x if wants_gates else None
+            by_entry, grad_gates = multiply(grad, lines, None, gates, partner, order, offsets, precision)
             grad_x = _sum_choices(by_entry, len(x)) if wants_x else None
             if wants_gates and bias is not None:
                 grad_gates += dot(grad, bias, index).flatten()
-        grad_weight = weight_grad(grad, x, gates, order, offsets) if wants_weight else None
-        return grad_x, grad_weight, bias_grad(grad, gates, order, offsets) if wants_bias else None, grad_gates
+        grad_lines = weight_grad(grad, x, gates, order, offsets) if wants_weight else None
+        return grad_x, grad_lines, bias_grad(grad, gates, order, offsets) if wants_bias else None, grad_gates
 
     return backward

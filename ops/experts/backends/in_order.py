@@ -1,4 +1,4 @@
-"""`switch_linear` for the back ends that may read the offsets on the host: multiply in branch order, then combine."""
+"""`switch_linear` for the back ends that may read the offsets on the host: multiply run by run, then combine."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,40 +8,49 @@ from torch import Tensor
 
 from autotune import Bucket, Launcher
 
+from ..checks import run_lengths
 from .tuning import Layer
+from .weight import Weight
 
 
-def routed(order: Tensor, offsets: Tensor) -> Tensor:
-    """The entries that have a branch."""
-    return order[: int(offsets[-1])]
+class Runs(NamedTuple):
+    """A route that leads nowhere out of bounds, and the length of each branch's run."""
+
+    order: Tensor
+    inverse: Tensor
+    offsets: Tensor
+    lengths: list[int]
+
+    @staticmethod
+    def of(order: Tensor, inverse: Tensor, offsets: Tensor) -> "Runs":
+        """The kernels that read `inverse` look at its range themselves."""
+        entries = order.shape[0]
+        return Runs(order.clamp(0, entries - 1), inverse, offsets, run_lengths("switch_linear", offsets, entries))
+
+    def routed(self) -> Tensor:
+        """The entries that have a branch."""
+        return self.order.narrow(0, int(self.offsets[0]), sum(self.lengths))
 
 
-def multiply_runs(rows: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor, out: Tensor) -> Tensor:
-    """One of torch's matmuls for each run of `rows`. Writing through `out` also keeps autocast away from them."""
-    lengths, matrices = offsets.diff().tolist(), weight.mT
-    for branch, (run, product) in enumerate(zip(rows.split(lengths), out.split(lengths), strict=True)):
+def multiply_run(rows: Tensor, weight: Weight, bias: Tensor | None, branch: int, out: Tensor) -> None:
+    """By torch's matmul."""
+    for columns, slab in weight.slabs(branch, rows.dtype):
         if bias is None:
-            torch.mm(run, matrices[branch], out=product)
+            torch.mm(rows, slab, out=out[:, columns])
         else:
-            torch.addmm(bias[branch], run, matrices[branch], out=product)
-    return out
-
-
-def outer_runs(left: Tensor, right: Tensor, offsets: Tensor, out: Tensor) -> Tensor:
-    lengths = offsets.diff().tolist()
-    for columns, rows, total in zip(left.T.split(lengths, 1), right.split(lengths), out, strict=True):
-        torch.mm(columns, rows, out=total)
-    return out
+            torch.addmm(bias[branch, columns], rows, slab, out=out[:, columns])
 
 
 class Parts(NamedTuple):
     """What binds each of a back end's launchers, from which the forward and the backward are made.
 
     Attributes:
-        multiply, multiply_back: `(source, weight, bias, k, order, offsets)` gives, for each routed place,
-            `weight[branch] @ source[order[place] // k] + bias[branch]`. The two are tuned apart.
-        outer: `(left, right, gates, ks, order, offsets)` gives, for each branch, the sum over its entries of
+        multiply, multiply_back: `(source, weight, bias, k, runs, by_entry)` gives `weight[branch] @ source[entry // k]
+            + bias[branch]`: for each entry, with zeros for no branch, or else for each place that has a branch. The
+            two are tuned apart.
+        outer: `(left, right, gates, ks, runs)` gives, for each branch, the sum over its entries of
             `gates[entry] * outer(left[entry // ks[0]], right[entry // ks[1]])`.
+        sum_runs: `(source, gates, k, runs)` gives the same sum of `gates[entry] * source[entry // k]`.
     """
 
     combine: Callable[[Bucket], Launcher]
@@ -49,42 +58,43 @@ class Parts(NamedTuple):
     multiply: Callable[[Bucket], Launcher]
     multiply_back: Callable[[Bucket], Launcher]
     outer: Callable[[Bucket], Launcher]
+    sum_runs: Callable[[], Launcher]
 
     def bind_forward(self, layer: Layer) -> Launcher:
-        multiply, combine = self.multiply(layer.of_runs(*layer[-2:])), self.combine(layer.of_rows(layer.out_features))
+        multiply, combine = self.multiply(layer.of_product(False)), self.combine(layer.of_rows(layer.out_features))
 
-        def forward(route: Any, index: Tensor, x: Tensor, weight: Tensor, bias: Any, gates: Any) -> Tensor:
-            order, inverse, offsets = route
-            products = multiply(x, weight, bias, index.numel() // x.shape[0], order, offsets)
-            return combine(products, gates, inverse.view(-1, 1 if gates is None else index.shape[1]))
+        def forward(route: Any, index: Tensor, x: Tensor, weight: Weight, bias: Any, gates: Any) -> Tensor:
+            products = multiply(x, weight, bias, index.numel() // x.shape[0], Runs.of(*route), gates is None)
+            return products if gates is None else combine(products, gates, route[1].view(index.shape))
 
         return forward
 
     def bind_backward(self, layer: Layer) -> Launcher:
         """A gate's gradient, `grad @ (weight @ x + bias)`, is taken as `(grad @ weight) @ x`: no product is redone."""
-        *_, outs, ins = layer
-        multiply, combine = self.multiply_back(layer.of_runs(ins, outs)), self.combine(layer.of_rows(ins))
-        dot_x, dot_bias = self.dot(layer.of_rows(ins)), self.dot(layer.of_rows(outs))
-        outer_x, outer_ones = self.outer(layer.of_runs(outs, ins)), self.outer(layer.of_runs(1, outs))
+        of_x, of_grad = layer.of_rows(layer.in_features), layer.of_rows(layer.out_features)
+        multiply, combine = self.multiply_back(layer.of_product(True)), self.combine(of_x)
+        dot_x, dot_bias, outer, sum_runs = self.dot(of_x), self.dot(of_grad), self.outer(layer.of_outer()), self.sum_runs()
 
         def backward(grad: Tensor, wanted: Sequence[bool], route: Any, *operands: Any) -> tuple[Tensor | None, ...]:
-            (order, inverse, offsets), (index, x, weight, bias, gates) = route, operands
+            runs, (index, x, weight, bias, gates) = Runs.of(*route), operands
             wants_x, wants_weight, wants_bias, wants_gates = wanted
-            grad_x = grad_weight = grad_bias = grad_gates = None
+            grad_x = grad_lines = grad_gates = None
             grad_k, x_k = index.numel() // grad.shape[0], index.numel() // x.shape[0]
-            if wants_x or wants_gates:
-                ungated = multiply(grad, weight.mT, None, grad_k, order, offsets)
+            if wants_x and gates is None and x_k == 1:
+                grad_x = multiply(grad, weight.mT, None, grad_k, runs, True)
+            elif wants_x or wants_gates:
+                ungated, places = multiply(grad, weight.mT, None, grad_k, runs, False), runs.inverse.view(-1, x_k)
                 if wants_x:
-                    grad_x = combine(ungated, gates, inverse.view(-1, x_k))
+                    grad_x = combine(ungated, gates, places)
                 if wants_gates:
-                    grad_gates = dot_x(x, ungated, inverse.view(-1, x_k)).view(index.shape)
+                    grad_gates = dot_x(x, ungated, places).view(index.shape)
                     if bias is not None:
                         grad_gates += dot_bias(grad, bias, index)
                 del ungated
-            if wants_weight:
-                grad_weight = outer_x(grad, x, gates, (grad_k, x_k), order, offsets)
-            if wants_bias:
-                grad_bias = outer_ones(grad.new_ones((grad.shape[0], 1)), grad, gates, (grad_k, grad_k), order, offsets)
-            return grad_x, grad_weight, grad_bias, grad_gates
+            if wants_weight and weight.is_deep:
+                grad_lines = outer(grad, x, gates, (grad_k, x_k), runs)
+            elif wants_weight:
+                grad_lines = outer(x, grad, gates, (x_k, grad_k), runs)
+            return grad_x, grad_lines, sum_runs(grad, gates, grad_k, runs) if wants_bias else None, grad_gates
 
         return backward

@@ -1,10 +1,13 @@
 """The back end in plain torch. `linear` and its backward read the runs' lengths on the host."""
 
+import torch
 from torch import Tensor
 
 from ..._core.dtypes import wide
 from ..._core.plans import unplanned
 from . import in_order
+from .in_order import Runs
+from .weight import Weight
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -42,18 +45,27 @@ def dot(left: Tensor, right: Tensor, inverse: Tensor) -> Tensor:
     return dots
 
 
-def multiply(source: Tensor, weight: Tensor, bias: Tensor | None, k: int, order: Tensor, offsets: Tensor) -> Tensor:
-    order = in_order.routed(order, offsets)
-    out = source.new_empty((len(order), weight.shape[1]))
-    return in_order.multiply_runs(gather(source, None, order, k), weight, bias, offsets, out)
+def multiply(source: Tensor, weight: Weight, bias: Tensor | None, k: int, runs: Runs, by_entry: bool) -> Tensor:
+    rows = gather(source, None, runs.routed(), k)
+    out = source.new_empty((len(rows), weight.shape[1]))
+    for branch, (run, product) in enumerate(zip(rows.split(runs.lengths), out.split(runs.lengths), strict=True)):
+        if len(run):
+            in_order.multiply_run(run, weight, bias, branch, product)
+    return combine(out, None, runs.inverse.view(-1, 1)) if by_entry else out
 
 
-def outer(grad: Tensor, x: Tensor, gates: Tensor | None, ks: tuple[int, int], order: Tensor, offsets: Tensor) -> Tensor:
-    order = in_order.routed(order, offsets)
-    out = x.new_empty((len(offsets) - 1, grad.shape[1], x.shape[1]))
-    return in_order.outer_runs(gather(grad, gates, order, ks[0]), gather(x, None, order, ks[1]), offsets, out)
+def outer(left: Tensor, right: Tensor, gates: Tensor | None, ks: tuple[int, int], runs: Runs) -> Tensor:
+    out, order = left.new_empty((len(runs.lengths), left.shape[1], right.shape[1])), runs.routed()
+    lefts, rights = gather(left, gates, order, ks[0]), gather(right, None, order, ks[1])
+    for columns, rows, total in zip(lefts.T.split(runs.lengths, 1), rights.split(runs.lengths), out, strict=True):
+        torch.mm(columns, rows, out=total)
+    return out
+
+
+def sum_runs(source: Tensor, gates: Tensor | None, k: int, runs: Runs) -> Tensor:
+    return outer(source.new_ones((len(source), 1)), source, gates, (k, k), runs).squeeze(1)
 
 
 bind_gather, bind_combine, bind_dot = unplanned(gather), unplanned(combine), unplanned(dot)
-_PARTS = in_order.Parts(bind_combine, bind_dot, unplanned(multiply), unplanned(multiply), unplanned(outer))
+_PARTS = in_order.Parts(bind_combine, bind_dot, *map(unplanned, (multiply, multiply, outer, sum_runs)))
 bind_linear, bind_linear_backward = _PARTS.bind_forward, _PARTS.bind_backward

@@ -1,6 +1,6 @@
 """What the choice of a config depends on, for the Triton and the numba kernels alike."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,7 +15,14 @@ def of_rows(device: torch.device, dtype: torch.dtype, rows: int, k: int, feature
 
 
 class Layer(NamedTuple):
-    """A kind of call of `switch_linear`."""
+    """A kind of call of `switch_linear`.
+
+    Attributes:
+        storage: The format of the weight's codes, or the dtype of its floats.
+        is_deep: Whether the weight's lines run along `in_features`.
+        is_aligned: Whether each of those lines starts on 16 bytes.
+        allows_tf32: Whether torch's own float32 matmuls may use TensorFloat-32.
+    """
 
     device: torch.device
     dtype: torch.dtype
@@ -24,11 +31,25 @@ class Layer(NamedTuple):
     branches: int
     out_features: int
     in_features: int
+    storage: str | torch.dtype
+    is_deep: bool
+    is_aligned: bool
+    allows_tf32: bool
 
     def of_rows(self, features: int) -> Bucket:
         return of_rows(self.device, self.dtype, self.rows, self.k, features)
 
-    def of_runs(self, *features: int) -> Bucket:
+    def of_runs(self, *features: int, **facts: Any) -> Bucket:
         kind = {"dtype": self.dtype, "branches": size_bucket(self.branches), "features": [*map(size_bucket, features)]}
         entries = size_bucket(self.rows * self.k)
-        return Bucket(self.device, kind, {"entries": entries}, entries >= MANY_ENTRIES)
+        return Bucket(self.device, kind | facts, {"entries": entries}, entries >= MANY_ENTRIES)
+
+    def of_product(self, is_back: bool, **facts: Any) -> Bucket:
+        """Of the product with the weight, or with its transpose."""
+        features = (self.in_features, self.out_features) if is_back else (self.out_features, self.in_features)
+        return self.of_runs(*features, weight=self.storage, deep=self.is_deep != is_back, **facts)
+
+    def of_outer(self, **facts: Any) -> Bucket:
+        """Of the weight's gradient, which is made in the layout of its lines."""
+        features = (self.out_features, self.in_features) if self.is_deep else (self.in_features, self.out_features)
+        return self.of_runs(*features, **facts)

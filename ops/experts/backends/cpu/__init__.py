@@ -1,5 +1,6 @@
 """The CPU back end: launchers of the numba kernels, each with its candidate configs."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -8,23 +9,20 @@ from torch import Tensor
 from autotune import config_first
 
 from ...._core.backends import tuned_by
-from ...._core.dtypes import wide
+from ...._core.dtypes import as_integers, wide
+from ...._core.plans import unplanned
 from ...._cpu import threads
-from ...._cpu.jit import processor_has
 from ...._cpu.memory import empty
+from ...._cpu.vector import LANES
 from .. import in_order
-from . import matmul
+from ..in_order import Runs
+from ..weight import Weight, scales_of
+from . import matmul, outer, readers, short_runs
 from . import rows as row_kernels
+from .blas import BY_PROCESSOR, NEVER, shortest_for_torch
+from .tiles import TALL, WIDE
 
-_NEVER = 1 << 40
-_DEEPEST = 1 << 16  # Our kernel packs whole rows.
 _MULTIPLICATIONS_PER_BYTE = 4  # They take as long as moving a byte.
-
-# The tile of `matmul` is shaped for float32 in AVX2 or AVX-512. Elsewhere, long runs are better left to torch.
-_LONG_RUN = 64
-_BLAS_FROM, _OTHERWISE = (_NEVER, _LONG_RUN) if processor_has("avx2") else (_LONG_RUN, _NEVER)
-# So are float64, and bfloat16 where the processor can multiply it as it is.
-_ALWAYS_FROM = {torch.float64: 8, torch.bfloat16: 256 if processor_has("avx512bf16") else _NEVER}
 
 
 class RowsConfig(NamedTuple):
@@ -32,17 +30,17 @@ class RowsConfig(NamedTuple):
 
 
 class ProductConfig(NamedTuple):
-    rows_bytes: int = 128 << 10  # About so many in a block of rows,
-    weight_bytes: int = 2 << 20  # and in one of the weight.
-    few_rows: int = 10
-    blas_from: int = _BLAS_FROM  # Runs of so many rows on average go to torch.
+    block_rows: int = 1536
+    block_width: int = 256
+    few_rows: int = 8  # Runs up to this length read the weight where it lies.
+    blas_from: int = BY_PROCESSOR  # Runs from this length go to torch.
 
 
 class OuterConfig(NamedTuple):
-    block_entries: int = 192
+    block_entries: int = 256
     block_height: int = 516
     block_width: int = 256
-    blas_from: int = _BLAS_FROM
+    blas_from: int = BY_PROCESSOR  # For the mean length.
 
 
 def _gather(config: RowsConfig, source: Tensor, gates: Tensor | None, order: Tensor, k: int) -> Tensor:
@@ -68,56 +66,87 @@ def _dot(config: RowsConfig, left: Tensor, right: Tensor, inverse: Tensor) -> Te
     return out
 
 
-def _suits_blas(dtype: torch.dtype, order: Tensor, offsets: Tensor, blas_from: int) -> bool:
-    return order.shape[0] >= min(_ALWAYS_FROM.get(dtype, _NEVER), blas_from) * (offsets.shape[0] - 1)
+def _whole(size: int, unit: int) -> int:
+    return max(-(-size // unit), 1) * unit
+
+
+def _for_kernel(weight: Weight, dtype: torch.dtype) -> tuple[tuple[Any, ...], Any]:
+    """The weight as `readers.py` has it, and the way with short runs that suits it, if one does."""
+    lines, way = weight.lines, short_runs.DOTS if weight.is_deep else short_runs.LINES
+    if isinstance(lines, Tensor):
+        reader, layout = readers.FLOATS if lines.dtype == dtype else readers.ROUNDED, (*lines.shape, 0, 0, 0)
+        return (reader, lines, None, None, (*lines.stride(), *layout)), way if lines.stride(2) == 1 else None
+    (scale, zero_point, blocks), reader, data = scales_of(lines), readers.CODES[lines.format], lines.data
+    codes = LANES * reader.packing
+    is_plain = weight.is_deep and data.stride(2) == 1 and lines.shape[2] % codes == blocks[2] % codes == 0
+    layout = (*data.stride(), *blocks, *scale.stride())
+    return (reader, as_integers(data), scale, zero_point, layout), way if is_plain else None
 
 
 def _multiply(
-    config: ProductConfig, source: Tensor, weight: Tensor, bias: Tensor | None, k: int, order: Tensor, offsets: Tensor
+    config: ProductConfig, source: Tensor, weight: Weight, bias: Tensor | None, k: int, runs: Runs, by_entry: bool
 ) -> Tensor:
-    rows_bytes, weight_bytes, few_rows, blas_from = config
-    order = in_order.routed(order, offsets)
-    places, (branches, width, depth) = order.shape[0], weight.shape
-    out = empty((places, width), source.dtype)
-    if depth > _DEEPEST or _suits_blas(source.dtype, order, offsets, blas_from):
-        return in_order.multiply_runs(_gather(RowsConfig(), source, None, order, k), weight, bias, offsets, out)
-    row_bytes = 4 * max(depth, 16)
-    block = matmul.whole_tiles(min(rows_bytes // row_bytes, places), min(weight_bytes // row_bytes, width))
-    team = threads.team((places + 16 * min(places, branches)) * width * depth // _MULTIPLICATIONS_PER_BYTE + out.nbytes)
-    sizes = (branches, width, depth, k, *weight.stride(), *block, few_rows)
-    matmul.multiply(team, source, weight, bias, order, offsets, out, sizes)
+    """Each run takes one of three ways, by its length."""
+    (order, _, offsets, lengths), (branches, width, depth), dtype = runs, weight.shape, source.dtype
+    places, longest, blas_from = sum(lengths), max(lengths), shortest_for_torch(config.blas_from, dtype)
+    out = empty((len(order) if by_entry else places, width), dtype)
+    if by_entry and places < len(order):
+        out.index_fill_(0, order[places:], 0)
+
+    parts, short_way = _for_kernel(weight, dtype)
+    few = 0 if short_way is None else min(config.few_rows, blas_from - 1)
+    rows = (source, source if bias is None else bias, order, out)  # A stand-in spares a compilation.
+    key = (dtype, parts[0], *[getattr(part, "dtype", None) for part in parts[1:4]])
+    for way, shortest, most in ((short_way, 1, few), (matmul.TILES, few + 1, blas_from - 1)):
+        if shortest <= longest and (taken := [length for length in lengths if shortest <= length <= most]):
+            work = (sum(taken) + 16 * len(taken)) * width * depth // _MULTIPLICATIONS_PER_BYTE + out.nbytes
+            block = _whole(min(config.block_rows, longest), TALL), _whole(min(config.block_width, width), WIDE)
+            sizes = (branches, width, depth, k, int(bias is not None), int(by_entry), int(weight.is_deep))
+            matmul.multiply[way, key](
+                threads.team(work), way, rows, parts, offsets, (*sizes, shortest, max(taken), *block)
+            )
+    for branch, end in enumerate(itertools.accumulate(lengths) if longest >= blas_from else ()):
+        if (length := lengths[branch]) >= blas_from:
+            entries, product = order[end - length : end], empty((length, width), dtype) if by_entry else out[end - length : end]
+            in_order.multiply_run(_gather(RowsConfig(), source, None, entries, k), weight, bias, branch, product)
+            if by_entry:
+                out.index_copy_(0, entries, product)
     return out
 
 
-def _outer(
-    config: OuterConfig, left: Tensor, right: Tensor, gates: Tensor | None, ks: Any, order: Tensor, offsets: Tensor
-) -> Tensor:
+def _outer(config: OuterConfig, left: Tensor, right: Tensor, gates: Tensor | None, ks: Any, runs: Runs) -> Tensor:
     block_entries, block_height, block_width, blas_from = config
-    order = in_order.routed(order, offsets)
-    branches, height, width = offsets.shape[0] - 1, left.shape[1], right.shape[1]
-    out = empty((branches, height, width), left.dtype)
-    if _suits_blas(left.dtype, order, offsets, blas_from):
-        left, right = _gather(RowsConfig(), left, gates, order, ks[0]), _gather(RowsConfig(), right, None, order, ks[1])
-        return in_order.outer_runs(left, right, offsets, out)
-    block = matmul.whole_tiles(min(block_height, height), min(block_width, width))
-    team = threads.team(order.shape[0] * max(height, 16) * width // _MULTIPLICATIONS_PER_BYTE + out.nbytes)
-    sizes = (branches, height, width, *ks, block_entries, *block)
-    matmul.outer(team, left, right, gates, order, offsets, out, sizes)
+    (order, _, offsets, lengths), height, width = runs, left.shape[1], right.shape[1]
+    out, places = empty((len(lengths), height, width), left.dtype), sum(lengths)
+    if places >= shortest_for_torch(blas_from, left.dtype) * len(lengths):
+        for entries, total in zip(runs.routed().split(lengths), out, strict=True):
+            columns = _gather(RowsConfig(), left, gates, entries, ks[0]).T
+            torch.mm(columns, _gather(RowsConfig(), right, None, entries, ks[1]), out=total)
+        return out
+    block = _whole(min(block_height, height), outer.STRIP), _whole(min(block_width, width), WIDE)
+    team = threads.team(places * max(height, 16) * width // _MULTIPLICATIONS_PER_BYTE + out.nbytes)
+    outer.outer(team, left, right, gates, order, offsets, out, (len(lengths), height, width, *ks, block_entries, *block))
+    return out
+
+
+def _sum_runs(source: Tensor, gates: Tensor | None, k: int, runs: Runs) -> Tensor:
+    out = empty((len(runs.lengths), source.shape[1]), source.dtype)
+    row_kernels.sum_runs(threads.team(k * source.nbytes), source, gates, runs.order, runs.offsets, out, (*out.shape, k))
     return out
 
 
 _ROWS = (RowsConfig(), RowsConfig(byte_cost=1), RowsConfig(byte_cost=16))
 _PRODUCTS = (
     ProductConfig(),
-    ProductConfig(rows_bytes=32 << 10, weight_bytes=256 << 10, few_rows=4),
-    ProductConfig(rows_bytes=256 << 10, weight_bytes=4 << 20, few_rows=24),
-    ProductConfig(blas_from=_OTHERWISE),
+    ProductConfig(block_rows=384, block_width=192, few_rows=4, blas_from=NEVER),
+    ProductConfig(block_width=768, few_rows=16, blas_from=NEVER),
+    ProductConfig(blas_from=32),
 )
 _OUTERS = (
     OuterConfig(),
-    OuterConfig(block_entries=128, block_width=512),
-    OuterConfig(block_entries=256, block_height=264),
-    OuterConfig(blas_from=_OTHERWISE),
+    OuterConfig(block_entries=128, block_width=512, blas_from=NEVER),
+    OuterConfig(block_entries=192, block_height=264, blas_from=NEVER),
+    OuterConfig(blas_from=32),
 )
 
 _tuned = tuned_by("numba", matmul)
@@ -130,5 +159,6 @@ _PARTS = in_order.Parts(
     _tuned("switch_linear", config_first(_multiply), _PRODUCTS).bind,
     _tuned("switch_linear_x_grad", config_first(_multiply), _PRODUCTS).bind,
     _tuned("switch_linear_weight_grad", config_first(_outer), _OUTERS).bind,
+    unplanned(_sum_runs),
 )
 bind_linear, bind_linear_backward = _PARTS.bind_forward, _PARTS.bind_backward

@@ -1,265 +1,166 @@
-"""numba kernels for the grouped matrix multiplies. `in_order.Layer` says what they compute.
+"""The numba kernel that multiplies each run of rows with its branch's weight, and its way with long runs.
 
-A BLAS needs the rows gathered first, and its threads meet again after each branch. These kernels gather while they pack
-a block for the cache, widen 16-bit floats on the way, and give each thread a share of all branches' work at once.
+A BLAS needs the rows gathered and the weight decoded first, and its threads meet again after each branch. This kernel
+gathers, widens and decodes while it packs a block for the cache, and gives each thread a share of all runs at once.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...._cpu import simd
-from ...._cpu.generic import mapped
-from ...._cpu.jit import inline, kernel, processor_has
-from ...._cpu.pointer import allocate, release
+from ...._cpu.generic import Strategy
+from ...._cpu.jit import inline, kernel
+from ...._cpu.pointer import allocate, on_stack, release
 from ...._cpu.threads import Team, parallel
 from ...._cpu.vector import LANES
-from .rows import CHAIN, LANE_CHAIN, gated, sum_lanes
+from ....quantized.backends.cpu.nest import divide
+from .readers import line_of
+from .tiles import DEEP, TALL, WIDE, ceil_div, load, multiply_tile, my_share, zeros, wish, WISHES
 
-# The rows and columns of a tile. Its sums fill 24 of the 32 registers of AVX-512, or 12 of the 16 of AVX2.
-_TALL, _WIDE = 6, 64 if processor_has("avx512f") else 16
-_PAIR = 2 * _TALL
-_LONGEST_PIECE = 256 * _TALL  # Runs are cut so that threads can share one, at the price of packing its weight again.
-_AHEAD = 4  # How many rows ahead a gather prefetches.
-_COST_OF_BRANCH = 16  # Writing a weight's gradient takes as long as summing so many entries into it.
-
-
-@inline
-def _tile(left: Any, row_stride: int, step: int, panel: Any, depth: int, start: Any) -> tuple[Any, ...]:
-    """`start` plus the product of `_TALL` rows of `left` and a `panel` of `depth` vectors. All the time goes here."""
-    sum0 = sum1 = sum2 = sum3 = sum4 = sum5 = start
-    for inner in range(depth):
-        vector, column = simd.load_lanes(panel + inner * _WIDE, _WIDE, _WIDE), left + inner * step
-        sum0 = simd.multiply_add(vector, column[0], sum0)
-        sum1 = simd.multiply_add(vector, column[row_stride], sum1)
-        sum2 = simd.multiply_add(vector, column[2 * row_stride], sum2)
-        sum3 = simd.multiply_add(vector, column[3 * row_stride], sum3)
-        sum4 = simd.multiply_add(vector, column[4 * row_stride], sum4)
-        sum5 = simd.multiply_add(vector, column[5 * row_stride], sum5)
-    return sum0, sum1, sum2, sum3, sum4, sum5
+_STRIDE = DEEP + LANES  # Between packed rows, so that they use other sets of the cache.
+_COST_OF_RUN = 16  # Reading a weight takes as long as multiplying so many rows with it.
+_AHEAD = 4  # How many lines of a weight ahead its packing prefetches.
 
 
-@mapped
-@inline
-def _added(total: Any, part: Any) -> Any:
-    return total + part
+class Sizes(NamedTuple):
+    branches: int
+    width: int
+    depth: int
+    k: int  # Entries for each row of the source.
+    has_bias: int
+    by_entry: int  # Whether a product goes to its entry's row, or stays in branch order.
+    is_deep: int
+    shortest: int  # Runs of other lengths are left alone.
+    longest: int
+    block_rows: int
+    block_width: int
 
 
 @inline
-def _deep_tile(rows: Any, stride: int, panel: Any, depth: int, start: Any) -> tuple[Any, ...]:
-    """`_tile` in chains of `CHAIN` products, whose sums are then added."""
-    totals, zero = (start, start, start, start, start, start), _zeros(rows)
-    for done in range(0, depth, CHAIN):
-        totals = _added(totals, _tile(rows + done, stride, 1, panel + done * _WIDE, min(depth - done, CHAIN), zero))
-    return totals
+def source_row(rows: Any, place: int, sizes: Sizes) -> Any:
+    source, _, order, _ = rows
+    return source + divide(order[place], sizes.k)[0] * sizes.depth
 
 
 @inline
-def _load(pointer: Any, count: int) -> Any:
-    """With zeros beyond `count`: stray subnormals there would slow the arithmetic."""
-    vector = simd.load(pointer, count)
-    return vector if count >= LANES else simd.where(simd.lane_numbers(LANES) < count, vector, 0)
+def result_row(rows: Any, place: int, sizes: Sizes) -> Any:
+    _, _, order, out = rows
+    return out + (order[place] if sizes.by_entry else place) * sizes.width
 
 
 @inline
-def _zeros(like: Any) -> Any:
-    """A row of a tile."""
-    return simd.cast(simd.lane_numbers(_WIDE) * 0, like)
-
-
-@inline
-def _ceil_div(size: int, block: int) -> int:
-    return (size + block - 1) // block
-
-
-@inline
-def _my_share(first: int, last: int, before: int, cost: int, count: int) -> tuple[int, int]:
-    """Of `count` jobs of equal `cost` that follow `before` units of work, those that begin in `range(first, last)`."""
-    return min(_ceil_div(max(first - before, 0), cost), count), min(_ceil_div(max(last - before, 0), cost), count)
-
-
-@inline
-def _pack_weight(panels: Any, matrix: Any, width: int, depth: int, width_stride: int, depth_stride: int) -> None:
-    """Lays `width` rows of `matrix` out as `[panel, depth, _WIDE]`, reading along whichever side is contiguous."""
-    if width % _WIDE:
-        for inner in range(depth):
-            simd.store(panels + (width // _WIDE * depth + inner) * _WIDE, _zeros(panels), _WIDE)
-    if width_stride == 1:
-        for inner in range(depth):
-            for at in range(0, width, LANES):
-                vector = _load(matrix + (inner * depth_stride + at), width - at)
-                simd.store(panels + ((at & -_WIDE) * depth + inner * _WIDE + at % _WIDE), vector, LANES)
-        return
-    for at in range(0, width, LANES):
-        source, target = matrix + at * width_stride, panels + ((at & -_WIDE) * depth + at % _WIDE)
-        squares = depth & -LANES if depth_stride == 1 and at + LANES <= width else 0
-        for inner in range(0, squares, LANES):
-            simd.transpose(target + inner * _WIDE, _WIDE, source + inner, width_stride)
-        for inner in range(squares, depth):
-            for lane in range(min(width - at, LANES)):
-                target[inner * _WIDE + lane] = source[lane * width_stride + inner * depth_stride]
-
-
-@inline
-def _gathered(source: Any, order: Any, place: int, count: int, k: int, stride: int) -> tuple[Any, Any]:
-    """The row of a place, and one to prefetch."""
-    return source + order[place] // k * stride, source + order[min(place + _AHEAD, count - 1)] // k * stride
-
-
-@inline
-def _pack_rows(rows: Any, stride: int, source: Any, order: Any, count: int, k: int, depth: int) -> None:
-    """Gathers `count` rows, and repeats the last to fill its tile."""
-    for place in range(_ceil_div(count, _TALL) * _TALL):
-        row, upcoming = _gathered(source, order, min(place, count - 1), count, k, depth)
-        for at in range(0, depth, LANES):
+def _pack_weight(panels: Any, staged: Any, weight: Any, branch: int, block: Any, is_deep: int, like: Any) -> None:
+    """Lays a block of a weight out as `[panel, deep, WIDE]`. Deep lines are turned, `LANES` at a time."""
+    reader, (left, wide, done, deep) = weight[0], block
+    if wide % WIDE:
+        for inner in range(deep):
+            simd.store(panels + (wide // WIDE * DEEP + inner) * WIDE, zeros(panels), WIDE)
+    first, lines, start, count = (left, wide, done, deep) if is_deep else (done, deep, left, wide)
+    for line in range(lines):
+        upcoming = line_of(weight, branch, first + line + _AHEAD) + start // reader.packing
+        for at in range(0, count // reader.packing, LANES):
             simd.prefetch(upcoming + at)
-            simd.store(rows + (place * stride + at), simd.load(row + at, depth - at), LANES)
+        target, gap = (staged + line % LANES * _STRIDE, WIDE) if is_deep else (panels + line * WIDE, DEEP * WIDE)
+        reader.copy(target, gap, weight, branch, first + line, start, count, like)
+        if is_deep and (line % LANES == LANES - 1 or line == lines - 1):
+            corner = panels + (line // WIDE * DEEP * WIDE + (line & -LANES) % WIDE)
+            for inner in range(0, deep, LANES):
+                simd.transpose(corner + inner * WIDE, WIDE, staged + inner, _STRIDE)
 
 
 @inline
-def _bias(bias: Any, position: int, count: int, like: Any) -> Any:
-    return _zeros(like) if bias is None else simd.load_lanes(bias + position, count, _WIDE)
+def _pack_rows(packed: Any, rows: Any, top: int, end: int, done: int, deep: int, sizes: Sizes) -> None:
+    """Gathers a tile's rows, and repeats the last of a run to fill it."""
+    for row in range(TALL):
+        source = source_row(rows, min(top + row, end - 1), sizes) + done
+        for at in range(0, deep, LANES):
+            simd.store(packed + (row * _STRIDE + at), simd.load(source + at, deep - at), LANES)
 
 
 @inline
-def _four_dots(row: Any, weights: tuple[Any, ...], start: int, end: int) -> tuple[Any, ...]:
-    """The products of `row[start:end]` with four rows of a weight, each summed lane by lane."""
-    sum0 = sum1 = sum2 = sum3 = simd.cast(0, row)
-    for at in range(start, end, LANES):
-        vector = _load(row + at, end - at)
-        sum0 = simd.multiply_add(vector, _load(weights[0] + at, end - at), sum0)
-        sum1 = simd.multiply_add(vector, _load(weights[1] + at, end - at), sum1)
-        sum2 = simd.multiply_add(vector, _load(weights[2] + at, end - at), sum2)
-        sum3 = simd.multiply_add(vector, _load(weights[3] + at, end - at), sum3)
-    return sum0, sum1, sum2, sum3
+def _room_for_tiles(sizes: Sizes) -> int:
+    return (LANES + TALL) * _STRIDE + (1 + DEEP + sizes.block_rows) * sizes.block_width
 
 
 @inline
-def _multiply_few(out: Any, rows: Any, stride: int, count: int, matrix: Any, width_stride: int, span: Any) -> None:
-    """Dot products with the weight where it lies, for a run too short to repay transposing it."""
-    bias, bias_start, left, right, width, depth = span
-    zero = simd.cast(0, rows)
-    for column in range(left, right, 4):
-        last, top = min(right - 1 - column, 3), matrix + column * width_stride
-        weights = top, top + min(1, last) * width_stride, top + min(2, last) * width_stride, top + last * width_stride
-        for place in range(count):
-            sums = zero, zero, zero, zero
-            for done in range(0, depth, LANE_CHAIN):
-                sums = _added(sums, _four_dots(rows + place * stride, weights, done, min(done + LANE_CHAIN, depth)))
-            totals = sum_lanes(sums[0]), sum_lanes(sums[1]), sum_lanes(sums[2]), sum_lanes(sums[3])
-            for step in range(last + 1):
-                start = simd.lane(_bias(bias, bias_start + column + step, 1, rows), 0)
-                out[place * width + column + step] = totals[step] + start
+def _by_tiles(scratch: Any, rows: Any, weight: Any, branch: int, span: Any, sizes: Sizes) -> None:
+    """A packed block of the weight stays in the second cache, and a tile's rows in the first while they cross it."""
+    (source, bias, _, _), (start, end, first_column, last_column) = rows, span
+    staged, packed, biases = scratch, scratch + LANES * _STRIDE, scratch + (LANES + TALL) * _STRIDE
+    panels, all_totals = biases + sizes.block_width, biases + (1 + DEEP) * sizes.block_width
+    wishes = on_stack(WISHES, start)
+    for at in range(0, LANES * _STRIDE, LANES):
+        simd.store(staged + at, 0, LANES)
+    for left in range(first_column, last_column, sizes.block_width):
+        wide = min(sizes.block_width, last_column - left)
+        for at in range(0, ceil_div(wide, WIDE) * WIDE, LANES):
+            is_bias = sizes.has_bias and at < wide
+            vector = load(bias + (branch * sizes.width + left + at), wide - at) if is_bias else simd.cast(0, source)
+            simd.store(biases + at, vector, LANES)
+        for done in range(0, max(sizes.depth, 1), DEEP):
+            deep, totals = min(DEEP, sizes.depth - done), all_totals
+            _pack_weight(panels, staged, weight, branch, (left, wide, done, deep), sizes.is_deep, source)
+            is_last = done + deep == sizes.depth
+            after = (left + wide, 0) if is_last else (left, done + DEEP)
+            line, along = after if sizes.is_deep else (after[1], after[0])
+            stop, length = (line + sizes.block_width, DEEP) if sizes.is_deep else (line + DEEP, sizes.block_width)
+            corner = line_of(weight, branch + (after[0] >= last_column), 0) + along // weight[0].packing
+            if after[0] >= last_column:
+                corner = corner + (-sizes.width * weight[4][1] if sizes.is_deep else -sizes.width // weight[0].packing)
+            tiles = ceil_div(wide, WIDE) * ceil_div(end - start, TALL)
+            lines_a_tile = ceil_div(stop - line, tiles)
+            for top in range(start, end, TALL):
+                _pack_rows(packed, rows, top, end, done, deep, sizes)
+                ahead = 0
+                for at in range(0, wide, WIDE):
+                    count = 0
+                    while ahead < TALL and ahead * wide < (at + WIDE) * TALL:
+                        place = top + TALL + ahead
+                        if place < end:
+                            count = wish(wishes, count, source_row(rows, place, sizes) + done, deep)
+                            if is_last:
+                                count = wish(wishes, count, result_row(rows, place, sizes) + left, wide)
+                        ahead += 1
+                    tiles -= 1
+                    while stop - line > tiles * lines_a_tile:
+                        count, line = wish(wishes, count, corner + line * weight[4][1], length // weight[0].packing), line + 1
+                    multiply_tile(totals, biases + at, done == 0, packed, (_STRIDE, 1), panels + at * DEEP, deep, wishes, count)
+                    for row in range(min(TALL, end - top) if done + deep == sizes.depth else 0):
+                        vector = simd.load_lanes(totals + row * WIDE, WIDE, WIDE)
+                        simd.store(result_row(rows, top + row, sizes) + (left + at), vector, wide - at)
+                    totals = totals + TALL * WIDE
+
+
+TILES = Strategy.make(__name__, "Tiles", room=_room_for_tiles, run=_by_tiles)
 
 
 @inline
-def _multiply(
-    first: int, last: int, source: Any, weight: Any, bias: Any, order: Any, offsets: Any, out: Any, sizes: Any
-) -> None:
-    """A job is one panel of columns for one piece of a run, and costs the piece's length."""
-    branches, width, depth, k, branch_stride, width_stride, depth_stride, block_rows, block_width, few = sizes
-    across, stride = _ceil_div(width, _WIDE), (_ceil_div(depth, LANES) | 1) * LANES  # Odd: rows use other cache sets.
-    zero = simd.lane(simd.cast(0, source), 0)
-    panels = allocate(block_width * depth + block_rows * stride, zero)
-    rows = panels + block_width * depth
-    for branch in range(branches):
-        matrix = weight + branch * branch_stride
-        for start in range(offsets[branch], offsets[branch + 1], _LONGEST_PIECE):
-            end = min(start + _LONGEST_PIECE, offsets[branch + 1])
-            first_panel, last_panel = _my_share(first, last, start * across, end - start, across)
-            for left in range(first_panel * _WIDE, last_panel * _WIDE, block_width):
-                right = min(left + block_width, last_panel * _WIDE, width)
-                if depth_stride == 1 and end - start <= min(few, block_rows):
-                    _pack_rows(rows, stride, source, order + start, end - start, k, depth)
-                    span = (bias, branch * width, left, right, width, depth)
-                    _multiply_few(out + start * width, rows, stride, end - start, matrix, width_stride, span)
-                    continue
-                _pack_weight(panels, matrix + left * width_stride, right - left, depth, width_stride, depth_stride)
-                for top in range(start, end, block_rows):
-                    count = min(block_rows, end - top)
-                    _pack_rows(rows, stride, source, order + top, count, k, depth)
-                    for at in range(left, right, _WIDE):
-                        initial = _bias(bias, branch * width + at, right - at, source)
-                        for row in range(0, count, _TALL):
-                            sums = _deep_tile(rows + row * stride, stride, panels + (at - left) * depth, depth, initial)
-                            for step in range(min(_TALL, count - row)):
-                                simd.store(out + ((top + row + step) * width + at), sums[step], right - at)
-    release(panels)
+def _is_taken(offsets: Any, branch: int, sizes: Sizes) -> bool:
+    return sizes.shortest <= offsets[branch + 1] - offsets[branch] <= sizes.longest
 
 
+@parallel
 @inline
-def _pack_pairs(panels: Any, source: Any, gates: Any, order: Any, count: int, k: int, stride: int, width: int) -> None:
-    """Lays `width` columns of `count` gathered rows out as `[panel, count, LANES]`, with `_PAIR` to a panel."""
-    for place in range(count):
-        target, (row, upcoming) = panels + place * LANES, _gathered(source, order, place, count, k, stride)
-        for at in range(0, width, _PAIR):
-            simd.prefetch(upcoming + at)
-            simd.store(target, gated(_load(row + at, width - at), gates, order[place]), LANES)
-            target = target + count * LANES
-
-
-@inline
-def _pack_panels(panels: Any, source: Any, order: Any, count: int, k: int, stride: int, width: int) -> None:
-    """The same as `[panel, count, _WIDE]`."""
-    for place in range(count):
-        row, upcoming = _gathered(source, order, place, count, k, stride)
-        for at in range(0, _ceil_div(width, _WIDE) * _WIDE, LANES):
-            simd.prefetch(upcoming + at)
-            vector = _load(row + at, width - at) if at < width else simd.cast(0, source)
-            simd.store(panels + ((at & -_WIDE) * count + place * _WIDE + at % _WIDE), vector, LANES)
-
-
-@inline
-def _outer(
-    first: int, last: int, left: Any, right: Any, gates: Any, order: Any, offsets: Any, out: Any, sizes: Any
-) -> None:
-    """A job is `_PAIR` rows of one branch's result. A run is summed in blocks, so that a long sum does not stall."""
-    branches, height, width, left_k, right_k, block_entries, block_height, block_width = sizes
-    down, zero = _ceil_div(height, _PAIR), _zeros(left)
-    left_size = block_height // _PAIR * LANES * block_entries
-    lefts = allocate(left_size + block_width * (block_entries + block_height), simd.lane(zero, 0))
-    rights, totals = lefts + left_size, lefts + (left_size + block_width * block_entries)
-    for branch in range(branches):
-        start, end = offsets[branch], offsets[branch + 1]
-        before = (start + branch * _COST_OF_BRANCH) * down
-        first_pair, last_pair = _my_share(first, last, before, end - start + _COST_OF_BRANCH, down)
-        for top in range(first_pair * _PAIR, last_pair * _PAIR, block_height):
-            tall = min(top + block_height, last_pair * _PAIR, height) - top
-            for side in range(0, width, block_width):
-                wide, corner = min(block_width, width - side), out + ((branch * height + top) * width + side)
-                for place in range(start, max(end, start + 1), block_entries):  # An empty run writes zeros.
-                    count, total = min(block_entries, end - place), totals
-                    _pack_pairs(lefts, left + top, gates, order + place, count, left_k, height, tall)
-                    _pack_panels(rights, right + side, order + place, count, right_k, width, wide)
-                    for row in range(0, tall, _TALL):
-                        columns = lefts + (row // _PAIR * count * LANES + row % _PAIR)
-                        for at in range(0, wide, _WIDE):
-                            sums = _tile(columns, 1, LANES, rights + at * count, count, zero)
-                            for step in range(min(_TALL, tall - row)):
-                                vector = (
-                                    sums[step] if place == start else sums[step] + simd.load_lanes(total, _WIDE, _WIDE)
-                                )
-                                if place + count < end:
-                                    simd.store(total, vector, _WIDE)
-                                else:
-                                    simd.store(corner + ((row + step) * width + at), vector, wide - at)
-                                total = total + _WIDE
-    release(lefts)
-
-
-_run_multiply, _run_outer = parallel(_multiply), parallel(_outer)
+def _multiply(first: int, last: int, way: Any, rows: Any, weight: Any, offsets: Any, sizes: Sizes) -> None:
+    """A job is one panel of columns for one piece of a run. Each piece has to read the weight again."""
+    scratch, across, before = allocate(way.room(sizes), simd.lane(zeros(rows[0]), 0)), ceil_div(sizes.width, WIDE), 0
+    for branch in range(sizes.branches):
+        if not _is_taken(offsets, branch, sizes):
+            continue
+        for start in range(offsets[branch], offsets[branch + 1], sizes.block_rows):
+            end = min(start + sizes.block_rows, offsets[branch + 1])
+            cost = end - start + (_COST_OF_RUN if start == offsets[branch] else 0)
+            left, right = my_share(first, last, before, cost, across)
+            if left < right:
+                way.run(scratch, rows, weight, branch, (start, end, left * WIDE, min(right * WIDE, sizes.width)), sizes)
+            before += cost * across
+    release(scratch)
 
 
 @kernel
-def multiply(team: Team, source: Any, weight: Any, bias: Any, order: Any, offsets: Any, out: Any, sizes: Any) -> None:
-    work = offsets[sizes[0]] * _ceil_div(sizes[1], _WIDE)
-    _run_multiply(team, work, (source, weight, bias, order, offsets, out, sizes))
-
-
-@kernel
-def outer(team: Team, left: Any, right: Any, gates: Any, order: Any, offsets: Any, out: Any, sizes: Any) -> None:
-    work = (offsets[sizes[0]] + sizes[0] * _COST_OF_BRANCH) * _ceil_div(sizes[1], _PAIR)
-    _run_outer(team, work, (left, right, gates, order, offsets, out, sizes))
-
-
-def whole_tiles(rows: int, columns: int) -> tuple[int, int]:
-    """The sides of a block, rounded up to what the kernels need."""
-    return max(-(-rows // _PAIR), 1) * _PAIR, max(-(-columns // _WIDE), 1) * _WIDE
+def multiply(team: Team, way: Any, rows: Any, weight: Any, offsets: Any, numbers: tuple[int, ...]) -> None:
+    """`rows` is the source, the bias, the order and the result. `readers.py` explains `weight`."""
+    sizes, cost = Sizes(*numbers), 0
+    for branch in range(sizes.branches):
+        if _is_taken(offsets, branch, sizes):
+            cost += offsets[branch + 1] - offsets[branch] + _COST_OF_RUN
+    _multiply(team, cost * ceil_div(sizes.width, WIDE), (way, rows, weight, offsets, sizes))

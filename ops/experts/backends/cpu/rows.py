@@ -4,27 +4,21 @@ from typing import Any
 
 from ...._cpu import simd
 from ...._cpu.jit import inline, kernel
+from ...._cpu.pointer import on_stack
 from ...._cpu.threads import Team, parallel
 from ...._cpu.vector import LANES
 
 _AHEAD = 2  # The rows between a prefetch and its use.
 
-# The error of a sum grows with the additions that follow one another, so a long dot product is made of short ones.
-CHAIN = 128
-LANE_CHAIN = 32 * LANES  # For one that is summed in all lanes of a vector.
+# The error of a sum grows with the additions that follow one another, so a long one is made of short ones.
+_CHAIN = 32
+LANE_CHAIN = _CHAIN * LANES  # For a dot product that is summed in all lanes of a vector.
+STRETCH = 16 * LANES  # The features of a job of `sum_runs`.
 
 
 @inline
 def gated(vector: Any, gates: Any, entry: int) -> Any:
     return vector if gates is None else vector * gates[entry]
-
-
-@inline
-def sum_lanes(vector: Any) -> Any:
-    vector += simd.swap_lanes(vector, 8)
-    vector += simd.swap_lanes(vector, 4)
-    vector += simd.swap_lanes(vector, 2)
-    return simd.lane(vector, 0) + simd.lane(vector, 1)
 
 
 @parallel
@@ -78,7 +72,31 @@ def _dot(first: int, last: int, left: Any, right: Any, inverse: Any, out: Any, s
                     products = simd.load(row + at, features - at) * simd.load(other + at, features - at)
                     part += simd.where(simd.lane_numbers(LANES) < min(features - at, LANES), products, 0)
                 total += part
-        out[entry] = sum_lanes(total)
+        out[entry] = simd.total(total)
+
+
+@parallel
+@inline
+def _sum_runs(first: int, last: int, source: Any, gates: Any, order: Any, offsets: Any, out: Any, sizes: Any) -> None:
+    """A job is a stretch of the features of one run. It takes a few rows at a time, which are then in the cache."""
+    (branches, features, k), zero = sizes, simd.cast(0, source)
+    totals, starts = on_stack(STRETCH, simd.lane(zero, 0)), on_stack(_CHAIN, first)
+    for job in range(first, last):
+        branch, left = job % branches, job // branches * STRETCH
+        wide, end = min(features - left, STRETCH), offsets[branch + 1]
+        for at in range(0, wide, LANES):
+            simd.store(totals + at, zero, LANES)
+        for top in range(offsets[branch], end, _CHAIN):
+            for row in range(min(end - top, _CHAIN)):
+                starts[row] = order[top + row] // k * features + left
+            for at in range(0, wide, LANES):
+                part = zero
+                for row in range(min(end - top, _CHAIN)):
+                    simd.prefetch(source + (starts[row] + at + 2 * LANES))
+                    part += gated(simd.load(source + (starts[row] + at), wide - at), gates, order[top + row])
+                simd.store(totals + at, simd.load(totals + at, LANES) + part, LANES)
+        for at in range(0, wide, LANES):
+            simd.store(out + (branch * features + left + at), simd.load(totals + at, LANES), wide - at)
 
 
 @kernel
@@ -94,3 +112,8 @@ def combine(team: Team, rows: int, source: Any, gates: Any, inverse: Any, out: A
 @kernel
 def dot(team: Team, entries: int, left: Any, right: Any, inverse: Any, out: Any, sizes: tuple[int, ...]) -> None:
     _dot(team, entries, (left, right, inverse, out, sizes))
+
+
+@kernel
+def sum_runs(team: Team, source: Any, gates: Any, order: Any, offsets: Any, out: Any, sizes: tuple[int, ...]) -> None:
+    _sum_runs(team, sizes[0] * ((sizes[1] + STRETCH - 1) // STRETCH), (source, gates, order, offsets, out, sizes))

@@ -1,0 +1,159 @@
+"""The calls that real mixtures of experts make: transformers' blocks, transposed weights, autocast and decoding."""
+
+import copy
+import functools
+import importlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import ops
+
+from .case import Case, Contest, Options
+from .segment_peers import is_installed
+
+WIDTH, TOKENS = 512, 2048
+MODELS = {  # The module, the experts, how many a token takes, and their hidden size over the width, as published.
+    "Mixtral-8x7B": ("Mixtral", 8, 2, 3.5),
+    "Qwen3-30B-A3B": ("Qwen3Moe", 128, 8, 0.375),
+    "OLMoE-1B-7B": ("Olmoe", 64, 8, 0.5),
+    "gpt-oss-20b": ("GptOss", 32, 4, 1),
+}
+SERVED, SERVED_K = (64, 1536, 2048), 8  # Half of a Qwen3-30B-A3B layer's first weight: 100 MB even in 4 bits.
+RUNS = ((32, 64, 1024, 512), (64, 256, 512, 512), (8, 512, 2048, 512), (4, 1024, 2048, 2048))  # Runs, rows, out, in.
+
+
+def with_gradients(forward: Callable[[], Tensor], inputs: Sequence[Tensor], upstream: Tensor) -> Callable[[], Any]:
+    def step() -> tuple[Tensor, ...]:
+        result = forward()
+        return result.detach(), *torch.autograd.grad(result, inputs, upstream, materialize_grads=True)
+
+    return step
+
+
+def agrees_with(expected: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], None]:
+    """Compares all elements in order, so one stacked weight equals a list of weights."""
+
+    def check(result: Sequence[Tensor]) -> None:
+        flat = torch.cat([tensor.flatten() for tensor in result]).split([tensor.numel() for tensor in expected])
+        for actual, wanted in zip(flat, expected, strict=True):
+            tolerance = max(4 * torch.finfo(actual.dtype).eps, 1e-4) * float(wanted.abs().max())
+            torch.testing.assert_close(actual, wanted.flatten(), rtol=0, atol=tolerance, check_dtype=False)
+
+    return check
+
+
+def _block(model: str, dtype: torch.dtype, device: torch.device) -> Contest:
+    import transformers
+
+    importlib.import_module("ops.adapters.transformers")
+    name, count, k, ratio = MODELS[model]
+    config = getattr(transformers, f"{name}Config")(hidden_size=WIDTH)
+    config.num_local_experts = config.num_experts = count
+    config.intermediate_size = config.moe_intermediate_size = int(ratio * WIDTH)
+    source = importlib.import_module(type(config).__module__.replace("configuration_", "modeling_"))
+    experts = getattr(source, f"{name}Experts")(config).to(device, dtype)
+    for parameter in experts.parameters():
+        torch.nn.init.normal_(parameter, std=WIDTH**-0.5)
+    gates, index = torch.randn(TOKENS, count, device=device).softmax(1).topk(k)
+    x, upstream = (torch.randn(TOKENS, WIDTH, device=device, dtype=dtype) for _ in range(2))
+    x, gates = x.requires_grad_(), gates.to(dtype).requires_grad_()
+
+    def step(implementation: str) -> Callable[[], Any]:
+        module = copy.deepcopy(experts)
+        module.config._experts_implementation = implementation
+        return with_gradients(lambda: module(x, index, gates), [x, gates, *module.parameters()], upstream)
+
+    # `batched_mm` would copy gigabytes of weights, and the eager backward fills a whole gradient for each expert.
+    peers = {each: step(each) for each in ("grouped_mm", "eager")[: 2 if count <= 8 else 1]}
+    return Contest(step("fanout"), peers, agrees_with(peers["grouped_mm"]()))
+
+
+class _Serving:
+    """Tokens for a weight that is too large for the caches. Each call takes other experts than the last."""
+
+    def __init__(self, tokens: int, dtype: torch.dtype, device: torch.device) -> None:
+        count, _, depth = SERVED
+        self.weight = torch.empty(SERVED, device=device, dtype=dtype).uniform_(-(depth**-0.5), depth**-0.5)
+        self.x = torch.randn(tokens, depth, device=device, dtype=dtype)
+        index = torch.rand(tokens, count, device=device).topk(SERVED_K if tokens > 1 else count).indices
+        self._indices = itertools.cycle([index] if tokens > 1 else index.split(SERVED_K, 1))
+
+    def call(self, function: Callable[..., Tensor], weight: Any) -> Callable[[], tuple[Tensor, Tensor]]:
+        return lambda: (index := next(self._indices), function(index, self.x, weight))
+
+    def check(self, result: tuple[Tensor, Tensor], dtype: torch.dtype | None = None) -> None:
+        x, weight = self.x[:4].to(dtype), self.weight[result[0][:4]].to(dtype)
+        agrees_with([torch.einsum("nkoi,ni->nko", weight.float(), x.float())])([result[1][:4]])
+
+
+def _run_by_run(index: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """One of torch's matmuls for each expert that is chosen."""
+    if len(x) == 1:
+        return torch.stack([F.linear(x, weight[branch]) for branch in index[0].tolist()], 1)
+    keys, order = index.flatten().sort()
+    branches, lengths = (part.tolist() for part in keys.unique_consecutive(return_counts=True))
+    runs = zip(x[order // index.shape[1]].split(lengths), branches, strict=True)
+    return torch.cat([F.linear(rows, weight[branch]) for rows, branch in runs])[order.argsort()].unflatten(0, index.shape)
+
+
+def _transposed(tokens: int, dtype: torch.dtype, device: torch.device) -> Contest:
+    serving = _Serving(tokens, dtype, device)
+    turned = serving.weight.mT.contiguous().mT
+    peers, plain = {"F.linear": serving.call(_run_by_run, turned)}, serving.call(ops.switch_linear, serving.weight)
+    return Contest(serving.call(ops.switch_linear, turned), peers, serving.check, floor=plain)
+
+
+def _autocast(device: torch.device) -> Contest:
+    serving, autocast = _Serving(1, torch.float32, device), torch.autocast(device.type, torch.bfloat16)
+    plain, loop = (serving.call(function, serving.weight) for function in (ops.switch_linear, _run_by_run))
+    check = functools.partial(serving.check, dtype=torch.bfloat16)
+    return Contest(autocast(plain), {"F.linear": autocast(loop)}, check, floor=plain)
+
+
+def _quantized(tokens: int, format: str, group: int, device: torch.device) -> Contest:
+    serving = _Serving(tokens, torch.bfloat16, device)
+    q = ops.quantize(serving.weight, format, block_shape=(1, 1, group))
+    serving.weight = ops.dequantize(q, torch.bfloat16)
+    ways = {"ours in bfloat16": ops.switch_linear, "F.linear in bfloat16": _run_by_run}
+    peers = {name: serving.call(function, serving.weight) for name, function in ways.items()}
+    return Contest(serving.call(ops.switch_linear, q), peers, serving.check)
+
+
+def _matmuls(count: int, rows: int, outs: int, ins: int, dtype: torch.dtype) -> Contest:
+    weight, x = (torch.randn(count, outs, ins) * ins**-0.5).to(dtype), torch.randn(count * rows, ins).to(dtype)
+    index, runs = torch.arange(count).repeat_interleave(rows), list(zip(x.split(rows), weight, strict=True))
+    peers = {"torch.mm": lambda: [F.linear(*run) for run in runs]}
+    if torch.backends.mkldnn.is_available():  # The op by which Inductor calls it.
+        peers["oneDNN"] = lambda: [torch.ops.mkldnn._linear_pointwise(*run, None, "none", [], "") for run in runs]
+    check = agrees_with([torch.cat(peers["torch.mm"]())])
+    return Contest(lambda: [ops.switch_linear(index, x, weight)], peers, check)
+
+
+def cases(options: Options) -> Iterator[Case]:
+    device, partial, op = options.device, functools.partial, "switch_linear"
+    dtypes = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+    table = f"transformers' experts, width {WIDTH}, {TOKENS} tokens, forward + backward"
+    models = MODELS if is_installed("transformers") and not options.quick else ()
+    for (name, dtype), model in itertools.product(dtypes.items(), models):
+        yield Case(op, table, f"{model}, {name}", partial(_block, model, dtype, device), name, (), table)
+
+    sizes = "top-{} of {} experts, {} × {}".format(SERVED_K, *SERVED)
+    for (format, group), tokens in itertools.product((("int8", -1), ("int4", 128)), (1, 64)[: 2 - options.quick]):
+        name = f"{format} {'per channel' if group < 0 else f'in groups of {group}'}, {tokens} token{'s' * (tokens > 1)}"
+        yield Case(op, f"Quantized weights, {sizes}", name, partial(_quantized, tokens, format, group, device))
+    if options.quick:
+        return
+    table = f"Autocast, {sizes} (floor: no autocast)"
+    yield Case(op, table, "float32 to bfloat16, 1 token", partial(_autocast, device))
+    table = f"Transposed weights, {sizes} (floor: plain weights)"
+    for (name, dtype), tokens in itertools.product(dtypes.items(), (1, 8, 64, 256, 2048)):
+        yield Case(op, table, f"{name}, {tokens} token{'s' * (tokens > 1)}", partial(_transposed, tokens, dtype, device))
+    table = "switch_linear against libraries of matmuls, rows in order, forward"
+    for (name, dtype), (count, rows, outs, ins) in itertools.product(dtypes.items(), RUNS * (device.type == "cpu")):
+        label = f"{name}, {count} runs of {rows} rows, {outs} × {ins}"
+        yield Case(op, table, label, partial(_matmuls, count, rows, outs, ins, dtype))
