@@ -14,7 +14,7 @@ from .._torch_private.dispatcher import has_own_memory
 from ..quantized import checks as quantized_checks
 from ..routing.api import Route
 from ..routing.route import check_index
-from .operands import Operands
+from .operands import ROUTE, Operands
 
 _kind_of = operator.attrgetter("dtype", "device", "layout")
 
@@ -50,7 +50,7 @@ def gates_for(op: str, index: Tensor, gates: Tensor | None) -> None:
 def parts_of_route(op: str, route: Any) -> None:
     if not isinstance(route, Route):
         raise _checks.wrong_type(op, "route", route, "a Route")
-    for name, part in zip(("order", "inverse", "offsets"), route, strict=True):
+    for name, part in zip(ROUTE, route, strict=True):
         _checks.tensor(op, f"the route's {name}", part)
 
 

@@ -10,6 +10,8 @@ from ..quantized.qtensor import QTensor
 DIFFERENTIABLE = ("x", "weight", "bias", "gates", "scale", "zero_point")
 """A backward op has a result for each of these that it takes. Bit `n` of its `wanted` asks for the `n`th."""
 
+ROUTE = ("order", "inverse", "offsets")
+
 TRANSPOSED = 1 << len(DIFFERENTIABLE)
 """With this bit of `wanted`, the weight's gradient is `[branches, in, out]`, which suits a transposed view."""
 

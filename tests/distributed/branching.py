@@ -67,6 +67,44 @@ def every_placement_gives_the_right_result(mesh):
         compare(mesh, _linear, inputs, placements, grads=any_for(_linear(*inputs).ndim, P))
 
 
+def _layouts(ndim):
+    """Of the index, `x`, the weight, the bias and the gates, for each row of the manual's table, and of the result."""
+    yield (PLAIN, S(0), R, R, S(0)), S(0)
+    yield (PLAIN, R, S(1), S(1), R), S(1)
+    yield (PLAIN, S(ndim - 1), S(2), R, R), P
+    yield (PLAIN, R, S(0), S(0), R), P
+
+
+def a_route_and_a_transposed_weight_need_no_collective(mesh):
+    index, x, weight, bias, gates = list(_calls())[-1]
+
+    def function(index, x, weight, bias, gates):
+        return ops.switch_linear(index, x, weight.mT, bias, gates=gates, route=ops.route(index, 3))
+
+    for (*before, of_weight, of_bias, of_gates), gives in _layouts(x.ndim):
+        placements = (*before, {S(1): S(2), S(2): S(1)}.get(of_weight, of_weight), of_bias, of_gates)
+        inputs = (index, x, weight.mT.contiguous(), bias, gates)
+        compare(mesh, function, inputs, placements, gives=gives, collectives=(0, 0))
+
+
+def codes_stay_where_shards_start_on_blocks_and_bytes(mesh):
+    """The second scheme has a half-empty byte and one scale a row. The third fits no cut, and is gathered."""
+    ranks = mesh.size()
+    for features, blocks, stays in [(4 * ranks, (1, 2, 4), True), (4 * ranks - 1, (-1, 1, 64), True), (5, (3, 3, 3), False)]:
+        index, x, weight, bias, gates = list(_calls(branches=2 * ranks, out=2 * ranks, features=features))[-2]
+        q = ops.quantize(weight, "uint4", block_shape=blocks)
+
+        def function(index, x, data, bias, gates, *scales, q=q):
+            codes = ops.QTensor.from_packed(data, *scales, format=q.format, block_shape=q.block_shape, shape=q.shape)
+            return _linear(index, x, codes, bias, gates)
+
+        for placements, gives in _layouts(x.ndim):
+            of_scales = R if placements[2] == R or q.scale.size(placements[2].dim) == 1 else placements[2]
+            inputs = (index, x, q.data, bias, gates, q.scale, torch.rand_like(q.scale))
+            expected = {"gives": gives, "collectives": (0, 0)} if stays else {}
+            compare(mesh, function, inputs, (*placements, of_scales, of_scales), **expected)
+
+
 def _makes_complex(mesh):
     """Whether DTensor has a rule for `torch.complex`. That of torch 2.11 has none."""
     try:
@@ -124,6 +162,8 @@ CHECKS = {
         input_features_give_a_partial_result,
         branches_give_a_partial_result,
         every_placement_gives_the_right_result,
+        a_route_and_a_transposed_weight_need_no_collective,
+        codes_stay_where_shards_start_on_blocks_and_bytes,
         complex_data_and_autocast,
         a_plain_weight_is_refused,
         route_and_switch_rows_gather,

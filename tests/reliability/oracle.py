@@ -157,7 +157,11 @@ def branching_op(name, given):
         return experts.route(index, int(given["num_branches"]))
     if name == "switch":
         return given["branches"][max(0, min(int(index), len(given["branches"]) - 1))](*given["operands"])
+    if (route := given["route"]) and not all(map(torch.equal, route, experts.route(index, len(route[2]) - 1))):
+        return None  # One with wrong values may give any numbers.
     if name == "switch_linear":
+        if isinstance(given["weight"], ops.QTensor):
+            given = given | {"weight": quantized.dequantize(given["weight"])}
         return experts.switch_linear(index, *(experts.wide(given[key]) for key in ("x", "weight", "bias", "gates")))
 
     def apply(branch, row, _):

@@ -23,11 +23,11 @@ def spare(megabytes):
 
 
 def scratch_of_a_parallel_body():
-    arguments = torch.zeros(32, dtype=torch.int64), torch.ones(32, 65536), torch.ones(1, 64, 65536)
-    assert (ops.switch_linear(*arguments) == 65536).all()
+    arguments = torch.zeros(4, dtype=torch.int64), torch.ones(4, 1 << 20), torch.ones(1, 4, 1 << 20)
+    assert (ops.switch_linear(*arguments) == 1 << 20).all()
     with spare(2), pytest.raises(torch.OutOfMemoryError, match="scratch of a CPU kernel"):
         ops.switch_linear(*arguments)
-    assert (ops.switch_linear(*arguments) == 65536).all()
+    assert (ops.switch_linear(*arguments) == 1 << 20).all()
 
 
 def bad_values_that_name_a_large_size():

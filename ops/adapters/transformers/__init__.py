@@ -7,5 +7,6 @@ if importlib.util.find_spec("transformers") is None:
 
 from . import attention  # noqa: F401
 from .cache import QuantizedCache
+from .experts import quantize_experts
 
-__all__ = ["QuantizedCache"]
+__all__ = ["QuantizedCache", "quantize_experts"]

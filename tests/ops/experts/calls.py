@@ -14,6 +14,20 @@ def _layer(index, x, weight, bias=None, gates=None):
     return ops.switch_linear(index, x, weight, bias, gates=gates)
 
 
+def _routed_layer(index, x, transposed, bias, gates):
+    return ops.switch_linear(index, x, transposed.mT, bias, gates=gates, route=ops.route(index, 3))
+
+
+def _quantized_layer(index, x, codes, scale, zero_point):
+    q = ops.QTensor.from_codes(codes, scale, zero_point, format="uint4", block_shape=(1, 2, 4))
+    return ops.switch_linear(index, x, q)
+
+
+def _quantized_inputs(size):
+    index, x, scale, zero_point = _inputs((2,), (7,), [3, 2, 2], [3, 2, 2])(size)
+    return [index, x, torch.randint(16, (3, 4, 7), dtype=torch.uint8), scale / 16, zero_point]
+
+
 def _cast(inputs, dtype):
     """Not the gates."""
     return [inputs[0], *(tensor.to(dtype) for tensor in inputs[1:4]), *inputs[4:]]
@@ -21,7 +35,7 @@ def _cast(inputs, dtype):
 
 def _rows(index, x, other, gates=None):
     branches = [lambda x, other: x[:, :4] * other, lambda x, other: x[:, :4].sin(), lambda x, other: x[:, 2:] - other]
-    return ops.switch_rows(index, branches, (x, other), gates=gates)
+    return ops.switch_rows(index, branches, (x, other), gates=gates, route=ops.route(index, 3) if index.ndim == 1 else None)
 
 
 def _inputs(choices, *shapes):
@@ -42,6 +56,13 @@ CALLS = [
         lambda size: [torch.tensor(1), torch.randn(size, 6), torch.randn(3, 4, 6)],
         cast=_cast,
     ),
+    Call("switch_linear-routed", _routed_layer, _inputs((2,), (6,), [3, 6, 4], [3, 4], (2,)), cast=_cast),
+    Call(
+        "switch_linear-quantized",
+        _quantized_layer,
+        _quantized_inputs,
+        cast=lambda inputs, dtype: [inputs[0], inputs[1].to(dtype), *inputs[2:]],
+    ),
     Call("switch_rows-gated", _rows, _inputs((2,), (6,), (4,), (2,)), sizes_by_values=True),
-    Call("switch_rows-plain", _rows, _inputs((), (6,), (4,)), sizes_by_values=True),
+    Call("switch_rows-routed", _rows, _inputs((), (6,), (4,)), sizes_by_values=True),
 ]
