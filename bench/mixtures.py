@@ -61,16 +61,28 @@ def _block(model: str, dtype: torch.dtype, device: torch.device) -> Contest:
         torch.nn.init.normal_(parameter, std=WIDTH**-0.5)
     gates, index = torch.randn(TOKENS, count, device=device).softmax(1).topk(k)
     x, upstream = (torch.randn(TOKENS, WIDTH, device=device, dtype=dtype) for _ in range(2))
-    x, gates = x.requires_grad_(), gates.to(dtype).requires_grad_()
+    gates = gates.to(dtype)
 
-    def step(implementation: str) -> Callable[[], Any]:
-        module = copy.deepcopy(experts)
+    def step(implementation: str, dtype: torch.dtype = dtype) -> Callable[[], Any]:
+        module, floats = (
+            copy.deepcopy(experts).to(dtype),
+            [each.detach().to(dtype).requires_grad_() for each in (x, gates)],
+        )
         module.config._experts_implementation = implementation
-        return with_gradients(lambda: module(x, index, gates), [x, gates, *module.parameters()], upstream)
+        inputs = [*floats, *module.parameters()]
+        return with_gradients(lambda: module(floats[0], index, floats[1]), inputs, upstream.to(dtype))
+
+    expected = step("grouped_mm", torch.float32)()
+
+    def check(result: Sequence[Tensor]) -> None:
+        """By norm, as `grouped_mm` rounds after each term of a bias's gradient, and so has outliers in 16 bits."""
+        for actual, wanted in zip(result, expected, strict=True):
+            error = float((actual - wanted).norm() / wanted.norm())
+            assert error <= max(4 * torch.finfo(dtype).eps, 1e-5), f"a relative error of {error:.2g}"
 
     # `batched_mm` would copy gigabytes of weights, and the eager backward fills a whole gradient for each expert.
     peers = {each: step(each) for each in ("grouped_mm", "eager")[: 2 if count <= 8 else 1]}
-    return Contest(step("fanout"), peers, agrees_with(peers["grouped_mm"]()))
+    return Contest(step("fanout"), peers, check)
 
 
 class _Serving:
@@ -98,7 +110,9 @@ def _run_by_run(index: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     keys, order = index.flatten().sort()
     branches, lengths = (part.tolist() for part in keys.unique_consecutive(return_counts=True))
     runs = zip(x[order // index.shape[1]].split(lengths), branches, strict=True)
-    return torch.cat([F.linear(rows, weight[branch]) for rows, branch in runs])[order.argsort()].unflatten(0, index.shape)
+    return torch.cat([F.linear(rows, weight[branch]) for rows, branch in runs])[order.argsort()].unflatten(
+        0, index.shape
+    )
 
 
 def _transposed(tokens: int, dtype: torch.dtype, device: torch.device) -> Contest:
@@ -152,7 +166,9 @@ def cases(options: Options) -> Iterator[Case]:
     yield Case(op, table, "float32 to bfloat16, 1 token", partial(_autocast, device))
     table = f"Transposed weights, {sizes} (floor: plain weights)"
     for (name, dtype), tokens in itertools.product(dtypes.items(), (1, 8, 64, 256, 2048)):
-        yield Case(op, table, f"{name}, {tokens} token{'s' * (tokens > 1)}", partial(_transposed, tokens, dtype, device))
+        yield Case(
+            op, table, f"{name}, {tokens} token{'s' * (tokens > 1)}", partial(_transposed, tokens, dtype, device)
+        )
     table = "switch_linear against libraries of matmuls, rows in order, forward"
     for (name, dtype), (count, rows, outs, ins) in itertools.product(dtypes.items(), RUNS * (device.type == "cpu")):
         label = f"{name}, {count} runs of {rows} rows, {outs} × {ins}"

@@ -109,6 +109,11 @@ def retyped(typing: Any, place: Any, like: Pointer) -> Any:
     return like(place, like), generate
 
 
+@intrinsic
+def address_of(typing: Any, pointer: Pointer) -> Any:
+    return types.int64(pointer), lambda context, builder, _, args: builder.ptrtoint(args[0], _LONG)
+
+
 @intrinsic(prefer_literal=True)
 def pointer_to(typing: Any, address: Any, element: types.StringLiteral) -> Any:
     """An address as a pointer to a dtype, which is named by a constant."""

@@ -64,13 +64,18 @@ def where(typing: Any, mask: Vector, chosen: Any, otherwise: Any) -> Any:
     return result(mask, chosen, otherwise), generate
 
 
+def fused(builder: ir.IRBuilder, *operands: ir.Value) -> ir.Value:
+    """`multiply_add`, for other intrinsics."""
+    return _call(builder, f"llvm.fmuladd.{_suffix(operands[0].type)}", operands[0].type, *operands)
+
+
 @intrinsic
 def multiply_add(typing: Any, left: Vector, right: Any, addend: Any) -> Any:
     """`left * right + addend`, in one instruction where the processor has it."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         operands = (convert(context, builder, *pair, left) for pair in zip(args, signature.args, strict=True))
-        return _call(builder, f"llvm.fmuladd.{_suffix(args[0].type)}", args[0].type, *operands)
+        return fused(builder, *operands)
 
     return left(left, right, addend), generate
 

@@ -90,7 +90,11 @@ def a_route_and_a_transposed_weight_need_no_collective(mesh):
 def codes_stay_where_shards_start_on_blocks_and_bytes(mesh):
     """The second scheme has a half-empty byte and one scale a row. The third fits no cut, and is gathered."""
     ranks = mesh.size()
-    for features, blocks, stays in [(4 * ranks, (1, 2, 4), True), (4 * ranks - 1, (-1, 1, 64), True), (5, (3, 3, 3), False)]:
+    for features, blocks, stays in [
+        (4 * ranks, (1, 2, 4), True),
+        (4 * ranks - 1, (-1, 1, 64), True),
+        (5, (3, 3, 3), False),
+    ]:
         index, x, weight, bias, gates = list(_calls(branches=2 * ranks, out=2 * ranks, features=features))[-2]
         q = ops.quantize(weight, "uint4", block_shape=blocks)
 

@@ -52,7 +52,9 @@ def replace_weights(experts: Any, encode: Callable[[Tensor], QTensor]) -> None:
 
 def _refuse_other_implementations(experts: Any, args: Any) -> None:
     if (implementation := experts.config._experts_implementation) != NAME:
-        raise RuntimeError(f'quantize_experts: these experts need experts_implementation="{NAME}", got {implementation!r}')
+        raise RuntimeError(
+            f'quantize_experts: these experts need experts_implementation="{NAME}", got {implementation!r}'
+        )
 
 
 @register_quantization_config(NAME)

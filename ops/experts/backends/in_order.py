@@ -73,7 +73,12 @@ class Parts(NamedTuple):
         """A gate's gradient, `grad @ (weight @ x + bias)`, is taken as `(grad @ weight) @ x`: no product is redone."""
         of_x, of_grad = layer.of_rows(layer.in_features), layer.of_rows(layer.out_features)
         multiply, combine = self.multiply_back(layer.of_product(True)), self.combine(of_x)
-        dot_x, dot_bias, outer, sum_runs = self.dot(of_x), self.dot(of_grad), self.outer(layer.of_outer()), self.sum_runs()
+        dot_x, dot_bias, outer, sum_runs = (
+            self.dot(of_x),
+            self.dot(of_grad),
+            self.outer(layer.of_outer()),
+            self.sum_runs(),
+        )
 
         def backward(grad: Tensor, wanted: Sequence[bool], route: Any, *operands: Any) -> tuple[Tensor | None, ...]:
             runs, (index, x, weight, bias, gates) = Runs.of(*route), operands

@@ -33,7 +33,9 @@ class Weight(NamedTuple):
             return Weight(weight, True)
         zero_point = None if weight.zero_point is None else weight.zero_point.mT
         first, second, third = weight.block_shape
-        return Weight(QTensor(weight.data.mT, weight.scale.mT, zero_point, weight.format, (first, third, second)), False)
+        return Weight(
+            QTensor(weight.data.mT, weight.scale.mT, zero_point, weight.format, (first, third, second)), False
+        )
 
     @property
     def mT(self) -> "Weight":

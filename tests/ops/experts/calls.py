@@ -35,7 +35,9 @@ def _cast(inputs, dtype):
 
 def _rows(index, x, other, gates=None):
     branches = [lambda x, other: x[:, :4] * other, lambda x, other: x[:, :4].sin(), lambda x, other: x[:, 2:] - other]
-    return ops.switch_rows(index, branches, (x, other), gates=gates, route=ops.route(index, 3) if index.ndim == 1 else None)
+    return ops.switch_rows(
+        index, branches, (x, other), gates=gates, route=ops.route(index, 3) if index.ndim == 1 else None
+    )
 
 
 def _inputs(choices, *shapes):

@@ -107,7 +107,10 @@ def _multiply(
             )
     for branch, end in enumerate(itertools.accumulate(lengths) if longest >= blas_from else ()):
         if (length := lengths[branch]) >= blas_from:
-            entries, product = order[end - length : end], empty((length, width), dtype) if by_entry else out[end - length : end]
+            entries, product = (
+                order[end - length : end],
+                empty((length, width), dtype) if by_entry else out[end - length : end],
+            )
             in_order.multiply_run(_gather(RowsConfig(), source, None, entries, k), weight, bias, branch, product)
             if by_entry:
                 out.index_copy_(0, entries, product)
@@ -125,7 +128,9 @@ def _outer(config: OuterConfig, left: Tensor, right: Tensor, gates: Tensor | Non
         return out
     block = _whole(min(block_height, height), outer.STRIP), _whole(min(block_width, width), WIDE)
     team = threads.team(places * max(height, 16) * width // _MULTIPLICATIONS_PER_BYTE + out.nbytes)
-    outer.outer(team, left, right, gates, order, offsets, out, (len(lengths), height, width, *ks, block_entries, *block))
+    outer.outer(
+        team, left, right, gates, order, offsets, out, (len(lengths), height, width, *ks, block_entries, *block)
+    )
     return out
 
 

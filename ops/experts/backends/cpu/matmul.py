@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 from ...._cpu import simd
 from ...._cpu.generic import Strategy
 from ...._cpu.jit import inline, kernel
-from ...._cpu.pointer import allocate, on_stack, release
+from ...._cpu.pointer import allocate, on_stack, per_line, release
 from ...._cpu.threads import Team, parallel
 from ...._cpu.vector import LANES
 from ....quantized.backends.cpu.nest import divide
 from .readers import line_of
-from .tiles import DEEP, TALL, WIDE, ceil_div, load, multiply_tile, my_share, zeros, wish, WISHES
+from .tiles import DEEP, TALL, WIDE, WISHES, ceil_div, load, multiply_tile, my_share, wish, write_row, zeros
+from .words import interleave, narrowed, numbers_in, per_word
 
 _STRIDE = DEEP + LANES  # Between packed rows, so that they use other sets of the cache.
 _COST_OF_RUN = 16  # Reading a weight takes as long as multiplying so many rows with it.
@@ -49,22 +50,32 @@ def result_row(rows: Any, place: int, sizes: Sizes) -> Any:
 
 @inline
 def _pack_weight(panels: Any, staged: Any, weight: Any, branch: int, block: Any, is_deep: int, like: Any) -> None:
-    """Lays a block of a weight out as `[panel, deep, WIDE]`. Deep lines are turned, `LANES` at a time."""
-    reader, (left, wide, done, deep) = weight[0], block
-    if wide % WIDE:
-        for inner in range(deep):
-            simd.store(panels + (wide // WIDE * DEEP + inner) * WIDE, zeros(panels), WIDE)
+    """Lays a block of a weight out as `[panel, word, WIDE]`. Deep lines are turned, `LANES` at a time."""
+    reader, (left, wide, done, deep), together = weight[0], block, per_word(like)
+    words = ceil_div(deep, together)
+    for word in range(words if wide % WIDE else 0):
+        simd.store(panels + (wide // WIDE * DEEP + word) * WIDE, zeros(panels), WIDE)
     first, lines, start, count = (left, wide, done, deep) if is_deep else (done, deep, left, wide)
     for line in range(lines):
         upcoming = line_of(weight, branch, first + line + _AHEAD) + start // reader.packing
-        for at in range(0, count // reader.packing, LANES):
+        for at in range(0, count // reader.packing, per_line(upcoming)):
             simd.prefetch(upcoming + at)
-        target, gap = (staged + line % LANES * _STRIDE, WIDE) if is_deep else (panels + line * WIDE, DEEP * WIDE)
+        target = (
+            numbers_in(staged + line % LANES * _STRIDE, like) if is_deep else numbers_in(panels, like) + line * WIDE
+        )
+        gap, is_last = WIDE if is_deep else together * DEEP * WIDE, line == lines - 1
         reader.copy(target, gap, weight, branch, first + line, start, count, like)
-        if is_deep and (line % LANES == LANES - 1 or line == lines - 1):
+        if is_deep:
+            target[deep] = 0  # It fills the last word of an odd depth.
             corner = panels + (line // WIDE * DEEP * WIDE + (line & -LANES) % WIDE)
-            for inner in range(0, deep, LANES):
-                simd.transpose(corner + inner * WIDE, WIDE, staged + inner, _STRIDE)
+            for word in range(0, words if line % LANES == LANES - 1 or is_last else 0, LANES):
+                simd.transpose(corner + word * WIDE, WIDE, staged + word, _STRIDE)
+        elif together == 2 and (line % 2 or is_last):
+            for panel in range(ceil_div(wide, WIDE)):
+                pair = target + (panel * gap - line % 2 * WIDE)
+                if line % 2 == 0:
+                    simd.store(pair + WIDE, zeros(like), WIDE)
+                interleave(pair, WIDE)
 
 
 @inline
@@ -72,8 +83,22 @@ def _pack_rows(packed: Any, rows: Any, top: int, end: int, done: int, deep: int,
     """Gathers a tile's rows, and repeats the last of a run to fill it."""
     for row in range(TALL):
         source = source_row(rows, min(top + row, end - 1), sizes) + done
+        target = numbers_in(packed + row * _STRIDE, source)
         for at in range(0, deep, LANES):
-            simd.store(packed + (row * _STRIDE + at), simd.load(source + at, deep - at), LANES)
+            simd.store(target + at, narrowed(simd.load(source + at, deep - at), target), LANES)
+        target[deep] = 0
+
+
+@inline
+def _next_block(weight: Any, branch: int, block: Any, span: Any, sizes: Sizes, most: int) -> tuple[Any, int, int]:
+    """Where the block after this one starts, its number of lines, and their length. `most` is its greatest depth."""
+    left, wide, done, deep = block
+    left, done = (left, done + deep) if done + deep < sizes.depth else (left + wide, 0)
+    if left >= span[3]:
+        branch, left = branch + 1, 0
+    wide, deep = min(sizes.block_width, sizes.width - left), min(most, sizes.depth - done)
+    first, lines, start, count = (left, wide, done, deep) if sizes.is_deep else (done, deep, left, wide)
+    return line_of(weight, branch, first) + start // weight[0].packing, lines, count // weight[0].packing
 
 
 @inline
@@ -83,51 +108,52 @@ def _room_for_tiles(sizes: Sizes) -> int:
 
 @inline
 def _by_tiles(scratch: Any, rows: Any, weight: Any, branch: int, span: Any, sizes: Sizes) -> None:
-    """A packed block of the weight stays in the second cache, and a tile's rows in the first while they cross it."""
+    """A packed block of the weight stays in the second cache, and a tile's rows in the first while they cross it.
+
+    Between them, the tiles of one set of rows prefetch the next rows, and those of a block the next block.
+    """
     (source, bias, _, _), (start, end, first_column, last_column) = rows, span
     staged, packed, biases = scratch, scratch + LANES * _STRIDE, scratch + (LANES + TALL) * _STRIDE
     panels, all_totals = biases + sizes.block_width, biases + (1 + DEEP) * sizes.block_width
-    wishes = on_stack(WISHES, start)
+    wishes, most = on_stack(WISHES, start), DEEP * per_word(source)
     for at in range(0, LANES * _STRIDE, LANES):
         simd.store(staged + at, 0, LANES)
     for left in range(first_column, last_column, sizes.block_width):
         wide = min(sizes.block_width, last_column - left)
-        for at in range(0, ceil_div(wide, WIDE) * WIDE, LANES):
+        across = ceil_div(wide, WIDE)
+        for at in range(0, across * WIDE, LANES):
             is_bias = sizes.has_bias and at < wide
             vector = load(bias + (branch * sizes.width + left + at), wide - at) if is_bias else simd.cast(0, source)
             simd.store(biases + at, vector, LANES)
-        for done in range(0, max(sizes.depth, 1), DEEP):
-            deep, totals = min(DEEP, sizes.depth - done), all_totals
-            _pack_weight(panels, staged, weight, branch, (left, wide, done, deep), sizes.is_deep, source)
-            is_last = done + deep == sizes.depth
-            after = (left + wide, 0) if is_last else (left, done + DEEP)
-            line, along = after if sizes.is_deep else (after[1], after[0])
-            stop, length = (line + sizes.block_width, DEEP) if sizes.is_deep else (line + DEEP, sizes.block_width)
-            corner = line_of(weight, branch + (after[0] >= last_column), 0) + along // weight[0].packing
-            if after[0] >= last_column:
-                corner = corner + (-sizes.width * weight[4][1] if sizes.is_deep else -sizes.width // weight[0].packing)
-            tiles = ceil_div(wide, WIDE) * ceil_div(end - start, TALL)
-            lines_a_tile = ceil_div(stop - line, tiles)
+        for done in range(0, max(sizes.depth, 1), most):
+            deep, totals = min(most, sizes.depth - done), all_totals
+            block, is_last, words = (
+                (left, wide, done, deep),
+                done + deep == sizes.depth,
+                ceil_div(deep, per_word(source)),
+            )
+            _pack_weight(panels, staged, weight, branch, block, sizes.is_deep, source)
+            upcoming, lines, length = _next_block(weight, branch, block, span, sizes, most)
+            lines_a_tile, rows_a_tile = ceil_div(lines, across * ceil_div(end - start, TALL)), ceil_div(TALL, across)
             for top in range(start, end, TALL):
                 _pack_rows(packed, rows, top, end, done, deep, sizes)
-                ahead = 0
+                ahead = top + TALL
                 for at in range(0, wide, WIDE):
-                    count = 0
-                    while ahead < TALL and ahead * wide < (at + WIDE) * TALL:
-                        place = top + TALL + ahead
-                        if place < end:
-                            count = wish(wishes, count, source_row(rows, place, sizes) + done, deep)
-                            if is_last:
-                                count = wish(wishes, count, result_row(rows, place, sizes) + left, wide)
+                    count, stop = 0, min(ahead + rows_a_tile, top + 2 * TALL, end)
+                    while ahead < stop:
+                        count = wish(wishes, count, source_row(rows, ahead, sizes) + done, deep)
+                        count = wish(wishes, count, result_row(rows, ahead, sizes) + left, wide if is_last else 0)
                         ahead += 1
-                    tiles -= 1
-                    while stop - line > tiles * lines_a_tile:
-                        count, line = wish(wishes, count, corner + line * weight[4][1], length // weight[0].packing), line + 1
-                    multiply_tile(totals, biases + at, done == 0, packed, (_STRIDE, 1), panels + at * DEEP, deep, wishes, count)
-                    for row in range(min(TALL, end - top) if done + deep == sizes.depth else 0):
-                        vector = simd.load_lanes(totals + row * WIDE, WIDE, WIDE)
-                        simd.store(result_row(rows, top + row, sizes) + (left + at), vector, wide - at)
-                    totals = totals + TALL * WIDE
+                    for _ in range(min(lines_a_tile, lines)):
+                        count = wish(wishes, count, upcoming, length)
+                        upcoming, lines = upcoming + weight[4][1], lines - 1
+                    earlier = (totals, WIDE) if done else (biases + at, 0)
+                    multiply_tile(
+                        totals, earlier, (packed, _STRIDE, 1), panels + at * DEEP, words, (wishes, count), source
+                    )
+                    for row in range(min(TALL, end - top) if is_last else 0):
+                        write_row(result_row(rows, top + row, sizes) + (left + at), totals + row * WIDE, wide - at)
+                    totals = totals + (TALL * WIDE if sizes.depth > most else 0)
 
 
 TILES = Strategy.make(__name__, "Tiles", room=_room_for_tiles, run=_by_tiles)

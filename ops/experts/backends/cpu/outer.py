@@ -9,7 +9,8 @@ from ...._cpu.threads import Team, parallel
 from ...._cpu.vector import LANES
 from ....quantized.backends.cpu.nest import divide
 from .rows import gated
-from .tiles import TALL, WIDE, ceil_div, load, multiply_tile, my_share, zeros, wish, WISHES
+from .tiles import TALL, WIDE, WISHES, ceil_div, load, multiply_tile, my_share, wish, write_row, zeros
+from .words import per_word, words_of
 
 STRIP = LANES // TALL * TALL  # The rows of the tiles that one vector of `left` serves.
 _AHEAD = 4  # How many rows ahead a gather prefetches.
@@ -24,25 +25,28 @@ def _gathered(source: Any, order: Any, place: int, count: int, k: int, stride: i
 
 
 @inline
-def _pack_strips(strips: Any, source: Any, gates: Any, order: Any, count: int, k: int, stride: int, width: int) -> None:
-    """Lays `width` columns of `count` gathered rows out as `[strip, count, LANES]`."""
-    for place in range(count):
-        target, (row, upcoming) = strips + place * LANES, _gathered(source, order, place, count, k, stride)
-        for at in range(0, width, STRIP):
-            simd.prefetch(upcoming + at)
-            simd.store(target, gated(load(row + at, width - at), gates, order[place]), LANES)
-            target = target + (count | 1) * LANES
+def _pack(target: Any, side: Any, gates: Any, order: Any, count: int, width: int, span: int, used: int) -> None:
+    """Lays `width` columns of `count` gathered rows out as `[piece, word, span]`, with `used` columns in each piece.
 
-
-@inline
-def _pack_panels(panels: Any, source: Any, order: Any, count: int, k: int, stride: int, width: int) -> None:
-    """The same as `[panel, count, WIDE]`."""
-    for place in range(count):
-        row, upcoming = _gathered(source, order, place, count, k, stride)
-        for at in range(0, ceil_div(width, WIDE) * WIDE, LANES):
-            simd.prefetch(upcoming + at)
-            vector = load(row + at, width - at) if at < width else simd.cast(0, source)
-            simd.store(panels + ((at & -WIDE) * (count | 1) + place * WIDE + at % WIDE), vector, LANES)
+    `side` is the first column, the entries for each row, and the rows' stride.
+    """
+    (source, k, stride), together, zero = side, per_word(side[0]), simd.cast(0, side[0])
+    words = ceil_div(count, together)
+    for word in range(words):
+        place, is_pair = word * together, together == 2 and 2 * word + 1 < count
+        (row, upcoming), piece = _gathered(source, order, place, count, k, stride), target + word * span
+        other, after = _gathered(source, order, place + is_pair, count, k, stride)
+        for left in range(0, width, used):
+            for lane in range(0, span, LANES):
+                at, first, second = left + lane, zero, zero
+                if at < width:
+                    simd.prefetch(upcoming + at)
+                    first = gated(load(row + at, width - at), gates, order[place])
+                    if is_pair:
+                        simd.prefetch(after + at)
+                        second = gated(load(other + at, width - at), gates, order[place + 1])
+                simd.store(piece + lane, words_of(first, second, source), LANES)
+            piece = piece + (words | 1) * span  # Odd, so that pieces use other sets of the cache.
 
 
 @parallel
@@ -61,7 +65,7 @@ def _outer(
         start, end = offsets[branch], offsets[branch + 1]
         before = (start - offsets[0] + branch * _COST_OF_BRANCH) * down
         first_strip, last_strip = my_share(first, last, before, end - start + _COST_OF_BRANCH, down)
-        blocks = max(ceil_div(end - start, block_entries), 1)  # An empty run writes zeros.
+        blocks = max(ceil_div(end - start, block_entries * per_word(left)), 1)  # An empty run writes zeros.
         for top in range(first_strip * STRIP, last_strip * STRIP, block_height):
             tall = min(top + block_height, last_strip * STRIP, height) - top
             for side in range(0, width, block_width):
@@ -69,21 +73,24 @@ def _outer(
                 for block in range(blocks):
                     place = start + (end - start) * block // blocks
                     count = start + (end - start) * (block + 1) // blocks - place
-                    totals = rights + block_width * (block_entries + 1)
+                    totals, words = rights + block_width * (block_entries + 1), ceil_div(count, per_word(left))
                     if side == 0 or blocks > 1:
-                        _pack_strips(lefts, left + top, gates, order + place, count, left_k, height, tall)
-                    _pack_panels(rights, right + side, order + place, count, right_k, width, wide)
+                        _pack(lefts, (left + top, left_k, height), gates, order + place, count, tall, LANES, STRIP)
+                    _pack(rights, (right + side, right_k, width), None, order + place, count, wide, WIDE, WIDE)
+                    rows_a_tile = ceil_div(TALL, ceil_div(wide, WIDE)) if block == blocks - 1 else 0
                     for row in range(0, tall, TALL):
-                        columns = lefts + (row // STRIP * (count | 1) * LANES + row % STRIP)
-                        ahead = 0
+                        columns, ahead = (
+                            (lefts + (row // STRIP * (words | 1) * LANES + row % STRIP), 1, LANES),
+                            row + TALL,
+                        )
                         for at in range(0, wide, WIDE):
-                            wished = 0
-                            while block == blocks - 1 and ahead < TALL and ahead * wide < (at + WIDE) * TALL:
-                                wished, ahead = wish(wishes, wished, corner + (row + TALL + ahead) * width, wide), ahead + 1
-                            multiply_tile(totals, zero, block == 0, columns, (1, LANES), rights + at * (count | 1), count, wishes, wished)
+                            wished, stop = 0, min(ahead + rows_a_tile, row + 2 * TALL)
+                            while ahead < stop:
+                                wished, ahead = wish(wishes, wished, corner + ahead * width, wide), ahead + 1
+                            earlier, panel = (totals, WIDE) if block else (zero, 0), rights + at * (words | 1)
+                            multiply_tile(totals, earlier, columns, panel, words, (wishes, wished), left)
                             for step in range(min(TALL, tall - row) if block == blocks - 1 else 0):
-                                vector = simd.load_lanes(totals + step * WIDE, WIDE, WIDE)
-                                simd.store(corner + ((row + step) * width + at), vector, wide - at)
+                                write_row(corner + ((row + step) * width + at), totals + step * WIDE, wide - at)
                             totals = totals + (TALL * WIDE if blocks > 1 else 0)
     release(zero)
 

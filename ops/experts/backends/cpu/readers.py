@@ -23,6 +23,7 @@ from ....quantized.backends.cpu.formats import DECODERS
 from ....quantized.backends.cpu.nest import divide
 from ....quantized.formats import FORMATS
 from .tiles import WIDE, load
+from .words import narrowed
 
 
 @inline
@@ -39,7 +40,7 @@ def scales_of_line(layout: Any, branch: int, line: int) -> int:
 
 @inline
 def _place(at: int, gap: int) -> int:
-    return at // WIDE * gap + at % WIDE
+    return at // WIDE * gap + (at & WIDE - 1)
 
 
 @inline
@@ -48,7 +49,8 @@ def _copy_floats(target: Any, gap: int, weight: Any, branch: int, line: int, sta
     source = line_of(weight, branch, line) + start * step
     if step == 1:
         for at in range(0, count, LANES):
-            simd.store(target + _place(at, gap), reader.value(source, at, 0, count - at, 0, like), LANES)
+            vector = reader.value(source, at, 0, count - at, 0, like)
+            simd.store(target + _place(at, gap), narrowed(vector, target), LANES)
     else:
         for at in range(count):
             target[_place(at, gap)] = simd.lane(reader.value(source, at * step, 0, 1, 0, like), 0)
@@ -88,9 +90,11 @@ def _copy_codes(target: Any, gap: int, weight: Any, branch: int, line: int, star
         centre = _of_blocks(zero_point, first, stride, block, within, count - at, like)
         factor = _of_blocks(scale, first, stride, block, within, count - at, like)
         codes = simd.cast(reader.decode(fields, reader.bits), like)
-        simd.store(target + _place(at, gap), (codes - centre) * factor, LANES)
-        number, within = (0, within + LANES) if within + LANES < block else (1, 0) if within + LANES == block else divide(within + LANES, block)
-        first += number * stride
+        simd.store(target + _place(at, gap), narrowed((codes - centre) * factor, target), LANES)
+        within += LANES
+        if within >= block:
+            number, within = (1, 0) if within == block else divide(within, block)
+            first += number * stride
 
 
 def _of_codes(name: str) -> Any:

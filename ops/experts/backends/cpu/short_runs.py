@@ -3,7 +3,6 @@
 They read the weight once, where it lies, in four streams that are far apart: a processor prefetches one to a page.
 """
 
-import os
 from typing import Any
 
 from ...._cpu import simd
@@ -19,7 +18,7 @@ from .tiles import DEEP, ceil_div, each, load
 
 _STREAMS = 4
 _NUMBERS = tuple(range(_STREAMS))
-_AHEAD = int(os.environ.get("PF", 8))  # Cache lines between a prefetch and its use.
+_AHEAD = 8  # Cache lines between a prefetch and its use.
 
 
 @mapped
@@ -38,8 +37,7 @@ def _advanced(line: int, data: Any, stride: int) -> Any:
 @mapped
 @inline
 def _prefetch(line: Any, at: int) -> int:
-    if _AHEAD:
-        simd.prefetch(line + (at + _AHEAD * per_line(line)))
+    simd.prefetch(line + (at + _AHEAD * per_line(line)))
     return at
 
 
@@ -166,7 +164,9 @@ def _by_lines(scratch: Any, rows: Any, weight: Any, branch: int, span: Any, size
                 _add_lines(sums + at, factors, 1, _values(lines, _NUMBERS, _STREAMS, reader, at, LANES, source))
             for at in range(plain, wide, LANES):
                 _prefetch(lines, at)
-                _add_lines(sums + at * count, factors, count, _values(lines, _NUMBERS, live, reader, at, wide - at, source))
+                _add_lines(
+                    sums + at * count, factors, count, _values(lines, _NUMBERS, live, reader, at, wide - at, source)
+                )
         for at in range(0, size, LANES):
             simd.store(totals + at, simd.load(totals + at, LANES) + simd.load(sums + at, LANES), LANES)
             simd.store(sums + at, 0, LANES)

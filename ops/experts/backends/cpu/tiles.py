@@ -1,20 +1,23 @@
 """What the numba matrix multiplies share: the product of one tile, and the way in which threads split the work."""
 
-import os
 from typing import Any
 
 from ...._cpu import simd
 from ...._cpu.generic import mapped
 from ...._cpu.jit import inline, processor_has
-from ...._cpu.pointer import per_line, retyped
-from ....quantized.backends.cpu.bytes import _address as address
+from ...._cpu.pointer import address_of, per_line, retyped
 from ...._cpu.vector import LANES
+from .words import add_products, narrowed
 
 # The rows and columns of a tile. Its sums fill 24 of the 32 registers of AVX-512, or 12 of the 16 of AVX2.
-TALL, WIDE = (int(os.environ.get("TALL", 6)), int(os.environ.get("WIDE", 64))) if processor_has("avx512f") else (6, 16)
-DEEP = int(os.environ.get("DEEP", 256))  # The most products in one chain, as the error of a sum grows with its length.
-_LINES, WISHES = 16, int(os.environ.get("WISHES", 10))
+TALL, WIDE = 6, 64 if processor_has("avx512f") else 16
+DEEP = 256  # The most words in one chain of products, as the error of a sum grows with its length.
 _ROWS = tuple(range(TALL))
+
+# A tile prefetches for those after it, a cache line at each step, so that memory and arithmetic work at the same time.
+# It is given a list of wishes, each the address of so many lines.
+_LINES = 8
+WISHES = DEEP // _LINES
 
 
 @mapped
@@ -26,8 +29,8 @@ def each(position: int, value: Any) -> Any:
 
 @mapped
 @inline
-def _step(total: Any, row: int, vector: Any, column: Any, row_stride: int) -> Any:
-    return simd.multiply_add(vector, column[row * row_stride], total)
+def _step(total: Any, row: int, vector: Any, column: Any, row_stride: int, like: Any) -> Any:
+    return add_products(total, vector, column[row * row_stride], like)
 
 
 @mapped
@@ -45,29 +48,34 @@ def zeros(like: Any) -> Any:
 
 @inline
 def wish(wishes: Any, count: int, pointer: Any, elements: int) -> int:
-    """Adds stretches that hold so many elements to a list of `count`, as far as there is room. Gives its new length."""
-    for at in range(0, elements, _LINES * per_line(pointer)):
-        if count < WISHES:
-            wishes[count], count = address(pointer + at), count + 1
+    """Adds so many elements to a list of `count` wishes, as far as there is room. Gives its new length."""
+    at = 0
+    while at < elements and count < WISHES:
+        wishes[count] = address_of(pointer + at)
+        count, at = count + 1, at + _LINES * per_line(pointer)
     return count
 
 
 @inline
-def multiply_tile(totals: Any, start: Any, is_first: bool, left: Any, strides: Any, panel: Any, depth: int, wishes: Any, count: int) -> None:
-    """Adds the product of `TALL` rows of `left` and a `panel` of `depth` vectors to `totals`. All the time goes here.
+def multiply_tile(totals: Any, earlier: Any, left: Any, panel: Any, depth: int, wishes: Any, like: Any) -> None:
+    """Sets `totals` to `earlier` plus the product of `TALL` rows of words and a `panel`. All the time goes here.
 
-    The first product of a tile is added to the one row `start` instead.
+    `earlier` comes with the stride of its rows, `left` with that of its rows and its words, and `wishes` with a count.
     """
-    sums, done = each(_ROWS, zeros(panel)), 0
-    for line in range(_LINES):
-        for number in range(count):
-            simd.prefetch(retyped(wishes[number] + 64 * line, panel))
-        stop = depth * (line + 1) // _LINES
-        for inner in range(done, stop):
-            vector = simd.load_lanes(panel + inner * WIDE, WIDE, WIDE)
-            sums = _step(sums, _ROWS, vector, left + inner * strides[1], strides[0])
-        done = stop
-    _add_to(sums, _ROWS, totals, start if is_first else totals, 0 if is_first else WIDE)
+    (words, row_stride, step), sums, inner = left, each(_ROWS, zeros(panel)), 0
+    while inner < min(wishes[1] * _LINES, depth):
+        simd.prefetch(retyped(wishes[0][inner >> 3] + 64 * (inner & _LINES - 1), panel))
+        vector = simd.load_lanes(panel + inner * WIDE, WIDE, WIDE)
+        sums, inner = _step(sums, _ROWS, vector, words + inner * step, row_stride, like), inner + 1
+    while inner < depth:
+        vector = simd.load_lanes(panel + inner * WIDE, WIDE, WIDE)
+        sums, inner = _step(sums, _ROWS, vector, words + inner * step, row_stride, like), inner + 1
+    _add_to(sums, _ROWS, totals, earlier[0], earlier[1])
+
+
+@inline
+def write_row(target: Any, totals: Any, count: int) -> None:
+    simd.store(target, narrowed(simd.load_lanes(totals, WIDE, WIDE), target), count)
 
 
 @inline

@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 from ...._cpu import simd
 from ...._cpu.halves import constant
 from ...._cpu.jit import inline, outline
-from ...._cpu.pointer import Pointer, on_stack, retyped
+from ...._cpu.pointer import Pointer, address_of, on_stack, retyped
 from ...._cpu.vector import LANES, Vector
 
 _BYTE, _WORD, _LONG = ir.IntType(8), ir.IntType(32), ir.IntType(64)
@@ -129,15 +129,10 @@ def _memcpy(typing: Any, target: Pointer, source: Pointer, count: Any) -> Any:
     return signature, lambda context, builder, _, args: cgutils.raw_memcpy(builder, *args, 1)
 
 
-@intrinsic
-def _address(typing: Any, pointer: Pointer) -> Any:
-    return types.int64(pointer), lambda context, builder, _, args: builder.ptrtoint(args[0], _LONG)
-
-
 @outline
 def _stream(target: Any, source: Any, count: int) -> None:
     """Whole cache lines go past the caches."""
-    first = -_address(target) & 63
+    first = -address_of(target) & 63
     last = first + (count - first & -64)
     _memcpy(target, source, first)
     for done in range(first, last, 64):
