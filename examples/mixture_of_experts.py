@@ -1,68 +1,46 @@
-"""Trains a small top-2 mixture of experts twice from the same weights, and compares the losses.
+"""Trains a small transformers mixture of experts from the same weights with each `experts_implementation`.
 
-One run uses `ops.switch_linear` under `torch.compile(fullgraph=True)`. The other is the usual eager loop over masks.
+It prints the losses and the time of a step, and then the loss and the size of the experts once they are quantized.
 """
 
 import argparse
 import copy
+import inspect
 import statistics
 import time
-from collections.abc import Callable, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM
 
-import ops
+from ops.adapters.transformers import quantize_experts  # The import registers "fanout".
 
-WIDTH, HIDDEN, CLUSTERS = 64, 128, 16
-
-Batch = tuple[Tensor, Tensor]
-
-
-class MixtureOfExperts(nn.Module):
-    def __init__(self, experts: int) -> None:
-        super().__init__()
-        self.router = nn.Linear(WIDTH, experts)
-        self.up = nn.Parameter(torch.randn(experts, HIDDEN, WIDTH) * WIDTH**-0.5)
-        self.up_bias = nn.Parameter(torch.zeros(experts, HIDDEN))
-        self.down = nn.Parameter(torch.randn(experts, WIDTH, HIDDEN) * HIDDEN**-0.5)
-
-    def choose(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        scores, index = self.router(x).topk(2)
-        return index, scores.softmax(1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        index, gates = self.choose(x)
-        hidden = F.gelu(ops.switch_linear(index, x, self.up, self.up_bias))  # [rows, 2, HIDDEN]
-        return ops.switch_linear(index, hidden, self.down, gates=gates)  # [rows, WIDTH]
-
-    def loop_over_masks(self, x: Tensor) -> Tensor:
-        index, gates = self.choose(x)
-        out = torch.zeros_like(x)
-        for expert, (up, bias, down) in enumerate(zip(self.up, self.up_bias, self.down, strict=True)):
-            rows, choices = torch.where(index == expert)
-            out.index_add_(0, rows, F.linear(F.gelu(F.linear(x[rows], up, bias)), down) * gates[rows, choices, None])
-        return out
+IMPLEMENTATIONS = ("fanout", "grouped_mm", "eager")
+LENGTH = 64
+SIZES = {"vocab_size": 256, "hidden_size": 128, "moe_intermediate_size": 128, "num_hidden_layers": 2}
+HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2}
 
 
-def make_batches(steps: int, rows: int, device: str) -> list[Batch]:
-    """Points from several clusters, each with a linear map of its own to learn."""
-    centres, maps = torch.randn(CLUSTERS, WIDTH), torch.randn(CLUSTERS, WIDTH, WIDTH) * WIDTH**-0.5
-    cluster = torch.randint(CLUSTERS, (steps * rows,))
-    x = centres[cluster] + 0.5 * torch.randn(steps * rows, WIDTH)
-    target = ops.switch_linear(cluster, x, maps)
-    return list(zip(x.to(device).split(rows), target.to(device).split(rows), strict=True))
+def make_model(implementation: str, experts: int) -> nn.Module:
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("qwen3_moe", num_experts=experts, num_experts_per_tok=4, **SIZES, **HEADS)
+    return AutoModelForCausalLM.from_config(config, experts_implementation=implementation)
 
 
-def train(model: nn.Module, forward: Callable[[Tensor], Tensor], batches: Sequence[Batch]) -> tuple[list[float], float]:
+def make_batches(count: int, sequences: int) -> Tensor:
+    """Stretches of Python's own `argparse.py`, with a token for each byte."""
+    windows = torch.tensor(list(inspect.getsource(argparse).encode())).unfold(0, LENGTH, 1)
+    return windows[torch.randint(len(windows), (count, sequences), generator=torch.Generator().manual_seed(0))]
+
+
+def train(model: nn.Module, batches: Tensor) -> tuple[list[float], float]:
     """The loss of each step, and the median seconds that a step took."""
-    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3, fused=True)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3, fused=True)
     losses, seconds = [], []
-    for x, target in batches:
+    for tokens in batches:
         start = time.perf_counter()
         optimizer.zero_grad()
-        loss = F.mse_loss(forward(x), target)
+        loss = model(tokens, labels=tokens).loss
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
@@ -70,29 +48,37 @@ def train(model: nn.Module, forward: Callable[[Tensor], Tensor], batches: Sequen
     return losses, statistics.median(seconds)
 
 
-def compare(experts: int, steps: int, rows: int, device: str) -> tuple[list[float], list[float]]:
-    torch.manual_seed(0)
-    batches, model = make_batches(steps, rows, device), MixtureOfExperts(experts).to(device)
-    twin = copy.deepcopy(model)
-    ours, our_seconds = train(model, torch.compile(model, fullgraph=True), batches)
-    loop, loop_seconds = train(twin, twin.loop_over_masks, batches)
-    print(f"{'step':>6} {'switch_linear':>14} {'loop over masks':>16}")
+@torch.no_grad()
+def print_quantized(model: nn.Module, tokens: Tensor) -> None:
+    int8, int4 = quantize_experts(copy.deepcopy(model)), quantize_experts(copy.deepcopy(model), "int4", group_size=32)
+    print(f"\n{'experts':>8} {'loss':>11} {'MB':>11}")
+    for name, variant in {"float32": model, "int8": int8, "int4": int4}.items():
+        size = sum(tensor.nbytes for key, tensor in variant.state_dict().items() if ".experts." in key)
+        print(f"{name:>8} {variant(tokens, labels=tokens).loss:11.5f} {size / 1e6:11.2f}")
+
+
+def compare(experts: int, steps: int, sequences: int, device: str) -> dict[str, list[float]]:
+    batches = make_batches(steps + 1, sequences).to(device)
+    models = {name: make_model(name, experts).to(device) for name in IMPLEMENTATIONS}
+    runs = {name: train(model, batches[:-1]) for name, model in models.items()}
+    print(f"{'step':>8}", *(f"{name:>11}" for name in runs))
     for step in sorted({0, *range(steps - 1, 0, -max(steps // 5, 1))}):
-        print(f"{step + 1:6} {ours[step]:14.6f} {loop[step]:16.6f}")
-    print(f"{'ms':>6} {our_seconds * 1e3:14.2f} {loop_seconds * 1e3:16.2f}")
-    return ours, loop
+        print(f"{step + 1:8}", *(f"{losses[step]:11.5f}" for losses, _ in runs.values()))
+    print(f"{'ms':>8}", *(f"{seconds * 1e3:11.1f}" for _, seconds in runs.values()))
+    print_quantized(models["fanout"], batches[-1])
+    return {name: losses for name, (losses, _) in runs.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--experts", type=int, default=16)
-    parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--rows", type=int, default=1024, help="in a batch")
+    parser.add_argument("--experts", type=int, default=32, help="of which each token takes 4")
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--sequences", type=int, default=16, help=f"of {LENGTH} tokens, in a batch")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     arguments = parser.parse_args()
-    if arguments.experts < 2 or arguments.steps < 1 or arguments.rows < 1:
-        parser.error("--experts must be at least 2, and --steps and --rows at least 1")
-    compare(arguments.experts, arguments.steps, arguments.rows, arguments.device)
+    if arguments.experts < 4 or arguments.steps < 1 or arguments.sequences < 1:
+        parser.error("--experts must be at least 4, and --steps and --sequences at least 1")
+    compare(arguments.experts, arguments.steps, arguments.sequences, arguments.device)
 
 
 if __name__ == "__main__":

@@ -2,11 +2,16 @@
 
 import pytest
 
-from examples import mixture_of_experts
+import ops
+from tests.support.optional import needs
 
 
-def test_compiled_training_reaches_the_losses_of_the_loop(capsys):
-    ours, loop = mixture_of_experts.compare(experts=4, steps=20, rows=64, device="cpu")
-    assert ours == pytest.approx(loop, rel=1e-4)
-    assert ours[-1] < 0.6 * ours[0]
-    assert f"{ours[-1]:.6f}" in capsys.readouterr().out
+def test_the_one_argument_keeps_the_losses(capsys):
+    needs("transformers")
+    from examples import mixture_of_experts
+
+    with ops.use_backend("portable"):
+        losses = mixture_of_experts.compare(experts=5, steps=6, sequences=2, device="cpu")
+    assert losses["fanout"] == pytest.approx(losses["eager"], rel=1e-4)
+    assert losses["fanout"][-1] < 0.9 * losses["fanout"][0]
+    assert f"{losses['fanout'][-1]:.5f}" in capsys.readouterr().out

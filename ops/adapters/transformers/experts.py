@@ -20,7 +20,7 @@ def _project(experts: Any, name: str, index: Tensor, x: Tensor, gates: Tensor | 
     weight, bias = weight_of(experts, name), getattr(experts, f"{name}_bias") if experts.has_bias else None
     if isinstance(weight, Tensor) and x.dtype != weight.dtype and not torch.is_autocast_enabled(x.device.type):
         x = x.to(weight.dtype)  # As transformers' own implementations do.
-    return switch_linear(index, x, weight, bias, gates=gates, route=routing)
+    return switch_linear(index, x, weight, None if bias is None else bias.to(x.dtype), gates=gates, route=routing)
 
 
 def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

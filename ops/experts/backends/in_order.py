@@ -14,22 +14,24 @@ from .weight import Weight
 
 
 class Runs(NamedTuple):
-    """A route that leads nowhere out of bounds, and the length of each branch's run."""
+    """A route that leads nowhere out of bounds, the length of each branch's run, and the first one's place."""
 
     order: Tensor
     inverse: Tensor
     offsets: Tensor
     lengths: list[int]
+    first: int
 
     @staticmethod
     def of(order: Tensor, inverse: Tensor, offsets: Tensor) -> "Runs":
         """The kernels that read `inverse` look at its range themselves."""
         entries = order.shape[0]
-        return Runs(order.clamp(0, entries - 1), inverse, offsets, run_lengths("switch_linear", offsets, entries))
+        lengths = run_lengths("switch_linear", offsets, entries)
+        return Runs(order.clamp(0, entries - 1), inverse, offsets, lengths, int(offsets[0]))
 
     def routed(self) -> Tensor:
         """The entries that have a branch."""
-        return self.order.narrow(0, int(self.offsets[0]), sum(self.lengths))
+        return self.order.narrow(0, self.first, sum(self.lengths))
 
 
 def multiply_run(rows: Tensor, weight: Weight, bias: Tensor | None, branch: int, out: Tensor) -> None:

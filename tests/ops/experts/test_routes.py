@@ -4,10 +4,10 @@ import contextlib
 
 import pytest
 import torch
+from torch.profiler import ProfilerActivity
 from torch.testing import assert_close
 
 import ops
-from tests.ops.test_contract import OurOps
 
 from . import reference
 from .test_switch_linear import FORMS, operands
@@ -26,6 +26,12 @@ def rows(index, x, weight, bias, gates, route):
 both = pytest.mark.parametrize("function", [linear, rows])
 
 
+def sorts_in(function):
+    with ops.use_backend("portable"), torch.profiler.profile(activities=[ProfilerActivity.CPU]) as profile:
+        function()
+    return sum(event.name == "aten::searchsorted" for event in profile.events())  # `route` makes one for its offsets.
+
+
 def results(function, index, floats, route):
     result = function(index, *floats, route)
     return reference.with_gradients(result, floats, torch.arange(result.numel()).sin().view(result.shape).to(result))
@@ -40,18 +46,11 @@ def test_a_route_gives_the_bits_of_none(device, function, form):
 
 
 @both
-def test_neither_pass_sorts(function, monkeypatch):
-    from ops.routing.backends import portable
-
+def test_neither_pass_sorts(function):
     index, *floats = operands()
-    route, sorts = ops.route(index, 3), []
-    sort = portable.bind(None)
-    monkeypatch.setattr(portable, "bind", lambda bucket: lambda *args: sorts.append(args) or sort(*args))
-    with ops.use_backend("portable"), OurOps():
-        results(function, index, floats, route)
-        assert not sorts
-        results(function, index, floats, None)
-        assert sorts
+    route = ops.route(index, 3)
+    assert sorts_in(lambda: results(function, index, floats, route)) == 0
+    assert sorts_in(lambda: results(function, index, floats, None)) > 0
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -1,6 +1,5 @@
 """The CPU back end: launchers of the numba kernels, each with its candidate configs."""
 
-import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -32,12 +31,12 @@ class RowsConfig(NamedTuple):
 class ProductConfig(NamedTuple):
     block_rows: int = 1536
     block_width: int = 256
-    few_rows: int = 8  # Runs up to this length read the weight where it lies.
+    few_rows: int = 6  # Runs up to this length read the weight where it lies.
     blas_from: int = BY_PROCESSOR  # Runs from this length go to torch.
 
 
 class OuterConfig(NamedTuple):
-    block_entries: int = 256
+    block_entries: int = 384  # In words: twice as many entries where those hold pairs.
     block_height: int = 516
     block_width: int = 256
     blas_from: int = BY_PROCESSOR  # For the mean length.
@@ -87,8 +86,8 @@ def _multiply(
     config: ProductConfig, source: Tensor, weight: Weight, bias: Tensor | None, k: int, runs: Runs, by_entry: bool
 ) -> Tensor:
     """Each run takes one of three ways, by its length."""
-    (order, _, offsets, lengths), (branches, width, depth), dtype = runs, weight.shape, source.dtype
-    places, longest, blas_from = sum(lengths), max(lengths), shortest_for_torch(config.blas_from, dtype)
+    (order, _, offsets, lengths, first), (branches, width, depth), dtype = runs, weight.shape, source.dtype
+    places, longest, blas_from = first + sum(lengths), max(lengths), shortest_for_torch(config.blas_from, dtype)
     out = empty((len(order) if by_entry else places, width), dtype)
     if by_entry and places < len(order):
         out.index_fill_(0, order[places:], 0)
@@ -105,12 +104,10 @@ def _multiply(
             matmul.multiply[way, key](
                 threads.team(work), way, rows, parts, offsets, (*sizes, shortest, max(taken), *block)
             )
-    for branch, end in enumerate(itertools.accumulate(lengths) if longest >= blas_from else ()):
+    for branch, start in enumerate(offsets.tolist()[:-1] if longest >= blas_from else ()):
         if (length := lengths[branch]) >= blas_from:
-            entries, product = (
-                order[end - length : end],
-                empty((length, width), dtype) if by_entry else out[end - length : end],
-            )
+            entries = order.narrow(0, start, length)
+            product = empty((length, width), dtype) if by_entry else out.narrow(0, start, length)
             in_order.multiply_run(_gather(RowsConfig(), source, None, entries, k), weight, bias, branch, product)
             if by_entry:
                 out.index_copy_(0, entries, product)
@@ -119,7 +116,7 @@ def _multiply(
 
 def _outer(config: OuterConfig, left: Tensor, right: Tensor, gates: Tensor | None, ks: Any, runs: Runs) -> Tensor:
     block_entries, block_height, block_width, blas_from = config
-    (order, _, offsets, lengths), height, width = runs, left.shape[1], right.shape[1]
+    (order, _, offsets, lengths, _), height, width = runs, left.shape[1], right.shape[1]
     out, places = empty((len(lengths), height, width), left.dtype), sum(lengths)
     if places >= shortest_for_torch(blas_from, left.dtype) * len(lengths):
         for entries, total in zip(runs.routed().split(lengths), out, strict=True):
@@ -143,8 +140,8 @@ def _sum_runs(source: Tensor, gates: Tensor | None, k: int, runs: Runs) -> Tenso
 _ROWS = (RowsConfig(), RowsConfig(byte_cost=1), RowsConfig(byte_cost=16))
 _PRODUCTS = (
     ProductConfig(),
-    ProductConfig(block_rows=384, block_width=192, few_rows=4, blas_from=NEVER),
-    ProductConfig(block_width=768, few_rows=16, blas_from=NEVER),
+    ProductConfig(block_rows=384, block_width=192, few_rows=3, blas_from=NEVER),
+    ProductConfig(block_width=768, few_rows=12, blas_from=NEVER),
     ProductConfig(blas_from=32),
 )
 _OUTERS = (

@@ -18,6 +18,4 @@ def shortest_for_torch(blas_from: int, dtype: torch.dtype) -> int:
         return 9
     if processor_has({torch.bfloat16: "amx-bf16", torch.float16: "amx-fp16"}.get(dtype, "")):
         return 16
-    if dtype == torch.bfloat16 and processor_has("avx512bf16"):  # Twice the products, which repays a gather.
-        return NEVER
     return NEVER if processor_has("avx2") else 64  # Our tile is shaped for AVX2 and AVX-512.

@@ -6,24 +6,31 @@ the three blocks and the scales' three strides. A reader has
 - `copy(target, gap, weight, branch, line, start, count, like)`, which writes `count` values of a line to `target`, in
   stretches of `WIDE` that start `gap` apart, for a product with rows that `like` points to;
 - `value(line, at, part, count, centre, like)`, one vector of a contiguous line before its scale. Of packed codes it
-  takes one from each of `LANES` bytes, the one at `part`.
+  takes one from each of `LANES` bytes, the one at `part`. `centre` is a vector of their zero point.
 """
 
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from ...._cpu import simd
 from ...._cpu.generic import Strategy
-from ...._cpu.jit import inline
+from ...._cpu.halves import constant
+from ...._cpu.jit import inline, processor_has
 from ...._cpu.pointer import on_stack
-from ...._cpu.vector import LANES
+from ...._cpu.vector import LANES, Vector
 from ....quantized.backends.cpu.bytes import bytes_at, read_lanes
 from ....quantized.backends.cpu.formats import DECODERS
 from ....quantized.backends.cpu.nest import divide
 from ....quantized.formats import FORMATS
 from .tiles import WIDE, load
 from .words import narrowed
+
+_WIDE_BITS = WIDE.bit_length() - 1  # A shift is cheaper than Python's division, which looks at signs.
 
 
 @inline
@@ -40,7 +47,7 @@ def scales_of_line(layout: Any, branch: int, line: int) -> int:
 
 @inline
 def _place(at: int, gap: int) -> int:
-    return at // WIDE * gap + (at & WIDE - 1)
+    return (at >> _WIDE_BITS) * gap + (at & WIDE - 1)
 
 
 @inline
@@ -79,34 +86,56 @@ def _copy_codes(target: Any, gap: int, weight: Any, branch: int, line: int, star
     source, step, block, stride = line_of(weight, branch, line), layout[2], layout[5], layout[8]
     number, within = divide(start, block)
     first, spare = scales_of_line(layout, branch, line) + number * stride, on_stack(LANES, np.int32(0))
-    for at in range(0, count, LANES):
-        if step == 1 and count - at >= LANES:
-            fields = read_lanes(source + (start + at) // reader.packing, reader.bits)
-        else:
-            for lane in range(LANES):
-                code = start + min(at + lane, count - 1)
-                spare[lane] = source[code // reader.packing * step] >> code % reader.packing * reader.bits
-            fields = simd.load(spare, LANES)
+    at = 0
+    while at < count:
         centre = _of_blocks(zero_point, first, stride, block, within, count - at, like)
         factor = _of_blocks(scale, first, stride, block, within, count - at, like)
-        codes = simd.cast(reader.decode(fields, reader.bits), like)
-        simd.store(target + _place(at, gap), narrowed((codes - centre) * factor, target), LANES)
-        within += LANES
+        alike = max(min(block - within, count - at) & -LANES, LANES)  # So many codes have these two vectors.
+        end, within = at + alike, within + alike
+        while at < end:
+            if step == 1 and count - at >= LANES:
+                fields = read_lanes(bytes_at(source) + ((start + at) * reader.bits >> 3), reader.bits)
+            else:
+                for lane in range(LANES):
+                    code = start + min(at + lane, count - 1)
+                    spare[lane] = source[code // reader.packing * step] >> code % reader.packing * reader.bits
+                fields = simd.load(spare, LANES)
+            simd.store(target + _place(at, gap), narrowed(reader.centred(fields, centre) * factor, target), LANES)
+            at += LANES
         if within >= block:
             number, within = (1, 0) if within == block else divide(within, block)
             first += number * stride
 
 
+@intrinsic
+def _looked_up(typing: Any, table: Vector, fields: Vector) -> Any:
+    """Each lane takes the lane of `table` that the low four bits of its field name."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        lanes, result = builder.and_(args[1], constant(args[1], LANES - 1)), args[0]
+        if table.dtype == types.float32:
+            kind = ir.FunctionType(result.type, [arg.type for arg in args])
+            permute = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512.permvar.sf.512")
+            return builder.call(permute, args)
+        for lane in map(ir.IntType(32), range(LANES)):
+            chosen = builder.extract_element(args[0], builder.extract_element(lanes, lane))
+            result = builder.insert_element(result, chosen, lane)
+        return result
+
+    return table(table, fields), generate
+
+
 def _of_codes(name: str) -> Any:
     bits, packing, decode = FORMATS[name].bits, FORMATS[name].packing, type(DECODERS[name]).decode
-    lane_bits = max(bits, 8)
+    lane_bits, computed = max(bits, 8), inline(lambda fields, centre: simd.cast(decode(fields, bits), centre) - centre)
+    looked_up = inline(lambda fields, centre: _looked_up(computed(simd.lane_numbers(LANES), centre), fields))
+    centred = looked_up if bits <= 4 and processor_has("avx512f") else computed
 
     @inline
     def value(line: Any, at: int, part: int, count: int, centre: Any, like: Any) -> Any:
-        fields = read_lanes(bytes_at(line + at), lane_bits) >> part * bits
-        return simd.cast(decode(fields, bits), like) - centre
+        return centred(read_lanes(bytes_at(line + at), lane_bits) >> part * bits, centre)
 
-    return Strategy.make(__name__, name, bits=bits, packing=packing, decode=decode, copy=_copy_codes, value=value)
+    return Strategy.make(__name__, name, bits=bits, packing=packing, centred=centred, copy=_copy_codes, value=value)
 
 
 def _of_floats(name: str, value: Any) -> Any:

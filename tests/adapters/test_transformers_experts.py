@@ -1,0 +1,192 @@
+"""`experts_implementation="fanout"` against transformers' eager loop, and `quantize_experts`."""
+
+import copy
+import importlib
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import ops
+from tests.ops.experts.test_routes import sorts_in
+from tests.support.optional import needs
+
+SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 1, "initializer_range": 0.2, "pad_token_id": 0}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16, "eos_token_id": None}
+EXPERTS = {"intermediate_size": 24, "moe_intermediate_size": 24, "num_experts": 4, "num_experts_per_tok": 2}
+EXPERTS |= {"num_local_experts": 4}
+MODELS = ["mixtral", "qwen3_moe", "olmoe", "gpt_oss"]
+LAYOUTS = {  # One module for each way in which transformers declares them.
+    "gated": ("mixtral", "MixtralExperts", "MixtralConfig"),
+    "transposed": ("aria", "AriaExperts", "AriaTextConfig"),
+    "interleaved, with bias": ("gpt_oss", "GptOssExperts", "GptOssConfig"),
+    "no gate": ("nemotron_h", "NemotronHExperts", "NemotronHConfig"),
+    "a norm": ("muse_spark", "MuseSparkExperts", "MuseSparkTextConfig"),
+    "no gate, transposed, with a norm for each": ("ergo", "ErgoExperts", "ErgoConfig"),
+}
+TOKENS = torch.arange(3, 21).view(2, 9)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def libraries():
+    global transformers, adapter
+    transformers, adapter = needs("transformers"), needs("ops.adapters.transformers")
+
+
+@pytest.fixture(autouse=True)
+def portable():
+    """The kernels have tests of their own."""
+    with ops.use_backend("portable"):
+        yield
+
+
+def model_of(name, implementation="fanout"):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name, **SIZES, **EXPERTS)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=implementation)
+    for key, parameter in model.named_parameters():
+        if key.endswith("_proj_bias"):  # They start as zeros.
+            torch.nn.init.normal_(parameter)
+    return model
+
+
+def loss_and_gradients(model, forward=None):
+    loss = (forward or model)(TOKENS, labels=TOKENS, use_cache=False).loss
+    return loss, torch.autograd.grad(loss, list(model.parameters()))
+
+
+def experts_of(layout):
+    folder, name, config_name = LAYOUTS[layout]
+    source = importlib.import_module(f"transformers.models.{folder}.modeling_{folder}")
+    config = getattr(source, config_name)()
+    counts = {"moe_num_experts": 4, "n_routed_experts": 4, "hidden_size": 32, "moe_hidden_size": 32}
+    for key, value in (EXPERTS | counts).items():
+        setattr(config, key, value)
+    experts = getattr(source, name)(config)
+    for parameter in experts.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    return experts
+
+
+def run(experts, implementation, index, x, gates):
+    experts.config._experts_implementation = implementation
+    result = experts(x, index, gates)
+    return result, *torch.autograd.grad(result.sin().sum(), [x, gates, *experts.parameters()])
+
+
+def tokens_for_experts():
+    """Expert 2 gets no token. The id 4 drops a choice, and the last token has no other."""
+    index = torch.tensor([[0, 1], [3, 0], [1, 4], [3, 1], [4, 4]])
+    return index, torch.randn(5, 32, requires_grad=True), torch.rand(5, 2, requires_grad=True)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("name", MODELS)
+def test_losses_and_gradients_are_those_of_the_eager_loop(name, compiled, fresh_compiler):
+    model = model_of(name)
+    forward = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+    assert_close(loss_and_gradients(model, forward), loss_and_gradients(model_of(name, "eager")))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_under_inductor_with_the_cpu_kernels(name, fresh_compiler):
+    model = model_of(name)
+    with ops.use_backend("cpu"):
+        actual = loss_and_gradients(model, torch.compile(model, fullgraph=True))
+    assert_close(actual, loss_and_gradients(model_of(name, "eager")))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_with_an_idle_expert_and_a_dropped_token(layout):
+    experts, (index, x, gates) = experts_of(layout), tokens_for_experts()
+    actual = run(experts, "fanout", index, x, gates)
+    assert_close(actual, run(experts, "eager", index, x, gates), rtol=1e-4, atol=1e-4)
+    assert not any(tensor[-1].any() for tensor in actual[:3])
+    assert not any(grad[2].any() for grad in actual[3:] if grad.ndim > 1)
+
+
+def test_a_layer_sorts_once():
+    assert sorts_in(lambda: run(experts_of("gated"), "fanout", *tokens_for_experts())) == 1
+
+
+@pytest.mark.parametrize("layout", ["gated", "interleaved, with bias"])
+def test_mixed_dtypes_give_the_dtype_of_the_hidden_states(layout):
+    experts, (index, x, gates) = experts_of(layout), tokens_for_experts()
+    expected = run(experts, "fanout", index, x, gates)[0]
+    with torch.autocast("cpu", torch.bfloat16):
+        results = [experts(x, index, gates)]
+    results += [experts.bfloat16()(x, index, gates), adapter.quantize_experts(experts)(x, index, gates)]
+    assert_close(results, [expected] * 3, rtol=0, atol=0.03 * expected.abs().max().item())
+
+
+# Quantized experts
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_quantized_experts_act_as_their_rounded_weights(layout):
+    experts, given = experts_of(layout), tokens_for_experts()
+    quantized = adapter.quantize_experts(copy.deepcopy(experts), "uint4", group_size=16, symmetric=False)
+    for name in ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj"):
+        weight = getattr(experts, name).detach()
+        weight = weight.mT if experts.is_transposed else weight
+        weight.copy_(ops.dequantize(ops.quantize(weight, "uint4", block_shape=(1, 1, 16), symmetric=False)))
+    assert_close(run(quantized, "fanout", *given)[:3], run(experts, "eager", *given)[:3], rtol=1e-4, atol=1e-4)
+    assert all(tensor.ndim < 3 for tensor in quantized.parameters())
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "scheme"),
+    [
+        ("mixtral", torch.float32, {}),
+        ("qwen3_moe", torch.bfloat16, {"format": "int4", "group_size": 16}),
+        ("olmoe", torch.float32, {"format": "float8_e4m3fn"}),
+        ("gpt_oss", torch.bfloat16, {"format": "uint2", "group_size": 8, "symmetric": False}),
+    ],
+    ids=str,
+)
+def test_a_loaded_model_is_quantized_saved_and_loaded(name, dtype, scheme, tmp_path):
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    model_of(name, "eager").save_pretrained(tmp_path / "floats")
+    model = adapter.quantize_experts(load(tmp_path / "floats", dtype=dtype), **scheme)
+    model.save_pretrained(tmp_path / "codes")
+    loaded, report = load(tmp_path / "codes", output_loading_info=True)
+    assert not any(report.values())
+    loaded.save_pretrained(tmp_path / "again")
+    for each in (loaded, load(tmp_path / "again")):
+        assert_close(each.state_dict(), model.state_dict(), rtol=0, atol=0)
+        assert_close(each(TOKENS).logits, model(TOKENS).logits, rtol=0, atol=0)
+    assert torch.equal(*(each.generate(TOKENS, max_new_tokens=3) for each in (loaded, model)))
+
+
+def test_a_quantized_model_compiles_and_trains_its_other_parameters(fresh_compiler):
+    model = adapter.quantize_experts(model_of("gpt_oss"), "int4", group_size=8)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert_close(loss_and_gradients(model, compiled), loss_and_gradients(model))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"model": "mixtral"}, TypeError, "model must be a Module"),
+        ({"model": torch.nn.Linear(2, 2)}, RuntimeError, "Linear has no module that takes an experts_implementation"),
+        ({"format": "int3"}, RuntimeError, ".*int3"),
+        ({"group_size": 0}, RuntimeError, "group_size must be at least 1"),
+        ({"group_size": 1.5}, TypeError, "group_size must be"),
+        ({"format": "float8_e5m2", "symmetric": False}, RuntimeError, ".*symmetric"),
+    ],
+)
+def test_bad_arguments_change_nothing(arguments, error, message):
+    experts = experts_of("gated")
+    with pytest.raises(error, match=f"quantize_experts: {message}"):
+        adapter.quantize_experts(**{"model": experts} | arguments)
+    assert list(experts.state_dict()) == ["gate_up_proj", "down_proj"]
+
+
+def test_codes_are_not_quantized_again_nor_given_to_another_implementation():
+    model = adapter.quantize_experts(model_of("mixtral"))
+    with pytest.raises(RuntimeError, match="quantized already"):
+        adapter.quantize_experts(model)
+    model.set_experts_implementation("eager")
+    with pytest.raises(RuntimeError, match='need experts_implementation="fanout"'):
+        model(TOKENS)
