@@ -51,7 +51,7 @@ def model_of(name, implementation="fanout"):
 
 
 def loss_and_gradients(model, forward=None):
-    loss = (forward or model)(TOKENS, labels=TOKENS, use_cache=False).loss
+    loss = (model if forward is None else forward)(TOKENS, labels=TOKENS, use_cache=False).loss
     return loss, torch.autograd.grad(loss, list(model.parameters()))
 
 
@@ -70,7 +70,10 @@ def experts_of(layout):
 
 def run(experts, implementation, index, x, gates):
     experts.config._experts_implementation = implementation
-    result = experts(x, index, gates)
+    if implementation == "eager":  # Not every loop takes the id of no expert.
+        result = experts(x, index.clamp(max=3), gates * (index < 4))
+    else:
+        result = experts(x, index, gates)
     return result, *torch.autograd.grad(result.sin().sum(), [x, gates, *experts.parameters()])
 
 

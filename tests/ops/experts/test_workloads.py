@@ -21,12 +21,14 @@ def parse(path):
 
 @pytest.mark.parametrize("backend", ["cpu", "triton"], indirect=True)
 def test_replay_reaches_the_same_keys(device, tmp_path, monkeypatch):
+    codes = ops.quantize(torch.randn(3, 7, 5, device=device), "uint4", block_shape=(1, 1, 2))
+
     def model():
         for form, rows in (("gated choices", 9), ("choices of own x", 3)):
             layer(*operands(form, rows=rows, device=device)).sum().backward()
         index, x, weight, _, gates = operands(rows=17, device=device)
         weight, route = weight.detach(), ops.route(index, 3)
-        for given in (weight.mT.contiguous().mT.requires_grad_(), ops.quantize(weight, "uint4", block_shape=(1, 1, 2))):
+        for given in (weight.mT.contiguous().mT.requires_grad_(), codes):
             ops.switch_linear(index, x, given, route=route).sum().backward()
         with torch.autocast(device.type, torch.bfloat16), torch.no_grad():
             layer(index, x, weight)

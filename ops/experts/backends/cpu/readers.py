@@ -6,7 +6,7 @@ the three blocks and the scales' three strides. A reader has
 - `copy(target, gap, weight, branch, line, start, count, like)`, which writes `count` values of a line to `target`, in
   stretches of `WIDE` that start `gap` apart, for a product with rows that `like` points to;
 - `value(line, at, part, count, centre, like)`, one vector of a contiguous line before its scale. Of packed codes it
-  takes one from each of `LANES` bytes, the one at `part`. `centre` is a vector of their zero point.
+  takes one from each of `LANES` bytes, the one at `part`.
 """
 
 from typing import Any
@@ -100,7 +100,8 @@ def _copy_codes(target: Any, gap: int, weight: Any, branch: int, line: int, star
                     code = start + min(at + lane, count - 1)
                     spare[lane] = source[code // reader.packing * step] >> code % reader.packing * reader.bits
                 fields = simd.load(spare, LANES)
-            simd.store(target + _place(at, gap), narrowed(reader.centred(fields, centre) * factor, target), LANES)
+            values = (reader.codes(fields, like) - centre) * factor
+            simd.store(target + _place(at, gap), narrowed(values, target), LANES)
             at += LANES
         if within >= block:
             number, within = (1, 0) if within == block else divide(within, block)
@@ -112,11 +113,11 @@ def _looked_up(typing: Any, table: Vector, fields: Vector) -> Any:
     """Each lane takes the lane of `table` that the low four bits of its field name."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        lanes, result = builder.and_(args[1], constant(args[1], LANES - 1)), args[0]
         if table.dtype == types.float32:
-            kind = ir.FunctionType(result.type, [arg.type for arg in args])
+            kind = ir.FunctionType(args[0].type, [arg.type for arg in args])
             permute = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512.permvar.sf.512")
             return builder.call(permute, args)
+        lanes, result = builder.and_(args[1], constant(args[1], LANES - 1)), args[0]
         for lane in map(ir.IntType(32), range(LANES)):
             chosen = builder.extract_element(args[0], builder.extract_element(lanes, lane))
             result = builder.insert_element(result, chosen, lane)
@@ -127,15 +128,15 @@ def _looked_up(typing: Any, table: Vector, fields: Vector) -> Any:
 
 def _of_codes(name: str) -> Any:
     bits, packing, decode = FORMATS[name].bits, FORMATS[name].packing, type(DECODERS[name]).decode
-    lane_bits, computed = max(bits, 8), inline(lambda fields, centre: simd.cast(decode(fields, bits), centre) - centre)
-    looked_up = inline(lambda fields, centre: _looked_up(computed(simd.lane_numbers(LANES), centre), fields))
-    centred = looked_up if bits <= 4 and processor_has("avx512f") else computed
+    lane_bits, computed = max(bits, 8), inline(lambda fields, like: simd.cast(decode(fields, bits), like))
+    looked_up = inline(lambda fields, like: _looked_up(computed(simd.lane_numbers(LANES), like), fields))
+    codes = looked_up if bits <= 4 and processor_has("avx512f") else computed
 
     @inline
     def value(line: Any, at: int, part: int, count: int, centre: Any, like: Any) -> Any:
-        return centred(read_lanes(bytes_at(line + at), lane_bits) >> part * bits, centre)
+        return codes(read_lanes(bytes_at(line + at), lane_bits) >> part * bits, like) - centre
 
-    return Strategy.make(__name__, name, bits=bits, packing=packing, centred=centred, copy=_copy_codes, value=value)
+    return Strategy.make(__name__, name, bits=bits, packing=packing, codes=codes, copy=_copy_codes, value=value)
 
 
 def _of_floats(name: str, value: Any) -> Any:

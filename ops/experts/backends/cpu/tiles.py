@@ -16,7 +16,8 @@ _ROWS = tuple(range(TALL))
 
 # A tile prefetches for those after it, a cache line at each step, so that memory and arithmetic work at the same time.
 # It is given a list of wishes, each the address of so many lines.
-_LINES = 8
+_LINE_BITS = 3
+_LINES = 1 << _LINE_BITS
 WISHES = DEEP // _LINES
 
 
@@ -64,7 +65,7 @@ def multiply_tile(totals: Any, earlier: Any, left: Any, panel: Any, depth: int, 
     """
     (words, row_stride, step), sums, inner = left, each(_ROWS, zeros(panel)), 0
     while inner < min(wishes[1] * _LINES, depth):
-        simd.prefetch(retyped(wishes[0][inner >> 3] + 64 * (inner & _LINES - 1), panel))
+        simd.prefetch(retyped(wishes[0][inner >> _LINE_BITS] + 64 * (inner & _LINES - 1), panel))
         vector = simd.load_lanes(panel + inner * WIDE, WIDE, WIDE)
         sums, inner = _step(sums, _ROWS, vector, words + inner * step, row_stride, like), inner + 1
     while inner < depth:
