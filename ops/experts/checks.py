@@ -166,7 +166,8 @@ def linear_operands(index: Tensor, x: Tensor, weight: Tensor, shape: Sequence[in
 def linear(operands: Operands) -> tuple[int, ...]:
     """Returns the shape of the result."""
     op, (index, x, weight, bias, gates) = "switch_linear", operands[:5]
-    shape = weight.shape if operands.scale is None else quantized_checks.layout(op, weight, *operands[8:])
+    scale, scheme = operands.scale, operands[9:]
+    shape = weight.shape if scale is None else quantized_checks.layout(op, weight, scale, *scheme)
     linear_operands(index, x, weight, shape, bias)
     if x.dtype not in FLOATS:
         raise RuntimeError(f"{op}: x must be float16, bfloat16, float32, float64 or complex, got {x.dtype}")

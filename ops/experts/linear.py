@@ -199,8 +199,8 @@ def _replacements(operands: Operands, given: dict[str, Tensor]) -> list[tuple[Op
         elif name == "bias":
             calls.append((operands._replace(weight=zeros, zero_point=None, bias=tensor), ("weight", name, "scale")))
         else:  # A value is `(code - zero_point) * scale`, and bits of 0 are the code 0 in every format.
-            weight = {"weight": zeros} if name == "zero_point" else {}
-            calls.append((unbiased._replace(**weight, **{name: tensor}), (name,)))
+            changes: dict[str, Any] = {name: tensor, **({"weight": zeros} if name == "zero_point" else {})}
+            calls.append((unbiased._replace(**changes), (name,)))
     return calls
 
 
@@ -210,7 +210,7 @@ def _backward_gradients(ctx: Any, *incoming: Tensor | None) -> list[Tensor | Non
     So the product of one's gradient with a tensor is `grad` times a layer that has the tensor in that operand's place,
     and that is differentiated like any other call.
     """
-    grad, *args, bits = *ctx.saved_tensors, *ctx.options
+    grad, *args, bits = ctx.saved_tensors + tuple(ctx.options)
     operands, needed = Operands(*args), _needed(ctx.needs_input_grad[1:], args)
     wanted = operands.wanted(bits)
     pairs = zip(DIFFERENTIABLE, incoming, strict=False)

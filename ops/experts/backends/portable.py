@@ -67,5 +67,6 @@ def sum_runs(source: Tensor, gates: Tensor | None, k: int, runs: Runs) -> Tensor
 
 
 bind_gather, bind_combine, bind_dot = unplanned(gather), unplanned(combine), unplanned(dot)
-_PARTS = in_order.Parts(bind_combine, bind_dot, *map(unplanned, (multiply, multiply, outer, sum_runs)))
+_bind_multiply = unplanned(multiply)
+_PARTS = in_order.Parts(bind_combine, bind_dot, _bind_multiply, _bind_multiply, unplanned(outer), unplanned(sum_runs))
 bind_linear, bind_linear_backward = _PARTS.bind_forward, _PARTS.bind_backward

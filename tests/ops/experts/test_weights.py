@@ -20,6 +20,11 @@ from .test_switch_linear import check, layer, operands
 LAYOUTS = [(1, 1, -1), (1, 1, 64), (-1, -1, -1), (1, -1, -1), (2, 5, 24), (1, -1, 1), (1, 1, 1)]
 
 
+@pytest.fixture(autouse=True)
+def short_runs_take_their_own_way(monkeypatch):
+    monkeypatch.setattr("ops.experts.backends.cpu._WORTH_A_PASS", 0)
+
+
 def short_and_long_runs(form="gated choices", **options):
     """Branch 0 has a run that is worth packing, 1 has three entries, 2 has one, and 3 has none."""
     index, *floats = operands(form, rows=12, branches=4, **options)

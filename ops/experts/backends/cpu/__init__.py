@@ -22,6 +22,7 @@ from .blas import BY_PROCESSOR, NEVER, shortest_for_torch
 from .tiles import TALL, WIDE
 
 _MULTIPLICATIONS_PER_BYTE = 4  # They take as long as moving a byte.
+_WORTH_A_PASS = 1 << 19  # Elements of weights. Short runs with fewer join the long ones, which spares a kernel.
 
 
 class RowsConfig(NamedTuple):
@@ -94,6 +95,8 @@ def _multiply(
 
     parts, short_way = _for_kernel(weight, dtype)
     few = 0 if short_way is None else min(config.few_rows, blas_from - 1)
+    if few < longest < blas_from and sum(0 < length <= few for length in lengths) * width * depth < _WORTH_A_PASS:
+        few = 0
     rows = (source, source if bias is None else bias, order, out)  # A stand-in spares a compilation.
     key = (dtype, parts[0], *[getattr(part, "dtype", None) for part in parts[1:4]])
     for way, shortest, most in ((short_way, 1, few), (matmul.TILES, few + 1, blas_from - 1)):
