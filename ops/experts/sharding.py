@@ -19,7 +19,7 @@ def _operands(call: Call) -> Operands:
 
 
 def _blocks(call: Call) -> list[int]:
-    """Of a quantized weight. A dimension with one scale has it on every rank, whatever that rank's share of the codes."""
+    """Of a quantized weight. A dimension with one scale has it on every rank, whatever its share of the codes."""
     pairs = zip(call["scale"].shape, call["block_shape"], strict=False)
     return [formats.WHOLE if holds(count == 1) else block for count, block in pairs]
 
