@@ -1,5 +1,5 @@
 """Kernels of `switch_rows` and `switch_linear`."""
 
-from . import linear, matmul, parameter_grads, rows, weights
+from . import linear, parameter_grads, rows, tiles, weights
 
-__all__ = ["linear", "matmul", "parameter_grads", "rows", "weights"]
+__all__ = ["linear", "parameter_grads", "rows", "tiles", "weights"]

@@ -10,10 +10,11 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import Launcher, ceil_div, power_of_two
+from ..launch import VECTOR_BYTES, Launcher, ceil_div, power_of_two
 from ..numerics import narrow, steps, widen
-from .matmul import Tiles, add_parts, dtype_of_parts, fit, load_within, multiply_add, set_aside
+from .matmul import add_parts, dtype_of_parts, load_within, multiply_add, set_aside
 from .rows import aligned, alignment, apply_gates, load_rows, store_rows
+from .tiles import Operands, Tiles, fit, gpu_of
 
 _LEAST_PART = 512  # Entries. Below this, storing and adding a partial sum costs as much as making it.
 
@@ -141,7 +142,8 @@ def weight_grad(
     out_features, in_features = grad.shape[1], x.shape[1]
     vector = alignment(dtype, out_features, in_features)
     wanted, sizes = Tiles(block_out, block_in, block_rows, num_warps, num_stages), (out_features, in_features)
-    fitted = fit(wanted, (*sizes, 2 * ceil_div(entries, branches)), dtype, vector, precision)
+    operands = Operands(dtype.itemsize, precision, vector * dtype.itemsize == VECTOR_BYTES)
+    fitted = fit(wanted, (*sizes, 2 * ceil_div(entries, branches)), operands, gpu_of(x.device))
     block_out, block_in, block_rows, num_warps, num_stages = fitted
     tiles = ceil_div(out_features, block_out) * ceil_div(in_features, block_in)
     sums = _partial_sums(grad, (branches, out_features, in_features), entries, tiles, programs)

@@ -52,11 +52,25 @@ def store_rows(
 
 
 @triton.jit
+def convert(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Numbers as floats of `DTYPE`. As in torch, float64 and the 16-bit floats reach each other by way of float32."""
+    if value.dtype == DTYPE:
+        result = value
+    elif not value.dtype.is_floating():
+        result = value.to(DTYPE)
+    elif tl.float64 == DTYPE:
+        result = widen(value).to(DTYPE)
+    else:
+        result = narrow(widen(value).to(tl.float32), DTYPE)
+    return result
+
+
+@triton.jit
 def apply_gates(tile: tl.tensor, gates_ptr: tl.tensor, entry: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Each row of `tile` times the gate of its entry, in the type that the tile accumulates in."""
     wide = widen(tile)
     if gates_ptr is not None:
-        wide *= widen(tl.load(gates_ptr + entry, mask=mask, other=0.0)).to(wide.dtype)[:, None]
+        wide *= convert(tl.load(gates_ptr + entry, mask=mask, other=0.0), wide.dtype)[:, None]
     return wide
 
 

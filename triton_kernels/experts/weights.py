@@ -2,66 +2,96 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from ..launch import VECTOR_BYTES
-from ..numerics import narrow, widen
 from ..quantized.dequantize import decode
-from .rows import alignment
+from .rows import alignment, convert
+
+_LEAST_GRAIN = 8  # Codes. With fewer, the scales' addresses take as many registers as those of narrow accesses.
+
+
+class Coding(NamedTuple):
+    """What a kernel is compiled for. A *grain* is a patch of a tile that lies in one block, or outside the weight.
+
+    Attributes:
+        branch_block: How many branches share a scale, or 0 for all. The next two are the same for lines and along them.
+    """
+
+    format: str
+    bits: int
+    branch_block: int
+    line_block: int
+    length_block: int
+    grain_lines: int
+    grain_length: int
 
 
 @triton.jit
-def _of_grains(values_ptr: tl.tensor, places: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    values = tl.load(values_ptr + places, mask=mask, other=0)
-    return (widen(values) if values.dtype.is_floating() else values).to(DTYPE)[:, :, None]
+def _unpack(fields: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Each code in the low bits of an int32. It stays in the thread that loaded its byte."""
+    if BITS == 4:
+        fields = tl.interleave(fields, fields >> 4)
+    elif BITS == 2:
+        fields = tl.interleave(tl.interleave(fields, fields >> 4), tl.interleave(fields >> 2, fields >> 6))
+    return fields
+
+
+@triton.jit
+def _to_block(position: tl.tensor, stride: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    return (position // BLOCK).to(tl.int64) * stride if BLOCK else position * 0
+
+
+@triton.jit
+def _load_grains(
+    values_ptr: tl.tensor, places: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr, CODING: tl.constexpr
+) -> tl.tensor:
+    """A scale or a zero point for each code, from one load for each grain."""
+    values = convert(tl.load(values_ptr + places, mask=mask, other=0), DTYPE)[:, None, :, None]
+    DOWN: tl.constexpr = places.shape[0]
+    ALONG: tl.constexpr = places.shape[1]
+    values = tl.broadcast_to(values, [DOWN, CODING.grain_lines, ALONG, CODING.grain_length])
+    return tl.reshape(values, [DOWN * CODING.grain_lines, ALONG * CODING.grain_length])
 
 
 @triton.jit
 def load_lines(
     weight: tl.tuple,
-    branch: tl.tensor,
-    line: tl.tensor,
-    lines: tl.tensor,
-    step: tl.tensor,
-    length: tl.tensor,
+    corner: tl.tuple,
+    sizes: tl.tuple,
+    LINES: tl.constexpr,
     SPAN: tl.constexpr,
     DTYPE: tl.constexpr,
-    FORMAT: tl.constexpr,
-    BITS: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    GRAIN: tl.constexpr,
+    CODING: tl.constexpr,
 ) -> tl.tensor:
-    """Stretch number `step` of `SPAN` values of each line, as `DTYPE`, with zeros beyond the weight's edges.
+    """`[LINES, SPAN]` values as `DTYPE`, with zeros beyond the weight's edges. They are those of `dequantize`.
 
-    Each `GRAIN` neighbouring codes lie in one block, so that a scale is loaded once for them.
+    `corner` is a branch, and the tile's number down the lines and along them. `sizes` counts the lines and their values.
     """
     data_ptr, scales, line_stride, stored_length, scale_strides = weight
-    PACKING: tl.constexpr = 8 // BITS if BITS < 8 else 1
-    stored, is_line = step * (SPAN // PACKING) + tl.arange(0, SPAN // PACKING), (line < lines)[:, None]
+    branch, down, along = corner
+    lines, length = sizes
+    STORED: tl.constexpr = SPAN if CODING is None else SPAN * min(CODING.bits, 8) // 8
+    line, stored = down * LINES + tl.arange(0, LINES), along * STORED + tl.arange(0, STORED)
     pointers = data_ptr + line[:, None] * line_stride + stored[None, :]
-    tile = tl.load(pointers, mask=is_line & (stored < stored_length)[None, :], other=0)
-    if FORMAT is not None:
-        fields = tile.to(tl.int32)
-        if PACKING > 1:
-            fields = fields[:, :, None] >> (tl.arange(0, PACKING) * BITS)[None, None, :]
-        first = step * SPAN + tl.arange(0, SPAN // GRAIN) * GRAIN
-        places = (branch // BLOCKS[0] * scale_strides[0] + (line // BLOCKS[1]).to(tl.int64) * scale_strides[1])[:, None]
-        places += (first // BLOCKS[2]).to(tl.int64)[None, :] * scale_strides[2]
-        mask = is_line & (first < length)[None, :]
+    tile = tl.load(pointers, mask=(line < lines)[:, None] & (stored < stored_length)[None, :], other=0)
+    if CODING is not None:
         WIDE: tl.constexpr = tl.float64 if scales[0].dtype.element_ty == tl.float64 else tl.float32
-        values = decode(tl.reshape(fields, [line.shape[0], SPAN // GRAIN, GRAIN]), FORMAT, BITS).to(WIDE)
+        tile = decode(_unpack(tile.to(tl.int32), CODING.bits), CODING.format, CODING.bits).to(WIDE)
+        top = down * LINES + tl.arange(0, LINES // CODING.grain_lines) * CODING.grain_lines
+        left = along * SPAN + tl.arange(0, SPAN // CODING.grain_length) * CODING.grain_length
+        places = _to_block(branch, scale_strides[0], CODING.branch_block)
+        places += _to_block(top, scale_strides[1], CODING.line_block)[:, None]
+        places += _to_block(left, scale_strides[2], CODING.length_block)[None, :]
+        mask = (top < lines)[:, None] & (left < length)[None, :]
         if len(scales) > 1:
-            values -= _of_grains(scales[1], places, mask, WIDE)
-        tile = tl.reshape(values * _of_grains(scales[0], places, mask, WIDE), [line.shape[0], SPAN])
-        if len(scales) > 1:  # The code 0 may stand for more than `DTYPE` holds.
-            tile = tl.where((step * SPAN + tl.arange(0, SPAN) < length)[None, :], tile, 0.0)
-    if tile.dtype != DTYPE:
-        tile = narrow(widen(tile) if tl.float64 == DTYPE else widen(tile).to(tl.float32), DTYPE)
-    return tile
+            tile -= _load_grains(scales[1], places, mask, WIDE, CODING)
+        tile *= _load_grains(scales[0], places, mask, WIDE, CODING)
+    return convert(tile, DTYPE)
 
 
 class Lines(NamedTuple):
@@ -92,7 +122,14 @@ class Lines(NamedTuple):
         data = self.data
         return 1 if data.data_ptr() % VECTOR_BYTES else alignment(data.dtype, *data.stride()[:2], data.shape[2])
 
-    def constants(self, span: int) -> dict[str, Any]:
-        """For `load_lines`."""
-        grain = span if not self.blocks or self.blocks[2] >= self.shape[2] else math.gcd(self.blocks[2], span)
-        return {"FORMAT": self.format, "BITS": self.bits, "BLOCKS": self.blocks, "GRAIN": grain}
+    def has_small_grains(self) -> bool:
+        coding = self.coding(_LEAST_GRAIN, _LEAST_GRAIN)
+        return coding is not None and coding.grain_lines * coding.grain_length < _LEAST_GRAIN
+
+    def coding(self, lines: int, span: int) -> Coding | None:
+        """For tiles of `[lines, span]`."""
+        if self.format is None:
+            return None
+        blocks = [0 if block >= size else block for block, size in zip(self.blocks, self.shape, strict=True)]
+        grains = math.gcd(blocks[1], self.shape[1], lines), math.gcd(blocks[2], self.shape[2], span)
+        return Coding(self.format, self.bits, blocks[0], blocks[1], blocks[2], *grains)

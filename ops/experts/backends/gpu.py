@@ -37,6 +37,7 @@ _WEIGHTS = (
     _Weight(block_rows=64, block_out=128, block_in=128, programs=128, num_warps=8, num_stages=3),
     _Weight(block_rows=64, block_out=64, block_in=128, programs=256, num_warps=4, num_stages=3),
     _Weight(block_rows=64, block_out=64, block_in=64, programs=1024, num_warps=4, num_stages=3),
+    _Weight(block_rows=32, block_out=128, block_in=256, programs=128, num_warps=8, num_stages=7),
 )
 _BIASES = (
     _Bias(block_rows=64, block_features=64, programs=512, num_warps=4),
@@ -74,7 +75,7 @@ def _lines(weight: Weight, dtype: torch.dtype, entries: int) -> Any:
 
 
 def bind_linear(layer: Layer) -> Launcher:
-    precision = kernels.matmul.precision(layer.allows_tf32)
+    precision = kernels.tiles.precision(layer.device, layer.allows_tf32)
     multiply = _multiply.bind(layer.of_product(False, aligned=layer.is_aligned, precision=precision))
 
     def forward(route: Any, index: Tensor, x: Tensor, weight: Weight, bias: Any, gates: Any) -> Tensor:
@@ -102,7 +103,7 @@ def _bind_weight_grad(layer: Layer, precision: str) -> Launcher:
 
 def bind_linear_backward(layer: Layer) -> Launcher:
     """A gate's gradient, `grad @ (weight @ x + bias)`, is taken as `(grad @ weight) @ x`: no product is redone."""
-    precision = kernels.matmul.precision(layer.allows_tf32)
+    precision = kernels.tiles.precision(layer.device, layer.allows_tf32)
     multiply = _multiply_back.bind(layer.of_product(True, aligned=layer.is_aligned, precision=precision))
     weight_grad, bias_grad = _bind_weight_grad(layer, precision), _bias_grad.bind(layer.of_runs(layer.out_features))
     dot = bind_dot(layer.of_rows(layer.out_features))

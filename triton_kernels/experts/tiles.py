@@ -1,0 +1,103 @@
+"""Fits the tiles that a config asks for to a product and to a GPU."""
+
+import contextlib
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+
+from ..launch import INTERPRETED, power_of_two
+
+# The shared memory of one block. Other NVIDIA GPUs have 99 KiB, and other AMD ones 64. The driver is not asked, so that
+# what is compiled ahead of time, without the GPU, is what will be launched on it.
+_SHARED_KIB = {70: 96, 75: 64, 80: 163, 87: 163, **dict.fromkeys((90, 100, 101, 103, 107, 110), 227), "gfx950": 160}
+_LEAST_SIDE = 16  # Of `tl.dot`.
+_STAND_IN_MULTIPROCESSORS = 3  # So few that the programs of a persistent kernel take several jobs.
+
+
+class Gpu(NamedTuple):
+    multiprocessors: int
+    shared_bytes: int
+    has_tensor_cores: bool  # That Triton uses.
+    has_tf32: bool
+    holds_large_tiles: bool  # Whether tensor cores read their operands from shared memory, which spares registers.
+
+
+_INTERPRETER = Gpu(_STAND_IN_MULTIPROCESSORS, 227 << 10, True, True, True)
+
+
+def gpu_of(device: torch.device) -> Gpu:
+    """The GPU that kernels are compiled for, given tensors on `device`."""
+    return _INTERPRETER if INTERPRETED else _describe(triton.runtime.driver.active, device)
+
+
+@functools.cache
+def _describe(driver: Any, device: torch.device) -> Gpu:
+    is_real = device.type == "cuda"
+    with torch.cuda.device(device) if is_real else contextlib.nullcontext():
+        target = driver.get_current_target()
+    count = torch.cuda.get_device_properties(device).multi_processor_count if is_real else _STAND_IN_MULTIPROCESSORS
+    arch = target.arch
+    if target.backend == "cuda":
+        return Gpu(count, _SHARED_KIB.get(arch, 99) << 10, arch >= 80, arch >= 80, 90 <= arch < 120)
+    has_tensor_cores = not arch.startswith(("gfx900", "gfx906", "gfx10"))
+    return Gpu(count, _SHARED_KIB.get(arch, 64) << 10, has_tensor_cores, False, False)
+
+
+def precision(device: torch.device, allows_tf32: bool) -> str:
+    return "tf32" if allows_tf32 and gpu_of(device).has_tf32 else "ieee"
+
+
+class Tiles(NamedTuple):
+    """A program sums `down` by `across` numbers, `deep` products at a time."""
+
+    down: int
+    across: int
+    deep: int
+    num_warps: int
+    num_stages: int
+
+
+class Operands(NamedTuple):
+    """Attributes:
+    has_wide_accesses: Whether each access takes 16 bytes, or stands for as many elements.
+    converted_bytes: If the second operand is converted on its way, the bytes of an element of it in memory.
+    """
+
+    itemsize: int
+    precision: str
+    has_wide_accesses: bool
+    converted_bytes: int = 0
+
+
+def fit(wanted: Tiles, sizes: tuple[int, int, int], operands: Operands, gpu: Gpu) -> Tiles:
+    """The largest tiles within `wanted` that a product of these `sizes` can use, and that `gpu` can hold.
+
+    Configs are for aligned 16-bit floats on tensor cores. Wider floats take more registers, and so do the addresses of
+    narrow accesses and an operand that is converted.
+    """
+    return _fit(wanted, tuple(map(power_of_two, sizes)), operands, gpu)
+
+
+@functools.lru_cache(maxsize=1024)
+def _fit(wanted: Tiles, sizes: tuple[int, ...], operands: Operands, gpu: Gpu) -> Tiles:
+    (down, across, deep, num_warps, num_stages), (itemsize, precision, has_wide_accesses, converted) = wanted, operands
+    is_plain = itemsize == 2 and has_wide_accesses and gpu.has_tensor_cores
+    if converted or not (is_plain and gpu.holds_large_tiles):
+        down, across = min(down, 128), min(across, 128)
+    if not is_plain:
+        down, across, deep = down // 2, across // 2, deep // 2
+    if itemsize > 2:
+        num_warps = min(num_warps, 4)
+    if not gpu.has_tensor_cores or (itemsize > 2 and precision == "ieee"):  # These hold the whole depth in registers.
+        deep = _LEAST_SIDE
+    down, across, deep = (max(min(pair), _LEAST_SIDE) for pair in zip((down, across, deep), sizes, strict=True))
+
+    def shared_bytes() -> int:
+        ready = across * deep * itemsize if converted else 0
+        return num_stages * deep * (down * itemsize + across * (converted or itemsize)) + ready
+
+    while shared_bytes() > gpu.shared_bytes:
+        num_stages, deep = (num_stages - 1, deep) if num_stages > 2 else (num_stages, deep // 2)
+    return Tiles(down, across, deep, num_warps, num_stages)
