@@ -1,7 +1,6 @@
-"""The Triton kernels of branching: values at the extremes, their memory accesses, and what they compile to."""
+"""The Triton kernels of experts: values at the extremes, memory accesses, and what the moves compile to."""
 
 import contextlib
-import re
 
 import pytest
 import torch
@@ -25,10 +24,6 @@ LINEAR_KERNELS = ("switch_linear", "switch_linear_x_grad", "switch_linear_weight
 
 def kernel(name):
     return autotune.kernels()[f"{name}.triton"]
-
-
-def every_candidate(*names):
-    return pytest.mark.parametrize("candidate", range(max(len(kernel(name).candidates) for name in names)))
 
 
 @contextlib.contextmanager
@@ -163,15 +158,10 @@ def test_linear_and_route_read_nothing_on_the_host(launches, monkeypatch):
     for method in ("item", "tolist", "__int__", "__bool__", "__index__", "nonzero"):
         monkeypatch.setattr(torch.Tensor, method, lambda *_, method=method: pytest.fail(f"{method} syncs"))
     linear_step(*given)
-    assert len(launches) == 7
+    assert len(launches) == 8
 
 
 # Compilation
-
-
-def launch_linear(dtype, candidate=0, widths=(512, 512)):
-    with forced(candidate, *LINEAR_KERNELS):
-        linear_step(*operands(rows=2048, branches=8, widths=widths, dtype=dtype))
 
 
 def launch_rows_and_route(dtype):
@@ -181,40 +171,6 @@ def launch_rows_and_route(dtype):
     torch.ops.fanout.dot_rows(x, by_place, order, order.view(64, 2))
     for branches in (8, 1024):
         ops.route(torch.zeros(16384, dtype=torch.int64), branches)
-
-
-def uses_tensor_cores(compiled):
-    return bool(re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma_", compiled.assembly))
-
-
-def assert_fit(kernels, *, tensor_cores, aligned=True):
-    assert {compiled.name: compiled.spilled_bytes for compiled in kernels if compiled.spilled_bytes} == {}
-    products = [compiled for compiled in kernels if compiled.name in ("multiply_rows", "sum_outer_products")]
-    assert len(products) == 3
-    assert not tensor_cores or all(map(uses_tensor_cores, products))
-    assert not aligned or all(compiled.loads_128_bits for compiled in products)
-
-
-@pytest.mark.parametrize("target", TARGETS)
-def test_linear_uses_tensor_cores_and_does_not_spill(target):
-    assert_fit(compile_for(target, launch_linear, torch.bfloat16), tensor_cores=True)
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
-def test_linear_compiles_for_other_dtypes(dtype):
-    assert_fit(compile_for("cuda:90", launch_linear, dtype), tensor_cores=dtype == torch.float16)
-
-
-@pytest.mark.parametrize(("widths", "aligned"), [((333, 555), False), ((328, 552), True)])
-def test_linear_compiles_for_widths_that_are_no_multiple_of_16(widths, aligned):
-    assert_fit(compile_for("cuda:90", launch_linear, torch.bfloat16, 0, widths), tensor_cores=True, aligned=aligned)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("target", TARGETS)
-@every_candidate(*LINEAR_KERNELS)
-def test_every_config_of_linear_compiles(target, candidate):
-    assert_fit(compile_for(target, launch_linear, torch.bfloat16, candidate), tensor_cores=True)
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -1,8 +1,7 @@
-"""Cuts the grouped matrix multiply into jobs, whose number the host knows without reading the route.
+"""Cuts the grouped matrix multiply into jobs, whose number the host bounds without reading the route.
 
-A *slot* holds a tile of places, all of one branch, or nothing. The tiles of branch `b` start at slot
-`offsets[b] // BLOCK_ROWS + b`, which leaves room for them all and wastes at most one slot a branch. Where the entries
-are no more than the branches, as in decoding, most slots would be wasted, so a tile's slot is its first place.
+A *slot* holds a tile of places, all of one branch. The tiles of all runs fill the first slots, with no gaps, and the
+other slots are empty. The entries of no branch form a last run.
 """
 
 import triton
@@ -16,7 +15,26 @@ _BAND = tl.constexpr(8)
 
 
 def count_slots(entries: int, branches: int, block_rows: int) -> int:
-    return entries if entries <= branches else entries // block_rows + branches + 1
+    """The most tiles that a route can have: a run's first entry opens one, and so does each `block_rows` more."""
+    runs = min(entries, branches + 1)
+    return runs + (entries - runs) // block_rows
+
+
+@triton.jit
+def _load_runs(route: tl.tuple, run: tl.tensor, BLOCK_ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Where each run begins and ends, and how many tiles it has. `route` is order, offsets, entries and branches."""
+    _, offsets_ptr, entries, branches = route
+    begin = tl.where(run <= branches, load_within(offsets_ptr + run, run <= branches, entries), entries)
+    end = tl.where(run < branches, load_within(offsets_ptr + run + 1, run < branches, entries), entries)
+    return begin, end, tl.cdiv(tl.maximum(end - begin, 0), BLOCK_ROWS)
+
+
+@triton.jit
+def count_tiles(route: tl.tuple, BLOCK_ROWS: tl.constexpr) -> tl.tensor:
+    tiles = tl.full([], 0, tl.int64)
+    for first in steps(0, route[3] + 1, _SEARCHED_AT_ONCE):
+        tiles += tl.sum(_load_runs(route, first + tl.arange(0, _SEARCHED_AT_ONCE), BLOCK_ROWS)[2])
+    return tiles
 
 
 @triton.jit
@@ -27,27 +45,30 @@ def find_job(job: tl.tensor, grid: tl.tuple, route: tl.tuple, BLOCK_ROWS: tl.con
     in L2. Whatever the route holds, and also beyond the last job, the places lie inside the route.
     """
     slots, jobs_a_slot = grid
-    _, offsets_ptr, entries, branches = route
     top, within = job // jobs_a_slot // _BAND * _BAND, job % (jobs_a_slot * _BAND)
     height = tl.minimum(tl.maximum(slots - top, 1), _BAND)
-    slot, is_by_place = top + within % height, entries <= branches
+    slot = (top + within % height).to(tl.int64)
 
-    branch = tl.full([], 0, tl.int64)
-    stride, gap = tl.where(is_by_place, 1, BLOCK_ROWS), tl.where(is_by_place, 0, 1)
-    for first in steps(1, branches + 1, _SEARCHED_AT_ONCE):
-        candidate = first + tl.arange(0, _SEARCHED_AT_ONCE)
-        starts = load_within(offsets_ptr + candidate, candidate <= branches, entries)
-        has_begun = starts < (slot + 1 - candidate * gap).to(tl.int64) * stride
-        branch += tl.sum(((candidate <= branches) & has_begun).to(tl.int32))
-    begin = load_within(offsets_ptr + branch, True, entries)
-    end = tl.where(branch < branches, load_within(offsets_ptr + branch + 1, branch < branches, entries), entries)
-    skipped = tl.where(is_by_place, slot - begin, (slot - branch - begin // BLOCK_ROWS) * BLOCK_ROWS)
-    is_tile = (skipped >= 0) & (skipped % BLOCK_ROWS == 0)
-    count = tl.where(is_tile, tl.minimum(tl.maximum(end - begin - skipped, 0), BLOCK_ROWS), 0).to(tl.int32)
-    return within // height, branch, begin + skipped, count
+    branch, start, count = tl.full([], 0, tl.int32), tl.full([], 0, tl.int64), tl.full([], 0, tl.int32)
+    for first in steps(0, route[3] + 1, _SEARCHED_AT_ONCE):
+        run = first + tl.arange(0, _SEARCHED_AT_ONCE)
+        begin, end, tiles = _load_runs(route, run, BLOCK_ROWS)
+        place = begin + (slot + tiles - tl.cumsum(tiles, 0)) * BLOCK_ROWS
+        is_here = (begin <= place) & (place < end)
+        branch += tl.sum(tl.where(is_here, run, 0))
+        start += tl.sum(tl.where(is_here, place, 0))
+        count += tl.sum(tl.where(is_here, tl.minimum(end - place, BLOCK_ROWS), 0).to(tl.int32))
+        slot -= tl.sum(tiles)
+    return within // height, branch.to(tl.int64), start, count
 
 
 @triton.jit
 def load_entries(route: tl.tuple, start: tl.tensor, count: tl.tensor, BLOCK_ROWS: tl.constexpr) -> tl.tensor:
+    """Not yet in range, so that nothing waits for the load before `in_range` is called."""
     order_ptr, entries, row = route[0], route[2], tl.arange(0, BLOCK_ROWS)
-    return load_within(order_ptr + start + row, row < count, entries - 1).to(entries.dtype)
+    return tl.load(order_ptr + start + row, mask=row < count, other=0).to(entries.dtype)
+
+
+@triton.jit
+def in_range(entry: tl.tensor, entries: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(entry, 0), entries - 1)

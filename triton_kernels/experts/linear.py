@@ -8,10 +8,10 @@ import triton.language as tl
 
 from ..launch import VECTOR_BYTES, Launcher, ceil_div
 from ..numerics import steps, widen
-from .jobs import count_slots, find_job, load_entries
+from .jobs import count_slots, count_tiles, find_job, in_range, load_entries
 from .matmul import add_parts, dtype_of_parts, multiply_add, set_aside
 from .rows import aligned, alignment, apply_gates, load_rows, store_rows
-from .tiles import Operands, Tiles, fit, gpu_of
+from .tiles import Operands, Tiles, fit, gpu_of, register_limit
 from .weights import Lines, load_lines
 
 _LEAST_PART = 256  # Of the depth. Below this, a partial sum costs as much to store and add as to make.
@@ -66,8 +66,10 @@ def multiply_rows(
     branch_stride = aligned(branch_stride, WEIGHT_ALIGNMENT)
     line_stride = aligned(line_stride, WEIGHT_ALIGNMENT).to(tl.int64)
     across, all_steps = tl.cdiv(width, BLOCK_WIDTH), tl.cdiv(depth, BLOCK_DEPTH)
-    grid, route = (slots, across * parts), (order_ptr, offsets_ptr, entries, branches)
-    job, jump = tl.program_id(0), tl.num_programs(0)
+    route = (order_ptr, offsets_ptr, entries, branches)
+    if IS_PERSISTENT:  # Without the empty slots, the programs' numbers of jobs differ by at most one.
+        slots = tl.minimum(count_tiles(route, BLOCK_ROWS), slots).to(tl.int32)
+    grid, job, jump = (slots, across * parts), tl.program_id(0), tl.num_programs(0)
     piece, branch, start, count = find_job(job, grid, route, BLOCK_ROWS)
     entry = load_entries(route, start, count, BLOCK_ROWS)
     for turn in steps(0, tl.cdiv(slots * across * parts - job, jump) if IS_PERSISTENT else 1):
@@ -79,11 +81,12 @@ def multiply_rows(
             is_entry, is_routed = row < count, row < tl.where(branch < branches, count, 0)
             weight = (weight_ptr + branch * branch_stride, scales, line_stride, length, scale_strides)
             share = tl.where(branch < branches, tl.cdiv(all_steps, parts), 0)
+            source_row = (in_range(entry, entries) // SOURCE_K).to(tl.int64)
             total = widen(tl.zeros([BLOCK_ROWS, BLOCK_WIDTH], DTYPE))
             earlier = total
             for step in steps(part * share, tl.minimum(part * share + share, all_steps)):
                 inner = step * BLOCK_DEPTH + tl.arange(0, BLOCK_DEPTH)
-                rows = load_rows(source_ptr, (entry // SOURCE_K).to(tl.int64), is_entry, inner, depth)
+                rows = load_rows(source_ptr, source_row, is_entry, inner, depth)
                 if LINES_ARE_DEEP:
                     corner = (branch, stripe, step)
                     tile = tl.trans(load_lines(weight, corner, (width, depth), BLOCK_WIDTH, BLOCK_DEPTH, DTYPE, CODING))
@@ -97,7 +100,7 @@ def multiply_rows(
                 total += earlier
 
             # Loaded again, as the result is laid out otherwise, and the loop has no registers to keep them in.
-            own = load_entries(route, start, count, BLOCK_ROWS).to(tl.int64)
+            own = in_range(load_entries(route, start, count, BLOCK_ROWS), entries).to(tl.int64)
             column = stripe * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)
             if bias_ptr is not None:
                 is_biased = column < tl.where((branch < branches) & (part == 0), width, 0)
@@ -153,9 +156,9 @@ def multiply(
     weight, entries, dtype, gpu = weight.contiguous(), order.shape[0], source.dtype, gpu_of(source.device)
     data, (branches, *sides) = weight.data, weight.shape
     width, depth = sides if weight.are_deep else reversed(sides)
-    vector, weight_vector = alignment(dtype, width, depth), weight.vector()
-    is_wide = vector * dtype.itemsize == weight_vector * data.itemsize == VECTOR_BYTES and not weight.has_small_grains()
-    operands = Operands(dtype.itemsize, precision, is_wide, 0 if data.dtype == dtype else data.itemsize)
+    vector = alignment(dtype, width, depth)
+    is_wide = vector * dtype.itemsize == VECTOR_BYTES and weight.has_wide_accesses()
+    operands = Operands(dtype.itemsize, precision, is_wide, 0 if data.dtype == dtype else weight.loaded_bytes())
     widest = width if partner is None else min(width, _WIDEST_PARTNER)
     tiles = fit(Tiles(*config[:5]), (2 * ceil_div(entries, branches), widest, depth), operands, gpu)
     across, slots = ceil_div(width, tiles.across), count_slots(entries, branches, tiles.down)
@@ -171,7 +174,7 @@ def multiply(
         weight.scales[0].stride() if weight.scales else (),
         LINES_ARE_DEEP=weight.are_deep,
         ALIGNMENT=vector,
-        WEIGHT_ALIGNMENT=weight_vector,
+        WEIGHT_ALIGNMENT=weight.vector(),
         CODING=weight.coding(*((tiles.across, tiles.deep) if weight.are_deep else (tiles.deep, tiles.across))),
         SOURCE_K=entries // source.shape[0],
         PARTNER_K=1 if partner is None else entries // partner.shape[0],
@@ -182,6 +185,6 @@ def multiply(
         BLOCK_DEPTH=tiles.deep,
         num_warps=tiles.num_warps,
         num_stages=tiles.num_stages,
-        **({'maxnreg':128} if __import__('os').environ.get('CAP') else {}),
+        **register_limit(tiles, operands, gpu, is_lean=partner is None and not config.resident),
     )
     return add_parts(out, 1, dtype), None if dots is None else dots.sum(1)

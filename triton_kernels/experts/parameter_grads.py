@@ -20,7 +20,9 @@ _LEAST_PART = 512  # Entries. Below this, storing and adding a partial sum costs
 
 
 @triton.jit
-def _part_of_run(offsets_ptr: tl.tensor, run: tl.tensor, parts: tl.tensor, entries: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _part_of_run(
+    offsets_ptr: tl.tensor, run: tl.tensor, parts: tl.tensor, entries: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     branch, part = run // parts, run % parts
     start = load_within(offsets_ptr + branch, True, entries)
     length = load_within(offsets_ptr + branch + 1, True, entries) - start

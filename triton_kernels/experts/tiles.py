@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from ..launch import INTERPRETED, power_of_two
+from ..launch import INTERPRETED, all_registers, power_of_two
 
 # The shared memory of one block. Other NVIDIA GPUs have 99 KiB, and other AMD ones 64. The driver is not asked, so that
 # what is compiled ahead of time, without the GPU, is what will be launched on it.
@@ -22,6 +22,7 @@ class Gpu(NamedTuple):
     has_tensor_cores: bool  # That Triton uses.
     has_tf32: bool
     holds_large_tiles: bool  # Whether tensor cores read their operands from shared memory, which spares registers.
+    is_hopper: bool = False
 
 
 _INTERPRETER = Gpu(_STAND_IN_MULTIPROCESSORS, 227 << 10, True, True, True)
@@ -40,7 +41,7 @@ def _describe(driver: Any, device: torch.device) -> Gpu:
     count = torch.cuda.get_device_properties(device).multi_processor_count if is_real else _STAND_IN_MULTIPROCESSORS
     arch = target.arch
     if target.backend == "cuda":
-        return Gpu(count, _SHARED_KIB.get(arch, 99) << 10, arch >= 80, arch >= 80, 90 <= arch < 120)
+        return Gpu(count, _SHARED_KIB.get(arch, 99) << 10, arch >= 80, arch >= 80, 90 <= arch < 120, arch == 90)
     has_tensor_cores = not arch.startswith(("gfx900", "gfx906", "gfx10"))
     return Gpu(count, _SHARED_KIB.get(arch, 64) << 10, has_tensor_cores, False, False)
 
@@ -60,9 +61,11 @@ class Tiles(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """Attributes:
-    has_wide_accesses: Whether each access takes 16 bytes, or stands for as many elements.
-    converted_bytes: If the second operand is converted on its way, the bytes of an element of it in memory.
+    """What is multiplied.
+
+    Attributes:
+        has_wide_accesses: Whether each access takes 16 bytes, or stands for as many elements.
+        converted_bytes: If the second operand is converted on its way, the bytes that are loaded for an element of it.
     """
 
     itemsize: int
@@ -84,13 +87,16 @@ def fit(wanted: Tiles, sizes: tuple[int, int, int], operands: Operands, gpu: Gpu
 def _fit(wanted: Tiles, sizes: tuple[int, ...], operands: Operands, gpu: Gpu) -> Tiles:
     (down, across, deep, num_warps, num_stages), (itemsize, precision, has_wide_accesses, converted) = wanted, operands
     is_plain = itemsize == 2 and has_wide_accesses and gpu.has_tensor_cores
+    is_scalar = not gpu.has_tensor_cores or (itemsize > 2 and precision == "ieee")
     if converted or not (is_plain and gpu.holds_large_tiles):
         down, across = min(down, 128), min(across, 128)
+    if converted and (is_scalar or not gpu.holds_large_tiles):
+        across = min(across, 64)
     if not is_plain:
         down, across, deep = down // 2, across // 2, deep // 2
     if itemsize > 2:
         num_warps = min(num_warps, 4)
-    if not gpu.has_tensor_cores or (itemsize > 2 and precision == "ieee"):  # These hold the whole depth in registers.
+    if is_scalar:  # Such products hold the whole depth in registers.
         deep = _LEAST_SIDE
     down, across, deep = (max(min(pair), _LEAST_SIDE) for pair in zip((down, across, deep), sizes, strict=True))
 
@@ -101,3 +107,15 @@ def _fit(wanted: Tiles, sizes: tuple[int, ...], operands: Operands, gpu: Gpu) ->
     while shared_bytes() > gpu.shared_bytes:
         num_stages, deep = (num_stages - 1, deep) if num_stages > 2 else (num_stages, deep // 2)
     return Tiles(down, across, deep, num_warps, num_stages)
+
+
+def register_limit(tiles: Tiles, operands: Operands, gpu: Gpu, is_lean: bool) -> dict[str, int]:
+    """Launch options. A kernel `is_lean` if it holds little but the product.
+
+    On Hopper the plain product of 128 by 128 then needs a few registers too many for two programs to share a
+    multiprocessor, where each hides the other's start and end. ptxas can spare those without spilling.
+    """
+    if operands.converted_bytes and tiles.down >= 64:  # Lower tiles wait for memory, and want many programs at once.
+        return all_registers()
+    is_plain = is_lean and operands == Operands(2, "ieee", True)
+    return {"maxnreg": 128} if gpu.is_hopper and is_plain and tiles[:4] == (128, 128, 64, 8) else {}

@@ -70,7 +70,7 @@ def load_lines(
 ) -> tl.tensor:
     """`[LINES, SPAN]` values as `DTYPE`, with zeros beyond the weight's edges. They are those of `dequantize`.
 
-    `corner` is a branch, and the tile's number down the lines and along them. `sizes` counts the lines and their values.
+    `corner` is a branch, and the tile's number down the lines and along them. `sizes` counts lines and values.
     """
     data_ptr, scales, line_stride, stored_length, scale_strides = weight
     branch, down, along = corner
@@ -91,6 +91,10 @@ def load_lines(
         if len(scales) > 1:
             tile -= _load_grains(scales[1], places, mask, WIDE, CODING)
         tile *= _load_grains(scales[0], places, mask, WIDE, CODING)
+    if tl.float64 == DTYPE and data_ptr.dtype.element_ty != DTYPE:
+        # Triton lays out the operands of `dot` for their narrowest load, and cannot compile that for float64. It does
+        # not look behind a sum.
+        tile = tl.sum(tl.join(tile, tl.zeros_like(tile)), 2)
     return convert(tile, DTYPE)
 
 
@@ -122,9 +126,16 @@ class Lines(NamedTuple):
         data = self.data
         return 1 if data.data_ptr() % VECTOR_BYTES else alignment(data.dtype, *data.stride()[:2], data.shape[2])
 
-    def has_small_grains(self) -> bool:
+    def has_wide_accesses(self) -> bool:
+        return self.vector() * self.data.itemsize == VECTOR_BYTES and (not self.scales or self._grain() >= _LEAST_GRAIN)
+
+    def loaded_bytes(self) -> int:
+        """For an element, with its share of the scales."""
+        return self.data.itemsize + sum(part.itemsize for part in self.scales) // self._grain()
+
+    def _grain(self) -> int:
         coding = self.coding(_LEAST_GRAIN, _LEAST_GRAIN)
-        return coding is not None and coding.grain_lines * coding.grain_length < _LEAST_GRAIN
+        return 1 if coding is None else coding.grain_lines * coding.grain_length
 
     def coding(self, lines: int, span: int) -> Coding | None:
         """For tiles of `[lines, span]`."""

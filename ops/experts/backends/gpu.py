@@ -32,11 +32,11 @@ _PRODUCTS = (
     _Product(block_rows=128, block_width=256, block_depth=64, num_warps=8, num_stages=3, resident=1),
     _Product(block_rows=16, block_width=64, block_depth=128, num_warps=4, num_stages=3, programs=1024),
 )
-_WEIGHTS = (
+_WEIGHTS = (  # Rows are found through the route, which takes about half of the stages.
     _Weight(block_rows=32, block_out=128, block_in=128, programs=256, num_warps=8, num_stages=5),
-    _Weight(block_rows=64, block_out=128, block_in=128, programs=128, num_warps=8, num_stages=3),
-    _Weight(block_rows=64, block_out=64, block_in=128, programs=256, num_warps=4, num_stages=3),
-    _Weight(block_rows=64, block_out=64, block_in=64, programs=1024, num_warps=4, num_stages=3),
+    _Weight(block_rows=64, block_out=128, block_in=128, programs=128, num_warps=8, num_stages=5),
+    _Weight(block_rows=64, block_out=64, block_in=128, programs=256, num_warps=4, num_stages=5),
+    _Weight(block_rows=64, block_out=64, block_in=64, programs=1024, num_warps=4, num_stages=5),
     _Weight(block_rows=32, block_out=128, block_in=256, programs=128, num_warps=8, num_stages=7),
 )
 _BIASES = (
