@@ -14,8 +14,13 @@ def _layer(index, x, weight, bias=None, gates=None):
     return ops.switch_linear(index, x, weight, bias, gates=gates)
 
 
-def _routed_layer(index, x, transposed, bias, gates):
-    return ops.switch_linear(index, x, transposed.mT, bias, gates=gates, route=ops.route(index, 3))
+def _routed_layer(index, x, weight, bias, gates):
+    return ops.switch_linear(index, x, weight, bias, gates=gates, route=ops.route(index, 3))
+
+
+def _transposed_inputs(size):
+    index, x, weight, *rest = _inputs((2,), (6,), [3, 6, 4], [3, 4], (2,))(size)
+    return [index, x, weight.mT, *rest]
 
 
 def _quantized_layer(index, x, codes, scale, zero_point):
@@ -58,7 +63,7 @@ CALLS = [
         lambda size: [torch.tensor(1), torch.randn(size, 6), torch.randn(3, 4, 6)],
         cast=_cast,
     ),
-    Call("switch_linear-routed", _routed_layer, _inputs((2,), (6,), [3, 6, 4], [3, 4], (2,)), cast=_cast),
+    Call("switch_linear-routed", _routed_layer, _transposed_inputs, cast=_cast),
     Call(
         "switch_linear-quantized",
         _quantized_layer,
