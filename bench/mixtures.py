@@ -16,6 +16,7 @@ import ops
 from .case import Case, Contest, Options
 from .segment_peers import is_installed
 
+HEADLINE = "transformers' experts, forward + backward"
 WIDTH, TOKENS = 512, 2048
 MODELS = {  # The module, the experts, how many a token takes, and their hidden size over the width, as published.
     "Mixtral-8x7B": ("Mixtral", 8, 2, 3.5),
@@ -154,7 +155,7 @@ def cases(options: Options) -> Iterator[Case]:
     table = f"transformers' experts, width {WIDTH}, {TOKENS} tokens, forward + backward"
     models = MODELS if is_installed("transformers") and not options.quick else ()
     for (name, dtype), model in itertools.product(dtypes.items(), models):
-        yield Case(op, table, f"{model}, {name}", partial(_block, model, dtype, device), name, (), table)
+        yield Case(op, table, f"{model}, {name}", partial(_block, model, dtype, device), name, (), HEADLINE)
 
     sizes = "top-{} of {} experts, {} × {}".format(SERVED_K, *SERVED)
     for (format, group), tokens in itertools.product((("int8", -1), ("int4", 128)), (1, 64)[: 2 - options.quick]):

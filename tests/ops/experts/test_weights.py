@@ -136,7 +136,10 @@ def test_autocast_casts_no_weight_that_is_not_chosen(backend):
 # Codes
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(  # Each costs two kernels. The slow ones are read as another format is.
+    "format",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in ("uint8", "int4", "float8_e5m2"))) for name in FORMATS],
+)
 def test_every_format(device, format):
     index, x, weight, bias, gates = short_and_long_runs(widths=(128, 19), device=device)
     check_codes(index, x, quantized(weight, format, (1, 1, 64), format[0] != "u"), bias, gates)
