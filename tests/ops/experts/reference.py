@@ -6,8 +6,8 @@ import torch
 def wide(tensor):
     if tensor is None:
         return None
-    wanted = tensor.requires_grad
-    return tensor.detach().to("cpu", torch.promote_types(tensor.dtype, torch.float64)).requires_grad_(wanted)
+    dtype = torch.complex128 if tensor.is_complex() else torch.float64
+    return tensor.detach().to("cpu", dtype).requires_grad_(tensor.requires_grad)
 
 
 def route(index, branches):
