@@ -6,37 +6,24 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import Launcher, ceil_div
+from ..launch import VECTOR_BYTES, Launcher, ceil_div
 from ..numerics import steps, widen
-from .matmul import fit, fit_warps, multiply_add, precision, set_aside
+from .jobs import count_slots, count_tiles, find_job, in_range, load_entries
+from .matmul import add_parts, dtype_of_parts, multiply_add, set_aside
 from .rows import aligned, alignment, apply_gates, load_rows, store_rows
+from .tiles import Operands, Tiles, fit, gpu_of, register_limit
+from .weights import Lines, load_lines
 
-_SEARCHED_AT_ONCE = tl.constexpr(256)
-
-
-@triton.jit
-def _find_tile(
-    offsets_ptr: tl.tensor, slot: tl.tensor, entries: tl.tensor, branches: tl.tensor, BLOCK_ROWS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The branch of a tile of places, the tile's first place, and the end of the branch's run.
-
-    The tiles of branch `b` start at slot `offsets[b] // BLOCK_ROWS + b`. That leaves room for them all, wastes at most
-    one slot a branch, and lets the host size the grid without reading the offsets.
-    """
-    branch = tl.full([], -1, tl.int64)
-    for first in steps(0, branches + 1, _SEARCHED_AT_ONCE):
-        candidate = first + tl.arange(0, _SEARCHED_AT_ONCE)
-        starts = tl.load(offsets_ptr + candidate, mask=candidate <= branches, other=0)
-        branch += tl.sum(((candidate <= branches) & (starts // BLOCK_ROWS + candidate <= slot)).to(tl.int32))
-    start = tl.load(offsets_ptr + branch)
-    end = tl.load(offsets_ptr + branch + 1, mask=branch < branches, other=entries)
-    return branch, start + (slot - branch - start // BLOCK_ROWS) * BLOCK_ROWS, end
+_LEAST_PART = 256  # Of the depth. Below this, a partial sum costs as much to store and add as to make.
+_WIDEST_PARTNER = 128  # Its tile needs registers beside the result's.
+_SIZES = ["entries", "branches", "slots", "parts", "width", "depth", "branch_stride", "line_stride", "length"]
 
 
-@triton.jit(do_not_specialize=["entries", "branches", "width", "depth", "branch_stride", "line_stride"])
+@triton.jit(do_not_specialize=_SIZES)
 def multiply_rows(
     source_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    scales: tl.tuple,
     bias_ptr: tl.tensor,
     gates_ptr: tl.tensor,
     partner_ptr: tl.tensor,
@@ -46,77 +33,105 @@ def multiply_rows(
     dots_ptr: tl.tensor,
     entries: tl.tensor,
     branches: tl.tensor,
+    slots: tl.tensor,
+    parts: tl.tensor,
     width: tl.tensor,
     depth: tl.tensor,
     branch_stride: tl.tensor,
     line_stride: tl.tensor,
+    length: tl.tensor,
+    scale_strides: tl.tuple,
     LINES_ARE_DEEP: tl.constexpr,
     ALIGNMENT: tl.constexpr,
+    WEIGHT_ALIGNMENT: tl.constexpr,
+    CODING: tl.constexpr,
     SOURCE_K: tl.constexpr,
     PARTNER_K: tl.constexpr,
     PRECISION: tl.constexpr,
+    IS_PERSISTENT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
 ) -> None:
-    """One program owns a block of columns for a tile of places, all of one branch.
+    """A job is a block of columns for a tile of places, all of one branch, over one of `parts` parts of the depth.
 
     It reads its rows of `source` through `order` and writes each product to its entry's own row, so nothing is ever
-    stored in branch order. Programs that share rows are neighbours, and so are those that share a weight, which keeps
-    both in L2. The entries of no branch form a last run, whose programs skip the product and write zeros.
-    A weight is made of contiguous lines, which run along its depth or along its width.
+    stored in branch order. Codes are decoded in registers, once for the whole tile of places. The entries of no branch
+    form a last run, whose jobs skip the product and write zeros.
+    A program owns one job. A persistent one owns every so many, and loads the next one's entries before it multiplies.
     """
-    width, depth = aligned(width, ALIGNMENT), aligned(depth, ALIGNMENT)
-    line_stride = aligned(line_stride, ALIGNMENT).to(tl.int64)
-    program, across = tl.program_id(0).to(tl.int64), tl.cdiv(width, BLOCK_WIDTH)
-    branch, start, end = _find_tile(offsets_ptr, program // across, entries, branches, BLOCK_ROWS)
-    if start >= end:
-        return
-    place = start + tl.arange(0, BLOCK_ROWS)
-    column = (program % across).to(width.dtype) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)
-    is_entry, is_column = place < end, column < width
-    is_routed = place < tl.where(branch < branches, end, start)
-    entry = tl.load(order_ptr + place, mask=is_entry, other=0)
+    DTYPE: tl.constexpr = source_ptr.dtype.element_ty
+    IN_CHAINS: tl.constexpr = tl.float32 == DTYPE and PRECISION == "ieee"
+    width, depth, length = aligned(width, ALIGNMENT), aligned(depth, ALIGNMENT), aligned(length, WEIGHT_ALIGNMENT)
+    branch_stride = aligned(branch_stride, WEIGHT_ALIGNMENT)
+    line_stride = aligned(line_stride, WEIGHT_ALIGNMENT).to(tl.int64)
+    across, all_steps = tl.cdiv(width, BLOCK_WIDTH), tl.cdiv(depth, BLOCK_DEPTH)
+    route = (order_ptr, offsets_ptr, entries, branches)
+    if IS_PERSISTENT:  # Without the empty slots, the programs' numbers of jobs differ by at most one.
+        slots = tl.minimum(count_tiles(route, BLOCK_ROWS), slots).to(tl.int32)
+    grid, job, jump = (slots, across * parts), tl.program_id(0), tl.num_programs(0)
+    piece, branch, start, count = find_job(job, grid, route, BLOCK_ROWS)
+    entry = load_entries(route, start, count, BLOCK_ROWS)
+    for turn in steps(0, tl.cdiv(slots * across * parts - job, jump) if IS_PERSISTENT else 1):
+        if IS_PERSISTENT:
+            upcoming = find_job(job + (turn + 1) * jump, grid, route, BLOCK_ROWS)
+            upcoming_entry = load_entries(route, upcoming[2], upcoming[3], BLOCK_ROWS)
+        if count > 0:
+            stripe, part, row = piece % across, piece // across, tl.arange(0, BLOCK_ROWS)
+            is_entry, is_routed = row < count, row < tl.where(branch < branches, count, 0)
+            weight = (weight_ptr + branch * branch_stride, scales, line_stride, length, scale_strides)
+            share = tl.where(branch < branches, tl.cdiv(all_steps, parts), 0)
+            source_row = (in_range(entry, entries) // SOURCE_K).to(tl.int64)
+            total = widen(tl.zeros([BLOCK_ROWS, BLOCK_WIDTH], DTYPE))
+            earlier = total
+            for step in steps(part * share, tl.minimum(part * share + share, all_steps)):
+                inner = step * BLOCK_DEPTH + tl.arange(0, BLOCK_DEPTH)
+                rows = load_rows(source_ptr, source_row, is_entry, inner, depth)
+                if LINES_ARE_DEEP:
+                    corner = (branch, stripe, step)
+                    tile = tl.trans(load_lines(weight, corner, (width, depth), BLOCK_WIDTH, BLOCK_DEPTH, DTYPE, CODING))
+                else:
+                    corner = (branch, step, stripe)
+                    tile = load_lines(weight, corner, (depth, width), BLOCK_DEPTH, BLOCK_WIDTH, DTYPE, CODING)
+                total = multiply_add(rows, tile, total, PRECISION)
+                if IN_CHAINS:
+                    total, earlier = set_aside(total, earlier, (step + 1) * BLOCK_DEPTH)
+            if IN_CHAINS:
+                total += earlier
 
-    inner = tl.arange(0, BLOCK_DEPTH)
-    source_ptrs = source_ptr + (entry // SOURCE_K * depth)[:, None] + inner[None, :]
-    weight_ptr += branch * aligned(branch_stride, ALIGNMENT)
-    if LINES_ARE_DEEP:
-        weight_ptrs = weight_ptr + column[None, :] * line_stride + inner[:, None]
-    else:
-        weight_ptrs = weight_ptr + column[None, :] + inner[:, None] * line_stride
-    total = widen(tl.zeros([BLOCK_ROWS, BLOCK_WIDTH], out_ptr.dtype.element_ty))
-    earlier = total
-    IN_CHAINS: tl.constexpr = out_ptr.dtype.element_ty == tl.float32 and PRECISION == "ieee"
-    for first in steps(0, tl.where(branch < branches, depth, 0), BLOCK_DEPTH):
-        is_inner = inner < depth - first
-        rows = tl.load(source_ptrs, mask=is_entry[:, None] & is_inner[None, :], other=0.0)
-        weights = tl.load(weight_ptrs, mask=is_inner[:, None] & is_column[None, :], other=0.0)
-        total = multiply_add(rows, weights, total, PRECISION)
-        if IN_CHAINS:
-            total, earlier = set_aside(total, earlier, first + BLOCK_DEPTH)
-        source_ptrs += BLOCK_DEPTH
-        weight_ptrs += BLOCK_DEPTH if LINES_ARE_DEEP else BLOCK_DEPTH * line_stride
-
-    if IN_CHAINS:
-        total += earlier
-    if bias_ptr is not None:
-        bias = tl.load(bias_ptr + branch * width + column, column < tl.where(branch < branches, width, 0), 0.0)
-        total += widen(bias)[None, :]
-    if partner_ptr is not None:
-        partner = load_rows(partner_ptr, entry // PARTNER_K, is_routed, column, width)
-        # An infinity in the source makes NaN of the columns beyond the width.
-        dots = tl.sum(tl.where(is_column[None, :], total * widen(partner), 0.0), 1)
-        tl.store(dots_ptr + entry * across + program % across, dots, mask=is_entry)
-    store_rows(out_ptr, entry, is_entry, column, width, apply_gates(total, gates_ptr, entry, is_routed))
+            # Loaded again, as the result is laid out otherwise, and the loop has no registers to keep them in.
+            own = in_range(load_entries(route, start, count, BLOCK_ROWS), entries).to(tl.int64)
+            column = stripe * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)
+            if bias_ptr is not None:
+                is_biased = column < tl.where((branch < branches) & (part == 0), width, 0)
+                total += widen(tl.load(bias_ptr + branch * width + column, is_biased, 0.0))[None, :]
+            if partner_ptr is not None:
+                partner = load_rows(partner_ptr, own // PARTNER_K, is_routed, column, width)
+                # An infinity in the source makes NaN of the columns beyond the width.
+                dots = tl.sum(tl.where((column < width)[None, :], total * widen(partner), 0.0), 1)
+                tl.store(dots_ptr + own * (across * parts) + piece, dots, mask=is_entry)
+            gated = apply_gates(total, gates_ptr, own, is_routed)
+            store_rows(out_ptr, own * parts + part, is_entry, column, width, gated)
+        if IS_PERSISTENT:
+            piece, branch, start, count = upcoming
+            entry = upcoming_entry
 
 
 class Config(NamedTuple):
+    """The tiles that are wanted, and how the jobs are shared.
+
+    Attributes:
+        resident: If not 0, the kernel is persistent, with so many programs on each multiprocessor.
+        programs: The depth is cut into parts to reach so many jobs, which a few rows would not give.
+    """
+
     block_rows: int
     block_width: int
     block_depth: int
     num_warps: int
     num_stages: int
+    resident: int = 0
+    programs: int = 0
 
 
 _start = Launcher(multiply_rows)
@@ -125,46 +140,51 @@ _start = Launcher(multiply_rows)
 def multiply(
     config: Config,
     source: torch.Tensor,
-    weight: torch.Tensor,
+    weight: Lines,
     bias: torch.Tensor | None,
     gates: torch.Tensor | None,
     partner: torch.Tensor | None,
     order: torch.Tensor,
     offsets: torch.Tensor,
+    precision: str,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """For each entry, its gate times `weight[branch] @ row + bias[branch]`; and that, ungated, dotted with `partner`.
 
-    `source` and `partner` have one row for each entry, or for each `k` of them. Only `weight` may have any strides.
-    There is at least one entry.
+    `source` and `partner` have one row for each entry, or for each `k` of them, and start on 16 bytes. There is at
+    least one entry.
     """
-    block_rows, block_width, block_depth, num_warps, num_stages = config
-    entries, (branches, width, depth), dtype = order.shape[0], weight.shape, source.dtype
-    if 1 not in weight.stride()[1:]:
-        weight = weight.clone(memory_format=torch.contiguous_format)
-    lines_are_deep = weight.stride(2) == 1
-    sizes = (width, depth, weight.stride(0), weight.stride(1 if lines_are_deep else 2))
-    vector = alignment(dtype, *sizes)
-    block_rows = fit(block_rows, 2 * ceil_div(entries, branches), dtype, vector)
-    block_width, block_depth = fit(block_width, width, dtype, vector), fit(block_depth, depth, dtype, vector)
-    if dtype.itemsize > 2 and precision(dtype) == "ieee":  # These products hold the whole depth in registers.
-        block_depth = 16
-    across = ceil_div(width, block_width)
-    out = source.new_empty((entries, width))
+    weight, entries, dtype, gpu = weight.contiguous(), order.shape[0], source.dtype, gpu_of(source.device)
+    data, (branches, *sides) = weight.data, weight.shape
+    width, depth = sides if weight.are_deep else reversed(sides)
+    vector = alignment(dtype, width, depth)
+    is_wide = vector * dtype.itemsize == VECTOR_BYTES and weight.has_wide_accesses()
+    operands = Operands(dtype.itemsize, precision, is_wide, 0 if data.dtype == dtype else weight.loaded_bytes())
+    widest = width if partner is None else min(width, _WIDEST_PARTNER)
+    tiles = fit(Tiles(*config[:5]), (2 * ceil_div(entries, branches), widest, depth), operands, gpu)
+    across, slots = ceil_div(width, tiles.across), count_slots(entries, branches, tiles.down)
+    parts = max(min(config.programs // max(slots * across, 1), depth // _LEAST_PART), 1)
+    jobs = slots * across * parts
+    out = source.new_empty((entries, parts, width), dtype=dtype_of_parts(parts, dtype))
     wide = torch.promote_types(dtype, torch.float32)
-    dots = None if partner is None else source.new_empty((entries, across), dtype=wide)
+    dots = None if partner is None else source.new_empty((entries, across * parts), dtype=wide)
     _start(
-        (entries // block_rows + branches + 1) * across,
-        *(source, weight, bias, gates, partner, order, offsets, out, dots),
-        *(entries, branches, *sizes),
-        LINES_ARE_DEEP=lines_are_deep,
+        min(jobs, config.resident * gpu.multiprocessors) if config.resident else jobs,
+        *(source, data, weight.scales, bias, gates, partner, order, offsets, out, dots),
+        *(entries, branches, slots, parts, width, depth, *data.stride()[:2], data.shape[2]),
+        weight.scales[0].stride() if weight.scales else (),
+        LINES_ARE_DEEP=weight.are_deep,
         ALIGNMENT=vector,
+        WEIGHT_ALIGNMENT=weight.vector(),
+        CODING=weight.coding(*((tiles.across, tiles.deep) if weight.are_deep else (tiles.deep, tiles.across))),
         SOURCE_K=entries // source.shape[0],
         PARTNER_K=1 if partner is None else entries // partner.shape[0],
-        PRECISION=precision(dtype),
-        BLOCK_ROWS=block_rows,
-        BLOCK_WIDTH=block_width,
-        BLOCK_DEPTH=block_depth,
-        num_warps=fit_warps(num_warps, dtype),
-        num_stages=num_stages,
+        PRECISION=precision,
+        IS_PERSISTENT=config.resident > 0,
+        BLOCK_ROWS=tiles.down,
+        BLOCK_WIDTH=tiles.across,
+        BLOCK_DEPTH=tiles.deep,
+        num_warps=tiles.num_warps,
+        num_stages=tiles.num_stages,
+        **register_limit(tiles, operands, gpu, is_lean=partner is None and not config.resident),
     )
-    return out, None if dots is None else dots.sum(1)
+    return add_parts(out, 1, dtype), None if dots is None else dots.sum(1)

@@ -1,10 +1,10 @@
-"""What the two grouped matrix multiplies share: the product of tiles, its precision, and the sizes of tiles."""
+"""What the two grouped matrix multiplies share: the product of tiles, its precision, and partial sums."""
 
 import torch
 import triton
 import triton.language as tl
 
-from ..launch import INTERPRETED, power_of_two
+from ..launch import INTERPRETED
 from ..numerics import widen
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
@@ -12,7 +12,16 @@ _CHAIN = tl.constexpr(128)
 
 
 @triton.jit
+def _to_tf32(tile: tl.tensor) -> tl.tensor:
+    """To nearest, ties away from zero, as cuBLAS has it. Tensor cores only drop the low bits, which biases a sum."""
+    bits = tile.to(tl.uint32, bitcast=True)
+    return tl.where(tile == tile, (bits + 0x1000) & 0xFFFFE000, 0x7FC00000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if PRECISION == "tf32":
+        left, right = _to_tf32(left), _to_tf32(right)
     if _INTERPRETED:  # The interpreter multiplies the bit patterns of bfloat16.
         left, right = widen(left), widen(right)
     return tl.dot(left, right, total, input_precision=PRECISION, out_dtype=total.dtype)
@@ -29,20 +38,17 @@ def set_aside(total: tl.tensor, earlier: tl.tensor, done: tl.tensor) -> tuple[tl
     return total, earlier
 
 
-def precision(dtype: torch.dtype) -> str:
-    """float32 goes through TensorFloat-32 only if torch's own matmuls may. Few AMD GPUs have it."""
-    allowed = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return "tf32" if allowed and torch.version.hip is None else "ieee"
+@triton.jit
+def load_within(positions_ptr: tl.tensor, mask: tl.tensor, last: tl.tensor) -> tl.tensor:
+    """Offsets or entries, in `[0, last]` whatever a caller's route holds."""
+    positions = tl.load(positions_ptr, mask=mask, other=0).to(tl.uint64)
+    return tl.minimum(positions, last.to(tl.uint64)).to(tl.int64)
 
 
-def fit(block: int, size: int, dtype: torch.dtype, alignment: int) -> int:
-    """A side of a tile, at least the 16 that `tl.dot` needs.
-
-    Configs are for aligned 16-bit floats. Wider floats take more registers, and so do the addresses of narrow accesses.
-    """
-    return max(min(block if dtype.itemsize == 2 and alignment == 8 else block // 2, power_of_two(size)), 16)
+def add_parts(sums: torch.Tensor, dim: int, dtype: torch.dtype) -> torch.Tensor:
+    """Partial sums are added in a fixed order. A single one was written in `dtype`."""
+    return sums.squeeze(dim) if sums.shape[dim] == 1 else sums.sum(dim).to(dtype)
 
 
-def fit_warps(num_warps: int, dtype: torch.dtype) -> int:
-    """The smaller tiles of wide floats need fewer warps."""
-    return num_warps if dtype.itemsize == 2 else min(num_warps, 4)
+def dtype_of_parts(parts: int, dtype: torch.dtype) -> torch.dtype:
+    return dtype if parts == 1 else torch.promote_types(dtype, torch.float32)
