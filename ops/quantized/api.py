@@ -18,6 +18,7 @@ from . import dequantize as _dequantize
 from . import quantize as _quantize
 from .arguments import as_qtensor, for_cat, full_mask, interleaving, operand, repeat_counts
 from .formats import WHOLE, stored_shape
+from .parts import Scales
 from .qtensor import QTensor, assemble, in_scheme, plain_blocks, static_blocks
 
 Quantized = TypeVar("Quantized", QTensor, Tensor)
@@ -135,7 +136,7 @@ def empty_quantized(size: Sequence[int], qtensor: Quantized) -> Quantized:
     checks.not_negative(op, "size", size)
     checks.countable(op, size)
     checks.packable(op, len(size), source.packing)
-    scales: blocks.Scales = source.scales
+    scales: Scales = source.scales
     block_shape: tuple[int, ...] = scales.block_shape
     if len(size) != len(block_shape) and all(block == WHOLE for block in block_shape[len(size) :]):
         counts = (*scales.scale.shape, *(1,) * len(size))[: len(size)]

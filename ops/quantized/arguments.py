@@ -9,8 +9,8 @@ from torch import Tensor
 from .._core import checks as _checks
 from .._core.define import Op
 from . import checks, coding, native
-from .blocks import Scales
 from .formats import FORMATS, padding_of
+from .parts import Scales
 from .qtensor import QTensor, plain_blocks
 
 

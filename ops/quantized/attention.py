@@ -15,11 +15,9 @@ from .._core.dtypes import FLOATS, INDICES, wide
 from .._core.plans import Plan, unplanned, untracked
 from .._torch_private.symbolic import holds
 from .._torch_private.tensors import assert_on_device
-from . import checks, dequantize
-from .backends import portable_attention
-from .blocks import Scales
+from . import checks, dequantize, torch_attention
 from .formats import scale_shape
-from .slices import Parts
+from .parts import Parts, Scales
 
 MOST_QUERIES = 16  # With more, a call is bound by arithmetic, and torch's attention is the better kernel.
 
@@ -103,7 +101,7 @@ def _plan(*args: Any) -> Plan:
     is_decoded = 0 not in (*query.shape, caches[0].data.size(2), features) and query.size(2) <= MOST_QUERIES
     is_decoded = is_decoded and torch.float64 not in dtypes and backend_for(query.device) != "portable"
     has_kernel = is_decoded and all(map(chosen.attends_to, caches))
-    by_torch = portable_attention.in_chunks if query.size(2) <= MOST_QUERIES else portable_attention.at_once
+    by_torch = torch_attention.in_chunks if query.size(2) <= MOST_QUERIES else torch_attention.at_once
     launch = chosen.bind_attention(_bucket(query, *caches)) if has_kernel else by_torch
     asserts_lengths = has_kernel and backend_for(query.device) == "triton" and not query.is_cpu
     widths = [each.shape[3] for each in caches]
@@ -118,9 +116,12 @@ def _plan(*args: Any) -> Plan:
         fits = fits and (mask is None or mask.shape == (*query.shape[:3], tokens))
         if not fits or (lengths is not None and lengths.size(0) != batch):
             _check(*args)
-        if lengths is not None and not asserts_lengths:
+        is_dense = args[1].stride(3) == args[4].stride(3) == 1  # As the kernels need a token's codes.
+        if lengths is not None and not (asserts_lengths and is_dense):
             _check_lengths(lengths, tokens)
-        return launch(query, *caches, mask, lengths, bool(args[9]), _factor(query, args[10]))
+        return (launch if is_dense else by_torch)(
+            query, *caches, mask, lengths, bool(args[9]), _factor(query, args[10])
+        )
 
     return untracked(run)
 
@@ -185,9 +186,7 @@ def _fake_backward(grad: Tensor, query: Tensor, keys: Tensor, values: Tensor, ma
 def _backward(grad: Tensor, query: Tensor, keys: Tensor, values: Tensor, mask: Any, lengths: Any, *args: Any) -> Any:
     _check_backward(grad, query, keys, values, mask, lengths, *args)
     causal, of_mask, scale = args
-    *grads, scores = portable_attention.backward(
-        grad, query, keys, values, mask, lengths, causal, _factor(query, scale)
-    )
+    *grads, scores = torch_attention.backward(grad, query, keys, values, mask, lengths, causal, _factor(query, scale))
     return *grads, scores.to(mask.dtype) if of_mask else query.new_empty(*query.shape[:2], 0)
 
 

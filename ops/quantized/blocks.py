@@ -2,8 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,23 +12,7 @@ from .._core.dtypes import joined, wide
 from .._torch_private.symbolic import holds
 from . import copy
 from .formats import WHOLE, block_count
-
-
-class Scales(NamedTuple):
-    scale: Tensor
-    zero_point: Tensor | None
-    block_shape: tuple[int, ...]
-
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Scales":
-        zero_point = None if self.zero_point is None else function(self.zero_point)
-        return Scales(function(self.scale), zero_point, self.block_shape)
-
-    def with_block(self, dim: int, block: int) -> "Scales":
-        return Scales(self.scale, self.zero_point, (*self.block_shape[:dim], block, *self.block_shape[dim + 1 :]))
-
-    def is_uniform(self, dim: int) -> bool:
-        """Whether `dim` has one block."""
-        return self.block_shape[dim] == WHOLE or holds(self.scale.size(dim) == 1)
+from .parts import Scales
 
 
 def common_divisor(block: int, size: int) -> int:

@@ -11,10 +11,9 @@ from .._core.define import Op
 from .._core.dtypes import wide
 from .._core.plans import Plan, buckets
 from . import checks, moves, ways
-from .blocks import Scales
 from .formats import FORMATS, scale_shape
 from .moves import Move
-from .slices import Parts
+from .parts import Parts, Scales
 from .sums import block_sum
 
 _PARTS = "Tensor data, Tensor scale, Tensor? zero_point, SymInt padding, str format, int[] block_shape"

@@ -11,6 +11,7 @@ from .._core.backends import backend
 from .._torch_private.tensors import contiguous_strides, empty_per_channel_quantized, empty_per_tensor_quantized
 from . import blocks, copy, moves
 from .formats import FORMATS, WHOLE, padding_of, stored_shape
+from .parts import Scales
 
 Parts = Any  # A `QTensor`, whose module builds on this one.
 
@@ -119,7 +120,7 @@ def _per_channel(op: str, q: Parts, default_axis: int, advice: str) -> Tensor:
         )
     axis = varying[0] if varying else default_axis
     zeros = torch.zeros_like(q.scale, dtype=torch.int64) if q.zero_point is None else q.zero_point
-    channels = blocks.refine(blocks.Scales(q.scale, zeros, q.block_shape), axis, q.shape[axis], 1)
+    channels = blocks.refine(Scales(q.scale, zeros, q.block_shape), axis, q.shape[axis], 1)
     scale, zero_point, _ = channels.map(lambda part: part.detach().flatten().contiguous())
     assert zero_point is not None
     format = FORMATS[q.format]

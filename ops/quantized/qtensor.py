@@ -13,9 +13,9 @@ from .._core.dtypes import INTEGERS
 from .._core.jit_trace import refuse, traced_whole
 from .._torch_private.tensors import pytree
 from . import checks, coding, slices
-from .blocks import Scales
 from .formats import FORMATS, code_shape, padding_of, scale_shape, stored_shape
 from .native import parts_of, to_torch
+from .parts import Parts, Scales
 
 _FILE_VERSION = 1
 _FIELDS = ("data", "scale", "zero_point", "format", "block_shape")
@@ -218,12 +218,12 @@ class QTensor:
         leaves, context = _flatten(self)
         return _unflatten([function(leaf) for leaf in leaves], context)
 
-    def _parts(self, op: str) -> slices.Parts:
+    def _parts(self, op: str) -> Parts:
         self._check(op)
         block_shape = plain_blocks(self)
-        return slices.Parts(self.data, self._padding, self.format, Scales(self.scale, self.zero_point, block_shape))
+        return Parts(self.data, self._padding, self.format, Scales(self.scale, self.zero_point, block_shape))
 
-    def _with(self, parts: slices.Parts) -> "QTensor":
+    def _with(self, parts: Parts) -> "QTensor":
         data, padding, format, (scale, zero_point, block_shape) = parts
         return QTensor(data, scale, zero_point, format, block_shape, padding, self._is_centred)
 

@@ -15,6 +15,7 @@ from .._core.sharded_call import Call, Rule, Split
 from .._torch_private.symbolic import holds
 from . import blocks, formats
 from .formats import FORMATS, block_count, code_shape
+from .parts import Scales
 
 Grains = list[tuple[int, int]]
 
@@ -96,7 +97,7 @@ def _dequantize_splits(call: Call) -> Iterator[Split]:
 def _dequantize(call: Call) -> Tensor:
     data, packing = call["data"], _packing(call)
     shape, padding = code_shape(data, packing, call["padding"]), _own_padding(call, "data", data, call["padding"])
-    scales = blocks.Scales(call.local("scale"), call.local("zero_point"), tuple(call["block_shape"]))
+    scales = Scales(call.local("scale"), call.local("zero_point"), tuple(call["block_shape"]))
     for dim in range(data.ndim):
         if call.mesh_dims(f"dim {dim} of the codes"):
             first, length = call.span("data", dim)
@@ -107,7 +108,7 @@ def _dequantize(call: Call) -> Tensor:
     return call.run(scale=scale, zero_point=zero_point, block_shape=block_shape, padding=padding)
 
 
-def _own_scales(scales: blocks.Scales, dim: int, size: int, first: int, length: int) -> blocks.Scales:
+def _own_scales(scales: Scales, dim: int, size: int, first: int, length: int) -> Scales:
     """From all scales along `dim`, those of the codes from `first` on, in blocks so small that one starts there."""
     if scales.is_uniform(dim):
         return scales.with_block(dim, formats.WHOLE)

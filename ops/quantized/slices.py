@@ -2,7 +2,7 @@
 without their scales."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,19 +11,8 @@ from .._core import checks as _checks
 from .._core.sharding import replicated_like
 from .._torch_private.symbolic import holds
 from . import blocks, checks, coding, copy
-from .blocks import Scales
-from .formats import FORMATS, WHOLE, block_count, code_shape
-
-
-class Parts(NamedTuple):
-    data: Tensor
-    padding: int
-    format: str
-    scales: Scales
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return code_shape(self.data, FORMATS[self.format].packing, self.padding)
+from .formats import FORMATS, WHOLE, block_count
+from .parts import Parts, Scales
 
 
 def narrow(parts: Parts, dim: int, start: int, length: int) -> Parts:

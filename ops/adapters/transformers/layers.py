@@ -36,8 +36,8 @@ def notice_reader(module: Any, keys: Tensor, values: Tensor) -> None:
 
     Some models compute on what the cache gives them before they attend, and so must go on getting floats.
     """
-    layer = getattr(keys, "_fanout_layer", None)
-    if isinstance(layer, QuantizedLayer) and getattr(values, "_fanout_layer", None) is layer:
+    layer, other = (getattr(states, "_fanout_layer", None) for states in (keys, values))
+    if layer is other and layer is not None:
         layer.reader = getattr(module, "config", None)
 
 

@@ -14,9 +14,8 @@ from ..._core.gpu import quantized as kernels
 from .. import moves
 from ..formats import FORMATS, WHOLE, Format, Scales, Scheme, empty_parts, largest, stored_shape
 from ..moves import Move
-from ..slices import Parts
+from ..parts import Parts
 from . import portable
-from .portable_attention import in_chunks
 
 _ONE_BLOCK = 1 << 30
 
@@ -116,8 +115,6 @@ def _side(cache: Parts) -> Any:
 
 
 def _attend(config: Any, query: Tensor, keys: Parts, values: Parts, *args: Any) -> Tensor:
-    if keys.data.stride(3) != 1 or values.data.stride(3) != 1:
-        return in_chunks(query, keys, values, *args)
     return kernels.attention.attend(config, query, _side(keys), _side(values), *args)
 
 

@@ -18,8 +18,7 @@ from ...._cpu.pointer import allocate, release
 from ...._cpu.threads import Team, parallel
 from ...._cpu.vector import LANES
 from ...formats import FORMATS, WHOLE
-from ...slices import Parts
-from ..portable_attention import in_chunks
+from ...parts import Parts
 from .bytes import bytes_at
 from .staging import described, offset, stage
 from .tile_products import TILE, accumulate, score, side_for
@@ -215,8 +214,6 @@ def _side(cache: Parts) -> tuple[Any, ...]:
 def attend(
     config: Config, query: Tensor, keys: Parts, values: Parts, mask: Any, lengths: Any, causal: bool, factor: float
 ) -> Tensor:
-    if keys.data.stride(3) != 1 or values.data.stride(3) != 1:
-        return in_chunks(query, keys, values, mask, lengths, causal, factor)
     (batch, heads, queries, _), (_, shared, tokens, features) = query.shape, values.shape
     rows = heads // shared * queries
     at_once = rows if rows <= 4 else 3 if rows % 3 == 0 and rows % 4 else 4

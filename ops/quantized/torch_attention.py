@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._core.dtypes import wide
-from .. import dequantize, slices
-from ..slices import Parts
+from .._core.dtypes import wide
+from . import dequantize, slices
+from .parts import Parts
 
 _LEAST_CHUNK = 128
 _MOST_CHUNKS = 32  # The floats of one are an eighth of the bytes of int8 codes.
