@@ -36,8 +36,9 @@ def fitting_products(target, name, candidate=0, rows=200, backward=True):
     for kernel in products:
         if (case.dtype.itemsize == 2 or case.is_tf32) and target != "cuda:75":
             assert re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma_", kernel.assembly)
-        if name not in NARROW and target != "cuda:75" and target.startswith("cuda"):
-            assert re.search(r"cp\.async\S+ .*0x10", kernel.assembly), "rows are not copied ahead, 16 bytes at a time"
+        # A low tile may hold less than 16 bytes for each thread.
+        if name not in NARROW and rows > 16 and target != "cuda:75" and target.startswith("cuda"):
+            assert re.findall(r"cp\.async\S+ .*0x10", kernel.assembly), "rows are not copied ahead, 16 bytes at a time"
     return products
 
 

@@ -59,6 +59,7 @@ def multiply_rows(
     stored in branch order. Codes are decoded in registers, once for the whole tile of places. The entries of no branch
     form a last run, whose jobs skip the product and write zeros.
     A program owns one job. A persistent one owns every so many, and loads the next one's entries before it multiplies.
+    Its two loops are not flattened into one pipeline, as that spills with large tiles.
     """
     DTYPE: tl.constexpr = source_ptr.dtype.element_ty
     IN_CHAINS: tl.constexpr = tl.float32 == DTYPE and PRECISION == "ieee"

@@ -12,13 +12,13 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import Launcher, ceil_div, power_of_two
+from ..launch import VECTOR_BYTES, Launcher, all_registers, ceil_div, power_of_two
 from ..numerics import narrow, steps, widen
 
 
 def alignment(dtype: torch.dtype, *sizes: int) -> int:
     """How many elements one access can take: 16 bytes of them, if that divides all the sizes and strides."""
-    return math.gcd(16 // dtype.itemsize, *sizes)
+    return math.gcd(VECTOR_BYTES // dtype.itemsize, *sizes)
 
 
 @triton.jit
@@ -166,6 +166,8 @@ def _tiling(data: torch.Tensor, rows: int, tile_bytes: int, num_warps: int) -> t
     width = min(power_of_two(features), elements // 4)
     height = min(elements // width, 512)
     constants = {"ALIGNMENT": alignment(data.dtype, features), "BLOCK_ROWS": height, "BLOCK_FEATURES": width}
+    if constants["ALIGNMENT"] == 1:  # Each element has an address of its own.
+        constants |= all_registers()
     return ceil_div(rows, height), ceil_div(features, width), constants | {"num_warps": num_warps}
 
 

@@ -115,7 +115,8 @@ def register_limit(tiles: Tiles, operands: Operands, gpu: Gpu, is_lean: bool) ->
     On Hopper the plain product of 128 by 128 then needs a few registers too many for two programs to share a
     multiprocessor, where each hides the other's start and end. ptxas can spare those without spilling.
     """
-    if operands.converted_bytes and tiles.down >= 64:  # Lower tiles wait for memory, and want many programs at once.
+    # Low tiles wait for memory, and want many programs at once.
+    if not operands.has_wide_accesses or (operands.converted_bytes and tiles.down >= 64):
         return all_registers()
     is_plain = is_lean and operands == Operands(2, "ieee", True)
     return {"maxnreg": 128} if gpu.is_hopper and is_plain and tiles[:4] == (128, 128, 64, 8) else {}

@@ -81,7 +81,8 @@ def load_lines(
     tile = tl.load(pointers, mask=(line < lines)[:, None] & (stored < stored_length)[None, :], other=0)
     if CODING is not None:
         WIDE: tl.constexpr = tl.float64 if scales[0].dtype.element_ty == tl.float64 else tl.float32
-        tile = decode(_unpack(tile.to(tl.int32), CODING.bits), CODING.format, CODING.bits).to(WIDE)
+        FORMAT: tl.constexpr = CODING.format  # Triton 3.6 cannot pass a field that is a string.
+        tile = decode(_unpack(tile.to(tl.int32), CODING.bits), FORMAT, CODING.bits).to(WIDE)
         top = down * LINES + tl.arange(0, LINES // CODING.grain_lines) * CODING.grain_lines
         left = along * SPAN + tl.arange(0, SPAN // CODING.grain_length) * CODING.grain_length
         places = _to_block(branch, scale_strides[0], CODING.branch_block)
