@@ -148,7 +148,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
 def _line(*args: Any) -> dict[str, Any] | None:
     query, keys = args[0], _caches(args)[0]
     scale, zero_point, block_shape = keys.scales
-    fields = {"op": _OP, "format": keys.format, "shape": keys.shape, "block_shape": block_shape}
+    fields: dict[str, Any] = {"op": _OP, "format": keys.format, "shape": keys.shape, "block_shape": block_shape}
     fields |= {"scale_dtype": scale.dtype, "zero_point_dtype": None if zero_point is None else zero_point.dtype}
     fields |= {"heads": query.size(1), "queries": query.size(2), "dtype": query.dtype}
     return fields if query.numel() and query.size(2) <= MOST_QUERIES else None
@@ -167,12 +167,23 @@ attend = Op(
 """The mask has all four dimensions at their full sizes."""
 
 
+def _check_backward(grad: Tensor, query: Tensor, keys: Tensor, values: Tensor, mask: Any, *args: Any) -> None:
+    """Torch's own ops find any other mismatch."""
+    for name, tensor in (("grad", grad), ("query", query), ("keys", keys), ("values", values)):
+        if tensor.ndim != 4:
+            raise RuntimeError(f"{_OP}_backward: {name} has shape {list(tensor.shape)}, expected 4 dimensions")
+    if args[2] and mask is None:
+        raise RuntimeError(f"{_OP}_backward: there is no mask to give a gradient of")
+
+
 def _fake_backward(grad: Tensor, query: Tensor, keys: Tensor, values: Tensor, mask: Any, *args: Any) -> Any:
+    _check_backward(grad, query, keys, values, mask, *args)
     mask_grad = mask.new_empty(mask.shape) if args[2] else query.new_empty(*query.shape[:2], 0)
     return *(tensor.new_empty(tensor.shape) for tensor in (query, keys, values)), mask_grad
 
 
 def _backward(grad: Tensor, query: Tensor, keys: Tensor, values: Tensor, mask: Any, lengths: Any, *args: Any) -> Any:
+    _check_backward(grad, query, keys, values, mask, lengths, *args)
     causal, of_mask, scale = args
     *grads, scores = portable_attention.backward(
         grad, query, keys, values, mask, lengths, causal, _factor(query, scale)

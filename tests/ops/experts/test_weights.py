@@ -20,6 +20,11 @@ from .test_switch_linear import check, layer, operands
 LAYOUTS = [(1, 1, -1), (1, 1, 64), (-1, -1, -1), (1, -1, -1), (2, 5, 24), (1, -1, 1), (1, 1, 1)]
 
 
+@pytest.fixture(autouse=True)
+def short_runs_take_their_own_way(monkeypatch):
+    monkeypatch.setattr("ops.experts.backends.cpu._WORTH_A_PASS", 0)
+
+
 def short_and_long_runs(form="gated choices", **options):
     """Branch 0 has a run that is worth packing, 1 has three entries, 2 has one, and 3 has none."""
     index, *floats = operands(form, rows=12, branches=4, **options)
@@ -92,6 +97,20 @@ def test_an_infinite_weight_reaches_only_its_own_column(device, lay_out):
     result = layer(index, x, lay_out(weight))[(index >= 0) & (index < 4)]
     assert result[:, :4].isfinite().all()
     assert result[:, 4].isinf().all()
+
+
+@pytest.mark.parametrize("lay_out", [torch.clone, turned])
+@pytest.mark.parametrize(("rows", "widths"), [(21, (1, 3)), (31, (67, 131)), (801, (529, 277))], ids=str)
+def test_bfloat16_is_exact_on_small_integers_for_odd_sizes_across_blocks(shares, lay_out, rows, widths):
+    """A processor may multiply it in pairs, of features or of rows. No sum here needs more than one rounding."""
+    index, *floats = operands("rows", rows=rows, branches=2, widths=widths, dtype=torch.bfloat16)
+    x, weight, bias, upstream = (each.detach().round() for each in (*floats[:3], torch.randn(rows, widths[1])))
+    index, floats = torch.arange(rows) // (rows - 2), [each.requires_grad_() for each in (x, lay_out(weight), bias)]
+    exact = [reference.wide(tensor) for tensor in floats]
+    with ops.use_backend("portable"):
+        expected = reference.with_gradients(layer(index, *exact), exact, upstream.double())
+    actual = reference.with_gradients(layer(index, *floats), floats, upstream.bfloat16())
+    assert_close(actual, [tensor.bfloat16() for tensor in expected], rtol=0, atol=0)
 
 
 # Autocast

@@ -1,6 +1,5 @@
 """The CPU back end: launchers of the numba kernels, each with its candidate configs."""
 
-import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +22,7 @@ from .blas import BY_PROCESSOR, NEVER, shortest_for_torch
 from .tiles import TALL, WIDE
 
 _MULTIPLICATIONS_PER_BYTE = 4  # They take as long as moving a byte.
+_WORTH_A_PASS = 1 << 19  # Elements of weights. Short runs with fewer join the long ones, which spares a kernel.
 
 
 class RowsConfig(NamedTuple):
@@ -32,12 +32,12 @@ class RowsConfig(NamedTuple):
 class ProductConfig(NamedTuple):
     block_rows: int = 1536
     block_width: int = 256
-    few_rows: int = 8  # Runs up to this length read the weight where it lies.
+    few_rows: int = 6  # Runs up to this length read the weight where it lies.
     blas_from: int = BY_PROCESSOR  # Runs from this length go to torch.
 
 
 class OuterConfig(NamedTuple):
-    block_entries: int = 256
+    block_entries: int = 384  # In words: twice as many entries where those hold pairs.
     block_height: int = 516
     block_width: int = 256
     blas_from: int = BY_PROCESSOR  # For the mean length.
@@ -87,14 +87,16 @@ def _multiply(
     config: ProductConfig, source: Tensor, weight: Weight, bias: Tensor | None, k: int, runs: Runs, by_entry: bool
 ) -> Tensor:
     """Each run takes one of three ways, by its length."""
-    (order, _, offsets, lengths), (branches, width, depth), dtype = runs, weight.shape, source.dtype
-    places, longest, blas_from = sum(lengths), max(lengths), shortest_for_torch(config.blas_from, dtype)
+    (order, _, offsets, lengths, first), (branches, width, depth), dtype = runs, weight.shape, source.dtype
+    places, longest, blas_from = first + sum(lengths), max(lengths), shortest_for_torch(config.blas_from, dtype)
     out = empty((len(order) if by_entry else places, width), dtype)
     if by_entry and places < len(order):
         out.index_fill_(0, order[places:], 0)
 
     parts, short_way = _for_kernel(weight, dtype)
     few = 0 if short_way is None else min(config.few_rows, blas_from - 1)
+    if few < longest < blas_from and sum(0 < length <= few for length in lengths) * width * depth < _WORTH_A_PASS:
+        few = 0
     rows = (source, source if bias is None else bias, order, out)  # A stand-in spares a compilation.
     key = (dtype, parts[0], *[getattr(part, "dtype", None) for part in parts[1:4]])
     for way, shortest, most in ((short_way, 1, few), (matmul.TILES, few + 1, blas_from - 1)):
@@ -105,12 +107,10 @@ def _multiply(
             matmul.multiply[way, key](
                 threads.team(work), way, rows, parts, offsets, (*sizes, shortest, max(taken), *block)
             )
-    for branch, end in enumerate(itertools.accumulate(lengths) if longest >= blas_from else ()):
+    for branch, start in enumerate(offsets.tolist()[:-1] if longest >= blas_from else ()):
         if (length := lengths[branch]) >= blas_from:
-            entries, product = (
-                order[end - length : end],
-                empty((length, width), dtype) if by_entry else out[end - length : end],
-            )
+            entries = order.narrow(0, start, length)
+            product = empty((length, width), dtype) if by_entry else out.narrow(0, start, length)
             in_order.multiply_run(_gather(RowsConfig(), source, None, entries, k), weight, bias, branch, product)
             if by_entry:
                 out.index_copy_(0, entries, product)
@@ -119,7 +119,7 @@ def _multiply(
 
 def _outer(config: OuterConfig, left: Tensor, right: Tensor, gates: Tensor | None, ks: Any, runs: Runs) -> Tensor:
     block_entries, block_height, block_width, blas_from = config
-    (order, _, offsets, lengths), height, width = runs, left.shape[1], right.shape[1]
+    (order, _, offsets, lengths, _), height, width = runs, left.shape[1], right.shape[1]
     out, places = empty((len(lengths), height, width), left.dtype), sum(lengths)
     if places >= shortest_for_torch(blas_from, left.dtype) * len(lengths):
         for entries, total in zip(runs.routed().split(lengths), out, strict=True):
@@ -143,8 +143,8 @@ def _sum_runs(source: Tensor, gates: Tensor | None, k: int, runs: Runs) -> Tenso
 _ROWS = (RowsConfig(), RowsConfig(byte_cost=1), RowsConfig(byte_cost=16))
 _PRODUCTS = (
     ProductConfig(),
-    ProductConfig(block_rows=384, block_width=192, few_rows=4, blas_from=NEVER),
-    ProductConfig(block_width=768, few_rows=16, blas_from=NEVER),
+    ProductConfig(block_rows=384, block_width=192, few_rows=3, blas_from=NEVER),
+    ProductConfig(block_width=768, few_rows=12, blas_from=NEVER),
     ProductConfig(blas_from=32),
 )
 _OUTERS = (
