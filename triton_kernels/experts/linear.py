@@ -1,18 +1,19 @@
 """The grouped matrix multiply that gives the result of `switch_linear`, and the gradients of its input and gates."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from ..launch import VECTOR_BYTES, Launcher, ceil_div
+from ..launch import VECTOR_BYTES, Launcher, ceil_div, power_of_two
 from ..numerics import steps, widen
 from .jobs import count_slots, count_tiles, find_job, in_range, load_entries
 from .matmul import add_parts, dtype_of_parts, multiply_add, set_aside
 from .rows import aligned, alignment, apply_gates, load_rows, store_rows
-from .tiles import Operands, Tiles, fit, gpu_of, register_limit
-from .weights import Lines, load_lines
+from .tiles import Gpu, Operands, Tiles, fit, gpu_of, register_limit
+from .weights import Layout, Lines, load_lines
 
 _LEAST_PART = 256  # Of the depth. Below this, a partial sum costs as much to store and add as to make.
 _WIDEST_PARTNER = 128  # Its tile needs registers beside the result's.
@@ -138,6 +139,32 @@ class Config(NamedTuple):
 _start = Launcher(multiply_rows)
 
 
+@functools.lru_cache(maxsize=1024)
+def _constants(
+    config: Config, gpu: Gpu, dtype: torch.dtype, precision: str, weight: Layout, run: int, has_partner: bool
+) -> dict[str, Any]:
+    """With the launch options, for runs of up to about `run` entries."""
+    width, depth = weight.shape[1:] if weight.are_deep else weight.shape[:0:-1]
+    vector = alignment(dtype, width, depth)
+    is_wide = vector * dtype.itemsize == VECTOR_BYTES and weight.has_wide_accesses()
+    operands = Operands(dtype.itemsize, precision, is_wide, 0 if weight.dtype == dtype else weight.loaded_bytes())
+    tiles = fit(Tiles(*config[:5]), (run, min(width, _WIDEST_PARTNER) if has_partner else width, depth), operands, gpu)
+    return {
+        "LINES_ARE_DEEP": weight.are_deep,
+        "ALIGNMENT": vector,
+        "WEIGHT_ALIGNMENT": weight.vector,
+        "CODING": weight.coding(*((tiles.across, tiles.deep) if weight.are_deep else (tiles.deep, tiles.across))),
+        "PRECISION": precision,
+        "IS_PERSISTENT": config.resident > 0,
+        "BLOCK_ROWS": tiles.down,
+        "BLOCK_WIDTH": tiles.across,
+        "BLOCK_DEPTH": tiles.deep,
+        "num_warps": tiles.num_warps,
+        "num_stages": tiles.num_stages,
+        **register_limit(tiles, operands, gpu, is_lean=not (has_partner or config.resident)),
+    }
+
+
 def multiply(
     config: Config,
     source: torch.Tensor,
@@ -154,15 +181,12 @@ def multiply(
     `source` and `partner` have one row for each entry, or for each `k` of them, and start on 16 bytes. There is at
     least one entry.
     """
-    weight, entries, dtype, gpu = weight.contiguous(), order.shape[0], source.dtype, gpu_of(source.device)
-    data, (branches, *sides) = weight.data, weight.shape
+    (data, layout), entries, dtype, gpu = weight.laid_out(), order.shape[0], source.dtype, gpu_of(source.device)
+    branches, *sides = layout.shape
     width, depth = sides if weight.are_deep else reversed(sides)
-    vector = alignment(dtype, width, depth)
-    is_wide = vector * dtype.itemsize == VECTOR_BYTES and weight.has_wide_accesses()
-    operands = Operands(dtype.itemsize, precision, is_wide, 0 if data.dtype == dtype else weight.loaded_bytes())
-    widest = width if partner is None else min(width, _WIDEST_PARTNER)
-    tiles = fit(Tiles(*config[:5]), (2 * ceil_div(entries, branches), widest, depth), operands, gpu)
-    across, slots = ceil_div(width, tiles.across), count_slots(entries, branches, tiles.down)
+    run = power_of_two(2 * ceil_div(entries, branches))
+    constants = _constants(config, gpu, dtype, precision, layout, run, partner is not None)
+    across, slots = ceil_div(width, constants["BLOCK_WIDTH"]), count_slots(entries, branches, constants["BLOCK_ROWS"])
     parts = max(min(config.programs // max(slots * across, 1), depth // _LEAST_PART), 1)
     jobs = slots * across * parts
     out = source.new_empty((entries, parts, width), dtype=dtype_of_parts(parts, dtype))
@@ -173,19 +197,8 @@ def multiply(
         *(source, data, weight.scales, bias, gates, partner, order, offsets, out, dots),
         *(entries, branches, slots, parts, width, depth, *data.stride()[:2], data.shape[2]),
         weight.scales[0].stride() if weight.scales else (),
-        LINES_ARE_DEEP=weight.are_deep,
-        ALIGNMENT=vector,
-        WEIGHT_ALIGNMENT=weight.vector(),
-        CODING=weight.coding(*((tiles.across, tiles.deep) if weight.are_deep else (tiles.deep, tiles.across))),
         SOURCE_K=entries // source.shape[0],
         PARTNER_K=1 if partner is None else entries // partner.shape[0],
-        PRECISION=precision,
-        IS_PERSISTENT=config.resident > 0,
-        BLOCK_ROWS=tiles.down,
-        BLOCK_WIDTH=tiles.across,
-        BLOCK_DEPTH=tiles.deep,
-        num_warps=tiles.num_warps,
-        num_stages=tiles.num_stages,
-        **register_limit(tiles, operands, gpu, is_lean=partner is None and not config.resident),
+        **constants,
     )
     return add_parts(out, 1, dtype), None if dots is None else dots.sum(1)

@@ -11,21 +11,22 @@ from ..launch import INTERPRETED, all_registers, power_of_two
 
 # The shared memory of one block. Other NVIDIA GPUs have 99 KiB, and other AMD ones 64. The driver is not asked, so that
 # what is compiled ahead of time, without the GPU, is what will be launched on it.
-_SHARED_KIB = {70: 96, 75: 64, 80: 163, 87: 163, **dict.fromkeys((90, 100, 101, 103, 107, 110), 227), "gfx950": 160}
+_SHARED_KIB: dict[int | str, int] = {70: 96, 75: 64, 80: 163, 87: 163, "gfx950": 160}
+_SHARED_KIB |= dict.fromkeys((90, 100, 101, 103, 107, 110), 227)
 _LEAST_SIDE = 16  # Of `tl.dot`.
 _STAND_IN_MULTIPROCESSORS = 3  # So few that the programs of a persistent kernel take several jobs.
 
 
 class Gpu(NamedTuple):
+    arch: int | str
     multiprocessors: int
     shared_bytes: int
     has_tensor_cores: bool  # That Triton uses.
     has_tf32: bool
     holds_large_tiles: bool  # Whether tensor cores read their operands from shared memory, which spares registers.
-    is_hopper: bool = False
 
 
-_INTERPRETER = Gpu(_STAND_IN_MULTIPROCESSORS, 227 << 10, True, True, True)
+_INTERPRETER = Gpu("interpreter", _STAND_IN_MULTIPROCESSORS, 227 << 10, True, True, True)
 
 
 def gpu_of(device: torch.device) -> Gpu:
@@ -41,9 +42,9 @@ def _describe(driver: Any, device: torch.device) -> Gpu:
     count = torch.cuda.get_device_properties(device).multi_processor_count if is_real else _STAND_IN_MULTIPROCESSORS
     arch = target.arch
     if target.backend == "cuda":
-        return Gpu(count, _SHARED_KIB.get(arch, 99) << 10, arch >= 80, arch >= 80, 90 <= arch < 120, arch == 90)
+        return Gpu(arch, count, _SHARED_KIB.get(arch, 99) << 10, arch >= 80, arch >= 80, 90 <= arch < 120)
     has_tensor_cores = not arch.startswith(("gfx900", "gfx906", "gfx10"))
-    return Gpu(count, _SHARED_KIB.get(arch, 64) << 10, has_tensor_cores, False, False)
+    return Gpu(arch, count, _SHARED_KIB.get(arch, 64) << 10, has_tensor_cores, False, False)
 
 
 def precision(device: torch.device, allows_tf32: bool) -> str:
@@ -113,10 +114,9 @@ def register_limit(tiles: Tiles, operands: Operands, gpu: Gpu, is_lean: bool) ->
     """Launch options. A kernel `is_lean` if it holds little but the product.
 
     On Hopper the plain product of 128 by 128 then needs a few registers too many for two programs to share a
-    multiprocessor, where each hides the other's start and end. ptxas can spare those without spilling.
+    multiprocessor, where each hides the other's start and end. ptxas can spare those without spilling. Left to itself,
+    it spills a few to fit more programs of the products that are not plain.
     """
-    # Low tiles wait for memory, and want many programs at once.
-    if not operands.has_wide_accesses or (operands.converted_bytes and tiles.down >= 64):
+    if operands != Operands(2, "ieee", True):
         return all_registers()
-    is_plain = is_lean and operands == Operands(2, "ieee", True)
-    return {"maxnreg": 128} if gpu.is_hopper and is_plain and tiles[:4] == (128, 128, 64, 8) else {}
+    return {"maxnreg": 128} if is_lean and gpu.arch == 90 and tiles[:4] == (128, 128, 64, 8) else {}

@@ -99,6 +99,43 @@ def load_lines(
     return convert(tile, DTYPE)
 
 
+class Layout(NamedTuple):
+    """All of a weight that a kernel is compiled for. See `Lines`.
+
+    Attributes:
+        vector: How many elements of the data one access can take.
+        scale_bytes: Of a block's scale and zero point.
+    """
+
+    shape: tuple[int, ...]
+    are_deep: bool
+    dtype: torch.dtype
+    vector: int
+    scale_bytes: int
+    format: str | None
+    bits: int
+    blocks: tuple[int, ...]
+
+    def has_wide_accesses(self) -> bool:
+        return self.vector * self.dtype.itemsize == VECTOR_BYTES and (not self.format or self._grain() >= _LEAST_GRAIN)
+
+    def loaded_bytes(self) -> int:
+        """For an element, with its share of the scales."""
+        return self.dtype.itemsize + self.scale_bytes // self._grain()
+
+    def _grain(self) -> int:
+        coding = self.coding(_LEAST_GRAIN, _LEAST_GRAIN)
+        return 1 if coding is None else coding.grain_lines * coding.grain_length
+
+    def coding(self, lines: int, span: int) -> Coding | None:
+        """For tiles of `[lines, span]`."""
+        if self.format is None:
+            return None
+        blocks = [0 if block >= size else block for block, size in zip(self.blocks, self.shape, strict=True)]
+        grains = math.gcd(blocks[1], self.shape[1], lines), math.gcd(blocks[2], self.shape[2], span)
+        return Coding(self.format, self.bits, blocks[0], blocks[1], blocks[2], *grains)
+
+
 class Lines(NamedTuple):
     """`[branches, lines, length]` floats, or codes with their scales.
 
@@ -117,31 +154,11 @@ class Lines(NamedTuple):
     bits: int = 8
     blocks: tuple[int, ...] = ()
 
-    def contiguous(self) -> "Lines":
-        """With contiguous lines."""
-        is_fit = self.data.stride(2) == 1
-        return self if is_fit else self._replace(data=self.data.clone(memory_format=torch.contiguous_format))
-
-    def vector(self) -> int:
-        """How many elements of `data` one access can take. Of a pointer, Triton only learns whether it is aligned."""
-        data = self.data
-        return 1 if data.data_ptr() % VECTOR_BYTES else alignment(data.dtype, *data.stride()[:2], data.shape[2])
-
-    def has_wide_accesses(self) -> bool:
-        return self.vector() * self.data.itemsize == VECTOR_BYTES and (not self.scales or self._grain() >= _LEAST_GRAIN)
-
-    def loaded_bytes(self) -> int:
-        """For an element, with its share of the scales."""
-        return self.data.itemsize + sum(part.itemsize for part in self.scales) // self._grain()
-
-    def _grain(self) -> int:
-        coding = self.coding(_LEAST_GRAIN, _LEAST_GRAIN)
-        return 1 if coding is None else coding.grain_lines * coding.grain_length
-
-    def coding(self, lines: int, span: int) -> Coding | None:
-        """For tiles of `[lines, span]`."""
-        if self.format is None:
-            return None
-        blocks = [0 if block >= size else block for block, size in zip(self.blocks, self.shape, strict=True)]
-        grains = math.gcd(blocks[1], self.shape[1], lines), math.gcd(blocks[2], self.shape[2], span)
-        return Coding(self.format, self.bits, blocks[0], blocks[1], blocks[2], *grains)
+    def laid_out(self) -> tuple[torch.Tensor, Layout]:
+        """The data with contiguous lines. Of a pointer, Triton only learns whether it is a multiple of 16 bytes."""
+        data, shape, are_deep, scales, format, bits, blocks = self
+        if data.stride(2) != 1:
+            data = data.clone(memory_format=torch.contiguous_format)
+        vector = 1 if data.data_ptr() % VECTOR_BYTES else alignment(data.dtype, *data.stride()[:2], data.shape[2])
+        scale_bytes = sum(part.itemsize for part in scales)
+        return data, Layout(tuple(shape), are_deep, data.dtype, vector, scale_bytes, format, bits, blocks)
