@@ -7,7 +7,6 @@ import torch
 
 import autotune
 from autotune.entries import Entry
-from tests.ops.experts import reference
 from tests.ops.experts.test_switch_linear import check, layer, operands
 from tests.support import audit
 
@@ -39,9 +38,9 @@ def test_the_named_candidates():
 def test_each_entry_has_one_job(launches, lengths, candidate):
     """The last length is that of the entries of no branch."""
     index = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))[torch.randperm(sum(lengths))]
-    _, *floats = operands("rows", rows=len(index), branches=len(lengths) - 1, widths=(3, 2))
+    _, *floats = operands("rows", rows=len(index), branches=len(lengths) - 1, widths=(3, 2), dtype=F16)
     with forced(candidate, "switch_linear"):
-        torch.testing.assert_close(layer(index, *floats), reference.switch_linear(index, *floats))
+        check(index, *(each if each is None else each.detach() for each in floats))
     assert_results_written_once(products(launches))
 
 
@@ -58,7 +57,7 @@ def test_persistent_programs_share_the_tiles_evenly(launches):
 
 @on_triton
 def test_persistent_programs_give_every_gradient(device):
-    _, *floats = operands(rows=70, widths=(40, 150), device=device)
+    _, *floats = operands(rows=70, widths=(40, 300), dtype=F16, device=device)
     with forced(PERSISTENT, *LINEAR_KERNELS):
         check(skewed(70, 3).to(device), *floats)
 

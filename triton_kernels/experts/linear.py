@@ -123,7 +123,8 @@ class Config(NamedTuple):
     """The tiles that are wanted, and how the jobs are shared.
 
     Attributes:
-        resident: If not 0, the kernel is persistent, with so many programs on each multiprocessor.
+        resident: If not 0, the kernel is persistent, with so many programs on each multiprocessor. That is for
+            16-bit floats: the tiles of wider ones are small, and leave no registers for the next job.
         programs: The depth is cut into parts to reach so many jobs, which a few rows would not give.
     """
 
@@ -149,19 +150,20 @@ def _constants(
     is_wide = vector * dtype.itemsize == VECTOR_BYTES and weight.has_wide_accesses()
     operands = Operands(dtype.itemsize, precision, is_wide, 0 if weight.dtype == dtype else weight.loaded_bytes())
     tiles = fit(Tiles(*config[:5]), (run, min(width, _WIDEST_PARTNER) if has_partner else width, depth), operands, gpu)
+    is_persistent = config.resident > 0 and dtype.itemsize == 2
     return {
         "LINES_ARE_DEEP": weight.are_deep,
         "ALIGNMENT": vector,
         "WEIGHT_ALIGNMENT": weight.vector,
         "CODING": weight.coding(*((tiles.across, tiles.deep) if weight.are_deep else (tiles.deep, tiles.across))),
         "PRECISION": precision,
-        "IS_PERSISTENT": config.resident > 0,
+        "IS_PERSISTENT": is_persistent,
         "BLOCK_ROWS": tiles.down,
         "BLOCK_WIDTH": tiles.across,
         "BLOCK_DEPTH": tiles.deep,
         "num_warps": tiles.num_warps,
         "num_stages": tiles.num_stages,
-        **register_limit(tiles, operands, gpu, is_lean=not (has_partner or config.resident)),
+        **register_limit(tiles, operands, gpu, is_lean=not (has_partner or is_persistent)),
     }
 
 
@@ -193,7 +195,7 @@ def multiply(
     wide = torch.promote_types(dtype, torch.float32)
     dots = None if partner is None else source.new_empty((entries, across * parts), dtype=wide)
     _start(
-        min(jobs, config.resident * gpu.multiprocessors) if config.resident else jobs,
+        min(jobs, config.resident * gpu.multiprocessors) if constants["IS_PERSISTENT"] else jobs,
         *(source, data, weight.scales, bias, gates, partner, order, offsets, out, dots),
         *(entries, branches, slots, parts, width, depth, *data.stride()[:2], data.shape[2]),
         weight.scales[0].stride() if weight.scales else (),

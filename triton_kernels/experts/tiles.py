@@ -114,9 +114,7 @@ def register_limit(tiles: Tiles, operands: Operands, gpu: Gpu, is_lean: bool) ->
     """Launch options. A kernel `is_lean` if it holds little but the product.
 
     On Hopper the plain product of 128 by 128 then needs a few registers too many for two programs to share a
-    multiprocessor, where each hides the other's start and end. ptxas can spare those without spilling. Left to itself,
-    it spills a few to fit more programs of the products that are not plain.
+    multiprocessor, where each hides the other's start and end. ptxas can spare those without spilling.
     """
-    if operands != Operands(2, "ieee", True):
-        return all_registers()
-    return {"maxnreg": 128} if is_lean and gpu.arch == 90 and tiles[:4] == (128, 128, 64, 8) else {}
+    is_plain = is_lean and operands == Operands(2, "ieee", True)
+    return {"maxnreg": 128} if is_plain and gpu.arch == 90 and tiles[:4] == (128, 128, 64, 8) else all_registers()
