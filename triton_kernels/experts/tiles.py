@@ -116,5 +116,7 @@ def register_limit(tiles: Tiles, operands: Operands, gpu: Gpu, is_lean: bool) ->
     On Hopper the plain product of 128 by 128 then needs a few registers too many for two programs to share a
     multiprocessor, where each hides the other's start and end. ptxas can spare those without spilling.
     """
+    if tiles.across > 128:  # One program fills a multiprocessor. With a limit, even of all registers, sm_100 spills.
+        return {}
     is_plain = is_lean and operands == Operands(2, "ieee", True)
     return {"maxnreg": 128} if is_plain and gpu.arch == 90 and tiles[:4] == (128, 128, 64, 8) else all_registers()
