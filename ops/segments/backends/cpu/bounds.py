@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...._cpu.jit import inline, kernel
+from ...._cpu.jit import inline, keep_rolled, kernel
 from ...._cpu.pointer import on_stack
 from ...._cpu.threads import Team, parallel
 
@@ -19,6 +19,7 @@ _LEAST_CHUNK = 1 << 15  # Segments. Fewer are not worth another thread.
 def _add_up(first: int, last: int, lengths: Any, totals: Any, chunk_size: int) -> None:
     """Each chunk's sum goes to the next one's place."""
     for chunk in range(first, last):
+        keep_rolled()
         total = 0
         for segment in range(chunk * chunk_size, (chunk + 1) * chunk_size):
             total += lengths[segment]
@@ -31,6 +32,7 @@ def _scan(first: int, last: int, given: Any, ends: Any, totals: Any, sizes: Any)
     """A chunk finds its first row in `totals`, and leaves a negative number there if its bounds are bad."""
     segments, chunk_size, are_ends = sizes
     for chunk in range(first, last):
+        keep_rolled()
         end = signs = given[chunk * chunk_size - 1] if are_ends else totals[chunk]
         for segment in range(chunk * chunk_size, min((chunk + 1) * chunk_size, segments)):
             length = given[segment] - end if are_ends else given[segment]
@@ -50,6 +52,7 @@ def to_offsets(team: Team, given: Any, offsets: Any, batches: int, segments: int
         if chunks > 1 and not are_offsets:
             _add_up(team, chunks - 1, (source, totals, chunk_size))
             for chunk in range(1, chunks):
+                keep_rolled()
                 totals[chunk] += totals[chunk - 1]
         _scan(team, chunks, (source, target + 1, totals, (segments, chunk_size, are_offsets)))
         for chunk in range(chunks):
