@@ -255,9 +255,10 @@ def test_a_bad_segment_line(tmp_path, change, cause):
 
 
 @pytest.mark.parametrize("preset", sorted(PRESETS.iterdir()), ids=lambda path: path.stem)
-def test_a_preset_has_no_repeats_and_fits_a_device_of_8_gib(preset):
-    lines = [line for line in preset.read_text().splitlines() if line.startswith("{")]
-    assert len(workload_files.read([preset], 4 * 2**30)) == len(lines)
+def test_a_preset_has_no_repeats_and_fits_a_device_of_8_gib(preset, workload):
+    lines = [json.loads(line) for line in preset.read_text().splitlines() if line.startswith("{")]
+    counts = [len(workload_files.read([workload(line)], 4 * 2**30)) for line in lines]  # A range is several calls.
+    assert len(workload_files.read([preset], 4 * 2**30)) == sum(counts)
 
 
 def test_the_lines_in_the_docs_are_valid(tmp_path):
