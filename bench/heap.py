@@ -5,6 +5,7 @@ asks for huge pages and so has fewer of them, but one environment variable gives
 """
 
 import argparse
+import ctypes
 import os
 import platform
 import sys
@@ -33,6 +34,13 @@ def arrange() -> None:
         others = [each for each in os.environ.get(_VARIABLE, "").split(":") if each and each not in _TUNABLES]
         tunables = ":".join([*others, *(_TUNABLES if wanted == WARM else ())])
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {_VARIABLE: tunables})
+
+
+def release() -> bool:
+    """Hands freed memory back to the system, which a warm heap never does by itself. Only glibc can."""
+    if is_glibc := platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+    return is_glibc
 
 
 def page_faults() -> int:

@@ -1,5 +1,6 @@
 """Makes the tables of the README and the manual, and the plot, from the files in `bench/results`."""
 
+import functools
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -14,7 +15,16 @@ _MADE = re.compile(r"(?<=<!-- bench.publish -->\n).*(?=<!-- end -->)", re.DOTALL
 
 
 def _machines() -> list[Results]:
-    return [Results.read(path) for path in sorted(_ROOT.glob("bench/results/*.json"))]
+    """A machine may have further files, for the families that run only on request."""
+    files = [Results.read(path) for path in sorted(_ROOT.glob("bench/results/*.json"), key=lambda path: path.stem)]
+    return [functools.reduce(_joined, own) for own in grouped(files, lambda results: results.hardware).values()]
+
+
+def _joined(first: Results, second: Results) -> Results:
+    runs = [[*one, *other] for one, other in zip(first.more_runs, second.more_runs, strict=True)]
+    return Results(
+        first.machine, first.missing, first.rows + second.rows, runs, first.default_heap + second.default_heap
+    )
 
 
 def _table(records: Sequence[dict[str, str]]) -> str:

@@ -121,6 +121,8 @@ def _run_all(
             progress.update(task, completed=done, description=f"{case.table}, {case.name}", refresh=True)
             if not console.is_terminal:
                 print(f"{done + 1}/{len(cases)} {case.table}, {case.name}", file=sys.stderr, flush=True)
+            if done and case.table != cases[done - 1].table:
+                heap.release()  # What all tables leave behind adds up to many gigabytes.
             torch.manual_seed(0)
             try:
                 rows.append(run(case))
@@ -143,6 +145,7 @@ def _run_again(arguments: argparse.Namespace, kind: str) -> tuple[list[Row], int
     names = ("only", "match", "device", "lengths", "scale")
     given = [f"--{name}={value}" for name in names if (value := getattr(arguments, name))]
     print(f"The headlines again, with a {kind} heap", file=sys.stderr)
+    heap.release()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "run.json")
         command = [sys.executable, __file__, *given, *["--quick"] * arguments.quick, "--headlines", f"--heap={kind}"]

@@ -1,6 +1,5 @@
 """One call on ten copies of a benchmark's input, against ten calls on one copy: in time and in peak memory."""
 
-import ctypes
 import functools
 import re
 from collections.abc import Callable, Iterator
@@ -12,7 +11,7 @@ from torch import Tensor
 import ops
 from autotune.devices import read_text
 
-from . import graphs, quantized, segment_data
+from . import graphs, heap, quantized, segment_data
 from .case import Case, Contest, Implementation, Options
 
 _COPIES = 10
@@ -100,9 +99,8 @@ def _peak_bytes(call: Implementation, device: torch.device) -> int | None:
         call()
         return torch.cuda.max_memory_allocated(device) - before
     reset = Path("/proc/self/clear_refs")
-    if device.type != "cpu" or not reset.exists() or not hasattr(ctypes.CDLL(None), "malloc_trim"):
+    if device.type != "cpu" or not reset.exists() or not heap.release():  # Freed memory would still count as in use.
         return None
-    ctypes.CDLL(None).malloc_trim(0)  # Else the call could use freed memory that still counts as the process's.
     reset.write_text("5")
     before = _resident_peak()
     call()

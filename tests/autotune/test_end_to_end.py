@@ -255,9 +255,12 @@ def test_a_bad_segment_line(tmp_path, change, cause):
 
 
 @pytest.mark.parametrize("preset", sorted(PRESETS.iterdir()), ids=lambda path: path.stem)
-def test_a_preset_has_no_repeats_and_fits_a_device_of_8_gib(preset, workload):
-    lines = [json.loads(line) for line in preset.read_text().splitlines() if line.startswith("{")]
-    counts = [len(workload_files.read([workload(line)], 4 * 2**30)) for line in lines]  # A range is several calls.
+def test_a_preset_has_no_repeats_and_fits_a_device_of_8_gib(preset, tmp_path):
+    counts, alone = [], tmp_path / "line.jsonl"
+    for line in preset.read_text().splitlines():
+        if line.startswith("{"):  # One with a range is several calls.
+            alone.write_text(line)
+            counts.append(len(workload_files.read([alone], 4 * 2**30)))
     assert len(workload_files.read([preset], 4 * 2**30)) == sum(counts)
 
 
