@@ -62,6 +62,8 @@ def _graph(reduce: str, copies: int, device: torch.device) -> Implementation:
     ends = torch.cat([graph.edge_index + copy * graph.nodes for copy in range(copies)], 1)
     edges = ops.Edges(ends[0], ends[1], copies * graph.nodes, copies * graph.nodes)
     data, weights = (_copied(graph.normal(*shape), copies) for shape in ((graph.nodes, 64), (graph.edges,)))
+    if reduce == "sum":  # A hub's sum is cut at other places in each copy, and whole numbers add up alike in any order.
+        data, weights = data.round(), weights.round()
     return _input_gradient(functools.partial(ops.gather_reduce, edges=edges, reduce=reduce, weights=weights), data)
 
 
