@@ -8,4 +8,4 @@ def needs(name):
     try:
         return importlib.import_module(name)
     except Exception as error:
-        pytest.skip(f"{name} does not import: {error!r}")
+        pytest.skip(f"{name} does not import: {error!r}", allow_module_level=True)
