@@ -146,6 +146,7 @@ def bench(stage: Stage) -> bool:
     if stage.rehearses:
         runs = {family: ["--heap=default", "--match", text] for family, (_, text) in _FAMILIES.items()}
         runs["graphs"].append("--quick")  # A tenth of the graph.
+        runs["attention"].append("--quick")  # No compiled peer.
     else:
         scale = 8 if torch.cuda.get_device_properties(0).total_memory > 30e9 else 2
         runs = {family: ["--scale", str(scale)] for family in _FAMILIES}
