@@ -33,18 +33,8 @@ WAYS = {
     "guessed tokens": {"prompt_lookup_num_tokens": 3, "inputs": torch.tensor([[*range(50), *range(9)]])},
 }
 
-
-@pytest.fixture(scope="module", autouse=True)
-def libraries():
-    global transformers, adapter
-    transformers, adapter = needs("transformers"), needs("ops.adapters.transformers")
-
-
-@pytest.fixture(autouse=True)
-def portable():
-    """The kernels have tests of their own."""
-    with ops.use_backend("portable"):
-        yield
+transformers, adapter = needs("transformers"), needs("ops.adapters.transformers")
+pytestmark = pytest.mark.usefixtures("without_kernels")
 
 
 def model_of(name, attention="fanout"):

@@ -26,18 +26,8 @@ LAYOUTS = {  # One module for each way in which transformers declares them.
 }
 TOKENS = torch.arange(3, 21).view(2, 9)
 
-
-@pytest.fixture(scope="module", autouse=True)
-def libraries():
-    global transformers, adapter
-    transformers, adapter = needs("transformers"), needs("ops.adapters.transformers")
-
-
-@pytest.fixture(autouse=True)
-def portable():
-    """The kernels have tests of their own."""
-    with ops.use_backend("portable"):
-        yield
+transformers, adapter = needs("transformers"), needs("ops.adapters.transformers")
+pytestmark = pytest.mark.usefixtures("without_kernels")
 
 
 def model_of(name, implementation="fanout"):
