@@ -88,7 +88,7 @@ def _prepare(
             for allocate in allocators:
                 results += (allocate(segments),)
             joined = fold.neutral if fold.only_if_empty else initial
-            streams = not spread and segments >= streamed_rows and memory.is_paged_in(results[0])
+            streams = bool(links) and not spread and segments >= streamed_rows and memory.is_paged_in(results[0])
             inputs = (per_row[: fold.row_inputs], per_segment[: fold.segment_inputs])
             first = (folding, *inputs, results, joined, initial, streams)
             if not spread:
