@@ -14,6 +14,7 @@ from tests.support.optional import needs
 
 pyg = needs("torch_geometric")
 nn = pyg.nn
+pytestmark = pytest.mark.usefixtures("without_kernels")
 NODES, EDGES, WIDTH = 12, 50, 4
 
 LAYERS = {
@@ -25,12 +26,6 @@ LAYERS = {
     "gat": lambda **options: nn.GATConv(WIDTH, 3, heads=2, dropout=0.3, **options),
     "transformer": lambda **options: nn.TransformerConv(WIDTH, 3, heads=2, dropout=0.3, **options),
 }
-
-
-@pytest.fixture(autouse=True)
-def portable(monkeypatch):
-    """The kernels have their own tests, and this back end has nothing to compile."""
-    monkeypatch.setenv("FANOUT_BACKEND", "portable")
 
 
 def graph(sources=NODES, targets=NODES):
