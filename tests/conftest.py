@@ -81,3 +81,10 @@ def shares(monkeypatch):
     monkeypatch.setattr(threads, "team", lambda moved_bytes: (*openmp, 7))
     with ops.use_backend("cpu"), poisoned_memory():
         yield
+
+
+@pytest.fixture
+def without_kernels():
+    """They have tests of their own, and the portable back end has nothing to compile."""
+    with ops.use_backend("portable"):
+        yield

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from .launch import INTERPRETED
 
-_INTERPRETED = tl.constexpr(INTERPRETED)
+IS_INTERPRETED = tl.constexpr(INTERPRETED)  # In the form that a kernel may read.
 
 
 def _interpreted_steps(*bounds: Any) -> range:
@@ -23,7 +23,7 @@ def widen(value: tl.tensor) -> tl.tensor:
     """Floats in the type that they accumulate in: float64 stays, the others become float32."""
     if value.dtype == tl.float64:
         wide = value
-    elif _INTERPRETED and value.dtype == tl.bfloat16:
+    elif IS_INTERPRETED and value.dtype == tl.bfloat16:
         wide = (value.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     else:
         wide = value.to(tl.float32)
@@ -33,7 +33,7 @@ def widen(value: tl.tensor) -> tl.tensor:
 @triton.jit
 def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Rounds to the nearest `dtype`, ties to even. The interpreter's own cast to bfloat16 truncates."""
-    if _INTERPRETED and dtype == tl.bfloat16:
+    if IS_INTERPRETED and dtype == tl.bfloat16:
         bits = value.to(tl.float32).to(tl.uint32, bitcast=True)
         bits = tl.where(value != value, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
         result = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
@@ -56,7 +56,7 @@ def divide_by_count(dividend: tl.tensor, count: tl.tensor) -> tl.tensor:
     One step on the exact remainder corrects the product with a rough reciprocal (Markstein, 1990). For counts below
     2**19 that is the correctly rounded quotient. The interpreter's `fma` rounds twice, and so is of no use.
     """
-    if _INTERPRETED:
+    if IS_INTERPRETED:
         quotient = divide(dividend, count)
     else:
         divisor = count.to(dividend.dtype)
@@ -74,3 +74,11 @@ def count_bits(bits: tl.tensor) -> tl.tensor:
     bits -= (bits >> 1) & 0x55555555
     bits = (bits & 0x33333333) + ((bits >> 2) & 0x33333333)
     return ((((bits + (bits >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+
+
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`total + left @ right`."""
+    if IS_INTERPRETED:  # The interpreter multiplies the bit patterns of bfloat16.
+        left, right = widen(left), widen(right)
+    return tl.dot(left, right, total, input_precision=PRECISION, out_dtype=total.dtype)

@@ -23,12 +23,17 @@ def as_integers(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(_INTEGER_OF_SIZE[tensor.element_size()])
 
 
+def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
+    """That of the autocast that is on for the tensor's device, if one is."""
+    if tensor.is_meta or not torch.is_autocast_enabled(device := tensor.device.type):
+        return None
+    return torch.get_autocast_dtype(device)
+
+
 def stops_cat(tensor: torch.Tensor) -> bool:
     """Autocast's `cat` and `stack` refuse the 16-bit float that is not autocast's own. It passes them as float32, since
     autocast cannot be switched off for a backward, nor inside a batching rule."""
-    if tensor.dtype not in _WIDE or (device := tensor.device.type) == "meta":
-        return False
-    return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != tensor.dtype
+    return tensor.dtype in _WIDE and autocast_dtype(tensor) not in (None, tensor.dtype)
 
 
 def joined(tensors: list[torch.Tensor], dim: int = 0) -> torch.Tensor:

@@ -14,6 +14,15 @@ def holds(condition: bool | torch.SymBool) -> bool:
     return guard_or_false(condition)
 
 
+def holds_for_all(condition: bool | torch.SymBool) -> bool:
+    """As `holds`, but only if it does for every size that a trace serves. So asking never costs a recompilation."""
+    if condition is True or condition is False:
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
 def unknown_size() -> int:
     """In a fake implementation, a size that depends on data.
 

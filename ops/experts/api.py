@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import Branches, may_size_by_values
-from .._core.dtypes import COMPLEX, FLOATS
+from .._core.dtypes import COMPLEX, FLOATS, autocast_dtype
 from .._core.jit_trace import refuse, traced_whole
 from .._torch_private.tensors import pytree, unmatched_spec
 from ..quantized.qtensor import QTensor, plain_blocks
@@ -135,9 +135,9 @@ def switch_linear(
     if route is not None:
         checks.parts_of_route(op, route)
     routing = _NO_ROUTE if route is None else (route.order, route.inverse, route.offsets)
-    is_autocast = not x.is_meta and torch.is_autocast_enabled(x.device.type) and _follows_autocast(x)
+    is_autocast = (dtype := autocast_dtype(x)) is not None and _follows_autocast(x)
     if is_autocast:
-        x = x.to(torch.get_autocast_dtype(x.device.type))
+        x = x.to(dtype)
         bias = bias.to(x.dtype) if bias is not None and _follows_autocast(bias) else bias
     if isinstance(weight, QTensor):
         checks.tensors(op, {"scale": weight.scale}, {"zero_point": weight.zero_point})

@@ -1,6 +1,5 @@
 """The public quantized functions. Each copy obeys one law: `dequantize(op(q))` is `op(dequantize(q))`, bit for bit."""
 
-import dataclasses
 import numbers
 import operator
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from .._core import checks as _checks
 from .._core import sharding as _sharding
-from .._core.dtypes import FLOATS
+from .._core.dtypes import FLOATS, autocast_dtype
 from .._core.jit_trace import refuse, traced_whole
 from . import attention, blocks, checks, copy, native, whole
 from . import dequantize as _dequantize
@@ -69,7 +68,8 @@ def quantize(
 def quantize_into(q: QTensor, x: Tensor, dim: int, start: int | Tensor) -> None:
     """Quantizes `x` in the scheme of `q`, and writes it over `q.narrow(dim, start, x.size(dim))`.
 
-    The write shows in all that shares memory with `q`. One that is refused changes nothing. It has no gradient.
+    The write shows in all that shares memory with `q`: its views, and the scales of copies that have kept them. A slice
+    that is a copy does not pass it on. A write that is refused changes nothing, and none has a gradient.
 
     Args:
         q: Its format, blocks, dtype of scale and symmetry make the scheme.
@@ -80,7 +80,8 @@ def quantize_into(q: QTensor, x: Tensor, dim: int, start: int | Tensor) -> None:
     Raises:
         IndexError: `dim` or `start` is out of range.
         RuntimeError: The range cuts a block or does not fit, or the other sizes differ. On a GPU, a fault in a tensor
-            `start` is a device-side assertion.
+            `start` is a device-side assertion. Or `q` cannot take a write: it has another tensor's scales, overlaps
+            itself, needs a gradient, or has no room for the zero points of its scheme.
 
     Example:
         >>> cache = ops.QTensor.zeros((3, 2), "int8", block_shape=(1, -1))
@@ -98,6 +99,8 @@ def quantize_into(q: QTensor, x: Tensor, dim: int, start: int | Tensor) -> None:
     x, block_shape = x.detach() if x.requires_grad else x, plain_blocks(q)
     if torch.is_grad_enabled() and (q.scale.requires_grad or (q.zero_point is not None and q.zero_point.requires_grad)):
         raise RuntimeError(f"{op}: the scales of q need a gradient, but a write has none; use torch.no_grad()")
+    if q._borrows_scales:
+        raise RuntimeError(f"{op}: q may share scales with codes outside it, which would change; write to q.clone()")
     _quantize.into(q.data, q.scale, q.zero_point, x, *place, dim, q._padding, symmetric, q.format, block_shape)
 
 
@@ -144,7 +147,7 @@ def empty_quantized(size: Sequence[int], qtensor: Quantized) -> Quantized:
         block_shape = (*block_shape, *(WHOLE,) * len(size))[: len(size)]
     data = source.data.new_empty(stored_shape(size, source.packing))
     q = assemble(op, data, scales.scale, scales.zero_point, source.format, block_shape, size)
-    q = dataclasses.replace(q, _is_centred=True) if source.is_centred else q
+    q = QTensor(q.data, q.scale, q.zero_point, q.format, q.block_shape, q._padding, source.is_centred, True)
     return q if isinstance(qtensor, QTensor) else native.restore(op, q, qtensor)
 
 
@@ -170,7 +173,7 @@ def quantized_repeat(q: Quantized, *repeats: int | Sequence[int]) -> Quantized:
 def quantized_repeat_interleave(
     q: Quantized, repeats: int | Tensor, dim: int, *, output_size: int | None = None
 ) -> Quantized:
-    """As `torch.repeat_interleave`: repeats each slice along `dim` in place.
+    """As `torch.repeat_interleave`: puts the copies of each slice along `dim` next to each other.
 
     Args:
         q: Of any shape with at least one dimension.
@@ -337,6 +340,7 @@ def quantized_attention(
 
     Raises:
         RuntimeError: The shapes do not fit, or a length is out of range. On a GPU that is a device-side assertion.
+        NotImplementedError: From a second derivative.
 
     Example:
         >>> keys = ops.quantize(torch.ones(1, 1, 3, 2), block_shape=(1, 1, 1, -1))
@@ -355,8 +359,8 @@ def quantized_attention(
         raise _checks.wrong_type(op, "lengths", lengths, "a Tensor")
     if mask is not None:
         mask = full_mask(op, mask, query, keys)
-    if not query.is_meta and torch.is_autocast_enabled(device := query.device.type) and query.dtype in FLOATS[:3]:
-        query = query.to(torch.get_autocast_dtype(device))
+    if (dtype := autocast_dtype(query)) is not None and query.dtype in FLOATS[:3]:
+        query = query.to(dtype)
     return attention.attend(
         *(query, keys.data, keys.scale, keys.zero_point, values.data, values.scale, values.zero_point),
         *(mask, lengths, int(causal), scale if scale is None or isinstance(scale, torch.SymFloat) else float(scale)),

@@ -42,9 +42,9 @@ class Operand(NamedTuple):
     def result(self, data: Tensor, scales: Scales, length: int, new_dims: int = 0) -> Any:
         """A tensor of the argument's kind, with rows of `length` codes."""
         scale, zero_point, block_shape = scales.map(lambda part: part.contiguous())
-        q = QTensor(
-            data, scale, zero_point, self.format, block_shape, padding_of((length,), self.packing), self.is_centred
-        )
+        borrows_scales = scales.scale is self.scales.scale or data.ndim != self.data.ndim  # Or a view of them.
+        padding = padding_of((length,), self.packing)
+        q = QTensor(data, scale, zero_point, self.format, block_shape, padding, self.is_centred, borrows_scales)
         return q if self.native is None else native.restore(self.op, q, self.native, new_dims)
 
     def dequantize(self, fused: Op, copy: Op, dtype: Any, *how: Any) -> Tensor:

@@ -14,8 +14,9 @@ from .qtensor import QTensor
 class QBuffer(torch.nn.Module):
     """Holds a `QTensor` as buffers, so that it follows `state_dict()`, `to(device)` and safetensors.
 
-    The buffers are `data`, `scale`, any `zero_point`, and `layout`, which names the format, blocks and shape. A cast of
-    the module, such as `half()`, converts float scales and zero points, and never the codes.
+    The buffers are `data`, `scale`, any `zero_point`, and `layout`, which names the scheme and the shape. A cast of
+    the module, such as `half()`, converts float scales and zero points, and never the codes. The scales of `int32` and
+    `float8_e5m2` codes are often too small for float16.
 
     Raises:
         TypeError: `q` is not a `QTensor`.
@@ -31,15 +32,17 @@ class QBuffer(torch.nn.Module):
     data: Tensor
     scale: Tensor
     zero_point: Tensor | None
+    layout: Tensor
 
     def __init__(self, q: QTensor) -> None:
         super().__init__()
         if not isinstance(q, QTensor):
             raise _checks.wrong_type("QBuffer", "q", q, "a QTensor")
         q._check("QBuffer")
-        q = q._map(lambda part: part.detach().contiguous())
+        q = (q.clone() if q._borrows_scales else q)._map(lambda part: part.detach().contiguous())  # Loading writes.
         self._options = (q.format, q.block_shape, q._padding, q._is_centred)
-        self._layout = json.dumps({"format": q.format, "block_shape": q.block_shape, "shape": q.shape})
+        layout = {"format": q.format, "block_shape": q.block_shape, "shape": q.shape}
+        self._layout = json.dumps(layout | {"symmetric": q.zero_point is None or q._is_centred})
         # A module's casts take float8 for a float like any other.
         self.register_buffer("data", q.data.view(torch.uint8) if q.data.is_floating_point() else q.data)
         self.register_buffer("scale", q.scale)
@@ -64,3 +67,8 @@ def _refuse_another_layout(buffer: QBuffer, state: dict[str, Tensor], prefix: st
         return
     if (given := bytes(layout.tolist()).decode()) != buffer._layout:
         raise RuntimeError(f"QBuffer: {prefix}layout is {given}, expected {buffer._layout}")
+
+
+def holds_own_layout(buffer: QBuffer) -> bool:
+    """For a loader that sets the buffers itself."""
+    return buffer.layout.is_meta or bytes(buffer.layout.tolist()) == buffer._layout.encode()

@@ -11,10 +11,6 @@ WHOLE = -1
 """The entry of a block shape for a dimension whose elements all share a scale."""
 
 
-Scales = tuple[torch.Tensor, torch.Tensor | None, Sequence[int]]
-"""The scales, the zero points and the block shape."""
-
-
 class Format(NamedTuple):
     name: str
     bits: int

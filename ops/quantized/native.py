@@ -13,7 +13,7 @@ from . import blocks, copy, moves
 from .formats import FORMATS, WHOLE, padding_of, stored_shape
 from .parts import Scales
 
-Parts = Any  # A `QTensor`, whose module builds on this one.
+Quantized = Any  # A `QTensor`, whose module builds on this one.
 
 _DTYPES = {
     "uint8": torch.quint8,
@@ -80,7 +80,7 @@ def _data(op: str, native: Tensor) -> Tensor:
     return flat.view(stored_shape(shape, format.packing))
 
 
-def to_torch(q: Parts) -> Tensor:
+def to_torch(q: Quantized) -> Tensor:
     op = "QTensor.to_torch"
     if q.format not in _DTYPES:
         raise RuntimeError(f"{op}: PyTorch has no dtype for {q.format}; expected one of {', '.join(_DTYPES)}")
@@ -94,7 +94,7 @@ def to_torch(q: Parts) -> Tensor:
     return _per_channel(op, q, blocked[0] if blocked else 0, "keep it as a QTensor")
 
 
-def restore(op: str, q: Parts, like: Tensor, new_dims: int = 0) -> Tensor:
+def restore(op: str, q: Quantized, like: Tensor, new_dims: int = 0) -> Tensor:
     """The result of `op` as the same kind of tensor as its argument `like`. It has `new_dims` more in front."""
     if is_per_tensor(like):  # A copy of `like` keeps its scale, and the double is what `q_scale` must give.
         return _per_tensor(q, like.q_scale(), like.q_zero_point())
@@ -106,12 +106,12 @@ def rounds_otherwise(native: Tensor) -> bool:
     return native.dtype == torch.qint32 and native.qscheme() != torch.per_channel_affine_float_qparams
 
 
-def _per_tensor(q: Parts, scale: float, zero_point: int) -> Tensor:
+def _per_tensor(q: Quantized, scale: float, zero_point: int) -> Tensor:
     options = {"dtype": _DTYPES[q.format], "device": q.device}
     return _holding(empty_per_tensor_quantized([0], scale=scale, zero_point=zero_point, **options), q)
 
 
-def _per_channel(op: str, q: Parts, default_axis: int, advice: str) -> Tensor:
+def _per_channel(op: str, q: Quantized, default_axis: int, advice: str) -> Tensor:
     varying = [dim for dim, count in enumerate(q.scale.shape) if count != 1]
     if len(varying) > 1 or not q.shape:
         raise RuntimeError(
@@ -134,7 +134,7 @@ def _per_channel(op: str, q: Parts, default_axis: int, advice: str) -> Tensor:
     return _holding(empty_per_channel_quantized([0], scales=scale, zero_points=zero_point, axis=axis, **options), q)
 
 
-def _holding(empty: Tensor, q: Parts) -> Tensor:
+def _holding(empty: Tensor, q: Quantized) -> Tensor:
     """The quantized tensor `empty`, given the codes of `q`."""
     data, packing, shape = q.data, FORMATS[q.format].packing, tuple(q.shape)
     if packing == 1:

@@ -50,9 +50,12 @@ class QTensor:
     _padding: int = 0
     # Whether it is symmetric although it has zero points, as an unsigned format does. Only a write asks.
     _is_centred: bool = False
+    # Whether other codes depend on its scales, which a write would change under them.
+    _borrows_scales: bool = False
 
     @property
     def shape(self) -> torch.Size:
+        """It counts codes, where that of `data` counts bytes if they are packed."""
         return torch.Size(code_shape(self.data, FORMATS[self.format].packing, self._padding))
 
     @property
@@ -105,6 +108,8 @@ class QTensor:
     ) -> "QTensor":
         """From one code for each element: integers, or floats of a float8 format's own dtype.
 
+        `scale` and `zero_point` have `ceil(size / block)` elements along each dimension, and 1 for a block of -1.
+
         Raises:
             RuntimeError: The format is unknown, a code is outside its range, or the scales do not fit the blocks.
 
@@ -132,6 +137,8 @@ class QTensor:
         shape: Sequence[int],
     ) -> "QTensor":
         """From codes that are laid out as `QTensor.data` is, without a copy. `shape` counts codes, not bytes.
+
+        The scales and zero points are as for `from_codes`.
 
         Raises:
             RuntimeError: The format is unknown, `data` does not hold `shape`, or the scales do not fit the blocks.
@@ -175,7 +182,12 @@ class QTensor:
 
     @traced_whole
     def codes(self) -> Tensor:
-        """One code for each element: int8 for `int4`, uint8 for `uint4` and `uint2`, and otherwise `data` itself."""
+        """One code for each element: int8 for `int4`, uint8 for `uint4` and `uint2`, and otherwise `data` itself.
+
+        Example:
+            >>> ops.quantize(torch.tensor([1.0, -2.0, 7.0]), "int4").codes()
+            tensor([ 1, -2,  7], dtype=torch.int8)
+        """
         known = FORMATS[self.format]
         return coding.unpack(self.data, known.packing, self._padding, known.dtype) if known.packing > 1 else self.data
 
@@ -191,41 +203,67 @@ class QTensor:
             >>> ops.quantize(torch.tensor([1.0, 2.0, 7.0]), "int4").narrow(0, 1, 2).codes()
             tensor([2, 7], dtype=torch.int8)
         """
-        parts = self._parts(op := "QTensor.narrow")
+        whole = self._whole(op := "QTensor.narrow")
         dim, length = _checks.dimension(op, "dim", dim, self.ndim), _checks.integer(op, "length", length)
-        start = slices.start_of(op, dim, parts.shape[dim], _checks.integer(op, "start", start), length)
-        return self._with(slices.narrow(parts, dim, start, length))
+        start = slices.start_of(op, dim, whole.parts.shape[dim], _checks.integer(op, "start", start), length)
+        return self._with(slices.narrow(whole, dim, start, length))
 
     def __getitem__(self, key: Any) -> "QTensor":
-        """Takes ints, `...` and slices of step 1, each as `narrow` does."""
+        """Takes ints, `...` and slices of step 1, each as `narrow` does.
+
+        Raises:
+            IndexError: An int is out of range, or there are more indices than dimensions.
+            RuntimeError: A slice has another step.
+            TypeError: An index is of another kind, such as a tensor.
+
+        Example:
+            >>> ops.quantize(torch.tensor([[1.0, 2.0, 7.0]]), "int4")[0, 1:].codes()
+            tensor([2, 7], dtype=torch.int8)
+        """
         refuse(op := "QTensor.__getitem__", "the bounds of a slice")
-        return self._with(slices.subscript(op, self._parts(op), key))
+        return self._with(slices.subscript(op, self._whole(op), key))
 
     @traced_whole
     def clone(self) -> "QTensor":
-        """A contiguous copy that shares no memory with it."""
+        """A contiguous copy that shares no memory with it, and so takes any write.
+
+        Example:
+            >>> q = ops.quantize(torch.ones(2))
+            >>> ops.quantize_into(q.clone(), torch.zeros(2), 0, 0)
+            >>> ops.dequantize(q)
+            tensor([1., 1.])
+        """
         self._check("QTensor.clone")
         return self._map(lambda part: part.clone(memory_format=torch.contiguous_format))
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "QTensor":
-        """The same tensor on `device`."""
+        """The same tensor on `device`.
+
+        Raises:
+            TypeError: `device` is no device, but a dtype for instance.
+
+        Example:
+            >>> ops.quantize(torch.ones(2)).to("meta")
+            QTensor(format='int8', shape=(2,), block_shape=(-1,), device='meta')
+        """
         if not isinstance(device, (torch.device, str, int)):
             raise TypeError(f"QTensor.to: device must be a device, got {type(device).__name__}; see ops.dequantize")
         self._check("QTensor.to")
-        return self._map(lambda part: part.to(device, non_blocking=non_blocking))
+        moved = self._map(lambda part: part.to(device, non_blocking=non_blocking))
+        return self if moved.data is self.data else moved
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> "QTensor":
         leaves, context = _flatten(self)
         return _unflatten([function(leaf) for leaf in leaves], context)
 
-    def _parts(self, op: str) -> Parts:
+    def _whole(self, op: str) -> slices.Slice:
         self._check(op)
-        block_shape = plain_blocks(self)
-        return Parts(self.data, self._padding, self.format, Scales(self.scale, self.zero_point, block_shape))
+        scales = Scales(self.scale, self.zero_point, plain_blocks(self))
+        return slices.Slice(Parts(self.data, self._padding, self.format, scales), self._borrows_scales)
 
-    def _with(self, parts: Parts) -> "QTensor":
-        data, padding, format, (scale, zero_point, block_shape) = parts
-        return QTensor(data, scale, zero_point, format, block_shape, padding, self._is_centred)
+    def _with(self, piece: slices.Slice) -> "QTensor":
+        (data, padding, format, (scale, zero_point, block_shape)), borrows_scales = piece
+        return QTensor(data, scale, zero_point, format, block_shape, padding, self._is_centred, borrows_scales)
 
     def _check(self, op: str) -> None:
         checks.layout(op, self.data, self.scale, self.zero_point, self._padding, self.format, self.block_shape)

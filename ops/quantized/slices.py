@@ -2,51 +2,63 @@
 without their scales."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._core import checks as _checks
 from .._core.sharding import replicated_like
-from .._torch_private.symbolic import holds
+from .._torch_private.symbolic import holds, holds_for_all
 from . import blocks, checks, coding, copy
 from .formats import FORMATS, WHOLE, block_count
 from .parts import Parts, Scales
 
 
-def narrow(parts: Parts, dim: int, start: int, length: int) -> Parts:
+class Slice(NamedTuple):
+    parts: Parts
+    borrows_scales: bool = False  # See `QTensor`.
+
+
+def narrow(source: Slice, dim: int, start: int, length: int) -> Slice:
     """Of a range that lies inside the dimension."""
+    parts, borrows_scales = source
     data, padding, format, scales = parts
     packing, block = FORMATS[format].packing, scales.block_shape[dim]
     unit = packing if dim == data.ndim - 1 else 1
     if unit > 1:
         padding = -length % unit
     if holds(start % unit == 0) and (block == WHOLE or holds(start % block == 0)):
-        if block != WHOLE:
+        if block == WHOLE:
+            borrows_scales = borrows_scales or holds_for_all(length != parts.shape[dim])
+        else:
+            is_cut = holds_for_all(length % block != 0) and holds_for_all(start + length != parts.shape[dim])
+            borrows_scales = borrows_scales or is_cut
             scales = scales.map(lambda part: part.narrow(dim, start // block, block_count(length, block)))
-        return Parts(data.narrow(dim, start // unit, block_count(length, unit)), padding, format, scales)
+        data = data.narrow(dim, start // unit, block_count(length, unit))
+        return Slice(Parts(data, padding, format, scales), borrows_scales)
     index = torch.arange(start, start + length, device=data.device)
     data = copy.index_select(data, packing, parts.padding, dim, index)
     if block == WHOLE:
-        return Parts(data, padding, format, scales.map(torch.clone))
+        return Slice(Parts(data, padding, format, scales.map(torch.clone)))
     finer = blocks.common_divisor(block, start)
     owners = replicated_like(index[::finer] // block, scales.scale)
     scales = scales.map(lambda part: copy.index_select(part, 1, 0, dim, owners))
-    return Parts(data, padding, format, scales.with_block(dim, finer))
+    return Slice(Parts(data, padding, format, scales.with_block(dim, finer)))
 
 
-def _drop(op: str, parts: Parts, dim: int) -> Parts:
+def _drop(op: str, source: Slice, dim: int) -> Slice:
     """Without a dimension of size 1. If that was the packed one, the next is packed in its place."""
-    data, padding, format, scales = parts
+    data, padding, format, scales = source.parts
     known, block_shape = FORMATS[format], scales.block_shape[:dim] + scales.block_shape[dim + 1 :]
     scales = scales.map(lambda part: part.select(dim, 0))
     if known.packing == 1 or dim < data.ndim - 1:
-        return Parts(data.select(dim, 0), padding, format, Scales(*scales[:2], block_shape))
+        scales = Scales(*scales[:2], block_shape)
+        return Slice(Parts(data.select(dim, 0), padding, format, scales), source.borrows_scales)
     checks.packable(op, dim, known.packing)
     codes = coding.unpack(data, known.packing, padding, known.dtype).select(dim, 0)
     scales = Scales(*scales.map(torch.clone)[:2], block_shape)
-    return Parts(coding.pack(codes, known.packing, format), -codes.size(-1) % known.packing, format, scales)
+    return Slice(Parts(coding.pack(codes, known.packing, format), -codes.size(-1) % known.packing, format, scales))
 
 
 def start_of(op: str, dim: int, size: int, start: Any, length: int) -> int:
@@ -66,28 +78,28 @@ def _bound(op: str, bound: Any, size: int, default: int) -> int:
     return max(bound + size, 0) if bound < 0 else min(bound, size)
 
 
-def subscript(op: str, parts: Parts, key: Any) -> Parts:
+def subscript(op: str, source: Slice, key: Any) -> Slice:
     keys: Sequence[Any] = key if isinstance(key, tuple) else (key,)
-    gaps, ndim = [place for place, each in enumerate(keys) if each is ...], parts.data.ndim
+    gaps, ndim = [place for place, each in enumerate(keys) if each is ...], source.parts.data.ndim
     if len(gaps) > 1 or len(keys) - len(gaps) > ndim:
         raise IndexError(f"{op}: got {len(keys)} indices, expected at most {ndim} and one `...`")
     if gaps:
         keys = (*keys[: gaps[0]], *[slice(None)] * (ndim + 1 - len(keys)), *keys[gaps[0] + 1 :])
     dim = 0
-    for given, (size, each) in enumerate(zip(parts.shape, keys, strict=False)):
+    for given, (size, each) in enumerate(zip(source.parts.shape, keys, strict=False)):
         if isinstance(each, slice):
             if each.step is not None and each.step != 1:
                 raise RuntimeError(f"{op}: a slice has step {each.step}, expected 1; see quantized_index_select")
             if each.start is not None or each.stop is not None:
                 start, stop = _bound(op, each.start, size, 0), _bound(op, each.stop, size, size)
-                parts = narrow(parts, dim, start, max(stop - start, 0))
+                source = narrow(source, dim, start, max(stop - start, 0))
             dim += 1
         elif isinstance(each, Tensor):
             raise TypeError(
                 f"{op}: each index must be an int, a slice or `...`, got Tensor; see quantized_index_select"
             )
         elif -size <= (index := _checks.integer(op, "each index that is no slice or `...`", each)) < size:
-            parts = _drop(op, narrow(parts, dim, index + size if index < 0 else index, 1), dim)
+            source = _drop(op, narrow(source, dim, index + size if index < 0 else index, 1), dim)
         else:
             raise IndexError(f"{op}: index {index} is out of range for dimension {given}, which has size {size}")
-    return parts
+    return source

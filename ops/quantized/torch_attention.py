@@ -15,7 +15,7 @@ _MOST_CHUNKS = 32  # The floats of one are an eighth of the bytes of int8 codes.
 
 
 def _floats(cache: Parts, dtype: torch.dtype, first: int, last: int, lengths: Tensor | None) -> Tensor:
-    data, padding, format, scales = slices.narrow(cache, 2, first, last - first)
+    data, padding, format, scales = slices.narrow(slices.Slice(cache), 2, first, last - first).parts
     return _live(dequantize.repeat(data, *scales[:2], padding, format, scales[2], dtype, [1] * 4), first, lengths)
 
 
@@ -88,7 +88,9 @@ def at_once(
     hidden = _hidden(query, tokens, 0, tokens, lengths, causal)
     if mask is not None:  # Without the copies that broadcasting has made.
         mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
-        mask = mask if mask.dtype == torch.bool else mask.to(query.dtype)
+        if mask.dtype not in (torch.bool, query.dtype):  # What is finite stays so, and hides no token.
+            limits = torch.finfo(query.dtype)
+            mask = mask.to(query.dtype).clamp(limits.min, limits.max).masked_fill_(mask == -torch.inf, -torch.inf)
     if hidden is not None:
         mask = ~hidden if mask is None else mask.masked_fill(hidden, False if mask.dtype == torch.bool else -torch.inf)
     assert mask is not None

@@ -17,11 +17,12 @@ from .qtensor import QTensor
 _SMALL = 1 << 16  # Bytes of a result whose time goes to Python.
 
 
-def _quickly(data: Tensor, scale: Tensor, zero_point: Any, format: str, block_shape: Any, padding: int) -> QTensor:
+def _quickly(data: Tensor, scale: Tensor, zero_point: Any, format: str, blocks: Any, padding: int, kept: bool) -> Any:
     """A frozen dataclass's own `__init__` takes three times as long."""
     fields = vars(q := object.__new__(QTensor))
     fields["data"], fields["scale"], fields["zero_point"] = data, scale, zero_point
-    fields["format"], fields["block_shape"], fields["_padding"] = format, block_shape, padding
+    fields["format"], fields["block_shape"] = format, blocks
+    fields["_padding"], fields["_borrows_scales"] = padding, kept
     return q
 
 
@@ -73,7 +74,7 @@ def _plan(*args: Any) -> Plan:
         if zero_point is not None:
             zero_point = copy_zero_point(zero_point, 1, 0, tiles) if copy_zero_point else zero_point.contiguous()
         data = copy_codes(data, packing, padding, counts)
-        return _quickly(data, scale, zero_point, format, new_blocks, -shape[-1] * counts[-1] % packing)
+        return _quickly(data, scale, zero_point, format, new_blocks, -shape[-1] * counts[-1] % packing, not copy_scale)
 
     return run
 
@@ -128,7 +129,7 @@ def _plan_interleave(*args: Any) -> Plan:
         else:
             data = copy_codes(data, packing, padding, dim, repeats)
         zero_point = None if zero_point is None else zero_point.contiguous()
-        return _quickly(data, scale.contiguous(), zero_point, format, new_blocks, -shape[-1] * factor % packing)
+        return _quickly(data, scale.contiguous(), zero_point, format, new_blocks, -shape[-1] * factor % packing, True)
 
     return run
 

@@ -41,7 +41,7 @@ class _Line(_Checked):
     def nbytes(self) -> int:
         """With two results, which tuning compares."""
         meta = torch.device("meta")
-        return _nbytes(self.operand(self.shape, meta)) + 2 * _nbytes(self.call(meta)) + 8 * getattr(self, "indices", 0)
+        return self.operand(self.shape, meta).nbytes + 2 * self.call(meta).nbytes + 8 * getattr(self, "indices", 0)
 
     def run(self, device: torch.device) -> None:
         self.call(device)
@@ -67,11 +67,6 @@ class _Line(_Checked):
         if count and not size:
             raise IndexError(f"dim {dim} has size 0, so indices must be 0")
         return torch.randint(max(size, 1), (count,), device=device)
-
-
-def _nbytes(value: QTensor | torch.Tensor) -> int:
-    parts = (value.data, value.scale, value.zero_point) if isinstance(value, QTensor) else (value,)
-    return sum(part.nbytes for part in parts if part is not None)
 
 
 _CALLS: dict[str, Callable[[Any, QTensor], QTensor | torch.Tensor]] = {}
@@ -150,7 +145,7 @@ class _Attention(_Line):
     dtype: torch.dtype = torch.float32
 
     def nbytes(self) -> int:
-        return super().nbytes() + _nbytes(self.operand(self.shape, torch.device("meta")))
+        return super().nbytes() + self.operand(self.shape, torch.device("meta")).nbytes
 
     def call(self, device: torch.device) -> torch.Tensor:
         keys, values = self.operand(self.shape, device), self.operand(self.shape, device)

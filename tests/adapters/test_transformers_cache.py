@@ -119,6 +119,28 @@ def test_a_cache_is_continued_copied_and_reset():
         assert torch.equal(generated(model, each, inputs=start, max_new_tokens=16)[0], whole)
 
 
+def test_a_prompt_from_inference_mode_goes_on_in_beams_and_a_copy_under_another_attention():
+    model = model_of("llama")
+    caches = [adapter.QuantizedCache(model.config), rounding_cache(model.config, "int8")]
+    with torch.inference_mode():
+        for cache in caches:
+            model(PROMPT.repeat_interleave(2, 0)[:, :-1], cache=cache)
+    copied, expected = copy.deepcopy(caches[0]), generated(model, caches[1], num_beams=2, max_new_tokens=2)[0]
+    assert torch.equal(generated(model, caches[0], num_beams=2, max_new_tokens=2)[0], expected)
+    model.set_attn_implementation("eager")
+    assert torch.equal(generated(model, copied, num_beams=2, max_new_tokens=2)[0], expected)
+
+
+def test_it_iterates_and_offloads_as_a_float_cache():
+    config, states = transformers.MistralConfig(num_hidden_layers=1, sliding_window=6), torch.randn(2, 1, 1, 9, 8)
+    caches = [adapter.QuantizedCache(config), rounding_cache(config, "int8")]
+    for cache in caches:
+        cache.update(*states, 0)
+        cache.layers[0].offload()
+        cache.layers[0].prefetch()
+    assert_close(*map(list, caches), rtol=0, atol=0)
+
+
 rows = st.integers(0, 100)
 STEPS = st.one_of(
     st.tuples(st.just("update"), st.integers(1, 20)),

@@ -183,3 +183,22 @@ def test_codes_are_not_quantized_again_nor_given_to_another_implementation():
     model.set_experts_implementation("eager")
     with pytest.raises(RuntimeError, match='need experts_implementation="fanout"'):
         model(TOKENS)
+
+
+def test_what_is_saved_after_quantizing_a_part_loads_whole_or_raises(tmp_path):
+    load, model = transformers.AutoModelForCausalLM.from_pretrained, model_of("mixtral")
+    other = type(model)(model.config)
+    adapter.quantize_experts(model.model.layers)
+    model.save_pretrained(tmp_path / "codes")
+    assert_close(load(tmp_path / "codes")(TOKENS).logits, model(TOKENS).logits, rtol=0, atol=0)
+    other.save_pretrained(tmp_path / "floats")
+    with pytest.raises(RuntimeError, match="the same config object"):
+        load(tmp_path / "floats")
+    assert adapter.quantize_experts(other) is other
+
+
+def test_on_the_meta_device_with_mixed_dtypes():
+    experts = experts_of("gated").to("meta", torch.bfloat16)
+    experts.config._experts_implementation = "fanout"
+    index, x, gates = (each.to("meta") for each in tokens_for_experts())
+    assert experts(x, index, gates).shape == x.shape

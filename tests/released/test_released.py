@@ -1,6 +1,7 @@
 """What a user stored with the first release, which wrote the files in `v1/`, opens and gives the same results."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -42,6 +43,10 @@ def test_quantized_tensors(saved):
         again = ops.quantize(inputs()[0][:, :5], format, block_shape=(2, 3), symmetric=format.startswith("float"))
         assert torch.equal(ops.dequantize(q), saved["values"][format])
         assert torch.equal(again.data.view(torch.uint8), q.data.view(torch.uint8))
+
+
+def test_a_pickled_route_names_a_class_that_is_still_there():
+    assert pickle.loads(b"cops.branching.api\nRoute\n.") is ops.Route
 
 
 def test_a_recorded_workload_reaches_the_kernels_of_its_calls():

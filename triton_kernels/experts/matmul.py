@@ -4,10 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import INTERPRETED
-from ..numerics import widen
+from ..numerics import dot
 
-_INTERPRETED = tl.constexpr(INTERPRETED)
 _CHAIN = tl.constexpr(128)
 
 
@@ -22,9 +20,7 @@ def _to_tf32(tile: tl.tensor) -> tl.tensor:
 def multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     if PRECISION == "tf32":
         left, right = _to_tf32(left), _to_tf32(right)
-    if _INTERPRETED:  # The interpreter multiplies the bit patterns of bfloat16.
-        left, right = widen(left), widen(right)
-    return tl.dot(left, right, total, input_precision=PRECISION, out_dtype=total.dtype)
+    return dot(left, right, total, PRECISION)
 
 
 @triton.jit

@@ -6,15 +6,14 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import INTERPRETED, Launcher, all_registers, ceil_div, power_of_two
-from ..numerics import narrow, steps, widen
+from ..launch import Launcher, all_registers, ceil_div, power_of_two
+from ..numerics import dot, narrow, steps, widen
 from .dequantize import decode
 from .tiling import assertions
 
 MOST_FEATURES = 256
 _MOST_ROWS = 64
 _JOINED_PARTS = 64
-_INTERPRETED = tl.constexpr(INTERPRETED)
 
 
 class Config(NamedTuple):
@@ -32,13 +31,6 @@ class Side(NamedTuple):
     format: str
     bits: int
     features: int
-
-
-@triton.jit
-def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if _INTERPRETED:  # The interpreter multiplies the bit patterns of bfloat16.
-        left, right = widen(left), widen(right)
-    return tl.dot(left, right, total, input_precision=PRECISION)
 
 
 @triton.jit
@@ -139,7 +131,7 @@ def _attend_parts(
         place, is_live = (sequence, head, token), token < end
         key_tile = _load_tile(keys, key_strides, place, is_live, own.dtype, KEYS)
         value_tile = _load_tile(values, value_strides, place, is_live, own.dtype, VALUES)
-        scores = _dot(own, tl.trans(key_tile), None, PRECISION) * factor
+        scores = dot(own, tl.trans(key_tile), None, PRECISION) * factor
         is_seen = token[None, :] < tl.where(row < rows, tl.minimum(seen, end), 0)[:, None]
         if mask is not None:
             line = sequence * mask_strides[0] + member * mask_strides[1] + turn * mask_strides[2]
@@ -152,7 +144,7 @@ def _attend_parts(
         earlier, greatest = greatest, tl.maximum(greatest, tl.max(scores, 1))
         weights, decay = tl.exp(scores - _shift(greatest)[:, None]), tl.exp(earlier - _shift(greatest))
         total = total * decay + tl.sum(weights, 1)
-        weighted = _dot(narrow(weights, own.dtype), value_tile, weighted * decay[:, None], PRECISION)
+        weighted = dot(narrow(weights, own.dtype), value_tile, weighted * decay[:, None], PRECISION)
     state, column = (pair * rows + row) * parts + part, tl.arange(0, VALUES[3])[None, :]
     tl.store(states[0] + (state[:, None] * VALUES[2] + column), weighted, (row[:, None] < rows) & (column < VALUES[2]))
     tl.store(states[1] + 2 * state, greatest, row < rows)

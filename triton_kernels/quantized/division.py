@@ -6,9 +6,7 @@ The host inverts the size, and the kernel multiplies and shifts (Granlund and Mo
 import triton
 import triton.language as tl
 
-from ..launch import INTERPRETED
-
-_INTERPRETED = tl.constexpr(INTERPRETED)
+from ..numerics import IS_INTERPRETED
 
 
 def divisor(size: int) -> tuple[int, int]:
@@ -25,7 +23,7 @@ def divisor(size: int) -> tuple[int, int]:
 @triton.jit
 def split(number: tl.tensor, size: tl.tensor, reciprocal: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """`divmod` of a number that is not negative, by a `divisor`. A size of 1 arrives as a constant."""
-    if _INTERPRETED or number.dtype == tl.int64 or not isinstance(size, tl.tensor):
+    if IS_INTERPRETED or number.dtype == tl.int64 or not isinstance(size, tl.tensor):
         quotient = number // size
     else:
         multiplier, shift = (reciprocal >> 32).to(tl.uint32), reciprocal.to(tl.uint32) >> 1

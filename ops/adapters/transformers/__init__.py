@@ -1,4 +1,8 @@
-"""A quantized cache for Hugging Face models. Importing this registers `attn_implementation="fanout"`."""
+"""A quantized cache and quicker experts for Hugging Face models.
+
+Importing this registers `"fanout"` as an `attn_implementation`, as an `experts_implementation`, and as the method by
+which `from_pretrained` loads quantized experts.
+"""
 
 import importlib.util
 

@@ -9,7 +9,8 @@ from transformers.masking_utils import sdpa_mask
 
 from ...quantized.api import dequantize, quantized_attention
 from ...quantized.qtensor import QTensor
-from .layers import NAME, notice_reader
+from .layers import notice_reader
+from .options import NAME
 
 _REFUSED = {
     "softcap": "soft caps",

@@ -1,16 +1,16 @@
 """`QuantizedCache`."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
 from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, Cache, get_layer_types_and_kwargs
 
-from ..._core import checks as _checks
+from ..._core import checks
 from ..._torch_private.tensors import pytree
-from ...quantized import checks
-from ...quantized.formats import WHOLE
 from .layers import QuantizedLayer
+from .options import grouped
 
 _QUANTIZED_KINDS = ("full_attention", "sliding_attention", "chunked_attention")
 
@@ -20,6 +20,7 @@ class QuantizedCache(Cache):
 
     A model with `attn_implementation="fanout"` attends straight from the codes; any other gets them dequantized.
     Layers that hold more than keys and values, such as a state-space model's, stay as transformers makes them.
+    No gradient reaches the keys and values that pass through it. It serves one model until `reset()`.
 
     Args:
         config: The model's.
@@ -45,16 +46,8 @@ class QuantizedCache(Cache):
     ) -> None:
         op = "QuantizedCache"
         if not isinstance(config, PreTrainedConfig):
-            raise _checks.wrong_type(op, "config", config, "a model's config")
-        _checks.flag(op, "symmetric", symmetric)
-        if group_size is not None and (group_size := _checks.integer(op, "group_size", group_size)) < 1:
-            raise RuntimeError(f"{op}: group_size is {group_size}, expected at least 1, or None")
-        scheme: dict[str, Any] = {
-            "format": format,
-            "block_shape": (1, 1, 1, group_size or WHOLE),
-            "symmetric": symmetric,
-        }
-        checks.scheme(op, 4, **scheme, scale_dtype=torch.float32)
+            raise checks.wrong_type(op, "config", config, "a model's config")
+        scheme = grouped(op, 4, format, group_size, symmetric)
         decoder = config.get_text_config(decoder=True)
         # Doge computes on its values, and then also hands them to attention.
         may_hand_over_codes = decoder.model_type != "doge"
@@ -65,6 +58,12 @@ class QuantizedCache(Cache):
             for kind, options in zip(*get_layer_types_and_kwargs(decoder), strict=True)
         ]
         super().__init__(layers=layers)
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        """As a `DynamicCache`: each layer's keys and values, dequantized, and its sliding window."""
+        for layer in self.layers:
+            window = getattr(layer, "sliding_window", None)
+            yield layer.keys, layer.values, None if window is None else torch.tensor(window)
 
     @property
     def nbytes(self) -> int:

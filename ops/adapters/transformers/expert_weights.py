@@ -8,14 +8,10 @@ from torch import Tensor
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..._core import checks
 from ..._core.dtypes import FLOATS
-from ...quantized import checks as quantized_checks
-from ...quantized.buffer import QBuffer
-from ...quantized.formats import WHOLE
+from ...quantized.buffer import QBuffer, holds_own_layout
 from ...quantized.qtensor import QTensor
-
-NAME = "fanout"
+from .options import NAME, grouped
 
 # The codes get names of their own. `save_pretrained` would cut whatever begins like a weight's into experts.
 _PREFIX = "quantized_"
@@ -62,15 +58,12 @@ class Scheme(QuantizationConfigMixin):
     """The arguments of `quantize_experts`, which a saved `config.json` holds."""
 
     def __init__(self, format: str, group_size: int | None, symmetric: bool, quant_method: str = NAME) -> None:
-        op = "quantize_experts"
-        if group_size is not None and (group_size := checks.integer(op, "group_size", group_size)) < 1:
-            raise RuntimeError(f"{op}: group_size must be at least 1, got {group_size}")
-        checks.flag(op, "symmetric", symmetric)
         self.format, self.group_size, self.symmetric, self.quant_method = format, group_size, symmetric, quant_method
-        quantized_checks.scheme(op, 3, symmetric, format, self.blocks(), torch.float32)
+        self.group_size = group_size and self.arguments()["block_shape"][-1]  # A plain int, which JSON takes.
 
-    def blocks(self) -> tuple[int, int, int]:
-        return 1, 1, self.group_size or WHOLE
+    def arguments(self) -> dict[str, Any]:
+        """Those of `quantize` for a weight."""
+        return grouped("quantize_experts", 3, self.format, self.group_size, self.symmetric)
 
 
 @register_quantizer(NAME)
@@ -81,14 +74,19 @@ class _Loader(HfQuantizer):
     is_trainable = is_compileable = True
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> Any:
-        scheme = self.quantization_config
-
-        def room_for(weight: Tensor) -> QTensor:
-            layout = {"block_shape": scheme.blocks(), "symmetric": scheme.symmetric, "device": weight.device}
-            return QTensor.zeros(weight.shape, scheme.format, **layout)
-
+        arguments = self.quantization_config.arguments()
         for experts in experts_in(model):
-            replace_weights(experts, room_for)
+            replace_weights(experts, lambda weight: QTensor.zeros(weight.shape, **arguments, device=weight.device))
+        return model
+
+    def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
+        """transformers passes by the buffers' own check, and only warns of what is missing."""
+        for name, module in model.named_modules():
+            if isinstance(module, QBuffer) and not holds_own_layout(module):
+                raise RuntimeError(
+                    f"from_pretrained: the files hold no {name} in the scheme of their config.json. Were only some "
+                    "experts quantized, or those of another model with the same config object?"
+                )
         return model
 
     def is_serializable(self) -> bool:

@@ -8,17 +8,19 @@ from transformers import PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
 from ..._core import checks
+from ..._core.dtypes import autocast_dtype
 from ...experts.api import switch_linear
 from ...quantized.api import quantize
 from ...routing.api import Route, route
-from .expert_weights import NAME, Scheme, experts_in, float_weights, replace_weights, weight_of
+from .expert_weights import Scheme, experts_in, float_weights, replace_weights, weight_of
+from .options import NAME
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
 
 def _project(experts: Any, name: str, index: Tensor, x: Tensor, gates: Tensor | None, routing: Route) -> Tensor:
     weight, bias = weight_of(experts, name), getattr(experts, f"{name}_bias") if experts.has_bias else None
-    if isinstance(weight, Tensor) and x.dtype != weight.dtype and not torch.is_autocast_enabled(x.device.type):
+    if isinstance(weight, Tensor) and x.dtype != weight.dtype and autocast_dtype(x) is None:
         x = x.to(weight.dtype)  # As transformers' own implementations do.
     return switch_linear(index, x, weight, None if bias is None else bias.to(x.dtype), gates=gates, route=routing)
 
@@ -44,8 +46,8 @@ def quantize_experts(
 ) -> _Model:
     """Quantizes the weights of a model's experts in place, switches it to `"fanout"`, and returns it.
 
-    Each weight becomes an `ops.QBuffer` of shape `[experts, out, in]`. `save_pretrained` stores the result, and
-    `from_pretrained` loads it in any process that has imported this adapter.
+    Each weight becomes an `ops.QBuffer` of shape `[experts, out, in]`. `save_pretrained` stores a model whose experts
+    all have one scheme, and `from_pretrained` loads it in any process that has imported this adapter.
 
     Args:
         model: A transformers model, or any module that holds the experts of one.
@@ -68,13 +70,15 @@ def quantize_experts(
     if not isinstance(model, torch.nn.Module):
         raise checks.wrong_type(op, "model", model, "a Module")
     scheme, modules = Scheme(format, group_size, symmetric), experts_in(model)
+    arguments = scheme.arguments()
     if not modules:
         raise RuntimeError(f"{op}: {type(model).__name__} has no module that takes an experts_implementation")
     owners = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
-    if any(getattr(config, "quantization_config", None) for config in owners) or not all(map(float_weights, modules)):
+    # A `Scheme` beside floats is that of another model, or another part, with the same config object.
+    methods = [getattr(config, "quantization_config", None) for config in owners]
+    if any(method and not isinstance(method, Scheme) for method in methods) or not all(map(float_weights, modules)):
         raise RuntimeError(f"{op}: the model is quantized already, expected experts with weights of floats")
     for experts in modules:
-        replace_weights(experts, lambda w: quantize(w, format, block_shape=scheme.blocks(), symmetric=symmetric))
-    if isinstance(model, PreTrainedModel):
-        model.config.quantization_config = scheme
+        replace_weights(experts, lambda weight: quantize(weight, **arguments))
+    (model if isinstance(model, PreTrainedModel) else modules[0]).config.quantization_config = scheme
     return model

@@ -10,8 +10,7 @@ from transformers.cache_utils import CacheLayerMixin
 from ..._core.dtypes import as_integers
 from ...quantized.api import dequantize, quantize_into
 from ...quantized.qtensor import QTensor
-
-NAME = "fanout"
+from .options import NAME
 
 
 def _with_room(tokens: int) -> int:
@@ -61,12 +60,23 @@ class QuantizedLayer(CacheLayerMixin):
         self.first = self.end = self.cumulative_length = 0
         self.is_initialized = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the reader's config would miss a change of its attention."""
+        return vars(self) | {"reader": None}
+
+    def offload(self) -> None:
+        self.stored = [q.to("cpu", non_blocking=True) for q in self.stored]
+
+    def prefetch(self) -> None:
+        self.stored = [q.to(self.device, non_blocking=True) for q in self.stored]
+
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
         self.stored = [self._zeros(states.shape, _with_room(states.size(2))) for states in (key_states, value_states)]
 
     def _zeros(self, like: Sequence[int], room: int) -> QTensor:
-        return QTensor.zeros((*like[:2], room, like[3]), **self.scheme, device=self.device)
+        with torch.inference_mode(False):  # Or else no later call outside that mode could write.
+            return QTensor.zeros((*like[:2], room, like[3]), **self.scheme, device=self.device)
 
     def _move(self, room: int) -> None:
         """Copies the live tokens to the start of new storage."""

@@ -12,9 +12,9 @@ from ..._core.backends import tuned_by
 from ..._core.dtypes import as_integers
 from ..._core.gpu import quantized as kernels
 from .. import moves
-from ..formats import FORMATS, WHOLE, Format, Scales, Scheme, empty_parts, largest, stored_shape
+from ..formats import FORMATS, WHOLE, Format, Scheme, empty_parts, largest, stored_shape
 from ..moves import Move
-from ..parts import Parts
+from ..parts import Parts, Scales
 from . import portable
 
 _ONE_BLOCK = 1 << 30

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from ..._core.dtypes import as_integers, wide
 from ..._core.plans import unplanned
 from ..._torch_private.tensors import assert_on_device
-from ..formats import WHOLE, Format, Scales, Scheme, block_count, largest, padding_of
+from ..formats import WHOLE, Format, Scheme, block_count, largest, padding_of
 from ..moves import Move
+from ..parts import Scales
 
 
 def pack(codes: torch.Tensor, packing: int) -> torch.Tensor:

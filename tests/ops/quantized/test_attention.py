@@ -170,3 +170,11 @@ def test_bad_input_also_after_a_good_call(change, error, message):
     ops.quantized_attention(**good)
     with pytest.raises(error, match=message):
         ops.quantized_attention(**good | change(query, keys))
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_a_finite_mask_hides_no_token_from_a_prompt_of_a_narrower_dtype(dtype, without_kernels):
+    ones, mask = ops.quantize(torch.ones(1, 1, 3, 16), **INT8), torch.full((17, 3), torch.finfo(F32).min)
+    mask[0] = -torch.inf
+    attended = ops.quantized_attention(torch.zeros(1, 1, 17, 16, dtype=dtype), ones, ones, mask)
+    assert attended[0, 0, :, 0].tolist() == [0] + [1] * 16

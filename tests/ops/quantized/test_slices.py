@@ -74,3 +74,12 @@ def test_a_buffer_refuses_the_state_of_another_format():
     with pytest.raises(RuntimeError, match=r"layout is .*uint4"):
         ours.load_state_dict(other.state_dict())
     assert_same_bits(dequantize(ours.q), before)
+
+
+@pytest.mark.parametrize("format", ["int8", "uint8"])
+def test_a_buffer_refuses_the_state_of_another_symmetry(format):
+    ours, other = (
+        ops.QBuffer(ops.QTensor.zeros((2,), format, block_shape=(1,), symmetric=is_)) for is_ in (True, False)
+    )
+    with pytest.raises(RuntimeError, match=r'layout is .*"symmetric": false'):
+        ours.load_state_dict(other.state_dict(), strict=False)

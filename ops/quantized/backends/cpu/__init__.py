@@ -13,8 +13,9 @@ from autotune import config_first
 from ...._core.backends import tuned_by
 from ...._cpu import memory, threads
 from ... import moves
-from ...formats import Format, Scales, stored_shape
+from ...formats import Format, stored_shape
 from ...moves import Move
+from ...parts import Scales
 from .. import portable
 from . import attention, copy, dequantize, packed
 from .attention import attends_to  # noqa: F401
