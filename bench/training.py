@@ -1,5 +1,6 @@
 """The step of `examples/spmd.py` on one process and on two with the same cores, and the bytes that the two send."""
 
+import contextlib
 import functools
 import math
 import multiprocessing
@@ -89,9 +90,10 @@ def _serve(pipe: Connection, store: Path, device: str, rank: int, ranks: int, th
         torch.cuda.set_device(rank)
     dist.init_process_group("nccl" if device == "cuda" else "gloo", store.as_uri(), rank=rank, world_size=ranks)
     worker = _Rank(dist.init_device_mesh(device, (ranks,)))
-    while True:
-        method, args = pipe.recv()
-        pipe.send(getattr(worker, method)(*args))
+    with contextlib.suppress(EOFError):  # The benchmark has ended.
+        while True:
+            method, args = pipe.recv()
+            pipe.send(getattr(worker, method)(*args))
 
 
 class _Rank:

@@ -111,6 +111,9 @@ def segment_max_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> t
 def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """Repeats each segment's entry of `src` for its rows. Rows in no segment are 0, or stay as they are in `out`.
 
+    `src` is `[*batch, segments, *features]`. The result has the rows of `out`, or else those up to the last of
+    `indptr`. The errors are those of `segment_csr`.
+
     Example:
         >>> ops.compat.gather_csr(torch.tensor([4.0, 6.0]), torch.tensor([0, 2, 3]))
         tensor([4., 4., 6.])
@@ -193,6 +196,9 @@ def segment_max_coo(
 def gather_coo(src: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
     """The entries of `src` that the sorted `index` names.
 
+    `src` is `[*batch, segments, *features]`, and the result `[*batch, rows, *features]`, which overwrites any `out`.
+    The errors are those of `segment_coo`.
+
     Example:
         >>> ops.compat.gather_coo(torch.tensor([4.0, 6.0]), torch.tensor([0, 0, 1]))
         tensor([4., 4., 6.])
@@ -214,6 +220,7 @@ def scatter(
     Args:
         src: Of any shape.
         index: In any order. It broadcasts against `src`, and a vector lies along `dim`.
+        dim: The last by default. For rows of features it is 0.
         out: If given, it joins the reduction and gets the result, which is like `src` with `dim_size` along `dim`.
         dim_size: By default that of `out`, or the greatest index + 1.
 
@@ -304,6 +311,8 @@ def scatter_std(
 ) -> Tensor:
     """Each segment's standard deviation. `out` joins, and is left holding, the sums of squared deviations.
 
+    With `unbiased`, the divisor is one less than the segment's size, and at least 1.
+
     Example:
         >>> ops.compat.scatter_std(torch.tensor([1.0, 3.0, 6.0]), torch.tensor([1, 1, 0]))
         tensor([0.0000, 1.4142])
@@ -320,7 +329,7 @@ def scatter_logsumexp(
     dim_size: int | None = None,
     eps: float = _any_order.EPS,
 ) -> Tensor:
-    """`torch.logsumexp` of each segment, with 0 in place of −inf.
+    """`torch.logsumexp` of each segment, with 0 in place of −inf. `eps` joins its sum of `exp(row - maximum)`.
 
     Example:
         >>> ops.compat.scatter_logsumexp(torch.zeros(3), torch.tensor([1, 1, 0]))
@@ -344,7 +353,7 @@ def scatter_softmax(src: Tensor, index: Tensor, dim: int = -1, dim_size: int | N
 def scatter_log_softmax(
     src: Tensor, index: Tensor, dim: int = -1, eps: float = _any_order.EPS, dim_size: int | None = None
 ) -> Tensor:
-    """`torch.log_softmax` over each segment, in the shape of `src`.
+    """`torch.log_softmax` over each segment, in the shape of `src`. `eps` is as in `scatter_logsumexp`.
 
     Example:
         >>> ops.compat.scatter_log_softmax(torch.zeros(3), torch.tensor([1, 1, 0]))
@@ -362,9 +371,12 @@ def install() -> None:
         >>> scatter_max is ops.compat.scatter_max
         True
     """
-    _modules.install({name: globals()[name] for name in __all__ if name != "install"})
+    _modules.install(_FUNCTIONS)
 
 
 scatter_add = scatter_sum
 segment_add_csr = segment_sum_csr
 segment_add_coo = segment_sum_coo
+
+_FUNCTIONS = {name: globals()[name] for name in __all__ if name != "install"}
+composite = utils = _modules.module_of("torch_scatter", _FUNCTIONS)  # For `torch_scatter.composite.scatter_softmax`.

@@ -27,7 +27,9 @@ forced: dict[object, str] = {}  # In order. Blocks in different threads need not
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Forces a back end in the whole process, over `FANOUT_BACKEND`: `auto`, `triton`, `cpu` or `portable`.
+    """Forces a back end inside a `with` block: `auto`, `triton`, `cpu` or `portable`.
+
+    It holds for all threads, and wins over `FANOUT_BACKEND`.
 
     Raises:
         TypeError: `name` is not a string.

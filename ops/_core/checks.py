@@ -58,7 +58,8 @@ def integer(op: str, name: str, value: Any) -> Any:
     if type(value) is not int:
         if isinstance(value, torch.SymInt):  # Asked first, as Dynamo 2.11 cannot trace hasattr of one.
             return value
-        if isinstance(value, bool) or not hasattr(value, "__index__"):
+        is_unfit = isinstance(value, torch.Tensor) and (value.is_floating_point() or value.numel() != 1)
+        if isinstance(value, bool) or is_unfit or not hasattr(value, "__index__"):
             raise wrong_type(op, name, value, "an int")
         value = operator.index(value)
     if not torch.compiler.is_compiling() and not -INT64_END < value < INT64_END:

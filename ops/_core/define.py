@@ -135,7 +135,8 @@ def _autograd_function(name: str, save: Plan | None, backward: Plan) -> Any:
         return (*leading, *[None] * (len(ctx.needs_input_grad) - len(leading)))
 
     def jvp(ctx: Any, *tangents: torch.Tensor) -> None:
-        raise NotImplementedError(f"{name}: forward-mode differentiation is not supported; use reverse mode")
+        op = name.removeprefix("routed_")
+        raise NotImplementedError(f"{op}: forward-mode differentiation is not supported; use reverse mode")
 
     dispatcher.hide_from_dynamo(forward)
     dispatcher.hide_from_dynamo(padded_backward)

@@ -47,7 +47,7 @@ def _setting(args: Sequence[Any]) -> Hashable:
         dispatcher.is_deterministic(),
         dispatcher.is_profiling(),
         dispatcher.has_function_mode(),
-        dispatcher.forward_ad._current_level,
+        dispatcher.forward_ad._current_level,  # Read in place, since a wrapper would cost each call more.
     )
 
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._core import checks
@@ -31,15 +32,19 @@ class Route(NamedTuple):
 
 Route.__module__ = "ops"  # The name that files hold.
 name_for_export(Route, "ops.Route")
+torch.serialization.add_safe_globals([Route])
 
 
 @traced_whole
 def route(index: Tensor, num_branches: int) -> Route:
-    """Sorts the entries of `index` by branch, stably and without a sync.
+    """Sorts the entries of `index` by branch, stably and without a sync. To the segment ops, a branch is a segment.
 
     Args:
         index: Integers or bools, of any shape. A value outside `[0, num_branches)` means no branch.
         num_branches: How many branches there are.
+
+    Returns:
+        `order` and `inverse` of shape `[index.numel()]`, and `offsets` of shape `[num_branches + 1]`.
 
     Raises:
         TypeError: `index` is not a tensor, or `num_branches` is not an int.

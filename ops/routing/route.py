@@ -11,6 +11,7 @@ from .._core.backends import backend
 from .._core.define import Op
 from .._core.dtypes import CHOICES, INDICES
 from .._core.plans import Plan
+from .._torch_private.symbolic import holds
 
 MANY_ENTRIES = 1024  # From here on a config matters: fewer do not fill the tiles of one.
 
@@ -27,7 +28,7 @@ def plain_index(index: Tensor) -> Tensor:
 
 def _check(index: Tensor, branches: int) -> None:
     check_index("route", index)
-    if not 0 <= branches < 2**62:
+    if holds(branches < 0) or holds(branches >= 2**62):
         raise RuntimeError(f"route: num_branches must lie in [0, 2**62), got {branches}")
 
 

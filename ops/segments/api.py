@@ -8,6 +8,7 @@ from torch import Tensor
 from .._core import checks
 from .._core.dtypes import FLOATS
 from .._core.jit_trace import traced_whole
+from .._torch_private.symbolic import holds
 from ..routing.api import Route
 from . import arguments, gather, whole
 from . import reduce as _reduce
@@ -49,8 +50,8 @@ def segment_reduce(
         unsafe: Lets `lengths` sum to fewer rows. On a GPU it also skips the check of the bounds' values, and its sync.
         initial: Joins every segment, and is the result of an empty one.
         num_segments: With `indices`, the number of segments. The default is the last index plus one.
-        route: `ops.route(ids, segments)`, for rows in any order. It is given alone, and never costs a sync.
-        empty: The result of an empty segment. It touches no other.
+        route: What `ops.route` makes of the rows' ids, in any order. It is given alone, and never costs a sync.
+        empty: The result of an empty segment. It touches no other, and wins over `initial`.
 
     Returns:
         `[*batch, segments, *features]`, in the dtype of `data`.
@@ -112,8 +113,8 @@ def segment_expand(
     """Gives each row its segment's value, and 0 to rows in no segment: the adjoint of the sum.
 
     `values` is `[*batch, segments, *features]` and the result is `[*batch, size, *features]`. By default `size` is the
-    number of ids or else the last segment's end, which costs a sync on a GPU. The other arguments and the errors are
-    those of `segment_reduce`.
+    number of ids or else the last segment's end, which costs a sync on a GPU. The bounds must fit a given `size` as
+    they fit the rows of `segment_reduce`, whose other arguments and errors it has too.
 
     Example:
         >>> ops.segment_expand(torch.tensor([7.0, 8.0]), offsets=torch.tensor([0, 2, 3]), size=4)
@@ -218,6 +219,7 @@ def gather_reduce(
         edges: The graph.
         reduce: `sum`, `mean`, `max` (or `amax`), `min` (or `amin`).
         weights: Floats in the edges' own order: `[edges]`, or `[edges, heads]` for `[num_sources, heads, features]`.
+            Last dimensions of size 1 broadcast.
         empty: The result of a target without edges.
 
     Returns:
@@ -239,6 +241,8 @@ def gather_reduce(
         raise checks.wrong_type(op, "empty", empty, "a number")
     if weights is not None:
         data, weights = _promoted(op, ("data", "weights"), data, weights)
+        while 1 < weights.ndim <= data.ndim and holds(weights.shape[-1] == 1):  # As `weights * data` would need them.
+            weights = weights.squeeze(-1)
     needs_grad = torch.is_grad_enabled() and (data.requires_grad or (weights is not None and weights.requires_grad))
     if needs_grad and reduce in ("max", "min"):  # Counting the ties spares the backward a pass.
         return gather.gather_reduce_and_ties(data, weights, *graph, reduce, empty)[0]

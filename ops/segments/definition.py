@@ -209,7 +209,7 @@ def check_initial(op: str, value: Any, dtype: torch.dtype, name: str = "initial"
     if isinstance(value, complex):
         fits = dtype.is_complex
     elif dtype in INEXACT:
-        fits = not math.isfinite(value) or abs(value) <= torch.finfo(dtype).max
+        fits = not torch.finfo(dtype).max < abs(value) < math.inf
     else:
         fits = torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max and value == int(value)
     if not fits:

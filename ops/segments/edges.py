@@ -60,6 +60,11 @@ class Edges:
 
         The offsets follow the rules of `segment_reduce`. Entries in no bag are padding.
 
+        Raises:
+            IndexError: A source is out of range.
+            RuntimeError: The offsets fall or reach past `source`, or the shapes, dtypes or devices do not fit.
+            TypeError: An argument has the wrong Python type.
+
         Example:
             >>> bags = ops.Edges.from_offsets(torch.tensor([2, 0, 2]), torch.tensor([0, 1, 3]), 3)
             >>> ops.gather_reduce(torch.tensor([1.0, 2.0, 4.0]), bags, "sum")
@@ -67,13 +72,19 @@ class Edges:
         """
         op = "Edges.from_offsets"
         _check_ids(op, "source", source)
+        _check_ids(op, "offsets", offsets)
         offsets = segment_offsets(*arguments.bounds(op, source, 0, (None, offsets, None), source.size(0), None, False))
         target = torch.searchsorted(offsets, torch.arange(source.size(0), device=source.device), right=True)
         return Edges(source, target % offsets.size(0) - 1, num_sources, offsets.size(0) - 1)
 
-    def to(self, device: torch.device | str | int) -> "Edges":
-        """The same edges on `device`."""
-        return pytree.tree_map(lambda tensor: tensor.to(device=device), self)
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Edges":
+        """The same edges on `device`.
+
+        Example:
+            >>> ops.Edges(torch.tensor([0]), torch.tensor([1]), 2, 2).to("meta").by_target.order.device
+            device(type='meta')
+        """
+        return pytree.tree_map(lambda tensor: tensor.to(device=device, non_blocking=non_blocking), self)
 
     def __repr__(self) -> str:
         sources, targets = (len(side.offsets) - 1 for side in (self.by_source, self.by_target))
@@ -123,7 +134,7 @@ def from_parts(parts: Iterable[Any], _: Any = None) -> Edges:
 
 
 Edges.__module__ = "ops"  # The name that files hold.
-torch.serialization.add_safe_globals([Edges, Route])
+torch.serialization.add_safe_globals([Edges])
 pytree.register_pytree_node(
     Edges,
     _flatten,

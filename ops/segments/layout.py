@@ -77,6 +77,7 @@ def kind(tensor: Tensor, bounds: Tensor, axis: int, spare: int = 1) -> tuple[Has
     """A `Layout` with only the buckets of its rows and segments. `bounds` has `spare` more entries than segments."""
     shape, counts = [*tensor.shape], [*bounds.shape]
     rows, segments = shape[axis], counts[-1] - spare
+    # As `plans.buckets`, without the time of its call.
     shape[axis], counts[-1] = rows and (2 * rows - 1).bit_length(), segments > 0 and (2 * segments - 1).bit_length()
     return axis, segments < 0, *shape, *counts
 
@@ -86,6 +87,8 @@ def check(op: str, name: str, tensor: Tensor, offsets: Tensor | Routed, axis: in
     if isinstance(offsets, Routed):
         vector(op, "the route's offsets", offsets.offsets, tensor)
         sizes = check(op, name, tensor, offsets.offsets, axis, rows)
+        if holds((ids := offsets.order.numel()) != sizes.rows):
+            raise RuntimeError(f"{op}: route must have one id for each of the {sizes.rows} rows, got {ids}")
         vector(op, "the route's order", offsets.order, tensor, sizes.rows)
         return sizes._replace(table_rows=sizes.rows)
     shape = tuple(tensor.shape)

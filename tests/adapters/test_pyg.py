@@ -100,6 +100,26 @@ def test_the_options_of_a_gat(options):
     assert_kept(model, features(), graph())
 
 
+@pytest.mark.parametrize("options", [{"normalize": True}, {"root_weight": False, "bias": False}, {"project": True}])
+def test_the_options_of_a_sage(options):
+    assert_kept(LAYERS["sage"](**options), features(), graph())
+
+
+@pytest.mark.parametrize("layer", [nn.SAGEConv, nn.GraphConv])
+def test_the_narrower_side_of_the_linear_map_is_gathered(layer):
+    def gathered_width(width, needs_grad, aggr="mean", prepare=lambda model: None):
+        prepare(model := accelerate(layer(WIDTH, width, aggr=aggr)))
+        with torch.profiler.profile(record_shapes=True) as profile:
+            model(features().requires_grad_(needs_grad), graph())
+        return next(event.input_shapes[0][1] for event in profile.events() if event.name.startswith("GatherReduce"))
+
+    def hook(model):
+        list(model.children())[1].register_forward_hook(lambda *args: None)
+
+    assert [gathered_width(3, True), gathered_width(5, True), gathered_width(2, False)] == [3, WIDTH, 2]
+    assert [gathered_width(3, True, "max"), gathered_width(3, True, prepare=hook)] == [WIDTH, WIDTH]
+
+
 def test_a_cached_gcn_keeps_its_first_graph():
     model = LAYERS["gcn"](cached=True)
     ours, x = accelerate(copy.deepcopy(model)), features()
@@ -225,3 +245,18 @@ def test_export():
     model, x = LAYERS["gcn"](), features()
     exported = torch.export.export(accelerate(copy.deepcopy(model)), (x, graph())).module()
     assert_close(exported(x, edge_index := graph()), model(x, edge_index))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["gcn", "sage", "gat"])
+def test_a_jit_trace_holds_for_other_graphs(name):
+    model = LAYERS[name]().eval()
+    traced = torch.jit.trace(accelerate(copy.deepcopy(model)), (features(), graph()))
+    x, edge_index = features(NODES + 5), graph(NODES + 5, NODES + 5)
+    assert_close(traced(x, edge_index), model(x, edge_index))
+
+
+@pytest.mark.parametrize("name", ["gcn", "gat"])
+def test_self_loops_reach_past_the_sizes_of_an_edge_index(name):
+    assert_kept(LAYERS[name](), features(), pyg.EdgeIndex(graph(), sparse_size=(NODES - 1, NODES - 1)))

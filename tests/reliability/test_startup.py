@@ -16,15 +16,18 @@ def with_a_zeroed_block(content):
     return content[:start] + bytes(len(content[start : start + 4096])) + content[start + 4096 :]
 
 
-def test_a_damaged_compile_cache_is_compiled_once_more_and_stored(tmp_path):
+def test_a_damaged_compile_cache_is_compiled_once_more_and_an_outdated_one_goes(tmp_path):
     def compiles():
         return "data saved" in python("-c", CALL + RIGHT, NUMBA_CACHE_DIR=tmp_path, NUMBA_DEBUG_CACHE=1).stdout
 
     assert compiles()
+    outdated = next(tmp_path.rglob("*.nbc")).with_name("of_an_older_release.nbc")
+    outdated.touch()
     for pattern, damage in (("*.nbc", with_a_zeroed_block), ("*.nbi", lambda content: b"")):
         for path in tmp_path.rglob(pattern):
             path.write_bytes(damage(path.read_bytes()))
         assert [compiles(), compiles()] == [True, False]
+    assert not outdated.exists()
 
 
 def test_a_fork_while_another_thread_compiles(tmp_path):

@@ -15,7 +15,8 @@ def accelerate(model: _Model) -> _Model:
     """Changes a PyTorch Geometric model in place, and returns it. Its parameters, calls and results stay.
 
     `GCNConv`, `SAGEConv`, `GraphConv`, `GINConv`, `LGConv`, `GATConv` and `TransformerConv` then make no message for
-    each edge. Other layers aggregate through a `Route`. An `edge_index` is sorted once, for all layers and steps.
+    each edge. Other layers with one of PyG's aggregations reduce through a `Route`. An `edge_index` is sorted once, for
+    all layers and steps.
 
     Raises:
         ImportError: PyTorch Geometric is not installed.

@@ -12,8 +12,8 @@ from . import layers
 _MIXINS = {
     nn.GCNConv: (layers.Normalising, layers.Neighbours),
     nn.LGConv: (layers.Normalising, layers.Neighbours),
-    nn.SAGEConv: (layers.Neighbours,) * 2,
-    nn.GraphConv: (layers.Neighbours,) * 2,
+    nn.SAGEConv: (layers.Sage, layers.Neighbours),
+    nn.GraphConv: (layers.Graph, layers.Neighbours),
     nn.GINConv: (layers.Neighbours,) * 2,
     nn.GATConv: (layers.Gat, layers.Attention),
     nn.TransformerConv: (layers.Transformer,) * 2,

@@ -86,13 +86,18 @@ _recall = Op(
 )
 
 
+def plain(edge_index: Any) -> Tensor:
+    """Without PyG's `EdgeIndex` around it."""
+    return edge_index.as_tensor() if type(edge_index) is not Tensor and hasattr(edge_index, "as_tensor") else edge_index
+
+
 def edges_of(edge_index: Any, sources: int, targets: int, flips: bool, loops: int | None = None) -> Edges:
     """With `loops`, one self-loop for each of so many nodes replaces those that are there.
 
     In a trace those become padding, so that no size depends on values. Otherwise the edges are PyG's, in its order.
     """
-    is_wrapped, options = type(edge_index) is not Tensor and hasattr(edge_index, "as_tensor"), (sources, targets, flips)
-    index = edge_index.as_tensor() if is_wrapped else edge_index
+    index, options = plain(edge_index), (sources, targets, flips)
+    is_wrapped = index is not edge_index
     if not torch.compiler.is_compiling():
         return _remembered(index, (*options, loops), lambda: _sorted(index, *options, loops, False), is_wrapped)
     if dispatcher.is_exporting():

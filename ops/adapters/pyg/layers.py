@@ -15,15 +15,17 @@ from torch.nn import functional
 from torch_geometric import nn, utils
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
-from ..._core.dtypes import FLOATS, INDICES, wide
+from ..._core.dtypes import FLOATS, INDICES, autocast_dtype, wide
+from ..._torch_private.dispatcher import is_jit_tracing
 from ...segments.api import edge_dot, gather_reduce, segment_expand, segment_reduce, segment_softmax
 from ...segments.edges import Edges
-from .graphs import edges_of, for_edges, route_of
+from .graphs import edges_of, for_edges, plain, route_of
 
 STEPS = ("message", "aggregate", "update", "edge_update")
 
 _HOOKED = ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
 _HOOKS = tuple(f"_{step}_forward_{kind}" for step in _HOOKED for kind in ("pre_hooks", "hooks"))
+_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _REDUCTIONS = {nn.SumAggregation: "sum", nn.MeanAggregation: "mean", nn.MaxAggregation: "max", nn.MinAggregation: "min"}
 
 
@@ -37,12 +39,22 @@ def _pair(x: Any) -> Any:
     return x if isinstance(x, tuple | list) else (x, x)
 
 
+def _multiplies_exactly(x: Any) -> bool:
+    """Whether a matmul is as precise as a product and a sum, unless the user has allowed TensorFloat-32."""
+    return _is_dense(x, (torch.float32, torch.float64)) and autocast_dtype(x) is None
+
+
+def _is_hooked(module: Any) -> bool:
+    return any(getattr(module, name) for name in _MODULE_HOOKS) or "forward" in vars(module)
+
+
 class Aggregation:
     def reduce(
         self, x: Tensor, index: Any = None, ptr: Any = None, dim_size: Any = None, dim: int = -2, reduce: str = "sum"
     ) -> Tensor:
         fits = type(index) is Tensor and _is_dense(index, INDICES, 1) and _is_dense(x, FLOATS) and dim_size is not None
-        if not (fits and reduce in ("sum", "mean", "max", "min", "mul") and index.size(0) == x.size(dim)):
+        fits = fits and reduce in ("sum", "mean", "max", "min", "mul") and not is_jit_tracing()
+        if not (fits and index.size(0) == x.size(dim)):
             return super().reduce(x, index, ptr, dim_size, dim, reduce)
         of_empty: Any = {"mean": {"initial": 0}, "max": {"empty": 0}, "min": {"empty": 0}}.get(reduce, {})
         return segment_reduce(x, reduce.replace("mul", "prod"), route=route_of(index, dim_size), axis=dim, **of_empty)
@@ -66,17 +78,20 @@ class _Fused:
             return False
         if any(getattr(self, name) for name in _HOOKS) or any(name in self.__dict__ for name in STEPS):
             return False
-        if self.aggr_module._forward_hooks or self.aggr_module._forward_pre_hooks:
+        if _is_hooked(self.aggr_module):
             return False
         if "propagate" in self.__dict__ and getattr(self.propagate, "__func__", None) is not _Fused.propagate:
             return False
-        return isinstance(edge_index, Edges) or _is_dense(edge_index, INDICES, 2)
+        # That tracer would keep the number of nodes for all graphs.
+        return isinstance(edge_index, Edges) or (_is_dense(edge_index, INDICES, 2) and not is_jit_tracing())
 
     def _edges(self: Any, edge_index: Any, size: Any, sides: Any, loops: int | None = None) -> Edges:
         """`sides` is what a layer has for PyG's two sides of the graph. PyG itself checks the sizes."""
         if isinstance(edge_index, Edges):
             return edge_index
-        sizes, flips = self._check_input(edge_index, size), self.flow == "target_to_source"
+        # Self-loops may reach past the sizes that an `EdgeIndex` holds.
+        sizes = self._check_input(edge_index if loops is None else plain(edge_index), size)
+        flips = self.flow == "target_to_source"
         for side, values in enumerate(sides):
             if isinstance(values, Tensor):
                 self._set_size(sizes, side, values)
@@ -105,6 +120,41 @@ class Neighbours(_Fused):
             return None
         edges, weights = self._edges(edge_index, size, _pair(x)), None if edge_weight is None else edge_weight.view(-1)
         return gather_reduce(data, edges, str(self._reduction()), weights=weights)
+
+
+class _Projecting(Neighbours):
+    """A sum or mean commutes with the `Linear` after it. With that first, nothing more is kept for the backward."""
+
+    def _projects_first(self: Any, linear: Any, x: Any, edge_index: Any) -> bool:
+        """Whether it may, and would gather no more features so, forward and backward."""
+        is_plain = type(linear) is nn.Linear and not _is_hooked(linear) and _multiplies_exactly(x)
+        if not (is_plain and self._takes(edge_index) and self._reduction() in ("sum", "mean")):
+            return False
+        after, before = linear.weight.shape
+        if torch.is_grad_enabled() and linear.weight.requires_grad and not x.requires_grad:
+            after *= 2
+        return after <= before and self._of_sources(x, 2) is not None
+
+    def _projected(self: Any, linear: Any, root: Any, x: Tensor, edge_index: Any, **arguments: Any) -> Tensor:
+        projected = functional.linear(x, linear.weight)
+        result = self.propagate(edge_index, x=(projected, projected), **arguments)
+        result = result if linear.bias is None else result.add_(linear.bias)
+        return result if root is None else result.add_(root(x))
+
+
+class Sage(_Projecting):
+    def forward(self: Any, x: Any, edge_index: Any, size: Any = None) -> Tensor:
+        if self.project or not self._projects_first(self.lin_l, x, edge_index):
+            return super().forward(x, edge_index, size)
+        result = self._projected(self.lin_l, self.lin_r if self.root_weight else None, x, edge_index, size=size)
+        return functional.normalize(result, dim=-1) if self.normalize else result
+
+
+class Graph(_Projecting):
+    def forward(self: Any, x: Any, edge_index: Any, edge_weight: Any = None, size: Any = None) -> Tensor:
+        if not self._projects_first(self.lin_rel, x, edge_index):
+            return super().forward(x, edge_index, edge_weight, size)
+        return self._projected(self.lin_rel, self.lin_root, x, edge_index, edge_weight=edge_weight, size=size)
 
 
 def _unit_norm(edges: Edges, dtype: torch.dtype) -> Tensor:
@@ -152,13 +202,6 @@ class Attention(_Fused):
         if (data := self._of_sources(x, 3)) is None:
             return None
         return gather_reduce(data, self._edges(edge_index, size, x), str(self._reduction()), weights=alpha)
-
-
-def _multiplies_exactly(x: Any) -> bool:
-    """Whether a matmul is as precise as a product and a sum."""
-    if not _is_dense(x, (torch.float32, torch.float64)) or x.is_meta:
-        return False
-    return not torch.is_autocast_enabled(x.device.type)
 
 
 class Gat(Attention):

@@ -16,7 +16,7 @@ from ...segments.backends.offsets import MOST_SEGMENTS
 from ...segments.layout import Routed, companion, counts_of
 from ...segments.reduce import NUMBERS, ORDERED, segment_expand, segment_extremum, segment_reduce, summed
 from ...segments.softmax import segment_logsumexp, segment_softmax
-from .in_order import join_extremum, reduce_rows
+from .in_order import check_out, join_extremum, reduce_rows
 
 EPS = 1e-12  # torch_scatter's default. It is added to sums of at least 1, so it is left out.
 
@@ -45,7 +45,8 @@ def _compact(op: str, index: Tensor, src: Tensor, dim: int) -> Tensor:
     given, index = list(index.shape), aligned(index, src.ndim, dim)
     sizes = zip(index.shape, src.shape, strict=False)
     if index.ndim > src.ndim or any(holds(size != 1) and holds(size != full) for size, full in sizes):
-        raise RuntimeError(f"{op}: index must broadcast to the shape of src, {list(src.shape)}, got {given}")
+        along = f" along dim {dim}" if len(given) == 1 else ""
+        raise RuntimeError(f"{op}: index must broadcast to the shape of src, {list(src.shape)}, got {given}{along}")
     for other in range(src.ndim):
         if other != dim and holds(index.stride(other) == 0) and holds(index.size(other) > 1):
             index = index.narrow(other, 0, 1)
@@ -67,13 +68,12 @@ def _count(op: str, index: Tensor) -> int:
 
 def _rows(op: str, src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size: int | None) -> _Rows:
     dim = arguments.axis_of(op, "src", src, dim, "dim")
-    checks.dtype(op, "src", src, NUMBERS)
     checks.tensor(op, "index", index, INDICES)
     checks.same_device(op, "index", index, "src", src)
     index, count = _compact(op, index, src, dim), arguments.count(op, "dim_size", dim_size, MOST_SEGMENTS)
     if out is not None:
-        checks.tensor(op, "out", out)
-        count = out.size(dim) if out.ndim == src.ndim else 0
+        check_out(op, out, src)
+        count = out.size(dim)
     shape = (*src.shape[:dim], _count(op, index) if count is None else count, *src.shape[dim + 1 :])
     if out is not None:
         companion(op, "out", out, shape, src.dtype, src)
@@ -100,6 +100,7 @@ def reduce(
 ) -> tuple[Tensor, Any]:
     """The result, and for a minimum or maximum its places along `dim`."""
     kind = arguments.reduction(op, kind, _REDUCTIONS)
+    checks.tensor(op, "src", src, ORDERED if kind in ("min", "max") else NUMBERS)
     data, route, axis, dim, shape, inner = _rows(op, src, index, dim, out, dim_size)
     if kind == "prod":
         product = _shaped(segment_reduce(data, route, axis, kind, None), shape)
@@ -116,8 +117,8 @@ def reduce(
 
 
 def std(src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size: int | None, unbiased: bool) -> Tensor:
-    data, route, axis, _, shape, _ = _rows(op := "scatter_std", src, index, dim, out, dim_size)
-    checks.dtype(op, "src", src, ORDERED)
+    checks.tensor(op := "scatter_std", "src", src, ORDERED)
+    data, route, axis, _, shape, _ = _rows(op, src, index, dim, out, dim_size)
     dtype = src.dtype if src.is_floating_point() else torch.get_default_dtype()
     data = data.to(wide(dtype))
     deviations = data - segment_expand(summed(data, route, axis, True), route, axis, data.size(axis), False)

@@ -71,10 +71,14 @@ def _axis(op: str, src: Tensor, bounds: Tensor, name: str, out: Tensor | None) -
     if not 1 <= bounds.ndim <= src.ndim:
         raise RuntimeError(f"{op}: {name} must have from 1 to the {src.ndim} dimensions of src, got {bounds.ndim}")
     if out is not None:
-        checks.tensor(op, "out", out)
-        if out.ndim != src.ndim:
-            raise RuntimeError(f"{op}: out must have the {src.ndim} dimensions of src, got {out.ndim}")
+        check_out(op, out, src)
     return bounds.ndim - 1
+
+
+def check_out(op: str, out: Tensor, src: Tensor) -> None:
+    checks.tensor(op, "out", out)
+    if out.ndim != src.ndim:
+        raise RuntimeError(f"{op}: out must have the {src.ndim} dimensions of src, got {out.ndim}")
 
 
 def _offsets(

@@ -4,6 +4,7 @@ import importlib.machinery
 import importlib.util
 import sys
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor
@@ -20,12 +21,17 @@ def broadcast(src: Tensor, other: Tensor, dim: int) -> Tensor:
     return aligned(src, other.ndim, dim + other.ndim if dim < 0 else dim).expand(other.shape)
 
 
+def module_of(name: str, functions: Mapping[str, Callable[..., Any]]) -> ModuleType:
+    """Each module has all the functions."""
+    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None, is_package=True))
+    vars(module).update(functions, broadcast=broadcast, __all__=list(functions), __version__=_VERSION)
+    return module
+
+
 def install(functions: Mapping[str, Callable[..., Any]]) -> None:
-    """Each module has all the functions. As in torch_scatter, a function hides the submodule of its name."""
+    """As in torch_scatter, a function hides the submodule of its name."""
     for name in ("torch_scatter", *[f"torch_scatter.{each}" for each in _SUBMODULES]):
-        module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None, is_package=True))
-        vars(module).update(functions, broadcast=broadcast, __all__=list(functions), __version__=_VERSION)
-        sys.modules[name] = module
+        module = sys.modules[name] = module_of(name, functions)
         parent, _, own = name.rpartition(".")
         if parent:
             vars(sys.modules[parent]).setdefault(own, module)

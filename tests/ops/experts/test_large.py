@@ -34,3 +34,17 @@ def test_switch_linear(device):
     assert result[-3:, 0].tolist() == [0, 5, 10]
     assert weight.grad[:, 0, -1].tolist() == [5, 5]
     assert x.grad[-2:, -1].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("rows", [2, 200], ids=["decoding", "prefill"])
+def test_quantized_experts_through_a_route(device, rows):
+    experts = ROWS // FEATURES + 1
+    codes = torch.zeros(experts, FEATURES, FEATURES, dtype=torch.int8, device=device)
+    codes[0, 0, 0], codes[-1, -1, -1] = 3, 5
+    scale = torch.full((experts, FEATURES, 1), 2.0, device=device)
+    weight = ops.QTensor.from_packed(codes, scale, format="int8", block_shape=(1, 1, -1), shape=codes.shape)
+    index = torch.arange(rows, device=device) % 2 * (experts - 1)
+    x = torch.ones(rows, FEATURES, device=device)
+    result = ops.switch_linear(index, x, weight, route=ops.route(index, experts))
+    assert result[-2:, [0, -1]].tolist() == [[6, 0], [0, 10]]
+    assert result.count_nonzero() == rows

@@ -188,6 +188,12 @@ def test_dtypes_promote():
 IDS = torch.tensor([0, 1])
 
 
+@pytest.mark.parametrize("shape", [(2, 1, 1), (2, 3, 1), (2, 1)])
+def test_weights_broadcast_along_their_last_dimensions(shape):
+    data, weights = torch.randn(2, 3, 4)[..., 0 if len(shape) == 2 else slice(None)], torch.randn(shape)
+    assert_close(ops.gather_reduce(data, ops.Edges(IDS, IDS, 2, 2), "sum", weights=weights), weights * data)
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
@@ -198,6 +204,7 @@ IDS = torch.tensor([0, 1])
         (lambda _: ops.Edges(IDS, IDS.float(), 2, 2), RuntimeError, "target has dtype"),
         (lambda _: ops.Edges(IDS, IDS, None, 2), TypeError, "num_sources must be an int"),
         (lambda _: ops.Edges.from_offsets(IDS, IDS + 2, 2), RuntimeError, "must not exceed the 2 rows"),
+        (lambda _: ops.Edges.from_offsets(IDS, None, 2), TypeError, "offsets must be a Tensor"),
         (lambda _: ops.gather_reduce(torch.ones(2), IDS, "sum"), TypeError, "edges must be Edges"),
         (lambda edges: ops.gather_reduce(torch.ones(3), edges, "sum"), RuntimeError, "each of the 2 sources"),
         (lambda edges: ops.gather_reduce(torch.ones(2), edges, "prod"), RuntimeError, "unknown reduce"),

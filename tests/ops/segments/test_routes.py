@@ -93,7 +93,7 @@ def test_empty_touches_no_other_segment(bounds):
         (lambda route: {"route": route._replace(order=route.order.int())}, RuntimeError, "order must be an int64"),
         (lambda route: {"route": route._replace(inverse=route.order[1:])}, RuntimeError, "inverse .* of 4 entries"),
         (lambda route: {"route": route._replace(offsets=route.offsets[:0])}, RuntimeError, "offsets .* 1 or more"),
-        (lambda route: {"route": ops.route(torch.arange(3), 2)}, RuntimeError, "order .* of 4 entries"),
+        (lambda route: {"route": ops.route(torch.arange(3), 2)}, RuntimeError, "each of the 4 rows, got 3"),
         (lambda route: {"route": route, "num_segments": 3}, RuntimeError, "route has 2 segments"),
         (lambda route: {"route": route, "offsets": route.offsets}, RuntimeError, "expected route alone"),
     ],

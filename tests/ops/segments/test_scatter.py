@@ -141,13 +141,21 @@ def test_compiles_whole_without_dim_size():
         ({"index": torch.zeros(2)}, RuntimeError, "index has dtype"),
         ({"src": torch.ones(2).to(torch.float8_e5m2), "reduce": "mean"}, RuntimeError, "src has dtype"),
         ({"dim": 1}, IndexError, "dim is 1"),
-        ({"out": torch.zeros(2, 1)}, RuntimeError, "out must have shape"),
+        ({"out": torch.zeros(2, 1)}, RuntimeError, "out must have the 1 dimensions of src"),
+        ({"out": torch.zeros(2).double()}, RuntimeError, "out must have shape"),
+        ({"src": torch.ones(2) * 1j, "reduce": "max"}, RuntimeError, "^scatter: src has dtype"),
+        ({"dim_size": torch.tensor(2.0)}, TypeError, "dim_size must be an int"),
         ({"reduce": "prod"}, RuntimeError, "unknown reduce"),
     ],
 )
 def test_errors(arguments, error, message):
     with pytest.raises(error, match=message):
         compat.scatter(**{"src": torch.ones(2), "index": torch.tensor([0, 1])} | arguments)
+
+
+def test_the_submodules_that_scripts_reach_as_attributes():
+    assert compat.composite.scatter_softmax is compat.scatter_softmax
+    assert compat.utils.broadcast(torch.arange(2), torch.ones(2, 3), 0).tolist() == [[0] * 3, [1] * 3]
 
 
 def test_install():

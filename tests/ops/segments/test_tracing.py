@@ -50,6 +50,16 @@ def test_inductor_with_sizes_that_depend_on_values():
         assert_close(*(torch.autograd.grad(output.square().sum(), data) for output in (result, expected)))
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+def test_one_graph_takes_a_count_from_values_and_a_changing_empty():
+    def function(data, ids, empty):
+        return ops.segment_reduce(data, "max", route=ops.route(ids, ids.max().item() + 1), empty=empty)
+
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    for empty in (0.5, 1.5, 2.5):
+        assert compiled(torch.tensor([1.0, 2.0]), torch.tensor([2, 0]), empty).tolist() == [2, empty, 1]
+
+
 def test_a_compiled_call_still_checks_the_bounds():
     compiled = torch.compile(ops.segment_reduce, fullgraph=True, backend="aot_eager")
     with pytest.raises(RuntimeError, match="lengths must sum to the number of rows, 3, got 4"):
