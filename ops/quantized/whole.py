@@ -49,6 +49,29 @@ def _has_odd_blocks(source: Operand) -> bool:
     return any(block > 0 and block.bit_count() > 1 for block in source.scales.block_shape)
 
 
+def _small_copier(part: Tensor, copies: int) -> Any:
+    """The CPU's `copy_runs`, if the result is small and nobody watches for the op."""
+    is_plain = backend_for(part.device) == "cpu" and not copy.repeat.is_watched((part,))
+    return is_plain and 0 < part.nbytes * copies <= _SMALL and load(__package__, "cpu").copy_runs
+
+
+def _plan_part(part: Tensor, packing: int, padding: int, counts: tuple[int, ...]) -> Plan:
+    """That of `copy.repeat`. A small repeat along one dimension only copies runs."""
+    run_op, grows = copy.repeat.eager_plan(part, packing, padding, counts), [count != 1 for count in counts]
+    if sum(grows) != 1 or (padding and grows[-1]) or not (copy_runs := _small_copier(part, math.prod(counts))):
+        return run_op
+    dim = grows.index(True)
+
+    def run(part: Tensor, packing: int, padding: int, counts: tuple[int, ...]) -> Tensor:
+        if not part.is_contiguous():
+            return run_op(part, packing, padding, counts)
+        sizes = [*part.shape]
+        sizes[dim] *= counts[dim]
+        return copy_runs(part, math.prod(sizes[:dim]), counts[dim], sizes)
+
+    return run
+
+
 def _plan(*args: Any) -> Plan:
     source, counts = operand("quantized_repeat", QTensor(*args[:6])), args[6:]
     repeat_counts(source.op, counts, len(source.shape))
@@ -58,9 +81,9 @@ def _plan(*args: Any) -> Plan:
     (_, _, new_blocks), is_tiled = blocks.before_repeat(source.scales, old_blocks, counts)  # As for whole blocks.
     units = [block if tiled else 1 for block, tiled in zip(old_blocks, is_tiled, strict=True)]
     tiles_alike = tuple(map(pow, counts, is_tiled)) == counts  # The kind tells which counts are 1.
-    has_blocks, copy_codes = max(units) > 1, copy.repeat.eager_plan(*source.codes, counts)
+    has_blocks, copy_codes = max(units) > 1, _plan_part(*source.codes, counts)
     copy_scale, copy_zero_point = (
-        part is not None and any(is_tiled) and copy.repeat.eager_plan(part, 1, 0, tuple(map(pow, counts, is_tiled)))
+        part is not None and any(is_tiled) and _plan_part(part, 1, 0, tuple(map(pow, counts, is_tiled)))
         for part in (scale, zero_point)
     )
 
@@ -113,9 +136,8 @@ def _plan_interleave(*args: Any) -> Plan:
     interleaving(source, repeats, dim, None)
     copy_codes = copy.repeat_interleave.eager_plan(*source.codes, dim, repeats)
     new_blocks = blocks.interleave(source.scales, dim, repeats).block_shape
-    factor, size = repeats if dim == len(source.shape) - 1 else 1, source.data.nbytes * repeats
-    is_plain = backend_for(source.data.device) == "cpu" and not copy.repeat.is_watched(source.codes)
-    copy_runs: Any = is_plain and 0 < size <= _SMALL and 1 in (packing, factor) and load(__package__, "cpu").copy_runs
+    factor = repeats if dim == len(source.shape) - 1 else 1
+    copy_runs: Any = 1 in (packing, factor) and _small_copier(source.data, repeats)
 
     def run(data: Tensor, scale: Tensor, zero_point: Any, format: str, _: Any, padding: int, *how: int) -> QTensor:
         shape = data.shape if packing == 1 else code_shape(data, packing, padding)

@@ -129,7 +129,8 @@ def test_the_blocks_of_a_repeat_do_not_depend_on_the_calls_before(format, block)
     for size in (*range(10), 0, 32, 33):
         q = ops.quantize(torch.randn(3, size), format, block_shape=(1, block))
         pairs = [
-            (ops.quantized_repeat(q, 1, 2), whole.repeat_op_by_op(q, (1, 2))),
+            *[(ops.quantized_repeat(q, counts), whole.repeat_op_by_op(q, counts)) for counts in ((1, 2), (3, 1))],
+            (ops.quantized_repeat(q[:, : size // 2], 4, 1), whole.repeat_op_by_op(q[:, : size // 2], (4, 1))),
             (ops.quantized_repeat_interleave(q, 2, 1), whole.interleave_op_by_op(q, 2, 1, None)),
             (ops.quantized_repeat_interleave(q, 2, 0), whole.interleave_op_by_op(q, 2, 0, None)),
         ]
