@@ -123,6 +123,7 @@ def _replay(
 ) -> bool:
     """Makes each line's call and shows `visit` every kernel that it reaches. One line's failure stops no other."""
     reached: set[str] = set()
+    untuned: dict[str, list[str]] = {}  # Told once for each op, as a recording can have thousands of such lines.
     failures = 0
 
     def choose(kernel: Kernel, key: Key, launch: Launcher, args: Sequence[Any]) -> Config:
@@ -151,7 +152,9 @@ def _replay(
                 console.print(f"{line.place}: failed: {notices.summary(error)}", style="red")
             else:
                 if line.place not in reached:
-                    console.print(f"{line.place}: {line.op} launches no tuned kernel here")
+                    untuned.setdefault(line.op, []).append(line.place)
+    for op, (first, *others) in untuned.items():
+        console.print(f"{first}{f' and {len(others)} more' if others else ''}: {op} launches no tuned kernel here")
     return not failures
 
 

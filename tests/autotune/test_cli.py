@@ -49,6 +49,14 @@ def entry(toy, folder):
     return store.read(store.files(folder)[0])
 
 
+@pytest.mark.parametrize(("count", "others"), [(1, ""), (40, " and 39 more")])
+def test_lines_without_a_tuned_kernel_are_named_once(command, workload, count, others):
+    path = workload(100, *({"rows": rows, "label": "untuned"} for rows in range(count)))
+    done = command("warm", path)
+    assert (done.code, done.out.count("no tuned kernel")) == (0, 1)
+    assert f"{path}:2{others}: toy launches no tuned kernel here" in done.out
+
+
 @pytest.mark.parametrize("mode", ["auto", "cached", "off"])
 def test_warm_tunes_in_any_mode_and_skips_what_is_stored(command, workload, toy, folder, monkeypatch, mode):
     monkeypatch.setenv("FANOUT_TUNE", mode)

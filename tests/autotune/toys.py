@@ -69,4 +69,5 @@ class ToyLine:
     def run(self, device):
         if self.label == "broken":
             raise RuntimeError("this line is broken")
-        autotune.kernels()["toy.numba"](torch.randn(self.rows, device=device).to(self.dtype))
+        if self.label != "untuned":
+            autotune.kernels()["toy.numba"](torch.randn(self.rows, device=device).to(self.dtype))
