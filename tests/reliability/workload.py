@@ -26,7 +26,7 @@ def all_families(seed=0, rows=4000, with_autograd=True):
     signs = torch.tensor([-1, 1], dtype=torch.int8).view(2, 1, 1)
     weight = ops.QTensor.from_codes(signs.expand(2, 3, 20), torch.ones(2, 3, 1), format="int4", block_shape=(1, 1, -1))
     mixed = ops.switch_linear(index[:8], data.detach()[:8], weight, route=ops.route(index[:8], 2))
-    assert_close(mixed, (data.sum(1) * (2 * index - 1))[:8, None].expand(8, 3))
+    assert_close(mixed, (data.sum(1) * (2 * index - 1))[:8, None].expand(-1, 3))
 
     edges = ops.Edges(torch.arange(rows), index, rows, 2)
     assert_close(ops.gather_reduce(data, edges, "sum"), torch.zeros(2, 20).index_add(0, index, data))
