@@ -156,10 +156,11 @@ class _Attention(_Line):
 
 
 _SIZES = tuple[int, ...]
-_line("quantized_repeat", lambda line, q: api.quantized_repeat(q, line.repeats), repeats=_SIZES)
+# These two go op by op, as compiled code does. A small eager call would skip the tuned kernel.
+_line("quantized_repeat", lambda line, q: whole.repeat_op_by_op(q, tuple(line.repeats)), repeats=_SIZES)
 _line(
     "quantized_repeat_interleave",
-    lambda line, q: whole.interleave_op_by_op(q, line.repeats, line.dim, None),  # A small public call is not tuned.
+    lambda line, q: whole.interleave_op_by_op(q, line.repeats, line.dim, None),
     repeats=int,
     dim=int,
 )

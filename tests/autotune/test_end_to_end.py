@@ -207,10 +207,10 @@ def test_bad_bounds_are_refused_before_anything_is_tuned_on_them(folder, monkeyp
             {
                 "op": "quantized_repeat",
                 "format": "int8",
-                "shape": [3, {"from": 100, "to": 3000}, 8],
+                "shape": [3, {"from": 100, "to": 3000}, 128],
                 "repeats": [2, 1, 1],
             },
-            lambda size: ops.quantized_repeat(ops.quantize(torch.ones(3, size, 8)), 2, 1, 1),
+            lambda size: ops.quantized_repeat(ops.quantize(torch.ones(3, size, 128)), 2, 1, 1),
         ),
     ],
     ids=["segments", "quantized"],
