@@ -15,7 +15,7 @@ from .._core.jit_trace import refuse, traced_whole
 from . import attention, blocks, checks, copy, native, whole
 from . import dequantize as _dequantize
 from . import quantize as _quantize
-from .arguments import as_qtensor, for_cat, full_mask, interleaving, operand, repeat_counts
+from .arguments import as_qtensor, for_cat, full_mask, interleaving, of_tensors, operand, repeat_counts
 from .formats import WHOLE, stored_shape
 from .parts import Scales
 from .qtensor import QTensor, assemble, in_scheme, plain_blocks, static_blocks
@@ -92,6 +92,7 @@ def quantize_into(q: QTensor, x: Tensor, dim: int, start: int | Tensor) -> None:
     refuse(op := "quantize_into", "the place of the write")
     if not isinstance(q, QTensor):
         raise _checks.wrong_type(op, "q", q, "a QTensor")
+    of_tensors(op, "q", q)
     if not isinstance(x, Tensor):
         raise _checks.wrong_type(op, "x", x, "a Tensor")
     place = (start, 0) if isinstance(start, Tensor) else (None, _checks.integer(op, "start", start))

@@ -39,7 +39,11 @@ def _cast(inputs, dtype):
 
 
 def _rows(index, x, other, gates=None):
-    branches = [lambda x, other: x[:, :4] * other, lambda x, other: x[:, :4].sin(), lambda x, other: x[:, 2:] - other]
+    branches = [  # The slice refuses an `other` of one dimension, which would broadcast across the rows.
+        lambda x, other: x[:, :4] * other[:, :4],
+        lambda x, other: x[:, :4].sin(),
+        lambda x, other: x[:, 2:] - other[:, :4],
+    ]
     return ops.switch_rows(
         index, branches, (x, other), gates=gates, route=ops.route(index, 3) if index.ndim == 1 else None
     )

@@ -172,6 +172,16 @@ def test_bad_input_also_after_a_good_call(change, error, message):
         ops.quantized_attention(**good | change(query, keys))
 
 
+@pytest.mark.parametrize("part", ["data", "scale", "zero_point"])
+def test_a_part_of_a_cache_that_is_no_tensor(part):
+    query, keys, values = operands(tokens=9)
+    keys = dataclasses.replace(keys, **{part: 1})
+    with pytest.raises(TypeError, match=f"keys.{part} must be a Tensor, got int"):
+        ops.quantized_attention(query, keys, values, torch.ones(9))
+    with pytest.raises(TypeError, match=f"q.{part} must be a Tensor, got int"):
+        ops.quantize_into(keys, query, 2, 0)
+
+
 @pytest.mark.parametrize("dtype", [F16, BF16])
 def test_a_finite_mask_hides_no_token_from_a_prompt_of_a_narrower_dtype(dtype, without_kernels):
     ones, mask = ops.quantize(torch.ones(1, 1, 3, 16), **INT8), torch.full((17, 3), torch.finfo(F32).min)
