@@ -101,8 +101,9 @@ def _prepare(
     return launch
 
 
-_FOLDS = (Config(), Config(byte_cost=1), Config(byte_cost=16), Config(tile_bytes=1 << 18))
-_SPREADS = (*_FOLDS, Config(lookahead_bytes=0), Config(stream_bytes=0), Config(stream_bytes=1 << 62))
+# On long rows, a Zen 4's own prefetcher does better without a lookahead.
+_FOLDS = (Config(), Config(byte_cost=1), Config(byte_cost=16), Config(tile_bytes=1 << 18), Config(lookahead_bytes=0))
+_SPREADS = (*_FOLDS, Config(stream_bytes=0), Config(stream_bytes=1 << 62))
 _KERNELS = {
     name: tuned_by("numba", kernels)(name, _prepare, candidates)
     for name, candidates in zip(passes.KERNEL_NAMES, (_FOLDS, _SPREADS, _SPREADS), strict=True)
