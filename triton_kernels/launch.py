@@ -47,9 +47,14 @@ class Launcher:
             run(programs, 1, 1, driver.get_current_stream(device), *handles, *args, *tail)
             return
         constants |= self._constants
-        compiled = self._kernel[(programs,)](*args, **constants)
+        compiled = self._kernel[(programs,)](*args, **{name: _wrapped(value) for name, value in constants.items()})
         tail = [constants.get(each.name, each.default) for each in self._kernel.params if each.is_constexpr]
         self._kept[key] = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None), tail
+
+
+def _wrapped(constant: Any) -> Any:
+    """Triton 3.6 cannot pass the plain values of a constant tuple on to another function."""
+    return tuple(map(triton.language.constexpr, constant)) if type(constant) is tuple else constant
 
 
 @functools.cache
