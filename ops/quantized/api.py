@@ -352,7 +352,8 @@ def quantized_attention(
     op = "quantized_attention"
     if not isinstance(query, Tensor):
         raise _checks.wrong_type(op, "query", query, "a Tensor")
-    keys, values = as_qtensor(op, "keys", keys), as_qtensor(op, "values", values)
+    keys = of_tensors(op, "keys", as_qtensor(op, "keys", keys))
+    values = of_tensors(op, "values", as_qtensor(op, "values", values))
     _checks.flag(op, "causal", causal)
     if scale is not None and (isinstance(scale, bool) or not isinstance(scale, (numbers.Real, torch.SymFloat))):
         raise _checks.wrong_type(op, "scale", scale, "a float")

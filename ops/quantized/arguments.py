@@ -59,7 +59,7 @@ class Operand(NamedTuple):
 
 
 def of_tensors(op: str, name: str, q: QTensor) -> QTensor:
-    """Its constructor checks nothing, and a public function may read the parts before the op checks them."""
+    """For a function that reads the parts before its op checks them. The constructor checks nothing."""
     for part, value in (("data", q.data), ("scale", q.scale), ("zero_point", q.zero_point)):
         if not isinstance(value, Tensor) and (value is not None or part != "zero_point"):
             raise _checks.wrong_type(op, f"{name}.{part}", value, "a Tensor")
@@ -68,7 +68,7 @@ def of_tensors(op: str, name: str, q: QTensor) -> QTensor:
 
 def as_qtensor(op: str, name: str, given: Any) -> QTensor:
     if isinstance(given, QTensor):
-        return of_tensors(op, name, given)
+        return given
     if not native.is_native(given):
         kind = native.described(given)
         raise TypeError(f"{op}: {name} must be a QTensor or one of PyTorch's quantized tensors, got {kind}")
