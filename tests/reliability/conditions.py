@@ -21,8 +21,8 @@ def autocast(dtype):
 
 def missing_memory(state):
     def with_missing_memory(function, tensors, valid):
-        """The first tensor is one that every function reads."""
-        if not tensors or not tensors[0].numel() or not tensors[0].is_cpu:
+        """The first tensor is one that every function reads, unless damage has taken it away."""
+        if not tensors or len(tensors) < len(valid) or not tensors[0].numel() or not tensors[0].is_cpu:
             return function(*tensors)
         function(without_memory(tensors[0].detach(), state), *tensors[1:])
         raise AssertionError(f"a tensor whose storage is {state} was accepted")
