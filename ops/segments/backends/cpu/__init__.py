@@ -101,7 +101,7 @@ def _prepare(
     return launch
 
 
-# On long rows, a Zen 4's own prefetcher does better without a lookahead.
+# On long rows, a Zen 4 does better without a lookahead, and an Ice Lake worse.
 _FOLDS = (Config(), Config(byte_cost=1), Config(byte_cost=16), Config(tile_bytes=1 << 18), Config(lookahead_bytes=0))
 _SPREADS = (*_FOLDS, Config(stream_bytes=0), Config(stream_bytes=1 << 62))
 _KERNELS = {
