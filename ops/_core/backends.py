@@ -12,7 +12,7 @@ from typing import Literal
 
 import torch
 
-from autotune import Kernel, offline
+from autotune import Kernel, gpus, offline
 from autotune.settings import Choice
 
 from . import checks, gpu
@@ -52,11 +52,12 @@ def use_backend(name: str) -> Iterator[None]:
 def backend_for(device: torch.device) -> str:
     """The name of the back end for a call on `device`."""
     name = (tuple(forced.values()) or (SETTING.get(),))[-1]
+    is_gpu = gpus.gpu_of(device) is not None
     if name == "auto":
-        name = {"cpu": "cpu", "cuda": "triton"}.get(device.type, "portable")
-    elif name == "cpu" and device.type != "cpu":
+        name = "triton" if is_gpu else "cpu" if device.type == "cpu" else "portable"
+    elif name == "cpu" and (is_gpu or device.type != "cpu"):
         raise RuntimeError(f"the cpu back end needs tensors on the CPU, got {device}")
-    elif name == "triton" and device.type != "cuda" and is_installed("triton") and not _triton_takes(device):
+    elif name == "triton" and not is_gpu and is_installed("triton") and not _triton_takes(device):
         raise RuntimeError(
             f"the triton back end needs tensors on a GPU, or on the CPU with TRITON_INTERPRET=1; got {device}"
         )

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from autotune import gpus
+
 from .._torch_private.dispatcher import has_own_memory
 from .._torch_private.symbolic import holds
 from .._torch_private.tensors import assert_on_device, is_traced_with_values
@@ -93,13 +95,9 @@ def may_size_by_values(op: str, value: torch.Tensor, size: str) -> None:
         )
 
 
-def is_capturing(value: torch.Tensor) -> bool:
-    return value.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
 def passes(condition: torch.Tensor, message: str) -> bool:
     """Reads the outcome of a check of values. A CUDA graph cannot wait for that, so there the device asserts it."""
-    if is_capturing(condition):
+    if gpus.is_capturing(condition):
         assert_on_device(condition, message)
         return True
     return bool(condition)

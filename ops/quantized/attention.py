@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from autotune import Bucket, size_bucket
+from autotune.gpus import on_host
 
 from .._core import checks as _checks
 from .._core.backends import LARGE_BYTES, backend, backend_for
@@ -71,7 +72,7 @@ def _check(*args: Any) -> tuple[int, ...]:
 
 
 def _check_lengths(lengths: Tensor, tokens: int) -> None:
-    if not lengths.is_cpu:
+    if not on_host(lengths):
         assert_on_device(((lengths >= 0) & (lengths <= tokens)).all(), f"{_OP}: lengths must fit the tokens")
     elif strays := [length for length in lengths.tolist() if not 0 <= length <= tokens]:
         raise RuntimeError(f"{_OP}: lengths holds {strays[0]}, expected 0 to {tokens}, the number of tokens")
@@ -103,7 +104,7 @@ def _plan(*args: Any) -> Plan:
     has_kernel = is_decoded and all(map(chosen.attends_to, caches))
     by_torch = torch_attention.in_chunks if query.size(2) <= MOST_QUERIES else torch_attention.at_once
     launch = chosen.bind_attention(_bucket(query, *caches)) if has_kernel else by_torch
-    asserts_lengths = has_kernel and backend_for(query.device) == "triton" and not query.is_cpu
+    asserts_lengths = has_kernel and backend_for(query.device) == "triton" and not on_host(query)
     widths = [each.shape[3] for each in caches]
 
     def run(*args: Any) -> Tensor:

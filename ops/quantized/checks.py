@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from autotune.gpus import on_host
+
 from .._core import checks as _checks
 from .._core.dtypes import FLOATS, INDICES, INTEGERS
 from .._torch_private.symbolic import holds
@@ -157,7 +159,7 @@ def index_values(op: str, index: torch.Tensor, dim: int, size: int) -> None:
         return
     if not size:
         raise IndexError(f"{op}: dimension {dim} has size 0, expected an empty index")
-    if index.is_cpu:
+    if on_host(index):
         low, high = map(int, torch.aminmax(index))
         if low < 0 or high >= size:
             bad = low if low < 0 else high

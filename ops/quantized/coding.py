@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autotune.gpus import on_host
+
 from .._core import checks as _checks
 from .._core.define import Op, vmap_by_loop
 from .._core.dtypes import INTEGERS
@@ -71,7 +73,7 @@ def _interleave_index(repeats: Tensor, output_size: int | None, op: str) -> Tens
     ends = repeats.cumsum(0, dtype=torch.int64)
     # A sum that overflows turns negative on the way.
     least, total = (torch.minimum(repeats, ends).min(), ends[-1]) if len(repeats) else ends.new_zeros(2)
-    if output_size is not None and not repeats.is_cpu:
+    if output_size is not None and not on_host(repeats):
         message = f"{op}: repeats must not be negative, and must sum to output_size"
         assert_on_device((least >= 0) & (total == output_size), message)
         return torch.searchsorted(ends, torch.arange(output_size, device=ends.device), right=True)

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autotune.gpus import on_host
+
 from .._core import checks as _checks
 from .._core.backends import backend, backend_for
 from .._core.define import Op
@@ -114,7 +116,7 @@ def _overlaps_itself(part: Tensor) -> bool:
 def _plan_into(data: Tensor, scale: Tensor, zero_point: Tensor | None, x: Tensor, *args: Any) -> Plan:
     scheme, chosen = _check(data, scale, zero_point, x, *args), backend(__package__, x.device)
     dim, block_shape, packing = args[2] % x.ndim, scheme.block_shape, scheme.format.packing
-    is_read_here = x.is_cpu and backend_for(x.device) != "triton"
+    is_read_here = on_host(x) and backend_for(x.device) != "triton"
     is_one_pass = (
         chosen is not portable
         and dim < x.ndim - 1 < 4

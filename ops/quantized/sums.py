@@ -6,6 +6,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from autotune.gpus import on_host
+
 from .._core.define import Op, save_inputs
 from .._core.plans import unplanned
 from .._core.sharding import unflatten
@@ -80,7 +82,7 @@ def _fake_index_sum(values: Tensor, dim: int, index: Tensor, size: int) -> Tenso
 
 def _run_index_sum(values: Tensor, dim: int, index: Tensor, size: int) -> Tensor:
     sums, index = _fake_index_sum(values, dim, index, size).zero_(), index.reshape(-1)
-    if values.is_cpu:  # Each of the two adds in a fixed order on just one kind of device.
+    if on_host(values):  # Each of the two adds in a fixed order on just one kind of device.
         return sums.index_add_(dim, index, values)
     sums.movedim(dim, 0).index_put_((index,), values.movedim(dim, 0), accumulate=True)
     return sums

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autotune.gpus import on_host
+
 from .._core import checks
 from .._core.define import Op
 from .._core.dtypes import INDICES
@@ -21,7 +23,7 @@ def _run(ids: Tensor, lowest: int, end: int, op: str, name: str) -> Tensor:
     copy = _fake(ids, lowest, end, op, name).copy_(ids)
     if copy.numel():
         least, most = copy.aminmax()
-        if not copy.is_cpu:
+        if not on_host(copy):
             assert_on_device((least >= lowest) & (most < end), f"{op}: {name} is out of range")
         elif int(least) < lowest or int(most) >= end:
             place = ((copy < lowest) | (copy >= end)).nonzero()[0].tolist()

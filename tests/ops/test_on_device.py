@@ -11,7 +11,8 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import ops
-from ops._core import backends, checks, gpu
+from autotune import gpus
+from ops._core import backends, gpu
 from tests.support.calls import Call
 
 from .experts import reference
@@ -94,7 +95,7 @@ PLAIN = [
 def test_in_a_cuda_graph_no_op_reads_values_on_the_host(call, monkeypatch):
     """Runs the real implementations as if in a capture, on meta tensors: those have no values to read."""
     forward, backward = ops_behind(call)
-    monkeypatch.setattr(checks, "is_capturing", lambda tensor: True)
+    monkeypatch.setattr(gpus, "is_capturing", lambda tensor: True)
     monkeypatch.setattr(backends, "_triton_takes", lambda tensor: True)
     monkeypatch.setattr(gpu.launch.Launcher, "__call__", lambda *args, **constants: None)
     with ops.use_backend("triton"), torch.no_grad():
@@ -107,7 +108,7 @@ def test_in_a_cuda_graph_no_op_reads_values_on_the_host(call, monkeypatch):
 @pytest.mark.skipif(HAS_GPU, reason="a failed assertion would end this process's use of the GPU")
 @pytest.mark.parametrize("name", ["portable", "triton"])
 def test_in_a_cuda_graph_values_are_asserted_on_the_device(monkeypatch, name):
-    monkeypatch.setattr(checks, "is_capturing", lambda tensor: True)
+    monkeypatch.setattr(gpus, "is_capturing", lambda tensor: True)
     data, indices = by_indices(7)
     with ops.use_backend(name):
         with pytest.raises(RuntimeError, match="invalid segment lengths"):

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..._core import checks
+from autotune import gpus
+
 from ..._core.define import Op
 from ..._torch_private import dispatcher
 from ..._torch_private.tensors import base_of, pytree, version_of
@@ -38,10 +39,10 @@ def _remembered(index: Tensor, key: Hashable, make: Callable[[], _Made], is_wrap
     On the CPU the index is compared with a copy, which also shows edits through numpy. A GPU would have to sync for
     that, so there torch's count of edits decides, wherever the index has one.
     """
-    if not _is_eager(index) or checks.is_capturing(index):
+    if not _is_eager(index) or gpus.is_capturing(index):
         return make()
     key = (key, index.data_ptr(), index.shape, index.stride(), index.dtype, torch.is_inference_mode_enabled())
-    entries, by_value = _known.setdefault(base_of(index), {}), index.is_cpu or index.is_inference() or is_wrapped
+    entries, by_value = _known.setdefault(base_of(index), {}), gpus.on_host(index) or index.is_inference() or is_wrapped
     entry = entries.pop((key, by_value), None)
     if entry is None or not (torch.equal(entry.witness, index) if by_value else entry.witness == version_of(index)):
         del entry  # Its memory is free before the new one's is taken.
@@ -108,7 +109,7 @@ def edges_of(edge_index: Any, sources: int, targets: int, flips: bool, loops: in
 
 def for_edges(edges: Edges, key: Hashable, make: Callable[[], _Made]) -> _Made:
     """`make()`, once for edges that `edges_of` has remembered."""
-    if not _is_eager() or checks.is_capturing(edges.by_target.offsets):
+    if not _is_eager() or gpus.is_capturing(edges.by_target.offsets):
         return make()
     entries = _known.setdefault(edges, {})
     return entries[key] if key in entries else entries.setdefault(key, make())

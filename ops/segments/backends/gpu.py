@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from autotune import Launcher
+from autotune import Launcher, gpus
 
 from ..._core import checks
 from ..._core.backends import tuned_by
@@ -24,21 +24,22 @@ _thread = threading.local()
 
 def _cleared_verdict(like: Tensor) -> Tensor:
     """Where a kernel notes a fault of the bounds. It is pinned host memory, which takes no launch to clear or read."""
-    if checks.is_capturing(like):
+    if gpus.is_capturing(like):
         return like.new_zeros(1, dtype=torch.int64)
-    if like.is_cuda not in (verdicts := vars(_thread).setdefault("verdicts", {})):
-        tensor = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=like.is_cuda)
-        verdicts[like.is_cuda] = tensor, tensor.numpy()
-    tensor, array = verdicts[like.is_cuda]
+    gpu = gpus.gpu_of(like.device)
+    if type(gpu) not in (verdicts := vars(_thread).setdefault("verdicts", {})):
+        tensor = gpu.pinned_zero() if gpu else like.new_zeros(1, dtype=torch.int64)
+        verdicts[type(gpu)] = tensor, tensor.numpy()
+    tensor, array = verdicts[type(gpu)]
     array[0] = 0
     return tensor
 
 
 def _is_clear(verdict: Tensor, like: Tensor, form: str) -> bool:
-    if checks.is_capturing(like):
+    if gpus.is_capturing(like):
         return checks.passes(verdict == 0, f"fanout-ops: invalid segment {form}")
-    if like.is_cuda:
-        torch.cuda.current_stream(like.device).synchronize()
+    if gpu := gpus.gpu_of(like.device):
+        gpu.synchronize()
     return not verdict.item()
 
 

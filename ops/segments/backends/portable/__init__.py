@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from autotune import Launcher
+from autotune.gpus import on_host
 
 from ...._core.dtypes import wide
 from ...._core.plans import untracked
@@ -17,7 +18,7 @@ from .rows import Rows
 
 
 def bind_offsets(given: torch.Tensor, form: str, unsafe: bool) -> Launcher:
-    return functools.partial(to_offsets, form, unsafe, given.is_cpu or not unsafe)
+    return functools.partial(to_offsets, form, unsafe, on_host(given) or not unsafe)
 
 
 def bind(kind: Layout, fold: Fold | None, spread: Spread | None) -> Launcher:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import torch
 
+from autotune.gpus import on_host
+
 from ...layout import Layout
 from ...passes import Tensors
 
@@ -60,7 +62,7 @@ class Rows:
         Off the CPU it reads no length: each step has room for the most rows that can be left, and the last are spare.
         """
         starts, lengths = self.starts, self.lengths[:, 0]
-        longest = int(lengths.max()) if lengths.is_cpu else self.per_batch
+        longest = int(lengths.max()) if on_host(lengths) else self.per_batch
         for _ in range(max(longest - 1, 0).bit_length()):
             halves, rows = (lengths + 1) // 2, len(state[0])
             new_ends = halves.cumsum(0)
