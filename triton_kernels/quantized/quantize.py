@@ -31,12 +31,12 @@ def _whole_steps(distance: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _rounded_up(scale: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """The next value that `dtype` holds, or its largest."""
+    """The next value that `dtype` holds, or NaN if there is none."""
     if dtype != tl.float32:
         near = narrow(scale, dtype)
         bits = near.to(tl.int16, bitcast=True) + (widen(near) < scale).to(tl.int16)
-        most = tl.full(bits.shape, 0x7BFF if dtype == tl.float16 else 0x7F7F, tl.int16)
-        scale = tl.where(scale != scale, scale, widen(tl.where(bits > most, most, bits).to(dtype, bitcast=True)))
+        above = widen(bits.to(dtype, bitcast=True))
+        scale = tl.where(above < float("inf"), above, float("nan"))
     return scale
 
 

@@ -83,10 +83,10 @@ def values_of(data: torch.Tensor, scales: Scales, format: Format, shape: Sequenc
 
 
 def _rounded_up(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The next value that `dtype` holds, or its largest. With a smaller scale the extremes would have no codes."""
+    """The next value that `dtype` holds, or NaN if there is none. With a smaller scale the extremes would have no codes."""
     if dtype.itemsize >= scale.itemsize:
         return scale
-    near = scale.clamp(max=torch.finfo(dtype).max).to(dtype)
+    near = torch.where(scale > torch.finfo(dtype).max, torch.nan, scale).to(dtype)
     return torch.where(near < scale, near.nextafter(near.new_full((), torch.finfo(dtype).max)), near).to(scale.dtype)
 
 
@@ -102,6 +102,9 @@ def quantize(x: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, ...]:
         scale = torch.maximum(low.abs(), high.abs()) / steps
     else:
         scale = torch.where((high - low).isinf(), high / steps - low / steps, (high - low).abs() / steps)
+    if format.bits == 32:  # So many steps take the scale of normal floats to where it has few bits, or none.
+        is_subnormal = (scale < torch.finfo(scale.dtype).smallest_normal) & (high > low)
+        scale = torch.where(is_subnormal, scale.nextafter(steps), scale)
     scale = _rounded_up(torch.where(scale.isfinite(), scale, torch.nan), scale_dtype)
 
     def divisor() -> torch.Tensor:

@@ -55,6 +55,32 @@ def test_a_narrow_scale_is_rounded_up_so_that_no_value_is_clipped(scale_dtype, d
     assert torch.equal(q.codes(), (x / q.scale).round().char())
 
 
+@pytest.mark.parametrize(("format", "symmetric"), [("int8", True), ("uint4", False), ("float8_e4m3fn", True)])
+def test_a_block_whose_scale_overflows_its_dtype_becomes_nan(format, symmetric, device):
+    x = torch.tensor([[1e8, 1, 0, 0], [-1e30, 0, 0, 0], [9e5, 0, 0, 0]], device=device)
+    scheme = {"format": format, "block_shape": (1, -1), "symmetric": symmetric, "scale_dtype": torch.float16}
+    written = ops.QTensor.zeros(x.shape, **scheme, device=device)
+    ops.quantize_into(written, x, 0, 0)
+    for q in (ops.quantize(x, **scheme), written):
+        values = reference.dequantize(q, torch.float32)
+        assert values[:2].isnan().all()
+        torch.testing.assert_close(values[2], x[2].cpu(), rtol=2e-3, atol=0)
+
+
+@pytest.mark.parametrize("scale_dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_float64_beyond_the_range_of_the_scales_becomes_nan(scale_dtype):
+    x = torch.tensor([1e100, 1], dtype=torch.float64)
+    assert ops.dequantize(ops.quantize(x, scale_dtype=scale_dtype), torch.float64).isnan().all()
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_int32_keeps_the_smallest_normal_floats(symmetric):
+    x = torch.logspace(-37.9, -28, 50)[:, None] * torch.tensor([1, -1])
+    q = ops.quantize(x, "int32", block_shape=(1, -1), symmetric=symmetric)
+    # As float32, a code and a zero point are each within 64 of themselves, and the least scale is 2 ** -149.
+    torch.testing.assert_close(ops.dequantize(q), x, rtol=1e-6, atol=128 * 2.0**-149)
+
+
 def test_ties_round_to_even(device):
     x = torch.tensor([127, 0.5, 1.5, 2.5, -0.5, -1.5], device=device)
     assert ops.quantize(x).codes().tolist() == [127, 0, 2, 2, 0, -2]

@@ -66,9 +66,8 @@ def _quantizer(low: Any, high: Any, x: Any, scales: Any, codes: Any, limits: Any
     exact = width / steps
     if not simd.lane(width, 0) < np.inf:
         exact = width if symmetric else high / steps - low / steps
-        exact = simd.where(exact < np.inf, exact, np.nan)
-    scale = simd.rounded(simd.where(exact > largest_scale, largest_scale, exact), scales)
-    if simd.lane(scale, 0) < min(simd.lane(exact, 0), largest_scale):  # Most of a step, which rounds to a whole one.
+    scale = simd.rounded(simd.where(exact > largest_scale, np.nan, exact), scales)
+    if simd.lane(scale, 0) < simd.lane(exact, 0):  # Most of a step, which rounds to a whole one.
         scale = simd.rounded(scale + simd.maximum(scale * (0.75 * spacing), simd.cast(least_scale, scale)), scales)
     if not symmetric:
         zero_point = _clamp(lowest - _whole_steps(low, simd.where(scale == 0, 1, scale)), lowest, highest)
