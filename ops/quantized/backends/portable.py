@@ -83,7 +83,7 @@ def values_of(data: torch.Tensor, scales: Scales, format: Format, shape: Sequenc
 
 
 def _rounded_up(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The next value that `dtype` holds, or NaN if there is none. With a smaller scale the extremes would have no codes."""
+    """The next value that `dtype` holds, or NaN if there is none. A smaller scale would clip the extremes."""
     if dtype.itemsize >= scale.itemsize:
         return scale
     near = torch.where(scale > torch.finfo(dtype).max, torch.nan, scale).to(dtype)
