@@ -43,6 +43,15 @@ def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def compensated_add(total: tl.tensor, excess: tl.tensor, term: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """One step of Kahan's summation. `excess` is what rounding has added to `total`, or 0 once that is not finite."""
+    term -= excess
+    result = total + term
+    excess = result - total - term
+    return result, tl.where(tl.abs(excess) < float("inf"), excess, 0)
+
+
+@triton.jit
 def divide(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
     """Correctly rounded division: on a GPU, `/` on float32 may be two units off, so that 41 / 41 is not 1."""
     dividend, divisor = tl.broadcast(dividend, divisor.to(dividend.dtype))

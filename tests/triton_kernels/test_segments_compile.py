@@ -80,3 +80,13 @@ def test_the_kernels_on_edges_do_not_spill_and_load_128_bits(target):
     for kernel in kernels:
         assert kernel.spilled_bytes == 0, kernel.name
         assert kernel.loads_128_bits or kernel.name == "_stitch_tiles", kernel.name
+
+
+def long_dots():
+    ids = torch.arange(256)
+    data = torch.zeros(256, 8192)
+    torch.ops.fanout.edge_dot(data, data, *(torch.arange(257), ids, ids) * 2, 0)
+
+
+def test_compensated_dot_products_do_not_spill():
+    assert [kernel.spilled_bytes for kernel in compile_for("cuda:90", long_dots)] == [0]

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from ..launch import VECTOR_BYTES, Launcher, all_registers, ceil_div, power_of_two
-from ..numerics import narrow, steps, widen
+from ..numerics import compensated_add, narrow, steps, widen
 
 
 def alignment(dtype: torch.dtype, *sizes: int) -> int:
@@ -145,10 +145,12 @@ def dot_rows(
     place = tl.load(inverse_ptr + entry, mask=entry < entries, other=-1).to(tl.int64)
     is_routed = (place >= 0) & (place < places)
     total = tl.zeros([BLOCK_ROWS, BLOCK_FEATURES], out_ptr.dtype.element_ty)
+    excess = tl.zeros_like(total)
     for first in steps(0, features, BLOCK_FEATURES):
         feature = first + tl.arange(0, BLOCK_FEATURES)
         left = load_rows(left_ptr, entry // K, is_routed, feature, features)
-        total += widen(left) * widen(load_rows(right_ptr, place, is_routed, feature, features))
+        right = load_rows(right_ptr, place, is_routed, feature, features)
+        total, excess = compensated_add(total, excess, widen(left) * widen(right))
     tl.store(out_ptr + entry, tl.sum(total, 1), mask=entry < entries)
 
 

@@ -9,13 +9,14 @@ import triton
 import triton.language as tl
 
 from ..launch import VECTOR_BYTES, Launcher, all_registers, ceil_div, power_of_two, warp_size
-from ..numerics import narrow, widen
+from ..numerics import compensated_add, narrow, widen
 from .bounds import bisect, bracket, entry_of
 from .formulas import attains, rounded_product
 from .spread import ends_before
 from .tiling import Sizes
 
 _WIDEST_BLOCK = 512
+_LONGEST_CHAIN = tl.constexpr(8)  # More additions in one lane than this are compensated.
 
 
 @triton.jit(do_not_specialize=["edges", "num_sources", "num_targets"])
@@ -54,6 +55,8 @@ def _dot_tiles(
         weight = widen(tl.load(data[3] + place, mask=exists, other=0))[:, :, None]
 
     sums = widen(tl.zeros((EDGES, BLOCK_HEADS, BLOCK_FEATURES), result.dtype.element_ty))
+    IS_LONG: tl.constexpr = FEATURES > _LONGEST_CHAIN * BLOCK_FEATURES
+    excess = tl.zeros_like(sums)
     for start in range(0, FEATURES, BLOCK_FEATURES):
         feature = start + tl.arange(0, BLOCK_FEATURES)[None, None, :]
         mask, of_target = is_live & (feature < FEATURES), target[:, :, None] * FEATURES + feature
@@ -62,7 +65,10 @@ def _dot_tiles(
         if len(data) > 2:
             output = widen(tl.load(data[2] + of_target, mask=mask, other=0))
             terms = tl.where(attains(rounded_product(values, weight, result.dtype.element_ty), output), terms, 0)
-        sums += terms
+        if IS_LONG:
+            sums, excess = compensated_add(sums, excess, terms)
+        else:
+            sums += terms
     tl.store(result + place, narrow(tl.sum(sums, 2), result.dtype.element_ty), mask=exists)
 
 

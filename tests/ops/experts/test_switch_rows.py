@@ -261,3 +261,11 @@ def test_errors(change, error, message):
     arguments = {"index": torch.tensor([0, 1]), "branches": [torch.neg, torch.abs], "operands": (torch.ones(2, 3),)}
     with pytest.raises(error, match=f"switch_rows: {message}"):
         ops.switch_rows(**arguments | change)
+
+
+def test_the_gradient_of_a_gate_is_accurate_on_long_rows(device):
+    """Equal terms round the same way at each step."""
+    x = torch.tensor([[0.1], [0.7], [1.3]], device=device).repeat(1, 32_768)
+    gates = torch.ones(3, device=device, requires_grad=True)
+    ops.switch_rows(torch.zeros(3, dtype=torch.int64, device=device), [torch.clone], (x,), gates=gates).sum().backward()
+    torch.testing.assert_close(gates.grad.double(), x.double().sum(1), rtol=5e-7, atol=0)

@@ -87,6 +87,25 @@ def test_edge_dot(shape, device):
     check_dot(shape, device)
 
 
+@pytest.mark.parametrize("features", [100, 1039, 16_384, 20_001])
+def test_a_long_dot_product_is_as_accurate_as_torchs(features, device):
+    """Equal terms round the same way at each step."""
+    ids = torch.zeros(1, dtype=torch.int64, device=device)
+    data = torch.tensor([[[0.1], [0.7], [1.3]]], device=device).repeat(1, 1, features)
+    found = ops.edge_dot(data, torch.ones_like(data), ops.Edges(ids, ids, 1, 1))
+    assert_close(found.double(), data.double().sum(-1), rtol=3e-7, atol=0)
+
+
+def test_a_long_dot_product_keeps_its_infinities(device):
+    ids = torch.zeros(1, dtype=torch.int64, device=device)
+    data = torch.ones(1, 4, 5000, device=device)
+    data[0, 0, 0] = math.inf
+    data[0, 1] = -3e38
+    data[0, 2, 4000] = math.nan
+    found = ops.edge_dot(data, torch.ones_like(data), ops.Edges(ids, ids, 1, 1))
+    assert str(found.tolist()) == "[[inf, -inf, nan, 5000.0]]"
+
+
 def test_a_hub_that_crosses_tiles_and_rows_that_cross_panels(shares):
     check_gather("sum", (3,), (), "cpu", 20_000)
     check_gather("sum", (3, 400), (3,), "cpu", 300)

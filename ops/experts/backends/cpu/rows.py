@@ -5,6 +5,7 @@ from typing import Any
 from ...._cpu import simd
 from ...._cpu.jit import inline, kernel
 from ...._cpu.pointer import on_stack
+from ...._cpu.sums import compensated_add
 from ...._cpu.threads import Team, parallel
 from ...._cpu.vector import LANES
 
@@ -65,13 +66,14 @@ def _dot(first: int, last: int, left: Any, right: Any, inverse: Any, out: Any, s
         if 0 <= place < places:
             row, other = left + entry // k * features, right + place * features
             upcoming = right + inverse[min(entry + _AHEAD, last - 1)] * features
+            excess = total
             for done in range(0, features, LANE_CHAIN):
                 part = simd.cast(0, left)
                 for at in range(done, min(done + LANE_CHAIN, features), LANES):
                     simd.prefetch(upcoming + at)
                     products = simd.load(row + at, features - at) * simd.load(other + at, features - at)
                     part += simd.where(simd.lane_numbers(LANES) < min(features - at, LANES), products, 0)
-                total += part
+                total, excess = compensated_add(total, excess, part)
         out[entry] = simd.total(total)
 
 

@@ -9,6 +9,7 @@ from ...._cpu import simd
 from ...._cpu.generic import Strategy
 from ...._cpu.jit import inline, keep_rolled, kernel
 from ...._cpu.pointer import per_line
+from ...._cpu.sums import compensated_add
 from ...._cpu.threads import Team, parallel
 from .formulas import attains
 from .readers import ENTRIES_AHEAD, in_range
@@ -21,6 +22,7 @@ _WIDTHS = {
 }
 _SINGLE = _WIDTHS[1, 1]
 _TARGETS_AHEAD = 4
+_CHAIN = 128  # Features, which are 8 additions in each of 16 lanes.
 
 
 def width_for(features: int) -> Any:
@@ -51,17 +53,30 @@ class Chosen(Strategy):
 
 
 @inline
-def _dot(formula: Any, width: Any, data: Any, source: int, target: int, weight: int, features: int) -> Any:
-    sums, whole = formula.terms(width, data, source, target, weight), features - features % width.lanes
-    if width.is_all:
-        return simd.total(sums)
-    for feature in range(width.lanes, whole, width.lanes):
+def _chain(formula: Any, width: Any, data: Any, source: int, target: int, weight: int, features: int) -> Any:
+    """The terms of one or more whole vectors of features, added lane by lane."""
+    sums = formula.terms(width, data, source, target, weight)
+    for feature in range(width.lanes, features, width.lanes):
         keep_rolled()
         sums += formula.terms(width, data, source + feature, target + feature, weight)
-    total = simd.total(sums)
-    for feature in range(whole, features):
+    return sums
+
+
+@inline
+def _dot(formula: Any, width: Any, data: Any, source: int, target: int, weight: int, features: int) -> Any:
+    """Short chains, joined by compensated summation, keep the error of a long row at that of a short one."""
+    if width.is_all:
+        return simd.total(formula.terms(width, data, source, target, weight))
+    whole = features - features % width.lanes
+    sums = _chain(formula, width, data, source, target, weight, min(whole, _CHAIN))
+    excess = simd.cast(0, sums)
+    for feature in range(_CHAIN, whole, _CHAIN):
         keep_rolled()
-        total += simd.total(formula.terms(_SINGLE, data, source + feature, target + feature, weight))
+        part = _chain(formula, width, data, source + feature, target + feature, weight, min(whole - feature, _CHAIN))
+        sums, excess = compensated_add(sums, excess, part)
+    total = simd.total(sums)
+    if whole < features:
+        total += simd.total(_chain(formula, _SINGLE, data, source + whole, target + whole, weight, features - whole))
     return total
 
 
