@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from autotune import Bucket, size_bucket
@@ -15,7 +16,7 @@ from .._core.define import Op
 from .._core.dtypes import FLOATS, INDICES, wide
 from .._core.plans import Plan, unplanned, untracked
 from .._torch_private.symbolic import holds
-from .._torch_private.tensors import assert_on_device
+from .._torch_private.tensors import assert_on_device, is_batched, is_traced
 from . import checks, dequantize, torch_attention
 from .formats import scale_shape
 from .parts import Parts, Scales
@@ -78,6 +79,35 @@ def _check_lengths(lengths: Tensor, tokens: int) -> None:
         raise RuntimeError(f"{_OP}: lengths holds {strays[0]}, expected 0 to {tokens}, the number of tokens")
 
 
+def _trimmed(lengths: Tensor, tokens: int) -> tuple[int, Tensor | None]:
+    """How many tokens are live in any sequence, and the lengths unless they say no more. Only the host can tell."""
+    if not (on_host(lengths) and lengths.numel()):
+        return tokens, lengths
+    shortest, longest = map(int, torch.aminmax(lengths))
+    return min(max(longest, 0), tokens), None if shortest == longest else lengths
+
+
+def _by_torch(query: Tensor, keys: Parts, values: Parts, mask: Any, lengths: Any, *options: Any) -> Tensor:
+    if lengths is not None:
+        tokens, lengths = _trimmed(lengths, keys.data.size(2))
+        keys, values = (torch_attention.first_tokens(cache, tokens) for cache in (keys, values))
+        mask = None if mask is None else mask[..., :tokens]
+    attend = torch_attention.in_chunks if query.size(2) <= MOST_QUERIES else torch_attention.at_once
+    return attend(query, keys, values, mask, lengths, *options)
+
+
+def _suits_a_kernel(query: Tensor, lengths: Tensor | None) -> bool:
+    """The host cannot cut a GPU's cache to its lengths, and torch's attention would work through all of its room."""
+    if query.size(2) <= MOST_QUERIES:
+        return True
+    return lengths is not None and not on_host(query) and backend_for(query.device) == "triton"
+
+
+def _has_short_rows(query: Tensor, mask: Tensor | None) -> bool:
+    """The GPU's kernel finds a query's row of either with 32 bits."""
+    return query.size(2) * max(query.stride(2), 0 if mask is None else mask.stride(2)) < 1 << 31
+
+
 def _factor(query: Tensor, scale: float | None) -> float:
     return max(query.size(3), 1) ** -0.5 if scale is None else scale
 
@@ -99,11 +129,11 @@ def _kind(*args: Any) -> Any:
 def _plan(*args: Any) -> Plan:
     (*_, features), query, caches = _check(*args), args[0], _caches(args)
     chosen, dtypes = backend(__package__, query.device), {query.dtype, *(each.scales.scale.dtype for each in caches)}
-    is_decoded = 0 not in (*query.shape, caches[0].data.size(2), features) and query.size(2) <= MOST_QUERIES
+    is_prompt = query.size(2) > MOST_QUERIES
+    is_decoded = 0 not in (*query.shape, caches[0].data.size(2), features) and _suits_a_kernel(query, args[8])
     is_decoded = is_decoded and torch.float64 not in dtypes and backend_for(query.device) != "portable"
     has_kernel = is_decoded and all(map(chosen.attends_to, caches))
-    by_torch = torch_attention.in_chunks if query.size(2) <= MOST_QUERIES else torch_attention.at_once
-    launch = chosen.bind_attention(_bucket(query, *caches)) if has_kernel else by_torch
+    launch = chosen.bind_attention(_bucket(query, *caches)) if has_kernel else _by_torch
     asserts_lengths = has_kernel and backend_for(query.device) == "triton" and not on_host(query)
     widths = [each.shape[3] for each in caches]
 
@@ -118,9 +148,11 @@ def _plan(*args: Any) -> Plan:
         if not fits or (lengths is not None and lengths.size(0) != batch):
             _check(*args)
         is_dense = args[1].stride(3) == args[4].stride(3) == 1  # As the kernels need a token's codes.
+        if is_prompt:
+            is_dense = is_dense and _has_short_rows(query, mask)
         if lengths is not None and not (asserts_lengths and is_dense):
             _check_lengths(lengths, tokens)
-        return (launch if is_dense else by_torch)(
+        return (launch if is_dense else _by_torch)(
             query, *caches, mask, lengths, bool(args[9]), _factor(query, args[10])
         )
 
@@ -130,6 +162,11 @@ def _plan(*args: Any) -> Plan:
 def _derivative(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     args, needed = (*ctx.saved_tensors, *ctx.options), ctx.needs_input_grad
     query, mask, lengths, caches = args[0], args[7], args[8], _caches(args)
+    is_cut = lengths is not None and all(map(_is_plain, (lengths, args[1], args[4])))
+    if is_cut:
+        tokens, lengths = _trimmed(lengths, args[1].size(2))
+        caches = torch_attention.first_tokens(caches[0], tokens), torch_attention.first_tokens(caches[1], tokens)
+        mask = None if mask is None else mask[..., :tokens]
     floats = [
         dequantize.repeat(data, *scales[:2], padding, format, scales[2], wide(scales.scale.dtype), [1] * 4)
         for data, padding, format, scales in caches
@@ -139,7 +176,19 @@ def _derivative(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         dequantize.scale_gradients(grads[side], caches[side], needed[2 + 3 * side : 4 + 3 * side], skips_zeros=True)
         for side in (0, 1)
     )
-    return query_grad, None, *key_grads, None, *value_grads, mask_grad if needed[7] else None
+    results = (query_grad, None, *key_grads, None, *value_grads, mask_grad if needed[7] else None)
+    return tuple(map(_padded_like, results, args)) if is_cut else results
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and not (tensor.is_meta or is_traced(tensor) or is_batched(tensor))
+
+
+def _padded_like(grad: Tensor | None, given: Any) -> Tensor | None:
+    """With zeros for the tokens that were cut off."""
+    if grad is None or grad.shape == given.shape:
+        return grad
+    return F.pad(grad, (0, given.size(3) - grad.size(3), 0, given.size(2) - grad.size(2)))
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
@@ -153,7 +202,7 @@ def _line(*args: Any) -> dict[str, Any] | None:
     fields: dict[str, Any] = {"op": _OP, "format": keys.format, "shape": keys.shape, "block_shape": block_shape}
     fields |= {"scale_dtype": scale.dtype, "zero_point_dtype": None if zero_point is None else zero_point.dtype}
     fields |= {"heads": query.size(1), "queries": query.size(2), "dtype": query.dtype}
-    return fields if query.numel() and query.size(2) <= MOST_QUERIES else None
+    return fields if query.numel() and _suits_a_kernel(query, args[8]) else None
 
 
 attend = Op(
@@ -187,8 +236,9 @@ def _fake_backward(grad: Tensor, query: Tensor, keys: Tensor, values: Tensor, ma
 def _backward(grad: Tensor, query: Tensor, keys: Tensor, values: Tensor, mask: Any, lengths: Any, *args: Any) -> Any:
     _check_backward(grad, query, keys, values, mask, lengths, *args)
     causal, of_mask, scale = args
-    *grads, scores = torch_attention.backward(grad, query, keys, values, mask, lengths, causal, _factor(query, scale))
-    return *grads, scores.to(mask.dtype) if of_mask else query.new_empty(*query.shape[:2], 0)
+    options = (causal, _factor(query, scale), of_mask)
+    *grads, mask_grad = torch_attention.backward(grad, query, keys, values, mask, lengths, *options)
+    return *grads, mask_grad if of_mask else query.new_empty(*query.shape[:2], 0)
 
 
 def _no_second_derivative(ctx: Any, *grads: Tensor) -> Any:

@@ -1,5 +1,6 @@
 """Attention over quantized keys and values in plain torch, for any device, format and block layout."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,6 +13,12 @@ from .parts import Parts
 
 _LEAST_CHUNK = 128
 _MOST_CHUNKS = 32  # The floats of one are an eighth of the bytes of int8 codes.
+_PROMPT_QUERIES = 1024  # That share one causal mask, where torch's attention needs one.
+_BACKWARD_QUERIES = 128  # Whose scores exist at once.
+
+
+def first_tokens(cache: Parts, count: int) -> Parts:
+    return slices.narrow(slices.Slice(cache), 2, 0, count).parts
 
 
 def _floats(cache: Parts, dtype: torch.dtype, first: int, last: int, lengths: Tensor | None) -> Tensor:
@@ -33,7 +40,16 @@ def _hidden(query: Tensor, tokens: int, first: int, last: int, lengths: Tensor |
         return None
     ends = tokens if lengths is None else lengths[:, None, None, None]
     later = torch.arange(query.size(2) - 1, -1, -1, device=query.device)[:, None] if causal else 0
-    return torch.arange(first, last, device=query.device)[None] + later >= ends
+    return torch.arange(first, last, device=query.device)[None] >= ends - later
+
+
+def _query_chunks(
+    queries: int, step: int, tokens: int, lengths: Tensor | None, causal: bool
+) -> Iterator[tuple[slice, int, Tensor | None]]:
+    """Ranges of queries, each with the number of tokens and the lengths that make it a call of its own."""
+    for first in range(0, queries, step):
+        later = max(queries - first - step, 0) if causal else 0
+        yield slice(first, first + step), max(tokens - later, 0), None if lengths is None else lengths - later
 
 
 def _by_shared_head(tensor: Tensor, shared: int) -> Tensor:
@@ -82,9 +98,24 @@ def at_once(
     (_, _, tokens, features), query = values.shape, query.contiguous()
     if not (query.numel() and tokens and features):
         return in_chunks(query, keys, values, mask, lengths, causal, factor)
-    floats = [_floats(cache, query.dtype, 0, tokens, lengths) for cache in (keys, values)]
+    # Rounding a mask to 16 bits would move the scores by whole units, or make a finite entry infinite.
+    dtype = query.dtype if mask is None or mask.dtype in (torch.bool, query.dtype) else wide(query.dtype)
+    key_floats, value_floats = (_floats(cache, dtype, 0, tokens, lengths) for cache in (keys, values))
     if mask is None and lengths is None and (not causal or tokens == query.size(2)):
-        return _attend(query, floats[0], floats[1], None, is_causal=causal, scale=factor)
+        return _attend(query, key_floats, value_floats, None, is_causal=causal, scale=factor)
+    result = query.new_zeros(*query.shape[:3], features)
+    for rows, seen, live in _query_chunks(query.size(2), _PROMPT_QUERIES, tokens, lengths, causal):
+        if seen:
+            floats = (query[:, :, rows].to(dtype), key_floats[:, :, :seen], value_floats[:, :, :seen])
+            own = None if mask is None else mask[:, :, rows, :seen]
+            result[:, :, rows] = _attend_masked(*floats, own, live, causal, factor)
+    return result
+
+
+def _attend_masked(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, lengths: Any, causal: bool, factor: float
+) -> Tensor:
+    tokens = keys.size(2)
     hidden = _hidden(query, tokens, 0, tokens, lengths, causal)
     if mask is not None:  # Without the copies that broadcasting has made.
         mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
@@ -96,7 +127,7 @@ def at_once(
     assert mask is not None
     mask = mask.expand(*mask.shape[:-1], tokens)[(None,) * (4 - mask.ndim)]
     sees_none = (~mask if mask.dtype == torch.bool else mask == -torch.inf).all(3, keepdim=True)
-    return _attend(query, floats[0], floats[1], mask, scale=factor).masked_fill_(sees_none, 0)
+    return _attend(query, keys, values, mask, scale=factor).masked_fill_(sees_none, 0)
 
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
@@ -109,16 +140,45 @@ def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, **
 
 
 def backward(
-    grad: Tensor, query: Tensor, keys: Tensor, values: Tensor, mask: Any, lengths: Any, causal: bool, factor: float
-) -> tuple[Tensor, ...]:
-    """The gradients of the query, the keys, the values and the scores."""
-    (_, shared, tokens, _), dtype, given = keys.shape, wide(query.dtype), (query, keys, values)
-    query, keys, values = query.to(dtype), _live(keys.to(dtype), 0, lengths), _live(values.to(dtype), 0, lengths)
-    scores = _scores(query, keys, mask, _hidden(query, tokens, 0, tokens, lengths, causal), factor)
-    weights = _by_shared_head(_weights(scores, scores.logsumexp(3, keepdim=True)), shared)
-    grad = _by_shared_head(grad.to(dtype), shared)
-    weight_grad = grad @ values.mT
-    score_grad = weights * (weight_grad - (weights * weight_grad).sum(3, keepdim=True))
-    grads = (score_grad @ keys * factor, score_grad.mT @ _by_shared_head(query, shared) * factor, weights.mT @ grad)
-    grads_like = [each.view(like.shape).to(like.dtype) for each, like in zip(grads, given, strict=True)]
-    return *grads_like, score_grad.view(scores.shape)
+    grad: Tensor,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Any,
+    lengths: Tensor | None,
+    causal: bool,
+    factor: float,
+    of_mask: bool,
+) -> tuple[Any, ...]:
+    """The gradients of the query, the keys, the values and, if asked for, the mask. Some queries go at a time."""
+    (_, shared, tokens, _), dtype = keys.shape, wide(query.dtype)
+    key_floats, value_floats = (_live(each.to(dtype), 0, lengths) for each in (keys, values))
+    key_grad, value_grad = (each.new_zeros(each.shape, dtype=dtype) for each in (keys, values))
+    query_grad = query.new_zeros(query.shape)
+    mask_grad: Any = mask.new_zeros(mask.shape) if of_mask else None
+    for rows, seen, live in _query_chunks(query.size(2), _BACKWARD_QUERIES, tokens, lengths, causal):
+        if not seen:
+            continue
+        own_query = query[:, :, rows].to(dtype)
+        own_grad = _by_shared_head(grad[:, :, rows].to(dtype), shared)
+        own_mask = None if mask is None else mask[:, :, rows, :seen]
+        hidden = _hidden(own_query, seen, 0, seen, live, causal)
+        weights = _by_shared_head(
+            _softmax(_scores(own_query, key_floats[:, :, :seen], own_mask, hidden, factor)), shared
+        )
+        score_grad = (own_grad @ value_floats[:, :, :seen].mT).mul_(weights)
+        score_grad.addcmul_(weights, score_grad.sum(3, keepdim=True), value=-1)
+        query_grad[:, :, rows] = (score_grad @ key_floats[:, :, :seen]).mul_(factor).view(own_query.shape)
+        key_grad[:, :, :seen] += score_grad.mT @ _by_shared_head(own_query, shared)
+        value_grad[:, :, :seen] += weights.mT @ own_grad
+        if of_mask:
+            mask_grad[:, :, rows, :seen] = score_grad.view(*own_query.shape[:3], seen)
+    key_grad, value_grad = (_live(each, 0, lengths) for each in (key_grad.mul_(factor), value_grad))
+    return query_grad, key_grad.to(keys.dtype), value_grad.to(values.dtype), mask_grad
+
+
+def _softmax(scores: Tensor) -> Tensor:
+    """With zeros for a query that sees no token. Beside a mask of -1e9, `logsumexp` would lose the sum."""
+    weights = _weights(scores, scores.amax(3, keepdim=True))
+    total = weights.sum(3, keepdim=True)
+    return weights.div_(total.masked_fill_(total == 0, 1))

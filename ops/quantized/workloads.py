@@ -12,7 +12,7 @@ import autotune
 
 from .._core import checks as _checks
 from .._core.dtypes import as_integers
-from . import api, checks, whole
+from . import api, attention, checks, whole
 from .formats import WHOLE, scale_shape, stored_shape
 from .qtensor import QTensor
 
@@ -152,7 +152,12 @@ class _Attention(_Line):
         query = torch.randn(*self.shape[:1], self.heads, self.queries, *self.shape[3:], dtype=self.dtype, device=device)
         # Scores of about 1 keep the softmax smooth, so that candidates agree although they round differently.
         largest = min(checks.known_format("workload", self.format).highest, 1 << 16)
-        return api.quantized_attention(query, keys, values, scale=1 / (largest * max(query.size(-1), 1) ** 0.5))
+        scale = 1 / (largest * max(query.size(-1), 1) ** 0.5)
+        is_prompt = (
+            self.queries > attention.MOST_QUERIES and len(self.shape) == 4
+        )  # It reaches a kernel by its lengths.
+        lengths = torch.full(self.shape[:1], self.shape[2], device=device) if is_prompt else None
+        return api.quantized_attention(query, keys, values, scale=scale, lengths=lengths)
 
 
 _SIZES = tuple[int, ...]

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import ops
+from ops.quantized import attention, torch_attention
 from tests.support.allocations import largest_allocation
 
 from . import reference
@@ -136,12 +137,15 @@ def test_decoding_allocates_nothing_of_the_caches_size(name):
         assert 0 < largest_allocation(ops.quantized_attention, query, keys, values) < keys.nbytes / 4
 
 
-def test_gradients():
+@pytest.mark.parametrize("lengths", [None, [9, 0, 2], [7, 0, 2], [5, 5, 5], [0, 0, 0]], ids=str)
+@pytest.mark.parametrize("causal", [False, True])
+def test_gradients(causal, lengths, monkeypatch, without_kernels):
+    monkeypatch.setattr(torch_attention, "_BACKWARD_QUERIES", 2)
     query, keys, values = operands("int4 keys, float8 values", 9, dtype=F64)
     keys = dataclasses.replace(keys, scale=keys.scale.double(), zero_point=keys.zero_point.double())
     values, mask = dataclasses.replace(values, scale=values.scale.double()), torch.randn(3, 9, dtype=F64)
     leaves = [leaf.requires_grad_() for leaf in (query, mask, keys.scale, keys.zero_point, values.scale)]
-    options, grad = {"causal": True, "lengths": torch.tensor([9, 0, 2])}, torch.randn_like(query)
+    options, grad = {"causal": causal, "lengths": lengths and torch.tensor(lengths)}, torch.randn_like(query)
     expected = reference.attention(query, reference.dequantize(keys), reference.dequantize(values), mask, **options)
     result = ops.quantized_attention(query, keys, values, mask, **options)
     assert_close(torch.autograd.grad(result, leaves, grad), torch.autograd.grad(expected, leaves, grad))
@@ -188,3 +192,75 @@ def test_a_finite_mask_hides_no_token_from_a_prompt_of_a_narrower_dtype(dtype, w
     mask[0] = -torch.inf
     attended = ops.quantized_attention(torch.zeros(1, 1, 17, 16, dtype=dtype), ones, ones, mask)
     assert attended[0, 0, :, 0].tolist() == [0] + [1] * 16
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+def test_a_prompt_does_not_round_a_wider_mask(dtype, without_kernels):
+    query, keys, values = operands("a prompt", 20, dtype=dtype)
+    assert_right(query, keys, values, torch.randn(20) + 3000)
+
+
+@pytest.mark.parametrize("tokens", [3, 17, 40])
+def test_a_prompt_in_several_chunks(tokens, monkeypatch, without_kernels):
+    monkeypatch.setattr(torch_attention, "_PROMPT_QUERIES", 5)
+    check_options("a prompt", "cpu", tokens=tokens)
+    query, keys, values = operands("a prompt", tokens)
+    assert_right(query, keys, values, torch.randn(17, tokens))
+    assert_right(query, keys, values, causal=True, lengths=torch.full((3,), tokens - 1))
+
+
+@pytest.mark.parametrize("lowest", [-1e9, torch.finfo(F32).min])
+def test_the_gradient_under_a_mask_that_is_hugely_negative_throughout(lowest, without_kernels):
+    cache = ops.quantize(torch.tensor([1.0, 2.0]).view(1, 1, 2, 1), **INT8)
+    query = torch.zeros(1, 1, 1, 1, requires_grad=True)
+    ops.quantized_attention(query, cache, cache, torch.full((2,), lowest)).backward()
+    assert_close(query.grad.item(), 0.25)
+
+
+@pytest.mark.parametrize("layout", ["int8", "a prompt"])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf, 3e38])
+def test_a_nan_or_an_overflow_stays_in_its_head_in_the_backward_too(layout, poison, device):
+    def run(query, keys, values):
+        leaves = [leaf.requires_grad_() for leaf in (query, keys.scale, values.scale)]
+        result = ops.quantized_attention(query, keys, values, causal=True, lengths=lengths)
+        return [each.unflatten(1, (2, -1)) for each in (result, *torch.autograd.grad(result.sum(), leaves))]
+
+    query, keys, values = operands(layout, 70, device)
+    keys = dataclasses.replace(keys, scale=keys.scale.float())
+    lengths = torch.tensor([69, 5, 66], device=device)
+    clean = run(query.clone(), keys.clone(), values.clone())
+    keys.scale[0, 0] = values.scale[1, 1] = query[2, 0] = poison
+    is_clean = torch.tensor([[False, True], [True, False], [False, True]])
+    for found, expected in zip(run(query, keys, values), clean, strict=True):
+        assert torch.equal(found[is_clean], expected[is_clean])
+
+
+def prompt(length, room):
+    cache = ops.QTensor.zeros((1, 1, room, 16), **INT8)
+    ops.quantize_into(cache, torch.randn(1, 1, length, 16), 2, 0)
+    return torch.randn(1, 2, length, 16, requires_grad=True), cache
+
+
+def training_step(query, cache, **options):
+    ops.quantized_attention(query, cache, cache, causal=True, **options).sum().backward()
+
+
+@pytest.mark.parametrize("length", [3, 64])
+def test_the_room_beyond_the_lengths_costs_nothing(length, without_kernels):
+    query, cache = prompt(length, 32768)
+    with_room = largest_allocation(lambda: training_step(query, cache, lengths=torch.tensor([length])))
+    assert with_room == largest_allocation(training_step, query, cache[:, :, :length])
+
+
+def test_a_prompts_memory_is_linear_in_its_length(without_kernels):
+    short, long = (largest_allocation(training_step, *prompt(length, length + 1)) for length in (1024, 2048))
+    assert long <= 2.1 * short
+
+
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_a_prompt_with_lengths_that_the_host_cannot_read_goes_to_the_kernel(device, monkeypatch):
+    monkeypatch.setattr(attention, "on_host", lambda tensor: False)
+    monkeypatch.delattr(torch_attention, "at_once")
+    query, keys, values = operands((INT4, INT8, 32, 3, 37), 300, device, batch=2)
+    mask, lengths = torch.randn(37, 300, device=device), torch.tensor([70, 20], device=device)
+    assert_right(query, keys, values, mask, causal=True, lengths=lengths)
