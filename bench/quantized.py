@@ -81,11 +81,7 @@ def _copy(given: Input, ours: Callable[[Any], Any], plain: Plain, dim: int, opti
     if q.format == "int8" and given.block_shape is None:  # ATen has no more than this.
         with warnings.catch_warnings(action="ignore"):  # Its quantized dtypes are deprecated.
             peers["ATen"] = functools.partial(plain, q.to_torch())
-    kept = ours(q).scale
-    moved = 0 if kept is q.scale else 1
-    return Contest(
-        lambda: ours(q), peers, check, q.data.nbytes + moved * q.scale.nbytes, codes.nbytes + moved * kept.nbytes
-    )
+    return Contest(lambda: ours(q), peers, check, q.nbytes, ours(q).nbytes)
 
 
 def _repeat(given: Input, count: int, dim: int, options: Options) -> Contest:

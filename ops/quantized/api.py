@@ -17,7 +17,7 @@ from . import dequantize as _dequantize
 from . import quantize as _quantize
 from .arguments import as_qtensor, for_cat, full_mask, interleaving, of_tensors, operand, repeat_counts
 from .formats import WHOLE, stored_shape
-from .parts import Scales
+from .parts import Scales, own_copy
 from .qtensor import QTensor, assemble, in_scheme, plain_blocks, static_blocks
 
 Quantized = TypeVar("Quantized", QTensor, Tensor)
@@ -32,7 +32,9 @@ def quantize(
     symmetric: bool = True,
     scale_dtype: torch.dtype | None = None,
 ) -> QTensor:
-    """Rounds `x` to the nearest codes, ties to even. A block with a NaN or an infinity dequantizes to NaN.
+    """Rounds `x` to the nearest codes, ties to even.
+
+    A block with a NaN or an infinity dequantizes to NaN, and so does one whose scale is too large for `scale_dtype`.
 
     Args:
         x: Floats of any shape. No gradient reaches them.
@@ -68,8 +70,8 @@ def quantize(
 def quantize_into(q: QTensor, x: Tensor, dim: int, start: int | Tensor) -> None:
     """Quantizes `x` in the scheme of `q`, and writes it over `q.narrow(dim, start, x.size(dim))`.
 
-    The write shows in all that shares memory with `q`: its views, and the scales of copies that have kept them. A slice
-    that is a copy does not pass it on. A write that is refused changes nothing, and none has a gradient.
+    The write shows in the views of `q`, and in the tensor that `q` is a view of. A write that is refused changes
+    nothing, and none has a gradient.
 
     Args:
         q: Its format, blocks, dtype of scale and symmetry make the scheme.
@@ -80,8 +82,8 @@ def quantize_into(q: QTensor, x: Tensor, dim: int, start: int | Tensor) -> None:
     Raises:
         IndexError: `dim` or `start` is out of range.
         RuntimeError: The range cuts a block or does not fit, or the other sizes differ. On a GPU, a fault in a tensor
-            `start` is a device-side assertion. Or `q` cannot take a write: it has another tensor's scales, overlaps
-            itself, needs a gradient, or has no room for the zero points of its scheme.
+            `start` is a device-side assertion. Or `q` cannot take a write: it is `read_only`, overlaps itself,
+            needs a gradient, or has no room for the zero points of its scheme.
 
     Example:
         >>> cache = ops.QTensor.zeros((3, 2), "int8", block_shape=(1, -1))
@@ -96,12 +98,15 @@ def quantize_into(q: QTensor, x: Tensor, dim: int, start: int | Tensor) -> None:
     if not isinstance(x, Tensor):
         raise _checks.wrong_type(op, "x", x, "a Tensor")
     place = (start, 0) if isinstance(start, Tensor) else (None, _checks.integer(op, "start", start))
-    dim, symmetric = operator.index(_checks.integer(op, "dim", dim)), int(q.zero_point is None or q._is_centred)
+    dim, symmetric = operator.index(_checks.integer(op, "dim", dim)), int(q.zero_point is None or q.is_centred)
     x, block_shape = x.detach() if x.requires_grad else x, plain_blocks(q)
     if torch.is_grad_enabled() and (q.scale.requires_grad or (q.zero_point is not None and q.zero_point.requires_grad)):
         raise RuntimeError(f"{op}: the scales of q need a gradient, but a write has none; use torch.no_grad()")
-    if q._borrows_scales:
-        raise RuntimeError(f"{op}: q may share scales with codes outside it, which would change; write to q.clone()")
+    if q.read_only:
+        raise RuntimeError(
+            f"{op}: q is read-only, as it is windows, or a slice that cuts a block or starts inside a byte; write to "
+            "q.clone(), or to the tensor that it came from"
+        )
     _quantize.into(q.data, q.scale, q.zero_point, x, *place, dim, q._padding, symmetric, q.format, block_shape)
 
 
@@ -124,7 +129,7 @@ def dequantize(q: QTensor | Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 @traced_whole
 def empty_quantized(size: Sequence[int], qtensor: Quantized) -> Quantized:
-    """Uninitialised codes of shape `size`, with the format, blocks, scales and zero points of `qtensor`.
+    """Uninitialised codes of shape `size`, with the format and blocks of `qtensor`, and a copy of its scales.
 
     The number of dimensions may change by trailing ones that have a block of -1.
 
@@ -140,7 +145,7 @@ def empty_quantized(size: Sequence[int], qtensor: Quantized) -> Quantized:
     checks.not_negative(op, "size", size)
     checks.countable(op, size)
     checks.packable(op, len(size), source.packing)
-    scales: Scales = source.scales
+    scales: Scales = source.scales.map(own_copy)
     block_shape: tuple[int, ...] = scales.block_shape
     if len(size) != len(block_shape) and all(block == WHOLE for block in block_shape[len(size) :]):
         counts = (*scales.scale.shape, *(1,) * len(size))[: len(size)]
@@ -148,7 +153,7 @@ def empty_quantized(size: Sequence[int], qtensor: Quantized) -> Quantized:
         block_shape = (*block_shape, *(WHOLE,) * len(size))[: len(size)]
     data = source.data.new_empty(stored_shape(size, source.packing))
     q = assemble(op, data, scales.scale, scales.zero_point, source.format, block_shape, size)
-    q = QTensor(q.data, q.scale, q.zero_point, q.format, q.block_shape, q._padding, source.is_centred, True)
+    q = QTensor(q.data, q.scale, q.zero_point, q.format, q.block_shape, q._padding, source.is_centred)
     return q if isinstance(qtensor, QTensor) else native.restore(op, q, qtensor)
 
 
@@ -164,7 +169,7 @@ def quantized_repeat(q: Quantized, *repeats: int | Sequence[int]) -> Quantized:
         >>> ops.quantized_repeat(q, 1, 2).codes()
         tensor([[1, 2, 7, 1, 2, 7]], dtype=torch.int8)
     """
-    if type(q) is not QTensor or q._is_centred:
+    if type(q) is not QTensor or q.is_centred:
         return whole.repeat_op_by_op(q, repeats)
     counts = repeats[0] if len(repeats) == 1 and isinstance(repeats[0], (tuple, list)) else repeats
     return whole.repeat(q.data, q.scale, q.zero_point, q.format, q.block_shape, q._padding, *counts)
@@ -191,7 +196,7 @@ def quantized_repeat_interleave(
         >>> ops.quantized_repeat_interleave(q, torch.tensor([2, 0, 1]), 0).codes()
         tensor([1, 1, 7], dtype=torch.int8)
     """
-    if type(q) is QTensor and type(repeats) is type(dim) is int and output_size is None and not q._is_centred:
+    if type(q) is QTensor and type(repeats) is type(dim) is int and output_size is None and not q.is_centred:
         return whole.interleave(q.data, q.scale, q.zero_point, q.format, q.block_shape, q._padding, repeats, dim)
     return whole.interleave_op_by_op(q, repeats, dim, output_size)
 
@@ -234,7 +239,8 @@ def quantized_cat(qs: Sequence[Quantized], dim: int) -> Quantized:
     are_native = all(native.is_native(q) for q in qs)
     given: Any = qs
     parts = [operand(op, q, f"qs[{n}]") for n, q in enumerate(for_cat(op, given) if are_native else given)]
-    first = parts[0]._replace(native=given[0] if are_native else None)
+    is_centred = all(part.is_centred for part in parts)
+    first = parts[0]._replace(native=given[0] if are_native else None, is_centred=is_centred)
     for number, part in enumerate(parts):
         if (part.format, part.scales.scale.dtype) != (first.format, first.scales.scale.dtype):
             raise RuntimeError(
@@ -251,7 +257,7 @@ def quantized_cat(qs: Sequence[Quantized], dim: int) -> Quantized:
 def quantized_unfold(q: Quantized, dimension: int, size: int, step: int) -> Quantized:
     """As `Tensor.unfold`: windows of `size` every `step` along `dimension`, whose elements make a new last dimension.
 
-    The codes are a view, unless they are packed.
+    The result is `read_only`. It is a view, unless the codes are packed or the windows need smaller blocks.
 
     Raises:
         IndexError: `dimension` is out of range.
@@ -266,9 +272,14 @@ def quantized_unfold(q: Quantized, dimension: int, size: int, step: int) -> Quan
     dim = source.dimension("dimension", dimension)
     size, step = _checks.integer(source.op, "size", size), _checks.integer(source.op, "step", step)
     checks.window(source.op, source.shape[dim], size, step)
-    packed = source.packing > 1
-    data = copy.unfold(*source.codes, dim, size, step) if packed else _sharding.unfold(source.data, dim, size, step)
-    return source.result(data, blocks.unfold(source.scales, dim, source.shape[dim], size, step), size)
+    scales, are_shared = blocks.unfold(source.scales, dim, source.shape[dim], size, step)
+    # Codes that followed a write to `q` without their scales, or scales without their codes, would be other values.
+    if source.packing > 1:
+        data = copy.unfold(*source.codes, dim, size, step)
+        scales = scales.map(own_copy)
+    else:
+        data = _sharding.unfold(source.data if are_shared else own_copy(source.data), dim, size, step)
+    return source.result(data, scales, size, read_only=True)
 
 
 @traced_whole

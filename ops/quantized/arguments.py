@@ -11,7 +11,7 @@ from .._core.define import Op
 from . import checks, coding, native
 from .formats import FORMATS, padding_of
 from .parts import Scales
-from .qtensor import QTensor, plain_blocks
+from .qtensor import QTensor, borrowed_from, plain_blocks
 
 
 class Operand(NamedTuple):
@@ -39,12 +39,11 @@ class Operand(NamedTuple):
         """The length of a row once `dim` has `size`."""
         return size if dim == len(self.shape) - 1 else self.shape[-1]
 
-    def result(self, data: Tensor, scales: Scales, length: int, new_dims: int = 0) -> Any:
+    def result(self, data: Tensor, scales: Scales, length: int, new_dims: int = 0, read_only: bool = False) -> Any:
         """A tensor of the argument's kind, with rows of `length` codes."""
-        scale, zero_point, block_shape = scales.map(lambda part: part.contiguous())
-        borrows_scales = scales.scale is self.scales.scale or data.ndim != self.data.ndim  # Or a view of them.
+        scale, zero_point, block_shape = scales
         padding = padding_of((length,), self.packing)
-        q = QTensor(data, scale, zero_point, self.format, block_shape, padding, self.is_centred, borrows_scales)
+        q = QTensor(data, scale, zero_point, self.format, block_shape, padding, self.is_centred, read_only)
         return q if self.native is None else native.restore(self.op, q, self.native, new_dims)
 
     def dequantize(self, fused: Op, copy: Op, dtype: Any, *how: Any) -> Tensor:
@@ -72,7 +71,7 @@ def as_qtensor(op: str, name: str, given: Any) -> QTensor:
     if not native.is_native(given):
         kind = native.described(given)
         raise TypeError(f"{op}: {name} must be a QTensor or one of PyTorch's quantized tensors, got {kind}")
-    return QTensor.from_torch(given)
+    return borrowed_from(given)
 
 
 def operand(op: str, given: Any, name: str = "q") -> Operand:
@@ -82,13 +81,13 @@ def operand(op: str, given: Any, name: str = "q") -> Operand:
     packing = FORMATS[q.format].packing
     scales = Scales(q.scale, q.zero_point, block_shape)
     return Operand(
-        op, q.data, packing, q._padding if packing > 1 else 0, q.format, shape, scales, original, q._is_centred
+        op, q.data, packing, q._padding if packing > 1 else 0, q.format, shape, scales, original, q.is_centred
     )
 
 
 def for_cat(op: str, natives: Sequence[Tensor]) -> list[QTensor]:
     """The parts, sharing their scales where these are equal, so that the result does not repeat them."""
-    first, parts = natives[0], [QTensor.from_torch(each) for each in natives]
+    first, parts = natives[0], [borrowed_from(each) for each in natives]
     for number, each in enumerate(natives):
         if each.qscheme() != first.qscheme() or (
             native.is_per_tensor(first)

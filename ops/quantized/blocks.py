@@ -1,4 +1,7 @@
-"""What becomes of the scales and zero points when codes move: they grow only as far as the values require."""
+"""What becomes of the scales and zero points when codes move: they grow only as far as the values require.
+
+Those of a repeat, an interleave, a selection or a concatenation are contiguous, and share no memory with their source.
+"""
 
 import math
 import operator
@@ -12,7 +15,7 @@ from .._core.dtypes import joined, wide
 from .._torch_private.symbolic import holds
 from . import copy
 from .formats import WHOLE, block_count
-from .parts import Scales
+from .parts import Scales, own_copy
 
 
 def common_divisor(block: int, size: int) -> int:
@@ -64,12 +67,17 @@ def repeat(scales: Scales, shape: Sequence[int], repeats: Sequence[int]) -> Scal
     if any(is_tiled):
         tiles = [count if tiled else 1 for count, tiled in zip(repeats, is_tiled, strict=True)]
         scales = scales.map(lambda part: copy.repeat(part, 1, 0, tiles))
-    elif new:
-        scales = scales.map(lambda part: part[(None,) * new])
+    else:
+        scales = scales.map(lambda part: own_copy(part[(None,) * new] if new else part))
     return Scales(scales.scale, scales.zero_point, (WHOLE,) * new + scales.block_shape)
 
 
 def interleave(scales: Scales, dim: int, repeats: int) -> Scales:
+    return interleaved_blocks(scales, dim, repeats).map(own_copy)
+
+
+def interleaved_blocks(scales: Scales, dim: int, repeats: int) -> Scales:
+    """The same scales, in the blocks of the result."""
     if repeats == 1:
         return scales
     if scales.is_uniform(dim):
@@ -81,13 +89,14 @@ def interleave(scales: Scales, dim: int, repeats: int) -> Scales:
 
 def select(scales: Scales, dim: int, index: Tensor) -> Scales:
     if scales.is_uniform(dim):
-        return scales.with_block(dim, WHOLE)
+        return scales.map(own_copy).with_block(dim, WHOLE)
     block = scales.block_shape[dim]
     blocks = index if block == 1 else index.long() // block
     return scales.map(lambda part: copy.index_select(part, 1, 0, dim, blocks)).with_block(dim, 1)
 
 
-def unfold(scales: Scales, dim: int, length: int, size: int, step: int) -> Scales:
+def unfold(scales: Scales, dim: int, length: int, size: int, step: int) -> tuple[Scales, bool]:
+    """The windows' scales, and whether they are a view of the given ones."""
     block, windows = scales.block_shape[dim], (length - size) // step + 1
     if scales.is_uniform(dim):
         scales, across, within = scales.map(lambda part: part.unsqueeze(-1)), WHOLE, WHOLE
@@ -103,13 +112,14 @@ def unfold(scales: Scales, dim: int, length: int, size: int, step: int) -> Scale
         scales = refine(scales, dim, length, within)
         count = block_count(size, within)
         scales = scales.map(lambda part: _sharding.unfold(part, dim, count, stride).narrow(dim, 0, windows))
-    return Scales(scales.scale, scales.zero_point, (*scales.with_block(dim, across).block_shape, within))
+    block_shape = (*scales.with_block(dim, across).block_shape, within)
+    return Scales(scales.scale, scales.zero_point, block_shape), within in (WHOLE, block)
 
 
 def cat(parts: Sequence[Scales], shapes: Sequence[Sequence[int]], dim: int) -> Scales:
     first = parts[0]
     if all(_shares_scales(part, first, dim) for part in parts):
-        return first.with_block(dim, WHOLE)
+        return first.map(own_copy).with_block(dim, WHOLE)
     sizes = [shape[dim] for shape in shapes]
     filled = [number for number, size in enumerate(sizes) if not holds(size == 0)]
     for axis in range(len(first.block_shape)):
@@ -120,7 +130,8 @@ def cat(parts: Sequence[Scales], shapes: Sequence[Sequence[int]], dim: int) -> S
         else:
             block = _common_block(parts, axis, [])
         parts = [refine(part, axis, shape[axis], block) for part, shape in zip(parts, shapes, strict=True)]
-    return Scales(joined([part.scale for part in parts], dim), _cat_zero_points(parts, dim), parts[0].block_shape)
+    scales = Scales(joined([part.scale for part in parts], dim), _cat_zero_points(parts, dim), parts[0].block_shape)
+    return scales.map(lambda part: part.contiguous())
 
 
 def _shares_scales(part: Scales, first: Scales, dim: int) -> bool:

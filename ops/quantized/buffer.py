@@ -1,26 +1,33 @@
 """`QBuffer`: a `QTensor` as the state of a module."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core import checks as _checks
+from .._core.dtypes import FLOATS, INTEGERS
+from .._torch_private.modules import FixedDtypeModule
 from .formats import FORMATS
+from .parts import own_copy
 from .qtensor import QTensor
 
+_NAMES = ("data", "scale", "zero_point", "layout")
 
-class QBuffer(torch.nn.Module):
+
+class QBuffer(FixedDtypeModule):
     """Holds a `QTensor` as buffers, so that it follows `state_dict()`, `to(device)` and safetensors.
 
-    The buffers are `data`, `scale`, any `zero_point`, and `layout`, which names the scheme and the shape. A cast of
-    the module, such as `half()`, converts float scales and zero points, and never the codes. The scales of `int32` and
-    `float8_e5m2` codes are often too small for float16.
+    The buffers are `data`, `scale`, any `zero_point`, and `layout`, which names the scheme and the shape. No cast of
+    the module, such as `half()`, changes them, and loading a state gives the scales that state's dtype. It shares the
+    memory of `q` if each part is contiguous and fills its storage, and otherwise copies all.
 
     Raises:
         TypeError: `q` is not a `QTensor`.
-        RuntimeError: From `load_state_dict`, for a state of another layout. The buffers stay as they are.
+        RuntimeError: From `load_state_dict`, for a state of another layout or with only some of the buffers. They stay
+            as they are.
 
     Example:
         >>> buffer = ops.QBuffer(ops.QTensor.zeros((2,), "int4", block_shape=(-1,)))
@@ -39,15 +46,16 @@ class QBuffer(torch.nn.Module):
         if not isinstance(q, QTensor):
             raise _checks.wrong_type("QBuffer", "q", q, "a QTensor")
         q._check("QBuffer")
-        q = (q.clone() if q._borrows_scales else q)._map(lambda part: part.detach().contiguous())  # Loading writes.
-        self._options = (q.format, q.block_shape, q._padding, q._is_centred)
+        is_whole = not q.read_only and all(map(_fills_its_storage, (q.data, q.scale, q.zero_point)))
+        q = q._map(lambda part: part.detach() if is_whole else own_copy(part.detach()))  # Loading writes.
+        self._options = (q.format, q.block_shape, q._padding, q.is_centred)
         layout = {"format": q.format, "block_shape": q.block_shape, "shape": q.shape}
-        self._layout = json.dumps(layout | {"symmetric": q.zero_point is None or q._is_centred})
-        # A module's casts take float8 for a float like any other.
+        self._layout = json.dumps(layout | {"symmetric": q.zero_point is None or q.is_centred})
+        # Loaders that cast take float8 for a float like any other.
         self.register_buffer("data", q.data.view(torch.uint8) if q.data.is_floating_point() else q.data)
         self.register_buffer("scale", q.scale)
         self.register_buffer("zero_point", q.zero_point)
-        self.register_buffer("layout", torch.tensor([*self._layout.encode()], dtype=torch.uint8, device=q.device))
+        self.register_buffer("layout", self._encoded_layout(q.device))
         self.register_load_state_dict_pre_hook(_refuse_another_layout)
 
     @property
@@ -60,13 +68,49 @@ class QBuffer(torch.nn.Module):
     def extra_repr(self) -> str:
         return repr(self.q)
 
+    def converted(self, buffer: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
+        """The layout outlasts `to_empty`, and the meta device."""
+        result = super().converted(buffer, convert)
+        if buffer is not self.layout or result is buffer:
+            return result
+        return result.copy_(self._encoded_layout(result.device) if buffer.is_meta else buffer)
+
+    def _encoded_layout(self, device: torch.device) -> Tensor:
+        return torch.tensor([*self._layout.encode()], dtype=torch.uint8, device=device)
+
+
+def _fills_its_storage(part: Tensor | None) -> bool:
+    return part is None or (part.is_contiguous() and part.nbytes == part.untyped_storage().nbytes())
+
 
 def _refuse_another_layout(buffer: QBuffer, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Codes of several formats have one dtype and shape, so torch alone would load them as each other."""
-    if (layout := state.get(f"{prefix}layout")) is None or layout.is_meta:
+    """Checks a state before any of it is loaded. Pickled modules hold this function's name.
+
+    Codes of several formats have one dtype and shape, so torch alone would load them as each other. It would also load
+    codes without their scales, and round what has another dtype.
+    """
+    given = {name: state[prefix + name] for name in _NAMES if prefix + name in state}
+    if not given:
         return
-    if (given := bytes(layout.tolist()).decode()) != buffer._layout:
-        raise RuntimeError(f"QBuffer: {prefix}layout is {given}, expected {buffer._layout}")
+    own = {name: part for name in _NAMES if (part := getattr(buffer, name)) is not None}
+    for name, part in given.items():
+        dtypes = {"scale": FLOATS, "zero_point": INTEGERS + FLOATS}.get(name) or (own[name].dtype,)
+        _checks.tensor("QBuffer", prefix + name, part, dtypes)
+    if "layout" in given and not given["layout"].is_meta:
+        layout = bytes(given["layout"].flatten().tolist()).decode(errors="replace")
+        if layout != buffer._layout:
+            raise RuntimeError(f"QBuffer: {prefix}layout is {layout}, expected {buffer._layout}")
+    if given.keys() != own.keys():
+        found, expected = (", ".join(prefix + name for name in names) for names in (given, own))
+        raise RuntimeError(f"QBuffer: the state has {found}, expected {expected} together")
+    for name, part in given.items():
+        if part.shape != own[name].shape:
+            raise RuntimeError(
+                f"QBuffer: {prefix}{name} has shape {list(part.shape)}, expected {list(own[name].shape)}"
+            )
+    if any(part.dtype != own[name].dtype for name, part in given.items()):
+        for name, part in own.items():  # All of them, or an earlier `q` would get new codes under its old scales.
+            setattr(buffer, name, part.to(given[name].dtype, copy=True))
 
 
 def holds_own_layout(buffer: QBuffer) -> bool:

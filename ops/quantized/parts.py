@@ -3,10 +3,15 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._torch_private.symbolic import holds
 from .formats import FORMATS, WHOLE, code_shape
+
+
+def own_copy(part: Tensor) -> Tensor:
+    return part.clone(memory_format=torch.contiguous_format)
 
 
 class Scales(NamedTuple):

@@ -11,11 +11,12 @@ from torch import Tensor
 from .._core import checks as _checks
 from .._core.dtypes import INTEGERS
 from .._core.jit_trace import refuse, traced_whole
+from .._torch_private.symbolic import holds_for_all
 from .._torch_private.tensors import pytree
-from . import checks, coding, slices
+from . import checks, coding, released, slices
 from .formats import FORMATS, code_shape, padding_of, scale_shape, stored_shape
 from .native import parts_of, to_torch
-from .parts import Parts, Scales
+from .parts import Parts, Scales, own_copy
 
 _FILE_VERSION = 1
 _FIELDS = ("data", "scale", "zero_point", "format", "block_shape")
@@ -34,6 +35,9 @@ class QTensor:
         zero_point: Integers or floats in the shape of `scale`, or `None` for zeros.
         format: `int8`, `uint8`, `int32`, `int4`, `uint4`, `uint2`, `float8_e4m3fn` or `float8_e5m2`.
         block_shape: For each dimension, how many elements share a scale, or -1 for all of them.
+        is_centred: Whether it is symmetric although it has zero points, as an unsigned format does. A write keeps that.
+        read_only: Whether `ops.quantize_into` refuses it, as a slice or windows of another tensor in which a write
+            would not land exactly. Pytrees and files keep this, and `clone` drops it.
 
     Example:
         >>> q = ops.quantize(torch.ones(2, 5), "int4", block_shape=(1, 4))
@@ -48,10 +52,8 @@ class QTensor:
     block_shape: tuple[int, ...]
     # The empty places at the end of a packed row. It stands in for the shape, which a trace must be free to vary.
     _padding: int = 0
-    # Whether it is symmetric although it has zero points, as an unsigned format does. Only a write asks.
-    _is_centred: bool = False
-    # Whether other codes depend on its scales, which a write would change under them.
-    _borrows_scales: bool = False
+    is_centred: bool = False
+    read_only: bool = False
 
     @property
     def shape(self) -> torch.Size:
@@ -109,6 +111,8 @@ class QTensor:
         """From one code for each element: integers, or floats of a float8 format's own dtype.
 
         `scale` and `zero_point` have `ceil(size / block)` elements along each dimension, and 1 for a block of -1.
+        It shares all parts if the codes have the stored dtype and are not packed. Otherwise it copies all, but for
+        scales and zero points that need a gradient, which it goes on following.
 
         Raises:
             RuntimeError: The format is unknown, a code is outside its range, or the scales do not fit the blocks.
@@ -121,9 +125,13 @@ class QTensor:
         op = "QTensor.from_codes"
         known = checks.known_format(op, format)
         _checks.tensor(op, "codes", codes, (known.dtype,) if known.dtype.is_floating_point else INTEGERS)
-        fits = known.packing == 1 and codes.dtype == known.dtype
-        data = codes if fits else coding.pack(codes, known.packing, format)
-        return assemble(op, data, scale, zero_point, format, block_shape, codes.shape)
+        if known.packing == 1 and codes.dtype == known.dtype:
+            return assemble(op, codes, scale, zero_point, format, block_shape, codes.shape)
+        q = assemble(op, coding.pack(codes, known.packing, format), scale, zero_point, format, block_shape, codes.shape)
+        scales = Scales(scale, zero_point, q.block_shape).map(
+            lambda part: part if part.requires_grad else own_copy(part)
+        )
+        return QTensor(q.data, scales.scale, scales.zero_point, format, q.block_shape, q._padding)
 
     @staticmethod
     @traced_whole
@@ -153,7 +161,7 @@ class QTensor:
     @staticmethod
     @traced_whole
     def from_torch(native: Tensor) -> "QTensor":
-        """From one of PyTorch's quantized tensors, whose codes it shares unless their rows have to be packed anew.
+        """A copy of one of PyTorch's quantized tensors.
 
         A per-tensor scale becomes float32, which is what PyTorch computes with. Per-channel scales keep their dtype.
 
@@ -164,11 +172,11 @@ class QTensor:
             >>> ops.QTensor.from_torch(torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.qint8)).codes()
             tensor([2, 2], dtype=torch.int8)
         """
-        return assemble("QTensor.from_torch", *parts_of(native))
+        return borrowed_from(native)._map(own_copy)
 
     @traced_whole
     def to_torch(self) -> Tensor:
-        """As one of PyTorch's quantized tensors.
+        """A copy, as one of PyTorch's quantized tensors.
 
         Raises:
             RuntimeError: PyTorch has no dtype for the format, or the scales vary along more than one dimension.
@@ -178,7 +186,7 @@ class QTensor:
             tensor([127,  -3], dtype=torch.int8)
         """
         self._check("QTensor.to_torch")
-        return to_torch(self)
+        return to_torch(self._map(own_copy))
 
     @traced_whole
     def codes(self) -> Tensor:
@@ -194,6 +202,8 @@ class QTensor:
     @traced_whole
     def narrow(self, dim: int, start: int, length: int) -> "QTensor":
         """As `Tensor.narrow`. It is a view if it starts on a block and on a byte, and otherwise a copy.
+
+        A copy is `read_only`, and so is a view that holds only a part of some block.
 
         Raises:
             IndexError: `dim` or `start` is out of range.
@@ -234,7 +244,7 @@ class QTensor:
             tensor([1., 1.])
         """
         self._check("QTensor.clone")
-        return self._map(lambda part: part.clone(memory_format=torch.contiguous_format))
+        return self._map(own_copy)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "QTensor":
         """The same tensor on `device`.
@@ -250,20 +260,21 @@ class QTensor:
             raise TypeError(f"QTensor.to: device must be a device, got {type(device).__name__}; see ops.dequantize")
         self._check("QTensor.to")
         moved = self._map(lambda part: part.to(device, non_blocking=non_blocking))
-        return self if moved.data is self.data else moved
+        return self if moved.device == self.device else moved
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> "QTensor":
-        leaves, context = _flatten(self)
-        return _unflatten([function(leaf) for leaf in leaves], context)
+        """A tensor that takes any write, so `function` must copy the parts of one that is `read_only`."""
+        scales = Scales(self.scale, self.zero_point, plain_blocks(self)).map(function)
+        return QTensor(function(self.data), *scales[:2], self.format, scales[2], self._padding, self.is_centred)
 
     def _whole(self, op: str) -> slices.Slice:
         self._check(op)
         scales = Scales(self.scale, self.zero_point, plain_blocks(self))
-        return slices.Slice(Parts(self.data, self._padding, self.format, scales), self._borrows_scales)
+        return slices.Slice(Parts(self.data, self._padding, self.format, scales), self.read_only)
 
     def _with(self, piece: slices.Slice) -> "QTensor":
-        (data, padding, format, (scale, zero_point, block_shape)), borrows_scales = piece
-        return QTensor(data, scale, zero_point, format, block_shape, padding, self._is_centred, borrows_scales)
+        (data, padding, format, (scale, zero_point, block_shape)), read_only = piece
+        return QTensor(data, scale, zero_point, format, block_shape, padding, self.is_centred, read_only)
 
     def _check(self, op: str) -> None:
         checks.layout(op, self.data, self.scale, self.zero_point, self._padding, self.format, self.block_shape)
@@ -277,8 +288,11 @@ class QTensor:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        fields = {name: getattr(self, name) for name in _FIELDS}
-        return {"version": _FILE_VERSION, **fields, "shape": tuple(self.shape), "is_centred": self._is_centred}
+        state = {"version": _FILE_VERSION} | {name: getattr(self, name) for name in _FIELDS}
+        # A slice may hold its source's very `scale`. Plain pickle would keep that one object, and part their codes.
+        for name, part in zip(_FIELDS, _flatten(self)[0], strict=False):
+            state[name] = part if part.requires_grad else part.detach()
+        return state | {"shape": tuple(self.shape), "is_centred": self.is_centred, "read_only": self.read_only}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         op = "loading a QTensor"
@@ -286,8 +300,10 @@ class QTensor:
             raise RuntimeError(f"{op}: it has version {state.get('version')}, expected {_FILE_VERSION}")
         if missing := [name for name in (*_FIELDS, "shape") if name not in state]:
             raise RuntimeError(f"{op}: it lacks {', '.join(missing)}")
-        self.__dict__.update(vars(assemble(op, *(state[name] for name in (*_FIELDS, "shape")))))
-        self.__dict__["_is_centred"] = state.get("is_centred") is True
+        q = assemble(op, *(state[name] for name in (*_FIELDS, "shape")))
+        if "read_only" not in state and released.needs_own_memory(_flatten(q)[0], q.shape, q.block_shape):
+            q = q._map(own_copy)
+        vars(self).update(vars(q), is_centred=state.get("is_centred") is True, read_only=state.get("read_only") is True)
 
 
 def in_scheme(
@@ -304,6 +320,11 @@ def in_scheme(
     kept = None if symmetric and not known.centre else zero_point
     padding = padding_of(shape, known.packing)
     return QTensor(data, scale, kept, format, block_shape, padding, symmetric and kept is not None)
+
+
+def borrowed_from(native: Tensor) -> QTensor:
+    """For reading only: it may share the codes of PyTorch's quantized tensor, and not its scale."""
+    return assemble("QTensor.from_torch", *parts_of(native))
 
 
 def plain_blocks(q: QTensor) -> tuple[int, ...]:
@@ -332,17 +353,14 @@ def assemble(op: str, data: Any, scale: Any, zero_point: Any, format: Any, block
     return QTensor(data.detach() if data.requires_grad else data, scale, zero_point, format, block_shape, padding)
 
 
-# Symmetry travels in a pytree's context as one of two equal constants. Stored programs do not hold it, and must go on
-# taking either kind of tensor.
-_CENTRED, _NOT_CENTRED = False, 0
-
 # A missing zero point is no leaf, because `torch.export` takes only tensors from a registered node.
 
 
 def _flatten(q: QTensor) -> tuple[list[Any], tuple[Any, ...]]:
     leaves = [q.data, q.scale] if q.zero_point is None else [q.data, q.scale, q.zero_point]
-    block_shape = plain_blocks(q)
-    return leaves, (q.format, block_shape, operator.index(q._padding), _CENTRED if q._is_centred else _NOT_CENTRED)
+    # In a trace it may depend on sizes. Asking what holds for all of them ties the trace to none.
+    read_only = q.read_only is not False and not holds_for_all(torch.sym_not(q.read_only))
+    return leaves, (q.format, plain_blocks(q), operator.index(q._padding), bool(q.is_centred), read_only)
 
 
 def _flatten_with_keys(q: QTensor) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
@@ -352,10 +370,18 @@ def _flatten_with_keys(q: QTensor) -> tuple[list[tuple[Any, Any]], tuple[Any, ..
 
 def _unflatten(leaves: Iterable[Any], context: tuple[Any, ...]) -> QTensor:
     data, scale, *zero_point = leaves
-    format, block_shape, padding, symmetry = context
-    return QTensor(
-        data, scale, zero_point[0] if zero_point else None, format, block_shape, padding, symmetry is _CENTRED
-    )
+    format, block_shape, padding, is_centred, read_only = context
+    flags = (is_centred is True, read_only is True)
+    return QTensor(data, scale, zero_point[0] if zero_point else None, format, block_shape, padding, *flags)
+
+
+def _dump_context(context: tuple[Any, ...]) -> list[Any]:
+    return [field for field in context if not isinstance(field, released.Unstated)]
+
+
+def _load_context(dumped: list[Any]) -> tuple[Any, ...]:
+    format, block_shape, padding, *flags = dumped
+    return format, tuple(block_shape), padding, *flags, *[released.Unstated()] * (2 - len(flags))
 
 
 QTensor.__module__ = "ops"  # The name that files hold.
@@ -365,12 +391,7 @@ pytree.register_pytree_node(
     _flatten,
     _unflatten,
     serialized_type_name="ops.QTensor",
-    to_dumpable_context=lambda context: [*context[:3], *[True] * (context[3] is _CENTRED)],
-    from_dumpable_context=lambda dumped: (
-        dumped[0],
-        tuple(dumped[1]),
-        dumped[2],
-        _CENTRED if dumped[3:] else _NOT_CENTRED,
-    ),
+    to_dumpable_context=_dump_context,
+    from_dumpable_context=_load_context,
     flatten_with_keys_fn=_flatten_with_keys,
 )

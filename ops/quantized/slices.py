@@ -1,7 +1,8 @@
 """Slices of quantized tensors. Each is a view throughout or a copy throughout, so that a write never reaches codes
-without their scales."""
+without their scales. It is read-only unless a write to it would change its own elements of the source and no others."""
 
 from collections.abc import Sequence
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from .._core import checks as _checks
 from .._core.sharding import replicated_like
-from .._torch_private.symbolic import holds, holds_for_all
+from .._torch_private.symbolic import holds
 from . import blocks, checks, coding, copy
 from .formats import FORMATS, WHOLE, block_count
 from .parts import Parts, Scales
@@ -17,34 +18,34 @@ from .parts import Parts, Scales
 
 class Slice(NamedTuple):
     parts: Parts
-    borrows_scales: bool = False  # See `QTensor`.
+    read_only: bool = False  # In a trace it stays symbolic, so that only a write ties the trace to it.
 
 
 def narrow(source: Slice, dim: int, start: int, length: int) -> Slice:
     """Of a range that lies inside the dimension."""
-    parts, borrows_scales = source
+    parts, read_only = source
     data, padding, format, scales = parts
     packing, block = FORMATS[format].packing, scales.block_shape[dim]
     unit = packing if dim == data.ndim - 1 else 1
     if unit > 1:
         padding = -length % unit
     if holds(start % unit == 0) and (block == WHOLE or holds(start % block == 0)):
-        if block == WHOLE:
-            borrows_scales = borrows_scales or holds_for_all(length != parts.shape[dim])
-        else:
-            is_cut = holds_for_all(length % block != 0) and holds_for_all(start + length != parts.shape[dim])
-            borrows_scales = borrows_scales or is_cut
+        if block != 1:
+            size = parts.shape[dim]
+            is_cut = length != size if block == WHOLE else (length % block != 0) & (start + length != size)
+            read_only = read_only | is_cut
+        if block != WHOLE:
             scales = scales.map(lambda part: part.narrow(dim, start // block, block_count(length, block)))
         data = data.narrow(dim, start // unit, block_count(length, unit))
-        return Slice(Parts(data, padding, format, scales), borrows_scales)
+        return Slice(Parts(data, padding, format, scales), read_only)
     index = torch.arange(start, start + length, device=data.device)
     data = copy.index_select(data, packing, parts.padding, dim, index)
     if block == WHOLE:
-        return Slice(Parts(data, padding, format, scales.map(torch.clone)))
+        return Slice(Parts(data, padding, format, scales.map(torch.clone)), read_only=True)
     finer = blocks.common_divisor(block, start)
     owners = replicated_like(index[::finer] // block, scales.scale)
     scales = scales.map(lambda part: copy.index_select(part, 1, 0, dim, owners))
-    return Slice(Parts(data, padding, format, scales.with_block(dim, finer)))
+    return Slice(Parts(data, padding, format, scales.with_block(dim, finer)), read_only=True)
 
 
 def _drop(op: str, source: Slice, dim: int) -> Slice:
@@ -54,11 +55,12 @@ def _drop(op: str, source: Slice, dim: int) -> Slice:
     scales = scales.map(lambda part: part.select(dim, 0))
     if known.packing == 1 or dim < data.ndim - 1:
         scales = Scales(*scales[:2], block_shape)
-        return Slice(Parts(data.select(dim, 0), padding, format, scales), source.borrows_scales)
+        return Slice(Parts(data.select(dim, 0), padding, format, scales), source.read_only)
     checks.packable(op, dim, known.packing)
     codes = coding.unpack(data, known.packing, padding, known.dtype).select(dim, 0)
     scales = Scales(*scales.map(torch.clone)[:2], block_shape)
-    return Slice(Parts(coding.pack(codes, known.packing, format), -codes.size(-1) % known.packing, format, scales))
+    data = coding.pack(codes, known.packing, format)
+    return Slice(Parts(data, -codes.size(-1) % known.packing, format, scales), read_only=True)
 
 
 def start_of(op: str, dim: int, size: int, start: Any, length: int) -> int:
@@ -80,7 +82,9 @@ def _bound(op: str, bound: Any, size: int, default: int) -> int:
 
 def subscript(op: str, source: Slice, key: Any) -> Slice:
     keys: Sequence[Any] = key if isinstance(key, tuple) else (key,)
-    gaps, ndim = [place for place, each in enumerate(keys) if each is ...], source.parts.data.ndim
+    # Under Dynamo, `each is ...` would tie the trace to the bounds of a slice.
+    gaps = [place for place, each in enumerate(keys) if isinstance(each, EllipsisType)]
+    ndim = source.parts.data.ndim
     if len(gaps) > 1 or len(keys) - len(gaps) > ndim:
         raise IndexError(f"{op}: got {len(keys)} indices, expected at most {ndim} and one `...`")
     if gaps:

@@ -12,17 +12,18 @@ from .._core.plans import Plan, Plans, buckets
 from . import blocks, copy
 from .arguments import Operand, interleaving, operand, repeat_counts
 from .formats import code_shape, scale_shape
+from .parts import own_copy
 from .qtensor import QTensor
 
 _SMALL = 1 << 16  # Bytes of a result whose time goes to Python.
 
 
-def _quickly(data: Tensor, scale: Tensor, zero_point: Any, format: str, blocks: Any, padding: int, kept: bool) -> Any:
+def _quickly(data: Tensor, scale: Tensor, zero_point: Any, format: str, blocks: Any, padding: int) -> Any:
     """A frozen dataclass's own `__init__` takes three times as long."""
     fields = vars(q := object.__new__(QTensor))
     fields["data"], fields["scale"], fields["zero_point"] = data, scale, zero_point
     fields["format"], fields["block_shape"] = format, blocks
-    fields["_padding"], fields["_borrows_scales"] = padding, kept
+    fields["_padding"] = padding
     return q
 
 
@@ -93,11 +94,11 @@ def _plan(*args: Any) -> Plan:
         fits = scale.shape == expected and (zero_point is None or zero_point.shape == expected)
         if not fits or (has_blocks and any(map(operator.mod, shape, units))):  # Each copy must start a block.
             return _op_by_op(data, scale, zero_point, format, old_blocks, padding, *counts)
-        scale = copy_scale(scale, 1, 0, tiles) if copy_scale else scale.contiguous()
+        scale = copy_scale(scale, 1, 0, tiles) if copy_scale else own_copy(scale)
         if zero_point is not None:
-            zero_point = copy_zero_point(zero_point, 1, 0, tiles) if copy_zero_point else zero_point.contiguous()
+            zero_point = copy_zero_point(zero_point, 1, 0, tiles) if copy_zero_point else own_copy(zero_point)
         data = copy_codes(data, packing, padding, counts)
-        return _quickly(data, scale, zero_point, format, new_blocks, -shape[-1] * counts[-1] % packing, not copy_scale)
+        return _quickly(data, scale, zero_point, format, new_blocks, -shape[-1] * counts[-1] % packing)
 
     return run
 
@@ -135,7 +136,7 @@ def _plan_interleave(*args: Any) -> Plan:
     dim, packing, old_blocks = source.dimension("dim", dim), source.packing, source.scales.block_shape
     interleaving(source, repeats, dim, None)
     copy_codes = copy.repeat_interleave.eager_plan(*source.codes, dim, repeats)
-    new_blocks = blocks.interleave(source.scales, dim, repeats).block_shape
+    new_blocks = blocks.interleaved_blocks(source.scales, dim, repeats).block_shape
     factor = repeats if dim == len(source.shape) - 1 else 1
     copy_runs: Any = 1 in (packing, factor) and _small_copier(source.data, repeats)
 
@@ -150,8 +151,8 @@ def _plan_interleave(*args: Any) -> Plan:
             data = copy_runs(data, runs, repeats, sizes)
         else:
             data = copy_codes(data, packing, padding, dim, repeats)
-        zero_point = None if zero_point is None else zero_point.contiguous()
-        return _quickly(data, scale.contiguous(), zero_point, format, new_blocks, -shape[-1] * factor % packing, True)
+        zero_point = None if zero_point is None else own_copy(zero_point)
+        return _quickly(data, own_copy(scale), zero_point, format, new_blocks, -shape[-1] * factor % packing)
 
     return run
 

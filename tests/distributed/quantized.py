@@ -128,6 +128,16 @@ def a_write_reaches_each_ranks_own_shard(mesh):
         compare(mesh, write, inputs, (S(1), R))
 
 
+def a_write_leaves_the_copies_of_shards_alone(mesh):
+    def write(old, x):
+        q = ops.quantize(old, "int4", block_shape=(1, 1, 3))
+        copies = ops.quantized_repeat_interleave(q, 2, 1), ops.quantized_unfold(q, 1, 2, 1)
+        ops.quantize_into(q[..., :3], x, 1, 2)
+        return tuple(map(ops.dequantize, (q, *copies)))
+
+    compare(mesh, write, (torch.randn(3, 5, 6), torch.randn(3, 2, 3)), (S(0), S(0)), collectives=(0, 0))
+
+
 def slices_of_shards(mesh):
     moves = {"view": lambda q, index: q[:, 2:], "copy": lambda q, index: q[:, 1:4]}
     for name in moves:
@@ -145,6 +155,7 @@ CHECKS = {
         quantize_and_codes,
         attention_by_sequences_or_heads_needs_no_collective,
         a_write_reaches_each_ranks_own_shard,
+        a_write_leaves_the_copies_of_shards_alone,
         slices_of_shards,
     )
 }

@@ -165,6 +165,7 @@ def assert_written(given):
     q, x, dim, start = given["q"], given["x"], int(given["dim"]), int(given["start"])
     if not -q.shape[dim] <= start <= q.shape[dim] - x.size(dim) or start < 0 < start + x.size(dim):
         raise BadBoundsError
+    assert not q.read_only
     step = quantized.by_element(q.scale, q.shape, q.block_shape)
     step, values = (each.narrow(dim, start, x.size(dim)) for each in (step, quantized.dequantize(q)))
     assert not ((values - x).abs() > step.maximum(x.abs() / 4)).any()

@@ -157,6 +157,10 @@ def put(
         return part.index_copy_(dim, first + torch.arange(values.size(dim), device=part.device), values.to(part.dtype))
 
     if packing == 1:
+        if padding := padding_of(shape, scheme.format.packing):  # A view shares its rows' last bytes with other codes.
+            ends = parts[0][..., -1].index_select(dim, start + torch.arange(length, device=parts[0].device))
+            used_bits = 8 - padding * scheme.format.bits
+            new[0][..., -1] |= ends >> used_bits << used_bits
         overwrite(as_integers(parts[0]), as_integers(new[0]), start)
     else:  # The range may share its first and its last byte with other codes.
         codes = unpack(parts[0], packing, parts[0].size(-1) * packing)

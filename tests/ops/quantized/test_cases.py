@@ -93,9 +93,13 @@ def test_scales_grow_only_as_far_as_the_values_need(block_shape, op, new_blocks,
     assert (result.block_shape, result.scale.shape) == (new_blocks, scales)
 
 
-def test_unfolded_codes_are_a_view():
+@pytest.mark.parametrize(("dim", "size", "step", "is_view"), [(0, 3, 1, True), (1, 8, 4, True), (1, 5, 2, False)])
+def test_windows_are_a_view_unless_they_need_smaller_blocks(dim, size, step, is_view):
     q = random_qtensor("int8", (4, 12), (1, 4))
-    assert ops.quantized_unfold(q, 1, 5, 2).data.data_ptr() == q.data.data_ptr()
+    windows = ops.quantized_unfold(q, dim, size, step)
+    assert (windows.data.data_ptr() == q.data.data_ptr()) == is_view
+    assert (windows.scale.data_ptr() == q.scale.data_ptr()) == is_view
+    assert windows.data.untyped_storage().nbytes() == q.data.nbytes
 
 
 def test_empty_quantized_keeps_the_quantizer():

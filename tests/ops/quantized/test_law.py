@@ -120,8 +120,9 @@ def test_copies_keep_the_values(format, op, backend, device):
         result, expected = op(draw, q)
         assert (result.format, result.shape, result.device) == (format, expected.shape, q.device)
         assert_same_bits(reference.dequantize(result), expected)
-        assert result.scale.is_contiguous()
-        assert result.data.is_contiguous() or (op is unfold and format not in PACKED_BITS)
+        if op is not unfold or format in PACKED_BITS:
+            assert result.data.is_contiguous()
+            assert result.scale.is_contiguous()
 
 
 def check_dequantization(draw, q, dtype):

@@ -107,35 +107,6 @@ def test_a_target_that_cannot_take_a_write_is_refused():
             ops.quantize_into(target, x, 1, 0)
 
 
-BORROWERS = {
-    "a repeat": lambda q: ops.quantized_repeat(q, 1, 2),
-    "a repeat along a new dimension": lambda q: ops.quantized_repeat(q, 2, 1, 1),
-    "an interleave": lambda q: ops.quantized_repeat_interleave(q, 2, 0),
-    "a selection": lambda q: ops.quantized_index_select(q, 1, torch.tensor([3, 0])),
-    "a concatenation": lambda q: ops.quantized_cat([q, q], 1),
-    "windows": lambda q: ops.quantized_unfold(q, 1, 2, 2),
-    "empty codes": lambda q: ops.empty_quantized((4, 9), q),
-    "half of a block": lambda q: q[:1],
-    "a row of a block": lambda q: q[2],
-    "a part of the only block": lambda q: q[:, 1:],
-    "a view of a copy": lambda q: ops.quantized_repeat(q, 1, 2)[2:].to("cpu"),
-}
-
-
-@pytest.mark.parametrize("symmetric", [True, False])
-@pytest.mark.parametrize("name", BORROWERS)
-def test_a_write_never_changes_the_values_of_other_codes(name, symmetric, without_kernels):
-    q = ops.quantize(torch.randn(4, 6), "uint8", block_shape=(2, -1), symmetric=symmetric)
-    before, borrower = q.clone(), BORROWERS[name](q)
-    x = torch.full(borrower.shape, 50.0)
-    with pytest.raises(RuntimeError, match=r"write to q\.clone"):
-        ops.quantize_into(borrower, x, 0, 0)
-    for own in (borrower.clone(), ops.QBuffer(borrower).q):
-        ops.quantize_into(own, x, 0, 0)
-        torch.testing.assert_close(ops.dequantize(own), x)
-    assert_same(q, before)
-
-
 def test_autograd_notices_a_write_to_what_it_has_saved():
     keys, query = ops.quantize(torch.randn(1, 1, 3, 8), block_shape=(1, 1, 1, -1)), torch.ones(1, 1, 1, 8)
     result = ops.quantized_attention(query.requires_grad_(), keys, keys)

@@ -1,4 +1,4 @@
-"""Slices keep the law, and `QBuffer` keeps a `QTensor` as the state of a module."""
+"""Slices keep the law."""
 
 import pytest
 import torch
@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
 
 import ops
-from tests.support.optional import needs
 
 from .reference import FORMATS, PACKED_BITS, assert_same_bits, dequantize, random_qtensor
 
@@ -55,31 +54,3 @@ def test_a_slice_on_a_block_and_a_byte_is_a_view_with_the_same_blocks():
 def test_bad_slices(function, error, message):
     with pytest.raises(error, match=message):
         function(random_qtensor("int8", SHAPE, (1, 1, -1)))
-
-
-@pytest.mark.parametrize("format", ["int4", "float8_e4m3fn"])
-def test_a_buffer_goes_through_safetensors_and_casts(format, tmp_path):
-    safetensors = needs("safetensors.torch")
-    q = ops.quantize(torch.randn(3, 7), format, block_shape=(1, 4), scale_dtype=torch.float16)
-    safetensors.save_model(torch.nn.Sequential(ops.QBuffer(q)), tmp_path / "model")
-    model = torch.nn.Sequential(ops.QBuffer(ops.QTensor.zeros((3, 7), format, block_shape=(1, 4))))
-    safetensors.load_model(model, tmp_path / "model")
-    assert_same_bits(dequantize(model.half()[0].q), dequantize(q))
-    assert model.to("meta")[0].q.device.type == "meta"
-
-
-def test_a_buffer_refuses_the_state_of_another_format():
-    ours, other = (ops.QBuffer(random_qtensor(format, (3, 8), (1, -1))) for format in ("int4", "uint4"))
-    before = dequantize(ours.q)
-    with pytest.raises(RuntimeError, match=r"layout is .*uint4"):
-        ours.load_state_dict(other.state_dict())
-    assert_same_bits(dequantize(ours.q), before)
-
-
-@pytest.mark.parametrize("format", ["int8", "uint8"])
-def test_a_buffer_refuses_the_state_of_another_symmetry(format):
-    ours, other = (
-        ops.QBuffer(ops.QTensor.zeros((2,), format, block_shape=(1,), symmetric=is_)) for is_ in (True, False)
-    )
-    with pytest.raises(RuntimeError, match=r'layout is .*"symmetric": false'):
-        ours.load_state_dict(other.state_dict(), strict=False)
