@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import pickle
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -53,6 +55,14 @@ def rounding_cache(config, format, group_size=None, symmetric=True):
     return cache
 
 
+def assert_within_budget(cache, format="int8", group_size=None, symmetric=True):
+    """The manual's."""
+    scheme = {"format": format, "block_shape": (1, 1, 1, group_size or -1), "symmetric": symmetric}
+    (layer,) = cache.layers
+    live = sum(ops.QTensor.zeros(states.shape, **scheme).nbytes for states in (layer.keys, layer.values))
+    assert live <= cache.nbytes <= min(1.2 * live + 64 * 1024, 3 * live)
+
+
 def generated(model, cache, **options):
     torch.manual_seed(1)
     options = {"inputs": PROMPT, "max_new_tokens": 20, "return_dict_in_generate": True, "output_logits": True} | options
@@ -100,8 +110,8 @@ def test_on_the_cpus_kernels():
 
 def test_another_attention_gets_floats_and_ours_refuses_a_soft_cap():
     assert assert_generates_alike("gemma2", INT8, WAYS["beams"], "eager") == 0
-    with pytest.raises(NotImplementedError, match="has no soft caps"):
-        model_of("gemma2")(PROMPT)
+    with pytest.raises(NotImplementedError, match=r"has no soft caps.*Gemma2ForCausalLM"):
+        model_of("gemma2")
 
 
 def test_with_a_float_cache_our_attention_is_sdpa():
@@ -167,6 +177,7 @@ def test_any_steps_leave_the_same_tokens(window, steps):
         for cache in caches:
             getattr(cache, name)(argument)
         batch = len(caches[1].layers[0].keys)
+        assert_within_budget(caches[0], **INT4)
 
 
 def test_storage_grows_in_steps_and_beams_move_in_place():
@@ -178,6 +189,134 @@ def test_storage_grows_in_steps_and_beams_move_in_place():
         places.append(cache.layers[0].stored[0].data)
         assert cache.nbytes < 0.3 * (2 * 2 * tokens * 64 * 4)
     assert len({data.data_ptr() for data in places}) == 4
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 30])
+def test_many_short_sequences_stay_in_proportion(tokens):
+    cache = adapter.QuantizedCache(transformers.LlamaConfig(num_hidden_layers=1))
+    states = torch.randn(4096, 1, tokens, 64)
+    cache.update(states, states, 0)
+    cache.reorder_cache(torch.randint(4096, (4096,)))
+    assert_within_budget(cache)
+    assert len(pickle.dumps(cache)) < 0.32 * 2 * states.nbytes  # With all that it keeps beside the codes.
+
+
+@pytest.mark.parametrize("window", [None, 16])
+def test_cropping_frees_the_room(window):
+    cache = adapter.QuantizedCache(transformers.MistralConfig(num_hidden_layers=1, sliding_window=window))
+    cache.activate_past_recording()
+    keys, _ = cache.update(*torch.randn(2, 1, 1, 20_000, 64), 0)
+    cache.crop(-19_990)
+    assert_within_budget(cache)
+    assert torch.equal(cache.layers[0].keys, keys[:, :, :10])
+
+
+@given(st.lists(st.lists(st.integers(0, 4), min_size=5, max_size=5), max_size=8))
+def test_beams_know_exactly_what_they_share(steps):
+    prefixes = adapter.beams.Prefixes.unrelated(5)
+    texts = [[row] for row in range(5)]
+    for parents in steps:
+        length = len(texts[0])
+        shared = int(np.equal(texts, np.array(texts)[parents]).all(0).cumprod().sum())
+        assert prefixes.shared_with(np.array(parents), length) == shared
+        prefixes = prefixes.selected(np.array(parents), length)
+        texts = [[*texts[parent], row] for row, parent in enumerate(parents)]
+
+
+def test_beam_indices_are_read_once_for_all_layers():
+    reads = []
+
+    class Watched(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function.__name__ in ("tolist", "item", "cpu", "numpy", "__bool__", "__int__", "__index__"):
+                reads.append(function.__name__)
+            return function(*args, **kwargs or {})
+
+    cache = adapter.QuantizedCache(transformers.LlamaConfig(num_hidden_layers=3))
+    for layer in range(3):
+        cache.update(*torch.randn(2, 2, 1, 5, 8), layer)
+    with Watched():
+        cache.reorder_cache(torch.tensor([1, 1]))
+        cache.batch_repeat_interleave(2)
+        cache.batch_select_indices(torch.tensor([3, 0]))
+    assert reads == ["tolist"]
+
+
+WRITES = {
+    "an index": lambda layer: layer.keys.__setitem__((..., 0, slice(None)), 0),
+    "in place": lambda layer: layer.values.mul_(2),
+    "through views": lambda layer: layer.keys[0].transpose(0, 1).unbind()[1].zero_(),
+    "through data": lambda layer: layer.keys.data.copy_(torch.ones(8)),
+    "as data": lambda layer: setattr(layer.keys, "data", torch.ones(1, 1, 5, 8)),
+    "as out": lambda layer: torch.neg(torch.ones(1, 1, 5, 8), out=layer.keys),
+    "through numpy": lambda layer: layer.keys.cpu().numpy().fill(0),
+    "an assignment": lambda layer: setattr(layer, "keys", torch.ones(1, 1, 5, 8)),
+}
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_to_the_dequantized_keys_is_an_error(write, inference):
+    cache = adapter.QuantizedCache(transformers.LlamaConfig(num_hidden_layers=1))
+    with torch.inference_mode(inference):
+        keys, _ = cache.update(*torch.randn(2, 1, 1, 5, 8), 0)
+        with pytest.raises((RuntimeError, AttributeError, ValueError), match="read-only"):
+            WRITES[write](cache.layers[0])
+        for own in (cache.layers[0].keys.clone(), copy.deepcopy(cache.layers[0].keys), cache.layers[0].keys * 1):
+            assert torch.equal(own.neg_(), -keys)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_a_shallow_copy_of_each_layer_is_independent(name):
+    model = model_of(name)
+    cache = adapter.QuantizedCache(model.config)
+    model(PROMPT, cache=cache)
+    expected = model(PROMPT[:, :2], cache=copy.deepcopy(cache)).logits
+    fork = copy.copy(cache)
+    fork.layers = [copy.copy(layer) for layer in cache.layers]
+    first = model(PROMPT[:, :1], cache=cache).logits
+    fork.reorder_cache(torch.tensor([1, 0]))
+    model(PROMPT[:, 5:], cache=fork)
+    assert_close(torch.cat([first, model(PROMPT[:, 1:2], cache=cache).logits], 1), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("attention", ["fanout", "eager"])
+def test_a_backward_that_needs_the_keys_gradient_is_an_error(attention):
+    model = model_of("llama", attention)
+    cache = adapter.QuantizedCache(model.config)
+    for _ in range(2):  # Floats, and then codes.
+        loss = model(PROMPT, labels=PROMPT, cache=cache).loss
+        with pytest.raises(RuntimeError, match="no gradient can reach them"):
+            torch.autograd.grad(loss, model.model.layers[0].self_attn.v_proj.weight)
+
+
+def test_a_trained_prefix_gets_that_error_and_the_last_queries_their_gradient():
+    model = model_of("llama").requires_grad_(False)
+    weight = model.model.layers[-1].self_attn.q_proj.weight.requires_grad_()
+    caches = [adapter.QuantizedCache(model.config), rounding_cache(model.config, "int8")]
+    assert_close(*(torch.autograd.grad(model(PROMPT, labels=PROMPT, cache=each).loss, weight) for each in caches))
+    for layer in range(2):
+        caches[0].update(*torch.randn(2, 2, 1, 3, 32, requires_grad=True), layer)
+    with pytest.raises(RuntimeError, match="no gradient can reach them"):
+        model(PROMPT, labels=PROMPT, cache=caches[0]).loss.backward()
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_another_model_goes_on_with_the_cache(attention):
+    model = model_of("llama")
+    cache = adapter.QuantizedCache(model.config, "int32")
+    model(PROMPT[:, :5], cache=cache)
+    actual = model_of("llama", attention)(PROMPT[:, 5:], cache=cache).logits
+    assert_close(actual, model(PROMPT).logits[:, 5:], rtol=0, atol=1e-4)
+
+
+def test_a_compiled_model_takes_the_cache(fresh_compiler):
+    model = model_of("llama")
+    expected = generated(model, adapter.QuantizedCache(model.config), max_new_tokens=2)
+    model.forward = torch.compile(model.forward, backend="eager")
+    assert_close(generated(model, adapter.QuantizedCache(model.config), max_new_tokens=2), expected)
 
 
 def test_bad_input_leaves_the_cache_as_it_was():
@@ -197,3 +336,8 @@ def test_bad_input_leaves_the_cache_as_it_was():
 def test_a_missing_extra_is_named():
     done = python("-c", "import sys; sys.modules['transformers'] = None; import ops.adapters.transformers", check=False)
     assert "install the extra `fanout-ops[transformers]`" in done.stderr.splitlines()[-1]
+
+
+def test_an_old_transformers_is_named():
+    old = "import transformers; transformers.__version__ = '5.17.0'; import ops.adapters.transformers"
+    assert "needs transformers 5.27 or later, found 5.17.0" in python("-c", old, check=False).stderr.splitlines()[-1]

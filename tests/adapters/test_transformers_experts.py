@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import ops
+from tests.adapters.transformers_models import tiny_model
 from tests.ops.experts.test_routes import sorts_in
 from tests.support.optional import needs
 
@@ -185,16 +186,19 @@ def test_codes_are_not_quantized_again_nor_given_to_another_implementation():
         model(TOKENS)
 
 
-def test_what_is_saved_after_quantizing_a_part_loads_whole_or_raises(tmp_path):
-    load, model = transformers.AutoModelForCausalLM.from_pretrained, model_of("mixtral")
-    other = type(model)(model.config)
-    adapter.quantize_experts(model.model.layers)
-    model.save_pretrained(tmp_path / "codes")
-    assert_close(load(tmp_path / "codes")(TOKENS).logits, model(TOKENS).logits, rtol=0, atol=0)
-    other.save_pretrained(tmp_path / "floats")
-    with pytest.raises(RuntimeError, match="the same config object"):
-        load(tmp_path / "floats")
-    assert adapter.quantize_experts(other) is other
+def test_a_model_whose_experts_take_no_implementation_gets_a_notice():
+    with pytest.warns(UserWarning, match="has no effect on llama4_text"):
+        tiny_model("llama4_text", experts_implementation="fanout")
+    with pytest.warns(UserWarning, match="has no effect on llama4_text"):
+        tiny_model("llama4_text").set_experts_implementation("fanout")
+
+
+def test_a_layout_that_transformers_adds_later_is_refused(monkeypatch):
+    monkeypatch.setitem(adapter.experts._UNKNOWN_FLAGS, "has_shared_gate", False)
+    experts = experts_of("gated")
+    experts.has_shared_gate = True
+    with pytest.raises(NotImplementedError, match="does not know `has_shared_gate`, which MixtralExperts declares"):
+        run(experts, "fanout", *tokens_for_experts())
 
 
 def test_on_the_meta_device_with_mixed_dtypes():

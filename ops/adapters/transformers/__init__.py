@@ -9,7 +9,16 @@ import importlib.util
 if importlib.util.find_spec("transformers") is None:
     raise ImportError("ops.adapters.transformers needs transformers; install the extra `fanout-ops[transformers]`")
 
-from . import attention  # noqa: F401
+import transformers as _transformers
+from packaging.version import Version as _Version
+
+if _Version(_transformers.__version__).release < (5, 27):
+    raise ImportError(
+        f"ops.adapters.transformers needs transformers 5.27 or later, found {_transformers.__version__}; "
+        "install the extra `fanout-ops[transformers]`"
+    )
+
+from . import attention, hooks  # noqa: F401
 from .cache import QuantizedCache
 from .experts import quantize_experts
 

@@ -1,5 +1,7 @@
 """Where an experts module keeps its weights, as floats or as codes, and how transformers loads the codes."""
 
+import functools
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +11,14 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..._core.dtypes import FLOATS
-from ...quantized.buffer import QBuffer, holds_own_layout
+from ...quantized.buffer import QBuffer
+from ...quantized.formats import WHOLE
 from ...quantized.qtensor import QTensor
 from .options import NAME, grouped
 
 # The codes get names of their own. `save_pretrained` would cut whatever begins like a weight's into experts.
 _PREFIX = "quantized_"
+Options = list[Any]  # The format, the group size and the symmetry, as JSON holds them.
 
 
 def experts_in(model: torch.nn.Module) -> list[Any]:
@@ -33,21 +37,53 @@ def weight_of(experts: Any, name: str) -> Any:
     return getattr(experts, name).mT if experts.is_transposed else getattr(experts, name)
 
 
-def float_weights(experts: Any) -> bool:
-    return all(getattr(weight_of(experts, name), "dtype", None) in FLOATS for name in _names(experts))
+def quantized_names(experts: Any) -> list[str]:
+    """Of the float weights that have become codes."""
+    return [name for name in _names(experts) if hasattr(experts, _PREFIX + name)]
+
+
+def scheme_of(experts: Any) -> Options | None:
+    """`None` for experts that we have not quantized."""
+    if not quantized_names(experts):
+        return None
+    layout = layout_of(getattr(experts, _PREFIX + "down_proj"))
+    group_size = layout["block_shape"][-1]
+    return [layout["format"], None if group_size == WHOLE else group_size, layout["symmetric"]]
+
+
+def layout_of(buffer: QBuffer) -> dict[str, Any]:
+    return json.loads(buffer._layout)
+
+
+def float_weights(op: str, experts: Any) -> list[Tensor]:
+    weights = [weight_of(experts, name) for name in _names(experts)]
+    if not all(getattr(weight, "dtype", None) in FLOATS for weight in weights):
+        raise RuntimeError(f"{op}: the model is quantized already, expected experts with weights of floats")
+    if not all(name in experts._parameters for name in _names(experts)):
+        raise RuntimeError(f"{op}: the weights of {type(experts).__name__} are parametrized, expected plain parameters")
+    return weights
 
 
 def replace_weights(experts: Any, encode: Callable[[Tensor], QTensor]) -> None:
-    for name in _names(experts):
-        experts.add_module(_PREFIX + name, QBuffer(encode(weight_of(experts, name).detach())))
-        delattr(experts, name)
-        setattr(experts, name, torch.empty(0))  # A model initialises it by name, also when it is loaded.
+    """Both weights become codes or neither does, wherever an exception or Ctrl-C comes."""
+    buffers = {_PREFIX + name: QBuffer(encode(weight_of(experts, name).detach())) for name in _names(experts)}
+    others = {name: parameter for name, parameter in experts._parameters.items() if name not in _names(experts)}
+    placeholders = {name: torch.empty(0) for name in _names(experts)}  # A model initialises its weights by name.
     experts.config._experts_implementation = NAME
     experts.register_forward_pre_hook(_refuse_other_implementations)
+    experts.register_load_state_dict_pre_hook(_check_state)
+    vars(experts).update(placeholders, _parameters=others, _modules=experts._modules | buffers)
+
+
+def _check_state(experts: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """With `strict=False`, torch would pass over float weights without a word."""
+    for name in quantized_names(experts):
+        if prefix + name in state and state.pop(prefix + name).numel() > 1:  # A stub has one element.
+            raise RuntimeError(f"load_state_dict: {prefix}{name} is floats, but these experts are quantized")
 
 
 def _refuse_other_implementations(experts: Any, args: Any) -> None:
-    if (implementation := experts.config._experts_implementation) != NAME:
+    if (implementation := experts.config._experts_implementation) != NAME and quantized_names(experts):
         raise RuntimeError(
             f'quantize_experts: these experts need experts_implementation="{NAME}", got {implementation!r}'
         )
@@ -55,11 +91,31 @@ def _refuse_other_implementations(experts: Any, args: Any) -> None:
 
 @register_quantization_config(NAME)
 class Scheme(QuantizationConfigMixin):
-    """The arguments of `quantize_experts`, which a saved `config.json` holds."""
+    """The arguments of `quantize_experts`, which a saved `config.json` holds.
 
-    def __init__(self, format: str, group_size: int | None, symmetric: bool, quant_method: str = NAME) -> None:
-        self.format, self.group_size, self.symmetric, self.quant_method = format, group_size, symmetric, quant_method
+    Where the experts modules differ, `per_module` has the options of each in the model's order, or `None` for floats.
+    """
+
+    per_module: list[Options | None] | None = None
+
+    def __init__(
+        self,
+        format: str,
+        group_size: int | None,
+        symmetric: bool,
+        quant_method: str = NAME,
+        per_module: list[Options | None] | None = None,
+    ) -> None:
+        self.format = format
+        self.group_size = group_size
+        self.symmetric = symmetric
+        self.quant_method = quant_method
         self.group_size = group_size and self.arguments()["block_shape"][-1]  # A plain int, which JSON takes.
+        if per_module is not None:
+            self.per_module = per_module
+
+    def options(self) -> Options:
+        return [self.format, self.group_size, self.symmetric]
 
     def arguments(self) -> dict[str, Any]:
         """Those of `quantize` for a weight."""
@@ -74,20 +130,21 @@ class _Loader(HfQuantizer):
     is_trainable = is_compileable = True
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> Any:
-        arguments = self.quantization_config.arguments()
-        for experts in experts_in(model):
-            replace_weights(experts, lambda weight: QTensor.zeros(weight.shape, **arguments, device=weight.device))
-        return model
-
-    def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
-        """transformers passes by the buffers' own check, and only warns of what is missing."""
-        for name, module in model.named_modules():
-            if isinstance(module, QBuffer) and not holds_own_layout(module):
-                raise RuntimeError(
-                    f"from_pretrained: the files hold no {name} in the scheme of their config.json. Were only some "
-                    "experts quantized, or those of another model with the same config object?"
-                )
+        modules = experts_in(model)
+        schemes = self.quantization_config.per_module or [self.quantization_config.options()] * len(modules)
+        if len(schemes) != len(modules):
+            raise RuntimeError(
+                f"from_pretrained: config.json has schemes for {len(schemes)} experts modules, "
+                f"but {type(model).__name__} has {len(modules)}"
+            )
+        for experts, scheme in zip(modules, schemes, strict=True):
+            if scheme is not None:
+                replace_weights(experts, functools.partial(_room_for, Scheme(*scheme).arguments()))
         return model
 
     def is_serializable(self) -> bool:
         return True
+
+
+def _room_for(arguments: dict[str, Any], weight: Tensor) -> QTensor:
+    return QTensor.zeros(weight.shape, **arguments, device=weight.device)

@@ -1,21 +1,37 @@
 """`experts_implementation="fanout"`, and `quantize_experts`. Importing this registers the first."""
 
+import inspect
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.integrations.moe import ExpertsInterface
+from transformers.integrations.moe import ExpertsInterface, use_experts_implementation
 
 from ..._core import checks
 from ..._core.dtypes import autocast_dtype
 from ...experts.api import switch_linear
 from ...quantized.api import quantize
 from ...routing.api import Route, route
-from .expert_weights import Scheme, experts_in, float_weights, replace_weights, weight_of
+from .expert_weights import Scheme, experts_in, float_weights, replace_weights, scheme_of, weight_of
 from .options import NAME
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
+_KNOWN_FLAGS = {"is_concatenated", "is_transposed", "has_bias", "has_gate", "has_post_expert_norm"}
+# Those that a later transformers adds to the ways in which experts may differ, with their defaults.
+_UNKNOWN_FLAGS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(use_experts_implementation).parameters.items()
+    if name not in {"experts_class", "experts_interface", *_KNOWN_FLAGS}
+}
+
+
+def _refuse_unknown_flags(experts: Any) -> None:
+    for name, default in _UNKNOWN_FLAGS.items():
+        if getattr(experts, name, default) != default:
+            raise NotImplementedError(
+                f'experts_implementation="{NAME}" does not know `{name}`, which {type(experts).__name__} declares'
+            )
 
 
 def _project(experts: Any, name: str, index: Tensor, x: Tensor, gates: Tensor | None, routing: Route) -> Tensor:
@@ -27,6 +43,7 @@ def _project(experts: Any, name: str, index: Tensor, x: Tensor, gates: Tensor | 
 
 def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """An id beyond the experts marks a token that is dropped, or that another rank serves."""
+    _refuse_unknown_flags(experts)
     index, gates, count = top_k_index, top_k_weights, weight_of(experts, "down_proj").shape[0]
     routing = route(index, count)
     up = _project(experts, "gate_up_proj" if experts.has_gate else "up_proj", index, hidden_states, None, routing)
@@ -46,8 +63,10 @@ def quantize_experts(
 ) -> _Model:
     """Quantizes the weights of a model's experts in place, switches it to `"fanout"`, and returns it.
 
-    Each weight becomes an `ops.QBuffer` of shape `[experts, out, in]`. `save_pretrained` stores a model whose experts
-    all have one scheme, and `from_pretrained` loads it in any process that has imported this adapter.
+    Each weight becomes an `ops.QBuffer` of shape `[experts, out, in]`. `save_pretrained` stores the model, and
+    `from_pretrained` loads it in any process that has imported this adapter, and raises in any other.
+
+    It goes one layer at a time. If it is interrupted, the model works and can be saved, and the same call resumes.
 
     Args:
         model: A transformers model, or any module that holds the experts of one.
@@ -57,7 +76,8 @@ def quantize_experts(
 
     Raises:
         TypeError: An argument has the wrong Python type.
-        RuntimeError: The model has no experts or is quantized already, or `ops.quantize` refuses the scheme.
+        RuntimeError: The model has no experts or is quantized already, some experts are offloaded or parametrized, or
+            `ops.quantize` refuses the scheme. Nothing has changed then.
 
     Example:
         >>> from transformers import MixtralConfig, MixtralForCausalLM
@@ -69,16 +89,26 @@ def quantize_experts(
     op = "quantize_experts"
     if not isinstance(model, torch.nn.Module):
         raise checks.wrong_type(op, "model", model, "a Module")
-    scheme, modules = Scheme(format, group_size, symmetric), experts_in(model)
+    scheme = Scheme(format, group_size, symmetric)
     arguments = scheme.arguments()
+    modules = experts_in(model)
     if not modules:
         raise RuntimeError(f"{op}: {type(model).__name__} has no module that takes an experts_implementation")
     owners = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
     # A `Scheme` beside floats is that of another model, or another part, with the same config object.
     methods = [getattr(config, "quantization_config", None) for config in owners]
-    if any(method and not isinstance(method, Scheme) for method in methods) or not all(map(float_weights, modules)):
+    pending = [experts for experts in modules if scheme_of(experts) != scheme.options()]
+    weights = [weight for experts in pending for weight in float_weights(op, experts)]
+    if not pending or any(method and not isinstance(method, Scheme) for method in methods):
         raise RuntimeError(f"{op}: the model is quantized already, expected experts with weights of floats")
-    for experts in modules:
-        replace_weights(experts, lambda weight: quantize(weight, **arguments))
+    # A model that is all on meta is a frame to load a state into, unless accelerate fills it at each call.
+    is_frame = all(each.is_meta for each in model.parameters()) and not any(hasattr(e, "_hf_hook") for e in pending)
+    if any(weight.is_meta for weight in weights) and not is_frame:
+        raise RuntimeError(f"{op}: some experts are offloaded or on the meta device, expected their weights in memory")
+    del weights  # So that each layer's floats are freed as soon as it has its codes.
+    for experts in pending:
+        _refuse_unknown_flags(experts)
     (model if isinstance(model, PreTrainedModel) else modules[0]).config.quantization_config = scheme
+    for experts in pending:
+        replace_weights(experts, lambda weight: quantize(weight, **arguments))
     return model

@@ -1,21 +1,24 @@
 """One layer of a `QuantizedCache`."""
 
+import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
 from ..._core.dtypes import as_integers
-from ...quantized.api import dequantize, quantize_into
+from ...quantized.api import quantize_into
 from ...quantized.qtensor import QTensor
+from .beams import Prefixes
 from .options import NAME
+from .states import READ_ONLY, Coded, ReadOnly, dequantized, gradient_guard
 
-
-def _with_room(tokens: int) -> int:
-    """A tenth more keeps int8 under 30% of float32, and copies each token about ten times in all."""
-    return tokens + max(tokens // 10, 16)
+# A short cache grows by up to so many tokens, so that it seldom moves, as far as they fit into so many bytes.
+_SPARE_TOKENS = 16
+_SPARE_BYTES = 32 * 1024
 
 
 def _tokens_of(q: QTensor, first: int, count: int) -> QTensor:
@@ -33,36 +36,52 @@ def _parts(stored: list[QTensor]) -> list[Tensor]:
 def notice_reader(module: Any, keys: Tensor, values: Tensor) -> None:
     """Our attention calls this with its floats. If they are a layer's own, it can have that layer's codes from now on.
 
-    Some models compute on what the cache gives them before they attend, and so must go on getting floats.
+    Some models compute on what the cache gives them before they attend, and so may as well go on getting floats.
     """
     layer, other = (getattr(states, "_fanout_layer", None) for states in (keys, values))
     if layer is other and layer is not None:
         layer.reader = getattr(module, "config", None)
 
 
-class QuantizedLayer(CacheLayerMixin):
-    """`stored` has the keys and the values, each `[batch, heads, room, features]`. Tokens `first` to `end` are live.
+def read_beams(beam_idx: Tensor, batch: int) -> np.ndarray:
+    """The indices on the host. On a GPU this waits for the device."""
+    if beam_idx.ndim != 1 or beam_idx.dtype not in (torch.int32, torch.int64):
+        raise RuntimeError(
+            f"reorder_cache: got {beam_idx.dtype} of shape {list(beam_idx.shape)}, expected a vector of int32 or int64"
+        )
+    parents = np.array(beam_idx.tolist(), dtype=np.int64)
+    if len(outside := parents[(parents < 0) | (parents >= batch)]):
+        raise IndexError(f"reorder_cache: index {outside[0]} is out of range for {batch} sequences")
+    return parents
 
-    After a reordering, `agreed[i, j]` is a number of leading tokens that sequences `i` and `j` have in common.
-    """
+
+class QuantizedLayer(CacheLayerMixin):
+    """`stored` has the keys and the values, each `[batch, heads, room, features]`. Tokens `first` to `end` are live."""
 
     is_croppable = True
 
-    def __init__(self, scheme: dict[str, Any], sliding_window: int | None, may_hand_over_codes: bool) -> None:
-        self.scheme, self.may_hand_over_codes = scheme, may_hand_over_codes
-        self.sliding_window, self.is_sliding, self.record_past = sliding_window, sliding_window is not None, False
+    def __init__(self, scheme: dict[str, Any], sliding_window: int | None) -> None:
+        self.scheme = scheme
+        self.sliding_window = sliding_window
+        self.is_sliding = sliding_window is not None
+        self.record_past = False
         self.reset()
 
     def reset(self) -> None:
         self.stored: list[QTensor] = []
         self.reader: Any = None  # The config of the model whose attention takes the codes.
-        self.agreed: Tensor | None = None
+        self.prefixes: Prefixes | None = None  # What reordering has made the sequences share.
+        self.owes_gradient = False  # Whether a token came with a graph, which its codes have lost.
         self.first = self.end = self.cumulative_length = 0
         self.is_initialized = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the reader's config would miss a change of its attention."""
         return vars(self) | {"reader": None}
+
+    def __copy__(self) -> "QuantizedLayer":
+        """Steps write in place, so a copy needs codes of its own to be as independent as a `DynamicLayer`'s."""
+        return copy.deepcopy(self)
 
     def offload(self) -> None:
         self.stored = [q.to("cpu", non_blocking=True) for q in self.stored]
@@ -71,54 +90,81 @@ class QuantizedLayer(CacheLayerMixin):
         self.stored = [q.to(self.device, non_blocking=True) for q in self.stored]
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
-        self.stored = [self._zeros(states.shape, _with_room(states.size(2))) for states in (key_states, value_states)]
+        self.dtype = key_states.dtype
+        self.device = key_states.device
+        self.stored = [self._zeros(states.shape, 0) for states in (key_states, value_states)]
+        self.token_bytes = sum(self._zeros((1, *q.shape[1:]), 1).nbytes for q in self.stored)  # Of one sequence.
+        self.is_initialized = True
+
+    @property
+    def sequences(self) -> int:
+        return self.stored[0].data.size(0)
+
+    def _spare(self, tokens: int, sequences: int) -> int:
+        """A tenth more keeps int8 under 30% of float32, and copies each token about ten times in all."""
+        affordable = _SPARE_BYTES // max(self.token_bytes * sequences, 1)
+        return max(tokens // 10, min(tokens, _SPARE_TOKENS, affordable))
 
     def _zeros(self, like: Sequence[int], room: int) -> QTensor:
         with torch.inference_mode(False):  # Or else no later call outside that mode could write.
             return QTensor.zeros((*like[:2], room, like[3]), **self.scheme, device=self.device)
 
-    def _move(self, room: int) -> None:
-        """Copies the live tokens to the start of new storage."""
-        count, moved = self.end - self.first, [self._zeros(q.shape, room) for q in self.stored]
+    def _move(self, tokens: int, index: Tensor | None = None) -> None:
+        """Copies the live tokens, of all sequences or of those in `index`, to new storage that is made for `tokens`."""
+        count = self.end - self.first
+        sequences = self.sequences if index is None else len(index)
+        room = tokens + self._spare(tokens, sequences)
+        moved = [self._zeros((sequences, *q.shape[1:]), room) for q in self.stored]
         for new, old in zip(_parts(moved), _parts(self.stored), strict=True):
-            new[:, :, :count] = old[:, :, self.first : self.end]
-        self.stored, self.first, self.end = moved, 0, count
+            live = old[:, :, self.first : self.end]
+            new[:, :, :count] = live if index is None else live.index_select(0, index)
+        self.stored = moved
+        self.first = 0
+        self.end = count
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """Appends the tokens, and gives all that their queries may see."""
-        if not self.is_initialized:
-            self.lazy_initialization(key_states, value_states)
-        count, visible = key_states.size(2), self.get_mask_sizes(key_states.size(2))[0]
+        count = key_states.size(2)
         if value_states.size(2) != count:
             raise RuntimeError(f"QuantizedCache: got values of {value_states.size(2)} tokens, expected {count}")
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        visible, _ = self.get_mask_sizes(count)
         if self.end + count > self.stored[0].data.size(2):
-            self._move(_with_room(self.end - self.first + count))
+            self._move(self.end - self.first + count)
         for q, states in zip(self.stored, (key_states, value_states), strict=True):
             quantize_into(q, states, 2, self.end)
-        self.end, self.cumulative_length = self.end + count, self.cumulative_length + count
+        self.end += count
+        self.cumulative_length += count
         keys, values = (_tokens_of(q, self.end - visible, visible) for q in self.stored)
         if self.is_sliding and not self.record_past:
-            self._slide()
+            self._trim()
+        guard = None
+        if torch.is_grad_enabled() and (self.owes_gradient or key_states.requires_grad or value_states.requires_grad):
+            self.owes_gradient = True
+            guard = gradient_guard(key_states, value_states)
         if self.reader is not None and self.reader._attn_implementation == NAME:
-            return keys, values
-        floats: Any = dequantize(keys, key_states.dtype), dequantize(values, value_states.dtype)
-        if self.may_hand_over_codes:
-            floats[0]._fanout_layer = floats[1]._fanout_layer = self
+            return Coded(keys, key_states.dtype, guard), Coded(values, value_states.dtype, guard)
+        floats: Any = dequantized(keys, key_states.dtype, guard), dequantized(values, value_states.dtype, guard)
+        floats[0]._fanout_layer = floats[1]._fanout_layer = self
         return floats
 
-    def _slide(self) -> None:
-        """Forgets what no later query can see, and frees the room of a long prompt."""
-        assert self.sliding_window is not None
-        self.first = max(self.first, self.end - self.sliding_window + 1)
-        if self.stored and self.stored[0].data.size(2) > 2 * _with_room(self.sliding_window):
-            self._move(_with_room(self.sliding_window))
+    def _trim(self) -> None:
+        """Forgets what no later query can see, and frees room that is out of proportion to the rest."""
+        if self.sliding_window is not None:
+            self.first = max(self.first, self.end - self.sliding_window + 1)
+        live = self.end - self.first
+        if self.stored and self.stored[0].data.size(2) > live + 2 * self._spare(live, self.sequences):
+            self._move(live)
 
     def _live(self, side: int) -> Tensor | None:
-        return dequantize(self.stored[side][:, :, self.first : self.end], self.dtype) if self.stored else None
+        return ReadOnly.of(self.stored[side][:, :, self.first : self.end], self.dtype) if self.stored else None
 
-    keys = property(lambda self: self._live(0))
-    values = property(lambda self: self._live(1))
+    def _refuse_assignment(self, states: Any) -> NoReturn:
+        raise AttributeError(f"QuantizedCache: {READ_ONLY}")
+
+    keys = property(lambda self: self._live(0), _refuse_assignment)
+    values = property(lambda self: self._live(1), _refuse_assignment)
 
     def get_seq_length(self) -> int:
         return self.cumulative_length
@@ -142,39 +188,39 @@ class QuantizedLayer(CacheLayerMixin):
         needed = min(self.cumulative_length - count, self.sliding_window - 1 if self.sliding_window else self.end)
         if self.end - self.first - count < needed:
             raise RuntimeError("crop: the sliding window has moved on; call activate_past_recording() first")
-        self.end, self.cumulative_length = self.end - count, self.cumulative_length - count
-        if self.agreed is not None:
-            self.agreed = self.agreed.clamp(max=self.cumulative_length)
-        if self.is_sliding:
-            self._slide()
+        self.end -= count
+        self.cumulative_length -= count
+        if self.prefixes is not None:
+            self.prefixes = self.prefixes.cropped(self.cumulative_length)
+        self._trim()
 
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        """Beams differ in their last few tokens, so only those are copied, in place."""
+    def reorder_cache(self, beam_idx: Tensor, parents: np.ndarray | None = None) -> None:
+        """Beams differ in their last few tokens, so only those are copied, in place.
+
+        `parents` is `read_beams` of `beam_idx`, from a caller that reads it once for all layers.
+        """
         if not self.stored:
             return
-        batch, length, parents = self.stored[0].data.size(0), self.cumulative_length, beam_idx.cpu().long()
-        agreed = parents.new_zeros(batch, batch) if self.agreed is None else self.agreed.clone()
-        inherited, index = agreed.fill_diagonal_(length).index_select(0, parents), beam_idx.to(self.device)
-        if 0 < batch == len(parents):
-            first = max(self.first, self.end - length + int(inherited.diagonal().min()))
+        if parents is None:
+            parents = read_beams(beam_idx, self.sequences)
+        length = self.cumulative_length
+        index = beam_idx.to(self.device)
+        prefixes = self.prefixes or Prefixes.unrelated(self.sequences)
+        if len(parents) == self.sequences:
+            first = max(self.first, self.end - length + prefixes.shared_with(parents, length))
             for part in _parts(self.stored) if first < self.end else ():
                 tail = part.narrow(2, first, self.end - first)
                 tail.copy_(tail.index_select(0, index))
         else:
-            # Each sequence needs scales of its own, where `quantized_index_select` would share a single one's.
-            selected = [self._zeros((len(index), *q.shape[1:]), q.shape[2]) for q in self.stored]
-            for new, old in zip(_parts(selected), _parts(self.stored), strict=True):
-                torch.index_select(old, 0, index, out=new)
-            self.stored = selected
-        self.agreed = inherited.index_select(1, parents)
-
-    def _sequences(self) -> Tensor:
-        return torch.arange(self.stored[0].data.size(0), device=self.device)
+            self._move(self.end - self.first, index)
+        self.prefixes = prefixes.selected(parents, length)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.stored:
-            self.reorder_cache(self._sequences().repeat_interleave(repeats))
+            index = torch.arange(self.sequences, device=self.device).repeat_interleave(repeats)
+            self.reorder_cache(index, np.arange(self.sequences).repeat(repeats))
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.stored:
-            self.reorder_cache(self._sequences()[indices])
+            self._move(self.end - self.first, torch.arange(self.sequences, device=self.device)[indices])
+            self.prefixes = None

@@ -1,0 +1,82 @@
+"""What `save_pretrained` writes for quantized experts, and what `from_pretrained` checks, so that no weight is lost."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from ...quantized.buffer import QBuffer, holds_own_layout
+from .expert_weights import Scheme, experts_in, quantized_names, scheme_of
+from .options import NAME
+
+
+def stubs(model: torch.nn.Module) -> dict[str, Tensor]:
+    """One element under the name of each float weight that is now codes.
+
+    A transformers that does not know our codes would give the missing weights random values. A wrong shape it refuses.
+    """
+    quantized = {experts: quantized_names(experts) for experts in experts_in(model)}
+    return {
+        f"{path}.{name}": torch.full((1, 1, 1), torch.nan, device="cpu")
+        for path, module in model.named_modules()
+        for name in quantized.get(module, ())
+    }
+
+
+def _configs_in(config: Any) -> list[Any]:
+    parts = [getattr(config, name, None) for name in config.sub_configs]
+    return [config, *(each for part in parts if isinstance(part, PreTrainedConfig) for each in _configs_in(part))]
+
+
+@contextlib.contextmanager
+def described(model: Any) -> Iterator[None]:
+    """Inside it, the model's config says how this model's experts are stored, and nothing else."""
+    schemes = [scheme_of(experts) for experts in experts_in(model)]
+    used = [scheme for scheme in schemes if scheme is not None]
+    with contextlib.ExitStack() as undo:
+
+        def change(owner: Any, name: str, value: Any) -> None:
+            """`None` removes the attribute."""
+            if name in vars(owner):
+                undo.callback(vars(owner).__setitem__, name, vars(owner).pop(name))
+            if value is not None:
+                undo.callback(vars(owner).pop, name)
+                vars(owner)[name] = value
+
+        for config in _configs_in(model.config):
+            if _is_ours(vars(config).get("quantization_config")):
+                change(config, "quantization_config", None)
+        if used:
+            if (other := getattr(model.config, "quantization_config", None)) is not None:
+                raise RuntimeError(f"save_pretrained: the model has quantized experts, but its config says {other}")
+            per_module = None if schemes.count(used[0]) == len(schemes) else schemes
+            change(model.config, "quantization_config", Scheme(*used[0], per_module=per_module))  # type: ignore[misc]
+            # A process without the adapter refuses this name before it reads any weight.
+            change(model.config, "experts_implementation", NAME)
+            # With a quantizer, transformers saves the model's own state in place of one that it is given.
+            change(model, "hf_quantizer", None)
+        yield
+
+
+def _is_ours(method: Any) -> bool:
+    """A config that was read without its model holds a dict."""
+    return isinstance(method, Scheme) or (isinstance(method, dict) and method.get("quant_method") == NAME)
+
+
+def check_loaded(model: Any, loading_info: Any) -> None:
+    """Every part of every experts' codes must have come from the files, in the scheme of their `config.json`."""
+    if not (names := stubs(model)):
+        return
+    loading_info.unexpected_keys -= names.keys()
+    lacking = loading_info.missing_keys | {key for key, *_ in loading_info.mismatched_keys}
+    for path, module in model.named_modules():
+        if not isinstance(module, QBuffer):
+            continue
+        absent = sorted(lacking & module.state_dict(prefix=f"{path}.").keys())
+        if absent or not holds_own_layout(module):
+            raise RuntimeError(
+                f"from_pretrained: the files hold no {', '.join(absent) or path} in the scheme of their config.json"
+            )

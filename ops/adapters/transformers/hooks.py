@@ -1,0 +1,104 @@
+"""The methods of transformers that importing the adapter wraps, because transformers has no hook for the purpose.
+
+Each wrapper passes straight through for a model that neither asks for `"fanout"` nor has our cache or our codes.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from transformers import GenerationMixin, PreTrainedModel, modeling_utils
+from transformers.generation.continuous_batching import ContinuousBatchingManager
+
+from . import cache, checkpoints, support
+from .options import NAME
+
+
+def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replaces `owner.name` by the decorated function, which gets the original before the call's arguments."""
+
+    def install(wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+        setattr(owner, name, staticmethod(wrapped) if is_static else wrapped)
+
+    return install
+
+
+@_around(PreTrainedModel, "get_correct_attn_implementation")
+def _choose_attention(original: Any, model: Any, *args: Any, **kwargs: Any) -> str:
+    """transformers lets any model take any registered name."""
+    implementation = original(model, *args, **kwargs)
+    return support.choose_attention(model) if implementation == NAME else implementation
+
+
+@_around(ContinuousBatchingManager, "switch_to_cb_friendly_attn")
+def _batch_with_sdpa(original: Any, manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+    """Continuous batching has a paged cache of floats and a fixed list of names. It restores ours when it stops."""
+    is_ours = model.config._attn_implementation == NAME
+    if is_ours:
+        model.set_attn_implementation("sdpa")
+    original(manager, model, *args, **kwargs)
+    if is_ours:
+        manager._original_attn_impl = NAME
+
+
+@_around(GenerationMixin, "_prepare_cache_for_generation")
+def _prepare_cache(
+    original: Any, model: Any, generation_config: Any, model_kwargs: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """`generate()` takes any cache on trust, even where the checkpoint says `use_cache=False`."""
+    cache.prepare_generation(model, generation_config, model_kwargs.get("cache"))
+    return original(model, generation_config, model_kwargs, *args, **kwargs)
+
+
+@_around(PreTrainedModel, "post_init")
+def _notice_experts_at_load(original: Any, model: Any) -> None:
+    """transformers accepts an `experts_implementation` that no module of the model reads."""
+    original(model)
+    if model.config._experts_implementation == NAME:
+        support.notice_unserved_experts(model)
+
+
+@_around(PreTrainedModel, "set_experts_implementation")
+def _notice_experts_later(original: Any, model: Any, experts_implementation: Any) -> None:
+    original(model, experts_implementation)
+    requested = (
+        experts_implementation.values() if isinstance(experts_implementation, dict) else [experts_implementation]
+    )
+    if NAME in requested:
+        support.notice_unserved_experts(model)
+
+
+@_around(PreTrainedModel, "save_pretrained")
+def _save(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """A config may be shared or be that of a part, so only the modules know what is quantized."""
+    with checkpoints.described(model):
+        if not (stubs := checkpoints.stubs(model)):
+            return original(model, *args, **kwargs)
+        call = inspect.signature(original).bind(model, *args, **kwargs)
+        state = call.arguments.get("state_dict")
+        call.arguments["state_dict"] = {**(model.state_dict() if state is None else state), **stubs}
+        return original(*call.args, **call.kwargs)
+
+
+@_around(modeling_utils, "revert_weight_conversion")
+def _keep_stubs_whole(original: Any, model: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
+    """Saving cuts whatever has the name of an experts' weight into one tensor for each expert."""
+    stubs = {name: state_dict[name] for name in checkpoints.stubs(model) if name in state_dict}
+    if not stubs:
+        return original(model, state_dict)
+    return original(model, {name: tensor for name, tensor in state_dict.items() if name not in stubs}) | stubs
+
+
+@_around(PreTrainedModel, "_finalize_model_loading")
+def _check_loaded(original: Any, model: Any, load_config: Any, loading_info: Any) -> Any:
+    """transformers only warns of a missing tensor, and tells a quantizer nothing of it."""
+    checkpoints.check_loaded(model, loading_info)
+    return original(model, load_config, loading_info)
