@@ -121,6 +121,13 @@ def test_a_part_of_a_model_is_saved_alone(tmp_path):
     assert_close(loaded.state_dict(), model.language_model.state_dict(), rtol=0, atol=0)
 
 
+def test_experts_whose_floats_were_tied(tmp_path):
+    model = transformers.AutoModelForImageTextToText.from_config(tiny_config("diffusion_gemma"))
+    assert any(name.endswith("experts.down_proj") for name in model.all_tied_weights_keys)
+    adapter.quantize_experts(model).save_pretrained(tmp_path)
+    assert_close(type(model).from_pretrained(tmp_path).state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("damage", ["missing", "cut"])
 @pytest.mark.parametrize("part", ["data", "scale", "zero_point", "layout"])
 def test_a_damaged_file_is_an_error_that_names_the_tensor(part, damage, tmp_path):

@@ -71,6 +71,8 @@ def check_loaded(model: Any, loading_info: Any) -> None:
     if not (names := stubs(model)):
         return
     loading_info.unexpected_keys -= names.keys()
+    for name in names:  # Experts that shared their floats each have their own codes.
+        model.all_tied_weights_keys.pop(name, None)
     lacking = loading_info.missing_keys | {key for key, *_ in loading_info.mismatched_keys}
     for path, module in model.named_modules():
         if not isinstance(module, QBuffer):
