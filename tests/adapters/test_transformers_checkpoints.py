@@ -70,6 +70,15 @@ def test_ways_to_save(options, tmp_path):
     assert model.config.to_dict() == settings | {"architectures": ["MixtralForCausalLM"]}
 
 
+@pytest.mark.parametrize("group_size", [1, 24, 1000])
+def test_unusual_groups_and_a_model_without_its_head(group_size, tmp_path):
+    model = adapter.quantize_experts(mixtral(), group_size=group_size, symmetric=False)
+    assert_survives_saving(model, tmp_path)
+    base, report = transformers.AutoModel.from_pretrained(tmp_path, output_loading_info=True)
+    assert report["unexpected_keys"] == {"lm_head.weight"}
+    assert_close(base.state_dict(), model.model.state_dict(), rtol=0, atol=0)
+
+
 def test_a_loaded_model_saves_the_state_that_it_is_given(tmp_path):
     loaded = assert_survives_saving(adapter.quantize_experts(mixtral()), tmp_path / "first")
     other = mixtral()

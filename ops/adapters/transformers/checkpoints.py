@@ -70,7 +70,11 @@ def check_loaded(model: Any, loading_info: Any) -> None:
     """Every part of every experts' codes must have come from the files, in the scheme of their `config.json`."""
     if not (names := stubs(model)):
         return
-    loading_info.unexpected_keys -= names.keys()
+    base = f"{model.base_model_prefix}."  # The files may be those of the model with its head, or without.
+    bare_names = {name.removeprefix(base) for name in names}
+    loading_info.unexpected_keys -= {
+        key for key in loading_info.unexpected_keys if key.removeprefix(base) in bare_names
+    }
     for name in names:  # Experts that shared their floats each have their own codes.
         model.all_tied_weights_keys.pop(name, None)
     lacking = loading_info.missing_keys | {key for key, *_ in loading_info.mismatched_keys}

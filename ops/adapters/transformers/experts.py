@@ -35,7 +35,8 @@ def _refuse_unknown_flags(experts: Any) -> None:
 
 
 def _project(experts: Any, name: str, index: Tensor, x: Tensor, gates: Tensor | None, routing: Route) -> Tensor:
-    weight, bias = weight_of(experts, name), getattr(experts, f"{name}_bias") if experts.has_bias else None
+    weight = weight_of(experts, name)
+    bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
     if isinstance(weight, Tensor) and x.dtype != weight.dtype and autocast_dtype(x) is None:
         x = x.to(weight.dtype)  # As transformers' own implementations do.
     return switch_linear(index, x, weight, None if bias is None else bias.to(x.dtype), gates=gates, route=routing)
@@ -44,13 +45,16 @@ def _project(experts: Any, name: str, index: Tensor, x: Tensor, gates: Tensor | 
 def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """An id beyond the experts marks a token that is dropped, or that another rank serves."""
     _refuse_unknown_flags(experts)
-    index, gates, count = top_k_index, top_k_weights, weight_of(experts, "down_proj").shape[0]
+    index = top_k_index
+    gates = top_k_weights
+    count = weight_of(experts, "down_proj").shape[0]
     routing = route(index, count)
     up = _project(experts, "gate_up_proj" if experts.has_gate else "up_proj", index, hidden_states, None, routing)
     hidden = (experts._apply_gate if experts.has_gate else experts.act_fn)(up.flatten(0, 1)).unflatten(0, index.shape)
     if not experts.has_post_expert_norm:
         return _project(experts, "down_proj", index, hidden, gates, routing).to(hidden_states.dtype)
-    down, ids = _project(experts, "down_proj", index, hidden, None, routing), index.clamp(0, count - 1)
+    down = _project(experts, "down_proj", index, hidden, None, routing)
+    ids = index.clamp(0, count - 1)
     normed = experts._apply_post_expert_norm(down.flatten(0, 1), ids.flatten()).unflatten(0, index.shape)
     return (normed * gates.where(ids == index, 0).unsqueeze(2)).sum(1).to(hidden_states.dtype)
 

@@ -24,7 +24,8 @@ _SPARE_BYTES = 32 * 1024
 def _tokens_of(q: QTensor, first: int, count: int) -> QTensor:
     """`q.narrow(2, first, count)` of our own storage, in a third of the time."""
     zero_point = None if q.zero_point is None else q.zero_point.narrow(2, first, count)
-    data, scale = q.data.narrow(2, first, count), q.scale.narrow(2, first, count)
+    data = q.data.narrow(2, first, count)
+    scale = q.scale.narrow(2, first, count)
     return QTensor(data, scale, zero_point, q.format, q.block_shape, q._padding)
 
 
@@ -59,6 +60,8 @@ class QuantizedLayer(CacheLayerMixin):
     """`stored` has the keys and the values, each `[batch, heads, room, features]`. Tokens `first` to `end` are live."""
 
     is_croppable = True
+    prefixes: Prefixes | None = None  # What reordering has made the sequences share.
+    owes_gradient = False  # Whether a token came with a graph, which its codes have lost.
 
     def __init__(self, scheme: dict[str, Any], sliding_window: int | None) -> None:
         self.scheme = scheme
@@ -70,8 +73,8 @@ class QuantizedLayer(CacheLayerMixin):
     def reset(self) -> None:
         self.stored: list[QTensor] = []
         self.reader: Any = None  # The config of the model whose attention takes the codes.
-        self.prefixes: Prefixes | None = None  # What reordering has made the sequences share.
-        self.owes_gradient = False  # Whether a token came with a graph, which its codes have lost.
+        self.prefixes = None
+        self.owes_gradient = False
         self.first = self.end = self.cumulative_length = 0
         self.is_initialized = False
 
@@ -93,7 +96,6 @@ class QuantizedLayer(CacheLayerMixin):
         self.dtype = key_states.dtype
         self.device = key_states.device
         self.stored = [self._zeros(states.shape, 0) for states in (key_states, value_states)]
-        self.token_bytes = sum(self._zeros((1, *q.shape[1:]), 1).nbytes for q in self.stored)  # Of one sequence.
         self.is_initialized = True
 
     @property
@@ -102,7 +104,10 @@ class QuantizedLayer(CacheLayerMixin):
 
     def _spare(self, tokens: int, sequences: int) -> int:
         """A tenth more keeps int8 under 30% of float32, and copies each token about ten times in all."""
-        affordable = _SPARE_BYTES // max(self.token_bytes * sequences, 1)
+        if tokens // 10 >= _SPARE_TOKENS:
+            return tokens // 10
+        token_bytes = sum(part.size(1) * part.size(3) * part.element_size() for part in _parts(self.stored))
+        affordable = _SPARE_BYTES // max(token_bytes * sequences, 1)
         return max(tokens // 10, min(tokens, _SPARE_TOKENS, affordable))
 
     def _zeros(self, like: Sequence[int], room: int) -> QTensor:
@@ -161,7 +166,7 @@ class QuantizedLayer(CacheLayerMixin):
         return ReadOnly.of(self.stored[side][:, :, self.first : self.end], self.dtype) if self.stored else None
 
     def _refuse_assignment(self, states: Any) -> NoReturn:
-        raise AttributeError(f"QuantizedCache: {READ_ONLY}")
+        raise AttributeError(READ_ONLY)
 
     keys = property(lambda self: self._live(0), _refuse_assignment)
     values = property(lambda self: self._live(1), _refuse_assignment)

@@ -10,6 +10,8 @@ from ..._torch_private.tensors import pytree, version_of
 from ...quantized.api import dequantize
 from ...quantized.qtensor import QTensor
 
+READ_ONLY = "QuantizedCache: keys and values are read-only copies of the codes; change them with update() and crop()"
+
 
 class _NoGradient(torch.autograd.Function):
     @staticmethod
@@ -92,7 +94,7 @@ def _operator(name: str) -> Callable[..., Any]:
 
 
 _ARITHMETIC = [side + name for name in ("add", "sub", "mul", "truediv", "matmul", "pow") for side in ("", "r")]
-for _name in (*_ARITHMETIC, "neg", "len", "getitem", "setitem"):
+for _name in (*_ARITHMETIC, "eq", "ne", "lt", "le", "gt", "ge", "neg", "len", "getitem", "setitem"):
     setattr(Coded, f"__{_name}__", _operator(f"__{_name}__"))
 
 
@@ -111,7 +113,7 @@ class ReadOnly(Tensor):
             versions = [version_of(each) for each in copies]
             result = function(*args, **(kwargs or {}))
             if versions != [version_of(each) for each in copies] or function == Tensor.data.__set__:  # type: ignore[attr-defined]
-                raise RuntimeError(f"QuantizedCache: {READ_ONLY}")
+                raise RuntimeError(READ_ONLY)
             if function in (Tensor.numpy, Tensor.__array__):
                 result.flags.writeable = False
 
@@ -126,9 +128,6 @@ class ReadOnly(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.clone().__reduce_ex__(protocol)
-
-
-READ_ONLY = "a layer's keys and values are read-only copies of its codes; change them with update() and crop()"
 
 
 def _share_memory(one: Tensor, other: Tensor) -> bool:
