@@ -1,7 +1,6 @@
 """Where an experts module keeps its weights, as floats or as codes, and how transformers loads the codes."""
 
 import functools
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -46,13 +45,9 @@ def scheme_of(experts: Any) -> Options | None:
     """`None` for experts that we have not quantized."""
     if not quantized_names(experts):
         return None
-    layout = layout_of(getattr(experts, _PREFIX + "down_proj"))
-    group_size = layout["block_shape"][-1]
-    return [layout["format"], None if group_size == WHOLE else group_size, layout["symmetric"]]
-
-
-def layout_of(buffer: QBuffer) -> dict[str, Any]:
-    return json.loads(buffer._layout)
+    q = weight_of(experts, "down_proj")
+    group_size = q.block_shape[-1]
+    return [q.format, None if group_size == WHOLE else group_size, q.zero_point is None or q.is_centred]
 
 
 def float_weights(op: str, experts: Any) -> list[Tensor]:
