@@ -74,6 +74,20 @@ def is_batched(tensor: Tensor) -> bool:
     return True
 
 
+def unwrappings(tensor: Tensor) -> list[Tensor]:
+    """The tensor, and what each `torch.func` transform around it holds in its place. The last is a plain one."""
+    tensors = [tensor]
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensors[-1]):
+        tensors.append(torch._C._functorch.get_unwrapped(tensors[-1]))
+    return tensors
+
+
+def transform_level(tensor: Tensor | None = None) -> int:
+    """The depth of the innermost `torch.func` transform that wraps the tensor, or else of the one that is running."""
+    functorch = torch._C._functorch
+    return functorch.current_level() if tensor is None else functorch.maybe_get_level(tensor)
+
+
 def is_traced_with_values(tensor: Tensor) -> bool:
     """Whether `make_fx` traces it in its "real" mode, where each size that is read becomes a constant."""
     if torch.compiler.is_compiling() or not is_traced(tensor):

@@ -64,7 +64,7 @@ def _call(index: Any, branches: Branches, operands: Sequence[Any]) -> Any:
         if dispatcher.in_transform() and is_batched(index):
             leaves, spec = pytree.tree_flatten(operands)
             calls = [functools.partial(_call_on_leaves, branch, spec) for branch in branches]
-            return batched.select(index, calls, [leaves] * len(calls))
+            return batched.select(index, calls, [leaves] * len(calls), has_closures=True)
         if index.is_meta:
             raise RuntimeError("switch: index is a meta tensor, which has no value to choose a branch by; pass an int")
         index = index.item()

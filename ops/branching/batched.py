@@ -1,5 +1,6 @@
 """`switch` inside a `torch.func` transform, where there may be no single branch to run."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,18 +9,24 @@ from torch import Tensor
 
 from .._torch_private.tensors import pytree, unmatched_spec
 from . import checks
+from .closures import Closures, gated, where
 
 
-def select(index: Tensor, branches: Sequence[Callable[..., Any]], inputs: Sequence[Sequence[Any]]) -> Any:
+def select(
+    index: Tensor, branches: Sequence[Callable[..., Any]], inputs: Sequence[Sequence[Any]], has_closures: bool = False
+) -> Any:
     """Runs each branch on copies of its inputs, and keeps the results of the one that `index` names.
 
     The copies are made by `where`, whose gradient selects and does not multiply, so no NaN leaves an untaken branch.
+    `has_closures` says that the branches are Python functions, which may read other tensors than their inputs.
     """
     index = checks.clamped(index, len(branches))
     for number, (branch, given) in enumerate(zip(branches, inputs, strict=True)):
         is_taken = index == number
-        copies = [_where(is_taken, value, value.detach()) if isinstance(value, Tensor) else value for value in given]
-        leaves, spec = pytree.tree_flatten(branch(*copies))
+        copies = [gated(is_taken, value) if isinstance(value, Tensor) else value for value in given]
+        with Closures(is_taken, copies) if has_closures and torch.is_grad_enabled() else contextlib.nullcontext():
+            result = branch(*copies)
+        leaves, spec = pytree.tree_flatten(result)
         if number == 0:
             chosen, first_spec = leaves, spec
             continue
@@ -35,9 +42,5 @@ def select(index: Tensor, branches: Sequence[Callable[..., Any]], inputs: Sequen
                     f"not tensors; result {position} of branch{number} has {given}, expected {expected}"
                 )
             if is_tensor:
-                chosen[position] = _where(is_taken, leaf, first)
+                chosen[position] = where(is_taken, leaf, first)
     return pytree.tree_unflatten(chosen, first_spec)
-
-
-def _where(condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
-    return torch.where(condition.to(chosen.device), chosen, otherwise)

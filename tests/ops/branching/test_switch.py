@@ -74,6 +74,71 @@ def test_vmap_lets_no_nan_out_of_an_untaken_branch():
     assert torch.autograd.grad(torch.vmap(function)(x, index).sum(), x)[0].tolist() == [0.25, -1, -1]
 
 
+class Root(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x, weight):
+        return (x * weight).sqrt()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs, output)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight, output = ctx.saved_tensors
+        return grad * weight / (2 * output), grad * x / (2 * output)
+
+
+CLOSURES = {
+    "product": lambda x, w: (x * w[0]).sqrt(),
+    "root first": lambda x, w: x.sqrt() * w[0],
+    "linear": lambda x, w: nn.functional.linear(x.log(), w, bias=w[0]),
+    "derived weight": lambda x, w: (x @ w.exp().T).sqrt(),
+    "convolution": lambda x, w: torch.conv1d(x.sqrt()[None], w[:, None]).view(2),
+    "norm": lambda x, w: nn.functional.layer_norm(x.sqrt(), [2], w[0], w[1]),
+    "look-up": lambda x, w: w[x.argmax()[None]][0] * x.sqrt(),
+    "list": lambda x, w: torch.stack([x, w[0]]).prod(0).sqrt(),
+    "in place": lambda x, w: x.sqrt().mul_(w[0].clone().add_(1)),
+    "singular at zero": lambda x, w: torch.linalg.inv(torch.diag(x @ w)).sum(0).sqrt(),
+    "own function": lambda x, w: Root.apply(x, w[0]),
+    "inner transform": lambda x, w: torch.func.grad(lambda y: (y * w[0]).sqrt().sum())(x),
+}
+
+
+@pytest.mark.parametrize("name", CLOSURES)
+def test_vmap_lets_no_nan_into_the_gradient_of_a_closure(name):
+    def function(weight, index, x):
+        return ops.switch(index, [lambda x: CLOSURES[name](x, weight), lambda x: x * weight[1]], (x,)).square().sum()
+
+    weight = (torch.rand(2, 2) + 1).requires_grad_()
+    index = torch.tensor([0, 1, 0])
+    x = torch.tensor([[4.0, 1], [-1, -2], [2, 3]])
+    each = torch.stack([torch.autograd.grad(function(weight, *pair), weight)[0] for pair in zip(index, x, strict=True)])
+    mapped = torch.vmap(function, (None, 0, 0))
+    assert_close(torch.autograd.grad(mapped(weight, index, x).sum(), weight)[0], each.sum(0))
+    assert_close(torch.func.grad(lambda weight: mapped(weight, index, x).sum())(weight), each.sum(0))
+    assert_close(torch.vmap(torch.func.grad(function), (None, 0, 0))(weight, index, x), each)
+    assert_close(
+        torch.autograd.grad(torch.vmap(function)(weight.expand(3, 2, 2), index, x).sum(), weight)[0], each.sum(0)
+    )
+
+
+def test_a_branch_that_no_element_takes_gives_its_parameters_zeros():
+    weight = torch.tensor([-1.0, 0], requires_grad=True)
+    mapped = torch.vmap(lambda index, x: ops.switch(index, [lambda x: x * weight.sqrt(), lambda x: x * weight], (x,)))
+    assert torch.autograd.grad(mapped(torch.tensor([1, 1]), torch.ones(2, 2)).sum(), weight)[0].tolist() == [2, 2]
+
+
+def test_vmap_copies_no_matrix_for_each_element():
+    layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(2))
+    mapped = torch.vmap(lambda index, x: ops.switch(index, layers, (x,)))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        mapped(torch.arange(32) % 2, torch.ones(32, 64)).sum().backward()
+    assert max(event.self_cpu_memory_usage for event in profile.events()) <= layers[0].weight.nbytes
+
+
 def test_under_vmap_a_branch_edits_only_its_own_copy():
     result = torch.vmap(lambda index, x: ops.switch(index, [torch.neg_, torch.square], (x,)))
     assert result(torch.tensor([0, 1]), torch.tensor([2, 3])).tolist() == [-2, 9]
