@@ -9,10 +9,10 @@ errors of their relatives.
 
 from torch import Tensor
 
-from ._core.jit_trace import traced_whole as _traced_whole
 from .adapters.torch_scatter import any_order as _any_order
 from .adapters.torch_scatter import in_order as _in_order
 from .adapters.torch_scatter import modules as _modules
+from .adapters.torch_scatter.scripted import public as _public
 
 __all__ = [
     "gather_coo",
@@ -44,7 +44,7 @@ __all__ = [
 ]
 
 
-@_traced_whole
+@_public
 def segment_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None, reduce: str = "sum") -> Tensor:
     """Reduces the rows between each two entries of `indptr` by `sum` (or `add`), `mean`, `min` or `max`.
 
@@ -63,7 +63,7 @@ def segment_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None, reduce: 
     return _in_order.reduce_csr("segment_csr", src, indptr, out, reduce)[0]
 
 
-@_traced_whole
+@_public
 def segment_sum_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """`segment_csr` with `reduce="sum"`.
 
@@ -74,7 +74,7 @@ def segment_sum_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> T
     return _in_order.reduce_csr("segment_sum_csr", src, indptr, out, "sum")[0]
 
 
-@_traced_whole
+@_public
 def segment_mean_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """`segment_csr` with `reduce="mean"`. A mean of integers is truncated.
 
@@ -85,7 +85,7 @@ def segment_mean_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> 
     return _in_order.reduce_csr("segment_mean_csr", src, indptr, out, "mean")[0]
 
 
-@_traced_whole
+@_public
 def segment_min_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Each segment's minimum, and the first row that has it.
 
@@ -93,10 +93,10 @@ def segment_min_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> t
         >>> ops.compat.segment_min_csr(torch.tensor([1.0, 3.0, 6.0]), torch.tensor([0, 2, 3]))
         (tensor([1., 6.]), tensor([0, 2]))
     """
-    return _in_order.reduce_csr("segment_min_csr", src, indptr, out, "min")
+    return _in_order.with_own_arg(_in_order.reduce_csr("segment_min_csr", src, indptr, out, "min"))
 
 
-@_traced_whole
+@_public
 def segment_max_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Each segment's maximum, and the first row that has it.
 
@@ -104,10 +104,10 @@ def segment_max_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> t
         >>> ops.compat.segment_max_csr(torch.tensor([1.0, 3.0, 6.0]), torch.tensor([0, 3, 3]))
         (tensor([6., 0.]), tensor([2, 3]))
     """
-    return _in_order.reduce_csr("segment_max_csr", src, indptr, out, "max")
+    return _in_order.with_own_arg(_in_order.reduce_csr("segment_max_csr", src, indptr, out, "max"))
 
 
-@_traced_whole
+@_public
 def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """Repeats each segment's entry of `src` for its rows. Rows in no segment are 0, or stay as they are in `out`.
 
@@ -121,7 +121,7 @@ def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor
     return _in_order.gather("gather_csr", src, indptr, "indptr", out)
 
 
-@_traced_whole
+@_public
 def segment_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None, reduce: str = "sum"
 ) -> Tensor:
@@ -144,7 +144,7 @@ def segment_coo(
     return _in_order.reduce_coo("segment_coo", src, index, out, dim_size, reduce)[0]
 
 
-@_traced_whole
+@_public
 def segment_sum_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None) -> Tensor:
     """`segment_coo` with `reduce="sum"`.
 
@@ -155,7 +155,7 @@ def segment_sum_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_s
     return _in_order.reduce_coo("segment_sum_coo", src, index, out, dim_size, "sum")[0]
 
 
-@_traced_whole
+@_public
 def segment_mean_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None) -> Tensor:
     """`segment_coo` with `reduce="mean"`. A mean of integers is truncated.
 
@@ -166,7 +166,7 @@ def segment_mean_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_
     return _in_order.reduce_coo("segment_mean_coo", src, index, out, dim_size, "mean")[0]
 
 
-@_traced_whole
+@_public
 def segment_min_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -176,10 +176,10 @@ def segment_min_coo(
         >>> ops.compat.segment_min_coo(torch.tensor([1.0, 3.0, 6.0]), torch.tensor([0, 0, 1]))
         (tensor([1., 6.]), tensor([0, 2]))
     """
-    return _in_order.reduce_coo("segment_min_coo", src, index, out, dim_size, "min")
+    return _in_order.with_own_arg(_in_order.reduce_coo("segment_min_coo", src, index, out, dim_size, "min"))
 
 
-@_traced_whole
+@_public
 def segment_max_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -189,10 +189,10 @@ def segment_max_coo(
         >>> ops.compat.segment_max_coo(torch.tensor([1.0, 3.0, 6.0]), torch.tensor([0, 0, 1]))
         (tensor([3., 6.]), tensor([1, 2]))
     """
-    return _in_order.reduce_coo("segment_max_coo", src, index, out, dim_size, "max")
+    return _in_order.with_own_arg(_in_order.reduce_coo("segment_max_coo", src, index, out, dim_size, "max"))
 
 
-@_traced_whole
+@_public
 def gather_coo(src: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
     """The entries of `src` that the sorted `index` names.
 
@@ -206,7 +206,7 @@ def gather_coo(src: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
     return _in_order.gather("gather_coo", src, index, "index", out)
 
 
-@_traced_whole
+@_public
 def scatter(
     src: Tensor,
     index: Tensor,
@@ -235,7 +235,7 @@ def scatter(
     return _any_order.reduce("scatter", src, index, dim, out, dim_size, reduce)[0]
 
 
-@_traced_whole
+@_public
 def scatter_sum(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
@@ -248,7 +248,7 @@ def scatter_sum(
     return _any_order.reduce("scatter_sum", src, index, dim, out, dim_size, "sum")[0]
 
 
-@_traced_whole
+@_public
 def scatter_mul(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
@@ -261,7 +261,7 @@ def scatter_mul(
     return _any_order.reduce("scatter_mul", src, index, dim, out, dim_size, "mul")[0]
 
 
-@_traced_whole
+@_public
 def scatter_mean(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
@@ -274,7 +274,7 @@ def scatter_mean(
     return _any_order.reduce("scatter_mean", src, index, dim, out, dim_size, "mean")[0]
 
 
-@_traced_whole
+@_public
 def scatter_min(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -284,10 +284,10 @@ def scatter_min(
         >>> ops.compat.scatter_min(torch.tensor([1.0, 3.0, 6.0]), torch.tensor([1, 1, 0]))
         (tensor([6., 1.]), tensor([2, 0]))
     """
-    return _any_order.reduce("scatter_min", src, index, dim, out, dim_size, "min")
+    return _in_order.with_own_arg(_any_order.reduce("scatter_min", src, index, dim, out, dim_size, "min"))
 
 
-@_traced_whole
+@_public
 def scatter_max(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -297,10 +297,10 @@ def scatter_max(
         >>> ops.compat.scatter_max(torch.tensor([1.0, 3.0, 6.0]), torch.tensor([1, 1, 0]))
         (tensor([6., 3.]), tensor([2, 1]))
     """
-    return _any_order.reduce("scatter_max", src, index, dim, out, dim_size, "max")
+    return _in_order.with_own_arg(_any_order.reduce("scatter_max", src, index, dim, out, dim_size, "max"))
 
 
-@_traced_whole
+@_public
 def scatter_std(
     src: Tensor,
     index: Tensor,
@@ -320,7 +320,7 @@ def scatter_std(
     return _any_order.std(src, index, dim, out, dim_size, unbiased)
 
 
-@_traced_whole
+@_public
 def scatter_logsumexp(
     src: Tensor,
     index: Tensor,
@@ -338,7 +338,7 @@ def scatter_logsumexp(
     return _any_order.logsumexp(src, index, dim, out, dim_size, eps)
 
 
-@_traced_whole
+@_public
 def scatter_softmax(src: Tensor, index: Tensor, dim: int = -1, dim_size: int | None = None) -> Tensor:
     """`torch.softmax` over each segment, in the shape of `src`.
 
@@ -346,10 +346,10 @@ def scatter_softmax(src: Tensor, index: Tensor, dim: int = -1, dim_size: int | N
         >>> ops.compat.scatter_softmax(torch.zeros(3), torch.tensor([1, 1, 0]))
         tensor([0.5000, 0.5000, 1.0000])
     """
-    return _any_order.softmax("scatter_softmax", src, index, dim, dim_size, False)
+    return _any_order.softmax("scatter_softmax", src, index, dim, dim_size, False, 0.0)
 
 
-@_traced_whole
+@_public
 def scatter_log_softmax(
     src: Tensor, index: Tensor, dim: int = -1, eps: float = _any_order.EPS, dim_size: int | None = None
 ) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._core import checks
 from ..._core.dtypes import FLOATS, INDICES, wide
+from ..._torch_private.dispatcher import in_transform
 from ..._torch_private.symbolic import assume_between, holds
 from ...routing.ids import ids_in_range
 from ...routing.route import sort
@@ -36,8 +37,11 @@ class _Rows(NamedTuple):
 
 def aligned(index: Tensor, ndim: int, dim: int) -> Tensor:
     """A vector lies along `dim`, and any other index lacks its last dimensions."""
-    leading = [None] * dim if index.ndim == 1 else []
-    return index[(*leading, ..., *[None] * (ndim - index.ndim - len(leading)))]
+    for _ in range(dim if index.dim() == 1 else 0):
+        index = index.unsqueeze(0)
+    for _ in range(index.dim(), ndim):
+        index = index.unsqueeze(-1)
+    return index
 
 
 def _compact(op: str, index: Tensor, src: Tensor, dim: int) -> Tensor:
@@ -127,7 +131,14 @@ def std(src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size: int 
         squares = squares + out.reshape(squares.shape)
         out.copy_(_shaped(squares, shape))
     divisors = (counts - 1).clamp(min=1) if unbiased else counts
-    return _shaped((squares / (divisors.to(squares.dtype) + 1e-6)).sqrt().to(dtype), shape)
+    variance = squares / (divisors.to(squares.dtype) + 1e-6)
+    is_flat = variance == 0  # The root has no slope there. `torch.std` takes it for 0.
+    return _shaped(variance.masked_fill(is_flat, 1).sqrt().masked_fill(is_flat, 0).to(dtype), shape)
+
+
+def _is_differentiated(tensor: Tensor) -> bool:
+    """Inside `vmap` no tensor says that it requires a gradient."""
+    return torch.is_grad_enabled() and (tensor.requires_grad or in_transform())
 
 
 def _share_of_eps(op: str, rows: _Rows, eps: Any) -> Tensor | None:
@@ -140,20 +151,26 @@ def _share_of_eps(op: str, rows: _Rows, eps: Any) -> Tensor | None:
     return (float(eps) * peak).log1p()
 
 
-def softmax(op: str, src: Tensor, index: Tensor, dim: int, dim_size: int | None, log: bool, eps: float = 0) -> Tensor:
+def softmax(op: str, src: Tensor, index: Tensor, dim: int, dim_size: int | None, log: bool, eps: float) -> Tensor:
     checks.tensor(op, "src", src, FLOATS)
     rows = _rows(op, src, index, dim, None, dim_size)
     result = segment_softmax(rows.data, rows.route, rows.axis, log)
     if (share := _share_of_eps(op, rows, eps)) is not None:
         result = result - segment_expand(share, rows.route, rows.axis, result.size(rows.axis), False)
+    elif _is_differentiated(result):  # The op keeps its result for the backward, and the caller may edit this one.
+        result = result.clone()
     return _shaped(result, src.shape)
 
 
 def logsumexp(src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size: int | None, eps: float) -> Tensor:
     checks.tensor(op := "scatter_logsumexp", "src", src, FLOATS)
+    if _is_differentiated(src):  # A segment of only −inf gives the constant 0, so its gradient is 0 and not NaN.
+        src = src.masked_fill(src == -math.inf, -math.inf)
     rows = _rows(op, src, index, dim, out, dim_size)
-    result, share = segment_logsumexp(rows.data, rows.route, rows.axis), _share_of_eps(op, rows, eps)
-    result = _shaped(result if share is None else result + share, rows.shape)
+    result = segment_logsumexp(rows.data, rows.route, rows.axis)
+    if (share := _share_of_eps(op, rows, eps)) is not None:
+        result = result + share.masked_fill(result.isinf(), 0)
+    result = _shaped(result, rows.shape)
     if out is not None:
         result = torch.logaddexp(result, out.clone())
     result = result.masked_fill(result == -math.inf, 0)

@@ -42,6 +42,12 @@ def reduce_coo(
     return join_extremum(out, *reduce_rows(src, offsets, axis, reduce), src.size(axis), reduce)
 
 
+def with_own_arg(pair: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """An extremum and an arg that the caller may edit, as the backward keeps another."""
+    result, arg = pair
+    return result, arg.clone() if result.requires_grad else arg
+
+
 def join_extremum(out: Tensor, result: Tensor, rows: Tensor, no_row: int, reduce: str) -> tuple[Tensor, Tensor]:
     wins = (result > out if reduce == "max" else result < out) & (rows < no_row)
     return out.copy_(torch.where(wins, result, out)), torch.where(wins, rows, no_row)

@@ -18,7 +18,7 @@ _SUBMODULES = (*_COMPOSITE, "scatter", "segment_coo", "segment_csr", "utils")
 
 def broadcast(src: Tensor, other: Tensor, dim: int) -> Tensor:
     """The index `src` in the shape of `other`."""
-    return aligned(src, other.ndim, dim + other.ndim if dim < 0 else dim).expand(other.shape)
+    return aligned(src, other.dim(), dim + other.dim() if dim < 0 else dim).expand(other.shape)
 
 
 def module_of(name: str, functions: Mapping[str, Callable[..., Any]]) -> ModuleType:

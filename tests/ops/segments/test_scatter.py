@@ -22,7 +22,7 @@ REDUCTIONS = {
     "mean": lambda x: x.sum() / max(len(x), 1),
     "min": lambda x: x[x.argmin()] if len(x) else x.sum(),
     "max": lambda x: x[x.argmax()] if len(x) else x.sum(),
-    "std": lambda x: ((x - x.mean()).square().sum() / (max(len(x) - 1, 1) + 1e-6)).sqrt(),
+    "std": lambda x: x.std() if len(x) > 1 else x.sum() * 0,
     "logsumexp": lambda x: x.logsumexp(0) if len(x) else x.sum(),
 }
 KINDS = [*REDUCTIONS, "softmax", "log_softmax"]
@@ -51,7 +51,7 @@ def check(kind, shape, dim, device="cpu"):
     result = getattr(compat, f"scatter_{kind}")(src.to(device), index.to(device), dim, dim_size=SEGMENTS)
     assert_close(result, (expected, args) if kind in ("min", "max") else expected, check_device=False)
     result, grad = result[0] if kind in ("min", "max") else result, torch.randn_like(expected)
-    assert_close(*(torch.autograd.grad(each.cpu(), src, grad) for each in (result, expected)), equal_nan=True)
+    assert_close(*(torch.autograd.grad(each.cpu(), src, grad) for each in (result, expected)))
 
 
 @every_index

@@ -1,0 +1,117 @@
+"""Every function of `ops.compat` in TorchScript, with its results edited, and beside a NaN."""
+
+import io
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
+
+from ops import compat
+from tests.support.optional import needs
+from tests.support.process import python
+
+pytestmark = [pytest.mark.usefixtures("without_kernels"), pytest.mark.filterwarnings("ignore:.*torch.jit")]
+needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+every_function = pytest.mark.parametrize("name", [name for name in compat.__all__ if name != "install"])
+
+INDEX = torch.tensor([0, 0, 0, 2, 3, 3])
+INDPTR = torch.tensor([0, 3, 3, 4, 6])
+
+
+def arguments(name):
+    src = torch.randn(4 if name.startswith("gather") else 6, 2, requires_grad=True)
+    return (src, INDEX, 0) if name.startswith("scatter") else (src, INDPTR if name.endswith("csr") else INDEX)
+
+
+def outcome(function, src, *args, edit=lambda leaf: leaf, **options):
+    leaves = [edit(leaf) for leaf in tree_leaves(function(src, *args, **options))]
+    return leaves, torch.autograd.grad(leaves[0].sin().sum(), src)[0]
+
+
+@needs_script
+@every_function
+def test_scripted(name):
+    function = getattr(compat, name)
+    scripted = torch.jit.script(function)
+    args = arguments(name)
+    expected = outcome(function, *args)
+    for _ in range(3):  # The third call runs an optimised graph.
+        assert_close(outcome(scripted, *args), expected, rtol=0, atol=0)
+    if "softmax" not in name:
+        outs = [torch.ones_like(expected[0][0]) for _ in range(2)]
+        assert_close(outcome(scripted, *args, out=outs[0]), outcome(function, *args, out=outs[1]), rtol=0, atol=0)
+        assert_close(*outs, rtol=0, atol=0)
+
+
+@needs_script
+def test_a_saved_script_keeps_a_call_that_only_writes_out():
+    def function(src: torch.Tensor, index: torch.Tensor):
+        out = torch.zeros(4)
+        before = out + 1
+        compat.scatter(src, compat.utils.broadcast(index, src, -1), out=out, reduce="max")
+        return before, out + 1
+
+    file = io.BytesIO()
+    torch.jit.save(torch.jit.script(function), file)
+    file.seek(0)
+    scripted = torch.jit.load(file)
+    for _ in range(3):
+        assert [each.tolist() for each in scripted(torch.arange(6.0), INDEX)] == [[1] * 4, [3, 1, 4, 6]]
+    with pytest.raises(RuntimeError, match="must lie in"):
+        scripted(torch.arange(6.0), INDEX + 1)
+
+
+@needs_script
+def test_pygs_layers_can_be_scripted_after_install():
+    needs("torch_geometric")
+    code = """
+import torch, ops
+ops.compat.install()
+from torch_geometric import nn, typing, utils
+assert typing.WITH_TORCH_SCATTER
+x, edge_index, ptr = torch.randn(4, 2), torch.tensor([[0, 1, 2], [1, 1, 3]]), torch.tensor([0, 1, 4])
+for layer in (nn.GCNConv(2, 2), nn.SAGEConv(2, 2, "max"), nn.AGNNConv()):
+    torch.testing.assert_close(torch.jit.script(layer)(x, edge_index), layer(x, edge_index))
+torch.testing.assert_close(torch.jit.script(utils.softmax)(x, None, ptr), utils.softmax(x, None, ptr))
+"""
+    python("-c", code, FANOUT_BACKEND="portable")
+
+
+@every_function
+def test_results_may_be_edited_in_place(name):
+    function = getattr(compat, name)
+    args = arguments(name)
+    assert_close(
+        outcome(function, *args, edit=lambda leaf: leaf.mul_(2)), outcome(function, *args, edit=lambda leaf: leaf * 2)
+    )
+
+
+@every_function
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, 3e38])
+def test_a_nan_or_an_overflow_stays_in_its_segment_and_feature(name, value):
+    function = getattr(compat, name)
+    src, *args = arguments(name)
+    spoiled = src.detach().clone()
+    spoiled[: 1 if name.startswith("gather") else 3, 0] = value
+    (found, *_), found_grad = outcome(function, spoiled.requires_grad_(), *args)
+    (expected, *_), expected_grad = outcome(function, src, *args)
+    for one, other in ((found, expected), (found_grad, expected_grad)):
+        first = 3 if len(one) == len(INDEX) else 1
+        assert_close((one[first:], one[:, 1]), (other[first:], other[:, 1]))
+
+
+def test_the_deviation_of_one_row_or_of_equal_rows_has_the_gradient_zero():
+    src = torch.tensor([2.0, 2, 2, 5, 1, 3], requires_grad=True)
+    (grad,) = torch.autograd.grad(compat.scatter_std(src, INDEX).sum(), src, create_graph=True)
+    assert_close(grad, torch.tensor([0, 0, 0, 0, -(0.5**0.5), 0.5**0.5]))
+    assert torch.autograd.grad(grad.square().sum(), src)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("eps", [1e-12, 0.5])
+def test_the_logsumexp_of_a_masked_segment_is_a_constant(eps):
+    src = torch.tensor([-math.inf, -math.inf, 0], requires_grad=True)
+    result = compat.scatter_logsumexp(src, torch.tensor([0, 0, 1]), eps=eps)
+    assert_close(result, torch.tensor([0, math.log1p(eps)]))
+    assert_close(torch.autograd.grad(result.sum(), src)[0], torch.tensor([0.0, 0, 1]))
