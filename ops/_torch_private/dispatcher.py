@@ -113,6 +113,11 @@ def needs_autograd(args: Sequence[Any]) -> bool:
     return (torch.is_grad_enabled() and _any_requires_grad(*args)) or forward_ad._current_level >= 0
 
 
+def in_forward_mode() -> bool:
+    """Whether the call is inside `forward_ad.dual_level`, as under `jvp`, `jacfwd` and `hessian`."""
+    return forward_ad._current_level >= 0
+
+
 def in_transform() -> bool:
     """Whether the call is inside `vmap`, `grad` or another `torch.func` transform."""
     return torch._C._are_functorch_transforms_active()

@@ -229,6 +229,16 @@ def test_compiled_as_one_graph_it_still_sorts_once(name):
     assert "route" not in ops_of(compiled, x, edge_index)
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("name", ["gcn", "gat"])
+def test_compiled_with_values_on_its_edges_it_still_sorts_once(name):
+    model = (LAYERS[name](edge_dim=1) if name == "gat" else LAYERS[name]()).eval()
+    compiled = torch.compile(accelerate(copy.deepcopy(model)), backend="aot_eager", fullgraph=True)
+    args = (features(), graph(), (torch.rand(EDGES) + 0.5).requires_grad_())
+    assert_close(outcome(compiled, *args), outcome(model, *args), rtol=1e-4, atol=1e-4)
+    assert "route" not in ops_of(compiled, *args)
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("fresh_compiler")
 @pytest.mark.parametrize("kind", ["GCN", "GraphSAGE", "GAT"])

@@ -4,8 +4,10 @@ import functools
 import types
 from typing import Any
 
+from torch.nn.utils import parametrize
 from torch_geometric import nn
 
+from ..._torch_private.script import scripted_as
 from . import layers
 
 # For each layer its mixin, and the one for a subclass that has its own `forward`.
@@ -21,9 +23,10 @@ _MIXINS = {
 
 
 class _Adopted:
-    """A subclass that is made here cannot be found by its name, so copies and files hold the original class."""
+    """A subclass that is made here cannot be found by its name, so copies and files hold the `_original` class.
 
-    _original: Any
+    TorchScript takes the attributes' types from the first base that annotates any, so neither this nor a mixin may.
+    """
 
     def __reduce_ex__(self: Any, _: Any) -> tuple[Any, ...]:
         return blank, (self._original,), self.__getstate__()
@@ -33,6 +36,7 @@ class _Adopted:
         own, self.__class__ = type(self), self._original
         self._set_jittable_templates(*args, **kwargs)
         self.__class__ = own
+        _keep_scriptable(_subclass(self._original))
 
 
 def _passes_messages_as(kind: Any, layer: Any) -> bool:
@@ -53,12 +57,28 @@ def _mixin(kind: Any) -> type | None:
     return None
 
 
+def _keep_scriptable(subclass: Any) -> None:
+    """Has `torch.jit.script` compile the original's methods in place of the mixin's."""
+    _, mixin, original = subclass.__bases__
+    for name in ("forward", "propagate", "edge_updater", "reduce"):
+        if hasattr(mixin, name) and getattr(vars(subclass).get(name), "__wrapped__", None) is not getattr(
+            original, name
+        ):
+            setattr(subclass, name, scripted_as(getattr(original, name), getattr(mixin, name)))
+    if hasattr(mixin, "propagate"):
+        subclass._jinja_propagate = subclass.propagate  # What PyG goes back to when an explainer has finished.
+
+
 @functools.cache
 def _subclass(kind: type) -> type:
     if issubclass(kind, _Adopted) or (mixin := _mixin(kind)) is None:
         return kind
     members = {"_original": kind, "__module__": kind.__module__, "__doc__": kind.__doc__}
-    return types.new_class(kind.__name__, (_Adopted, mixin, kind), exec_body=lambda body: body.update(members))
+    if hasattr(kind, "__firstlineno__"):  # By which Python 3.13 finds the source of a class.
+        members["__firstlineno__"] = kind.__firstlineno__
+    subclass = types.new_class(kind.__name__, (_Adopted, mixin, kind), exec_body=lambda body: body.update(members))
+    _keep_scriptable(subclass)
+    return subclass
 
 
 def blank(kind: type) -> Any:
@@ -67,9 +87,11 @@ def blank(kind: type) -> Any:
 
 
 def adopt(module: Any) -> None:
-    kind: Any = type(module)
+    kind: Any = parametrize.type_before_parametrizations(module)
     if (subclass := _subclass(kind)) is kind:
         return
     if getattr(vars(module).get("propagate"), "__func__", ()) is getattr(kind, "_jinja_propagate", None):
         del module.propagate  # An explainer has left the class's own method here.
+    if parametrize.is_parametrized(module):  # torch's class stays in front, as it takes that off again itself.
+        subclass = type(type(module).__name__, (subclass,), dict(vars(type(module))))
     module.__class__ = subclass

@@ -1,32 +1,44 @@
 """The mixins. Each takes the calls that it can reproduce, and leaves the others to the layer's own class.
 
 A layer's `forward` does nothing with an `edge_index` that is no tensor but hand it on. So where it would add self-loops
-or normalise at each step, a mixin's `forward` gives it `Edges` that are ready.
+or normalise at each step, a mixin's `forward` gives it a `_Prepared` graph.
 """
 
 # mypy: disable-error-code="misc"
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch_geometric import nn, utils
-from torch_geometric.nn.conv.gcn_conv import gcn_norm
+from torch_geometric import nn
 
-from ..._core.dtypes import FLOATS, INDICES, autocast_dtype, wide
-from ..._torch_private.dispatcher import is_jit_tracing
+from ..._core import checks
+from ..._core.dtypes import FLOATS, INDICES, autocast_dtype
+from ..._torch_private.dispatcher import in_forward_mode, is_jit_tracing
 from ...segments.api import edge_dot, gather_reduce, segment_expand, segment_reduce, segment_softmax
 from ...segments.edges import Edges
+from . import edge_values
 from .graphs import edges_of, for_edges, plain, route_of
 
-STEPS = ("message", "aggregate", "update", "edge_update")
+STEPS = ("message", "aggregate", "message_and_aggregate", "update", "edge_update")
 
 _HOOKED = ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
 _HOOKS = tuple(f"_{step}_forward_{kind}" for step in _HOOKED for kind in ("pre_hooks", "hooks"))
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _REDUCTIONS = {nn.SumAggregation: "sum", nn.MeanAggregation: "mean", nn.MaxAggregation: "max", nn.MinAggregation: "min"}
+
+
+class _Prepared(NamedTuple):
+    """A graph that has the layer's self-loops and direction. A user's own `Edges` would have neither."""
+
+    edges: Edges
+
+
+def _keeps_pygs_path() -> bool:
+    """That tracer would keep the number of nodes for all graphs, and our ops have no forward-mode derivatives."""
+    return bool(is_jit_tracing()) or in_forward_mode()
 
 
 def _is_dense(value: Any, dtypes: tuple[torch.dtype, ...], ndim: int | None = None) -> bool:
@@ -53,7 +65,7 @@ class Aggregation:
         self, x: Tensor, index: Any = None, ptr: Any = None, dim_size: Any = None, dim: int = -2, reduce: str = "sum"
     ) -> Tensor:
         fits = type(index) is Tensor and _is_dense(index, INDICES, 1) and _is_dense(x, FLOATS) and dim_size is not None
-        fits = fits and reduce in ("sum", "mean", "max", "min", "mul") and not is_jit_tracing()
+        fits = fits and reduce in ("sum", "mean", "max", "min", "mul") and not _keeps_pygs_path()
         if not (fits and index.size(0) == x.size(dim)):
             return super().reduce(x, index, ptr, dim_size, dim, reduce)
         of_empty: Any = {"mean": {"initial": 0}, "max": {"empty": 0}, "min": {"empty": 0}}.get(reduce, {})
@@ -67,28 +79,27 @@ class _Fused:
         result = self._fused(edge_index, size, **kwargs) if self._takes(edge_index) else None
         return super().propagate(edge_index, size=size, **kwargs) if result is None else result
 
-    _jinja_propagate = propagate  # What PyG goes back to when an explainer has finished.
-
     def _reduction(self: Any) -> str | None:
         return _REDUCTIONS.get(getattr(self.aggr_module, "_original", type(self.aggr_module)))
 
     def _takes(self: Any, edge_index: Any) -> bool:
         """Whether nobody would miss the messages."""
+        if isinstance(edge_index, Edges):
+            raise checks.wrong_type("accelerate", "edge_index", edge_index, "a Tensor, which the layer sorts once")
         if self.explain or self.decomposed_layers != 1 or self._reduction() is None:
             return False
         if any(getattr(self, name) for name in _HOOKS) or any(name in self.__dict__ for name in STEPS):
             return False
         if _is_hooked(self.aggr_module):
             return False
-        if "propagate" in self.__dict__ and getattr(self.propagate, "__func__", None) is not _Fused.propagate:
+        if "propagate" in self.__dict__ and getattr(self.propagate, "__func__", None) is not type(self).propagate:
             return False
-        # That tracer would keep the number of nodes for all graphs.
-        return isinstance(edge_index, Edges) or (_is_dense(edge_index, INDICES, 2) and not is_jit_tracing())
+        return isinstance(edge_index, _Prepared) or (_is_dense(edge_index, INDICES, 2) and not _keeps_pygs_path())
 
     def _edges(self: Any, edge_index: Any, size: Any, sides: Any, loops: int | None = None) -> Edges:
         """`sides` is what a layer has for PyG's two sides of the graph. PyG itself checks the sizes."""
-        if isinstance(edge_index, Edges):
-            return edge_index
+        if isinstance(edge_index, _Prepared):
+            return edge_index.edges
         # Self-loops may reach past the sizes that an `EdgeIndex` holds.
         sizes = self._check_input(edge_index if loops is None else plain(edge_index), size)
         flips = self.flow == "target_to_source"
@@ -106,7 +117,7 @@ class _Fused:
 
 
 def _fits(weights: Any, edge_index: Any) -> bool:
-    if weights is None or isinstance(edge_index, Edges):
+    if weights is None or isinstance(edge_index, _Prepared):
         return True
     return _is_dense(weights, FLOATS) and weights.numel() == edge_index.size(1)
 
@@ -118,8 +129,19 @@ class Neighbours(_Fused):
         edge_weight = edge_weight if "edge_weight" in self._user_args else None  # What `message` takes.
         if (data := self._of_sources(x, 2)) is None or not _fits(edge_weight, edge_index):
             return None
-        edges, weights = self._edges(edge_index, size, _pair(x)), None if edge_weight is None else edge_weight.view(-1)
-        return gather_reduce(data, edges, str(self._reduction()), weights=weights)
+        edges = self._edges(edge_index, size, _pair(x))
+        weights = None if edge_weight is None else edge_weight.view(-1)
+        reduction = str(self._reduction())
+        saves_data = (weights is not None and weights.requires_grad) or (
+            reduction in ("max", "min") and data.requires_grad
+        )
+        if saves_data and torch.is_grad_enabled() and not self._saves_input():
+            data = data.clone()
+        return gather_reduce(data, edges, reduction, weights=weights)
+
+    def _saves_input(self) -> bool:
+        """Whether PyG's layer does, for its backward. If not, the caller may edit it, as in `x += layer(x, graph)`."""
+        return isinstance(self, nn.GCNConv | nn.GraphConv) or getattr(self, "root_weight", False)
 
 
 class _Projecting(Neighbours):
@@ -135,50 +157,68 @@ class _Projecting(Neighbours):
             after *= 2
         return after <= before and self._of_sources(x, 2) is not None
 
-    def _projected(self: Any, linear: Any, root: Any, x: Tensor, edge_index: Any, **arguments: Any) -> Tensor:
-        projected = functional.linear(x, linear.weight)
-        result = self.propagate(edge_index, x=(projected, projected), **arguments)
+    def _projected(self: Any, linear: Any, root: Any, x: Tensor, edge_index: Any, size: Any, **arguments: Any) -> Any:
+        """The result, or `None` if the map has to come last after all.
+
+        The weight's gradient multiplies every row of `x`, if only by 0, so a NaN in a node that is no source would
+        spoil it. Such a NaN shows in any one column of the projection. Where that cannot be read, or where `x` may
+        be edited before the backward, a copy with zeros in those rows is projected.
+        """
+        edges = self._edges(edge_index, size, (x, x))
+        is_trained = torch.is_grad_enabled() and linear.weight.requires_grad
+        is_masked = is_trained and not (self._saves_input() and edge_values.is_readable(x))
+        sources = x.masked_fill(edges.by_source.offsets.diff()[:, None] == 0, 0) if is_masked else x
+        projected = functional.linear(sources, linear.weight)
+        if is_trained and not is_masked and not math.isfinite(projected.detach()[:, :1].sum()):
+            return None
+        result = self.propagate(_Prepared(edges), x=(projected, projected), size=size, **arguments)
         result = result if linear.bias is None else result.add_(linear.bias)
         return result if root is None else result.add_(root(x))
 
 
 class Sage(_Projecting):
     def forward(self: Any, x: Any, edge_index: Any, size: Any = None) -> Tensor:
-        if self.project or not self._projects_first(self.lin_l, x, edge_index):
-            return super().forward(x, edge_index, size)
-        result = self._projected(self.lin_l, self.lin_r if self.root_weight else None, x, edge_index, size=size)
-        return functional.normalize(result, dim=-1) if self.normalize else result
+        if not self.project and self._projects_first(self.lin_l, x, edge_index):
+            result = self._projected(self.lin_l, self.lin_r if self.root_weight else None, x, edge_index, size)
+            if result is not None:
+                return functional.normalize(result, dim=-1) if self.normalize else result
+        return super().forward(x, edge_index, size)
 
 
 class Graph(_Projecting):
     def forward(self: Any, x: Any, edge_index: Any, edge_weight: Any = None, size: Any = None) -> Tensor:
-        if not self._projects_first(self.lin_rel, x, edge_index):
-            return super().forward(x, edge_index, edge_weight, size)
-        return self._projected(self.lin_rel, self.lin_root, x, edge_index, edge_weight=edge_weight, size=size)
-
-
-def _unit_norm(edges: Edges, dtype: torch.dtype) -> Tensor:
-    """`gcn_norm` of edges without weights."""
-    degrees = edges.by_target.offsets.diff().to(wide(dtype))
-    factors = degrees.rsqrt().masked_fill(degrees == 0, 0)
-    return (segment_expand(factors, route=edges.by_source) * segment_expand(factors, route=edges.by_target)).to(dtype)
+        if self._projects_first(self.lin_rel, x, edge_index) and _fits(edge_weight, edge_index):
+            result = self._projected(self.lin_rel, self.lin_root, x, edge_index, size, edge_weight=edge_weight)
+            if result is not None:
+                return result
+        return super().forward(x, edge_index, edge_weight, size)
 
 
 class Normalising(Neighbours):
     """`GCNConv`, and `LGConv`, which lacks three of its options."""
 
     def forward(self: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Tensor:
-        has_loops, improved, cached = (getattr(self, name, False) for name in ("add_self_loops", "improved", "cached"))
-        is_plain = isinstance(x, Tensor) and isinstance(edge_index, Tensor) and self._of_sources(x, 2) is not None
-        is_plain = is_plain and not (has_loops and edge_weight is not None and torch.compiler.is_compiling())
-        if self.normalize and not cached and is_plain and self._takes(edge_index) and _fits(edge_weight, edge_index):
-            edges = self._edges(edge_index, None, (x, x), x.size(0) if has_loops else None)
-            if edge_weight is None:
-                weights = for_edges(edges, x.dtype, lambda: _unit_norm(edges, x.dtype))
-            else:
-                weights = gcn_norm(edge_index, edge_weight, x.size(0), improved, has_loops, self.flow, x.dtype)[1]
-            return super().forward(x, edges, weights)
-        return super().forward(x, edge_index, edge_weight)
+        is_plain = isinstance(x, Tensor) and self._of_sources(x, 2) is not None and not getattr(self, "cached", False)
+        if not (self.normalize and is_plain and self._takes(edge_index) and _fits(edge_weight, edge_index)):
+            return super().forward(x, edge_index, edge_weight)
+        loops = x.size(0) if getattr(self, "add_self_loops", False) else None
+        edges = self._edges(edge_index, None, (x, x), loops)
+        if edge_weight is None:
+            norm = for_edges(edges, x.dtype, lambda: edge_values.unit_norm(edges, x.dtype))
+        else:
+            weights = edge_weight.reshape(-1)
+            if loops is not None:
+                weights = edge_values.with_loop_weights(weights, plain(edge_index), loops, 2 if self.improved else 1)
+                weights = _in_form(weights, plain(edge_index), edges)
+            norm = edge_values.weighted_norm(edges, weights)
+        return super().forward(x, _Prepared(edges), norm)
+
+
+def _in_form(values: Tensor, edge_index: Tensor, edges: Edges) -> Tensor:
+    """Without the rows of the given self-loops, where `edges_of` has dropped those."""
+    if values.size(0) == edges.by_target.order.size(0):
+        return values
+    return values[functional.pad(edge_index[0] != edge_index[1], (0, len(values) - edge_index.size(1)), value=True)]
 
 
 class Attention(_Fused):
@@ -196,7 +236,7 @@ class Attention(_Fused):
             features = self.lin_edge(edge_attr[:, None] if edge_attr.ndim == 1 else edge_attr)
             scores = scores + (features.view(-1, self.heads, self.out_channels) * self.att_edge).sum(-1)
         weights = segment_softmax(functional.leaky_relu(scores, self.negative_slope), route=edges.by_target)
-        return functional.dropout(weights, self.dropout, self.training)
+        return edge_values.dropout(weights, edges, self.dropout) if self.training else weights
 
     def _fused(self, edge_index: Any, size: Any, x: Any, alpha: Tensor, **_: Any) -> Tensor | None:
         if (data := self._of_sources(x, 3)) is None:
@@ -213,25 +253,28 @@ class Gat(Attention):
         size: Any = None,
         return_attention_weights: Any = None,
     ) -> Any:
-        is_plain = return_attention_weights is None and (edge_attr is None or not torch.compiler.is_compiling())
-        is_plain = is_plain and self.flow == "source_to_target" and self._of_sources(x, 2) is not None
-        if self.add_self_loops and is_plain and isinstance(edge_index, Tensor) and self._takes(edge_index):
+        is_plain = return_attention_weights is None and self.flow == "source_to_target"
+        if self.add_self_loops and is_plain and self._of_sources(x, 2) is not None and self._takes(edge_index):
             loops = min([side.size(0) for side in _pair(x) if side is not None] if size is None else size)
+            edges = self._edges(edge_index, size, _pair(x), loops)
             if edge_attr is not None:
-                without_loops = utils.remove_self_loops(edge_index, edge_attr)
-                edge_attr = utils.add_self_loops(*without_loops, self.fill_value, loops)[1]
-            edge_index = self._edges(edge_index, size, _pair(x), loops)
+                edge_attr = edge_values.with_loop_attributes(
+                    edge_attr, plain(edge_index), edges, loops, self.fill_value
+                )
+                edge_attr = _in_form(edge_attr, plain(edge_index), edges)
+            edge_index = _Prepared(edges)
             if self.lin is not None and _multiplies_exactly(x):
                 return self._attend(x, edge_index, edge_attr, size)
         return super().forward(x, edge_index, edge_attr, size, return_attention_weights)
 
-    def _attend(self: Any, x: Tensor, edges: Edges, edge_attr: Any, size: Any) -> Tensor:
-        """The layer's `forward`, but one matmul scores the nodes, where that makes six products of their size."""
-        residual, projected = None if getattr(self, "res", None) is None else self.res(x), self.lin(x)
-        vectors = torch.cat([torch.block_diag(*side[0].unbind()) for side in (self.att_src, self.att_dst)])
-        scores, values = functional.linear(projected, vectors), projected.view(-1, self.heads, self.out_channels)
-        weights = self.edge_updater(edges, alpha=scores.chunk(2, 1), edge_attr=edge_attr, size=size)
-        result = self.propagate(edges, x=(values, values), alpha=weights, size=size)
+    def _attend(self: Any, x: Tensor, graph: _Prepared, edge_attr: Any, size: Any) -> Tensor:
+        """The layer's `forward`, but with a matmul for each head in place of six products of the nodes' size."""
+        residual = None if getattr(self, "res", None) is None else self.res(x)
+        values = self.lin(x).view(-1, self.heads, self.out_channels)
+        vectors = torch.stack([self.att_src[0], self.att_dst[0]], 1)
+        scores = torch.bmm(vectors, values.permute(1, 2, 0)).permute(1, 2, 0)  # [2, nodes, heads]
+        weights = self.edge_updater(graph, alpha=scores.unbind(), edge_attr=edge_attr, size=size)
+        result = self.propagate(graph, x=(values, values), alpha=weights, size=size)
         result = result.flatten(1) if self.concat else result.mean(1)
         result = result if residual is None else result + residual
         return result if self.bias is None else result + self.bias
@@ -247,6 +290,7 @@ class Transformer(_Fused):
             return None
         edges = self._edges(edge_index, size, (key, query))
         scores = edge_dot(key, query, edges) / math.sqrt(self.out_channels)
-        self._alpha = segment_softmax(scores, route=edges.by_target)
-        weights = functional.dropout(self._alpha, self.dropout, self.training)
+        alpha = segment_softmax(scores, route=edges.by_target)
+        self._alpha = alpha.clone() if self.training and self.dropout else alpha  # Then PyG's may be edited in place.
+        weights = functional.dropout(alpha, self.dropout, self.training)
         return gather_reduce(value, edges, self._reduction(), weights=weights)
