@@ -79,17 +79,9 @@ def _check_lengths(lengths: Tensor, tokens: int) -> None:
         raise RuntimeError(f"{_OP}: lengths holds {strays[0]}, expected 0 to {tokens}, the number of tokens")
 
 
-def _trimmed(lengths: Tensor, tokens: int) -> tuple[int, Tensor | None]:
-    """How many tokens are live in any sequence, and the lengths unless they say no more. Only the host can tell."""
-    if not (on_host(lengths) and lengths.numel()):
-        return tokens, lengths
-    shortest, longest = map(int, torch.aminmax(lengths))
-    return min(max(longest, 0), tokens), None if shortest == longest else lengths
-
-
 def _by_torch(query: Tensor, keys: Parts, values: Parts, mask: Any, lengths: Any, *options: Any) -> Tensor:
     if lengths is not None:
-        tokens, lengths = _trimmed(lengths, keys.data.size(2))
+        tokens, lengths = torch_attention.trimmed(lengths, keys.data.size(2))
         keys, values = (torch_attention.first_tokens(cache, tokens) for cache in (keys, values))
         mask = None if mask is None else mask[..., :tokens]
     attend = torch_attention.in_chunks if query.size(2) <= MOST_QUERIES else torch_attention.at_once
@@ -164,7 +156,7 @@ def _derivative(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     query, mask, lengths, caches = args[0], args[7], args[8], _caches(args)
     is_cut = lengths is not None and all(map(_is_plain, (lengths, args[1], args[4])))
     if is_cut:
-        tokens, lengths = _trimmed(lengths, args[1].size(2))
+        tokens, lengths = torch_attention.trimmed(lengths, args[1].size(2))
         caches = torch_attention.first_tokens(caches[0], tokens), torch_attention.first_tokens(caches[1], tokens)
         mask = None if mask is None else mask[..., :tokens]
     floats = [

@@ -128,9 +128,8 @@ class QTensor:
         if known.packing == 1 and codes.dtype == known.dtype:
             return assemble(op, codes, scale, zero_point, format, block_shape, codes.shape)
         q = assemble(op, coding.pack(codes, known.packing, format), scale, zero_point, format, block_shape, codes.shape)
-        scales = Scales(scale, zero_point, q.block_shape).map(
-            lambda part: part if part.requires_grad else own_copy(part)
-        )
+        scales = Scales(scale, zero_point, q.block_shape)
+        scales = scales.map(lambda part: part if part.requires_grad else own_copy(part))
         return QTensor(q.data, scales.scale, scales.zero_point, format, q.block_shape, q._padding)
 
     @staticmethod

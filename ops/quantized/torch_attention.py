@@ -7,14 +7,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from autotune.gpus import on_host
+
 from .._core.dtypes import wide
 from . import dequantize, slices
 from .parts import Parts
 
 _LEAST_CHUNK = 128
 _MOST_CHUNKS = 32  # The floats of one are an eighth of the bytes of int8 codes.
-_PROMPT_QUERIES = 1024  # That share one causal mask, where torch's attention needs one.
+_PROMPT_QUERIES = 1024  # For one call of torch's attention, where it needs a mask or holds all scores.
 _BACKWARD_QUERIES = 128  # Whose scores exist at once.
+
+
+def trimmed(lengths: Tensor, tokens: int) -> tuple[int, Tensor | None]:
+    """How many tokens are live in any sequence, and the lengths unless they say no more. Only the host can tell."""
+    if not (on_host(lengths) and lengths.numel()):
+        return tokens, lengths
+    shortest, longest = map(int, torch.aminmax(lengths))
+    return min(max(longest, 0), tokens), None if shortest == longest else lengths
 
 
 def first_tokens(cache: Parts, count: int) -> Parts:
@@ -101,7 +111,8 @@ def at_once(
     # Rounding a mask to 16 bits would move the scores by whole units, or make a finite entry infinite.
     dtype = query.dtype if mask is None or mask.dtype in (torch.bool, query.dtype) else wide(query.dtype)
     key_floats, value_floats = (_floats(cache, dtype, 0, tokens, lengths) for cache in (keys, values))
-    if mask is None and lengths is None and (not causal or tokens == query.size(2)):
+    is_tiled = features == query.size(3) or not on_host(query)  # Or else torch's attention holds all scores at once.
+    if is_tiled and mask is None and lengths is None and (not causal or tokens == query.size(2)):
         return _attend(query, key_floats, value_floats, None, is_causal=causal, scale=factor)
     result = query.new_zeros(*query.shape[:3], features)
     for rows, seen, live in _query_chunks(query.size(2), _PROMPT_QUERIES, tokens, lengths, causal):
@@ -124,7 +135,8 @@ def _attend_masked(
             mask = mask.to(query.dtype).clamp(limits.min, limits.max).masked_fill_(mask == -torch.inf, -torch.inf)
     if hidden is not None:
         mask = ~hidden if mask is None else mask.masked_fill(hidden, False if mask.dtype == torch.bool else -torch.inf)
-    assert mask is not None
+    if mask is None:
+        return _attend(query, keys, values, None, scale=factor)
     mask = mask.expand(*mask.shape[:-1], tokens)[(None,) * (4 - mask.ndim)]
     sees_none = (~mask if mask.dtype == torch.bool else mask == -torch.inf).all(3, keepdim=True)
     return _attend(query, keys, values, mask, scale=factor).masked_fill_(sees_none, 0)
@@ -152,7 +164,9 @@ def backward(
 ) -> tuple[Any, ...]:
     """The gradients of the query, the keys, the values and, if asked for, the mask. Some queries go at a time."""
     (_, shared, tokens, _), dtype = keys.shape, wide(query.dtype)
-    key_floats, value_floats = (_live(each.to(dtype), 0, lengths) for each in (keys, values))
+    if lengths is not None:  # A traced backward has the floats of the whole room.
+        tokens, lengths = trimmed(lengths, tokens)
+    key_floats, value_floats = (_live(each[:, :, :tokens].to(dtype), 0, lengths) for each in (keys, values))
     key_grad, value_grad = (each.new_zeros(each.shape, dtype=dtype) for each in (keys, values))
     query_grad = query.new_zeros(query.shape)
     mask_grad: Any = mask.new_zeros(mask.shape) if of_mask else None
@@ -163,16 +177,15 @@ def backward(
         own_grad = _by_shared_head(grad[:, :, rows].to(dtype), shared)
         own_mask = None if mask is None else mask[:, :, rows, :seen]
         hidden = _hidden(own_query, seen, 0, seen, live, causal)
-        weights = _by_shared_head(
-            _softmax(_scores(own_query, key_floats[:, :, :seen], own_mask, hidden, factor)), shared
-        )
+        scores = _scores(own_query, key_floats[:, :, :seen], own_mask, hidden, factor)
+        weights = _by_shared_head(_softmax(scores), shared)
         score_grad = (own_grad @ value_floats[:, :, :seen].mT).mul_(weights)
         score_grad.addcmul_(weights, score_grad.sum(3, keepdim=True), value=-1)
         query_grad[:, :, rows] = (score_grad @ key_floats[:, :, :seen]).mul_(factor).view(own_query.shape)
         key_grad[:, :, :seen] += score_grad.mT @ _by_shared_head(own_query, shared)
         value_grad[:, :, :seen] += weights.mT @ own_grad
         if of_mask:
-            mask_grad[:, :, rows, :seen] = score_grad.view(*own_query.shape[:3], seen)
+            mask_grad[:, :, rows, :seen] = score_grad.view(scores.shape)
     key_grad, value_grad = (_live(each, 0, lengths) for each in (key_grad.mul_(factor), value_grad))
     return query_grad, key_grad.to(keys.dtype), value_grad.to(values.dtype), mask_grad
 

@@ -37,7 +37,7 @@ LAYOUTS = {
 
 
 def operands(layout="int8", tokens=150, device="cpu", dtype=F32, batch=3):
-    key_scheme, value_scheme, features, group, queries = LAYOUTS.get(layout) or layout
+    key_scheme, value_scheme, features, group, queries = LAYOUTS[layout] if isinstance(layout, str) else layout
     with ops.use_backend("portable"):
         keys, values = (
             ops.quantize(torch.randn(batch, 2, tokens, features) * torch.rand(tokens, 1) * 2, **scheme).to(device)
@@ -206,6 +206,7 @@ def test_a_prompt_in_several_chunks(tokens, monkeypatch, without_kernels):
     check_options("a prompt", "cpu", tokens=tokens)
     query, keys, values = operands("a prompt", tokens)
     assert_right(query, keys, values, torch.randn(17, tokens))
+    assert_right(query, keys, values[..., :16])
     assert_right(query, keys, values, causal=True, lengths=torch.full((3,), tokens - 1))
 
 
@@ -252,8 +253,23 @@ def test_the_room_beyond_the_lengths_costs_nothing(length, without_kernels):
     assert with_room == largest_allocation(training_step, query, cache[:, :, :length])
 
 
-def test_a_prompts_memory_is_linear_in_its_length(without_kernels):
-    short, long = (largest_allocation(training_step, *prompt(length, length + 1)) for length in (1024, 2048))
+def test_the_backward_op_has_no_scores_for_the_room():
+    query, floats = torch.randn(1, 1, 64, 16), torch.randn(1, 1, 4096, 16)
+    options = (None, torch.tensor([64]), 1, False, None)
+    assert largest_allocation(attention.backward, query, query, floats, floats, *options) == floats.nbytes
+    with_room = attention.backward(query, query, floats, floats, *options)
+    without = attention.backward(query, query, floats[:, :, :64], floats[:, :, :64], *options)
+    assert_close([grad[:, :, :64] for grad in with_room[:3]], list(without[:3]))
+    assert not with_room[1][:, :, 64:].any()
+
+
+@pytest.mark.parametrize(("room", "features"), [(0, 16), (1, 16), (0, 8)])
+def test_a_prompts_memory_is_linear_in_its_length(room, features, monkeypatch, without_kernels):
+    def step(query, cache):
+        ops.quantized_attention(query, cache, cache[..., :features], causal=True).sum().backward()
+
+    monkeypatch.setattr(torch_attention, "_PROMPT_QUERIES", 256)
+    short, long = (largest_allocation(step, *prompt(length, length + room)) for length in (512, 1024))
     assert long <= 2.1 * short
 
 
