@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from rich.console import Console
 
-from . import devices, offline, replay, settings, upkeep, workload_files
+from . import devices, gpus, offline, replay, settings, upkeep, workload_files
 from .workloads import MOST_FILE_BYTES
 
 _EPILOG = """\
@@ -112,13 +112,11 @@ def _lines(arguments: argparse.Namespace, device: torch.device) -> list[workload
 
 
 def _device(name: str | None) -> torch.device:
-    name = (name or ("cuda" if torch.cuda.is_available() else "cpu")).strip().lower()
-    if name == "cpu":
-        return torch.device(name)
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if gpus and name in ("cuda", *gpus):
-        return torch.device("cuda:0" if name == "cuda" else name)
-    raise _UsageError(f"--device {name}: expected one of this machine's devices: {', '.join(['cpu', *gpus])}")
+    known = {"cpu": torch.device("cpu")} | {f"cuda:{index}": gpu.device for index, gpu in enumerate(gpus.all_gpus())}
+    name = (name or ("cuda" if "cuda:0" in known else "cpu")).strip().lower()
+    if (device := known.get("cuda:0" if name == "cuda" else name)) is None:
+        raise _UsageError(f"--device {name}: expected one of this machine's devices: {', '.join(known)}")
+    return device
 
 
 def _amount(text: str) -> float:

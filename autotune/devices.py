@@ -10,23 +10,22 @@ from pathlib import Path
 
 import torch
 
+from . import gpus
+
 INTERPRETER = "Triton interpreter"
 
 
 def name(device: torch.device) -> str:
     """The model of the device, in enough detail that two of one name want the same configs."""
-    if device.type == "cuda":
-        gpu = torch.cuda.get_device_properties(device)
-        architecture = gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
-        return f"{gpu.name} ({architecture}, {gpu.multi_processor_count} multiprocessors)"
+    if gpu := gpus.gpu_of(device):
+        return gpu.name()
     threads = 1 if is_forked() else torch.get_num_threads()
     return f"{processor()}, {threads} thread{'s' * (threads > 1)}"
 
 
 def names() -> set[str]:
     """Of the devices of this machine."""
-    gpus = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
-    return {INTERPRETER, name(torch.device("cpu")), *map(name, gpus)}
+    return {INTERPRETER, name(torch.device("cpu")), *(gpu.name() for gpu in gpus.all_gpus())}
 
 
 @functools.cache
@@ -54,8 +53,8 @@ def is_forked() -> bool:
 
 def memory(device: torch.device) -> int | None:
     """The device's bytes of memory, or the container's if that is less; `None` where the system does not say."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
+    if gpu := gpus.gpu_of(device):
+        return gpu.memory()
     limits = [read_text(f"/sys/fs/cgroup/{file}").strip() for file in ("memory.max", "memory/memory.limit_in_bytes")]
     sizes = [int(limit) for limit in limits if limit.isdigit()]
     if hasattr(os, "sysconf"):
@@ -72,18 +71,18 @@ def is_capturing_or_tracing(device: torch.device) -> bool:
         or torch.fx._symbolic_trace.is_fx_symbolic_tracing()  # `make_fx` hides its mode while an op runs.
     ):
         return True
-    if device.type != "cuda":
+    if (gpu := gpus.gpu_of(device)) is None:
         return False
-    if torch.cuda.is_current_stream_capturing():
+    if gpu.is_capturing():
         return True
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
+    with gpu.current():
+        return gpu.is_capturing()
 
 
 @contextlib.contextmanager
 def prepared_for_tuning(device: torch.device) -> Iterator[None]:
-    if device.type == "cuda":
-        with torch.cuda.device(device):  # Triton's timer records its events on the current device.
+    if gpu := gpus.gpu_of(device):
+        with gpu.current():  # Triton's timer records its events on the current device.
             yield
     elif is_forked() and (threads := torch.get_num_threads()) > 1:
         torch.set_num_threads(1)  # Comparing results would wait for ever on the threads that the fork left behind.

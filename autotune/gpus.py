@@ -4,6 +4,7 @@ No other module reads `is_cpu`, `is_cuda` or `torch.cuda` to choose a branch, so
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -35,6 +36,10 @@ class Gpu:
         """Whether this thread's launches go into a CUDA graph, which can hold no sync."""
         return torch.cuda.is_current_stream_capturing()
 
+    def stream(self) -> int:
+        """What tells this thread's stream from others."""
+        return torch.cuda.current_stream(self.device).cuda_stream
+
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.device).synchronize()
 
@@ -43,6 +48,7 @@ class Gpu:
         return torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=True)
 
     def generator(self) -> torch.Generator:
+        torch.cuda.init()
         return torch.cuda.default_generators[self.device.index]
 
     def seconds(self, launch: Callable[[], Any]) -> float:
@@ -53,12 +59,13 @@ class Gpu:
 
 
 _stand_in: Gpu | None = None
+_real = functools.cache(Gpu)
 
 
 def gpu_of(device: torch.device) -> Gpu | None:
     """The GPU whose rules the tensors of `device` follow, if there is one."""
     if device.type == "cuda":
-        return Gpu(device)
+        return _real(device)
     return _stand_in if device.type == "cpu" else None
 
 
@@ -77,7 +84,7 @@ def all_gpus() -> list[Gpu]:
     """Those of this machine."""
     if _stand_in is not None:
         return [_stand_in]
-    return [Gpu(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
+    return [_real(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
 
 
 @contextlib.contextmanager

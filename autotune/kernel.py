@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
-from . import devices, offline, store, tuning
+from . import devices, gpus, offline, store, tuning
 from .entries import Config, DamagedError, Entry, Key, NewerFormatError, to_json
 from .notices import warn_once
 from .settings import TUNE, cache_dir, outdate_launchers
@@ -23,6 +23,13 @@ from .settings import TUNE, cache_dir, outdate_launchers
 Launcher = Callable[..., Any]
 Chooser = Callable[["Kernel", Key, Launcher, Sequence[Any]], Config]
 _Candidate = TypeVar("_Candidate", bound=NamedTuple)
+
+_FARTHEST_LOAN = 2  # In doublings. Further away, the best tiles and number of programs are others.
+
+# An H100's rates, and about what the host takes to queue a call. A quicker kernel ends before the next one is queued.
+_BYTES_PER_SECOND = 3e12
+_OPERATIONS_PER_SECOND = 6e14
+_FELT_SECONDS = 1e-4
 
 _KERNELS: dict[str, "Kernel"] = {}
 _chooser: Chooser | None = None
@@ -35,7 +42,16 @@ class Bucket(NamedTuple):
     device: torch.device
     kind: Mapping[str, Any]
     sizes: Mapping[str, int]
-    is_large: bool  # Whether the config matters enough to tune the kind on this call.
+    is_large: bool  # Whether `auto` tunes it, which stalls the user's step for seconds. See `is_felt`.
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return {**self.kind, **self.sizes}
+
+
+def is_felt(moved_bytes: int, operations: int = 0) -> bool:
+    """Whether a kernel with so much to move and to multiply keeps a GPU busy for long enough that its config shows."""
+    return max(moved_bytes / _BYTES_PER_SECOND, operations / _OPERATIONS_PER_SECOND) >= _FELT_SECONDS
 
 
 def size_bucket(size: int) -> int:
@@ -74,7 +90,8 @@ class Kernel:
         prepare: `prepare(config, *facts)` gives the launcher. That takes a tensor first, allocates its own results,
             writes all of them, and returns a tensor, `None` or a tuple of these. It changes no argument and draws no
             random number, so it can be run any number of times.
-        candidates: The configs to choose from, named tuples of ints. The first is the default.
+        candidates: The configs to choose from, named tuples of ints.
+        default: Gives the default among them for a bucket's `values`. Without it, that is the first.
         compiler: What compiles the kernel; its version is part of the key.
         source: The folder of the code that decides the kernel's speed; its hash is part of the key.
         interpreted: Whether Triton's interpreter runs it, whatever device holds the tensors.
@@ -89,6 +106,7 @@ class Kernel:
         compiler: Literal["triton", "numba"],
         source: Path,
         interpreted: bool = False,
+        default: Callable[[Mapping[str, Any]], _Candidate] | None = None,
     ) -> None:
         self.name, self.prepare, self.compiler = f"{name}.{compiler}", prepare, compiler
         self.candidates: tuple[Config, ...] = tuple(candidate._asdict() for candidate in candidates)
@@ -96,6 +114,7 @@ class Kernel:
         self.candidates_hash = _hash(to_json(self.candidates, sort_keys=True).encode())
         self._config_type: Any = type(candidates[0])
         self._interpreted = interpreted
+        self._default = default
         self._forced: Config | None = None
         self._known: dict[Path, Entry | None] = {}  # What this process has read or tuned, and what it has missed.
         self._inconclusive: set[Path] = set()
@@ -116,10 +135,19 @@ class Kernel:
         if (chooser := _chooser) is not None:
             return lambda *args: launch(*args, **chooser(self, self.key(bucket), launch, args))
         if TUNE.get() == "off" or torch.are_deterministic_algorithms_enabled() or offline.is_active():
-            return prepared(**self.candidates[0])
+            return prepared(**self.default(bucket.values))
         if (config := self._settled(bucket)) is not None:
             return prepared(**config)
         return lambda *args: launch(*args, **self._tuned(bucket, launch, args))
+
+    def default(self, values: Mapping[str, Any]) -> Config:
+        """The config of a call that is not tuned. `values` are those of its `Bucket`, or the `bucket` of its `Key`."""
+        return self.candidates[0] if self._default is None else self._default(values)._asdict()
+
+    def default_first(self, values: Mapping[str, Any]) -> list[Config]:
+        """The candidates, as the tuner takes them."""
+        default = self.default(values)
+        return [default, *(config for config in self.candidates if config != default)]
 
     @contextlib.contextmanager
     def forced(self, config: Config) -> Iterator[None]:
@@ -134,14 +162,14 @@ class Kernel:
 
     def key(self, bucket: Bucket) -> Key:
         """What the config of such calls is stored under."""
-        interpreted = self._interpreted or (self.compiler == "triton" and bucket.device.type != "cuda")
+        interpreted = self._interpreted or (self.compiler == "triton" and gpus.gpu_of(bucket.device) is None)
         return Key(
             kernel=self.name,
             source=self.source_hash,
             candidates=self.candidates_hash,
             device=devices.INTERPRETER if interpreted else devices.name(bucket.device),
             compiler=f"{self.compiler} {importlib.import_module(self.compiler).__version__}",
-            bucket=json.loads(to_json({**bucket.kind, **bucket.sizes})),
+            bucket=json.loads(to_json(bucket.values)),
         )
 
     def _settled(self, bucket: Bucket) -> Config | None:
@@ -160,7 +188,7 @@ class Kernel:
         if entry is not None:  # This kernel's own copy, so that no stored value ever reaches a launch.
             return self.candidates[self.candidates.index(entry.config)]
         tunes = mode == "online" or (mode == "auto" and on_gpu and bucket.is_large)
-        return None if tunes and path not in self._inconclusive else self.candidates[0]
+        return None if tunes and path not in self._inconclusive else self.default(bucket.values)
 
     def _read(self, path: Path) -> None:
         self._known.setdefault(path, None)
@@ -169,32 +197,33 @@ class Kernel:
                 self._known[path] = entry
 
     def _nearest(self, folder: Path, key: Key, sizes: Mapping[str, int]) -> Entry | None:
-        """Of the entries for the same kind of call, the one whose sizes are the fewest doublings away."""
+        """Of the entries for the same kind of call, the one whose sizes are the fewest doublings away, if few."""
 
-        def rank(entry: Entry) -> tuple[float, str]:
+        def doublings(entry: Entry) -> float:
             ratios = [max(entry.key.bucket[name], 1) / max(size, 1) for name, size in sizes.items()]
-            return sum(abs(math.log2(ratio)) for ratio in ratios), entry.key.file_name
+            return sum(abs(math.log2(ratio)) for ratio in ratios)
 
         def is_kin(other: Key) -> bool:
             has_sizes = all(type(other.bucket.get(name)) is int for name in sizes)
             return has_sizes and replace(other, bucket={**other.bucket, **sizes}) == key
 
         entries = [entry for path, entry in list(self._known.items()) if entry and path.parent == folder]
-        return min((entry for entry in entries if is_kin(entry.key)), key=rank, default=None)
+        near = [entry for entry in entries if is_kin(entry.key) and doublings(entry) <= _FARTHEST_LOAN]
+        return min(near, key=lambda entry: (doublings(entry), entry.key.file_name), default=None)
 
     def _tuned(self, bucket: Bucket, launch: Launcher, args: Sequence[Any]) -> Config:
         if devices.is_capturing_or_tracing(bucket.device):
-            return self.candidates[0]
+            return self.default(bucket.values)
         with _tuning:
             if self._settled(bucket) is None:  # Or else another thread was first.
                 self._tune(self.key(bucket), launch, args)
                 outdate_launchers()
-            return self._settled(bucket) or self.candidates[0]
+            return self._settled(bucket) or self.default(bucket.values)
 
     def _tune(self, key: Key, launch: Launcher, args: Sequence[Any]) -> None:
         path = cache_dir() / key.file_name
         try:
-            self._known[path] = entry = tuning.tune(key, launch, self.candidates, args)
+            self._known[path] = entry = tuning.tune(key, launch, self.default_first(key.bucket), args)
         except tuning.InconclusiveError as error:
             warn_once((self.name, "inconclusive"), f"cannot tune {self.name} ({error}); using its default config")
             self._inconclusive.add(path)

@@ -10,6 +10,7 @@ from typing import Any
 from .settings import outdate_launchers
 
 _CUDA_TARGETS = [f"cuda:{number}" for number in (70, 75, 80, 86, 87, 89, 90, 100, 101, 103, 107, 110, 120, 121)]
+_MULTIPROCESSORS = 3  # So few that the programs of a persistent kernel take several jobs.
 
 Launcher = Callable[[Any, tuple[int, int, int], tuple[Any, ...]], None]
 """Takes Triton's `CompiledKernel`, the grid and all of the kernel's arguments."""
@@ -45,7 +46,7 @@ class _Driver:
         return None
 
     def get_device_properties(self, device: str) -> dict[str, float]:
-        return {"max_shared_mem": math.inf}
+        return {"max_shared_mem": math.inf, "multiprocessor_count": _MULTIPROCESSORS}
 
     def load_binary(self, *binary: Any) -> tuple[Any, ...]:
         """No module, which Triton would unload later through another driver; no function or usage; any threads."""

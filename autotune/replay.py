@@ -1,9 +1,10 @@
 """The commands that make a workload's calls: `warm`, `verify` and `precompile`. Each returns whether it is done."""
 
+import contextlib
 import statistics
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from . import notices, offline, store, tuning
+from . import gpus, notices, offline, store, tuning
 from .entries import Config, DamagedError, Entry, Key, NewerFormatError, describe
 from .kernel import Kernel, Launcher, chosen_by, size_bucket
 from .workload_files import Line
@@ -30,10 +31,11 @@ def warm(console: Console, lines: Sequence[Line], device: torch.device, folder: 
 
     def visit(line: Line, kernel: Kernel, key: Key, launch: Launcher, args: Sequence[Any]) -> None:
         if key.file_name not in seen and _miss(folder, kernel, key):
-            entry = tuning.tune(key, launch, kernel.candidates, args, deadline)
+            entry = tuning.tune(key, launch, kernel.default_first(key.bucket), args, deadline)
             store.write(folder, entry, keep=lambda present: present.config in kernel.candidates)
             tuned.append(entry)
-            outcome = "the default" if entry.config == kernel.candidates[0] else f"{entry.gain:.2f}x the default"
+            is_default = entry.config == kernel.default(key.bucket)
+            outcome = "the default" if is_default else f"{entry.gain:.2f}x the default"
             console.print(f"{line.place}: {_call(key)}\n  {describe(entry.config)}: {entry.time_us:,.1f} us, {outcome}")
             for config, fault in entry.dropped.items():
                 console.print(f"  dropped {config}: {fault}", style="yellow")
@@ -73,7 +75,8 @@ def precompile(console: Console, lines: Sequence[Line], target: str) -> bool:
     failed: set[tuple[str, str]] = set()
 
     def visit(line: Line, kernel: Kernel, key: Key, launch: Launcher, args: Sequence[Any]) -> None:
-        for config in kernel.candidates[1:]:  # The call itself goes on with the default, and fails if that does.
+        # The call itself goes on with the default, and fails if that does.
+        for config in kernel.default_first(key.bucket)[1:]:
             try:
                 launch(*args, **config)
             except Exception as error:
@@ -129,12 +132,12 @@ def _replay(
     def choose(kernel: Kernel, key: Key, launch: Launcher, args: Sequence[Any]) -> Config:
         reached.add(line.place)
         visit(line, kernel, key, launch, args)
-        return kernel.candidates[0]
+        return kernel.default(key.bucket)
 
     # No thread redraws the bar, as it would disturb the timings.
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
     progress = Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
-    with progress, chosen_by(choose), torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with progress, chosen_by(choose):
         task = progress.add_task("", total=len(lines))
         for finished, line in enumerate(lines):
             progress.update(task, completed=finished, description=f"{line.place} {line.op}", refresh=True)
@@ -159,9 +162,19 @@ def _replay(
 
 
 def _run(line: Line, device: torch.device) -> None:
-    torch.default_generator.manual_seed(0)  # The same inputs, wherever in a workload the line stands.
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(0)
-    line.workload.run(device)
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)  # So that a fault is reported with its own line.
+    gpu = gpus.gpu_of(device)
+    with _seeded(torch.default_generator), _seeded(gpu.generator() if gpu else torch.default_generator):
+        line.workload.run(device)
+    if gpu:
+        gpu.synchronize()  # So that a fault is reported with its own line.
+
+
+@contextlib.contextmanager
+def _seeded(generator: torch.Generator) -> Iterator[None]:
+    """A line gets the same inputs wherever in a workload it stands, and the caller's random state stays."""
+    state = generator.get_state()
+    generator.manual_seed(0)
+    try:
+        yield
+    finally:
+        generator.set_state(state)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import agreement, devices, notices
+from . import agreement, devices, gpus, notices
 from .entries import Config, Entry, Key, describe
 
 Launch = Callable[[], Any]
@@ -35,7 +35,7 @@ def tune(
     args: Sequence[Any],
     deadline: float = math.inf,
 ) -> Entry:
-    """Checks and times `launch(*args, **config)` for each candidate.
+    """Checks and times `launch(*args, **config)` for each candidate. The first is the default.
 
     Raises:
         OutOfTimeError: `time.monotonic()` passed `deadline`. It is looked at between launches.
@@ -44,7 +44,8 @@ def tune(
     device = args[0].device
     launches: list[Launch] = [functools.partial(launch, *args, **config) for config in candidates]
     interpreted = key.device == devices.INTERPRETER
-    timer = _gpu_time if device.type == "cuda" and not interpreted else _wall_time
+    gpu = gpus.gpu_of(device)
+    timer = gpu.seconds if gpu and not interpreted else _wall_time
 
     def sample(index: int) -> float:
         check_deadline(deadline)
@@ -120,13 +121,6 @@ def _interleave(entrants: Sequence[int], sample: Callable[[int], float], rounds:
             entrant = entrants[(first + place) % len(entrants)]
             samples[entrant].append(sample(entrant))
     return samples
-
-
-def _gpu_time(launch: Launch) -> float:
-    """Device time from a cold L2 cache."""
-    from triton.testing import do_bench
-
-    return do_bench(launch, warmup=1, rep=5, return_mode="median") / 1e3
 
 
 def _wall_time(launch: Launch) -> float:

@@ -41,13 +41,13 @@ def _tuned_against_default(call: str, name: str, device: torch.device) -> Contes
 
     def note(kernel: Kernel, *launch: Any) -> Config:
         reached.append((kernel, *launch))
-        return kernel.candidates[0]
+        return kernel.default(key.bucket)
 
     with chosen_by(note):
         _CALLS[call](dtype=torch.float32, **_SIZES[name]).run(device)
     kernel, key, launch, args = reached[-1]
-    entry = tuning.tune(key, launch, kernel.candidates, args)
-    default = functools.partial(launch, *args, **kernel.candidates[0])
+    entry = tuning.tune(key, launch, kernel.default_first(key.bucket), args)
+    default = functools.partial(launch, *args, **kernel.default(key.bucket))
     expected = default()
 
     def check(result: Any) -> None:

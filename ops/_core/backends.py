@@ -3,6 +3,9 @@
 import contextlib
 import functools
 import importlib
+import os
+import shutil
+import subprocess
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -19,7 +22,6 @@ from . import checks, gpu
 from .startup import undisturbed
 
 COMPILERS = {"triton": "triton", "cpu": "numba"}
-LARGE_BYTES = 1 << 20  # A GPU moves less in about the time of an empty launch, whatever the config.
 
 SETTING = Choice("FANOUT_BACKEND", ("auto", "triton", "cpu", "portable"))
 forced: dict[object, str] = {}  # In order. Blocks in different threads need not end in it.
@@ -52,7 +54,8 @@ def use_backend(name: str) -> Iterator[None]:
 def backend_for(device: torch.device) -> str:
     """The name of the back end for a call on `device`."""
     name = (tuple(forced.values()) or (SETTING.get(),))[-1]
-    is_gpu = gpus.gpu_of(device) is not None
+    device_gpu = gpus.gpu_of(device)
+    is_gpu = device_gpu is not None
     if name == "auto":
         name = "triton" if is_gpu else "cpu" if device.type == "cpu" else "portable"
     elif name == "cpu" and (is_gpu or device.type != "cpu"):
@@ -61,11 +64,34 @@ def backend_for(device: torch.device) -> str:
         raise RuntimeError(
             f"the triton back end needs tensors on a GPU, or on the CPU with TRITON_INTERPRET=1; got {device}"
         )
-    return name if name == "portable" or is_installed(COMPILERS[name]) else "portable"
+    is_usable = name == "portable" or (is_installed(COMPILERS[name]) and (not is_gpu or _can_launch(device_gpu)))
+    return name if is_usable else "portable"
 
 
 def _triton_takes(device: torch.device) -> bool:
     return device.type == "cpu" and (offline.is_active() or gpu.launch.INTERPRETED)
+
+
+@functools.cache
+def _can_launch(device: gpus.Gpu) -> bool:
+    """Whether Triton can build its launcher, which is C. If not, there is one warning."""
+    import triton
+
+    if gpu.launch.INTERPRETED:
+        return True
+    need = "Triton needs a C compiler and Python's headers to launch kernels on a GPU"
+    # A launcher that Triton has built earlier is no proof, as 3.6 builds another for each kernel.
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if triton.knobs.build.impl is None and not any(map(shutil.which, compilers)):
+        _warn_once(f"{need}, and finds no {' or '.join(compilers)}")
+        return False
+    try:
+        with undisturbed():
+            triton.runtime.driver.active  # noqa: B018
+    except subprocess.CalledProcessError as error:
+        _warn_once(f"{need}, and {error.cmd[0]} has failed")
+        return False
+    return True
 
 
 def is_installed(compiler: str) -> bool:

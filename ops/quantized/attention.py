@@ -11,7 +11,7 @@ from autotune import Bucket, size_bucket
 from autotune.gpus import on_host
 
 from .._core import checks as _checks
-from .._core.backends import LARGE_BYTES, backend, backend_for
+from .._core.backends import backend, backend_for
 from .._core.define import Op
 from .._core.dtypes import FLOATS, INDICES, wide
 from .._core.plans import Plan, unplanned, untracked
@@ -109,7 +109,8 @@ def _bucket(query: Tensor, keys: Parts, values: Parts) -> Bucket:
     kind = {"dtype": query.dtype, "features": features, "rows": size_bucket(heads // shared * queries)}
     kind |= {"format": keys.format, "block": keys.scales.block_shape[3], "zero_point": keys.scales[1] is not None}
     sizes = {"sequences": size_bucket(batch * shared), "tokens": size_bucket(tokens)}
-    return Bucket(query.device, kind, sizes, sizes["sequences"] * sizes["tokens"] * features >= LARGE_BYTES)
+    # A cache grows with each token, so tuning it once it is large would stall a generation in the middle.
+    return Bucket(query.device, kind, sizes, is_large=False)
 
 
 def _kind(*args: Any) -> Any:

@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
-from autotune import Bucket, size_bucket
+from autotune import Bucket, is_felt, size_bucket
 
 from .._core import checks as _checks
-from .._core.backends import LARGE_BYTES, backend
+from .._core.backends import backend
 from .._core.define import Op
 from .._core.dtypes import wide
 from .._core.plans import Plan, buckets
@@ -110,7 +110,7 @@ def _plan_cat(parts: Sequence[Tensor], packing: int, *rest: Any) -> Plan:
     _joined(parts, packing, *rest)
     device, size = _kind_cat(parts)
     chosen, kind = backend(__package__, device), {"packing": packing}
-    cat_packed: Any = packing > 1 and chosen.bind_cat_packed(Bucket(device, kind, {"bytes": size}, size >= LARGE_BYTES))
+    cat_packed: Any = packing > 1 and chosen.bind_cat_packed(Bucket(device, kind, {"bytes": size}, is_felt(size)))
 
     def run(parts: Sequence[Tensor], packing: int, paddings: Sequence[int], dim: int) -> Tensor:
         shape, lengths = _joined(parts, packing, paddings, dim)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autotune import Bucket, size_bucket
+from autotune import Bucket, is_felt, size_bucket
 
 from .._core.backends import backend
 from .._core.define import Op
@@ -13,7 +13,7 @@ from .._core.dtypes import CHOICES, INDICES
 from .._core.plans import Plan
 from .._torch_private.symbolic import holds
 
-MANY_ENTRIES = 1024  # From here on a config matters: fewer do not fill the tiles of one.
+_BYTES_PER_ENTRY = 80  # The index is read twice. Of its two results, one is scattered: a sector read and written.
 
 
 def check_index(op: str, index: Tensor) -> None:
@@ -35,7 +35,7 @@ def _check(index: Tensor, branches: int) -> None:
 def bind(device: torch.device, entries: int, branches: int) -> Plan:
     """The launcher, which takes a plain index and `branches`."""
     kind, sizes = {"branches": size_bucket(branches + 1)}, {"entries": size_bucket(entries)}
-    return backend(__package__, device).bind(Bucket(device, kind, sizes, sizes["entries"] >= MANY_ENTRIES))
+    return backend(__package__, device).bind(Bucket(device, kind, sizes, is_felt(sizes["entries"] * _BYTES_PER_ENTRY)))
 
 
 def _plan(index: Tensor, branches: int) -> Plan:

@@ -18,9 +18,8 @@ from typing import NamedTuple
 
 import torch
 
-from autotune import Bucket, size_bucket
+from autotune import Bucket, is_felt, size_bucket
 
-from .._core.backends import LARGE_BYTES
 from .._core.dtypes import wide
 from .layout import Layout
 
@@ -55,7 +54,7 @@ def bucket(layout: Layout, fold: Fold | None, spread: Spread | None) -> Bucket:
     if layout.table_rows is not None:
         kind["heads"] = min(layout.heads, 2)
     sizes = {"rows": rows, "mean_length": length << (1 - length.bit_length() % 2)}
-    return Bucket(layout.device, kind, sizes, rows * features * layout.dtype.itemsize >= LARGE_BYTES)
+    return Bucket(layout.device, kind, sizes, is_felt(rows * features * layout.dtype.itemsize))
 
 
 def dot_bucket(layout: Layout, is_chosen: bool) -> Bucket:

@@ -87,8 +87,8 @@ def test_online_launches_a_triton_config_other_than_the_default(folder, monkeypa
         return lambda *args: (launched.append(config._asdict()), prepare(config, *facts)(*args))[1]
 
     monkeypatch.setattr(kernel, "prepare", noting)
-    for timer in ("_wall_time", "_gpu_time"):
-        monkeypatch.setattr(f"autotune.tuning.{timer}", lambda call: 1.0 if call.keywords == favourite else 2.0)
+    for timer in ("autotune.tuning._wall_time", "autotune.gpus.Gpu.seconds"):
+        monkeypatch.setattr(timer, lambda *args: 1.0 if args[-1].keywords == favourite else 2.0)
     monkeypatch.setenv("FANOUT_TUNE", "online")
     monkeypatch.setenv("FANOUT_BACKEND", "triton")
     data = torch.randn(50, 4, device="cuda" if torch.cuda.is_available() else "cpu")
@@ -176,16 +176,14 @@ def test_compiled_code_is_recorded_when_it_runs(tmp_path, monkeypatch):
     assert [line["op"] == "segment_reduce" for line in lines] == [True, False] * 2
 
 
-def test_serving_batches_of_1_to_4096_tunes_each_kernel_once(folder, monkeypatch):
-    for timer in ("_wall_time", "_gpu_time"):
-        monkeypatch.setattr(f"autotune.tuning.{timer}", lambda call: 1.0)
+def test_serving_batches_of_1_to_4096_through_a_small_layer_tunes_nothing(folder, monkeypatch):
     monkeypatch.setenv("FANOUT_TUNE", "auto")
     monkeypatch.setenv("FANOUT_BACKEND", "triton")
     weight = torch.randn(4, 16, 16, device="cuda" if torch.cuda.is_available() else "cpu")
     for rows in (1, 2, 7, 60, 300, 600, 1500, 4096, 3):
         index = torch.randint(4, (rows, 2), device=weight.device)
         ops.switch_linear(index, weight.new_ones(rows, 16), weight, gates=weight.new_ones(rows, 2))
-    assert [store.read(path).key.kernel for path in store.files(folder)] == ["route.triton", "switch_linear.triton"]
+    assert store.files(folder) == []
 
 
 def test_bad_bounds_are_refused_before_anything_is_tuned_on_them(folder, monkeypatch):

@@ -18,9 +18,10 @@ def default_mode(monkeypatch):
 
 
 def summing(device="cuda"):
-    """A call that makes no sync of its own, and its result."""
-    data, offsets = torch.ones(100_000, 64, device=device), torch.arange(0, 100_001, 20, device=device)
-    return lambda: ops.segment_reduce(data, "sum", offsets=offsets, unsafe=True), torch.full((5000, 64), 20.0)
+    """A call that is large enough to tune and makes no sync of its own, and its result."""
+    data = torch.ones(2_000_000, 64, device=device)
+    offsets = torch.arange(0, 2_000_001, 20, device=device)
+    return lambda: ops.segment_reduce(data, "sum", offsets=offsets, unsafe=True), torch.full((100_000, 64), 20.0)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from autotune import devices, settings, store
 from autotune.entries import Entry
 from tests.support.process import python
 
-from .toys import FAST, MIDDLE, SLOW, Toy, bucket
+from .toys import FAST, MIDDLE, SLOW, Pause, Toy, bucket
 
 DATA = torch.arange(100.0)
 
@@ -68,15 +68,27 @@ def test_the_second_call_of_a_kind_needs_no_file(toy, monkeypatch, mode):
     assert toy.launches_of(DATA[:70]) == [first]
 
 
-def test_under_auto_a_gpu_tunes_a_kind_once_at_its_first_large_call(toy, folder, monkeypatch):
+def test_under_auto_a_gpu_tunes_a_large_call_that_has_nothing_to_borrow(toy, folder, monkeypatch):
     monkeypatch.setenv("FANOUT_TUNE", "auto")
     toy = Toy(compiler="triton")
     assert (toy.launches_of(DATA[:16]), store.files(folder)) == ([SLOW], [])
     assert toy.config(DATA[:17]) == FAST
-    assert [toy.launches_of(torch.ones(size)) for size in (1, 16, 100, 5000)] == [[FAST]] * 4
+    assert [toy.launches_of(torch.ones(size)) for size in (1, 8, 16, 128)] == [[SLOW], [FAST], [FAST], [FAST]]
     assert len(store.files(folder)) == 1
     toy(DATA.double())
-    assert len(store.files(folder)) == 2
+    toy(torch.ones(129))
+    assert len(store.files(folder)) == 3
+
+
+def test_a_default_may_depend_on_the_call(toy, folder, monkeypatch):
+    toy = Toy(default=lambda values: Pause(**(MIDDLE if values["rows"] > 64 else SLOW)))
+    for mode in ("off", "cached", "auto"):
+        monkeypatch.setenv("FANOUT_TUNE", mode)
+        assert (toy.launches_of(DATA[:64]), toy.launches_of(DATA)) == ([SLOW], [MIDDLE])
+    monkeypatch.setenv("FANOUT_TUNE", "online")
+    assert toy.launches_of(DATA)[0] == MIDDLE
+    (entry,) = map(store.read, store.files(folder))
+    assert (entry.config, entry.default_time_us) == (FAST, 5000)
 
 
 @pytest.mark.parametrize("mode", ["auto", "cached"])
@@ -85,11 +97,13 @@ def test_other_sizes_borrow_the_nearest_stored_config_on_a_gpu_alone(toy, folder
         for rows, config in ((32, MIDDLE), (4096, FAST)):
             store.write(folder, Entry(Toy(compiler=compiler).key(bucket(torch.ones(rows))), config, 1, 2), keep=bool)
     monkeypatch.setenv("FANOUT_TUNE", mode)
-    sizes = (2, 200, 1000, 100_000)
-    assert [Toy(compiler="triton").config(torch.ones(size)) for size in sizes] == [MIDDLE, MIDDLE, FAST, FAST]
-    assert Toy().config(torch.ones(200)) == Toy(compiler="triton").config(DATA[:9].double()) == SLOW
+    sizes = (4, 5, 128, 1000, 16_384)
+    assert [Toy(compiler="triton").config(torch.ones(size)) for size in sizes] == [SLOW, MIDDLE, MIDDLE, FAST, FAST]
+    monkeypatch.setenv("FANOUT_TUNE", "cached")
+    assert [Toy(compiler="triton").config(torch.ones(size)) for size in (129, 512, 16_385)] == [SLOW] * 3
+    assert Toy().config(torch.ones(100)) == Toy(compiler="triton").config(DATA[:9].double()) == SLOW
     monkeypatch.setenv("FANOUT_TUNE", "online")
-    assert (Toy(compiler="triton").config(torch.ones(200)), len(store.files(folder))) == (FAST, 5)
+    assert (Toy(compiler="triton").config(torch.ones(100)), len(store.files(folder))) == (FAST, 5)
 
 
 def test_a_change_of_mode_or_folder_takes_effect(toy, folder, tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ def keys_of(function, *args):
 
     def note(kernel, key, launch, args):
         keys.append(key.file_name)
-        return kernel.candidates[0]
+        return kernel.default(key.bucket)
 
     with chosen_by(note):
         function(*args)

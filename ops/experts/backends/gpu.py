@@ -1,6 +1,6 @@
 """The Triton back end: the launchers with their candidate configs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from .tuning import Layer
 from .weight import Weight, scales_of
 
 _CAST_FROM = 64  # Entries for each branch. From here on a weight is read so often that it is cast first, as a whole.
+_SHORT_RUN = 8  # Entries for each branch, on average. Few runs then need a second tile of 16.
 
 _Rows, _Product = kernels.rows.Config, kernels.linear.Config
 _Weight, _Bias = kernels.parameter_grads.WeightConfig, kernels.parameter_grads.BiasConfig
@@ -45,12 +46,20 @@ _BIASES = (
     _Bias(block_rows=128, block_features=64, programs=128, num_warps=8),
 )
 
+
+def _default_product(call: Mapping[str, Any]) -> Any:
+    """Short runs, as in decoding, give too few large tiles to fill a GPU. They get low ones, and split-K."""
+    return _PRODUCTS[-1 if call["entries"] <= _SHORT_RUN * call["branches"] else 0]
+
+
 _tuned = tuned_by("triton", kernels)
 bind_gather = _tuned("gather_rows", config_first(kernels.rows.gather), _ROWS).bind
 bind_combine = _tuned("combine_rows", config_first(kernels.rows.combine), _ROWS).bind
 bind_dot = _tuned("dot_rows", config_first(kernels.rows.dot), _ROWS).bind
-_multiply = _tuned("switch_linear", config_first(kernels.linear.multiply), _PRODUCTS)
-_multiply_back = _tuned("switch_linear_x_grad", config_first(kernels.linear.multiply), _PRODUCTS)
+_multiply = _tuned("switch_linear", config_first(kernels.linear.multiply), _PRODUCTS, default=_default_product)
+_multiply_back = _tuned(
+    "switch_linear_x_grad", config_first(kernels.linear.multiply), _PRODUCTS, default=_default_product
+)
 _weight_grad = _tuned("switch_linear_weight_grad", config_first(kernels.parameter_grads.weight_grad), _WEIGHTS)
 _bias_grad = _tuned("switch_linear_bias_grad", config_first(kernels.parameter_grads.bias_grad), _BIASES)
 

@@ -1,17 +1,17 @@
 """What the choice of a config depends on, for the Triton and the numba kernels alike."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 
-from autotune import Bucket, size_bucket
-
-from ...routing.route import MANY_ENTRIES
+from autotune import Bucket, is_felt, size_bucket
 
 
 def of_rows(device: torch.device, dtype: torch.dtype, rows: int, k: int, features: int) -> Bucket:
-    kind, rows = {"dtype": dtype, "k": size_bucket(k), "features": size_bucket(features)}, size_bucket(rows)
-    return Bucket(device, kind, {"rows": rows}, rows * k >= MANY_ENTRIES)
+    kind = {"dtype": dtype, "k": size_bucket(k), "features": size_bucket(features)}
+    rows = size_bucket(rows)
+    return Bucket(device, kind, {"rows": rows}, is_felt(rows * (k + 1) * features * dtype.itemsize))
 
 
 class Layer(NamedTuple):
@@ -42,7 +42,9 @@ class Layer(NamedTuple):
     def of_runs(self, *features: int, **facts: Any) -> Bucket:
         kind = {"dtype": self.dtype, "branches": size_bucket(self.branches), "features": [*map(size_bucket, features)]}
         entries = size_bucket(self.rows * self.k)
-        return Bucket(self.device, kind | facts, {"entries": entries}, entries >= MANY_ENTRIES)
+        per_branch = math.prod(features)
+        moved = (entries * sum(features) + min(entries, self.branches) * per_branch) * self.dtype.itemsize
+        return Bucket(self.device, kind | facts, {"entries": entries}, is_felt(moved, 2 * entries * per_branch))
 
     def of_product(self, is_back: bool, **facts: Any) -> Bucket:
         """Of the product with the weight, or with its transpose."""
