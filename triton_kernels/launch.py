@@ -1,8 +1,9 @@
 """The one way in which a kernel is started."""
 
 import functools
-from collections.abc import Hashable
-from typing import Any
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +14,16 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 VECTOR_BYTES = 16  # The widest access of a thread.
 SECTOR_BYTES = 32  # The least that memory moves.
 
-_driver, _runtime = triton.runtime.driver, triton.knobs.runtime
+_driver = triton.runtime.driver
+_runtime = triton.knobs.runtime
+_loading = threading.RLock()  # Two threads would compile one kernel twice, or launch it before it is loaded.
+
+
+class _Loaded(NamedTuple):
+    compiled: Any  # Its module is unloaded when the last reference to it goes, whoever holds the handles.
+    run: Callable[..., None]
+    handles: tuple[Any, ...]
+    constants: list[Any]
 
 
 class Launcher:
@@ -22,11 +32,19 @@ class Launcher:
     Triton's own launcher takes 20 µs to find a compiled kernel. This one keeps those that it has found, by all that
     Triton tells them apart by: the arguments' types, the widths of integers, and what is 1 or a multiple of 16. A
     profiler that has hooked Triton's launches gets them from Triton's launcher.
+
+    `drifting` is for arguments that change as a cache grows, where `do_not_specialize` cannot reach: inside tuples, or
+    for some layouts alone. For such a parameter it has a function that gives what to compile for in the argument's
+    place, by way of `any_size`, `any_stride` and `AnyAddress`.
     """
 
-    def __init__(self, kernel: Any, **constants: Any) -> None:
-        self._kernel, self._constants = kernel, constants
-        self._kept: dict[Hashable, tuple[Any, ...]] = {}
+    def __init__(
+        self, kernel: Any, drifting: Mapping[str, Callable[[Any], Any]] | None = None, /, **constants: Any
+    ) -> None:
+        self._kernel = kernel
+        self._drifting = drifting or {}
+        self._constants = constants
+        self._kept: dict[Hashable, _Loaded] = {}
 
     def __call__(self, programs: int, /, *args: Any, **constants: Any) -> None:
         """`args` are all parameters that are not `constexpr`. Grids have one axis, as the others stop at 65,535."""
@@ -36,20 +54,54 @@ class Launcher:
             with np.errstate(all="ignore"):  # The interpreter computes with numpy, which warns of each inf and NaN.
                 self._kernel[(programs,)](*args, **self._constants, **constants)
             return
-        driver, device = _driver.active, args[0].get_device()
+        driver = _driver.active
+        device = args[0].get_device()
         if device >= 0 and device != torch.cuda.current_device():
             with torch.cuda.device(device):
                 self(programs, *args, **constants)
             return
         key = (driver, device, native_specialize_impl(_backend(driver), args, False, True, True), *constants.items())
-        if (kept := self._kept.get(key)) is not None and not getattr(_runtime.launch_enter_hook, "calls", True):
-            run, handles, tail = kept
+        compiled, run, handles, tail = self._kept.get(key) or self._load(key, args, constants | self._constants)
+        if getattr(_runtime.launch_enter_hook, "calls", True):
+            compiled[programs, 1, 1](*args, *tail)
+        else:
             run(programs, 1, 1, driver.get_current_stream(device), *handles, *args, *tail)
-            return
-        constants |= self._constants
-        compiled = self._kernel[(programs,)](*args, **{name: _wrapped(value) for name, value in constants.items()})
-        tail = [constants.get(each.name, each.default) for each in self._kernel.params if each.is_constexpr]
-        self._kept[key] = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None), tail
+
+    def _load(self, key: Hashable, args: Sequence[Any], constants: dict[str, Any]) -> _Loaded:
+        """Compiles the kernel unless Triton has it, and loads it onto the device."""
+        parameters = self._kernel.params
+        general = [
+            self._drifting[each.name](arg) if each.name in self._drifting and arg is not None else arg
+            for each, arg in zip(parameters, args, strict=False)
+        ]
+        options = {name: _wrapped(value) for name, value in constants.items()}
+        options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns unless it is told.
+        tail = [constants.get(each.name, each.default) for each in parameters if each.is_constexpr]
+        with _loading:
+            compiled = self._kernel.run(*general, grid=None, warmup=True, **options)
+            run = compiled.run  # Asking for it loads the module.
+            handles = (compiled.function, compiled.packed_metadata, None, None, None)
+            return self._kept.setdefault(key, _Loaded(compiled, run, handles, tail))
+
+
+def any_size(size: int) -> int:
+    """An integer as wide as `size`, of which Triton knows nothing else."""
+    return 3 if size < 2**31 else 2**31 + 3
+
+
+def any_stride(stride: int, is_aligned: bool = False) -> int:
+    """An int64, of which Triton knows at most that it is a multiple of 16."""
+    return 2**32 + (not (is_aligned and stride % 16 == 0))
+
+
+class AnyAddress:
+    """A pointer of whose alignment Triton knows nothing."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.dtype = tensor.dtype
+
+    def data_ptr(self) -> int:
+        return self.dtype.itemsize
 
 
 def _wrapped(constant: Any) -> Any:

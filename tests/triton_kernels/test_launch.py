@@ -59,7 +59,7 @@ def test_a_launcher_keeps_what_triton_chooses(target):
         for change, _ in itertools.product([{}, *changes], range(2)):
             *args, flag = (base | change).values()
             start(1, *args, FLAG=flag)
-            probe[(1,)](*args, FLAG=flag)
+            probe[(1,)](*args, FLAG=flag, enable_fp_fusion=True)
             (kept, given), (chosen, expected) = launched[-2:]
             assert kept is chosen
             assert all(a is b or a == b for a, b in zip(given, expected, strict=True))

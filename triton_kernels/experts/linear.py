@@ -9,10 +9,11 @@ import triton.language as tl
 
 from ..launch import VECTOR_BYTES, Launcher, ceil_div, power_of_two
 from ..numerics import steps, widen
+from ..targets import Gpu, gpu_of
 from .jobs import count_slots, count_tiles, find_job, in_range, load_entries
 from .matmul import add_parts, dtype_of_parts, multiply_add, set_aside
 from .rows import aligned, alignment, apply_gates, load_rows, store_rows
-from .tiles import Gpu, Operands, Tiles, fit, gpu_of, register_limit
+from .tiles import Operands, Tiles, fit, register_limit
 from .weights import Layout, Lines, load_lines
 
 _LEAST_PART = 256  # Of the depth. Below this, a partial sum costs as much to store and add as to make.

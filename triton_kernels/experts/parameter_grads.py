@@ -12,9 +12,10 @@ import triton.language as tl
 
 from ..launch import VECTOR_BYTES, Launcher, ceil_div, power_of_two
 from ..numerics import narrow, steps, widen
+from ..targets import gpu_of
 from .matmul import add_parts, dtype_of_parts, load_within, multiply_add, set_aside
 from .rows import aligned, alignment, apply_gates, load_rows, store_rows
-from .tiles import Operands, Tiles, fit, gpu_of
+from .tiles import Operands, Tiles, fit
 
 _LEAST_PART = 512  # Entries. Below this, storing and adding a partial sum costs as much as making it.
 

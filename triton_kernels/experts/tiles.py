@@ -1,50 +1,12 @@
 """Fits the tiles that a config asks for to a product and to a GPU."""
 
-import contextlib
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import triton
 
-from ..launch import INTERPRETED, all_registers, power_of_two
-
-# The shared memory of one block. Other NVIDIA GPUs have 99 KiB, and other AMD ones 64. The driver is not asked, so that
-# what is compiled ahead of time, without the GPU, is what will be launched on it.
-_SHARED_KIB: dict[int | str, int] = {70: 96, 75: 64, 80: 163, 87: 163, "gfx950": 160}
-_SHARED_KIB |= dict.fromkeys((90, 100, 101, 103, 107, 110), 227)
-_LEAST_SIDE = 16  # Of `tl.dot`.
-_STAND_IN_MULTIPROCESSORS = 3  # So few that the programs of a persistent kernel take several jobs.
-
-
-class Gpu(NamedTuple):
-    arch: int | str
-    multiprocessors: int
-    shared_bytes: int
-    has_tensor_cores: bool  # That Triton uses.
-    has_tf32: bool
-    holds_large_tiles: bool  # Whether tensor cores read their operands from shared memory, which spares registers.
-
-
-_INTERPRETER = Gpu("interpreter", _STAND_IN_MULTIPROCESSORS, 227 << 10, True, True, True)
-
-
-def gpu_of(device: torch.device) -> Gpu:
-    """The GPU that kernels are compiled for, given tensors on `device`."""
-    return _INTERPRETER if INTERPRETED else _describe(triton.runtime.driver.active, device)
-
-
-@functools.cache
-def _describe(driver: Any, device: torch.device) -> Gpu:
-    is_real = device.type == "cuda"
-    with torch.cuda.device(device) if is_real else contextlib.nullcontext():
-        target = driver.get_current_target()
-    count = torch.cuda.get_device_properties(device).multi_processor_count if is_real else _STAND_IN_MULTIPROCESSORS
-    arch = target.arch
-    if target.backend == "cuda":
-        return Gpu(arch, count, _SHARED_KIB.get(arch, 99) << 10, arch >= 80, arch >= 80, 90 <= arch < 120)
-    has_tensor_cores = not arch.startswith(("gfx900", "gfx906", "gfx10"))
-    return Gpu(arch, count, _SHARED_KIB.get(arch, 64) << 10, has_tensor_cores, False, False)
+from ..launch import all_registers, power_of_two
+from ..targets import LEAST_SIDE, Gpu, gpu_of
 
 
 def precision(device: torch.device, allows_tf32: bool) -> str:
@@ -98,8 +60,8 @@ def _fit(wanted: Tiles, sizes: tuple[int, ...], operands: Operands, gpu: Gpu) ->
     if itemsize > 2:
         num_warps = min(num_warps, 4)
     if is_scalar:  # Such products hold the whole depth in registers.
-        deep = _LEAST_SIDE
-    down, across, deep = (max(min(pair), _LEAST_SIDE) for pair in zip((down, across, deep), sizes, strict=True))
+        deep = LEAST_SIDE
+    down, across, deep = (max(min(pair), LEAST_SIDE) for pair in zip((down, across, deep), sizes, strict=True))
 
     def shared_bytes() -> int:
         ready = across * deep * itemsize if converted else 0

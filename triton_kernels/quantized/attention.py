@@ -1,23 +1,28 @@
 """A few queries attend straight from the codes: parts of the tokens in parallel, and then their join."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from ..launch import Launcher, all_registers, ceil_div, power_of_two
+from ..launch import AnyAddress, Launcher, all_registers, any_stride, ceil_div, power_of_two
 from ..numerics import dot, narrow, steps, widen
+from ..targets import LEAST_SIDE, Gpu, gpu_of
 from .dequantize import decode
 from .tiling import assertions
 
 MOST_FEATURES = 256
-_MOST_ROWS = 64
+_QUERY_BYTES = 8192  # Of a tile of rows, 128 features wide or more. With more, registers spill.
 _JOINED_PARTS = 64
+_MOST_SCALAR_ROWS = 4
+_SCALAR_PRODUCTS = 32  # That a thread holds at once, without tensor cores.
 
 
 class Config(NamedTuple):
-    tile: int  # Tokens of 128 features.
+    tile: int  # Tokens, for 16 rows of 128 features in 16 bits.
     programs: int  # About so many, if there are tokens enough.
     num_warps: int
 
@@ -80,7 +85,19 @@ def _shift(greatest: tl.tensor) -> tl.tensor:
     return tl.where(greatest == -float("inf"), 0, greatest)
 
 
-@triton.jit(do_not_specialize=["tokens", "parts", "causal"])
+@triton.jit
+def _product(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """As `dot`. Without tensor cores that would hold whole rows and columns in each thread, and spill."""
+    if PRECISION == "scalar":
+        result = tl.sum(widen(left)[:, :, None] * widen(right)[None, :, :], 1)
+        if total is not None:
+            result += total
+    else:
+        result = dot(left, right, total, PRECISION)
+    return result
+
+
+@triton.jit(do_not_specialize=["tokens", "parts", "causal", "masked"])
 def _attend_parts(
     query: tl.tensor,
     keys: tl.tuple,
@@ -98,6 +115,7 @@ def _attend_parts(
     tokens: tl.tensor,
     parts: tl.tensor,
     causal: tl.tensor,
+    masked: tl.tensor,
     factor: tl.tensor,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
@@ -109,7 +127,8 @@ def _attend_parts(
     """The rows of a cached head are the queries of all heads that share it. A program owns `ROWS` of them and one of
     `parts` equal parts of the live tokens, so one sequence fills the device, and each code is read once.
 
-    It leaves each row's greatest score, total weight and weighted values.
+    It leaves each row's greatest score, total weight and weighted values. Whether it is `masked` is not compiled in, as
+    a model with a sliding window begins to pass a mask in the middle of a generation.
     """
     program, row_tiles = tl.program_id(0), tl.cdiv(rows, ROWS)
     part, pair = program // row_tiles % parts, (program // row_tiles // parts).to(tl.int64)
@@ -131,9 +150,9 @@ def _attend_parts(
         place, is_live = (sequence, head, token), token < end
         key_tile = _load_tile(keys, key_strides, place, is_live, own.dtype, KEYS)
         value_tile = _load_tile(values, value_strides, place, is_live, own.dtype, VALUES)
-        scores = dot(own, tl.trans(key_tile), None, PRECISION) * factor
+        scores = _product(own, tl.trans(key_tile), None, PRECISION) * factor
         is_seen = token[None, :] < tl.where(row < rows, tl.minimum(seen, end), 0)[:, None]
-        if mask is not None:
+        if masked:
             line = sequence * mask_strides[0] + member * mask_strides[1] + turn * mask_strides[2]
             given_mask = tl.load(mask + (line[:, None] + token[None, :] * mask_strides[3]), is_seen, 0)
             if given_mask.dtype.is_floating():
@@ -144,7 +163,7 @@ def _attend_parts(
         earlier, greatest = greatest, tl.maximum(greatest, tl.max(scores, 1))
         weights, decay = tl.exp(scores - _shift(greatest)[:, None]), tl.exp(earlier - _shift(greatest))
         total = total * decay + tl.sum(weights, 1)
-        weighted = dot(narrow(weights, own.dtype), value_tile, weighted * decay[:, None], PRECISION)
+        weighted = _product(narrow(weights, own.dtype), value_tile, weighted * decay[:, None], PRECISION)
     state, column = (pair * rows + row) * parts + part, tl.arange(0, VALUES[3])[None, :]
     tl.store(states[0] + (state[:, None] * VALUES[2] + column), weighted, (row[:, None] < rows) & (column < VALUES[2]))
     tl.store(states[1] + 2 * state, greatest, row < rows)
@@ -181,7 +200,30 @@ def _join_parts(
     tl.store(result + (row * FEATURES + column), narrow(weighted, result.dtype.element_ty), column < FEATURES)
 
 
-_start_parts = Launcher(_attend_parts)
+def _any_parts(parts: tuple[torch.Tensor, ...]) -> tuple[Any, ...]:
+    """A window moves by whole tokens. So codes stay aligned if a token's are, and scales do not."""
+    data, *scales = parts
+    return data if data.stride(2) % 16 == 0 else AnyAddress(data), *map(AnyAddress, scales)
+
+
+def _any_room(strides: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], ...]:
+    """The strides of sequences and heads are those of a token, times the room."""
+    return tuple((*(any_stride(outer, each[2] % 16 == 0) for outer in each[:2]), *each[2:]) for each in strides)
+
+
+def _any_mask(strides: tuple[int, ...]) -> tuple[int, ...]:
+    return *map(any_stride, strides[:3]), strides[3]
+
+
+_DRIFTING: dict[str, Callable[[Any], Any]] = {
+    "keys": _any_parts,
+    "values": _any_parts,
+    "mask": AnyAddress,
+    "key_strides": _any_room,
+    "value_strides": _any_room,
+    "mask_strides": _any_mask,
+}
+_start_parts = Launcher(_attend_parts, _DRIFTING)
 # Fused into a sum's first step, a product would round otherwise in each of the threads that hold that sum.
 _start_join = Launcher(_join_parts, enable_fp_fusion=False)
 
@@ -193,34 +235,84 @@ def _constants(side: Side) -> tuple[Any, ...]:
     return side.format, side.bits, side.features, width, grain, *side.block_shape
 
 
+class _Tiles(NamedTuple):
+    rows: int
+    tokens: int
+    precision: str
+    num_stages: int
+
+
+def _loaded_bytes(side: Side) -> int:
+    """For one token of a tile: its codes, and a scale and any zero point for each grain."""
+    width, grain = _constants(side)[3:5]
+    return width * side.bits // 8 + width // grain * sum(max(part.itemsize, 4) for part in side.scales)
+
+
+@functools.lru_cache(maxsize=1024)
+def _fit(config: Config, gpu: Gpu, itemsize: int, rows: int, width: int, loaded_bytes: int, mask_bytes: int) -> _Tiles:
+    """The largest tiles within `config` that `gpu` can hold. `loaded_bytes` are those of a token's key and value."""
+    most_rows = _QUERY_BYTES // (max(width, 128) * itemsize)
+    if not gpu.has_tensor_cores or most_rows < LEAST_SIDE:
+        rows = min(rows, _MOST_SCALAR_ROWS)
+        tokens = _SCALAR_PRODUCTS * 32 * config.num_warps // (max(rows, 2) * width)
+        return _Tiles(rows, min(max(tokens, 1), config.tile), "scalar", 1)
+    # Three products of TensorFloat-32 are as exact as one of float32, and take each operand in two parts.
+    precision = "tf32x3" if gpu.has_tf32 else "ieee"
+    operand_bytes = 8 if itemsize == 4 and gpu.has_tf32 else itemsize
+    rows = min(max(rows, LEAST_SIDE), most_rows)
+    tokens = max(config.tile * most_rows // (2 * rows), LEAST_SIDE)
+    stages = 3 if gpu.has_tf32 else 2  # Triton's defaults, for NVIDIA and for AMD.
+
+    def shared_bytes() -> int:
+        operands = (rows * width + tokens * width + rows * tokens) * operand_bytes
+        return operands + (stages - 1) * tokens * loaded_bytes + rows * tokens * mask_bytes
+
+    while shared_bytes() > gpu.shared_bytes and stages > 1:
+        if tokens > LEAST_SIDE:
+            tokens //= 2
+        else:
+            stages -= 1
+    return _Tiles(rows, tokens, precision, stages)
+
+
 def attend(
     config: Config, query: torch.Tensor, keys: Side, values: Side, mask: Any, lengths: Any, causal: bool, factor: float
 ) -> torch.Tensor:
-    (batch, heads, queries, _), (_, shared, tokens, _) = query.shape, keys.data.shape
-    sides, rows = [(side.data, *side.scales) for side in (keys, values)], heads // shared * queries
+    batch, heads, queries, _ = query.shape
+    _, shared, tokens, _ = keys.data.shape
+    rows = heads // shared * queries
+    is_masked = mask is not None
+    mask_strides = mask.stride() if is_masked else (0, 0, 0, 1)
+    if not is_masked:
+        mask = keys.data  # Bytes, as a boolean mask is. They are not read.
+    elif mask.dtype == torch.bool:
+        mask = mask.view(torch.uint8)
+
     constants = {"KEYS": _constants(keys), "VALUES": _constants(values)}
     width = max(constants["KEYS"][3], constants["VALUES"][3])
-    tile = max(config.tile * 256 // (max(width, 128) * query.itemsize), 16)
-    at_once = min(max(power_of_two(rows), 16), _MOST_ROWS * 128 // max(width, 128))
-    groups = batch * shared * ceil_div(rows, at_once)
-    parts = min(ceil_div(config.programs, groups), ceil_div(tokens, max(tile, 32 * rows)))  # Keeps the states small.
+    loaded = _loaded_bytes(keys) + _loaded_bytes(values)
+    tiles = _fit(config, gpu_of(query.device), query.itemsize, power_of_two(rows), width, loaded, mask.itemsize)
+    groups = batch * shared * ceil_div(rows, tiles.rows)
+    # A part has many tokens for each row, which keeps the states small.
+    parts = min(ceil_div(config.programs, groups), ceil_div(tokens, max(tiles.tokens, 32 * rows)))
     states = tuple(
         [query.new_empty(batch * heads * queries, parts, size, dtype=torch.float32) for size in (values.features, 2)]
     )
-    mask = mask.view(torch.uint8) if mask is not None and mask.dtype == torch.bool else mask
+    sides = [(side.data, *side.scales) for side in (keys, values)]
     strides = [tuple([part.stride() for part in side]) for side in sides]
-    reach = tokens * max(1 if mask is None else mask.stride(3), *[each[2] for side in strides for each in side])
+    reach = tokens * max(mask_strides[3], *[each[2] for side in strides for each in side])
     _start_parts(
         groups * parts,
         *(query, *sides, mask, lengths if lengths is None else lengths.contiguous(), states),
-        *(query.stride(), *strides, () if mask is None else mask.stride()),
-        *(shared, queries, rows, tokens, parts, int(causal), factor),
+        *(query.stride(), *strides, mask_strides),
+        *(shared, queries, rows, tokens, parts, int(causal), int(is_masked), factor),
         **constants,
-        ROWS=at_once,
-        TILE=tile,
-        PRECISION="tf32x3" if all_registers() else "ieee",  # Three products on NVIDIA's tensor cores are as exact.
+        ROWS=tiles.rows,
+        TILE=tiles.tokens,
+        PRECISION=tiles.precision,
         HUGE=reach >= 1 << 30,
         num_warps=config.num_warps,
+        num_stages=tiles.num_stages,
         **all_registers(),
         **assertions(lengths),
     )

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import Launcher, ceil_div, power_of_two
+from ..launch import Launcher, any_size, ceil_div, power_of_two
 from ..numerics import divide, narrow, widen
 from . import tiling
 from .division import divisor, split
@@ -174,7 +174,13 @@ def _quantize_runs(
     tl.store(target, packed, left > 0)
 
 
-_start = Launcher(_quantize_runs)
+def _any_room(strides: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], ...]:
+    """A result's outer strides grow with a cache's room. They stay multiples of 16 if that of a row is one."""
+    of_x, *of_results = strides
+    return of_x, *[each if each[0] % 16 == 0 else (each[0], *map(any_size, each[1:])) for each in of_results]
+
+
+_start = Launcher(_quantize_runs, {"strides": _any_room})
 
 
 def quantize(
