@@ -54,11 +54,6 @@ def split_for_editing(fresh: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]
     return fresh.unsafe_split_with_sizes(lengths)
 
 
-def base_of(tensor: Tensor) -> Tensor:
-    """The tensor that it is a view of, or else itself."""
-    return tensor if tensor._base is None else tensor._base
-
-
 def version_of(tensor: Tensor) -> int:
     """How often torch has edited it or any view of it in place."""
     return tensor._version

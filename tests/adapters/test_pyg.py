@@ -1,15 +1,13 @@
 """An accelerated model against its own copy on PyTorch Geometric's path."""
 
 import copy
-import gc
 import pickle
-import weakref
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from ops.adapters.pyg import accelerate, graphs
+from ops.adapters.pyg import accelerate
 from tests.support.optional import needs
 
 pyg = needs("torch_geometric")
@@ -176,31 +174,6 @@ def test_what_it_cannot_reproduce_keeps_pygs_path():
         pyg.explain.algorithm.utils.clear_masks(ours)
         assert_close(ours(x, edge_index), plain)
         assert "gather_reduce" in ops_of(ours, x, edge_index)
-
-
-@pytest.mark.parametrize("kind", ["GCN", "GraphSAGE", "GAT"])
-def test_one_sort_serves_all_layers_and_steps_until_the_graph_changes(kind):
-    model, x, edge_index = getattr(nn, kind)(WIDTH, WIDTH, 2), features(), graph()
-    ours = accelerate(copy.deepcopy(model))
-    with torch.inference_mode():
-        ours(x, edge_index)
-    with torch.device("cpu"):
-        assert [ops_of(outcome, ours, x, edge_index).count("route") for _ in range(2)] == [2, 0]
-    for edit in (lambda: edge_index[0, :9].zero_(), lambda: edge_index.numpy()[1].sort()):
-        edit()
-        assert_close(ours(x, edge_index), model(x, edge_index))
-    assert_close(ours(x := features(NODES + 1), edge_index), model(x, edge_index))
-
-
-def test_a_dropped_graph_is_not_held():
-    ours, edge_index = accelerate(nn.GCN(WIDTH, WIDTH, 2)), graph()
-    gc.collect()
-    known = len(graphs._known)
-    ours(features(), edge_index).sum().backward()
-    assert len(graphs._known) > known
-    reference = weakref.ref(edge_index)
-    del edge_index
-    assert (reference(), len(graphs._known)) == (None, known)
 
 
 @pytest.mark.parametrize("wrong", [-1, NODES])

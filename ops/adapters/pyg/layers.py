@@ -209,16 +209,8 @@ class Normalising(Neighbours):
             weights = edge_weight.reshape(-1)
             if loops is not None:
                 weights = edge_values.with_loop_weights(weights, plain(edge_index), loops, 2 if self.improved else 1)
-                weights = _in_form(weights, plain(edge_index), edges)
             norm = edge_values.weighted_norm(edges, weights)
         return super().forward(x, _Prepared(edges), norm)
-
-
-def _in_form(values: Tensor, edge_index: Tensor, edges: Edges) -> Tensor:
-    """Without the rows of the given self-loops, where `edges_of` has dropped those."""
-    if values.size(0) == edges.by_target.order.size(0):
-        return values
-    return values[functional.pad(edge_index[0] != edge_index[1], (0, len(values) - edge_index.size(1)), value=True)]
 
 
 class Attention(_Fused):
@@ -261,7 +253,6 @@ class Gat(Attention):
                 edge_attr = edge_values.with_loop_attributes(
                     edge_attr, plain(edge_index), edges, loops, self.fill_value
                 )
-                edge_attr = _in_form(edge_attr, plain(edge_index), edges)
             edge_index = _Prepared(edges)
             if self.lin is not None and _multiplies_exactly(x):
                 return self._attend(x, edge_index, edge_attr, size)
