@@ -7,7 +7,7 @@ TORCH_VERSIONS := 2.11 2.16
 PYTEST := -m pytest -q --numprocesses 2 --dist worksteal
 # Workers share the cores, so one's idle OpenMP threads must not spin while the other has work.
 test fuzz test-versions: export OMP_WAIT_POLICY := passive
-GPU_STAGES := gpu-smoke gpu-bench gpu-suite gpu-sanitize gpu-tune
+GPU_STAGES := gpu-first gpu-suite gpu-bench gpu-tune gpu-sanitize gpu-slow
 
 .PHONY: bench test test-slow test-versions fuzz lint gpu $(GPU_STAGES)
 
@@ -43,6 +43,7 @@ test-torch-%: $(READY)
 	$(VENV)-$*/bin/python $(PYTEST) $(ARGS)
 
 # These use the Python at hand and install nothing. Each stage takes under ten minutes, and none needs another.
+# They stand in the order of their worth, and the first three take 25 minutes at most.
 gpu:
 	@$(MAKE) --no-print-directory --keep-going --jobs=1 $(GPU_STAGES)
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from .poison import poisoned_memory
+from .settings import default_settings
 
 TARGETS = ("cuda:80", "cuda:90", "cuda:100", "hip:gfx942")
 
@@ -47,6 +48,17 @@ def run_in_executor(check, *args, target="cuda:90", candidate=0):
 
 def run_on_gpu(check, *args, target=None, candidate=0):
     with _on_triton(candidate), poisoned_memory(on_gpu=True):
+        check(torch.device("cuda"), *args)
+        torch.cuda.synchronize()
+
+
+def run_over_stand_in(check, *args):
+    """Calls `check(device, *args)` on the whole CUDA path, with default settings and values from the compiled code."""
+    _compiler().submit(_stand_in, check, args).result()
+
+
+def run_on_default_settings(check, *args):
+    with default_settings():
         check(torch.device("cuda"), *args)
         torch.cuda.synchronize()
 
@@ -89,6 +101,15 @@ def _execute(target, candidate, check, args):
     with _on_triton(candidate), poisoned_memory(), execute(target) as launches:
         check(torch.device("cpu"), *args)
     return [_describe(kernel) for kernel in dict.fromkeys(launch.kernel for launch in launches)]
+
+
+def _stand_in(check, args):
+    from .driver import stand_in
+
+    torch.manual_seed(0)
+    with default_settings(), poisoned_memory(), stand_in("cuda:86", execute=True) as device:
+        check(torch.device("cpu"), *args)
+    assert device.executed, "no kernel ran"
 
 
 @functools.cache

@@ -39,14 +39,18 @@ def execute(target: str = "cuda:80", sample: int | None = None) -> Iterator[list
         raise ValueError(f"expected cuda:80, cuda:86, cuda:89 or cuda:90, got {target!r}")
     launches: list[Launch] = []
 
-    def run(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
-        launches.append(Launch(kernel, grid, _launch(kernel, grid, arguments, sample)))
-
-    with stand_in(target, run):
+    with stand_in(target, lambda *launch: launches.append(run(*launch, sample))):
         yield launches
 
 
-def _launch(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], sample: int | None) -> Counts:
+def run(
+    kernel: Any,
+    grid: tuple[int, ...],
+    arguments: tuple[Any, ...],
+    sample: int | None,
+    received: list[int] | None = None,
+) -> Launch:
+    """Executes one launch. `received` has the bits of its parameters, where a launcher has packed them already."""
     options, blocks = kernel.metadata, math.prod(grid)
     if options.num_ctas > 1 or options.global_scratch_size or options.profile_scratch_size:
         raise Unsupported("clusters and scratch memory")
@@ -75,4 +79,6 @@ def _launch(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], samp
     if sample is not None and sample < blocks:
         length = -(-sample // _RUNS)
         chosen = np.unique(np.linspace(0, blocks - length, _RUNS).astype(int)[:, None] + np.arange(length))
-    return _program(kernel.asm["ptx"]).run([*values, 0, 0], storages, grid, options.num_warps, options.shared, chosen)
+    parameters = [*(values if received is None else received), 0, 0]
+    counts = _program(kernel.asm["ptx"]).run(parameters, storages, grid, options.num_warps, options.shared, chosen)
+    return Launch(kernel, grid, counts)

@@ -1,0 +1,82 @@
+"""Every kernel's default fits each GPU: the stand-in loads it within that GPU's limits, and it does not spill."""
+
+import itertools
+
+import pytest
+import torch
+
+import ops
+from tests.ops.test_contract import CALLS, gradients, inputs_of
+from tests.support.compiled import outside_interpreter
+from tests.support.driver import LIMITS, stand_in
+from tests.support.ptx.cost import usage
+from tests.triton_kernels.experts_cases import CASES, tf32
+
+F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
+every_target = pytest.mark.parametrize("target", LIMITS)
+
+
+def spills(device):
+    assert device.kernels
+    return [(kernel.name, size) for kernel in device.kernels if (size := usage(kernel.asm["cubin"])[1])]
+
+
+def attend(dtype, features, queries, format="int8", block=-1, mask_dtype=None):
+    """32 heads over 8."""
+    shape = (1, 8, 300, features)
+    cache = ops.QTensor.zeros(shape, format, block_shape=(1, 1, 1, block), symmetric=format[0] != "u")
+    mask = None if mask_dtype is None else torch.zeros(1, 1, queries, 300, dtype=mask_dtype)
+    ops.quantized_attention(torch.ones(1, 32, queries, features, dtype=dtype), cache, cache, mask)
+
+
+@pytest.mark.parametrize(("target", "queries"), [("cuda:86", 11), ("cuda:120", 11), ("cuda:75", 16)])
+@outside_interpreter
+def test_float32_attention_of_many_queries(target, queries):
+    with stand_in(target) as device:
+        attend(F32, 128, queries)
+    assert spills(device) == []
+
+
+@pytest.mark.slow
+@every_target
+@outside_interpreter
+def test_attention_of_every_size(target):
+    """Tiles follow the dtype's size, the power of two above the features, and that above the rows up to 32."""
+    schemes = (("int8", -1, False), ("uint4", 32, True), ("uint8", 1, True))
+    with stand_in(target) as device:
+        for dtype, features, queries in itertools.product((BF16, F32), (16, 64, 80, 128, 256), (1, 16)):
+            for format, block, is_masked in schemes:
+                attend(dtype, features, queries, format, block, dtype if is_masked else None)
+    assert spills(device) == []
+
+
+@pytest.mark.slow
+@every_target
+@outside_interpreter
+def test_every_layer_of_experts(target):
+    """For one token, and for runs that fill the largest tiles."""
+    with stand_in(target) as device:
+        for case, rows in itertools.product(CASES.values(), (1, 200)):
+            with tf32(case.is_tf32):
+                result = case.call(*case.operands(rows, branches=8 if case.is_autocast else 2))
+                result.backward(torch.zeros_like(result))
+    assert spills(device) == []
+
+
+@pytest.mark.slow
+@every_target
+@outside_interpreter
+def test_every_call_and_the_largest_tiles_of_the_other_kernels(target):
+    with stand_in(target) as device:
+        for call in CALLS:
+            inputs = inputs_of(call, requires_grad=True)
+            gradients(call.function(*inputs), inputs)
+        for dtype, features in itertools.product((F16, F64), (1, 15, 1000)):
+            data = torch.ones(5000, features, dtype=dtype, requires_grad=True)
+            for reduce in ("max", "prod"):
+                ops.segment_reduce(data, reduce, lengths=torch.full((50,), 100)).sum().backward()
+            ops.edge_dot(data, data, ops.Edges(torch.arange(50), torch.arange(50), 5000, 5000))
+        for entries in (100, 100_000):
+            ops.route(torch.zeros(entries, dtype=torch.int64), 2047)
+        ops.quantize(torch.ones(3, 4096), "uint2", block_shape=(1, -1), symmetric=False)
+    assert spills(device) == []
