@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 import ops
-from ops.adapters.pyg import accelerate, edge_values
+from ops.adapters.pyg import accelerate, edge_values, node_scores
 from tests.support.process import python
 
 from .test_pyg import EDGES, LAYERS, NODES, WIDTH, assert_kept, features, graph, nn, ops_of, outcome
@@ -43,7 +43,8 @@ def assert_same(model, *args):
 def on_any_device(request, monkeypatch):
     """Also the branches for values that would cost a sync to read."""
     if request.param == "unreadable":
-        monkeypatch.setattr(edge_values, "is_readable", lambda tensor: False)
+        for module in (edge_values, node_scores):
+            monkeypatch.setattr(module, "is_readable", lambda tensor: False)
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -64,6 +65,26 @@ def test_a_node_that_is_no_source_spoils_what_it_does_in_pyg(name, value):
     assert_same(model, x.requires_grad_(), graph())
 
 
+@pytest.mark.usefixtures("on_any_device")
+@pytest.mark.parametrize("name", ["gat", "transformer"])
+def test_a_nan_gradient_stays_in_its_head(name):
+    model = LAYERS[name]().eval()
+    model.register_forward_hook(lambda module, args, result: result * torch.tensor([math.nan, 1, 1, 1, 1, 1]))
+    _, grads = assert_same(model, features().detach(), graph())
+    assert all(grad.view(2, -1)[1].isfinite().all() for grad in grads)
+
+
+@pytest.mark.usefixtures("on_any_device")
+def test_the_derivatives_of_node_scores():
+    values = torch.randn(5, 3, 4, dtype=torch.float64, requires_grad=True)
+    vectors = torch.randn(2, 3, 4, dtype=torch.float64, requires_grad=True)
+    assert_close(node_scores.node_scores(values, vectors), (values[:, None] * vectors).sum(-1))
+    assert torch.autograd.gradcheck(node_scores.node_scores, (values, vectors), check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(node_scores.node_scores, (values, vectors), fast_mode=True)
+    assert node_scores.node_scores(values[:0], vectors).shape == (0, 2, 3)
+
+
+@pytest.mark.usefixtures("on_any_device")
 @pytest.mark.parametrize("name", ["gat", "transformer"])
 def test_an_overflow_stays_in_its_head(name):
     model = LAYERS[name]().eval()

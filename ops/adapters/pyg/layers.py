@@ -21,6 +21,7 @@ from ...segments.api import edge_dot, gather_reduce, segment_expand, segment_red
 from ...segments.edges import Edges
 from . import edge_values
 from .graphs import edges_of, for_edges, plain, route_of
+from .node_scores import node_scores
 
 STEPS = ("message", "aggregate", "message_and_aggregate", "update", "edge_update")
 
@@ -259,12 +260,11 @@ class Gat(Attention):
         return super().forward(x, edge_index, edge_attr, size, return_attention_weights)
 
     def _attend(self: Any, x: Tensor, graph: _Prepared, edge_attr: Any, size: Any) -> Tensor:
-        """The layer's `forward`, but with a matmul for each head in place of six products of the nodes' size."""
+        """The layer's `forward`, but for `node_scores`."""
         residual = None if getattr(self, "res", None) is None else self.res(x)
         values = self.lin(x).view(-1, self.heads, self.out_channels)
-        vectors = torch.stack([self.att_src[0], self.att_dst[0]], 1)
-        scores = torch.bmm(vectors, values.permute(1, 2, 0)).permute(1, 2, 0)  # [2, nodes, heads]
-        weights = self.edge_updater(graph, alpha=scores.unbind(), edge_attr=edge_attr, size=size)
+        scores = node_scores(values, torch.cat([self.att_src, self.att_dst]))
+        weights = self.edge_updater(graph, alpha=scores.unbind(1), edge_attr=edge_attr, size=size)
         result = self.propagate(graph, x=(values, values), alpha=weights, size=size)
         result = result.flatten(1) if self.concat else result.mean(1)
         result = result if residual is None else result + residual
