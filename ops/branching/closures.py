@@ -24,6 +24,7 @@ _PRODUCTS = {
     ),
     *(Tensor.__matmul__, Tensor.__rmatmul__),
 }
+_VIEWS = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real", "imag")}
 
 
 def where(condition: Tensor, chosen: Tensor, otherwise: Any) -> Tensor:
@@ -49,6 +50,8 @@ class Closures(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if getattr(function, "__name__", None) == "__get__" and function not in _VIEWS:  # As `shape` and `grad`.
+            return function(*args)
         leaves, spec = pytree.tree_flatten((args, kwargs or {}))
 
         def call(values: Sequence[Any]) -> Any:

@@ -103,10 +103,13 @@ CLOSURES = {
     "in place": lambda x, w: x.sqrt().mul_(w[0].clone().add_(1)),
     "singular at zero": lambda x, w: torch.linalg.inv(torch.diag(x @ w)).sum(0).sqrt(),
     "own function": lambda x, w: Root.apply(x, w[0]),
+    "nested": lambda x, w: ops.switch(x[0] > 3, [lambda x: x.sqrt() @ w, lambda x: (x - 3).abs().sqrt() * w[0]], (x,)),
+    "an op of ours": lambda x, w: ops.switch_linear(torch.tensor([0]), x.sqrt()[None], w[None])[0],
     "inner transform": lambda x, w: torch.func.grad(lambda y: (y * w[0]).sqrt().sum())(x),
 }
 
 
+@pytest.mark.usefixtures("without_kernels")
 @pytest.mark.parametrize("name", CLOSURES)
 def test_vmap_lets_no_nan_into_the_gradient_of_a_closure(name):
     def function(weight, index, x):
