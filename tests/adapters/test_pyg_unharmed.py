@@ -24,6 +24,7 @@ VARIANTS = LAYERS | {
     "gcn-max": lambda: LAYERS["gcn"](aggr="max"),
     "sage-rootless": lambda: LAYERS["sage"](root_weight=False),
     "sage-max": lambda: LAYERS["sage"](root_weight=False, aggr="max"),
+    "sage-frozen": lambda: LAYERS["sage"](aggr="max").requires_grad_(False),
     "gin-max": lambda: nn.GINConv(torch.nn.Linear(WIDTH, 3), aggr="max"),
     "edge": lambda: nn.EdgeConv(torch.nn.Linear(2 * WIDTH, 3)),
 }

@@ -144,6 +144,10 @@ def compat(mesh):
     for function, dim in itertools.product(functions, (0, 1)):
         inputs = (_data(7, 3), torch.tensor([0, 2, 2, 7]))
         compare(mesh, function, inputs, (S(dim), PLAIN), collectives=(0, 0) if dim else None)
+    index = torch.tensor([3, 0, 0, 1, 3, 3, 0])
+    for name, dim in itertools.product(("std", "softmax", "logsumexp"), (0, 1)):
+        compare(mesh, partial(getattr(ops.compat, f"scatter_{name}"), dim=0), (_data(7, 3), index), (S(dim), PLAIN))
+    compare(mesh, partial(ops.compat.scatter_mean, dim=0), (_data(7, 3).long(), index), (S(1), PLAIN))
 
 
 def every_backend_takes_a_rank_with_few_rows(mesh):

@@ -61,10 +61,9 @@ def _keep_scriptable(subclass: Any) -> None:
     """Has `torch.jit.script` compile the original's methods in place of the mixin's."""
     _, mixin, original = subclass.__bases__
     for name in ("forward", "propagate", "edge_updater", "reduce"):
-        if hasattr(mixin, name) and getattr(vars(subclass).get(name), "__wrapped__", None) is not getattr(
-            original, name
-        ):
-            setattr(subclass, name, scripted_as(getattr(original, name), getattr(mixin, name)))
+        method = getattr(original, name, None)
+        if hasattr(mixin, name) and getattr(vars(subclass).get(name), "__wrapped__", None) is not method:
+            setattr(subclass, name, scripted_as(method, getattr(mixin, name)))
     if hasattr(mixin, "propagate"):
         subclass._jinja_propagate = subclass.propagate  # What PyG goes back to when an explainer has finished.
 

@@ -133,16 +133,19 @@ class Neighbours(_Fused):
         edges = self._edges(edge_index, size, _pair(x))
         weights = None if edge_weight is None else edge_weight.view(-1)
         reduction = str(self._reduction())
-        saves_data = (weights is not None and weights.requires_grad) or (
-            reduction in ("max", "min") and data.requires_grad
-        )
-        if saves_data and torch.is_grad_enabled() and not self._saves_input():
+        trains_weights = weights is not None and weights.requires_grad
+        saves_data = trains_weights or (reduction in ("max", "min") and data.requires_grad)
+        if saves_data and torch.is_grad_enabled() and self._may_be_edited(x):
             data = data.clone()
         return gather_reduce(data, edges, reduction, weights=weights)
 
-    def _saves_input(self) -> bool:
-        """Whether PyG's layer does, for its backward. If not, the caller may edit it, as in `x += layer(x, graph)`."""
-        return isinstance(self, nn.GCNConv | nn.GraphConv) or getattr(self, "root_weight", False)
+    def _may_be_edited(self, x: Any) -> bool:
+        """Whether the sources are the caller's and PyG does not save them, which allows `x += layer(x, graph)`."""
+        if isinstance(self, nn.GCNConv) or getattr(self, "project", False):
+            return False
+        root: Any = getattr(self, "lin_r", None) or getattr(self, "lin_root", None)
+        sources, targets = _pair(x)
+        return not (sources is targets and type(root) is nn.Linear and root.weight.requires_grad)
 
 
 class _Projecting(Neighbours):
@@ -167,7 +170,7 @@ class _Projecting(Neighbours):
         """
         edges = self._edges(edge_index, size, (x, x))
         is_trained = torch.is_grad_enabled() and linear.weight.requires_grad
-        is_masked = is_trained and not (self._saves_input() and edge_values.is_readable(x))
+        is_masked = is_trained and (self._may_be_edited(x) or not edge_values.is_readable(x))
         sources = x.masked_fill(edges.by_source.offsets.diff()[:, None] == 0, 0) if is_masked else x
         projected = functional.linear(sources, linear.weight)
         if is_trained and not is_masked and not math.isfinite(projected.detach()[:, :1].sum()):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._core import checks
 from ..._core.dtypes import FLOATS, INDICES, wide
+from ..._core.sharding import replicated_like
 from ..._torch_private.dispatcher import in_transform
 from ..._torch_private.symbolic import assume_between, holds
 from ...routing.ids import ids_in_range
@@ -131,7 +132,7 @@ def std(src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size: int 
         squares = squares + out.reshape(squares.shape)
         out.copy_(_shaped(squares, shape))
     divisors = (counts - 1).clamp(min=1) if unbiased else counts
-    variance = squares / (divisors.to(squares.dtype) + 1e-6)
+    variance = squares / replicated_like(divisors.to(squares.dtype) + 1e-6, squares)
     is_flat = variance == 0  # The root has no slope there. `torch.std` takes it for 0.
     return _shaped(variance.masked_fill(is_flat, 1).sqrt().masked_fill(is_flat, 0).to(dtype), shape)
 

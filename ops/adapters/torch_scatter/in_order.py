@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._core import checks
 from ..._core.dtypes import INEXACT, wide
+from ..._core.sharding import replicated_like
 from ..._torch_private.symbolic import holds
 from ...segments import arguments
 from ...segments.backends.offsets import MOST_SEGMENTS
@@ -117,4 +118,5 @@ def reduce_rows(
     if is_inexact and start is None:
         return segment_reduce(src, offsets, axis, "mean", 0), None
     total = reduce_rows(src.to(wide(src.dtype) if is_inexact else torch.int64), offsets, axis, "sum", start)[0]
-    return total.div(counts_of(offsets, src, axis), rounding_mode=None if is_inexact else rounding).to(src.dtype), None
+    counts = replicated_like(counts_of(offsets, src, axis), total)
+    return total.div(counts, rounding_mode=None if is_inexact else rounding).to(src.dtype), None
