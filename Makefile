@@ -9,7 +9,7 @@ PYTEST := -m pytest -q --numprocesses 2 --dist worksteal
 test fuzz test-versions: export OMP_WAIT_POLICY := passive
 GPU_STAGES := gpu-first gpu-suite gpu-bench gpu-tune gpu-sanitize gpu-slow
 
-.PHONY: bench test test-slow test-versions fuzz lint gpu $(GPU_STAGES)
+.PHONY: bench test test-slow test-versions fuzz lint gpu gpu-smoke $(GPU_STAGES)
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -47,5 +47,5 @@ test-torch-%: $(READY)
 gpu:
 	@$(MAKE) --no-print-directory --keep-going --jobs=1 $(GPU_STAGES)
 
-$(GPU_STAGES): gpu-%:
+gpu-smoke $(GPU_STAGES): gpu-%:
 	$(PYTHON) -m bench.gpu $* $(if $(OUT),--out $(OUT)) $(if $(SHARDS),--shards $(SHARDS)) $(ARGS)

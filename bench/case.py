@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from autotune import gpus
+
 Implementation = Callable[[], Any]
 
 
@@ -65,6 +67,11 @@ class Case:
     missing: tuple[str, ...] = ()
     headline: str | None = None
     is_first_look: bool = False
+
+
+def is_gpu(device: torch.device) -> bool:
+    """Whether the cases and peers are those of a GPU, as they also are over the stand-in driver."""
+    return gpus.gpu_of(device) is not None
 
 
 def can_compile(device: torch.device) -> bool:

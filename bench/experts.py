@@ -11,19 +11,29 @@ from torch import Tensor
 import ops
 
 from . import mixtures
-from .case import Case, Contest, Options
+from .case import Case, Contest, Options, is_gpu
 from .mixtures import agrees_with, with_gradients
 
 K = 2
 LAYERS = ((8192, 8, 512), (8192, 64, 256), (256, 64, 256))  # Rows, branches, width.
 MIXTURES = ((8192, 8, 256, 64), (4096, 8, 256, 512), (256, 64, 128, 128), (4096, 1024, 32, 32))  # And hidden width.
+# Tokens, experts, choices, width and hidden width. Liger Kernel publishes its time for this layer on an H100.
+PUBLISHED_LAYER = (8192, 128, 8, 2048, 768)
+SMALL_LAYER = (64, 8, 2, 128, 64)
+_FEW_ROWS = 256
 
 Branches = Sequence[Callable[[Tensor], Tensor]]
 
 
-def _choices(rows: int, branches: int, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The index and the gates of a top-2 router."""
-    gates, index = torch.randn(rows, branches, device=device).softmax(1).topk(K)
+def _times(sizes: tuple[int, ...], scale: int) -> Any:
+    """With `scale` times the rows, unless the case is one of few."""
+    rows, *others = sizes
+    return rows * scale if rows > _FEW_ROWS else rows, *others
+
+
+def _choices(rows: int, branches: int, device: torch.device, dtype: torch.dtype, k: int = K) -> tuple[Tensor, Tensor]:
+    """The index and the gates of a top-k router."""
+    gates, index = torch.randn(rows, branches, device=device).softmax(1).topk(k)
     return index, (gates / gates.sum(1, keepdim=True)).to(dtype).requires_grad_()
 
 
@@ -38,8 +48,9 @@ def _mask_loop(index: Tensor, branches: Branches, x: Tensor, gates: Tensor) -> T
 def _sorted(index: Tensor, count: int, x: Tensor, gates: Tensor, apply: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     keys, order = index.flatten().sort(stable=True)
     ends = torch.searchsorted(keys, torch.arange(count, device=x.device), right=True, out_int32=True)
-    results = apply(x.index_select(0, order // K), ends)
-    return torch.zeros_like(x).index_add_(0, order // K, results * gates.flatten()[order, None])
+    rows = order // index.size(1)
+    results = apply(x.index_select(0, rows), ends)
+    return torch.zeros_like(x).index_add_(0, rows, results * gates.flatten()[order, None])
 
 
 def _sort_and_split(index: Tensor, branches: Branches, x: Tensor, gates: Tensor) -> Tensor:
@@ -82,12 +93,37 @@ def _linear(rows: int, count: int, width: int, dtype: torch.dtype, backward: boo
         "mask loop": step(lambda: _mask_loop(index, layers, x, gates), weights),
         "sort and split": step(lambda: _sort_and_split(index, layers, x, gates), weights),
     }
-    if device.type == "cpu" or dtype == torch.bfloat16:
+    if not is_gpu(device) or dtype == torch.bfloat16:
         peers["grouped_mm"] = step(grouped, [weight])
     ours = step(lambda: ops.switch_linear(index, x, weight, gates=gates), [weight])
     result = peers["mask loop"]()
     expected = [*result[:3], torch.stack(result[3:])] if backward else result
     return Contest(ours, peers, agrees_with(expected), floor=matmuls_alone)
+
+
+def _gated_layer(tokens: int, count: int, k: int, width: int, hidden: int, device: torch.device) -> Contest:
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, device=device, dtype=torch.bfloat16).mul_(shape[-1] ** -0.5).requires_grad_()
+
+    def gated(projected: Tensor) -> Tensor:
+        gate, values = projected.chunk(2, -1)
+        return F.silu(gate) * values
+
+    def ours() -> Tensor:
+        routing = ops.route(index, count)
+        activations = gated(ops.switch_linear(index, x, up, route=routing))
+        return ops.switch_linear(index, activations, down, gates=gates, route=routing)
+
+    def grouped(rows: Tensor, ends: Tensor) -> Tensor:
+        return F.grouped_mm(gated(F.grouped_mm(rows, up.mT, offs=ends)), down.mT, offs=ends)
+
+    index, gates = _choices(tokens, count, device, torch.bfloat16, k)
+    x = normal(tokens, width)
+    up = normal(count, 2 * hidden, width)
+    down = normal(count, width, hidden)
+    step = functools.partial(with_gradients, inputs=[x, gates, up, down], upstream=normal(tokens, width).detach())
+    peer = step(lambda: _sorted(index, count, x, gates, grouped))
+    return Contest(step(ours), {"grouped_mm": peer}, agrees_with(peer()))
 
 
 def _rows(rows: int, count: int, width: int, hidden: int, device: torch.device) -> Contest:
@@ -126,25 +162,33 @@ def _route(rows: int, count: int, device: torch.device) -> Contest:
 
 def cases(options: Options) -> Iterator[Case]:
     device, partial = options.device, functools.partial
-    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
-    other = torch.bfloat16 if device.type == "cpu" else torch.float32
+    dtype = torch.bfloat16 if is_gpu(device) else torch.float32
+    other = torch.float32 if is_gpu(device) else torch.bfloat16
 
     def label(rows: int, count: int, width: int, dtype: torch.dtype) -> str:
         return f"{rows} rows, {count} branches, width {width}, {str(dtype).removeprefix('torch.')}"
 
     table = "switch_linear, top-2, forward + backward (floor: torch's matmuls alone)"
-    for sizes in LAYERS:
+    layers = [_times(sizes, options.scale) for sizes in LAYERS]
+    for sizes in layers:
         build, headline = partial(_linear, *sizes, dtype, True, device), "switch_linear, forward + backward"
-        yield Case("switch_linear", table, label(*sizes, dtype), build, None, (), headline, sizes == LAYERS[1])
+        yield Case("switch_linear", table, label(*sizes, dtype), build, None, (), headline, sizes == layers[1])
     if not options.quick:
-        sizes = (256, 8, 256) if device.type == "cpu" else LAYERS[0]
+        sizes = layers[0] if is_gpu(device) else (256, 8, 256)
         yield Case("switch_linear", table, label(*sizes, other), partial(_linear, *sizes, other, True, device))
         table = "switch_linear, top-2, forward (floor: torch's matmuls alone)"
-        for sizes in (LAYERS[0], (1024, 8, 2048), (4, 16, 1024)):
+        for sizes in (layers[0], _times((1024, 8, 2048), options.scale), (4, 16, 1024)):
             yield Case("switch_linear", table, label(*sizes, dtype), partial(_linear, *sizes, dtype, False, device))
 
+    if is_gpu(device):
+        sizes = SMALL_LAYER if options.quick else PUBLISHED_LAYER
+        table = "A layer of gated experts, top-{2} of {1}, {3} × {4}, bfloat16".format(*sizes)
+        build = partial(_gated_layer, *sizes, device)
+        yield Case("switch_linear", table, f"{sizes[0]} tokens, forward + backward", build, headline=table)
+
     table = "switch_rows, top-2 MLPs, forward + backward"
-    for rows, count, width, hidden in MIXTURES[: 1 if options.quick else None]:
+    for sizes in MIXTURES[: 1 if options.quick else None]:
+        rows, count, width, hidden = _times(sizes, options.scale)
         name = f"{rows} rows, {count} branches, width {width}, hidden {hidden}"
         yield Case("switch_rows", table, name, partial(_rows, rows, count, width, hidden, device))
 

@@ -16,7 +16,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +26,30 @@ ROOT = Path(__file__).resolve().parents[1]
 
 _NO_TESTS, _OUT_OF_TIME = 5, 124  # Exit codes: pytest's, and that of `timeout`.
 _GRACE_SECONDS = 15
-# For each family its share of the time that those before it have left, and the row that a rehearsal runs.
+_COMPILING_SHARE = 0.35  # Of the benchmark's time, at most.
+# For each family its share of the time that those before it have left, and the row that a short rehearsal runs.
 _FAMILIES = {
-    "segments": (0.3, "reduce_backward, 64 rows sum"),
-    "graphs": (0.25, "edge_dot, 1 head"),
-    "quantized": (0.3, "repeat, one token"),
-    "attention": (0.4, "per token, one token"),
-    "experts": (1.0, "route, 16384 rows, 8"),
+    "segments": (0.3, "reduce_backward, small sum"),
+    "graphs": (0.3, "edge_dot, 1 head"),
+    "experts": (0.4, "gated experts"),
+    "decoding": (0.45, "int8"),
+    "quantized": (0.7, "repeat, narrow rows"),
+    "attention": (1.0, "int8 per token, 4,096"),
+}
+_KERNELS = ("tests/triton_kernels", "gpu and smoke and not slow")
+_JOBS = ("tests/cuda", "gpu and smoke and not slow")
+# Each stage's tests, as a folder and the markers in it. Together they are all that use a GPU.
+TESTS = {
+    "first": (_KERNELS, _JOBS),
+    "suite": (("tests", "gpu and not smoke and not slow"),),
+    "slow": (("tests", "gpu and slow"),),
+}
+# What stands for those in a rehearsal, where the tests of the jobs run over the stand-in driver.
+_REHEARSED = {
+    _KERNELS: ["tests/triton_kernels/test_execution.py", "-m", "smoke", "-k", "routing"],
+    _JOBS: ["tests/cuda/test_jobs.py", "-k", "40"],
+    TESTS["suite"][0]: ["tests/cuda/test_graphs.py", "-k", "edits_that"],
+    TESTS["slow"][0]: ["tests/triton_kernels/test_execution.py", "-m", "slow", "-k", "routing-777-5-1"],
 }
 _SANITIZERS = ("memcheck", "racecheck")
 
@@ -50,6 +67,10 @@ class Stage:
     @property
     def seconds_left(self) -> float:
         return max(self.deadline - time.monotonic(), 0)
+
+    def part(self, share: float) -> "Stage":
+        """The same stage, with that share of the time that is left."""
+        return replace(self, deadline=time.monotonic() + share * self.seconds_left)
 
     def run(self, *args: Any, seconds: float | None = None, prefix: Sequence[str] = (), **environment: Any) -> int:
         """Runs Python with its output in the log. At the end of its time it gets Ctrl-C, and then is killed."""
@@ -105,21 +126,34 @@ def _tests(stage: Stage, selection: Sequence[str], journal: Path, prefix: Sequen
     return bool(entries) and not faulty and set(codes) <= {0, _NO_TESTS}
 
 
-def _smoke_tests(stage: Stage) -> list[str]:
-    selection = ["-m", "smoke", "-k", "routing"] if stage.rehearses else ["-m", "smoke and gpu"]
-    return ["tests/triton_kernels/test_execution.py", *selection]
+def _selection(stage: Stage, tests: tuple[str, str]) -> list[str]:
+    folder, markers = tests
+    return _REHEARSED[tests] if stage.rehearses else [folder, "-m", markers]
+
+
+def first(stage: Stage) -> bool:
+    """Each kernel once for its values, then the adapters for theirs, and then the rows behind the headlines."""
+    passed = [
+        _tests(stage.part(0.25), _selection(stage, _KERNELS), stage.folder / "smoke.jsonl"),
+        _tests(stage.part(0.25), _selection(stage, _JOBS), stage.folder / "jobs.jsonl"),
+        _benchmark(stage, stage.folder / "headlines.json", "--headlines"),
+    ]
+    return all(passed)
 
 
 def smoke(stage: Stage) -> bool:
-    """Each kernel once, against its reference."""
-    return _tests(stage, _smoke_tests(stage), stage.folder / "smoke.jsonl")
+    """The first part of `first` alone."""
+    return _tests(stage, _selection(stage, _KERNELS), stage.folder / "smoke.jsonl")
 
 
 def suite(stage: Stage) -> bool:
-    """All other tests that use a GPU."""
-    selection = ["tests/ops/test_on_device.py", "-k", "opcheck or native"]
-    selection = selection if stage.rehearses else ["-m", "gpu and not slow and not smoke"]
-    return _tests(stage, selection, stage.folder / "suite.jsonl")
+    """The other tests of `make test` that use a GPU."""
+    return _tests(stage, _selection(stage, *TESTS["suite"]), stage.folder / "suite.jsonl")
+
+
+def slow(stage: Stage) -> bool:
+    """Those of `make test-slow`: every candidate config, real models, and tensors beyond 2**31 elements."""
+    return _tests(stage, _selection(stage, *TESTS["slow"]), stage.folder / "slow.jsonl")
 
 
 def sanitize(stage: Stage) -> bool:
@@ -131,7 +165,7 @@ def sanitize(stage: Stage) -> bool:
     passed = [
         _tests(
             stage,
-            _smoke_tests(stage),
+            _selection(stage, _KERNELS),
             stage.folder / f"{tool}.jsonl",
             [program, "--tool", tool, "--error-exitcode", "1"],
             PYTORCH_NO_CUDA_MEMORY_CACHING="1",
@@ -142,23 +176,36 @@ def sanitize(stage: Stage) -> bool:
 
 
 def bench(stage: Stage) -> bool:
-    """The benchmark with default configs. Each family has a process of its own, as a device fault ends one."""
-    if stage.rehearses:
-        runs = {family: ["--heap=default", "--match", text] for family, (_, text) in _FAMILIES.items()}
-        runs["graphs"].append("--quick")  # A tenth of the graph.
-        runs["attention"].append("--quick")  # No compiled peer.
-    else:
-        scale = 8 if torch.cuda.get_device_properties(0).total_memory > 30e9 else 2
-        runs = {family: ["--scale", str(scale)] for family in _FAMILIES}
-    results, codes = {}, []
-    with tempfile.TemporaryDirectory() as scratch:
-        for family, options in runs.items():
-            path, seconds = Path(scratch, f"{family}.json"), stage.seconds_left * _FAMILIES[family][0]
-            command = ["bench/run.py", "--only", family, "--json", path, *options, *stage.extra]
-            codes.append(stage.run(*command, seconds=seconds, FANOUT_TUNE="off"))
-            results[family] = json.loads(path.read_text()) if path.exists() else {"rows": []}
-            (stage.folder / "bench.json").write_text(json.dumps(results, indent=1) + "\n")
-            print(f"bench: {len(results[family]['rows'])} rows of {family}, exit code {codes[-1]}")
+    """The whole benchmark."""
+    return _benchmark(stage, stage.folder / "bench.json")
+
+
+def _benchmark(stage: Stage, path: Path, *options: str) -> bool:
+    """With default configs. Each family has a process of its own, as a device fault ends one."""
+
+    def run(part: Stage, family: str, *more: Any) -> int:
+        if stage.rehearses:
+            sizes = ["--rehearse", "--quick", "--heap=default", "--match", _FAMILIES[family][1]]
+        else:
+            sizes = ["--scale", str(8 if torch.cuda.get_device_properties(0).total_memory > 30e9 else 2)]
+        return part.run("bench/run.py", "--only", family, *sizes, *options, *more, *stage.extra, FANOUT_TUNE="off")
+
+    if stage.shards > 1:  # Compiling takes most of the time, and unlike timing it can use every core.
+        compiling = stage.part(_COMPILING_SHARE)
+        with ThreadPoolExecutor(stage.shards) as pool:
+            list(pool.map(lambda family: run(compiling, family), _FAMILIES))
+    results = {}
+    codes = []
+    for family, (share, _) in _FAMILIES.items():
+        rows = path.with_suffix(f".{family}.json")  # It grows row by row, and is all that a killed stage leaves.
+        rows.unlink(missing_ok=True)
+        codes.append(run(stage.part(share), family, "--json", rows))
+        results[family] = json.loads(rows.read_text()) if rows.exists() else {"rows": []}
+        path.write_text(json.dumps(results, indent=1) + "\n")
+        rows.unlink(missing_ok=True)
+        print(f"{stage.name}: {len(results[family]['rows'])} rows of {family}, exit code {codes[-1]}")
+        for row in results[family]["rows"] if not stage.rehearses else ():
+            print(f"  {row['op']}, {row['name']}: {row['ratio_to_fastest_peer'] or 0:.2f}x {row['fastest_peer']}")
     return not any(codes)
 
 
@@ -181,7 +228,8 @@ def tune(stage: Stage) -> bool:
             for part in parts:
                 pool.submit(stage.run, "-m", "autotune", "precompile", part, "--target", target, seconds=seconds)
         budget = max(stage.seconds_left - 2 * _GRACE_SECONDS, 0)
-        code = stage.run("-m", "autotune", "warm", *parts, "--budget", budget, *stage.extra, FANOUT_CACHE_DIR=cache)
+        command = ["-m", "tests.support.driver", "autotune"] if stage.rehearses else ["-m", "autotune"]
+        code = stage.run(*command, "warm", *parts, "--budget", budget, *stage.extra, FANOUT_CACHE_DIR=cache)
         stage.run("-m", "autotune", "show", seconds=_GRACE_SECONDS, FANOUT_CACHE_DIR=cache)
         cache.mkdir(parents=True, exist_ok=True)
         shutil.make_archive(str(stage.folder / "tuned"), "zip", cache)
@@ -196,7 +244,16 @@ def _target() -> str:
     return f"{gpu.backend}:{gpu.arch}"
 
 
-STAGES: dict[str, Callable[[Stage], bool]] = {each.__name__: each for each in (smoke, bench, suite, sanitize, tune)}
+# Each with its seconds. The first three matter most, and with their start and grace take under 25 minutes together.
+STAGES: dict[str, tuple[Callable[[Stage], bool], int]] = {
+    "first": (first, 540),
+    "suite": (suite, 420),
+    "bench": (bench, 420),
+    "tune": (tune, 530),
+    "sanitize": (sanitize, 530),
+    "slow": (slow, 530),
+    "smoke": (smoke, 530),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -205,19 +262,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("stage", choices=STAGES)
     parser.add_argument("--out", type=Path, default=ROOT / "gpu-results", help="the folder of the results")
-    parser.add_argument("--seconds", type=float, default=530, help="the stage's time")
+    parser.add_argument("--seconds", type=float, help="in place of the stage's own time")
     parser.add_argument("--shards", type=int, default=min(os.cpu_count() or 1, 16), help="processes that run at once")
     parser.add_argument("--resume", action="store_true", help="skip the tests that have passed")
-    parser.add_argument("--rehearse", action="store_true", help="a small part of the stage, without a GPU")
+    parser.add_argument("--rehearse", action="store_true", help="a small part of the stage, over the stand-in driver")
     arguments, extra = parser.parse_known_args(argv)
     if arguments.rehearse:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ.pop("TRITON_INTERPRET", None)
     elif not torch.cuda.is_available():
         parser.error("torch finds no GPU; --rehearse needs none")
     arguments.out.mkdir(parents=True, exist_ok=True)
-    folder, deadline = arguments.out.resolve(), time.monotonic() + arguments.seconds
+    run, seconds = STAGES[arguments.stage]
+    folder = arguments.out.resolve()
+    deadline = time.monotonic() + (seconds if arguments.seconds is None else arguments.seconds)
     stage = Stage(arguments.stage, folder, deadline, arguments.shards, arguments.resume, arguments.rehearse, extra)
-    passed = STAGES[stage.name](stage)
+    passed = run(stage)
     print(f"{stage.name}: {'done' if passed else 'FAILED'}; the results and log.txt are in {folder}")
     return 0 if passed else 1
 

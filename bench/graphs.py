@@ -13,7 +13,7 @@ from torch.nn import functional
 import ops
 from ops.adapters.pyg import accelerate
 
-from .case import Case, Contest, Implementation, Options
+from .case import Case, Contest, Implementation, Options, is_gpu
 from .segment_data import zipf
 from .segment_peers import is_installed
 
@@ -88,7 +88,7 @@ def _gather(options: Options, reduce: str) -> Contest:
     peers = {"PyG": lambda x: graph.scatter(weights[:, None] * x.index_select(0, graph.source), reduce)}
     if reduce == "sum":
         peers["sparse.mm"] = functools.partial(torch.sparse.mm, graph.matrix(weights))
-    elif graph.device.type == "cpu":  # Repeated edges stay apart, which `coalesce` would add up.
+    elif not is_gpu(graph.device):  # Repeated edges stay apart, which `coalesce` would add up.
         order, _, offsets = edges.by_target
         matrix = torch.sparse_csr_tensor(offsets, graph.source[order], weights[order], (graph.nodes,) * 2)
         peers["sparse.mm"] = lambda x: torch.sparse.mm(matrix, x, "amax")
@@ -166,6 +166,9 @@ def _training(options: Options, name: str, is_batched: bool) -> Contest:
         order, _, offsets = graph.sorted().by_target
         matrix = torch.sparse_csr_tensor(offsets, graph.source[order], x.new_ones(graph.edges), (graph.nodes,) * 2)
         peers["PyG with a sorted sparse matrix"] = functools.partial(step, theirs, matrix)
+    if is_gpu(graph.device) and not is_batched:
+        torch.compiler.reset()
+        peers["torch.compile of PyG"] = functools.partial(step, torch.compile(theirs, dynamic=False))
     peaks = [peak_bytes(functools.partial(step, model, graph.edge_index.clone())) for model in (ours, theirs)]
     note = f"peak memory {peaks[0] / 1e6:,.0f} MB with the sort, {peaks[0] / peaks[1]:.0%} of PyG's"
     return Contest(functools.partial(step, ours), peers, _check_against(peers["PyG"]), note=note)

@@ -1,6 +1,5 @@
-"""The host's time for a call on the GPU back end, with no GPU: Triton's real launcher runs over a stand-in driver."""
+"""The host's time for a call on the CUDA path, with no GPU: Triton's real launcher runs over a stand-in driver."""
 
-import os
 import timeit
 from collections.abc import Callable
 from typing import Any
@@ -8,12 +7,14 @@ from typing import Any
 import torch
 
 import ops
-from autotune import devices, offline
+from autotune import devices
+from tests.support.driver import stand_in
 
 
 def main() -> None:
-    os.environ.pop("TRITON_INTERPRET", None)
-    data, lengths, grad = torch.zeros(12_800, 128), torch.full((512,), 25), torch.zeros(512, 128)
+    data = torch.zeros(200, 16)  # Tiny, as the stand-in fills each result with zeros.
+    lengths = torch.full((8,), 25)
+    grad = torch.zeros(8, 16)
     q = ops.quantize(token := torch.zeros(1, 8, 1, 128), block_shape=(1, 1, 1, -1))
     calls: dict[str, Callable[[], Any]] = {
         "segment_reduce(lengths=)": lambda: ops.segment_reduce(data, "sum", lengths=lengths),
@@ -22,7 +23,7 @@ def main() -> None:
         "quantize": lambda: ops.quantize(token, block_shape=(1, 1, 1, -1)),
         "quantized_repeat": lambda: ops.quantized_repeat(q, 1, 4, 1, 1),
     }
-    with ops.use_backend("triton"), offline.stand_in("cuda:90", lambda *launch: None):
+    with stand_in("cuda:90"):
         for name, call in calls.items():
             call()
             print(f"{name:26}{min(timeit.repeat(call, number=500, repeat=15)) * 2000:6.1f} µs")

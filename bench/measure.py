@@ -27,6 +27,7 @@ class Timing:
     high: float
     samples: int
     host: float | None = None  # On a GPU, the median time that the call takes to return.
+    device: float | None = None  # On a GPU, the median time of its kernels.
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,17 @@ class WrongResultError(Exception):
     """This library's own result failed the check."""
 
 
-def measure(case: Case, device: torch.device, quick: bool) -> Row:
+def measure(case: Case, device: torch.device, quick: bool, has_values: bool = True) -> Row:
+    """Without `has_values`, as over the stand-in driver, our kernels do not run and no result is checked."""
     contest = case.build()
     implementations = {OURS: contest.ours, **contest.peers}
     wrong = {}
     for name, implementation in list(implementations.items()):
         try:
-            contest.check(implementation())
+            result = implementation()
+            if has_values:
+                contest.check(result)
+            del result
         except AssertionError as error:
             if name == OURS:
                 raise WrongResultError(f"{case.table}, {case.name}: {error}") from error
@@ -131,5 +136,6 @@ def _is_far_behind(name: str, samples: dict[str, list[Sample]]) -> bool:
 def _summarise(samples: list[Sample]) -> Timing:
     low, median, high = statistics.quantiles([each.seconds for each in samples], n=4, method="inclusive")
     host = [each.host_seconds for each in samples if each.host_seconds is not None]
+    device = [each.device_seconds for each in samples if each.device_seconds is not None]
     median, low, high = (float(f"{seconds:.4g}") for seconds in (median, low, high))
-    return Timing(median, low, high, len(samples), statistics.median(host) if host else None)
+    return Timing(median, low, high, len(samples), *(statistics.median(part) for part in (host, device) if part))

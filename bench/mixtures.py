@@ -13,7 +13,7 @@ from torch import Tensor
 
 import ops
 
-from .case import Case, Contest, Options
+from .case import Case, Contest, Options, is_gpu
 from .segment_peers import is_installed
 
 HEADLINE = "transformers' experts, forward + backward"
@@ -48,7 +48,7 @@ def agrees_with(expected: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], None
     return check
 
 
-def _block(model: str, dtype: torch.dtype, device: torch.device) -> Contest:
+def _block(model: str, tokens: int, dtype: torch.dtype, device: torch.device) -> Contest:
     import transformers
 
     importlib.import_module("ops.adapters.transformers")
@@ -60,8 +60,8 @@ def _block(model: str, dtype: torch.dtype, device: torch.device) -> Contest:
     experts = getattr(source, f"{name}Experts")(config).to(device, dtype)
     for parameter in experts.parameters():
         torch.nn.init.normal_(parameter, std=WIDTH**-0.5)
-    gates, index = torch.randn(TOKENS, count, device=device).softmax(1).topk(k)
-    x, upstream = (torch.randn(TOKENS, WIDTH, device=device, dtype=dtype) for _ in range(2))
+    gates, index = torch.randn(tokens, count, device=device).softmax(1).topk(k)
+    x, upstream = (torch.randn(tokens, WIDTH, device=device, dtype=dtype) for _ in range(2))
     gates = gates.to(dtype)
 
     def step(implementation: str, dtype: torch.dtype = dtype) -> Callable[[], Any]:
@@ -152,10 +152,11 @@ def _matmuls(count: int, rows: int, outs: int, ins: int, dtype: torch.dtype) -> 
 def cases(options: Options) -> Iterator[Case]:
     device, partial, op = options.device, functools.partial, "switch_linear"
     dtypes = {"float32": torch.float32, "bfloat16": torch.bfloat16}
-    table = f"transformers' experts, width {WIDTH}, {TOKENS} tokens, forward + backward"
+    batch = TOKENS * options.scale
+    table = f"transformers' experts, width {WIDTH}, {batch} tokens, forward + backward"
     models = MODELS if is_installed("transformers") and not options.quick else ()
     for (name, dtype), model in itertools.product(dtypes.items(), models):
-        yield Case(op, table, f"{model}, {name}", partial(_block, model, dtype, device), name, (), HEADLINE)
+        yield Case(op, table, f"{model}, {name}", partial(_block, model, batch, dtype, device), name, (), HEADLINE)
 
     sizes = "top-{} of {} experts, {} × {}".format(SERVED_K, *SERVED)
     for (format, group), tokens in itertools.product((("int8", -1), ("int4", 128)), (1, 64)[: 2 - options.quick]):
@@ -171,6 +172,6 @@ def cases(options: Options) -> Iterator[Case]:
             op, table, f"{name}, {tokens} token{'s' * (tokens > 1)}", partial(_transposed, tokens, dtype, device)
         )
     table = "switch_linear against libraries of matmuls, rows in order, forward"
-    for (name, dtype), (count, rows, outs, ins) in itertools.product(dtypes.items(), RUNS * (device.type == "cpu")):
+    for (name, dtype), (count, rows, outs, ins) in itertools.product(dtypes.items(), () if is_gpu(device) else RUNS):
         label = f"{name}, {count} runs of {rows} rows, {outs} × {ins}"
         yield Case(op, table, label, partial(_matmuls, count, rows, outs, ins, dtype))

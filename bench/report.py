@@ -59,13 +59,13 @@ def print_first_look(console: Console, results: Results) -> None:
 
 def print_tables(console: Console, results: Results) -> None:
     for title, members in grouped(results.rows, lambda row: row.table).items():
-        host = ["host"] * (members[0].timings[OURS].host is not None)
+        host = ["host", "device"] * (members[0].timings[OURS].host is not None)
         table = _table(title, ("median", *host, "spread", "GB/s", "of floor", "vs ATen", "vs peer"), "fastest peer")
         for row in members:
             ours, floor = row.timings[OURS], row.ratio(FLOOR)
             table.add_row(
                 row.name,
-                *(duration(seconds) for seconds in (ours.median, ours.host) if seconds is not None),
+                *(duration(seconds) for seconds in (ours.median, ours.host, ours.device) if seconds is not None),
                 f"±{(ours.high - ours.low) / 2 / ours.median:.0%}",
                 f"{row.moved_bytes / ours.median / 1e9:.1f}" if row.moved_bytes else "",
                 f"{floor:.0%}" if floor else "",
@@ -88,7 +88,8 @@ def print_tables(console: Console, results: Results) -> None:
         console.print(table)
     _print_faults(console, results)
     if "gpu" in results.machine:
-        console.print("The median is the device's time from a cold L2 cache; host is the time until the call returns.")
+        console.print("The median and the ratios are wall time. Host is the time until the call returns, and device")
+        console.print("that of its kernels from a cold L2 cache.")
     console.print("Spread is half the interquartile range. A ratio is the other's median over ours.")
     console.print(", ".join(f"{name}: {value}" for name, value in results.machine.items()), highlight=False)
     console.print(summary(results), markup=False, highlight=False)

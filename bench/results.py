@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from autotune import devices
+from autotune import devices, gpus
 
 from . import heap
 from .measure import ATEN, FLOOR, Row, Timing
@@ -73,7 +73,7 @@ def _row(entry: dict[str, Any]) -> Row:
 
 def machine(device: torch.device) -> dict[str, str]:
     facts = {"cpu": devices.processor(), "threads": str(torch.get_num_threads())}
-    facts |= {"gpu": torch.cuda.get_device_name(device)} if device.type == "cuda" else {"heap": heap.current()}
+    facts |= {"gpu": gpu.name()} if (gpu := gpus.gpu_of(device)) else {"heap": heap.current()}
     facts |= {"device": str(device), "python": platform.python_version()}
     for package in ("torch", "triton", "numba", "torch_scatter", "torch_geometric"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

@@ -1,6 +1,7 @@
 """Times this library against its peers and the memory floor, after checking every result."""
 
 import argparse
+import contextlib
 import importlib
 import importlib.util
 import os
@@ -30,7 +31,7 @@ from bench.measure import Row, WrongResultError, measure
 from bench.results import Results
 
 USUAL = ("segments", "graphs", "quantized", "attention", "experts", "branching", "calls", "tuning", "training")
-FAMILIES = (*USUAL, "generation", "widths", "scaling")  # The first downloads a model, and the last needs 8 GB.
+FAMILIES = (*USUAL, "generation", "decoding", "widths", "scaling")  # The first downloads, and the last needs 8 GB.
 MODELLED = ("segments", "graphs", "quantized", "attention")  # The model knows no tensor cores.
 
 _Row = TypeVar("_Row")
@@ -49,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--runs", metavar="N", type=int, default=1, help="measure the headlines in N processes")
     parser.add_argument("--headlines", action="store_true", help="only the rows behind the headlines, in one process")
     parser.add_argument("--model", action="store_true", help="time nothing, and model the GPU kernels on an H100")
+    parser.add_argument("--rehearse", action="store_true", help="a GPU's cases, over a driver that runs no kernel")
     parser.add_argument("--json", metavar="FILE", type=Path, help="write every timing as JSON")
     parser.add_argument("--plot", metavar="FILE", type=Path, help="write a plot of the speed-ups (needs matplotlib)")
     return parser
@@ -60,12 +62,13 @@ def _options(arguments: argparse.Namespace) -> Options:
         if (count := getattr(arguments, option)) < 1:
             raise ValueError(f"--{option} {count}: expected at least 1")
     if arguments.model:
-        if arguments.plot or arguments.device not in (None, "cpu"):
+        if arguments.plot or arguments.rehearse or arguments.device not in (None, "cpu"):
             raise ValueError("--model runs on the CPU, and draws no plot")
         if not importlib.util.find_spec("triton"):
             raise ValueError("--model needs Triton")
         os.environ.pop("TRITON_INTERPRET", None)  # Kernels that are defined under it cannot be compiled.
-    name = "cpu" if arguments.model else arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    usual = "cuda" if torch.cuda.is_available() else "cpu"
+    name = "cpu" if arguments.model or arguments.rehearse else arguments.device or usual
     try:
         device = torch.zeros(1, device=name).device
         torch.zeros(1, device=device).item()
@@ -158,12 +161,12 @@ def _measure(console: Console, cases: Sequence[Case], options: Options, argument
     missing = sorted({name for case in cases for name in case.missing})
     rows, code = _run_all(
         cases,
-        lambda case: measure(case, options.device, options.quick),
+        lambda case: measure(case, options.device, options.quick, has_values=not arguments.rehearse),
         arguments.json,
         lambda path, rows: Results(facts, missing, rows).write(path),
     )
     found = Results(facts, missing, rows)
-    if any(row.headline for row in rows) and not arguments.headlines:
+    if any(row.headline for row in rows) and not (arguments.headlines or arguments.rehearse):
         for kind in [arguments.heap] * (arguments.runs - 1) + [heap.DEFAULT] * (facts.get("heap") == heap.WARM):
             try:
                 rows, code = ([], code) if code else _run_again(arguments, kind)
@@ -197,13 +200,19 @@ def _model(console: Console, cases: Sequence[Case], arguments: argparse.Namespac
 def main() -> int:
     parser = _parser()
     arguments = parser.parse_args()
-    try:
-        options = _options(arguments)
-        cases = _select(options, arguments)
-    except ValueError as error:
-        parser.error(str(error))
     console = Console(width=None if sys.stdout.isatty() else 120)
-    return _model(console, cases, arguments) if arguments.model else _measure(console, cases, options, arguments)
+    with contextlib.ExitStack() as stack:
+        try:
+            options = _options(arguments)
+            if arguments.rehearse:
+                from tests.support.driver import stand_in
+
+                stack.enter_context(stand_in("cuda:90"))
+                console.print("A rehearsal: no kernel of ours runs, so no result is checked and no time counts.")
+            cases = _select(options, arguments)
+        except ValueError as error:
+            parser.error(str(error))
+        return _model(console, cases, arguments) if arguments.model else _measure(console, cases, options, arguments)
 
 
 if __name__ == "__main__":

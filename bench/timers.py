@@ -18,6 +18,7 @@ _LONGEST_HEAD_START = 0.02
 class Sample(NamedTuple):
     seconds: float
     host_seconds: float | None = None  # On a GPU, how long the call took to return.
+    device_seconds: float | None = None  # On a GPU, how long its kernels took.
 
 
 class WallTimer:
@@ -28,7 +29,7 @@ class WallTimer:
 
     def __init__(self, implementation: Implementation, device: torch.device) -> None:
         self._implementation, self._device, self._repeats = implementation, device, 1
-        self._retakes = _MOST_RETAKES if heap.current() == heap.WARM else 0
+        self._retakes = _MOST_RETAKES if heap.current() == heap.WARM and device.type == "cpu" else 0
 
     def __call__(self) -> Sample:
         faults = self._retakes and heap.page_faults()
@@ -52,16 +53,20 @@ class WallTimer:
             torch.accelerator.synchronize(self._device)
 
 
-class EventTimer:
-    """The device's time between two CUDA events, from a cold L2 cache, and apart from it the host's time.
+class GpuTimer:
+    """Wall time, as a user feels it, and apart from it the host's time and the device's.
 
-    The device is kept busy while the host queues the call, so it never waits for Python unless the call itself syncs.
+    The device's is that between two CUDA events, from a cold L2 cache. It is kept busy while the host queues the call,
+    so it never waits for Python unless the call itself syncs.
     """
 
     def __init__(self, implementation: Implementation, device: torch.device) -> None:
-        self._implementation, self._device = implementation, device
+        self._implementation = implementation
+        self._device = device
+        self._wall_timer = WallTimer(implementation, device)
 
     def __call__(self) -> Sample:
+        seconds = self._wall_timer().seconds
         with torch.cuda.device(self._device):
             torch.cuda.synchronize()
             began = time.perf_counter()
@@ -75,8 +80,8 @@ class EventTimer:
             self._implementation()
             end.record()
             end.synchronize()
-        return Sample(start.elapsed_time(end) / 1e3, host_seconds)
+        return Sample(seconds, host_seconds, start.elapsed_time(end) / 1e3)
 
 
-def timer(implementation: Implementation, device: torch.device) -> WallTimer | EventTimer:
-    return (EventTimer if device.type == "cuda" else WallTimer)(implementation, device)
+def timer(implementation: Implementation, device: torch.device) -> WallTimer | GpuTimer:
+    return (GpuTimer if device.type == "cuda" else WallTimer)(implementation, device)

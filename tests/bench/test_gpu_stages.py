@@ -10,6 +10,8 @@ import pytest
 from bench import gpu
 from tests.support.process import python
 
+SLOW = pytest.mark.slow
+
 
 def rehearse(stage, folder, *args, check=True, **environment):
     return python(
@@ -21,16 +23,57 @@ def outcomes(journal):
     return {test.rpartition("::")[2]: entry["outcome"] for test, entry in gpu._outcomes(journal).items()}
 
 
-@pytest.mark.parametrize("stage", ["smoke", "suite"])
+def rows_of(path):
+    results = json.loads(path.read_text())
+    assert all(family["machine"]["gpu"].startswith("Stand-in") for family in results.values())
+    return {family: len(found["rows"]) for family, found in results.items()}
+
+
+def test_first(tmp_path):
+    rehearse("first", tmp_path, "--seconds=3000")
+    assert [set(outcomes(tmp_path / f"{part}.jsonl").values()) for part in ("smoke", "jobs")] == [{"passed"}] * 2
+    assert rows_of(tmp_path / "headlines.json") == dict.fromkeys(gpu._FAMILIES, 1)
+
+
+def test_the_stages_that_matter_most_fit_in_25_minutes_and_each_in_ten():
+    start = 10
+    seconds = [start + limit + gpu._GRACE_SECONDS for _, limit in gpu.STAGES.values()]
+    assert (sum(seconds[:3]) <= 25 * 60, max(seconds) < 10 * 60) == (True, True)
+
+
+LIST_GPU_TESTS = """
+import json, sys, pytest, torch
+
+class Listing:
+    def pytest_collection_finish(self, session):
+        print(json.dumps({item.nodeid: [mark.name for mark in item.iter_markers()] for item in session.items}))
+
+torch.cuda.is_available = lambda: "conftest" in (name := sys._getframe(1).f_code.co_filename) or "/test_" in name
+sys.exit(pytest.main(["--collect-only", "-qqq", "-m", "gpu"], plugins=[Listing()]))
+"""
+
+
+def test_every_gpu_test_belongs_to_one_stage():
+    listing = python("-c", LIST_GPU_TESTS).stdout
+    (tests,) = [json.loads(line) for line in listing.splitlines() if line.startswith("{")]
+    selections = [selection for stage in gpu.TESTS.values() for selection in stage]
+    for test, markers in tests.items():
+        values = {name: name in markers for name in ("gpu", "smoke", "slow")}
+        assert sum(test.startswith(folder) and eval(rule, values) for folder, rule in selections) == 1, test
+    for subject in ("a_gat_trains", "beams", "layer_of_experts", "nccl", "tests/examples", "test_experts_execution"):
+        assert any(subject in test for test in tests), subject
+
+
+@pytest.mark.parametrize("stage", ["suite", pytest.param("smoke", marks=SLOW), pytest.param("slow", marks=SLOW)])
 def test_a_stage_of_tests(stage, tmp_path):
     rehearse(stage, tmp_path)
     assert set(outcomes(tmp_path / f"{stage}.jsonl").values()) == {"passed"}
 
 
-def test_bench(tmp_path):
-    rehearse("bench", tmp_path, TRITON_INTERPRET=None)
-    results = json.loads((tmp_path / "bench.json").read_text())
-    assert [len(family["rows"]) for family in results.values()] == [1] * 5
+@SLOW
+def test_bench_with_every_quick_row(tmp_path):
+    rehearse("bench", tmp_path, "--seconds=3000", "--match=", timeout=3000)
+    assert min(rows_of(tmp_path / "bench.json").values()) >= 2
 
 
 def test_tune_keeps_what_it_tuned(tmp_path):

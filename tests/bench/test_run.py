@@ -17,7 +17,7 @@ from bench.headlines import headlines
 from bench.lengths import read_lengths
 from bench.measure import Row, Timing, WrongResultError, measure
 from bench.results import Results, machine
-from bench.timers import EventTimer
+from bench.timers import GpuTimer
 from tests.support.process import python
 
 CPU = torch.device("cpu")
@@ -133,15 +133,15 @@ runpy.run_path("bench/run.py", run_name="__main__")
     ]
 
 
-def test_the_event_timer_leaves_out_the_host(monkeypatch):
+def test_a_gpus_figure_is_wall_time_and_its_kernels_time_leaves_out_the_host(monkeypatch):
     calls = mock.MagicMock()
     calls.cuda.Event.return_value.elapsed_time.return_value = 0.25
     for name in ("device", "synchronize", "Event", "_sleep"):
         monkeypatch.setattr(
             torch.cuda, name, mock.create_autospec(getattr(torch.cuda, name), side_effect=getattr(calls.cuda, name))
         )
-    sample = EventTimer(lambda: (calls.run(), time.sleep(0.002)), CPU)()
-    assert (sample.seconds, sample.host_seconds >= 0.002) == (0.25e-3, True)
+    sample = GpuTimer(lambda: (calls.run(), time.sleep(0.002)), CPU)()
+    assert (sample.device_seconds, sample.seconds >= 0.002, sample.host_seconds >= 0.002) == (0.25e-3, True, True)
     steps = [call[0].rpartition(".")[2] for call in calls.mock_calls]
     assert steps[steps.index("_sleep") :][:5] == ["_sleep", "record", "run", "record", "synchronize"]
 

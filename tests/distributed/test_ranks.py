@@ -6,6 +6,7 @@ import socket
 import pytest
 import torch
 
+from examples.spmd import LAYOUTS
 from tests.support.process import python
 
 from . import ranks
@@ -23,6 +24,7 @@ def assert_all_pass(folder, modules, count):
         pytest.fail("\n".join([*failed, *(f"\n{name}\n{failure}" for name, failure in failed.items())]), pytrace=False)
 
 
+@(pytest.mark.gpu if torch.cuda.device_count() >= 2 else lambda test: test)
 def test_two_ranks(tmp_path):
     assert_all_pass(tmp_path, ["segments", "quantized", "branching", "meshes", "training"], 2)
 
@@ -32,25 +34,36 @@ def test_four_ranks(tmp_path):
     assert_all_pass(tmp_path, ["meshes"], 4)
 
 
-def test_the_example_prints_the_same_losses_in_every_layout():
+def losses_of_example(processes, *options, **environment):
+    """A row for each layout and optimiser, with the losses of two steps."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        2,
-        "--master-addr",
-        "127.0.0.1",
-        "--master-port",
-        port,
-    ]
-    example = ["examples/spmd.py", "--compiler", "none", "--steps", 2]
-    lines = python(*torchrun, *example, FANOUT_BACKEND="portable", **ranks.ON_LOOPBACK).stdout.splitlines()
-    losses = torch.tensor(
+    address = ["--master-addr", "127.0.0.1", "--master-port", port]
+    command = ["-m", "torch.distributed.run", "--nproc-per-node", processes, *address, "examples/spmd.py"]
+    lines = python(*command, "--steps", 2, *options, **ranks.ON_LOOPBACK, **environment).stdout.splitlines()
+    return torch.tensor(
         [[float(word) for word in line.split()[-2:]] for line in lines if "foreach" in line or "fused" in line]
     )
+
+
+def test_the_example_prints_the_same_losses_in_every_layout():
+    losses = losses_of_example(2, "--compiler", "none", FANOUT_BACKEND="portable")
     torch.testing.assert_close(losses, losses[0].expand(10, 2), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "gpus",
+    [pytest.param(0, marks=pytest.mark.slow, id="rehearsed")]
+    + [pytest.param(count, marks=pytest.mark.gpu) for count in (1, 2)],
+)
+def test_a_compiled_training_step_over_nccl(gpus):
+    """One GPU makes a group of one. Without any, gloo stands in."""
+    if torch.cuda.device_count() < gpus:
+        pytest.skip(f"needs {gpus} GPUs")
+    options = ("--adam", "fused", "--layout", *list(LAYOUTS)[::2])
+    expected = losses_of_example(max(gpus, 1), *options, "--compiler", "none", FANOUT_BACKEND="portable")
+    assert len(expected) == 3
+    torch.testing.assert_close(losses_of_example(max(gpus, 1), *options), expected, rtol=0, atol=1e-3)
 
 
 FIRST_CALL = """
