@@ -169,6 +169,7 @@ def cases(options: Options) -> Iterator[Case]:
         return f"{rows} rows, {count} branches, width {width}, {str(dtype).removeprefix('torch.')}"
 
     table = "switch_linear, top-2, forward + backward (floor: torch's matmuls alone)"
+    sizes: Any
     layers = [_times(sizes, options.scale) for sizes in LAYERS]
     for sizes in layers:
         build, headline = partial(_linear, *sizes, dtype, True, device), "switch_linear, forward + backward"
