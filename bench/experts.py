@@ -25,12 +25,6 @@ _FEW_ROWS = 256
 Branches = Sequence[Callable[[Tensor], Tensor]]
 
 
-def _times(sizes: tuple[int, ...], scale: int) -> Any:
-    """With `scale` times the rows, unless the case is one of few."""
-    rows, *others = sizes
-    return rows * scale if rows > _FEW_ROWS else rows, *others
-
-
 def _choices(rows: int, branches: int, device: torch.device, dtype: torch.dtype, k: int = K) -> tuple[Tensor, Tensor]:
     """The index and the gates of a top-k router."""
     gates, index = torch.randn(rows, branches, device=device).softmax(1).topk(k)
@@ -165,33 +159,35 @@ def cases(options: Options) -> Iterator[Case]:
     dtype = torch.bfloat16 if is_gpu(device) else torch.float32
     other = torch.float32 if is_gpu(device) else torch.bfloat16
 
-    def label(rows: int, count: int, width: int, dtype: torch.dtype) -> str:
-        return f"{rows} rows, {count} branches, width {width}, {str(dtype).removeprefix('torch.')}"
+    def scaled(rows: int) -> int:
+        return rows * options.scale if rows > _FEW_ROWS else rows
+
+    def linear(table: str, sizes: tuple[int, int, int], dtype: torch.dtype, backward: bool, **marks: Any) -> Case:
+        rows, count, width = sizes
+        label = f"{scaled(rows)} rows, {count} branches, width {width}, {str(dtype).removeprefix('torch.')}"
+        build = partial(_linear, scaled(rows), count, width, dtype, backward, device)
+        return Case("switch_linear", table, label, build, **marks)
 
     table = "switch_linear, top-2, forward + backward (floor: torch's matmuls alone)"
-    sizes: Any
-    layers = [_times(sizes, options.scale) for sizes in LAYERS]
-    for sizes in layers:
-        build, headline = partial(_linear, *sizes, dtype, True, device), "switch_linear, forward + backward"
-        yield Case("switch_linear", table, label(*sizes, dtype), build, None, (), headline, sizes == layers[1])
+    for sizes in LAYERS:
+        headline = "switch_linear, forward + backward"
+        yield linear(table, sizes, dtype, True, headline=headline, is_first_look=sizes == LAYERS[1])
     if not options.quick:
-        sizes = layers[0] if is_gpu(device) else (256, 8, 256)
-        yield Case("switch_linear", table, label(*sizes, other), partial(_linear, *sizes, other, True, device))
+        yield linear(table, LAYERS[0] if is_gpu(device) else (256, 8, 256), other, True)
         table = "switch_linear, top-2, forward (floor: torch's matmuls alone)"
-        for sizes in (layers[0], _times((1024, 8, 2048), options.scale), (4, 16, 1024)):
-            yield Case("switch_linear", table, label(*sizes, dtype), partial(_linear, *sizes, dtype, False, device))
+        for sizes in (LAYERS[0], (1024, 8, 2048), (4, 16, 1024)):
+            yield linear(table, sizes, dtype, False)
 
     if is_gpu(device):
-        sizes = SMALL_LAYER if options.quick else PUBLISHED_LAYER
-        table = "A layer of gated experts, top-{2} of {1}, {3} × {4}, bfloat16".format(*sizes)
-        build = partial(_gated_layer, *sizes, device)
-        yield Case("switch_linear", table, f"{sizes[0]} tokens, forward + backward", build, headline=table)
+        tokens, count, k, width, hidden = SMALL_LAYER if options.quick else PUBLISHED_LAYER
+        table = f"A layer of gated experts, top-{k} of {count}, {width} × {hidden}, bfloat16"
+        build = partial(_gated_layer, tokens, count, k, width, hidden, device)
+        yield Case("switch_linear", table, f"{tokens} tokens, forward + backward", build, headline=table)
 
     table = "switch_rows, top-2 MLPs, forward + backward"
-    for sizes in MIXTURES[: 1 if options.quick else None]:
-        rows, count, width, hidden = _times(sizes, options.scale)
-        name = f"{rows} rows, {count} branches, width {width}, hidden {hidden}"
-        yield Case("switch_rows", table, name, partial(_rows, rows, count, width, hidden, device))
+    for rows, count, width, hidden in MIXTURES[: 1 if options.quick else None]:
+        name = f"{scaled(rows)} rows, {count} branches, width {width}, hidden {hidden}"
+        yield Case("switch_rows", table, name, partial(_rows, scaled(rows), count, width, hidden, device))
 
     for rows, count in ((16384, 8), (16384, 1024), (1 << 22, 64))[: 1 if options.quick else 3]:
         yield Case("route", "route", f"{rows} rows, {count} branches", partial(_route, rows, count, device))
