@@ -6,10 +6,10 @@ READY := $(VENV)/.installed
 TORCH_VERSIONS := 2.11 2.16
 PYTEST := -m pytest -q --numprocesses 2 --dist worksteal
 # Workers share the cores, so one's idle OpenMP threads must not spin while the other has work.
-test fuzz test-versions: export OMP_WAIT_POLICY := passive
+test test-quick fuzz test-versions: export OMP_WAIT_POLICY := passive
 GPU_STAGES := gpu-first gpu-suite gpu-bench gpu-tune gpu-sanitize gpu-slow
 
-.PHONY: bench test test-slow test-versions fuzz lint gpu gpu-smoke $(GPU_STAGES)
+.PHONY: bench test test-quick test-slow test-versions fuzz lint gpu gpu-smoke $(GPU_STAGES)
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -21,6 +21,13 @@ bench: $(READY)
 
 test: $(READY)
 	$(BIN)/python $(PYTEST) $(ARGS)
+
+# Every op's values and gradients on the CPU: what runs no tracer, no Triton and no other library.
+QUICK := $(addprefix tests/ops/,segments quantized experts routing branching/test_switch.py test_cpu_toolkit.py)
+NOT_QUICK := not (triton or compil or export or inductor or tracing or opcheck)
+
+test-quick: $(READY)
+	$(BIN)/python $(PYTEST) $(QUICK) -k "$(NOT_QUICK)" $(ARGS)
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -q -m slow $(ARGS)

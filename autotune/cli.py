@@ -1,4 +1,4 @@
-"""Tunes the calls of a workload ahead of time, and looks after the folder of tuned configs."""
+"""Tunes the calls of a workload ahead of time, and looks after the folder of tuned configs and compiled code."""
 
 import argparse
 import importlib
@@ -154,9 +154,9 @@ def _parser() -> argparse.ArgumentParser:
         return one
 
     details = "Calls that are already stored are skipped, so running it again resumes."
-    warm = command("warm", "tune each call and store its best config", details, replays=True)
+    warm = command("warm", "tune each call, and store its best config and its CPU code", details, replays=True)
     details = "Nothing is measured or stored. The exit code is 1 if a call would miss."
-    verify = command("verify", "check that each call has a stored config", details, replays=True)
+    verify = command("verify", "check that each call has its config and CPU code stored", details, replays=True)
     for one in (warm, verify):
         one.add_argument("--device", metavar="DEV", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)")
     budget = "stop after this long, with exit code 1 if lines are left"
@@ -169,10 +169,11 @@ def _parser() -> argparse.ArgumentParser:
     show = command("show", "list the stored configs", "The gain is the default config's time over the stored one's.")
     show.add_argument("--json", action="store_true", help="print a JSON list of the entries")
 
-    merge = command("merge", "copy other folders' entries into this one", "Of two for one call, the faster stays.")
+    details = "Of two for one call, the faster stays. Compiled code is not copied; `warm` makes it."
+    merge = command("merge", "copy other folders' configs into this one", details)
     merge.add_argument("sources", nargs="+", type=Path, metavar="DIR", help="folders of entries; they are not changed")
 
     details = "Entries of other devices, other compiler versions, unknown kernels and newer formats stay."
-    prune = command("prune", "remove damaged entries and those of kernels that have changed", details)
+    prune = command("prune", "remove configs and code that are damaged, or of kernels that have changed", details)
     prune.add_argument("--dry-run", action="store_true", help="only list what would be removed")
     return parser

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from . import gpus
+from .forks import usable_threads
 
 INTERPRETER = "Triton interpreter"
 
@@ -19,7 +20,7 @@ def name(device: torch.device) -> str:
     """The model of the device, in enough detail that two of one name want the same configs."""
     if gpu := gpus.gpu_of(device):
         return gpu.name()
-    threads = 1 if is_forked() else torch.get_num_threads()
+    threads = usable_threads()
     return f"{processor()}, {threads} thread{'s' * (threads > 1)}"
 
 
@@ -43,12 +44,6 @@ def read_text(path: str) -> str:
         return Path(path).read_text(errors="replace")
     except OSError:
         return ""
-
-
-def is_forked() -> bool:
-    """Whether this process is a fork without an exec. OpenMP's threads do not survive that, so kernels run on one."""
-    fields = read_text("/proc/self/stat").rpartition(")")[2].split()
-    return len(fields) > 6 and bool(int(fields[6]) & 0x40)  # PF_FORKNOEXEC
 
 
 def memory(device: torch.device) -> int | None:
@@ -84,7 +79,7 @@ def prepared_for_tuning(device: torch.device) -> Iterator[None]:
     if gpu := gpus.gpu_of(device):
         with gpu.current():  # Triton's timer records its events on the current device.
             yield
-    elif is_forked() and (threads := torch.get_num_threads()) > 1:
+    elif (threads := torch.get_num_threads()) > usable_threads():
         torch.set_num_threads(1)  # Comparing results would wait for ever on the threads that the fork left behind.
         try:
             yield

@@ -15,9 +15,9 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
-from . import devices, gpus, offline, store, tuning
+from . import code_store, devices, gpus, offline, store, tuning
 from .entries import Config, DamagedError, Entry, Key, NewerFormatError, to_json
-from .notices import warn_once
+from .notices import reraise_if_from_a_signal, warn_once
 from .settings import TUNE, cache_dir, outdate_launchers
 
 Launcher = Callable[..., Any]
@@ -95,6 +95,8 @@ class Kernel:
         compiler: What compiles the kernel; its version is part of the key.
         source: The folder of the code that decides the kernel's speed; its hash is part of the key.
         interpreted: Whether Triton's interpreter runs it, whatever device holds the tensors.
+        variants: `variants(*facts)` gives further launchers of the same arguments, whose results are not used. They
+            reach the code that depends on what a workload line leaves open, for `warm` and `verify` to see it all.
     """
 
     def __init__(
@@ -103,10 +105,11 @@ class Kernel:
         prepare: Callable[..., Launcher],
         candidates: Sequence[_Candidate],
         *,
-        compiler: Literal["triton", "numba"],
+        compiler: Literal["triton", "llvmlite"],
         source: Path,
         interpreted: bool = False,
         default: Callable[[Mapping[str, Any]], _Candidate] | None = None,
+        variants: Callable[..., Sequence[Launcher]] = lambda *facts: (),
     ) -> None:
         self.name, self.prepare, self.compiler = f"{name}.{compiler}", prepare, compiler
         self.candidates: tuple[Config, ...] = tuple(candidate._asdict() for candidate in candidates)
@@ -115,6 +118,7 @@ class Kernel:
         self._config_type: Any = type(candidates[0])
         self._interpreted = interpreted
         self._default = default
+        self._variants = variants
         self._forced: Config | None = None
         self._known: dict[Path, Entry | None] = {}  # What this process has read or tuned, and what it has missed.
         self._inconclusive: set[Path] = set()
@@ -130,10 +134,15 @@ class Kernel:
         def launch(*args: Any, **config: int) -> Any:
             return prepared(**config)(*args)
 
+        def launch_chosen(chooser: Chooser, *args: Any) -> Any:
+            for variant in self._variants(*facts) if code_store.is_watching() else ():
+                variant(*args)
+            return launch(*args, **chooser(self, self.key(bucket), launch, args))
+
         if self._forced is not None:
             return prepared(**self._forced)
         if (chooser := _chooser) is not None:
-            return lambda *args: launch(*args, **chooser(self, self.key(bucket), launch, args))
+            return functools.partial(launch_chosen, chooser)
         if TUNE.get() == "off" or torch.are_deterministic_algorithms_enabled() or offline.is_active():
             return prepared(**self.default(bucket.values))
         if (config := self._settled(bucket)) is not None:
@@ -245,6 +254,7 @@ def _surviving_faults(path: Path) -> Iterator[None]:
     except NewerFormatError as error:
         warn_once((folder, "newer"), f"ignoring {path}: {error}")
     except OSError as error:
+        reraise_if_from_a_signal(error)
         message = f"cannot use the cache {folder} ({error.strerror or error}); tuned configs last for this process only"
         warn_once((folder, "unusable"), message)
 

@@ -12,7 +12,7 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from . import gpus, notices, offline, store, tuning
+from . import code_store, gpus, notices, offline, store, tuning
 from .entries import Config, DamagedError, Entry, Key, NewerFormatError, describe
 from .kernel import Kernel, Launcher, chosen_by, size_bucket
 from .workload_files import Line
@@ -41,7 +41,11 @@ def warm(console: Console, lines: Sequence[Line], device: torch.device, folder: 
                 console.print(f"  dropped {config}: {fault}", style="yellow")
         seen.add(key.file_name)
 
-    done = _replay(console, _novel_first(lines), device, visit, deadline)
+    with code_store.watching(writes=True) as code:
+        done = _replay(console, _novel_first(lines), device, visit, deadline)
+    if code.misses:
+        compiled = sum(map(bool, code.misses.values()))
+        console.print(f"CPU code: {compiled} compiled, {len(code.misses) - compiled} already stored")
     console.print(f"{len(tuned)} tuned, {len(seen) - len(tuned)} already stored, in {folder}")
     if tuned:
         gain = statistics.geometric_mean(entry.gain for entry in tuned)
@@ -62,10 +66,16 @@ def verify(console: Console, lines: Sequence[Line], device: torch.device, folder
             if cause:
                 console.print(f"{line.place}: miss: {_call(key)} on {key.device} with {key.compiler}: {cause}")
 
-    done = _replay(console, lines, device, visit)
+    with code_store.watching(writes=False) as code:
+        done = _replay(console, lines, device, visit)
+    uncompiled = {name: cause for name, cause in code.misses.items() if cause}
+    for name, cause in uncompiled.items():
+        console.print(f"miss: {code_store.FOLDER}/{name}: {cause}")
+    if code.misses:
+        console.print(f"CPU code: {len(code.misses) - len(uncompiled)} stored, {len(uncompiled)} missing")
     missing = sum(map(bool, misses.values()))
     console.print(f"{len(misses) - missing} stored, {missing} missing, in {folder}")
-    return done and not missing
+    return done and not missing and not uncompiled
 
 
 def precompile(console: Console, lines: Sequence[Line], target: str) -> bool:

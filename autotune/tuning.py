@@ -63,6 +63,7 @@ def tune(
             sound = [index for index in range(len(launches)) if index not in faults]
             best, seconds, default_seconds = race(sound, sample, *(_INTERPRETER_ROUNDS if interpreted else _ROUNDS))
         except (RuntimeError, MemoryError) as error:
+            notices.reraise_if_from_a_signal(error)
             raise InconclusiveError(notices.summary(error)) from None
     dropped = {describe(candidates[index]): fault for index, fault in faults.items()}
     return Entry(key, dict(candidates[best]), _microseconds(seconds), _microseconds(default_seconds), dropped)
@@ -79,6 +80,7 @@ def _fault(launch: Launch, expected: Any) -> str | None:
     try:
         result = launch()
     except Exception as error:
+        notices.reraise_if_from_a_signal(error)
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
             raise
         return notices.summary(error)

@@ -12,7 +12,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from . import devices, store
+from . import code_store, devices, store
 from .entries import DamagedError, Entry, NewerFormatError, describe
 from .kernel import kernels
 
@@ -40,7 +40,10 @@ def show(console: Console, folder: Path, as_json: bool) -> bool:
 
 
 def merge(console: Console, folder: Path, sources: Sequence[Path]) -> bool:
-    """Of two entries with one key the faster stays, so the order of the sources does not matter."""
+    """Of two entries with one key the faster stays, so the order of the sources does not matter.
+
+    Compiled code is never copied: the copy would belong to this user, and be trusted, whoever wrote it.
+    """
     copied = kept = skipped = 0
     for source in sources:
         entries, unread = _read_all(source)
@@ -83,14 +86,17 @@ def prune(console: Console, folder: Path, dry_run: bool) -> bool:
     """Removes only what no machine with this release can use. Other devices and compilers may share the folder."""
     counts: Counter[str] = Counter()
     removed = "would remove" if dry_run else "removed"
-    for path in [*store.files(folder), *store.files(folder, store.DRAFT_NAME)]:
+    code = folder / code_store.FOLDER
+    paths = [*store.files(folder), *store.files(folder, store.DRAFT_NAME)]
+    paths += [*store.files(code, code_store.FILE_NAME), *store.files(code, code_store.DRAFT_NAME)]
+    for path in paths:
         try:
             cause = _obsolete(path)
             if cause and not dry_run:
                 path.unlink()
         except FileNotFoundError:
             continue  # A writer has finished with its draft.
-        except (_UnjudgedError, NewerFormatError) as error:
+        except (_UnjudgedError, NewerFormatError, code_store.UntrustedError) as error:
             outcome, cause = "kept", str(error)
         except OSError as error:
             outcome, cause = "failed on", error.strerror
@@ -109,14 +115,18 @@ class _UnjudgedError(Exception):
 
 def _obsolete(path: Path) -> str | None:
     """Why the file can go, if it can."""
-    if store.DRAFT_NAME.fullmatch(path.name):
+    if path.suffix == ".tmp":
         return "its writer did not finish" if time.time() - path.stat().st_mtime > _DRAFT_SECONDS else None
     try:
+        if code_store.FILE_NAME.fullmatch(path.name):
+            return None if code_store.read(path).is_current() else "stale: its kernel has changed"
         entry = store.read(path)
     except DamagedError as error:
         return f"damaged: {error}"
     if entry is None:
         return None
+    if entry.key.kernel.endswith(".numba"):
+        return "stale: numba no longer compiles its kernel"
     kernel = kernels().get(entry.key.kernel)
     if kernel is None:
         raise _UnjudgedError("its kernel is not installed here")

@@ -19,6 +19,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 
 import ops  # noqa: E402
+from autotune import code_store  # noqa: E402
 from tests.support import audit, compiled  # noqa: E402
 from tests.support.poison import poisoned_memory  # noqa: E402
 from tests.support.shards import pytest_addoption, pytest_configure  # noqa: E402, F401
@@ -29,11 +30,22 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session")
+def compiled_code(pytestconfig, tmp_path_factory):
+    """The folder in which all tests, the processes that they start and later runs find the CPU kernels."""
+    cache = getattr(pytestconfig, "cache", None)
+    folder = cache.mkdir("code") if cache else tmp_path_factory.mktemp("code")
+    folder.chmod(0o755)
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def isolated(tmp_path_factory, monkeypatch):
-    """No test sees another's random state, or the tuning cache of whoever runs the suite."""
+def isolated(tmp_path_factory, monkeypatch, compiled_code):
+    """No test sees another's random state or tuned configs, or those of whoever runs the suite."""
     torch.manual_seed(0)
-    monkeypatch.setenv("FANOUT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+    folder = tmp_path_factory.mktemp("cache")
+    (folder / code_store.FOLDER).symlink_to(compiled_code)
+    monkeypatch.setenv("FANOUT_CACHE_DIR", str(folder))
 
 
 @pytest.fixture(params=["portable", "cpu", pytest.param("triton", marks=[pytest.mark.gpu] * HAS_GPU)])
@@ -75,10 +87,7 @@ def shares(monkeypatch):
     """Forces the CPU back end, and cuts every kernel's work into seven shares, however small."""
     from ops._cpu import threads
 
-    *openmp, _ = threads.team(1 << 30)
-    if not any(openmp):
-        pytest.skip("torch has loaded no OpenMP")
-    monkeypatch.setattr(threads, "team", lambda moved_bytes: (*openmp, 7))
+    monkeypatch.setattr(threads, "team", lambda moved_bytes: 7)
     with ops.use_backend("cpu"), poisoned_memory():
         yield
 

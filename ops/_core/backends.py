@@ -6,7 +6,6 @@ import importlib
 import os
 import shutil
 import subprocess
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,7 +20,7 @@ from autotune.settings import Choice
 from . import checks, gpu
 from .startup import undisturbed
 
-COMPILERS = {"triton": "triton", "cpu": "numba"}
+COMPILERS = {"triton": "triton", "cpu": "llvmlite"}
 
 SETTING = Choice("FANOUT_BACKEND", ("auto", "triton", "cpu", "portable"))
 forced: dict[object, str] = {}  # In order. Blocks in different threads need not end in it.
@@ -96,22 +95,29 @@ def _can_launch(device: gpus.Gpu) -> bool:
 
 def is_installed(compiler: str) -> bool:
     """Whether it can compile. If not, the first to ask gets a warning."""
-    obstacle = _import_error(compiler)
-    if obstacle is None and compiler == "numba" and sys.modules[compiler].config.DISABLE_JIT:
-        obstacle = "NUMBA_DISABLE_JIT is set"
+    obstacle = _obstacle(compiler)
     if obstacle is not None:
         _warn_once(obstacle)
     return obstacle is None
 
 
 @functools.cache
-def _import_error(compiler: str) -> str | None:
-    try:
-        with undisturbed():
+def _obstacle(compiler: str) -> str | None:
+    with undisturbed():  # Around the `try`, so that it never catches what a signal's handler raises.
+        try:
             importlib.import_module(compiler)
-    except ImportError as error:
-        return f"cannot import {compiler} ({error})"
+            if compiler == "llvmlite":
+                _check_llvm(importlib.import_module("llvmlite.binding"))
+        except Exception as error:
+            return f"cannot import {compiler} ({error})"
     return None
+
+
+def _check_llvm(binding: ModuleType) -> None:
+    """Another package may have pinned an older llvmlite, and a system may forbid code that is made at run time."""
+    if binding.llvm_version_info < (20,):
+        raise ImportError("it is older than 0.45")
+    binding.check_jit_execution()
 
 
 @functools.cache
@@ -130,7 +136,7 @@ def backend(family: str, device: torch.device) -> ModuleType:
     return load(family, backend_for(device))
 
 
-def tuned_by(compiler: Literal["triton", "numba"], module: ModuleType) -> Callable[..., Kernel]:
+def tuned_by(compiler: Literal["triton", "llvmlite"], module: ModuleType) -> Callable[..., Kernel]:
     """`Kernel`, for the launchers whose code lies in the folder of `module`."""
     source, interpreted = Path(str(module.__file__)).parent, compiler == "triton" and gpu.launch.INTERPRETED
     return functools.partial(Kernel, compiler=compiler, source=source, interpreted=interpreted)

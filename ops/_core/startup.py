@@ -4,21 +4,20 @@ import contextlib
 import gc
 import os
 import signal
-import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 _lock = threading.RLock()
-_held_for_fork: list[Any] = []
+_SIGNALS: tuple[int, ...] = tuple(signal.valid_signals())
 
 
 @contextlib.contextmanager
 def _without_collections() -> Iterator[None]:
-    """A compiler makes objects by the million, and each full collection walks all of torch's too."""
+    """Imports and traces make many objects, and each full collection walks all of torch's too."""
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
+        gc.disable()
         yield
     finally:
         if was_enabled:
@@ -26,38 +25,33 @@ def _without_collections() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _without_signal_handlers() -> Iterator[None]:
+    """Python's handlers may raise anywhere. They are run afterwards, once for each signal that came."""
+    is_main = threading.current_thread() is threading.main_thread()  # No other thread runs or can set a handler.
+    handlers = {number: handler for number in _SIGNALS if is_main and callable(handler := signal.getsignal(number))}
+    with contextlib.ExitStack() as deferred, contextlib.ExitStack() as restored:
+        arrived: set[int] = set()
+
+        def defer(number: int, frame: Any) -> None:
+            if number not in arrived:
+                arrived.add(number)
+                deferred.callback(handlers[number], number, frame)
+
+        for number, handler in handlers.items():
+            restored.callback(signal.signal, number, handler)
+            signal.signal(number, defer)
+        yield
+
+
+@contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
-    """Ctrl-C, and a fork in another thread, wait for the end of the block.
+    """Signals such as Ctrl-C or an alarm, and a fork in another thread, wait for the end of the block.
 
-    A half-imported numba cannot be imported again, and a child would inherit locks that nobody releases.
+    A half-imported compiler cannot be imported again, and a child would inherit locks that nobody releases.
     """
-    with _lock, _without_collections():
-        handler, interrupts = signal.getsignal(signal.SIGINT), []
-        if threading.current_thread() is not threading.main_thread() or not callable(handler):
-            yield
-            return
-        signal.signal(signal.SIGINT, lambda *interrupt: interrupts.append(interrupt))
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, handler)
-            if interrupts:
-                handler(*interrupts[0])
-
-
-def _before_fork() -> None:
-    _lock.acquire()
-    _held_for_fork.append(_lock)
-    # The program may be compiling numba functions of its own.
-    if lock := getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None):
-        lock.acquire()
-        _held_for_fork.append(lock)
-
-
-def _after_fork() -> None:
-    for lock in [_held_for_fork.pop() for _ in range(len(_held_for_fork))]:
-        lock.release()
+    with _without_signal_handlers(), _lock, _without_collections():
+        yield
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

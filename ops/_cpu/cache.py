@@ -1,49 +1,36 @@
-"""Keeps compiled kernels on disk: numba's cache, with a name for each state of the code and a checksum."""
+"""Decides whether stored machine code is that of a kernel.
 
-import hashlib
-from collections.abc import Callable, Iterable
+While no file of the package has changed, it is. After an edit the kernel is traced again, which is quick, and is
+compiled only if LLVM's text for it differs. So an edit discards just the kernels whose code it changes.
+"""
+
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
-import numba
-from numba.core.registry import cpu_target
+import llvmlite
 
-_SETTINGS = ("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "BOUNDSCHECK", "DEBUGINFO_DEFAULT")  # They change the code.
+from autotune import code_store
+from autotune.code_store import Code, digest
 
+from .compiler import entry, machine, target
 
-def _digest(files: Iterable[Path]) -> str:
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(files)))).hexdigest()
-
-
-_SOURCES = _digest(Path(__file__).parents[1].rglob("*.py"))[:12]  # The whole package: a kernel may inline any of it.
-
-
-def _name(function: Any, signature: Any) -> str:
-    """numba notices a change to the function's own file only, and two processes that add to one index can swap their
-    files. With this name, each piece of compiled code has an index of its own."""
-    settings, processor = [getattr(numba.config, name) for name in _SETTINGS], cpu_target.target_context.codegen()
-    facts = (_digest([Path(function.__code__.co_filename)]), signature, settings, processor.magic_tuple())
-    return f"{function.__name__}_{_SOURCES}_{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
+_ROOT = Path(__file__).parents[1]
+_PACKAGE = digest(b"".join(map(Path.read_bytes, sorted(_ROOT.rglob("*.py")))))  # A constant may come from any file.
+_BACK_END = code_store.source_digest(machine.__name__)  # How text becomes code.
 
 
-def compile_and_keep(function: Any, signature: Any, **options: Any) -> Callable[..., Any]:
-    """numba would run damaged machine code, and never replaces a damaged index. So files that fail their sum go.
-
-    So do those of other states of the code, which would pile up with each upgrade.
-    """
-    copy = FunctionType(function.__code__, function.__globals__, function.__name__)
-    copy.__qualname__ = name = _name(function, signature)
-    dispatcher = numba.njit(copy, cache=True, **options)
-    folder, pattern = Path(dispatcher.stats.cache_path), f"*.{name}-*.nb[ic]"
-    checksum, files = folder / f"{name}.sha256", list(folder.glob(pattern))
-    if not checksum.exists() or checksum.read_bytes() != _digest(files).encode():
-        for file in files:
-            file.unlink(missing_ok=True)
-    compiled = dispatcher.compile(signature)
-    if dispatcher.stats.cache_misses:
-        checksum.write_bytes(_digest(folder.glob(pattern)).encode())
-        for file in [*folder.glob("*.nb[ic]"), *folder.glob("*.sha256")]:
-            if _SOURCES not in file.name:
-                file.unlink(missing_ok=True)
-    return compiled
+def object_code(function: FunctionType, signature: tuple[Any, ...]) -> bytes:
+    facts = (function.__module__, function.__qualname__, signature, target.current, llvmlite.__version__)
+    name = code_store.file_name(function.__name__, repr(facts))
+    stored = code_store.find(name)
+    is_ours = Path(function.__code__.co_filename).is_relative_to(_ROOT)
+    if stored and is_ours and stored.package == _PACKAGE and stored.is_current():
+        return stored.content
+    text, modules = entry.module_text(function, signature)
+    text_digest = digest((_BACK_END + text).encode())
+    is_hit = stored is not None and stored.text == text_digest
+    content = stored.content if stored and is_hit else machine.object_code(text)
+    sources = {module: code_store.source_digest(module) for module in sorted({*modules, machine.__name__})}
+    code_store.keep(Code(name, _PACKAGE, text_digest, sources, content), is_hit)
+    return content

@@ -4,25 +4,23 @@ import math
 from typing import Any
 
 import numpy as np
-from numba.extending import overload
 
-from .jit import inline
+from .jit import inline, primitive
 from .simd import cast, from_bits, multiply_add, to_bits, where
 
+_SQRT2 = math.sqrt(2)
+_LN2 = math.log(2)
 _LN2_HIGH = 0.693359375  # So few bits that its product with an exponent is exact.
 _LN2_LOW = -2.121944400546905827679e-4
 
 
+@primitive
 def _format(vector: Any) -> Any:
     """The mantissa's bits, the exponent's bias, and as many terms of the series of exp and atanh as the type needs."""
-
-
-@overload(_format, strict=False, jit_options={"forceinline": True})
-def _format_of(vector: Any) -> Any:
-    mantissa_bits, bias, exp_terms, atanh_terms = {32: (23, 127, 8, 5), 64: (52, 1023, 14, 11)}[vector.dtype.bitwidth]
+    mantissa_bits, bias, exp_terms, atanh_terms = {32: (23, 127, 8, 5), 64: (52, 1023, 14, 11)}[vector.type.bits]
     exp_series = tuple(1 / math.factorial(power) for power in reversed(range(exp_terms)))
     atanh_series = tuple(1 / (2 * power + 1) for power in reversed(range(atanh_terms)))
-    return lambda vector: (mantissa_bits, bias, exp_series, atanh_series)
+    return mantissa_bits, bias, exp_series, atanh_series
 
 
 @inline
@@ -60,19 +58,19 @@ def exp(x: Any) -> Any:
     mantissa_bits, bias, series, _ = _format(x)
     # Adding this rounds to an integer, and leaves that integer plus the bias in the low bits.
     shifter = 1.5 * (1 << mantissa_bits) + bias
-    shifted = multiply_add(x, 1 / math.log(2), shifter)
+    shifted = multiply_add(x, 1 / _LN2, shifter)
     exponent = shifted - shifter
     rest = multiply_add(exponent, -_LN2_LOW, multiply_add(exponent, -_LN2_HIGH, x))
     result = _polynomial(rest, series) * from_bits(to_bits(shifted) << mantissa_bits)
-    return where(x < (1 - bias) * math.log(2), 0, result)
+    return where(x < (1 - bias) * _LN2, 0, result)
 
 
 @inline
 def log(x: Any) -> Any:
     """For finite `x >= 0` or NaN."""
     mantissa, exponent = split(x)
-    high = mantissa > math.sqrt(2)
+    high = mantissa > _SQRT2
     mantissa, exponent = where(high, mantissa * 0.5, mantissa), where(high, exponent + 1, exponent)
     ratio = (mantissa - 1) / (mantissa + 1)
-    result = multiply_add(cast(exponent, x), math.log(2), 2 * ratio * _polynomial(ratio * ratio, _format(x)[3]))
+    result = multiply_add(cast(exponent, x), _LN2, 2 * ratio * _polynomial(ratio * ratio, _format(x)[3]))
     return where(x > 0, result, where(x == 0, -np.inf, x))

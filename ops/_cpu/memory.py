@@ -1,4 +1,4 @@
-"""Allocation of results. It needs no numba."""
+"""Allocation of results."""
 
 import ctypes
 import math

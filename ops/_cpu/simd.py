@@ -1,325 +1,236 @@
-"""What kernels do with vectors beyond arithmetic: make them, rearrange their lanes, load them and store them."""
+"""SIMD vectors, of `LANES` numbers unless a kernel asks for more: making, rearranging, loading and storing them.
+
+LLVM's own vectoriser gives up on short loops, NaN-aware comparisons and 16-bit floats. With these a kernel says what it
+wants, and LLVM only splits each vector into the processor's registers. Python's operators work lane by lane; a scalar
+operand takes the vector's element type, and a comparison gives a vector of booleans.
+"""
 
 from typing import Any
 
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
+from .compiler import halves
+from .compiler.access import load_as, store_as
+from .compiler.builder import builder
+from .compiler.control import choose
+from .compiler.types import BOOL, I32, I64, Pointer, Type, number
+from .compiler.values import Value, bitcast, call, constant, convert, emit, extreme, select, shuffled, type_of
+from .jit import primitive, processor_has
 
-from . import halves
-from .jit import inline, processor_has
-from .pointer import Pointer
-from .vector import LANES, Vector, convert, splat
-
-_WORD, _LONG = ir.IntType(32), ir.IntType(64)
-
-
-def _element(like: Any) -> types.Type:
-    """The number type of a vector, of what a pointer reads, or of a scalar."""
-    return like.value if isinstance(like, Pointer) else getattr(like, "dtype", types.unliteral(like))
-
-
-def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
-    signature = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
-
-
-def _suffix(vector: ir.VectorType) -> str:
-    return f"v{vector.count}{vector.element.intrinsic_name}"
+LANES = 16
 
 
 # Making and reshaping vectors
 
 
-@intrinsic
-def cast(typing: Any, value: Any, like: Any) -> Any:
-    """`value`, a vector or a scalar for every lane, as a vector of the number type of `like`."""
-    result = Vector(_element(like), getattr(value, "lanes", getattr(like, "lanes", LANES)))
-    return result(value, like), lambda context, builder, _, args: convert(context, builder, args[0], value, result)
+@primitive
+def cast(value: Any, like: Any) -> Value:
+    """`value`, a vector or a scalar for every lane, as a vector of the number type of `like`, or of what that reads."""
+    kind = type_of(like)
+    element = kind.value if isinstance(kind, Pointer) else kind
+    return convert(value, element.of(type_of(value).lanes or kind.lanes or LANES))
 
 
-@intrinsic
-def to_bits(typing: Any, vector: Vector) -> Any:
+@primitive
+def to_bits(vector: Value) -> Value:
     """The lanes' bit patterns, as signed integers of the same width."""
-    result = Vector(types.Integer.from_bitwidth(vector.dtype.bitwidth), vector.lanes)
-    return result(vector), lambda context, builder, _, args: builder.bitcast(args[0], context.get_value_type(result))
+    return bitcast(vector, number("i", vector.type.bits, vector.type.lanes))
 
 
-@intrinsic
-def from_bits(typing: Any, bits: Vector) -> Any:
-    result = Vector(types.float32 if bits.dtype.bitwidth == 32 else types.float64, bits.lanes)
-    return result(bits), lambda context, builder, _, args: builder.bitcast(args[0], context.get_value_type(result))
+@primitive
+def from_bits(bits: Value) -> Value:
+    return bitcast(bits, number("f", bits.type.bits, bits.type.lanes))
 
 
-@intrinsic
-def where(typing: Any, mask: Vector, chosen: Any, otherwise: Any) -> Any:
+@primitive
+def where(mask: Value, chosen: Any, otherwise: Any) -> Value:
     """As `torch.where`. At least one of the two values is a vector."""
-    result = chosen if isinstance(chosen, Vector) else otherwise
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        values = (convert(context, builder, args[side], signature.args[side], result) for side in (1, 2))
-        return builder.select(args[0], *values)
-
-    return result(mask, chosen, otherwise), generate
+    result = type_of(chosen if type_of(chosen).lanes else otherwise)
+    if mask.type is not BOOL.of(result.lanes):
+        raise TypeError(f"{mask.type} is no mask for {result}")
+    return select(mask, chosen, otherwise, result)
 
 
-def fused(builder: ir.IRBuilder, *operands: ir.Value) -> ir.Value:
-    """`multiply_add`, for other intrinsics."""
-    return _call(builder, f"llvm.fmuladd.{_suffix(operands[0].type)}", operands[0].type, *operands)
-
-
-@intrinsic
-def multiply_add(typing: Any, left: Vector, right: Any, addend: Any) -> Any:
+@primitive
+def multiply_add(left: Value, right: Any, addend: Any) -> Value:
     """`left * right + addend`, in one instruction where the processor has it."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        operands = (convert(context, builder, *pair, left) for pair in zip(args, signature.args, strict=True))
-        return fused(builder, *operands)
-
-    return left(left, right, addend), generate
+    kind = left.type
+    return call(f"llvm.fmuladd.{kind.suffix}", kind, left, convert(right, kind), convert(addend, kind))
 
 
-def _first_lanes(builder: ir.IRBuilder, count: ir.Value, lanes: int) -> ir.Value:
-    capped = builder.select(builder.icmp_signed("<", count, _LONG(lanes)), count, _LONG(lanes))
-    numbers = ir.VectorType(_WORD, lanes)(list(range(lanes)))
-    return builder.icmp_signed("<", numbers, splat(builder, builder.trunc(capped, _WORD), lanes))
-
-
-@intrinsic(prefer_literal=True)
-def lane_numbers(typing: Any, lanes: types.IntegerLiteral) -> Any:
+@primitive
+def lane_numbers(lanes: int) -> Value:
     """0, 1, 2 and so on, in a vector of a constant number of `lanes`."""
-    numbers = ir.VectorType(_WORD, lanes.literal_value)(list(range(lanes.literal_value)))
-    return Vector(types.int32, lanes.literal_value)(lanes), lambda context, builder, _, args: numbers
+    return constant(list(range(lanes)), I32.of(lanes))
 
 
-@intrinsic
-def lane(typing: Any, vector: Vector, index: Any) -> Any:
-    return vector.dtype(vector, types.int64), lambda context, builder, _, args: builder.extract_element(*args)
+@primitive
+def lane(vector: Value, index: Any) -> Value:
+    return emit(vector.type.of(0), f"extractelement {vector}, {convert(index, I64)}")
 
 
-@intrinsic
-def total(typing: Any, vector: Vector) -> Any:
+@primitive
+def look_up(table: Value, indices: Value) -> Value:
+    """Lane `i` takes lane `indices[i]` of `table`, one by one. A caller that knows an instruction for it uses that."""
+    result = table
+    for position in range(table.type.lanes):
+        result = emit(table.type, f"insertelement {result}, {lane(table, lane(indices, position))}, i32 {position}")
+    return result
+
+
+@primitive
+def total(vector: Value) -> Value:
     """The sum of the lanes, formed by halves."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        value = args[0]
-        while half := value.type.count // 2:
-            sides = [ir.VectorType(_WORD, half)(list(range(first, first + half))) for first in (0, half)]
-            value = builder.fadd(*(builder.shuffle_vector(value, value, side) for side in sides))
-        return builder.extract_element(value, _WORD(0))
-
-    return vector.dtype(vector), generate
+    while half := vector.type.lanes // 2:
+        vector = shuffled(vector, vector, range(half)) + shuffled(vector, vector, range(half, 2 * half))
+    return lane(vector, 0)
 
 
-@intrinsic(prefer_literal=True)
-def swap_lanes(typing: Any, vector: Vector, distance: types.IntegerLiteral) -> Any:
+@primitive
+def swap_lanes(vector: Value, distance: int) -> Value:
     """Lane `i` takes lane `i ^ distance`: one step of a butterfly reduction."""
-    lanes = vector.lanes
-    order = ir.VectorType(_WORD, lanes)([(i ^ distance.literal_value) % lanes for i in range(lanes)])
-    return vector(vector, distance), lambda context, builder, _, args: builder.shuffle_vector(args[0], args[0], order)
+    lanes = vector.type.lanes
+    return shuffled(vector, vector, [(i ^ distance) % lanes for i in range(lanes)])
 
 
-minimum = inline(lambda left, right: where(left < right, left, right))  # With a NaN, these give `right`.
-maximum = inline(lambda left, right: where(left > right, left, right))
+@primitive
+def minimum(left: Any, right: Any) -> Value:
+    """With a NaN, this and `maximum` give `right`."""
+    return where(left < right, left, right)
 
 
-@inline
-def greatest(vector: Any) -> Any:
+@primitive
+def maximum(left: Any, right: Any) -> Value:
+    return where(left > right, left, right)
+
+
+@primitive
+def greatest(vector: Value) -> Value:
     """The maximum of `LANES` lanes, in each of them."""
-    vector = maximum(vector, swap_lanes(vector, 8))
-    vector = maximum(vector, swap_lanes(vector, 4))
-    vector = maximum(vector, swap_lanes(vector, 2))
-    return maximum(vector, swap_lanes(vector, 1))
+    for distance in (8, 4, 2, 1):
+        vector = maximum(vector, swap_lanes(vector, distance))
+    return vector
 
 
-@intrinsic
-def totals(typing: Any, vectors: Pointer) -> Any:
+@primitive
+def totals(vectors: Value) -> Value:
     """Reads `LANES` vectors, and gives the sum of each in a lane. That takes a third of the work of `total` on each."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        start = builder.bitcast(args[0], ir.VectorType(args[0].type.pointee, LANES).as_pointer())
-        rows = [builder.load(builder.gep(start, [_LONG(row)]), align=1) for row in range(LANES)]
-        while half := len(rows) // 2:  # Each round merges pairs of rows, and halves the lanes that one sum lies in.
-            own, other = ([(i ^ flip) + LANES * bool(i & half) for i in range(LANES)] for flip in (0, half))
-            sides = [ir.VectorType(_WORD, LANES)(order) for order in (own, other)]
-            pairs = zip(rows[:half], rows[half:], strict=True)
-            rows = [builder.fadd(*(builder.shuffle_vector(*pair, side) for side in sides)) for pair in pairs]
-        return rows[0]
-
-    return Vector(vectors.value)(vectors), generate
+    rows = [load(vectors + row * LANES, LANES) for row in range(LANES)]
+    while half := len(rows) // 2:  # Each round merges pairs of rows, and halves the lanes that one sum lies in.
+        own, other = ([(i ^ flip) + LANES * bool(i & half) for i in range(LANES)] for flip in (0, half))
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [shuffled(first, second, own) + shuffled(first, second, other) for first, second in pairs]
+    return rows[0]
 
 
 # Memory
 
 
-def _load_some(builder: ir.IRBuilder, address: ir.Value, count: ir.Value, vector: ir.VectorType) -> ir.Value:
-    if vector.count == 1:
-        return builder.load(builder.bitcast(address, vector.as_pointer()), align=1)
-    if vector.element == ir.IntType(16):  # AVX2 masks no element under 32 bits: move pairs, and the last by itself.
-        pairs = _load_some(builder, address, builder.lshr(count, _LONG(1)), ir.VectorType(_WORD, vector.count // 2))
-        last = builder.sub(count, _LONG(1))
-        tail = splat(builder, builder.load(builder.gep(address, [last]), align=1), vector.count)
-        return builder.select(_first_lanes(builder, last, vector.count), builder.bitcast(pairs, vector), tail)
-    pointer, mask = builder.bitcast(address, vector.as_pointer()), _first_lanes(builder, count, vector.count)
-    return _call(builder, f"llvm.masked.load.{_suffix(vector)}.p0", vector, pointer, _WORD(1), mask, vector(None))
+def _first_lanes(count: Any, lanes: int) -> Value:
+    return lane_numbers(lanes) < extreme("min", count, lanes)
 
 
-def _store_some(builder: ir.IRBuilder, address: ir.Value, count: ir.Value, value: ir.Value) -> None:
-    if value.type.count == 1:
-        builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
-        return
-    if value.type.element == ir.IntType(16):
-        pairs = builder.bitcast(value, ir.VectorType(_WORD, value.type.count // 2))
-        _store_some(builder, address, builder.lshr(count, _LONG(1)), pairs)
-        last = builder.sub(count, _LONG(1))
-        builder.store(builder.extract_element(value, last), builder.gep(address, [last]), align=1)
-        return
-    pointer, mask = builder.bitcast(address, value.type.as_pointer()), _first_lanes(builder, count, value.type.count)
-    _call(builder, f"llvm.masked.store.{_suffix(value.type)}.p0", ir.VoidType(), value, pointer, _WORD(1), mask)
+def _load_some(pointer: Value, count: Any, kind: Type) -> Value:
+    if kind.lanes == 1:
+        return load_as(pointer, kind)
+    if kind.bits == 16:  # AVX2 masks no element under 32 bits: move pairs, and the last by itself.
+        pairs = _load_some(pointer, count >> 1, I32.of(kind.lanes // 2))
+        last = load_as(pointer + (count - 1), kind.of(0))
+        return where(_first_lanes(count - 1, kind.lanes), bitcast(pairs, kind), last)
+    mask = _first_lanes(count, kind.lanes)
+    return call(f"llvm.masked.load.{kind.suffix}.p0", kind, pointer, constant(1, I32), mask, constant(0, kind))
 
 
-@intrinsic(prefer_literal=True)
-def load_lanes(typing: Any, pointer: Pointer, count: Any, lanes: types.IntegerLiteral) -> Any:
+def _store_some(pointer: Value, count: Any, value: Value) -> None:
+    kind = value.type
+    if kind.lanes == 1:
+        store_as(pointer, value)
+    elif kind.bits == 16:
+        _store_some(pointer, count >> 1, bitcast(value, I32.of(kind.lanes // 2)))
+        store_as(pointer + (count - 1), lane(value, count - 1))
+    else:
+        mask = _first_lanes(count, kind.lanes)
+        call(f"llvm.masked.store.{kind.suffix}.p0", None, value, pointer, constant(1, I32), mask)
+
+
+@primitive
+def load_lanes(pointer: Value, count: Any, lanes: int) -> Value:
     """Reads `min(count, lanes)` elements, and at least one. `lanes` is a constant, and the others hold any numbers."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        address, count = args[:2]
-        vector = context.get_value_type(Vector(pointer.stored, lanes.literal_value))
-        slot = cgutils.alloca_once(builder, vector)
-        with builder.if_else(builder.icmp_signed(">=", count, _LONG(vector.count)), likely=True) as (whole, part):
-            with whole:
-                builder.store(builder.load(builder.bitcast(address, vector.as_pointer()), align=1), slot)
-            with part:
-                builder.store(_load_some(builder, address, count, vector), slot)
-        return halves.widen(context, builder, builder.load(slot), pointer.element)
-
-    return Vector(pointer.value, lanes.literal_value)(pointer, types.int64, lanes), generate
+    kind = pointer.type.stored.of(lanes)
+    is_whole = count >= lanes
+    value = choose(is_whole, lambda: load_as(pointer, kind), lambda: _load_some(pointer, count, kind), likely=True)
+    return halves.widen(value, pointer.type.element)
 
 
-load = inline(lambda pointer, count: load_lanes(pointer, count, LANES))
+@primitive
+def load(pointer: Value, count: Any) -> Value:
+    return load_lanes(pointer, count, LANES)
 
 
-def _encode(context: Any, builder: ir.IRBuilder, value: ir.Value, kind: Any, pointer: Pointer) -> ir.Value:
-    if getattr(kind, "dtype", None) == pointer.stored:
-        return value
-    converted = convert(context, builder, value, kind, Vector(pointer.value, getattr(kind, "lanes", LANES)))
-    return halves.narrow(context, builder, converted, pointer.element)
-
-
-@intrinsic
-def encoded(typing: Any, value: Vector, pointer: Pointer) -> Any:
+@primitive
+def encoded(value: Any, pointer: Value) -> Value:
     """`value` as `pointer` would hold it. Storing that converts nothing more, which pays if it is stored often."""
-    signature = Vector(pointer.stored, value.lanes)(value, pointer)
-    return signature, lambda context, builder, _, args: _encode(context, builder, args[0], value, pointer)
+    kind = type_of(value)
+    if kind.lanes and kind.of(0) is pointer.type.stored:
+        return value
+    return halves.narrow(convert(value, pointer.type.value.of(kind.lanes or LANES)), pointer.type.element)
 
 
-@intrinsic
-def rounded(typing: Any, value: Vector, pointer: Pointer) -> Any:
+@primitive
+def rounded(value: Value, pointer: Value) -> Value:
     """`value` as it would be read back from `pointer`."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        return halves.widen(context, builder, _encode(context, builder, args[0], value, pointer), pointer.element)
-
-    return Vector(pointer.value, value.lanes)(value, pointer), generate
+    return halves.widen(encoded(value, pointer), pointer.type.element)
 
 
-@intrinsic
-def store(typing: Any, pointer: Pointer, value: Any, count: Any) -> Any:
+@primitive
+def store(pointer: Value, value: Any, count: Any) -> None:
     """Writes the first `count` lanes, at most all and at least one, converted to the pointer's type."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        address, _, count = args
-        stored = _encode(context, builder, args[1], value, pointer)
-        with builder.if_else(builder.icmp_signed(">=", count, _LONG(stored.type.count)), likely=True) as (whole, part):
-            with whole:
-                builder.store(stored, builder.bitcast(address, stored.type.as_pointer()), align=1)
-            with part:
-                _store_some(builder, address, count, stored)
-
-    return types.none(pointer, value, types.int64), generate
+    stored = encoded(value, pointer)
+    is_whole = count >= stored.type.lanes
+    choose(is_whole, lambda: store_as(pointer, stored), lambda: _store_some(pointer, count, stored), likely=True)
 
 
-@intrinsic
-def stream(typing: Any, pointer: Pointer, value: Vector) -> Any:
-    """Writes a whole vector past the caches, so that its lines are not read first. Its address must be aligned."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        stored = _encode(context, builder, args[1], value, pointer)
-        alignment = min(value.lanes * pointer.stored.bitwidth // 8, 64)
-        write = builder.store(stored, builder.bitcast(args[0], stored.type.as_pointer()), align=alignment)
-        write.set_metadata("nontemporal", builder.module.add_metadata([_WORD(1)]))
-
-    return types.none(pointer, value), generate
+@primitive
+def stream(pointer: Value, value: Value) -> None:
+    """A non-temporal store of a whole vector, so that its lines are not read first. Its address must be aligned."""
+    stored = encoded(value, pointer)
+    alignment = min(stored.type.lanes * stored.type.bits // 8, 64)
+    builder.add(f"store {stored}, {pointer}, align {alignment}, !nontemporal !{{i32 1}}")
 
 
-@intrinsic
-def end_streaming(typing: Any) -> Any:
+@primitive
+def end_streaming() -> None:
     """Makes what this thread has streamed visible to the others."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        if processor_has("sse"):  # LLVM's own fence may be a locked instruction, which AMD does not order these by.
-            _call(builder, "llvm.x86.sse.sfence", ir.VoidType())
-        else:
-            builder.fence("seq_cst")
-
-    return types.none(), generate
+    if processor_has("sse"):  # LLVM's own fence may be a locked instruction, which AMD does not order these by.
+        call("llvm.x86.sse.sfence", None)
+    else:
+        builder.add("fence seq_cst")
 
 
-@intrinsic(prefer_literal=True)
-def load_repeated(typing: Any, pointer: Pointer, period: types.IntegerLiteral, lanes: types.IntegerLiteral) -> Any:
+@primitive
+def load_repeated(pointer: Value, period: int, lanes: int) -> Value:
     """Reads `period` elements, and repeats them over `lanes` lanes. Both are constants."""
-    count = period.literal_value
-    order = ir.VectorType(_WORD, lanes.literal_value)([i % count for i in range(lanes.literal_value)])
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        short = ir.VectorType(context.get_value_type(pointer.stored), count)
-        value = builder.load(builder.bitcast(args[0], short.as_pointer()), align=1)
-        value = halves.widen(context, builder, value, pointer.element)
-        return builder.shuffle_vector(value, value, order)
-
-    return Vector(pointer.value, lanes.literal_value)(pointer, period, lanes), generate
+    value = load_lanes(pointer, period, period)
+    return shuffled(value, value, [i % period for i in range(lanes)])
 
 
-@intrinsic(prefer_literal=True)
-def store_first(typing: Any, pointer: Pointer, value: Vector, count: types.IntegerLiteral) -> Any:
+@primitive
+def store_first(pointer: Value, value: Value, count: int) -> None:
     """`store` for a constant `count`, which needs no mask."""
-    first = ir.VectorType(_WORD, count.literal_value)(list(range(count.literal_value)))
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        converted = convert(context, builder, args[1], value, Vector(pointer.value, value.lanes))
-        stored = halves.narrow(context, builder, builder.shuffle_vector(converted, converted, first), pointer.element)
-        builder.store(stored, builder.bitcast(args[0], stored.type.as_pointer()), align=1)
-
-    return types.none(pointer, value, count), generate
+    store(pointer, shuffled(value, value, range(count)), count)
 
 
-@intrinsic
-def transpose(typing: Any, target: Pointer, target_stride: Any, source: Pointer, source_stride: Any) -> Any:
+@primitive
+def transpose(target: Value, target_stride: Any, source: Value, source_stride: Any) -> None:
     """Copies a square of `LANES` by `LANES` elements, mirrored, to a `target` of the type that `source` reads as."""
-    half, lanes = LANES // 2, ir.VectorType(_WORD, LANES)
-    orders = [lanes([first + i // 2 + i % 2 * LANES for i in range(LANES)]) for first in (0, half)]
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        def lines(pointer: ir.Value, stride: ir.Value) -> list[ir.Value]:
-            line = ir.VectorType(pointer.type.pointee, LANES).as_pointer()
-            return [builder.bitcast(builder.gep(pointer, [builder.mul(stride, _LONG(i))]), line) for i in range(LANES)]
-
-        rows = [halves.widen(context, builder, builder.load(at, align=1), source.element) for at in lines(*args[2:])]
-        for _ in range(half.bit_length()):  # Each round of interleaving swaps one bit of the row and of the column.
-            rows = [builder.shuffle_vector(rows[i], rows[i + half], order) for i in range(half) for order in orders]
-        for row, at in zip(rows, lines(*args[:2]), strict=True):
-            builder.store(row, at, align=1)
-
-    return types.none(target, types.int64, source, types.int64), generate
+    half = LANES // 2
+    orders = [[first + i // 2 + i % 2 * LANES for i in range(LANES)] for first in (0, half)]
+    rows = [load(source + source_stride * row, LANES) for row in range(LANES)]
+    for _ in range(half.bit_length()):  # Each round of interleaving swaps one bit of the row and of the column.
+        rows = [shuffled(rows[i], rows[i + half], order) for i in range(half) for order in orders]
+    for row, value in enumerate(rows):
+        store_as(target + target_stride * row, value)
 
 
-@intrinsic
-def prefetch(typing: Any, pointer: Pointer) -> Any:
+@primitive
+def prefetch(pointer: Value) -> None:
     """Asks for a cache line ahead of its use. It is a hint, harmless at any address."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        address = builder.bitcast(args[0], cgutils.voidptr_t)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _WORD(0), _WORD(3), _WORD(1))
-
-    return types.none(pointer), generate
+    call("llvm.prefetch.p0", None, pointer, *[constant(flag, I32) for flag in (0, 3, 1)])  # To read, to keep, data.

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from autotune import cli, kernel, notices, tuning, workloads
+from autotune import cli, code_store, kernel, notices, tuning, workloads
 
 from .toys import Toy, ToyLine
 
@@ -17,7 +17,10 @@ def no_earlier_warnings(monkeypatch):
 
 @pytest.fixture
 def folder(isolated):
-    return Path(os.environ["FANOUT_CACHE_DIR"])
+    """The cache, empty: without the compiled code that other tests share."""
+    path = Path(os.environ["FANOUT_CACHE_DIR"])
+    (path / code_store.FOLDER).unlink()
+    return path
 
 
 @pytest.fixture
@@ -44,7 +47,7 @@ def toy(monkeypatch):
 
 
 @pytest.fixture
-def command(toy, tmp_path, monkeypatch, capsys):
+def command(toy, folder, tmp_path, monkeypatch, capsys):
     """Runs the command line in this process, with the toy for a library and `tmp_path` for its presets."""
     monkeypatch.setattr(cli, "_library", lambda: SimpleNamespace(PRESETS=tmp_path))
 

@@ -207,7 +207,7 @@ def test_verify_names_each_miss_and_neither_measures_nor_writes(command, workloa
     assert (done.code, toy.launched, contents(folder)) == (1, [SLOW] * 5, before)
     *misses, total = done.out.splitlines()
     for line, (miss, cause) in enumerate(zip(misses, ["candidate", "damaged", "format 2", "not stored"], strict=True)):
-        assert f"calls.jsonl:{line + 2}: miss: toy.numba dtype=float32" in miss
+        assert f"calls.jsonl:{line + 2}: miss: toy.llvmlite dtype=float32" in miss
         assert cause in miss
     assert total.startswith("1 stored, 4 missing")
 
@@ -217,10 +217,10 @@ def test_show(command, entry, folder):
     broken.write_text("{")
     done = command("show", "--json")
     (shown,) = json.loads(done.out)
-    assert (shown["kernel"], shown["device"], shown["config"]) == ("toy.numba", entry.key.device, FAST)
+    assert (shown["kernel"], shown["device"], shown["config"]) == ("toy.llvmlite", entry.key.device, FAST)
     assert (shown["bucket"], shown["time_us"], shown["default_time_us"]) == ({"dtype": "float32", "rows": 4}, 1e3, 9e3)
     assert broken.name in done.err
-    assert "toy.numba dtype=float32 rows=4 pause=0 1,000.0 9.00x" in " ".join(command("show").out.split())
+    assert "toy.llvmlite dtype=float32 rows=4 pause=0 1,000.0 9.00x" in " ".join(command("show").out.split())
 
 
 def test_a_folder_that_is_not_there_is_empty_and_stays_away(command, tmp_path, monkeypatch):
@@ -257,7 +257,7 @@ def test_merge_skips_a_damaged_entry_and_spares_a_newer_one(command, entry, fold
 
 def test_prune_removes_only_what_is_stale_or_damaged(command, entry, folder):
     copy(entry, folder, device="a GPU")
-    copy(entry, folder, compiler="numba 0.1")
+    copy(entry, folder, compiler="llvmlite 0.1")
     copy(entry, folder, kernel="unknown")
     copy(entry, folder, device="another CPU", candidates="its own", config={"pause": 99})
     copy(entry, folder, device="newer").write_text('{"format": 2}')

@@ -42,7 +42,7 @@ from autotune import tuning
 from ops.segments.backends import cpu
 
 del tuning.tune
-kernel = autotune.kernels()["segment_fold.numba"]
+kernel = autotune.kernels()["segment_fold.llvmlite"]
 kernel.prepare = lambda config, *facts: (print(json.dumps(config._asdict())), cpu._prepare(config, *facts))[1]
 lengths = torch.full([100], int(sys.argv[1]))
 result = ops.segment_reduce(torch.ones(int(lengths.sum()), 64), "sum", lengths=lengths)
@@ -58,12 +58,12 @@ def test_record_then_warm_then_a_server_that_measures_nothing(tmp_path, folder):
     folder.rename(shipped)
     # The default may well have won, and a server that ignored the store would launch that too.
     (path,) = store.files(shipped)
-    other = autotune.kernels()["segment_fold.numba"].candidates[-1]
+    other = autotune.kernels()["segment_fold.llvmlite"].candidates[-1]
     path.write_text(json.dumps(json.loads(path.read_text()) | {"config": other}))
     before = path.read_bytes()
     launched = python("-c", MODEL, 19, FANOUT_CACHE_DIR=shipped, FANOUT_TUNE="cached").stdout
     assert json.loads(launched) == other
-    assert (list(shipped.iterdir()), path.read_bytes()) == ([path], before)
+    assert (set(shipped.iterdir()), path.read_bytes()) == ({path, shipped / "code"}, before)
 
 
 def test_warm_resumes_after_a_kill(tmp_path, folder):
@@ -305,7 +305,7 @@ assert main(["prune"]) == 0
 """
 
 
-@pytest.mark.parametrize("compiler", ["triton", "numba"])
+@pytest.mark.parametrize("compiler", ["triton", "llvmlite"])
 def test_prune_keeps_the_entries_of_a_compiler_that_is_missing(folder, compiler):
     key = Key(f"segment_fold.{compiler}", "any source", "any candidates", "a device", compiler, {})
     store.write(folder, Entry(key, {}, 1.0, 1.0), keep=bool)

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -31,11 +32,11 @@ def test_online_chooses_and_launches_a_config_other_than_the_default(toy, folder
 @pytest.mark.parametrize(
     ("mode", "compiler", "tunes"),
     [
-        (None, "numba", False),
+        (None, "llvmlite", False),
         ("", "triton", True),
-        ("auto", "numba", False),
+        ("auto", "llvmlite", False),
         ("auto", "triton", True),
-        ("ONLINE", "numba", True),
+        ("ONLINE", "llvmlite", True),
         ("cached", "triton", False),
         ("off", "triton", False),
     ],
@@ -93,7 +94,7 @@ def test_a_default_may_depend_on_the_call(toy, folder, monkeypatch):
 
 @pytest.mark.parametrize("mode", ["auto", "cached"])
 def test_other_sizes_borrow_the_nearest_stored_config_on_a_gpu_alone(toy, folder, monkeypatch, mode):
-    for compiler in ("triton", "numba"):
+    for compiler in ("triton", "llvmlite"):
         for rows, config in ((32, MIDDLE), (4096, FAST)):
             store.write(folder, Entry(Toy(compiler=compiler).key(bucket(torch.ones(rows))), config, 1, 2), keep=bool)
     monkeypatch.setenv("FANOUT_TUNE", mode)
@@ -151,7 +152,7 @@ def test_a_changed_kernel_device_or_call_misses(toy, tmp_path, monkeypatch, chan
         case "threads":
             monkeypatch.setattr(torch, "get_num_threads", lambda: 1000)
         case "compiler":
-            monkeypatch.setattr(importlib.import_module("numba"), "__version__", "99")
+            monkeypatch.setattr(importlib.import_module("llvmlite"), "__version__", "99")
         case "dtype":
             data = DATA.double()
         case "size":
@@ -207,7 +208,7 @@ def test_a_forced_config_beats_all_else(toy, folder):
         assert toy.launches_of(DATA) == [MIDDLE]
     assert store.files(folder) == []
     assert toy.config(DATA) == FAST
-    assert autotune.kernels() == {"toy.numba": toy}
+    assert autotune.kernels() == {"toy.llvmlite": toy}
 
 
 def test_threads_that_miss_together_tune_once(toy, tmp_path, monkeypatch):
@@ -251,3 +252,25 @@ assert os.waitpid(child, 0)[1] == 0
 def test_a_forked_child_tunes_for_one_thread_even_if_its_parent_was_tuning(folder):
     assert python("-c", FORK_WHILE_TUNING, FANOUT_TUNE="online").stdout.endswith(", 1 thread 2\n")
     assert len(store.files(folder)) == 2
+
+
+@pytest.mark.parametrize("error", [TimeoutError, RuntimeError])
+@pytest.mark.parametrize("step", ["autotune.store.read", "autotune.agreement.difference", "a candidate"])
+def test_what_a_signal_handler_raises_is_not_taken_for_a_fault(toy, folder, monkeypatch, step, error):
+    def handler(*_):
+        raise error("time is up")
+
+    def interrupt(*_):
+        signal.raise_signal(signal.SIGUSR1)
+
+    if step == "a candidate":
+        toy = Toy(compute=lambda data, pause: data + data if pause else interrupt())
+    else:
+        monkeypatch.setattr(step, interrupt)
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(error, match="time is up"):
+            toy(DATA)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert store.files(folder) == []

@@ -163,7 +163,7 @@ def work(rank):
     for step in range(10):
         for name in ("shared", f"rank{rank}"):
             config = Toy(name, candidates=[{"pause": pause} for pause in (0, 1e-3)]).config(torch.ones(2**step))
-            print(f"{name}.numba {2**step} {config['pause']}\\n", end="", flush=True)
+            print(f"{name}.llvmlite {2**step} {config['pause']}\\n", end="", flush=True)
 
 context = multiprocessing.get_context("fork")
 barrier = context.Barrier(8)

@@ -37,7 +37,7 @@ def failing(error):
 )
 def test_a_wrong_or_failing_candidate_is_dropped_untimed_and_reported(toy, folder, compute, cause):
     toy = Toy(compute=compute)
-    with pytest.warns(UserWarning, match=f"dropped the config pause=0 of toy.numba: .*{cause}") as caught:
+    with pytest.warns(UserWarning, match=f"dropped the config pause=0 of toy.llvmlite: .*{cause}") as caught:
         configs = [toy.config(DATA), toy.config(DATA)]
     assert (configs, toy.launched.count(FAST), len(caught)) == ([MIDDLE] * 2, 1, 1)
     assert list(store.read(store.files(folder)[0]).dropped) == ["pause=0"]

@@ -19,7 +19,7 @@ class Pause(NamedTuple):
 class Toy(autotune.Kernel):
     """Doubles a tensor and then sleeps for `pause` milliseconds. `launched` lists the config of each launch."""
 
-    def __init__(self, name="toy", candidates=(SLOW, FAST, MIDDLE), compiler="numba", compute=None, **options):
+    def __init__(self, name="toy", candidates=(SLOW, FAST, MIDDLE), compiler="llvmlite", compute=None, **options):
         self.launched = []
 
         def launch(config, data):
@@ -70,4 +70,4 @@ class ToyLine:
         if self.label == "broken":
             raise RuntimeError("this line is broken")
         if self.label != "untuned":
-            autotune.kernels()["toy.numba"](torch.randn(self.rows, device=device).to(self.dtype))
+            autotune.kernels()["toy.llvmlite"](torch.randn(self.rows, device=device).to(self.dtype))

@@ -57,7 +57,7 @@ def test_every_16_bit_float_and_every_tie_between_two_converts_as_in_torch(dtype
 
 def test_float16_on_a_processor_without_instructions_for_it():
     name = test_every_16_bit_float_and_every_tie_between_two_converts_as_in_torch.__name__
-    python("-c", f"import torch, {__name__} as module; module.{name}(torch.float16)", NUMBA_CPU_NAME="generic")
+    python("-c", f"import torch, {__name__} as module; module.{name}(torch.float16)", ATEN_CPU_CAPABILITY="default")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -81,4 +81,4 @@ def the_tilings_that_follow_the_processor():
 
 
 def test_the_tilings_for_a_processor_without_avx_512():
-    python("-c", f"import {__name__} as m; m.the_tilings_that_follow_the_processor()", NUMBA_CPU_NAME="generic")
+    python("-c", f"import {__name__} as m; m.the_tilings_that_follow_the_processor()", ATEN_CPU_CAPABILITY="default")

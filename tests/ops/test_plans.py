@@ -177,7 +177,7 @@ def test_threads_share_plans_while_these_are_dropped(monkeypatch):
 
 
 def test_a_changed_setting_reaches_the_next_call(monkeypatch, tmp_path):
-    call, spread, prepared = backward(60), kernel("segment_spread.numba"), []
+    call, spread, prepared = backward(60), kernel("segment_spread.llvmlite"), []
     prepare = spread.prepare
     monkeypatch.setattr(
         spread, "prepare", lambda config, *facts: prepared.append(config._asdict()) or prepare(config, *facts)

@@ -39,27 +39,10 @@ def test_data_loader_workers_after_the_parent_has_used_the_ops(start):
     assert list(loader) == [0, 1]
 
 
-@pytest.mark.parametrize("before", ["", "run()"], ids=["first used in the child", "used in the parent"])
-def test_a_forked_child_that_keeps_its_thread_count(before):
-    script = f"""
-import os, signal, torch, ops
-torch.set_num_threads(2)
-data, lengths = torch.ones(100_000, 20), torch.tensor([100_000])
-data.sum()
-run = lambda: ops.segment_reduce(data, "sum", lengths=lengths)[0, 0].item()
-{before}
-if not (child := os.fork()):
-    signal.alarm(200)
-    os._exit(run() != 100_000)
-assert os.waitpid(child, 0)[1] == 0
-"""
-    python("-c", script)
-
-
 @pytest.mark.parametrize("threads", [1, 3])
 def test_kernels_follow_torchs_thread_count(threads):
     script = f"""
-import os, torch, ops, numba
+import os, torch, ops
 torch.set_num_threads({threads})
 data, lengths = torch.from_numpy(__import__("numpy").ones((100_000, 20), "float32")), torch.tensor([100_000])
 before = len(os.listdir("/proc/self/task"))
@@ -70,7 +53,7 @@ print(len(os.listdir("/proc/self/task")) - before)
     assert python("-c", script).stdout.split() == [str(threads - 1)]
 
 
-@pytest.mark.parametrize(("missing", "backend"), [("numba", "auto"), ("triton", "triton")])
+@pytest.mark.parametrize(("missing", "backend"), [("llvmlite", "auto"), ("triton", "triton")])
 def test_a_missing_compiler_falls_back_with_one_warning(missing, backend):
     script = f"import sys; sys.modules[{missing!r}] = None; {RUN}; all_families()"
     warnings = python("-W", "always", "-c", script, FANOUT_BACKEND=backend).stderr
@@ -90,7 +73,7 @@ import torch, ops
 assert ops.__file__.startswith({str(tmp_path)!r})
 print(ops.segment_expand(torch.ones(2), lengths=torch.tensor([1, 2])).tolist())
 """
-    unset = dict.fromkeys(["FANOUT_CACHE_DIR", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"])
+    unset = dict.fromkeys(["FANOUT_CACHE_DIR", "XDG_CACHE_HOME"])
     done = python("-c", script, HOME=os.devnull, FANOUT_TUNE="online", **unset)
     assert done.stdout.strip() == "[1.0, 1.0, 1.0]"
     assert sorted(tmp_path.rglob("*")) == files
@@ -105,6 +88,6 @@ import ops
 assert kernels() == before
 print(*set(sys.modules) - modules)
 """
-    heavy = {"numba", "triton", "rich", "sympy", "torch._dynamo", "torch.distributed.tensor"}
+    heavy = {"llvmlite", "triton", "rich", "sympy", "torch._dynamo", "torch.distributed.tensor"}
     heavy |= {"torch_geometric", "transformers"}
     assert not heavy & set(python("-c", script).stdout.split())

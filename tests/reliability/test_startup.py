@@ -1,4 +1,4 @@
-"""Whatever disturbs a first call costs at most one more compilation."""
+"""Whatever the program has set up, and whatever disturbs a first call, costs at most one more compilation."""
 
 import pytest
 
@@ -9,42 +9,66 @@ import torch, ops
 call = lambda dtype=torch.float32: ops.segment_expand(torch.ones(1, dtype=dtype), lengths=torch.tensor([2])).tolist()
 """
 RIGHT = "assert call() == [1, 1]"
+BEFORE_IMPORT = """
+import sys
+
+def before_import(module, action):
+    class Finder:
+        def find_spec(self, name, *rest):
+            if name == module:
+                action()
+
+    sys.meta_path.insert(0, Finder())
+"""
 
 
-def with_a_zeroed_block(content):
-    start = len(content) // 8192 * 4096
-    return content[:start] + bytes(len(content[start : start + 4096])) + content[start + 4096 :]
+def test_a_training_scripts_habits_disturb_no_kernel_and_numba_is_never_imported(tmp_path):
+    """It silences `print` on other ranks, has folders named like packages, and logs everything."""
+    for name in ("coverage", "yaml", "scipy"):
+        (tmp_path / name).mkdir()
+    script = f"""
+import builtins, logging, sys, warnings
+sys.path.insert(0, {str(tmp_path)!r})
+import torch
+builtins.print = lambda *args, **options: None
+logging.basicConfig(level=logging.DEBUG)
+warnings.simplefilter("error")
+from tests.reliability.workload import all_families
+all_families()
+import ops._kernels
+assert "ops._cpu.jit" in sys.modules and "numba" not in sys.modules
+"""
+    done = python("-X", "no_debug_ranges", "-c", script, FANOUT_CACHE_DIR=tmp_path / "cache")
+    assert len(done.stderr.splitlines()) < 5
+    assert list((tmp_path / "cache/code").iterdir())
 
 
-def test_a_damaged_compile_cache_is_compiled_once_more_and_an_outdated_one_goes(tmp_path):
-    def compiles():
-        return "data saved" in python("-c", CALL + RIGHT, NUMBA_CACHE_DIR=tmp_path, NUMBA_DEBUG_CACHE=1).stdout
+OBSTACLES = {
+    "its library does not load": "before_import('llvmlite.binding.dylib', lambda: open('/no such library'))",
+    "too old": "from llvmlite import binding; binding.llvm_version_info = (15, 0, 7)",
+    "no executable memory": "from llvmlite import binding; binding.check_jit_execution = lambda: open('/forbidden')",
+}
 
-    assert compiles()
-    outdated = next(tmp_path.rglob("*.nbc")).with_name("of_an_older_release.nbc")
-    outdated.touch()
-    for pattern, damage in (("*.nbc", with_a_zeroed_block), ("*.nbi", lambda content: b"")):
-        for path in tmp_path.rglob(pattern):
-            path.write_bytes(damage(path.read_bytes()))
-        assert [compiles(), compiles()] == [True, False]
-    assert not outdated.exists()
+
+@pytest.mark.parametrize("obstacle", OBSTACLES)
+def test_without_a_working_compiler_the_portable_path_runs_with_one_warning(obstacle):
+    script = f"{BEFORE_IMPORT}{OBSTACLES[obstacle]}{CALL}{RIGHT}; call(torch.float64)"
+    assert python("-W", "always", "-c", script).stderr.count("using slower plain-torch ops") == 1
 
 
 def test_a_fork_while_another_thread_compiles(tmp_path):
     script = f"""{CALL}
 import os, signal, threading, time
-from numba.core import event
+from ops._cpu.compiler import machine
 
-class Compiling(event.Listener):
-    def on_start(self, event):
-        if not started.is_set():
-            started.set()
-            time.sleep(0.5)
-    def on_end(self, event):
-        pass
+def slowly(text, object_code=machine.object_code):
+    if not started.is_set():
+        started.set()
+        time.sleep(0.5)
+    return object_code(text)
 
 started = threading.Event()
-event.register("numba:compile", Compiling())
+machine.object_code = slowly
 threading.Thread(target=call).start()
 assert started.wait(100)
 if not (child := os.fork()):
@@ -52,35 +76,48 @@ if not (child := os.fork()):
     os._exit(call(torch.float64) != [1, 1])
 assert os.waitpid(child, 0)[1] == 0
 """
-    python("-c", script, NUMBA_CACHE_DIR=tmp_path)
+    python("-c", script, FANOUT_CACHE_DIR=tmp_path)
 
 
-@pytest.mark.parametrize("module", ["numba.core.registry", "ops._cpu.simd"])
-def test_ctrl_c_in_an_import_of_the_first_call(module):
+def test_what_a_signal_handler_raises_at_any_step_of_a_first_call_comes_out_once(tmp_path):
+    """Each child gets a signal at the `count`-th function that its first call enters, imports' own among them."""
     script = f"""{CALL}
-import signal, sys
+import os, signal, sys, warnings
+warnings.simplefilter("error")
+from autotune.settings import CACHE_DIR
 
-class Interrupts:
-    def find_spec(self, name, *rest):
-        if name == {module!r}:
-            signal.raise_signal(signal.SIGINT)
+def first_call(count, number, error):
+    def handler(*_):
+        raise error
 
-signal.signal(signal.SIGINT, signal.default_int_handler)
-sys.meta_path.insert(0, Interrupts())
-try:
-    call()
-except KeyboardInterrupt:
-    print("interrupted")
-{RIGHT}
+    def profile(frame, event, _):
+        nonlocal count
+        count -= event == "call"
+        if count == 0:
+            sys.setprofile(None)
+            signal.raise_signal(number)
+
+    os.environ[CACHE_DIR.name] += f"/{{count}}"
+    signal.signal(number, handler)
+    sys.setprofile(profile)
+    try:
+        call()
+    except type(error) as caught:
+        assert caught is error
+    else:
+        assert count > 0, "swallowed"
+    sys.setprofile(None)
+    {RIGHT}
+    assert "ops._cpu.jit" in sys.modules and signal.getsignal(number) is handler
+    print(count == 0, flush=True)
+
+errors = [TimeoutError(), ImportError(), TypeError(), KeyboardInterrupt()]
+for step in range(12):
+    if not (child := os.fork()):
+        error = errors[step % 4]
+        first_call(int(200 * 1.9**step), signal.SIGINT if step % 4 == 3 else signal.SIGALRM, error)
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0, step
 """
-    assert python("-c", script).stdout.split() == ["interrupted"]
-
-
-def test_without_numbas_compiler_the_portable_path_runs_with_one_warning():
-    done = python("-W", "always", "-c", f"{CALL}{RIGHT}; call(torch.float64)", NUMBA_DISABLE_JIT=1)
-    assert done.stderr.count("NUMBA_DISABLE_JIT is set") == 1
-
-
-def test_numbas_other_settings(tmp_path):
-    settings = {"NUMBA_OPT": 0, "NUMBA_BOUNDSCHECK": 1, "NUMBA_NUM_THREADS": 1, "NUMBA_CPU_NAME": "generic"}
-    python("-c", CALL + RIGHT, NUMBA_CACHE_DIR=tmp_path, **settings)
+    were_signalled = python("-c", script, FANOUT_CACHE_DIR=tmp_path).stdout.split()
+    assert (were_signalled[0], were_signalled[-1]) == ("True", "False")

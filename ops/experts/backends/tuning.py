@@ -1,4 +1,4 @@
-"""What the choice of a config depends on, for the Triton and the numba kernels alike."""
+"""What the choice of a config depends on, for the Triton and the CPU kernels alike."""
 
 import math
 from typing import Any, NamedTuple

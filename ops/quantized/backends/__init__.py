@@ -1,1 +1,1 @@
-"""The kernels' launchers on Triton, on numba and in plain torch."""
+"""The kernels' launchers on Triton, on the CPU and in plain torch."""

@@ -1,1 +1,1 @@
-"""`route` on Triton, on numba and in plain torch."""
+"""`route` on Triton, on the CPU and in plain torch."""

@@ -60,7 +60,8 @@ def _sort(team: Team, chunks: int, index: Any, counts: Any, order: Any, inverse:
 def route(index: Tensor, branches: int) -> tuple[Tensor, Tensor, Tensor]:
     entries = index.numel()
     team = threads.team(24 * entries if entries > 8 * branches else 0)  # Else most of the work is to add up counters.
-    chunks, stride = team[-1], branches + 8  # No two chunks count in one cache line.
+    chunks = team
+    stride = branches + 8  # No two chunks count in one cache line.
     order, inverse = empty((entries,), torch.int64), empty((entries,), torch.int64)
     offsets, counts = empty((branches + 1,), torch.int64), empty((chunks, stride), torch.int64)
     sizes = (entries, branches, -(-entries // chunks), stride)

@@ -1,1 +1,1 @@
-"""The passes on Triton, on numba and in plain torch."""
+"""The passes on Triton, on the CPU and in plain torch."""

@@ -175,7 +175,9 @@ def test_every_cpu_config_across_blocks_pieces_and_threads():
     with ops.use_backend("portable"):
         expected = run([reference.wide(tensor) for tensor in floats], upstream.double())
     default = run(floats, upstream)
-    kernels = [kernel for name, kernel in autotune.kernels().items() if name.startswith("switch_") and "numba" in name]
+    kernels = [
+        kernel for name, kernel in autotune.kernels().items() if name.startswith("switch_") and "llvmlite" in name
+    ]
     assert len(kernels) == 3
     for kernel in kernels:
         for config in kernel.candidates:

@@ -71,7 +71,7 @@ def test_every_cpu_config_on_several_threads():
     index, x, gates = torch.randint(-1, 4, (300, 2)), torch.randn(300, 300), torch.rand(300, 2)
     ops.route(index, 1)
     for name in ("gather_rows", "combine_rows", "dot_rows"):
-        kernel = autotune.kernels()[f"{name}.numba"]
+        kernel = autotune.kernels()[f"{name}.llvmlite"]
         for config in kernel.candidates:
             with kernel.forced(config):
                 check(index, BRANCHES, x.requires_grad_(), gates.requires_grad_())

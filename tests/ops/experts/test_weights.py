@@ -180,7 +180,7 @@ def test_torchs_matmul_takes_codes_a_slab_at_a_time(monkeypatch):
     monkeypatch.setattr(weights, "_SLAB", 1)
     index, x, weight, bias, gates = short_and_long_runs(widths=(301, 290))
     q = quantized(weight, "uint4", (1, 7, 24), False)
-    kernels = [autotune.kernels()[f"{name}.numba"] for name in ("switch_linear", "switch_linear_x_grad")]
+    kernels = [autotune.kernels()[f"{name}.llvmlite"] for name in ("switch_linear", "switch_linear_x_grad")]
     with ops.use_backend("cpu"):
         layer(index, x, q)
         configs = [{**kernel.candidates[0], "blas_from": 3} for kernel in kernels]

@@ -9,7 +9,7 @@ from tests.support.keys import kernel
 from . import reference, test_law
 from .reference import assert_same_bits, random_qtensor
 
-STREAMING = ("quantized_copy.numba", "dequantize.numba")
+STREAMING = ("quantized_copy.llvmlite", "dequantize.llvmlite")
 SHAPES = [(700, 1), (500, 3), (3, 90, 16), (40, 2, 50), (2, 5, 384), (3, 1201), (2, 2, 70, 32)]
 
 
@@ -23,7 +23,7 @@ def examples(format, *name):
 @pytest.mark.parametrize("format", ["int8", "int32", "int4", "uint2"])
 def test_copies(format, op):
     for draw, q in examples(format, op.__name__):
-        with kernel("quantized_copy.numba").forced(draw.choice(kernel("quantized_copy.numba").candidates)):
+        with kernel("quantized_copy.llvmlite").forced(draw.choice(kernel("quantized_copy.llvmlite").candidates)):
             result, expected = op(draw, q)
         assert_same_bits(reference.dequantize(result), expected)
 
@@ -34,8 +34,8 @@ def test_copies(format, op):
 )
 @pytest.mark.parametrize("reuse_bytes", [0, 1 << 22])
 def test_dequantization(format, dtype, reuse_bytes):
-    config = kernel("dequantize.numba").candidates[0] | {"reuse_bytes": reuse_bytes, "stream_bytes": 0}
-    with kernel("dequantize.numba").forced(config):
+    config = kernel("dequantize.llvmlite").candidates[0] | {"reuse_bytes": reuse_bytes, "stream_bytes": 0}
+    with kernel("dequantize.llvmlite").forced(config):
         for draw, q in examples(format, reuse_bytes):
             test_law.check_dequantization(draw, q, dtype)
 

@@ -1,4 +1,4 @@
-"""Every candidate config of the Triton and the numba kernels, on inputs whose segments cross tiles."""
+"""Every candidate config of the Triton and the CPU kernels, on inputs whose segments cross tiles."""
 
 import contextlib
 
@@ -40,7 +40,7 @@ def check_all_passes(lengths, features, device, kinds=("mean", "max"), batches=(
 
 CANDIDATES = [
     (name, compiler, number)
-    for name, compiler in (("cpu", "numba"), ("triton", "triton"))
+    for name, compiler in (("cpu", "llvmlite"), ("triton", "triton"))
     for number in range(len(kernel(f"segment_spread.{compiler}").candidates))
 ]
 
@@ -74,7 +74,7 @@ def test_every_width_of_the_cpu_with_and_without_streaming(features, monkeypatch
     monkeypatch.setattr("ops._cpu.memory.is_paged_in", lambda tensor: True)
     for stream_bytes in (0, 1 << 62):
         with contextlib.ExitStack() as stack:
-            for each in (kernel(f"{name}.numba") for name in KERNEL_NAMES):
+            for each in (kernel(f"{name}.llvmlite") for name in KERNEL_NAMES):
                 stack.enter_context(each.forced(each.candidates[0] | {"stream_bytes": stream_bytes}))
             check_all_passes([*range(40), 300, 0, 1], features, "cpu", ["max" if features % 3 == 2 else "mean"])
 

@@ -1,18 +1,19 @@
-"""The CPU back end: launchers of the numba kernels, each with its candidate configs."""
+"""The CPU back end: launchers of the kernels, each with its candidate configs."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from autotune import config_first
+from autotune import Launcher, config_first
 
 from ...._core.backends import tuned_by
 from ...._core.dtypes import as_integers, wide
 from ...._core.plans import unplanned
 from ...._cpu import threads
 from ...._cpu.memory import empty
-from ...._cpu.vector import LANES
+from ...._cpu.simd import LANES
 from .. import in_order
 from ..in_order import Runs
 from ..weight import Weight, scales_of
@@ -154,16 +155,27 @@ _OUTERS = (
     OuterConfig(blas_from=32),
 )
 
-_tuned = tuned_by("numba", matmul)
+
+def _each_product() -> list[Launcher]:
+    """The way of a run follows from its length, which a workload line does not tell."""
+    ways = (ProductConfig(few_rows=NEVER, blas_from=NEVER), ProductConfig(few_rows=0, blas_from=NEVER))
+    return [functools.partial(_multiply, config) for config in (*ways, ProductConfig(blas_from=1))]
+
+
+def _each_outer() -> list[Launcher]:
+    return [functools.partial(_outer, OuterConfig(blas_from=length)) for length in (NEVER, -1)]
+
+
+_tuned = tuned_by("llvmlite", matmul)
 bind_gather = _tuned("gather_rows", config_first(_gather), _ROWS).bind
 bind_combine = _tuned("combine_rows", config_first(_combine), _ROWS).bind
 bind_dot = _tuned("dot_rows", config_first(_dot), _ROWS).bind
 _PARTS = in_order.Parts(
     bind_combine,
     bind_dot,
-    _tuned("switch_linear", config_first(_multiply), _PRODUCTS).bind,
-    _tuned("switch_linear_x_grad", config_first(_multiply), _PRODUCTS).bind,
-    _tuned("switch_linear_weight_grad", config_first(_outer), _OUTERS).bind,
+    _tuned("switch_linear", config_first(_multiply), _PRODUCTS, variants=_each_product).bind,
+    _tuned("switch_linear_x_grad", config_first(_multiply), _PRODUCTS, variants=_each_product).bind,
+    _tuned("switch_linear_weight_grad", config_first(_outer), _OUTERS, variants=_each_outer).bind,
     unplanned(_sum_runs),
 )
 bind_linear, bind_linear_backward = _PARTS.bind_forward, _PARTS.bind_backward

@@ -1,4 +1,4 @@
-"""The numba kernel that multiplies each run of rows with its branch's weight, and its way with long runs.
+"""The kernel that multiplies each run of rows with its branch's weight, and its way with long runs.
 
 A BLAS needs the rows gathered and the weight decoded first, and its threads meet again after each branch. This kernel
 gathers, widens and decodes while it packs a block for the cache, and gives each thread a share of all runs at once.
@@ -10,8 +10,8 @@ from ...._cpu import simd
 from ...._cpu.generic import Strategy
 from ...._cpu.jit import inline, kernel
 from ...._cpu.pointer import allocate, on_stack, per_line, release
+from ...._cpu.simd import LANES
 from ...._cpu.threads import Team, parallel
-from ...._cpu.vector import LANES
 from ....quantized.backends.cpu.nest import divide
 from .readers import line_of
 from .tiles import DEEP, TALL, WIDE, WISHES, ceil_div, load, multiply_tile, my_share, wish, write_row, zeros

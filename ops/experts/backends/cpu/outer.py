@@ -1,12 +1,12 @@
-"""The numba kernel of a weight's gradient: for each branch, the sum of the outer products of its entries' rows."""
+"""The kernel of a weight's gradient: for each branch, the sum of the outer products of its entries' rows."""
 
 from typing import Any
 
 from ...._cpu import simd
 from ...._cpu.jit import inline, kernel
 from ...._cpu.pointer import allocate, on_stack, release
+from ...._cpu.simd import LANES
 from ...._cpu.threads import Team, parallel
-from ...._cpu.vector import LANES
 from ....quantized.backends.cpu.nest import divide
 from .rows import gated
 from .tiles import TALL, WIDE, WISHES, ceil_div, load, multiply_tile, my_share, wish, write_row, zeros

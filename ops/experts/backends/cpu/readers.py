@@ -1,4 +1,4 @@
-"""How the numba kernels read a weight's lines, whether it holds floats or codes.
+"""How the kernels read a weight's lines, whether it holds floats or codes.
 
 A kernel's `weight` is its reader, data, scales and zero points, and its layout: the data's three strides, and for codes
 the three blocks and the scales' three strides. A reader has
@@ -12,17 +12,14 @@ the three blocks and the scales' three strides. A reader has
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from ...._cpu import simd
+from ...._cpu.compiler.types import F32
+from ...._cpu.compiler.values import Value, call
 from ...._cpu.generic import Strategy
-from ...._cpu.halves import constant
-from ...._cpu.jit import inline, processor_has
+from ...._cpu.jit import inline, primitive, processor_has
 from ...._cpu.pointer import on_stack
-from ...._cpu.vector import LANES, Vector
+from ...._cpu.simd import LANES
 from ....quantized.backends.cpu.bytes import bytes_at, read_lanes
 from ....quantized.backends.cpu.formats import DECODERS
 from ....quantized.backends.cpu.nest import divide
@@ -108,22 +105,12 @@ def _copy_codes(target: Any, gap: int, weight: Any, branch: int, line: int, star
             first += number * stride
 
 
-@intrinsic
-def _looked_up(typing: Any, table: Vector, fields: Vector) -> Any:
+@primitive
+def _looked_up(table: Value, fields: Value) -> Value:
     """Each lane takes the lane of `table` that the low four bits of its field name."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        if table.dtype == types.float32:
-            kind = ir.FunctionType(args[0].type, [arg.type for arg in args])
-            permute = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512.permvar.sf.512")
-            return builder.call(permute, args)
-        lanes, result = builder.and_(args[1], constant(args[1], LANES - 1)), args[0]
-        for lane in map(ir.IntType(32), range(LANES)):
-            chosen = builder.extract_element(args[0], builder.extract_element(lanes, lane))
-            result = builder.insert_element(result, chosen, lane)
-        return result
-
-    return table(table, fields), generate
+    if table.type is F32.of(LANES):
+        return call("llvm.x86.avx512.permvar.sf.512", table.type, table, fields)
+    return simd.look_up(table, fields & LANES - 1)
 
 
 def _of_codes(name: str) -> Any:

@@ -1,13 +1,13 @@
-"""numba kernels that move rows into branch order and back. `experts/rows.py` explains the terms."""
+"""Kernels that move rows into branch order and back. `experts/rows.py` explains the terms."""
 
 from typing import Any
 
 from ...._cpu import simd
 from ...._cpu.jit import inline, kernel
 from ...._cpu.pointer import on_stack
+from ...._cpu.simd import LANES
 from ...._cpu.sums import compensated_add
 from ...._cpu.threads import Team, parallel
-from ...._cpu.vector import LANES
 
 _AHEAD = 2  # The rows between a prefetch and its use.
 

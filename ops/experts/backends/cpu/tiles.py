@@ -1,4 +1,4 @@
-"""What the numba matrix multiplies share: the product of one tile, and the way in which threads split the work."""
+"""What the matrix multiplies share: the product of one tile, and the way in which threads split the work."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from ...._cpu import simd
 from ...._cpu.generic import mapped
 from ...._cpu.jit import inline, processor_has
 from ...._cpu.pointer import address_of, per_line, retyped
-from ...._cpu.vector import LANES
+from ...._cpu.simd import LANES
 from .words import add_products, narrowed
 
 # The rows and columns of a tile. Its sums fill 24 of the 32 registers of AVX-512, or 12 of the 16 of AVX2.

@@ -1,4 +1,4 @@
-"""The CPU back end: numba kernels with their candidate configs."""
+"""The CPU back end: kernels with their candidate configs."""
 
 import functools
 import math
@@ -104,7 +104,7 @@ _COPIES = (*_COSTS, Config(stream_bytes=0), Config(stream_bytes=_NEVER))
 _PACKINGS = (Config(byte_cost=16), Config(), Config(byte_cost=64))
 _PARTS = tuple(map(attention.Config, (512, 128, 2048)))
 
-_tuned = tuned_by("numba", copy)
+_tuned = tuned_by("llvmlite", copy)
 bind_copy = _tuned("quantized_copy", config_first(_copy), _COPIES).bind
 bind_copy_packed = _tuned("quantized_copy_packed", config_first(_copy_packed), _PACKINGS).bind
 bind_cat_packed = _tuned("quantized_cat_packed", config_first(_cat_packed), _PACKINGS).bind

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from ...._cpu import floats, memory, simd, threads
-from ...._cpu.jit import inline, keep_small, kernel, outline
+from ...._cpu.jit import inline, kernel, outline
 from ...._cpu.pointer import allocate, release
+from ...._cpu.simd import LANES
 from ...._cpu.threads import Team, parallel
-from ...._cpu.vector import LANES
 from ...formats import FORMATS, WHOLE
 from ...parts import Parts
 from .bytes import bytes_at
@@ -44,7 +44,6 @@ class _Sizes(NamedTuple):
 @outline
 def _stage_scales(target: Any, layout: Any, groups: int, sequence: int, head: int, first: int, count: int) -> None:
     """For each token and group of a tile, the factor, and further on the term, that make a value of a code."""
-    keep_small()
     _, scale, zero_point, blocks = layout
     sequence, head, terms = sequence // blocks[0], head // blocks[1], target + groups * TILE
     for part in range(2):
@@ -63,7 +62,6 @@ def _stage_scales(target: Any, layout: Any, groups: int, sequence: int, head: in
 @outline
 def _start(states: Any, queries: Any, query: Any, factor: float, place: Any, depth: int, sizes: Any) -> None:
     """Stages the scaled queries, and empties their states. The rows that fill the last pass repeat the last one."""
-    keep_small()
     (sequence, heads), width = place, sizes.features + LANES
     for row in range(sizes.padded_rows):
         member, turn = divmod(min(row, sizes.rows - 1), sizes.queries)
@@ -106,7 +104,7 @@ def _attend_part(states: Any, rows: Any, place: Any, operands: Any, sizes: Any, 
     biases, scores, key_scales = scratch, scratch + TILE, scratch + (len(rows) + 1) * TILE
     value_scales = key_scales + 2 * key_side.groups * TILE
     queries, heads = value_scales + 2 * value_side.groups * TILE, head * (sizes.rows // sizes.queries)
-    _start(states, queries, query, factor, (sequence, heads), key_side.features + 0, sizes)
+    _start(states, queries, query, factor, (sequence, heads), key_side.features, sizes)
     key_stride, value_stride, width = keys[0][4], values[0][4], value_side.features + LANES
     for token in range(first, min(first + sizes.span, live), TILE):
         count = min(TILE, live - token)
@@ -114,8 +112,8 @@ def _attend_part(states: Any, rows: Any, place: Any, operands: Any, sizes: Any, 
         value_codes = bytes_at(values[0][0] + offset(values[0], sequence, head, token, 0))
         key_tile, next_keys = (key_codes, key_stride, key_scales, count), (key_codes + TILE * key_stride, key_stride)
         value_tile = (value_codes, value_stride, value_scales, count)
-        _stage_scales(key_scales, keys, key_side.groups + 0, sequence, head, token, count)
-        _stage_scales(value_scales, values, value_side.groups + 0, sequence, head, token, count)
+        _stage_scales(key_scales, keys, key_side.groups, sequence, head, token, count)
+        _stage_scales(value_scales, values, value_side.groups, sequence, head, token, count)
         for top in range(0, sizes.rows, len(rows)):
             score(scores, rows, queries + top * key_side.features, key_side, key_tile, value_tile[:2], value_side)
             for row in range(top, min(top + len(rows), sizes.rows)):
@@ -152,7 +150,6 @@ def _parts(length: int, sizes: Any) -> int:
 @outline
 def _join(result: Any, states: Any, parts: int, stride: int, features: int) -> None:
     """One row's result from its states, which are `stride` apart."""
-    keep_small()
     greatest, total = np.float32(-np.inf), np.float32(0)
     for part in range(parts):
         greatest = max(greatest, states[part * stride + features])

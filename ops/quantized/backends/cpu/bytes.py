@@ -1,85 +1,65 @@
 """Bytes and bits for the CPU kernels. Like the packed formats, they take the processor to be little-endian."""
 
+import functools
+import operator
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from ...._cpu import simd
-from ...._cpu.halves import constant
-from ...._cpu.jit import inline, outline
-from ...._cpu.pointer import Pointer, address_of, on_stack, retyped
-from ...._cpu.vector import LANES, Vector
+from ...._cpu.compiler.access import load_as, store_as
+from ...._cpu.compiler.control import choose
+from ...._cpu.compiler.types import BYTES, I32, I64, U8, U32, number
+from ...._cpu.compiler.values import Value, bitcast, call, constant, convert, emit, shuffled
+from ...._cpu.jit import inline, outline, primitive, processor_has
+from ...._cpu.pointer import address_of, on_stack, pointer_to
+from ...._cpu.simd import LANES
 
-_BYTE, _WORD, _LONG = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _LEAST_STREAMED = 512
 LOOKAHEAD = 4096  # Bytes between a prefetch and its use.
 SOURCE_BYTES = 4096  # How far `replicate` lets its pattern grow: it is to stay in the first-level cache.
 
 
-def _load(builder: ir.IRBuilder, address: ir.Value, kind: ir.Type) -> ir.Value:
-    return builder.load(builder.bitcast(address, kind.as_pointer()), align=1)
-
-
-def _store(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
-    builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
-
-
 @inline
 def bytes_at(place: Any) -> Any:
     """An address or any pointer as a pointer to bytes. A kernel that takes addresses serves all dtypes at once."""
-    return retyped(place, on_stack(1, np.uint8(0)))
+    return pointer_to(place, "uint8")
 
 
-@intrinsic(prefer_literal=True)
-def read(typing: Any, source: Pointer, bits: types.IntegerLiteral) -> Any:
+@primitive
+def read(source: Value, bits: int) -> Value:
     """The first `bits` bits as an int64, a constant number of at most 64. It reads no byte beyond them."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        return builder.zext(_load(builder, args[0], ir.IntType(max(bits.literal_value, 8))), _LONG)
-
-    return types.int64(source, bits), generate
+    return convert(load_as(source, number("u", max(bits, 8), 0)), I64)
 
 
-@intrinsic
-def write(typing: Any, target: Pointer, word: Any) -> Any:
+@primitive
+def write(target: Value, word: Any) -> None:
     """Writes 8 bytes."""
-    return types.none(target, types.int64), lambda context, builder, _, args: _store(builder, *args)
+    store_as(target, convert(word, I64))
 
 
-@intrinsic(prefer_literal=True)
-def read_lanes(typing: Any, source: Pointer, bits: types.IntegerLiteral) -> Any:
+@primitive
+def read_lanes(source: Value, bits: int) -> Value:
     """`LANES` fields of 2, 4, 8 or 32 bits, each in the low bits of an int32, under whatever followed it."""
-    width, lanes = bits.literal_value, ir.VectorType(_WORD, LANES)
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        if width == 8:
-            return builder.zext(_load(builder, args[0], ir.VectorType(_BYTE, LANES)), lanes)
-        words = _load(builder, args[0], ir.VectorType(_WORD, LANES * width // 32))
-        spread = builder.shuffle_vector(words, words, lanes([lane * width // 32 for lane in range(LANES)]))
-        return builder.lshr(spread, lanes([lane * width % 32 for lane in range(LANES)]))
-
-    return Vector(types.int32)(source, bits), generate
+    if bits == 8:
+        return convert(load_as(source, U8.of(LANES)), I32.of(LANES))
+    words = load_as(source, U32.of(LANES * bits // 32))
+    spread = shuffled(words, words, [lane * bits // 32 for lane in range(LANES)])
+    shifts = constant([lane * bits % 32 for lane in range(LANES)], spread.type)
+    return emit(I32.of(LANES), f"lshr {spread}, {shifts.name}")
 
 
-@intrinsic
-def _pack_lanes(typing: Any, target: Pointer, fields: Vector, bits: Any) -> Any:
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        low_bytes = builder.trunc(args[1], ir.VectorType(_BYTE, LANES))
-        for width in (8, 4, 2):
-            with builder.if_then(builder.icmp_signed("==", args[2], _LONG(width))):
-                packing, count = 8 // width, LANES * width // 8
-                group = ir.VectorType(ir.IntType(8 * packing), count)  # The fields that share a byte.
-                spread, packed = builder.bitcast(low_bytes, group), group(None)
-                for place in range(packing):
-                    moved = builder.lshr(spread, constant(spread, place * (8 - width)))
-                    packed = builder.or_(packed, builder.and_(moved, constant(spread, 2**width - 1 << place * width)))
-                _store(builder, args[0], builder.trunc(packed, ir.VectorType(_BYTE, count)))
+def _pack(target: Value, fields: Value, bits: int) -> None:
+    packing = 8 // bits
+    groups = bitcast(convert(fields, U8.of(LANES)), number("u", 8 * packing, LANES // packing))  # One for each byte.
+    moved = [groups >> position * (8 - bits) & (2**bits - 1 << position * bits) for position in range(packing)]
+    store_as(target, convert(functools.reduce(operator.or_, moved), U8.of(LANES // packing)))
 
-    return types.none(target, fields, types.int64), generate
+
+@primitive
+def _pack_lanes(target: Value, fields: Value, bits: Any) -> None:
+    for width in (8, 4, 2):
+        choose(bits == width, functools.partial(_pack, target, fields, width))
 
 
 @inline
@@ -96,37 +76,24 @@ def write_lanes(target: Any, fields: Any, bits: int, count: int) -> None:
         target[whole] = target[whole] & kept | staged[whole] & ~kept
 
 
-@intrinsic
-def shuffle(typing: Any, vector: Vector, order: Vector) -> Any:
-    """Byte `i` takes byte `order[i]`."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        if "+ssse3" in context.codegen().magic_tuple()[2]:  # In a loop, LLVM does not find this instruction by itself.
-            kind = ir.FunctionType(args[0].type, [arg.type for arg in args])
-            return builder.call(
-                cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.ssse3.pshuf.b.128"), args
-            )
-        result = args[0].type(None)
-        for lane in map(_WORD, range(LANES)):
-            chosen = builder.extract_element(args[0], builder.extract_element(args[1], lane))
-            result = builder.insert_element(result, chosen, lane)
-        return result
-
-    return vector(vector, order), generate
+@primitive
+def shuffle(vector: Value, order: Value) -> Value:
+    """Byte `i` takes byte `order[i]`. In a loop, LLVM does not find these instructions by itself."""
+    if processor_has("ssse3"):
+        return call("llvm.x86.ssse3.pshuf.b.128", vector.type, vector, order)
+    if processor_has("neon"):
+        return call("llvm.aarch64.neon.tbl1.v16i8", vector.type, vector, order)
+    return simd.look_up(vector, order)
 
 
-@intrinsic(prefer_literal=True)
-def _move(typing: Any, target: Pointer, source: Pointer, count: types.IntegerLiteral) -> Any:
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        _store(builder, args[0], _load(builder, args[1], ir.VectorType(_BYTE, count.literal_value)))
-
-    return types.none(target, source, count), generate
+@primitive
+def _move(target: Value, source: Value, count: int) -> None:
+    store_as(target, load_as(source, U8.of(count)))
 
 
-@intrinsic
-def _memcpy(typing: Any, target: Pointer, source: Pointer, count: Any) -> Any:
-    signature = types.none(target, source, types.int64)
-    return signature, lambda context, builder, _, args: cgutils.raw_memcpy(builder, *args, 1)
+@primitive
+def _memcpy(target: Value, source: Value, count: Any) -> None:
+    call("memcpy", BYTES, target, source, convert(count, I64))
 
 
 @outline

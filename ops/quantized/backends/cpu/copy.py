@@ -7,8 +7,8 @@ import numpy as np
 from ...._cpu import simd
 from ...._cpu.jit import inline, kernel, outline
 from ...._cpu.pointer import on_stack
+from ...._cpu.simd import LANES
 from ...._cpu.threads import Team, parallel
-from ...._cpu.vector import LANES
 from .bytes import LOOKAHEAD, SOURCE_BYTES, bytes_at, copy_bytes, replicate, shuffle
 from .nest import LINE, divide, locate_plane, named, rows_that_fit
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from ...._cpu import simd
 from ...._cpu.jit import inline, kernel, outline
+from ...._cpu.simd import LANES
 from ...._cpu.threads import Team, parallel
-from ...._cpu.vector import LANES
 from .bytes import bytes_at, read, write
 from .nest import LINE, divide, locate_plane, named, rows_that_fit
 

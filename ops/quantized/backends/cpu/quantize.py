@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from ...._cpu import simd, threads
-from ...._cpu.jit import inline, keep_rolled, kernel
+from ...._cpu.jit import inline, kernel
+from ...._cpu.simd import LANES
 from ...._cpu.threads import Team, parallel
-from ...._cpu.vector import LANES
 from ...formats import Scheme, empty_parts, largest
 from .. import portable
 from .bytes import bytes_at, write_lanes
@@ -48,7 +48,6 @@ def _range(values: Any, count: int) -> Any:
     """The least and the greatest of the values and 0, in every lane. A NaN counts as infinity."""
     low = high = simd.cast(0, values)
     for done in range(0, count, LANES):
-        keep_rolled()
         some = simd.load(values + done, count - done)
         if count - done < LANES:
             some = simd.where(simd.lane_numbers(LANES) < count - done, some, 0)
@@ -90,7 +89,6 @@ def _float8(values: Any, mantissa: int) -> Any:
 def _encode(target: Any, values: Any, count: int, scale: Any, zero_point: Any, codes: Any) -> None:
     (lowest, highest, _, _, mantissa, bits), divisor = codes, simd.where(scale == 0, 1, scale)
     for done in range(0, count, LANES):
-        keep_rolled()
         some = simd.load(values + done, count - done)
         if mantissa:
             fields = _float8(_steps(some, divisor, highest), mantissa)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ...._core.dtypes import FLOATS, INTEGERS
 from ...._cpu import simd
-from ...._cpu.jit import inline, keep_small, outline
+from ...._cpu.jit import inline, outline
 from ...._cpu.pointer import pointer_to
-from ...._cpu.vector import LANES
+from ...._cpu.simd import LANES
 
 _NUMBERS = {dtype: number for number, dtype in enumerate((*FLOATS, *INTEGERS, torch.bool))}
 _FLOAT32, _BFLOAT16, _FLOAT16, _FLOAT64, _INT64, _INT32, _INT16, _INT8, _UINT8, _BOOL = _NUMBERS.values()
@@ -38,7 +38,6 @@ def _copy(target: Any, source: Any, stride: int, count: int) -> None:
 @outline
 def stage(target: Any, address: int, dtype: int, start: int, stride: int, count: int) -> None:
     """Reads `count` elements. Bools become what a mask adds to a score, up to a whole vector."""
-    keep_small()
     if not address:
         for done in range(0, count, LANES):
             simd.store(target + done, 0, LANES)

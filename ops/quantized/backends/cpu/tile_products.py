@@ -10,7 +10,7 @@ from ...._cpu import simd
 from ...._cpu.generic import Strategy, mapped
 from ...._cpu.jit import inline, outline, processor_has
 from ...._cpu.pointer import on_stack
-from ...._cpu.vector import LANES
+from ...._cpu.simd import LANES
 from .bytes import read_lanes
 from .formats import DECODERS
 

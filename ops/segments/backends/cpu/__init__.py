@@ -1,5 +1,6 @@
-"""The CPU back end: numba kernels with their candidate configs."""
+"""The CPU back end: kernels with their candidate configs."""
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from autotune import Launcher
 
 from ...._core.backends import tuned_by
+from ...._core.dtypes import INDICES
 from ...._cpu import memory, threads
 from ... import passes
 from ...layout import Layout
@@ -101,11 +103,25 @@ def _prepare(
     return launch
 
 
+def _for_any_bounds(layout: Layout, fold: Any, spread: Any, *_: Given) -> list[Launcher]:
+    """A workload line has int64 offsets, and stands for bounds of any form and dtype."""
+
+    def convert(*_: Any) -> None:
+        for dtype, form in itertools.product(INDICES, ("lengths", "indices")):
+            given = torch.zeros(1, dtype=dtype, device="cpu")
+            bind_offsets(given, form, True)(given, 1, 2)
+
+    def from_int32(offsets: Tensor, *args: Any) -> None:
+        _prepare(Config(), layout, fold, spread, ("offsets", True, torch.int32))(offsets.int(), *args)
+
+    return [convert, from_int32] if layout.table_rows is None else [convert]
+
+
 # On long rows, a Zen 4 does better without a lookahead, and an Ice Lake worse.
 _FOLDS = (Config(), Config(byte_cost=1), Config(byte_cost=16), Config(tile_bytes=1 << 18), Config(lookahead_bytes=0))
 _SPREADS = (*_FOLDS, Config(stream_bytes=0), Config(stream_bytes=1 << 62))
 _KERNELS = {
-    name: tuned_by("numba", kernels)(name, _prepare, candidates)
+    name: tuned_by("llvmlite", kernels)(name, _prepare, candidates, variants=_for_any_bounds)
     for name, candidates in zip(passes.KERNEL_NAMES, (_FOLDS, _SPREADS, _SPREADS), strict=True)
 }
 
@@ -134,7 +150,7 @@ def _prepare_dots(config: DotConfig, layout: Layout, is_chosen: bool) -> Launche
     return launch
 
 
-_DOTS = tuned_by("numba", kernels)("edge_dot", _prepare_dots, [DotConfig(size) for size in (4096, 1024, 16384)])
+_DOTS = tuned_by("llvmlite", kernels)("edge_dot", _prepare_dots, [DotConfig(size) for size in (4096, 1024, 16384)])
 
 
 def bind_dots(layout: Layout, is_chosen: bool) -> Launcher:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...._cpu.jit import inline, keep_rolled, kernel
+from ...._cpu.jit import inline, kernel
 from ...._cpu.pointer import on_stack
 from ...._cpu.threads import Team, parallel
 
@@ -19,7 +19,6 @@ _LEAST_CHUNK = 1 << 15  # Segments. Fewer are not worth another thread.
 def _add_up(first: int, last: int, lengths: Any, totals: Any, chunk_size: int) -> None:
     """Each chunk's sum goes to the next one's place."""
     for chunk in range(first, last):
-        keep_rolled()
         total = 0
         for segment in range(chunk * chunk_size, (chunk + 1) * chunk_size):
             total += lengths[segment]
@@ -32,7 +31,6 @@ def _scan(first: int, last: int, given: Any, ends: Any, totals: Any, sizes: Any)
     """A chunk finds its first row in `totals`, and leaves a negative number there if its bounds are bad."""
     segments, chunk_size, are_ends = sizes
     for chunk in range(first, last):
-        keep_rolled()
         end = signs = given[chunk * chunk_size - 1] if are_ends else totals[chunk]
         for segment in range(chunk * chunk_size, min((chunk + 1) * chunk_size, segments)):
             length = given[segment] - end if are_ends else given[segment]
@@ -44,24 +42,23 @@ def _scan(first: int, last: int, given: Any, ends: Any, totals: Any, sizes: Any)
 @inline
 def to_offsets(team: Team, given: Any, offsets: Any, batches: int, segments: int, least_end: int, rows: int) -> bool:
     are_offsets, totals = least_end == AS_OFFSETS, on_stack(_MOST_CHUNKS, rows)
-    chunks = max(min(team[3], segments // _LEAST_CHUNK, _MOST_CHUNKS), 1)
-    team, chunk_size = (team[0], team[1], team[2], chunks), -(-segments // chunks)
+    chunks = max(min(team, segments // _LEAST_CHUNK, _MOST_CHUNKS), 1)
+    chunk_size = -(-segments // chunks)
     for batch in range(batches):
         source, target = given + (batch * (segments + are_offsets) + are_offsets), offsets + batch * (segments + 1)
         target[0] = totals[0] = source[-1] if are_offsets else 0
         if chunks > 1 and not are_offsets:
-            _add_up(team, chunks - 1, (source, totals, chunk_size))
+            _add_up(chunks, chunks - 1, (source, totals, chunk_size))
             for chunk in range(1, chunks):
-                keep_rolled()
                 totals[chunk] += totals[chunk - 1]
-        _scan(team, chunks, (source, target + 1, totals, (segments, chunk_size, are_offsets)))
+        _scan(chunks, chunks, (source, target + 1, totals, (segments, chunk_size, are_offsets)))
         for chunk in range(chunks):
             if totals[chunk] < 0 or not least_end <= target[segments] <= rows:
                 return False
     return True
 
 
-from_runs = kernel(to_offsets.py_func)
+from_runs = kernel(to_offsets.function)
 
 
 @kernel

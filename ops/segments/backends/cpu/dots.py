@@ -7,7 +7,7 @@ from typing import Any
 
 from ...._cpu import simd
 from ...._cpu.generic import Strategy
-from ...._cpu.jit import inline, keep_rolled, kernel
+from ...._cpu.jit import inline, kernel
 from ...._cpu.pointer import per_line
 from ...._cpu.sums import compensated_add
 from ...._cpu.threads import Team, parallel
@@ -57,7 +57,6 @@ def _chain(formula: Any, width: Any, data: Any, source: int, target: int, weight
     """The terms of one or more whole vectors of features, added lane by lane."""
     sums = formula.terms(width, data, source, target, weight)
     for feature in range(width.lanes, features, width.lanes):
-        keep_rolled()
         sums += formula.terms(width, data, source + feature, target + feature, weight)
     return sums
 
@@ -71,7 +70,6 @@ def _dot(formula: Any, width: Any, data: Any, source: int, target: int, weight: 
     sums = _chain(formula, width, data, source, target, weight, min(whole, _CHAIN))
     excess = simd.cast(0, sums)
     for feature in range(_CHAIN, whole, _CHAIN):
-        keep_rolled()
         part = _chain(formula, width, data, source + feature, target + feature, weight, min(whole - feature, _CHAIN))
         sums, excess = compensated_add(sums, excess, part)
     total = simd.total(sums)
@@ -83,7 +81,6 @@ def _dot(formula: Any, width: Any, data: Any, source: int, target: int, weight: 
 @inline
 def _prefetch(row: Any, features: int) -> None:
     for feature in range(0, features, per_line(row)):
-        keep_rolled()
         simd.prefetch(row + feature)
     simd.prefetch(row + (features - 1))
 

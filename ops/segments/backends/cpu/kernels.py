@@ -8,7 +8,7 @@ whose rows are then still in the cache; only split segments are read twice from 
 from typing import Any, NamedTuple
 
 from ...._cpu import simd, threads
-from ...._cpu.jit import inline, keep_small, kernel, outline
+from ...._cpu.jit import inline, kernel, outline
 from ...._cpu.pointer import allocate, on_stack, release
 from .rows import identity, vectors_in
 from .tiles import first_strip, make_grid, span, tile_at, tile_count
@@ -55,7 +55,6 @@ def _fold_tile(packing: Any, grid: Any, fold: Any, edges: Any, number: int, tile
 
 @outline
 def _stitch(packing: Any, grid: Any, fold: Any, edges: Any) -> None:
-    keep_small()
     carried, is_open = on_stack(packing.most_vectors, identity(packing, grid, fold)), False
     for number in range(tile_count(grid)):
         tile = tile_at(grid, number)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...._cpu import simd
 from ...._cpu.generic import Strategy, mapped
-from ...._cpu.jit import inline, keep_rolled
+from ...._cpu.jit import inline
 from ...._cpu.pointer import on_stack, per_line
 from ...._cpu.simd import cast
 from .tiles import PANEL, PANEL_ALIGNMENT
@@ -103,7 +103,6 @@ class _Wide(Strategy):
             for vector in range(vectors):
                 chains[vector] = nothing
             for row in range(start, min(start + _CHAIN, high)):
-                keep_rolled()
                 number, first, later, weights = _located(grid, tile, fold.per_row, base, row)
                 index = _filled(packing, number, grid.index_type)
                 for vector in range(vectors):
@@ -141,7 +140,6 @@ class _Wide(Strategy):
             place = segment * features + _column(packing, tile, vector)
             prepared[vector] = _prepared(packing, grid, spread, place, length)
         for row in range(low, high):
-            keep_rolled()
             number, first, later, _ = _located(grid, tile, spread.per_row, base, row)
             index, end = _filled(packing, number, grid.index_type), room * features
             for vector in range(vectors):

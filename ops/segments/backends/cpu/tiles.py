@@ -8,7 +8,7 @@ panels of features. Nothing here depends on the number of threads, so no result 
 
 from typing import Any, NamedTuple
 
-from ...._cpu.jit import inline, keep_small, outline
+from ...._cpu.jit import inline, outline
 from ...._cpu.pointer import allocate, retyped
 from .bounds import CHECKED, to_offsets
 
@@ -127,7 +127,6 @@ def _cut(grid: Any, item: int) -> tuple[int, int, int, int]:
 
 @outline
 def tile_at(grid: Any, number: int) -> Tile:
-    keep_small()
     panel, place = divmod(number, tiles_in_panel(grid))
     first, head, first_start, first_end = _cut(grid, place * grid.tile_items)
     last, end, last_start, _ = _cut(grid, (place + 1) * grid.tile_items)
