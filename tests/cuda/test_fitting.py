@@ -37,6 +37,23 @@ def test_float32_attention_of_many_queries(target, queries):
     assert spills(device) == []
 
 
+@pytest.mark.parametrize(
+    ("target", "dtype", "features"), [("cuda:75", F32, 48), ("cuda:75", F16, 48), ("cuda:86", F32, 256)], ids=str
+)
+@outside_interpreter
+def test_the_values_of_attention_without_tensor_cores(target, dtype, features):
+    shape = (1, 2, 70, features)
+    keys, values = (ops.quantize(torch.randn(shape), "uint4", block_shape=(1, 1, 1, 16)) for _ in range(2))
+    query = torch.randn(1, 6, 3, features).to(dtype)
+    mask = torch.rand(1, 1, 3, 70) < 0.8
+    exact = [query.double(), ops.dequantize(keys).double(), ops.dequantize(values).double()]
+    expected = torch.nn.functional.scaled_dot_product_attention(*exact, mask, enable_gqa=True)
+    with stand_in(target, execute=True) as device:
+        result = ops.quantized_attention(query, keys, values, mask)
+    assert "mma.sync" not in device.kernels[0].asm["ptx"]
+    assert (result - expected).norm() <= 8 * torch.finfo(dtype).eps * expected.norm()
+
+
 @pytest.mark.slow
 @every_target
 @outside_interpreter

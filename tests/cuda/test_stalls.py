@@ -29,6 +29,7 @@ GENERATIONS = {
     "one prompt": ({}, [41], {}),
     "a padded batch": ({}, [41, 7, 32, 40], {}),
     "rows of 20 bytes": ({"head_dim": 40}, [41, 7], {"format": "int4", "group_size": 8, "symmetric": False}),
+    "attention that takes floats": ({"attention": "sdpa"}, [41, 7], {}),
     "a window that begins to slide": ({"kind": "mistral", "sliding_window": 48}, [30], {}),
 }
 
@@ -93,3 +94,15 @@ def test_a_prompts_tiles_are_not_lent_to_a_long_batch():
         with mock.patch.dict(os.environ, FANOUT_TUNE="online"):
             rows_of_tile(128)
         assert [rows_of_tile(tokens) for tokens in (128, 512, 513, 32_768)] == [16, 16, 128, 128]
+
+
+@outside_interpreter
+def test_beams_read_their_parents_once_a_step_and_greedy_tokens_read_nothing():
+    cache_type = needs("ops.adapters.transformers").QuantizedCache
+    model = stalls.tiny_decoder(num_hidden_layers=3)
+    prompts = stalls.prompts_of(9, 5)
+    for beams, most in ((1, 0), (3, 6)):
+        with stand_in() as device:
+            options = {"num_beams": beams, "min_new_tokens": 6, "max_new_tokens": 6}
+            model.generate(prompts, attention_mask=prompts != 0, cache=cache_type(model.config), **options)
+        assert device.syncs <= most, device.reads

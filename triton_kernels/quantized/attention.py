@@ -16,6 +16,7 @@ from .tiling import assertions
 
 MOST_FEATURES = 256
 _QUERY_BYTES = 8192  # Of a tile of rows, 128 features wide or more. With more, registers spill.
+_MOST_SCALES = 64  # And zero points, of a token. More take half of those registers.
 _JOINED_PARTS = 64
 _MOST_SCALAR_ROWS = 4
 _SCALAR_PRODUCTS = 32  # That a thread holds at once, without tensor cores.
@@ -242,16 +243,29 @@ class _Tiles(NamedTuple):
     num_stages: int
 
 
-def _loaded_bytes(side: Side) -> int:
-    """For one token of a tile: its codes, and a scale and any zero point for each grain."""
-    width, grain = _constants(side)[3:5]
-    return width * side.bits // 8 + width // grain * sum(max(part.itemsize, 4) for part in side.scales)
+class _Tokens(NamedTuple):
+    """What a tile needs for the key and the value of each token."""
+
+    features: int  # Of the wider one.
+    loaded_bytes: int  # Codes, and a scale and any zero point for each grain.
+    scales: int
+
+    @staticmethod
+    def of(sides: tuple[Side, Side], constants: tuple[tuple[Any, ...], ...]) -> "_Tokens":
+        loaded_bytes = scales = 0
+        for side, (_, bits, _, width, grain, *_) in zip(sides, constants, strict=True):
+            scales += width // grain * len(side.scales)
+            loaded_bytes += width * bits // 8 + width // grain * sum([max(part.itemsize, 4) for part in side.scales])
+        return _Tokens(max(sides[0].features, sides[1].features), loaded_bytes, scales)
 
 
 @functools.lru_cache(maxsize=1024)
-def _fit(config: Config, gpu: Gpu, itemsize: int, rows: int, width: int, loaded_bytes: int, mask_bytes: int) -> _Tiles:
-    """The largest tiles within `config` that `gpu` can hold. `loaded_bytes` are those of a token's key and value."""
+def _fit(config: Config, gpu: Gpu, itemsize: int, rows: int, cache: _Tokens, mask_bytes: int) -> _Tiles:
+    """The largest tiles within `config` that `gpu` can hold, in its registers and in its shared memory."""
+    width = max(power_of_two(cache.features), LEAST_SIDE)
     most_rows = _QUERY_BYTES // (max(width, 128) * itemsize)
+    if cache.scales > _MOST_SCALES:
+        most_rows //= 2
     if not gpu.has_tensor_cores or most_rows < LEAST_SIDE:
         rows = min(rows, _MOST_SCALAR_ROWS)
         tokens = _SCALAR_PRODUCTS * 32 * config.num_warps // (max(rows, 2) * width)
@@ -261,11 +275,13 @@ def _fit(config: Config, gpu: Gpu, itemsize: int, rows: int, width: int, loaded_
     operand_bytes = 8 if itemsize == 4 and gpu.has_tf32 else itemsize
     rows = min(max(rows, LEAST_SIDE), most_rows)
     tokens = max(config.tile * most_rows // (2 * rows), LEAST_SIDE)
+    if cache.features < width:  # Their masks take registers too.
+        rows = LEAST_SIDE
     stages = 3 if gpu.has_tf32 else 2  # Triton's defaults, for NVIDIA and for AMD.
 
     def shared_bytes() -> int:
         operands = (rows * width + tokens * width + rows * tokens) * operand_bytes
-        return operands + (stages - 1) * tokens * loaded_bytes + rows * tokens * mask_bytes
+        return operands + (stages - 1) * tokens * cache.loaded_bytes + rows * tokens * mask_bytes
 
     while shared_bytes() > gpu.shared_bytes and stages > 1:
         if tokens > LEAST_SIDE:
@@ -289,9 +305,8 @@ def attend(
         mask = mask.view(torch.uint8)
 
     constants = {"KEYS": _constants(keys), "VALUES": _constants(values)}
-    width = max(constants["KEYS"][3], constants["VALUES"][3])
-    loaded = _loaded_bytes(keys) + _loaded_bytes(values)
-    tiles = _fit(config, gpu_of(query.device), query.itemsize, power_of_two(rows), width, loaded, mask.itemsize)
+    cache = _Tokens.of((keys, values), (constants["KEYS"], constants["VALUES"]))
+    tiles = _fit(config, gpu_of(query.device), query.itemsize, power_of_two(rows), cache, mask.itemsize)
     groups = batch * shared * ceil_div(rows, tiles.rows)
     # A part has many tokens for each row, which keeps the states small.
     parts = min(ceil_div(config.programs, groups), ceil_div(tokens, max(tiles.tokens, 32 * rows)))

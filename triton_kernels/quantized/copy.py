@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import VECTOR_BYTES, Launcher, ceil_div
+from ..launch import VECTOR_BYTES, Launcher, any_size, ceil_div
 from . import tiling
 from .dequantize import load_values
 from .division import split
@@ -74,7 +74,15 @@ def _move_words(
             tl.store(result + (position[:, None] * LANES + lane), words, mask[:, None])
 
 
+def _any_sizes(sizes: Any) -> Any:
+    if isinstance(sizes, tuple):
+        return tuple(map(_any_sizes, sizes))
+    return sizes if sizes % 16 else any_size(sizes)
+
+
 _start = Launcher(_move_words)
+# A cache is dequantized with another length at each token. Where a word is a whole vector, nothing hangs on that.
+_start_vectors = Launcher(_move_words, {"positions": _any_sizes, "steps": _any_sizes})
 
 
 def move(
@@ -108,4 +116,5 @@ def move(
             LANES=4 if lanes == 16 else 1, LANE=_LANE_TYPES[lanes], GROUP=1 if share else max(4 // lanes, 1)
         )
     operands = (result, source, scales, index, limit, positions, fan, steps)
-    _start(programs, *operands, num_warps=config.num_warps, **constants, **tiling.assertions(index))
+    start = _start_vectors if scales and lanes * size >= VECTOR_BYTES else _start
+    start(programs, *operands, num_warps=config.num_warps, **constants, **tiling.assertions(index))

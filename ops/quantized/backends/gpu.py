@@ -1,5 +1,6 @@
 """The Triton back end: the launchers with their candidate configs."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,12 +44,22 @@ def _cat_packed(config: Any, first: Tensor, parts: Sequence[Tensor], lengths: Se
     return kernels.cat.cat(config, *moves.as_rows(parts, lengths), packing).view(shape)
 
 
+def _by_matrices(axes: list[moves.Axis], matrix: int) -> list[moves.Axis]:
+    """A cache that is just full is one contiguous run. Cut into its heads, it takes the kernel of all other lengths."""
+    (size, stride, is_indexed, block, scale_stride), *outer = axes
+    if outer or is_indexed or not scale_stride or size <= matrix or matrix % block:
+        return axes
+    heads = (size // matrix, matrix * stride, False, 1, matrix // block * scale_stride)
+    return [(matrix, stride, False, block, scale_stride), heads]
+
+
 def _dequantize(
     config: Any, data: Tensor, scales: Scales, format: Format, move: Move, index: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     data, strides = moves.in_codes(as_integers(data), format.packing)
     parts = tuple([part.contiguous() for part in scales[:2] if part is not None])
-    result, axes = data.new_empty(move.result, dtype=dtype), moves.walk(move, strides, 1, scales[2])
+    result = data.new_empty(move.result, dtype=dtype)
+    axes = _by_matrices(moves.walk(move, strides, 1, scales[2]), math.prod(move.result[-2:]))
     kernels.copy.move(config, result, data, index, _limit(move), axes, parts, format.name, format.bits)
     return result
 

@@ -47,10 +47,13 @@ def unwatched():
 
 
 def _is_in_library():
+    """What it has torch or PyG do counts. What transformers reads for any attention, through our wrappers, does not."""
     frame = sys._getframe()
-    while frame is not None and not frame.f_code.co_filename.startswith(_LIBRARY):
+    while frame is not None and not frame.f_globals.get("__name__", "").startswith("transformers."):
+        if frame.f_code.co_filename.startswith(_LIBRARY):
+            return True
         frame = frame.f_back
-    return frame is not None
+    return False
 
 
 def _waits(tensor):
