@@ -20,7 +20,7 @@ from .measure import ATEN, FLOOR, Row, Timing
 
 _SETTINGS = (
     *("FANOUT_BACKEND", "FANOUT_TUNE", "TRITON_INTERPRET", "THP_MEM_ALLOC_ENABLE"),
-    *("NUMBA_CPU_NAME", "ATEN_CPU_CAPABILITY", "FBGEMM_ENABLE_INSTRUCTIONS"),
+    *("ATEN_CPU_CAPABILITY", "FBGEMM_ENABLE_INSTRUCTIONS"),
 )
 
 
@@ -75,7 +75,7 @@ def machine(device: torch.device) -> dict[str, str]:
     facts = {"cpu": devices.processor(), "threads": str(torch.get_num_threads())}
     facts |= {"gpu": gpu.name()} if (gpu := gpus.gpu_of(device)) else {"heap": heap.current()}
     facts |= {"device": str(device), "python": platform.python_version()}
-    for package in ("torch", "triton", "numba", "torch_scatter", "torch_geometric"):
+    for package in ("torch", "triton", "llvmlite", "torch_scatter", "torch_geometric"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             facts[package] = importlib.metadata.version(package)
     if pages := re.search(r"\[(\w+)\]", devices.read_text("/sys/kernel/mm/transparent_hugepage/enabled")):
