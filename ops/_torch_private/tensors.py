@@ -77,6 +77,16 @@ def unwrappings(tensor: Tensor) -> list[Tensor]:
     return tensors
 
 
+def next_node_number() -> int:
+    """The number that autograd gives to the next op that it records in this thread."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def is_recorded_since(tensor: Tensor, number: int) -> bool:
+    """Whether autograd has recorded an op that made or edited it, since `next_node_number` gave `number`."""
+    return any(each.grad_fn is not None and each.grad_fn._sequence_nr() >= number for each in unwrappings(tensor))
+
+
 def transform_level(tensor: Tensor | None = None) -> int:
     """The depth of the innermost `torch.func` transform that wraps the tensor, or else of the one that is running."""
     functorch = torch._C._functorch

@@ -23,8 +23,9 @@ def select(
     index = checks.clamped(index, len(branches))
     for number, (branch, given) in enumerate(zip(branches, inputs, strict=True)):
         is_taken = index == number
+        shield = Closures(is_taken) if has_closures and torch.is_grad_enabled() else contextlib.nullcontext()
         copies = [gated(is_taken, value) if isinstance(value, Tensor) else value for value in given]
-        with Closures(is_taken, copies) if has_closures and torch.is_grad_enabled() else contextlib.nullcontext():
+        with shield:
             result = branch(*copies)
         leaves, spec = pytree.tree_flatten(result)
         if number == 0:

@@ -91,7 +91,24 @@ class Root(torch.autograd.Function):
         return grad * weight / (2 * output), grad * x / (2 * output)
 
 
+def filled(x, w):
+    """It needs a gradient only from its first write on."""
+    result = torch.zeros_like(x)
+    for place in range(2):
+        result[place] = x[place].sqrt() * w[0, place]
+    return result
+
+
+def edited_after_a_transform(x, w):
+    result = torch.vmap(torch.neg)((x * w[0]).sqrt())
+    result[0] = 1
+    return result
+
+
 CLOSURES = {
+    "filled": filled,
+    "edited after a transform": edited_after_a_transform,
+    "edited in a transform": lambda x, w: (torch.vmap(torch.sqrt_)(y := x * w[0]), y)[1],
     "product": lambda x, w: (x * w[0]).sqrt(),
     "root first": lambda x, w: x.sqrt() * w[0],
     "linear": lambda x, w: nn.functional.linear(x.log(), w, bias=w[0]),
@@ -105,6 +122,8 @@ CLOSURES = {
     "own function": lambda x, w: Root.apply(x, w[0]),
     "nested": lambda x, w: ops.switch(x[0] > 3, [lambda x: x.sqrt() @ w, lambda x: (x - 3).abs().sqrt() * w[0]], (x,)),
     "an op of ours": lambda x, w: ops.switch_linear(torch.tensor([0]), x.sqrt()[None], w[None])[0],
+    "inner vmap": lambda x, w: torch.vmap(lambda y, row: (y.sqrt() * row).sum())(x, w),
+    "inner vmap of a product": lambda x, w: torch.vmap(lambda row: row @ x.sqrt())(w),
     "inner transform": lambda x, w: torch.func.grad(lambda y: (y * w[0]).sqrt().sum())(x),
 }
 
@@ -126,6 +145,19 @@ def test_vmap_lets_no_nan_into_the_gradient_of_a_closure(name):
     assert_close(
         torch.autograd.grad(torch.vmap(function)(weight.expand(3, 2, 2), index, x).sum(), weight)[0], each.sum(0)
     )
+
+
+@pytest.mark.parametrize("edit", [torch.Tensor.add_, lambda shared, x: shared.__setitem__(0, x[0])], ids=["add", "set"])
+def test_as_in_any_vmap_elements_cannot_be_written_into_what_they_share(edit):
+    weight = torch.ones(2, requires_grad=True)
+
+    def branch(x):
+        shared = weight * 2
+        edit(shared, x)
+        return shared
+
+    with pytest.raises(RuntimeError, match=r"vmap: inplace|broadcast shape"):
+        torch.vmap(lambda index, x: ops.switch(index, [branch, torch.neg], (x,)))(torch.arange(2), torch.ones(2, 2))
 
 
 def test_a_branch_that_no_element_takes_gives_its_parameters_zeros():
