@@ -132,6 +132,22 @@ def test_inputs_and_results_may_be_edited_where_pygs_may(name):
             assert_close(edited(ours, what), expected)
 
 
+@pytest.mark.parametrize("aggr", ["sum", "max"])
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_edge_weights_may_be_edited_if_the_features_need_no_gradient(aggr, is_trained):
+    def edited(model):
+        weights = start * 1
+        result = model(x, edge_index, weights)
+        weights.mul_(2)
+        return torch.autograd.grad(result.sin().sum(), [model.lin_rel.weight, *[start] * is_trained])
+
+    model = nn.GraphConv(WIDTH, 1, aggr)
+    x = features().detach()
+    edge_index = graph()
+    start = torch.rand(EDGES, requires_grad=is_trained)
+    assert_close(edited(accelerate(copy.deepcopy(model))), edited(model), rtol=1e-4, atol=1e-4)
+
+
 def test_returned_attention_may_be_edited_under_dropout():
     result, (_, attention) = accelerate(LAYERS["transformer"]())(x := features(), graph(), None, True)
     attention.zero_()

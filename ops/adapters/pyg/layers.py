@@ -137,6 +137,8 @@ class Neighbours(_Fused):
         saves_data = trains_weights or (reduction in ("max", "min") and data.requires_grad)
         if saves_data and torch.is_grad_enabled() and self._may_be_edited(x):
             data = data.clone()
+        if weights is not None and trains_weights and not data.requires_grad:
+            weights = weights.clone()  # PyG would not save them, so the caller may edit them.
         return gather_reduce(data, edges, reduction, weights=weights)
 
     def _may_be_edited(self, x: Any) -> bool:
@@ -192,6 +194,8 @@ class Sage(_Projecting):
 class Graph(_Projecting):
     def forward(self: Any, x: Any, edge_index: Any, edge_weight: Any = None, size: Any = None) -> Tensor:
         if self._projects_first(self.lin_rel, x, edge_index) and _fits(edge_weight, edge_index):
+            if edge_weight is not None and torch.is_grad_enabled() and not x.requires_grad:
+                edge_weight = edge_weight.clone()  # PyG would not save them, so the caller may edit them.
             result = self._projected(self.lin_rel, self.lin_root, x, edge_index, size, edge_weight=edge_weight)
             if result is not None:
                 return result
