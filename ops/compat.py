@@ -54,7 +54,8 @@ def segment_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None, reduce: 
         out: If given, it is overwritten with the result, `[*batch, segments, *features]`.
 
     Raises:
-        RuntimeError: The shapes do not fit, or on the CPU `indptr` falls or is out of range.
+        RuntimeError: The shapes do not fit, or `indptr` falls or is out of range. On a GPU the latter is a device-side
+            assertion.
 
     Example:
         >>> ops.compat.segment_csr(torch.tensor([1.0, 3.0, 6.0]), torch.tensor([0, 2, 3]), reduce="mean")

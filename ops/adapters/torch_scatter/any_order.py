@@ -16,9 +16,9 @@ from ...routing.route import sort
 from ...segments import arguments
 from ...segments.backends.offsets import MOST_SEGMENTS
 from ...segments.layout import Routed, companion, counts_of
-from ...segments.reduce import NUMBERS, ORDERED, segment_expand, segment_extremum, segment_reduce, summed
-from ...segments.softmax import segment_logsumexp, segment_softmax
+from ...segments.reduce import NUMBERS, ORDERED
 from .in_order import check_out, join_extremum, reduce_rows
+from .primitives import segment_expand, segment_extremum, segment_logsumexp, segment_reduce, segment_softmax
 
 EPS = 1e-12  # torch_scatter's default. It is added to sums of at least 1, so it is left out.
 
@@ -108,7 +108,7 @@ def reduce(
     checks.tensor(op, "src", src, ORDERED if kind in ("min", "max") else NUMBERS)
     data, route, axis, dim, shape, inner = _rows(op, src, index, dim, out, dim_size)
     if kind == "prod":
-        product = _shaped(segment_reduce(data, route, axis, kind, None), shape)
+        product = _shaped(segment_reduce(data, route, axis, kind), shape)
         return product if out is None else out.mul_(product), None
     if kind in ("sum", "mean"):
         start = None if out is None else out.flatten(axis, axis + src.ndim - data.ndim)
@@ -126,8 +126,9 @@ def std(src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size: int 
     data, route, axis, _, shape, _ = _rows(op, src, index, dim, out, dim_size)
     dtype = src.dtype if src.is_floating_point() else torch.get_default_dtype()
     data = data.to(wide(dtype))
-    deviations = data - segment_expand(summed(data, route, axis, True), route, axis, data.size(axis), False)
-    squares, counts = summed(deviations * deviations, route, axis), counts_of(route, data, axis)
+    deviations = data - segment_expand(segment_reduce(data, route, axis, "mean"), route, axis, data.size(axis))
+    squares = segment_reduce(deviations * deviations, route, axis, "sum")
+    counts = counts_of(route, data, axis)
     if out is not None:
         squares = squares + out.reshape(squares.shape)
         out.copy_(_shaped(squares, shape))
@@ -157,7 +158,7 @@ def softmax(op: str, src: Tensor, index: Tensor, dim: int, dim_size: int | None,
     rows = _rows(op, src, index, dim, None, dim_size)
     result = segment_softmax(rows.data, rows.route, rows.axis, log)
     if (share := _share_of_eps(op, rows, eps)) is not None:
-        result = result - segment_expand(share, rows.route, rows.axis, result.size(rows.axis), False)
+        result = result - segment_expand(share, rows.route, rows.axis, result.size(rows.axis))
     elif _is_differentiated(result):  # The op keeps its result for the backward, and the caller may edit this one.
         result = result.clone()
     return _shaped(result, src.shape)

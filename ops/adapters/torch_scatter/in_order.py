@@ -4,16 +4,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+
+from autotune.gpus import on_host
 
 from ..._core import checks
 from ..._core.dtypes import INEXACT, wide
 from ..._core.sharding import replicated_like
 from ..._torch_private.symbolic import holds
+from ...routing.ids import ids_in_range
 from ...segments import arguments
-from ...segments.backends.offsets import MOST_SEGMENTS
+from ...segments.backends.offsets import MOST_ROWS, MOST_SEGMENTS
 from ...segments.bounds import segment_offsets
 from ...segments.layout import along_axis, companion, counts_of
-from ...segments.reduce import ORDERED, segment_expand, segment_extremum, segment_reduce
+from ...segments.reduce import ORDERED
+from .primitives import segment_expand, segment_extremum, segment_reduce
 
 _REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean", "min": "min", "max": "max"}
 
@@ -62,7 +67,7 @@ def gather(op: str, src: Tensor, bounds: Tensor, name: str, out: Tensor | None) 
         raise RuntimeError(
             f"{op}: src must have one entry for each of the {offsets.size(-1) - 1} segments, got {src.size(axis)}"
         )
-    result = segment_expand(src, offsets, axis, size, False)
+    result = segment_expand(src, offsets, axis, size)
     if out is None:
         return result
     companion(op, "out", out, result.shape, src.dtype, src)
@@ -91,7 +96,7 @@ def check_out(op: str, out: Tensor, src: Tensor) -> None:
 def _offsets(
     op: str, src: Tensor, bounds: Tensor, name: str, axis: int, rows: int | None, segments: int | None
 ) -> Tensor:
-    """Broadcasts the bounds. A GPU syncs to check an `index`, which may well be unsorted, but not `indptr`."""
+    """Broadcasts the bounds. A GPU syncs to check an `index`, which may well be unsorted, and asserts `indptr`."""
     if axis > 0 and all(size == 1 for size in bounds.shape[:-1]):
         bounds = bounds[(0,) * axis]
     elif axis > 0:
@@ -102,6 +107,9 @@ def _offsets(
         index = bounds.expand(*bounds.shape[:-1], rows) if holds(bounds.size(-1) == 1) else bounds  # type: ignore[arg-type]
         return segment_offsets(*arguments.bounds(op, src, axis, (None, None, index), rows, segments, False, name))
     indptr = bounds.new_zeros(1) if holds(bounds.size(-1) == 0) else bounds
+    if not on_host(indptr):  # An entry that is less than the one before becomes one that is out of range.
+        marked = indptr.masked_fill(indptr < functional.pad(indptr, (1, -1)), -1)
+        indptr = ids_in_range(marked, 0, MOST_ROWS if rows is None else rows + 1, op, name)
     return segment_offsets(*arguments.bounds(op, src, axis, (None, indptr, None), rows, segments, True, name))
 
 
@@ -112,11 +120,11 @@ def reduce_rows(
     if reduce in ("min", "max"):
         return segment_extremum(src, offsets, axis, reduce)
     if reduce == "sum":
-        total = segment_reduce(src, offsets, axis, "sum", None)
+        total = segment_reduce(src, offsets, axis, "sum")
         return total if start is None else total + start, None
     is_inexact = src.dtype in INEXACT
     if is_inexact and start is None:
-        return segment_reduce(src, offsets, axis, "mean", 0), None
+        return segment_reduce(src, offsets, axis, "mean"), None
     total = reduce_rows(src.to(wide(src.dtype) if is_inexact else torch.int64), offsets, axis, "sum", start)[0]
     counts = replicated_like(counts_of(offsets, src, axis), total)
     return total.div(counts, rounding_mode=None if is_inexact else rounding).to(src.dtype), None

@@ -1,4 +1,4 @@
-"""Every function of `ops.compat` in TorchScript, with its results edited, and beside a NaN."""
+"""Every function of `ops.compat` in TorchScript, in forward mode, with its results edited, and beside a NaN."""
 
 import io
 import math
@@ -9,6 +9,8 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 from ops import compat
+from tests.support.compiled import outside_interpreter
+from tests.support.driver import stand_in
 from tests.support.optional import needs
 from tests.support.process import python
 
@@ -77,6 +79,53 @@ for layer in (nn.GCNConv(2, 2), nn.SAGEConv(2, 2, "max"), nn.AGNNConv()):
 torch.testing.assert_close(torch.jit.script(utils.softmax)(x, None, ptr), utils.softmax(x, None, ptr))
 """
     python("-c", code, FANOUT_BACKEND="portable")
+
+
+@every_function
+def test_forward_mode(name):
+    src, *args = arguments(name)
+
+    def function(src):
+        return tree_leaves(getattr(compat, name)(src, *args))[0]
+
+    def loss(src):
+        return function(src).sin().sum()
+
+    src = src.detach().double()
+    if name == "scatter_mul":
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            torch.func.jacfwd(function)(src)
+        return
+    assert_close(torch.func.jvp(function, (src,), (src,))[0], function(src))
+    assert_close(torch.func.jacfwd(function)(src), torch.func.jacrev(function)(src))
+    expected = torch.autograd.functional.hessian(loss, src)
+    assert_close(torch.func.hessian(loss)(src), expected)
+    assert_close(torch.func.jacfwd(torch.func.jacfwd(loss))(src), expected)
+
+
+def test_forward_mode_with_batches_rows_in_no_segment_and_out():
+    indptr = torch.tensor([[1, 1, 3], [0, 2, 4]])
+    index = torch.randint(3, (2, 4, 3))
+    functions = [
+        lambda src: compat.segment_csr(src, indptr, reduce="mean"),
+        lambda src: compat.gather_csr(src[:, :2], indptr),
+        lambda src: compat.scatter_max(src, index, 1, dim_size=4)[0],
+        lambda src: compat.scatter_mean(src, index, 1, out=src * 2),
+    ]
+    src = torch.randn(2, 4, 3, dtype=torch.float64, requires_grad=True)
+    for function in functions:
+        assert torch.autograd.gradcheck(function, src, check_forward_ad=True, fast_mode=True)
+
+
+@pytest.mark.parametrize("indptr", [[0, 3, 7], [-1, 3, 6], [0, 4, 3], [[0, 3, 6], [0, 4, 3]]], ids=str)
+@outside_interpreter
+def test_a_gpu_asserts_indptr_with_no_sync(indptr):
+    src = torch.ones(2, 6) if isinstance(indptr[0], list) else torch.ones(6)
+    with stand_in() as device:
+        compat.segment_csr(torch.ones(6), INDPTR)
+        with pytest.raises(RuntimeError, match="segment_csr: indptr is out of range"):
+            compat.segment_csr(src, torch.tensor(indptr))
+    assert device.syncs == 0
 
 
 @every_function
