@@ -50,16 +50,22 @@ def test_what_the_release_saved_gives_the_same_logits(name, tmp_path):
 
 
 def test_a_process_without_the_adapter_raises(tmp_path):
-    adapter.quantize_experts(mixtral()).save_pretrained(tmp_path)
+    model = adapter.quantize_experts(mixtral())
+    model.save_pretrained(tmp_path)
+    for name, each in {"quantized": model, "loaded": load(tmp_path)}.items():  # As other savers do, with no stubs.
+        each.config.save_pretrained(tmp_path / name)
+        safetensors.save_file(each.state_dict(), tmp_path / name / "model.safetensors")
+        assert_same(load(tmp_path / name), model)
     program = """
 import sys, transformers
-for options in ({}, {"ignore_mismatched_sizes": True}, {"experts_implementation": "eager"}):
+ways = [{}, {"ignore_mismatched_sizes": True}, {"subfolder": "quantized"}, {"subfolder": "loaded"}]
+for options in (*ways, {"experts_implementation": "eager"}):
     try:
         transformers.MixtralForCausalLM.from_pretrained(sys.argv[1], **options)
     except (ValueError, RuntimeError) as error:
         print(type(error).__name__, "fanout" in str(error))
 """
-    assert python("-c", program, tmp_path).stdout.splitlines() == [*["ValueError True"] * 2, "RuntimeError False"]
+    assert python("-c", program, tmp_path).stdout.splitlines() == [*["ValueError True"] * 4, "RuntimeError False"]
 
 
 @pytest.mark.parametrize("options", [{"max_shard_size": "20KB"}, {"save_original_format": False}], ids=str)
@@ -118,6 +124,7 @@ def test_two_models_of_one_config_object(tmp_path):
     other = type(model)(model.config).eval()
     adapter.quantize_experts(model.model.layers)
     assert_survives_saving(other, tmp_path / "floats")
+    assert "fanout" not in (tmp_path / "floats" / "config.json").read_text()
     adapter.quantize_experts(other, "int4")
     assert_survives_saving(model, tmp_path / "int8")
     assert_survives_saving(other, tmp_path / "int4")
@@ -159,6 +166,20 @@ def test_a_config_of_another_scheme_is_an_error(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(RuntimeError, match="in the scheme of their config"):
         load(tmp_path)
+
+
+def test_a_config_of_floats_is_an_error(tmp_path):
+    model = adapter.quantize_experts(mixtral())
+    model.save_pretrained(tmp_path)
+    ways = [(tmp_path, {"ignore_mismatched_sizes": True}), (None, {"state_dict": model.state_dict()})]
+    for folder, options in (*ways, (RELEASED / "mixtral_int4", {"ignore_mismatched_sizes": True})):
+        with pytest.raises(RuntimeError, match="the config expects floats"):
+            type(model).from_pretrained(folder, config=mixtral().config, **options)
+    assert len(load(tmp_path, num_hidden_layers=2).model.layers) == 2  # Codes that are left over do no harm.
+
+
+def test_float64_scales_are_not_rounded(tmp_path):
+    assert_survives_saving(adapter.quantize_experts(mixtral().double()), tmp_path)
 
 
 def test_casts_keep_the_scales(tmp_path):

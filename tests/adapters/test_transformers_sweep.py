@@ -175,7 +175,10 @@ def test_every_mixture_has_the_eager_gradients_and_stores_its_codes(tmp_path):
         # As a transformers without the adapter would, after a user has got past its first refusal.
         config = transformers.AutoConfig.from_pretrained(folder)
         del config.quantization_config
-        with pytest.raises(RuntimeError, match=r"mismatched|conversion"):
+        with (
+            mock.patch.object(adapter.checkpoints, "check_loaded"),
+            pytest.raises(RuntimeError, match=r"mismatched|conversion"),
+        ):
             type(model).from_pretrained(folder, config=config, experts_implementation="eager")
 
     outcomes = sweep(check, mixtures())

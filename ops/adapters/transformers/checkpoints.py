@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from ...quantized.buffer import QBuffer, holds_own_layout
-from .expert_weights import Scheme, experts_in, quantized_names, scheme_of
+from .expert_weights import Scheme, experts_in, is_key_of_codes, quantized_names, scheme_of
 from .options import NAME
 
 
@@ -49,6 +49,7 @@ def described(model: Any) -> Iterator[None]:
         for config in _configs_in(model.config):
             if _is_ours(vars(config).get("quantization_config")):
                 change(config, "quantization_config", None)
+                change(config, "experts_implementation", None)
         if used:
             if (other := getattr(model.config, "quantization_config", None)) is not None:
                 raise RuntimeError(f"save_pretrained: the model has quantized experts, but its config says {other}")
@@ -66,8 +67,25 @@ def _is_ours(method: Any) -> bool:
     return isinstance(method, Scheme) or (isinstance(method, dict) and method.get("quant_method") == NAME)
 
 
+def _lacking(loading_info: Any) -> set[str]:
+    return loading_info.missing_keys | {key for key, *_ in loading_info.mismatched_keys}
+
+
+def _refuse_random_experts(model: Any, loading_info: Any) -> None:
+    """For files with codes that the model has no place for, as under a config of floats."""
+    modules = experts_in(model)
+    weights = {f"{path}.down_proj" for path, module in model.named_modules() if module in modules}
+    if absent := weights & _lacking(loading_info):
+        raise RuntimeError(
+            f"from_pretrained: the files hold quantized experts, but the config expects floats for {min(absent)}; "
+            "load them with the config.json that save_pretrained wrote"
+        )
+
+
 def check_loaded(model: Any, loading_info: Any) -> None:
     """Every part of every experts' codes must have come from the files, in the scheme of their `config.json`."""
+    if any(map(is_key_of_codes, loading_info.unexpected_keys)):
+        _refuse_random_experts(model, loading_info)
     if not (names := stubs(model)):
         return
     base = f"{model.base_model_prefix}."  # The files may be those of the model with its head, or without.
@@ -77,7 +95,7 @@ def check_loaded(model: Any, loading_info: Any) -> None:
     }
     for name in names:  # Experts that shared their floats each have their own codes.
         model.all_tied_weights_keys.pop(name, None)
-    lacking = loading_info.missing_keys | {key for key, *_ in loading_info.mismatched_keys}
+    lacking = _lacking(loading_info)
     for path, module in model.named_modules():
         if not isinstance(module, QBuffer):
             continue

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..._core.dtypes import FLOATS
+from ..._core.dtypes import FLOATS, wide
 from ...quantized.buffer import QBuffer
 from ...quantized.formats import WHOLE
 from ...quantized.qtensor import QTensor
@@ -39,6 +39,11 @@ def weight_of(experts: Any, name: str) -> Any:
 def quantized_names(experts: Any) -> list[str]:
     """Of the float weights that have become codes."""
     return [name for name in _names(experts) if hasattr(experts, _PREFIX + name)]
+
+
+def is_key_of_codes(key: str) -> bool:
+    """Whether a state holds the codes of some experts under this name."""
+    return key.endswith(f".{_PREFIX}down_proj.data")
 
 
 def scheme_of(experts: Any) -> Options | None:
@@ -117,6 +122,12 @@ class Scheme(QuantizationConfigMixin):
         return grouped("quantize_experts", 3, self.format, self.group_size, self.symmetric)
 
 
+def note_scheme(config: Any, scheme: Scheme) -> None:
+    """A process without the adapter passes over an unknown scheme, but refuses an unknown implementation."""
+    config.quantization_config = scheme
+    config.experts_implementation = NAME
+
+
 @register_quantizer(NAME)
 class _Loader(HfQuantizer):
     """Gives `from_pretrained` room for the codes, so that it never makes the floats."""
@@ -135,6 +146,7 @@ class _Loader(HfQuantizer):
         for experts, scheme in zip(modules, schemes, strict=True):
             if scheme is not None:
                 replace_weights(experts, functools.partial(_room_for, Scheme(*scheme).arguments()))
+        note_scheme(model.config, self.quantization_config)
         return model
 
     def is_serializable(self) -> bool:
@@ -142,4 +154,4 @@ class _Loader(HfQuantizer):
 
 
 def _room_for(arguments: dict[str, Any], weight: Tensor) -> QTensor:
-    return QTensor.zeros(weight.shape, **arguments, device=weight.device)
+    return QTensor.zeros(weight.shape, **arguments, scale_dtype=wide(weight.dtype), device=weight.device)

@@ -13,7 +13,7 @@ from ..._core.dtypes import autocast_dtype
 from ...experts.api import switch_linear
 from ...quantized.api import quantize
 from ...routing.api import Route, route
-from .expert_weights import Scheme, experts_in, float_weights, replace_weights, scheme_of, weight_of
+from .expert_weights import Scheme, experts_in, float_weights, note_scheme, replace_weights, scheme_of, weight_of
 from .options import NAME
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
@@ -112,7 +112,7 @@ def quantize_experts(
     del weights  # So that each layer's floats are freed as soon as it has its codes.
     for experts in pending:
         _refuse_unknown_flags(experts)
-    (model if isinstance(model, PreTrainedModel) else modules[0]).config.quantization_config = scheme
+    note_scheme((model if isinstance(model, PreTrainedModel) else modules[0]).config, scheme)
     for experts in pending:
         replace_weights(experts, lambda weight: quantize(weight, **arguments))
     return model
