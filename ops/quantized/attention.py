@@ -22,6 +22,7 @@ from .formats import scale_shape
 from .parts import Parts, Scales
 
 MOST_QUERIES = 16  # With more, a call is bound by arithmetic, and torch's attention is the better kernel.
+_MOST_ROOM = 4  # Tokens for each query, up to which torch's attention wastes little on those beyond a prompt.
 
 _OP = "quantized_attention"
 _SIDES = ("key", "value")
@@ -88,11 +89,12 @@ def _by_torch(query: Tensor, keys: Parts, values: Parts, mask: Any, lengths: Any
     return attend(query, keys, values, mask, lengths, *options)
 
 
-def _suits_a_kernel(query: Tensor, lengths: Tensor | None) -> bool:
+def _suits_a_kernel(query: Tensor, tokens: int, lengths: Tensor | None) -> bool:
     """The host cannot cut a GPU's cache to its lengths, and torch's attention would work through all of its room."""
     if query.size(2) <= MOST_QUERIES:
         return True
-    return lengths is not None and not on_host(query) and backend_for(query.device) == "triton"
+    may_be_mostly_room = lengths is not None and tokens > _MOST_ROOM * query.size(2)
+    return may_be_mostly_room and not on_host(query) and backend_for(query.device) == "triton"
 
 
 def _has_short_rows(query: Tensor, mask: Tensor | None) -> bool:
@@ -116,14 +118,16 @@ def _bucket(query: Tensor, keys: Parts, values: Parts) -> Bucket:
 def _kind(*args: Any) -> Any:
     (batch, *sizes), (_, shared, tokens, width) = args[0].shape, args[1].shape
     layouts = (*args[11:13], *args[13], *args[14:16], *args[16])
-    return size_bucket(batch), *sizes, shared, size_bucket(tokens), width, args[4].size(3), *layouts
+    is_roomy_prompt = len(sizes) == 3 and sizes[1] > MOST_QUERIES and tokens > _MOST_ROOM * sizes[1]
+    return size_bucket(batch), *sizes, shared, size_bucket(tokens), is_roomy_prompt, width, args[4].size(3), *layouts
 
 
 def _plan(*args: Any) -> Plan:
     (*_, features), query, caches = _check(*args), args[0], _caches(args)
     chosen, dtypes = backend(__package__, query.device), {query.dtype, *(each.scales.scale.dtype for each in caches)}
     is_prompt = query.size(2) > MOST_QUERIES
-    is_decoded = 0 not in (*query.shape, caches[0].data.size(2), features) and _suits_a_kernel(query, args[8])
+    room = caches[0].data.size(2)
+    is_decoded = 0 not in (*query.shape, room, features) and _suits_a_kernel(query, room, args[8])
     is_decoded = is_decoded and torch.float64 not in dtypes and backend_for(query.device) != "portable"
     has_kernel = is_decoded and all(map(chosen.attends_to, caches))
     launch = chosen.bind_attention(_bucket(query, *caches)) if has_kernel else _by_torch
@@ -195,7 +199,7 @@ def _line(*args: Any) -> dict[str, Any] | None:
     fields: dict[str, Any] = {"op": _OP, "format": keys.format, "shape": keys.shape, "block_shape": block_shape}
     fields |= {"scale_dtype": scale.dtype, "zero_point_dtype": None if zero_point is None else zero_point.dtype}
     fields |= {"heads": query.size(1), "queries": query.size(2), "dtype": query.dtype}
-    return fields if query.numel() and _suits_a_kernel(query, args[8]) else None
+    return fields if query.numel() and _suits_a_kernel(query, keys.data.size(2), args[8]) else None
 
 
 attend = Op(

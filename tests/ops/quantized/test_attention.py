@@ -1,6 +1,7 @@
 """`quantized_attention` against attention in float64 on the dequantized cache."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -271,6 +272,16 @@ def test_a_prompts_memory_is_linear_in_its_length(room, features, monkeypatch, w
     monkeypatch.setattr(torch_attention, "_PROMPT_QUERIES", 256)
     short, long = (largest_allocation(step, *prompt(length, length + room)) for length in (512, 1024))
     assert long <= 2.1 * short
+
+
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_a_prompt_goes_to_torch_unless_its_cache_is_much_larger(device, monkeypatch):
+    monkeypatch.setattr(attention, "on_host", lambda tensor: False)
+    for room, by_torch in ((68, True), (69, False), (67, True)):  # One bucket of sizes, around 4 times 17 queries.
+        query, keys, values = operands("a prompt", room, device, batch=1)
+        with mock.patch.object(torch_attention, "at_once", wraps=torch_attention.at_once) as at_once:
+            assert_right(query, keys, values, causal=True, lengths=torch.tensor([20], device=device))
+        assert at_once.called == by_torch
 
 
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
