@@ -193,13 +193,20 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     ctx.options = inputs[9:]
 
 
+def _cache_fields(cache: Parts) -> dict[str, Any]:
+    scale, zero_point, block_shape = cache.scales
+    fields = {"format": cache.format, "shape": cache.shape, "block_shape": block_shape, "scale_dtype": scale.dtype}
+    return fields | {"zero_point_dtype": None if zero_point is None else zero_point.dtype}
+
+
 def _line(*args: Any) -> dict[str, Any] | None:
-    query, keys = args[0], _caches(args)[0]
-    scale, zero_point, block_shape = keys.scales
-    fields: dict[str, Any] = {"op": _OP, "format": keys.format, "shape": keys.shape, "block_shape": block_shape}
-    fields |= {"scale_dtype": scale.dtype, "zero_point_dtype": None if zero_point is None else zero_point.dtype}
+    query = args[0]
+    of_keys, of_values = map(_cache_fields, _caches(args))
+    fields: dict[str, Any] = {"op": _OP} | of_keys
+    if of_values != of_keys:
+        fields |= {f"values_{name}": value for name, value in of_values.items()}
     fields |= {"heads": query.size(1), "queries": query.size(2), "dtype": query.dtype}
-    return fields if query.numel() and _suits_a_kernel(query, keys.data.size(2), args[8]) else None
+    return fields if query.numel() and _suits_a_kernel(query, args[1].size(2), args[8]) else None
 
 
 attend = Op(

@@ -211,6 +211,9 @@ def serve(dtype, rows_of_first):
         ops.segment_softmax(data, **bounds).sum().backward()
     index = (torch.arange(12) >= rows_of_first).long()
     ops.switch_linear(index, torch.ones(12, 16), torch.ones(2, 4, 16, requires_grad=True)).sum().backward()
+    keys = ops.quantize(torch.ones(1, 1, 4, 32), "int8", block_shape=(1, 1, 1, -1))
+    values = ops.quantize(torch.ones(1, 1, 4, 64), "uint4", block_shape=(1, 1, 1, 32), symmetric=False)
+    ops.quantized_attention(torch.ones(1, 2, 1, 32), keys, values)
 
 
 def every_call():
