@@ -6,12 +6,12 @@ import os
 import platform
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
 from . import gpus
 from .forks import usable_threads
+from .system_files import read_text
 
 INTERPRETER = "Triton interpreter"
 
@@ -36,14 +36,6 @@ def processor() -> str:
     model = facts.get("model name") or platform.processor() or platform.machine()
     numbers = [facts[field] for field in ("cpu family", "model", "CPU implementer", "CPU part") if field in facts]
     return " ".join(model.split()) + (f" ({'/'.join(numbers)})" if numbers else "")
-
-
-def read_text(path: str) -> str:
-    """A file of the system's, or nothing if this system has none such."""
-    try:
-        return Path(path).read_text(errors="replace")
-    except OSError:
-        return ""
 
 
 def memory(device: torch.device) -> int | None:

@@ -14,10 +14,11 @@ import functools
 import os
 import sys
 import threading
-from pathlib import Path
 from typing import Any
 
 import torch
+
+from .system_files import read_text
 
 _WORDS = 16  # The pool's address is the 13th or 14th.
 _RTLD_DI_TLS_MODID = 9
@@ -91,15 +92,8 @@ def _has_lost_its_pool() -> bool:
     return _inherited is None or not words or any(_inherited[position] for position in words)
 
 
-def _read(path: str) -> str:
-    try:
-        return Path(path).read_text(errors="replace")
-    except OSError:
-        return ""
-
-
 def _status(process: int | str, field: int) -> int:
-    fields = _read(f"/proc/{process}/stat").rpartition(")")[2].split()
+    fields = read_text(f"/proc/{process}/stat").rpartition(")")[2].split()
     return int(fields[field]) if len(fields) > field else 0
 
 
@@ -108,7 +102,7 @@ def _was_forked_before_import() -> bool:
     if not _status("self", _FLAGS) & _PF_FORKNOEXEC:
         return False
     parent = os.getppid()
-    libraries = _read(f"/proc/{parent}/maps")
+    libraries = read_text(f"/proc/{parent}/maps")
     return not libraries or "libgomp" in libraries or _status(parent, _STACK) != _status("self", _STACK)
 
 

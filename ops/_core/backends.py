@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import linecache
 import os
 import shutil
 import subprocess
@@ -107,17 +108,22 @@ def _obstacle(compiler: str) -> str | None:
         try:
             importlib.import_module(compiler)
             if compiler == "llvmlite":
-                _check_llvm(importlib.import_module("llvmlite.binding"))
+                return _obstacle_to_cpu_kernels(importlib.import_module("llvmlite.binding"))
         except Exception as error:
             return f"cannot import {compiler} ({error})"
     return None
 
 
-def _check_llvm(binding: ModuleType) -> None:
-    """Another package may have pinned an older llvmlite, and a system may forbid code that is made at run time."""
-    if binding.llvm_version_info < (20,):
-        raise ImportError("it is older than 0.45")
-    binding.check_jit_execution()
+def _obstacle_to_cpu_kernels(llvm: ModuleType) -> str | None:
+    if llvm.llvm_version_info < (20,):  # Another package may have pinned it.
+        return "llvmlite is older than 0.45"
+    if not linecache.getlines(is_installed.__code__.co_filename, globals()):
+        return "the CPU kernels are compiled from this package's source files, which are not installed"
+    try:
+        llvm.check_jit_execution()
+    except OSError:
+        return "the system forbids code that is made at run time"
+    return None
 
 
 @functools.cache

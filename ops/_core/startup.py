@@ -1,9 +1,11 @@
 """Protects the slow steps of a first call, importing a compiler and compiling, which cannot be left half done."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -24,6 +26,20 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
+def _set_handler(number: int, handler: Any) -> None:
+    """Python's alone. The system's stays with its flags, as it may be C code's, such as that of a DataLoader worker."""
+    if sys.platform == "win32":
+        signal.signal(number, handler)
+        return
+    sigaction = ctypes.CDLL(None).sigaction
+    action = ctypes.create_string_buffer(512)  # More than any system's struct.
+    sigaction(number, None, action)
+    try:
+        signal.signal(number, handler)
+    finally:
+        sigaction(number, action, None)
+
+
 @contextlib.contextmanager
 def _without_signal_handlers() -> Iterator[None]:
     """Python's handlers may raise anywhere. They are run afterwards, once for each signal that came."""
@@ -38,8 +54,8 @@ def _without_signal_handlers() -> Iterator[None]:
                 deferred.callback(handlers[number], number, frame)
 
         for number, handler in handlers.items():
-            restored.callback(signal.signal, number, handler)
-            signal.signal(number, defer)
+            restored.callback(_set_handler, number, handler)
+            _set_handler(number, defer)
         yield
 
 

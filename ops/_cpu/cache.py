@@ -15,8 +15,8 @@ from autotune.code_store import Code, digest
 
 from .compiler import entry, machine, target
 
-_ROOT = Path(__file__).parents[1]
-_PACKAGE = digest(b"".join(map(Path.read_bytes, sorted(_ROOT.rglob("*.py")))))  # A constant may come from any file.
+_FILES = sorted(Path(__file__).parents[1].rglob("*.py"))
+_PACKAGE = digest(b"".join(map(Path.read_bytes, _FILES)))  # A constant may come from any file.
 _BACK_END = code_store.source_digest(machine.__name__)  # How text becomes code.
 
 
@@ -24,8 +24,8 @@ def object_code(function: FunctionType, signature: tuple[Any, ...]) -> bytes:
     facts = (function.__module__, function.__qualname__, signature, target.current, llvmlite.__version__)
     name = code_store.file_name(function.__name__, repr(facts))
     stored = code_store.find(name)
-    is_ours = Path(function.__code__.co_filename).is_relative_to(_ROOT)
-    if stored and is_ours and stored.package == _PACKAGE and stored.is_current():
+    is_digested = Path(function.__code__.co_filename) in _FILES  # Not so a test's kernel, or one in a zip file.
+    if stored and is_digested and stored.package == _PACKAGE and stored.is_current():
         return stored.content
     text, modules = entry.module_text(function, signature)
     text_digest = digest((_BACK_END + text).encode())

@@ -1,7 +1,11 @@
 """Whatever the program has set up, and whatever disturbs a first call, costs at most one more compilation."""
 
+import faulthandler
+import signal
+
 import pytest
 
+from ops._core.startup import undisturbed
 from tests.support.process import python
 
 CALL = """
@@ -45,6 +49,7 @@ assert "ops._cpu.jit" in sys.modules and "numba" not in sys.modules
 
 OBSTACLES = {
     "its library does not load": "before_import('llvmlite.binding.dylib', lambda: open('/no such library'))",
+    "no source files": "import linecache, torch; linecache.getlines = lambda *args: []",
     "too old": "from llvmlite import binding; binding.llvm_version_info = (15, 0, 7)",
     "no executable memory": "from llvmlite import binding; binding.check_jit_execution = lambda: open('/forbidden')",
 }
@@ -121,3 +126,17 @@ for step in range(12):
 """
     were_signalled = python("-c", script, FANOUT_CACHE_DIR=tmp_path).stdout.split()
     assert (were_signalled[0], were_signalled[-1]) == ("True", "False")
+
+
+def test_a_handler_in_c_that_stands_over_pythons_stays(tmp_path):
+    before = signal.signal(signal.SIGUSR1, lambda *_: pytest.fail("Python's handler is back"))
+    with (tmp_path / "stack").open("w") as file:
+        faulthandler.register(signal.SIGUSR1, file)
+        try:
+            with undisturbed():
+                pass
+            signal.raise_signal(signal.SIGUSR1)
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+            signal.signal(signal.SIGUSR1, before)
+    assert "most recent call first" in (tmp_path / "stack").read_text()

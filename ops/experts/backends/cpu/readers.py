@@ -27,8 +27,6 @@ from ....quantized.formats import FORMATS
 from .tiles import WIDE, load
 from .words import narrowed
 
-_WIDE_BITS = WIDE.bit_length() - 1  # A shift is cheaper than Python's division, which looks at signs.
-
 
 @inline
 def line_of(weight: Any, branch: int, line: int) -> Any:
@@ -44,7 +42,7 @@ def scales_of_line(layout: Any, branch: int, line: int) -> int:
 
 @inline
 def _place(at: int, gap: int) -> int:
-    return (at >> _WIDE_BITS) * gap + (at & WIDE - 1)
+    return at // WIDE * gap + at % WIDE
 
 
 @inline

@@ -36,9 +36,8 @@ def _advanced(line: int, data: Any, stride: int) -> Any:
 
 @mapped
 @inline
-def _prefetch(line: Any, at: int) -> int:
+def _prefetch(line: Any, at: int) -> None:
     simd.prefetch(line + (at + _AHEAD * per_line(line)))
-    return at
 
 
 # Lines along the depth: dot products
@@ -59,8 +58,8 @@ def _add_products(total: Any, line: Any, centre: Any, reader: Any, row: Any, at:
     return total
 
 
-_scaled = mapped(inline(lambda part, factor, total: simd.multiply_add(part, factor, total)))
-_total = mapped(inline(lambda vector: simd.total(vector)))
+_scaled = mapped(simd.multiply_add)
+_total = mapped(simd.total)
 
 
 @inline

@@ -36,9 +36,8 @@ def _step(total: Any, row: int, vector: Any, column: Any, row_stride: int, like:
 
 @mapped
 @inline
-def _add_to(part: Any, row: int, totals: Any, earlier: Any, stride: int) -> int:
+def _add_to(part: Any, row: int, totals: Any, earlier: Any, stride: int) -> None:
     simd.store(totals + row * WIDE, part + simd.load_lanes(earlier + row * stride, WIDE, WIDE), WIDE)
-    return row
 
 
 @inline

@@ -97,7 +97,7 @@ def _copy_share(first: int, last: int, total: int, operands: Any, planes: Any, l
             if by_table:
                 for byte in range(whole):
                     write(target + (stream[0] + byte * copies), spread[source[(start >> 3) + byte]])
-            elif bits == 4:  # A constant lets LLVM unroll the loop over a byte.
+            elif bits == 4:  # With a constant, the loop over a byte is unrolled.
                 _gather(target + stream[0], whole, source, base, index, rows, row, 4)
             else:
                 _gather(target + stream[0], whole, source, base, index, rows, row, 2)
