@@ -1,7 +1,6 @@
 """What becomes of the scales and zero points when codes move: they grow only as far as the values require.
 
 Those of a repeat, an interleave, a selection or a concatenation are contiguous, and share no memory with their source.
-In these a block of 1 stays 1, so that a later write gives each copy, such as a beam, scales of its own.
 """
 
 import math
@@ -49,18 +48,13 @@ def refine(scales: Scales, dim: int, size: int, block: int) -> Scales:
     return finer.with_block(dim, block)
 
 
-def _stays_whole(scales: Scales, dim: int) -> bool:
-    """Whether all copies along `dim` lie in one block."""
-    return scales.block_shape[dim] != 1 and scales.is_uniform(dim)
-
-
 def before_repeat(scales: Scales, shape: Sequence[int], repeats: Sequence[int]) -> tuple[Scales, list[bool]]:
     """The scales in the blocks of the result, and along which of the dimensions of `repeats` they are to be tiled."""
     new, is_tiled = len(repeats) - len(shape), [False] * len(repeats)
     for dim, size in enumerate(shape):
         if repeats[new + dim] == 1:
             continue
-        if _stays_whole(scales, dim):
+        if scales.is_uniform(dim):
             scales = scales.with_block(dim, WHOLE)
         else:  # Each copy must start a block.
             scales = refine(scales, dim, size, common_divisor(scales.block_shape[dim], size))
@@ -68,27 +62,23 @@ def before_repeat(scales: Scales, shape: Sequence[int], repeats: Sequence[int]) 
     return scales, is_tiled
 
 
-def repeat(scales: Scales, shape: Sequence[int], repeats: Sequence[int], new_block: int) -> Scales:
-    """New leading dimensions get `new_block`, which is 1 or `WHOLE`."""
+def repeat(scales: Scales, shape: Sequence[int], repeats: Sequence[int]) -> Scales:
     (scales, is_tiled), new = before_repeat(scales, shape, repeats), len(repeats) - len(shape)
-    is_tiled = [new_block == 1] * new + is_tiled[new:]
     if any(is_tiled):
         tiles = [count if tiled else 1 for count, tiled in zip(repeats, is_tiled, strict=True)]
         scales = scales.map(lambda part: copy.repeat(part, 1, 0, tiles))
     else:
         scales = scales.map(lambda part: own_copy(part[(None,) * new] if new else part))
-    return Scales(scales.scale, scales.zero_point, (new_block,) * new + scales.block_shape)
+    return Scales(scales.scale, scales.zero_point, (WHOLE,) * new + scales.block_shape)
 
 
 def interleave(scales: Scales, dim: int, repeats: int) -> Scales:
-    if scales.block_shape[dim] == 1:
-        return scales.map(lambda part: copy.repeat_interleave(part, 1, 0, dim, repeats))
     return interleaved_blocks(scales, dim, repeats).map(own_copy)
 
 
 def interleaved_blocks(scales: Scales, dim: int, repeats: int) -> Scales:
-    """In the blocks of the result. Unless the block along `dim` is 1, they are its scales."""
-    if scales.block_shape[dim] == 1 or repeats == 1:
+    """The same scales, in the blocks of the result."""
+    if repeats == 1:
         return scales
     if scales.is_uniform(dim):
         return scales.with_block(dim, WHOLE)
@@ -98,7 +88,7 @@ def interleaved_blocks(scales: Scales, dim: int, repeats: int) -> Scales:
 
 
 def select(scales: Scales, dim: int, index: Tensor) -> Scales:
-    if _stays_whole(scales, dim):
+    if scales.is_uniform(dim):
         return scales.map(own_copy).with_block(dim, WHOLE)
     block = scales.block_shape[dim]
     blocks = index if block == 1 else index.long() // block
@@ -148,7 +138,7 @@ def _shares_scales(part: Scales, first: Scales, dim: int) -> bool:
     return (
         part.scale is first.scale
         and part.zero_point is first.zero_point
-        and _stays_whole(part, dim)
+        and part.is_uniform(dim)
         and part.with_block(dim, WHOLE).block_shape == first.with_block(dim, WHOLE).block_shape
     )
 
@@ -159,7 +149,7 @@ def _common_block(parts: Sequence[Scales], dim: int, starts: Sequence[int]) -> i
     if not starts and len(set(blocks)) == 1:
         return blocks[0]
     # A part with one block fits any, but keeping a block that the others use keeps the layout of a growing cache.
-    bounds = [block for part, block in zip(parts, blocks, strict=True) if not _stays_whole(part, dim)]
+    bounds = [block for part, block in zip(parts, blocks, strict=True) if block == 1 or not part.is_uniform(dim)]
     bounds += starts
     if not bounds:
         return WHOLE

@@ -11,7 +11,7 @@ from .._core.checks import may_size_by_values
 from .._core.plans import Plan, Plans, buckets
 from . import blocks, copy
 from .arguments import Operand, interleaving, operand, repeat_counts
-from .formats import WHOLE, code_shape, scale_shape
+from .formats import code_shape, scale_shape
 from .parts import own_copy
 from .qtensor import QTensor
 
@@ -32,9 +32,7 @@ def repeat_op_by_op(q: Any, repeats: tuple[Any, ...]) -> Any:
     counts = repeat_counts(source.op, repeats, len(source.shape))
     data, new = copy.repeat(*source.codes, counts), len(counts) - len(source.shape)
     length = source.shape[-1] * counts[-1] if source.shape else 1
-    # PyTorch's quantized tensors have scales along one dimension only.
-    new_block = 1 if source.native is None and source.scales.block_shape[:1] == (1,) else WHOLE
-    return source.result(data, blocks.repeat(source.scales, source.shape, counts, new_block), length, new)
+    return source.result(data, blocks.repeat(source.scales, source.shape, counts), length, new)
 
 
 def _op_by_op(*args: Any) -> Any:
@@ -131,47 +129,30 @@ def _interleave_op_by_op(*args: Any) -> Any:
     return interleave_op_by_op(QTensor(*args[:6]), args[6], args[7], None)
 
 
-def _plan_interleaved_part(part: Tensor, packing: int, padding: int, dim: int, repeats: int) -> Plan:
-    """That of `copy.repeat_interleave`. A small one that keeps the bytes whole only copies runs."""
-    run_op = copy.repeat_interleave.eager_plan(part, packing, padding, dim, repeats)
-    if (packing > 1 and dim == part.ndim - 1) or not (copy_runs := _small_copier(part, repeats)):
-        return run_op
-
-    def run(part: Tensor, packing: int, padding: int, dim: int, repeats: int) -> Tensor:
-        if not part.is_contiguous():
-            return run_op(part, packing, padding, dim, repeats)
-        sizes = [*part.shape]
-        runs = math.prod(sizes[: dim + 1])
-        sizes[dim] *= repeats
-        return copy_runs(part, runs, repeats, sizes)
-
-    return run
-
-
 def _plan_interleave(*args: Any) -> Plan:
     source, repeats, dim = operand("quantized_repeat_interleave", QTensor(*args[:6])), args[6], args[7]
     if repeats < 1 or _has_odd_blocks(source):
         return _interleave_op_by_op
     dim, packing, old_blocks = source.dimension("dim", dim), source.packing, source.scales.block_shape
     interleaving(source, repeats, dim, None)
-    copy_codes = _plan_interleaved_part(*source.codes, dim, repeats)
-    copy_scale, copy_zero_point = (
-        part is not None and old_blocks[dim] == 1 and _plan_interleaved_part(part, 1, 0, dim, repeats)
-        for part in source.scales[:2]
-    )
+    copy_codes = copy.repeat_interleave.eager_plan(*source.codes, dim, repeats)
     new_blocks = blocks.interleaved_blocks(source.scales, dim, repeats).block_shape
     factor = repeats if dim == len(source.shape) - 1 else 1
+    copy_runs: Any = 1 in (packing, factor) and _small_copier(source.data, repeats)
 
     def run(data: Tensor, scale: Tensor, zero_point: Any, format: str, _: Any, padding: int, *how: int) -> QTensor:
         shape = data.shape if packing == 1 else code_shape(data, packing, padding)
         expected = scale_shape(shape, old_blocks)
         if scale.shape != expected or (zero_point is not None and zero_point.shape != expected):
             return _interleave_op_by_op(data, scale, zero_point, format, old_blocks, padding, *how)
-        data = copy_codes(data, packing, padding, dim, repeats)
-        scale = copy_scale(scale, 1, 0, dim, repeats) if copy_scale else own_copy(scale)
-        if zero_point is not None:
-            zero_point = copy_zero_point(zero_point, 1, 0, dim, repeats) if copy_zero_point else own_copy(zero_point)
-        return _quickly(data, scale, zero_point, format, new_blocks, -shape[-1] * factor % packing)
+        if copy_runs and data.is_contiguous():
+            sizes = [*data.shape]
+            runs, sizes[dim] = math.prod(sizes[: dim + 1]), sizes[dim] * repeats
+            data = copy_runs(data, runs, repeats, sizes)
+        else:
+            data = copy_codes(data, packing, padding, dim, repeats)
+        zero_point = None if zero_point is None else own_copy(zero_point)
+        return _quickly(data, own_copy(scale), zero_point, format, new_blocks, -shape[-1] * factor % packing)
 
     return run
 
