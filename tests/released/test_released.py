@@ -1,5 +1,6 @@
 """What a user stored with the first release, which wrote the files in `v1/`, opens and gives the same results."""
 
+import importlib
 import json
 import pickle
 import shutil
@@ -24,8 +25,10 @@ def saved():
     return torch.load(FOLDER / "tensors.pt", weights_only=True)
 
 
-def test_the_schemas_stand():
-    for schema in (FOLDER / "schemas.txt").read_text().splitlines():
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_the_schemas_stand(version):
+    importlib.import_module("ops.adapters.pyg.graphs")  # It defines one of them.
+    for schema in (FOLDER.parent / version / "schemas.txt").read_text().splitlines():
         assert (
             str(getattr(torch.ops.fanout, schema.removeprefix("fanout::").partition("(")[0]).default._schema) == schema
         )
