@@ -16,8 +16,7 @@ from .tiling import assertions
 
 MOST_FEATURES = 256
 _QUERY_BYTES = 8192  # Of a tile of rows, 128 features wide or more. With more, registers spill.
-_FEW_SCALES = 4  # And zero points, of a token: one each for its key and its value.
-_MOST_SCALES = 64  # More take half of the rows' registers.
+_MOST_SCALES = 64  # And zero points, of a token. More take half of those registers.
 _JOINED_PARTS = 64
 _MOST_SCALAR_ROWS = 4
 _SCALAR_PRODUCTS = 32  # That a thread holds at once, without tensor cores.
@@ -276,10 +275,8 @@ def _fit(config: Config, gpu: Gpu, itemsize: int, rows: int, cache: _Tokens, mas
     operand_bytes = 8 if itemsize == 4 and gpu.has_tf32 else itemsize
     rows = min(max(rows, LEAST_SIDE), most_rows)
     tokens = max(config.tile * most_rows // (2 * rows), LEAST_SIDE)
-    # The masks of missing features take registers too, and so do groups of scales beside float32.
-    if cache.features < width or (itemsize == 4 and cache.scales > _FEW_SCALES):
+    if cache.features < width:  # Their masks take registers too.
         rows = LEAST_SIDE
-        tokens = max(tokens // 2, LEAST_SIDE)
     stages = 3 if gpu.has_tf32 else 2  # Triton's defaults, for NVIDIA and for AMD.
 
     def shared_bytes() -> int:
