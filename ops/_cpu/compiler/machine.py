@@ -11,7 +11,14 @@ from . import entry, target
 
 # Kernels are explicit vector code, and the trace has inlined and unrolled them. LLVM's usual pipelines would take
 # several times as long as these passes, and make them no faster.
-_PASSES = ("global_dead_code_eliminate", "sroa", "aggressive_dce", "simplify_cfg", "dead_arg_elimination")
+_PASSES = (
+    "global_dead_code_eliminate",
+    "sroa",
+    "aggressive_dce",
+    "simplify_cfg",
+    "dead_arg_elimination",
+    "instruction_combine",
+)
 _CODE_GENERATION_LEVEL = 1
 _METH_FASTCALL = 0x80
 

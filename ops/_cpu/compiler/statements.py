@@ -10,7 +10,7 @@ from . import access, control, source, trees
 from .builder import Block, builder
 from .expressions import OPERATORS, Expressions, as_tuple, is_pointer
 from .types import I64, Type
-from .values import Value, common_type, convert, emit
+from .values import Value, common_type, convert, emit, select
 
 MOST_UNROLLED = 8
 
@@ -195,11 +195,14 @@ class _Call(Expressions):
 
     def count(self, node: ast.For, start: Any, stop: Any, stride: Any) -> None:
         counter = builder.new_name()  # Apart from the loop's variable, which the body may change.
+        if type(stride) is Value:  # Inverting the bits of two numbers reverses their order, which spares a second test.
+            inversion = stride >> 63
+            limit = select(stride == 0, -(2**63), inversion ^ stop, I64)
 
         def test() -> Any:
             index = self.names[counter]
             if type(stride) is Value:
-                return (stride > 0) & (index < stop) | (stride < 0) & (index > stop)
+                return index ^ inversion < limit
             return index < stop if stride > 0 else index > stop
 
         def step() -> list[_Path]:

@@ -161,7 +161,9 @@ def _shift(is_left: bool) -> _Operator:
         counts = count.type if count.type.lanes else U64
         is_within = _apply("icmp ule", count, most, counts, BOOL.of(counts.lanes))
         shifted = _apply(instruction, value, select(is_within, count, most, counts), operands)
-        return shifted if instruction == "ashr" else select(is_within, shifted, 0, operands)
+        if instruction == "ashr":
+            return shifted
+        return shifted & convert(-convert(is_within, I64.of(counts.lanes)), operands)  # A `select` might branch.
 
     return apply
 

@@ -5,6 +5,7 @@ The entries are cut into chunks, one a thread, and each chunk has counters of it
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,11 +15,38 @@ from ..._cpu.jit import inline, kernel
 from ..._cpu.memory import empty
 from ..._cpu.threads import Team, parallel
 
+_UNROLLED = 8
+
 
 @inline
 def _key(index: Any, entry: int, branches: int) -> int:
-    branch = index[entry]
-    return branch if (branch >= 0) & (branch < branches) else branches
+    """Unsigned, one comparison finds both kinds of stray entry."""
+    return int(min(np.uint64(index[entry]), np.uint64(branches)))
+
+
+@inline
+def _for_entries(step: Any, start: int, end: int, args: Any) -> None:
+    """Unrolled, since the processor predicts for each instruction whether its counter is one that is being written."""
+    whole = start + (max(end - start, 0) & -_UNROLLED)
+    for first in range(start, whole, _UNROLLED):
+        for offset in range(_UNROLLED):
+            step(first + offset, *args)
+    for entry in range(whole, end):
+        step(entry, *args)
+
+
+@inline
+def _count_entry(entry: int, index: Any, branches: int, counts: Any) -> None:
+    counts[_key(index, entry, branches)] += 1
+
+
+@inline
+def _place_entry(entry: int, index: Any, branches: int, next_places: Any, order: Any, inverse: Any) -> None:
+    key = _key(index, entry, branches)
+    place = next_places[key]
+    next_places[key] = place + 1
+    order[place] = entry
+    inverse[entry] = place
 
 
 @parallel
@@ -29,8 +57,8 @@ def _count(first: int, last: int, index: Any, counts: Any, sizes: Any) -> None:
         own = counts + chunk * stride
         for key in range(branches + 1):
             own[key] = 0
-        for entry in range(chunk * chunk_entries, min((chunk + 1) * chunk_entries, entries)):
-            own[_key(index, entry, branches)] += 1
+        end = min((chunk + 1) * chunk_entries, entries)
+        _for_entries(_count_entry, chunk * chunk_entries, end, (index, branches, own))
 
 
 @parallel
@@ -39,10 +67,8 @@ def _place(first: int, last: int, index: Any, next_places: Any, order: Any, inve
     entries, branches, chunk_entries, stride = sizes
     for chunk in range(first, last):
         own = next_places + chunk * stride
-        for entry in range(chunk * chunk_entries, min((chunk + 1) * chunk_entries, entries)):
-            key = _key(index, entry, branches)
-            place = own[key]
-            own[key], order[place], inverse[entry] = place + 1, entry, place
+        end = min((chunk + 1) * chunk_entries, entries)
+        _for_entries(_place_entry, chunk * chunk_entries, end, (index, branches, own, order, inverse))
 
 
 @kernel

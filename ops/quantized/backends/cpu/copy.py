@@ -38,6 +38,14 @@ def shuffle_row(target: Any, source: Any, row_bytes: int, plan: Any) -> None:
         done += step
 
 
+@outline
+def _shuffle_vectors(target: Any, target_step: int, source: Any, source_step: int, count: int, order: Any) -> None:
+    """As a function of its own, this loop has all the registers."""
+    for step in range(count):
+        simd.prefetch(target + (step * target_step + LOOKAHEAD))
+        simd.store(target + step * target_step, shuffle(simd.load(source + step * source_step, LANES), order), LANES)
+
+
 @inline
 def _offset(source: Any, index: Any, rows: Any, row: int) -> int:
     """Where a row starts in its plane. The processor cannot foresee a gather, so a later row is fetched now."""
@@ -63,10 +71,8 @@ def _whole_rows(
         return last
     if together > 1:  # Adjacent rows, several to a vector: a load, a shuffle and a store are all that is left to do.
         last = row + rows_that_fit(last - row, run, span - LANES - row * run)
-        source = source + row * run
-        for number in range(0, last - row, together):
-            simd.prefetch(target + (number * row_bytes + LOOKAHEAD))
-            simd.store(target + number * row_bytes, shuffle(simd.load(source + number * run, LANES), plan[0]), LANES)
+        steps = (last - row + together - 1) // together
+        _shuffle_vectors(target, together * row_bytes, source + row * run, together * run, steps, plan[0])
         return last
     while row < last:
         offset = _offset(source, index, rows, row)

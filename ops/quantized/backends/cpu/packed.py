@@ -35,6 +35,20 @@ def _push(target: Any, end: int, stream: Stream, word: int, count: int) -> Strea
     return position + (filled >> 3), waiting >> (filled & ~7), filled & 7
 
 
+@outline
+def _shift_down(target: Any, source: Any, count: int, shift: int) -> None:
+    """Writes whole vectors of `count` bytes that start `shift` bits into `source`.
+
+    Each shift has its own loop, as bytes are cheap to shift only by a constant.
+    """
+    for bits in range(8):
+        if bits == shift:
+            for done in range(0, count, LANES):
+                low = simd.load(source + done, LANES)
+                high = simd.load(source + (done + 1), LANES)
+                simd.store(target + done, (low >> bits) | (high << 1 << (7 - bits)), LANES)
+
+
 @inline
 def _append(target: Any, end: int, stream: Stream, source: Any, span: int, start: int, count: int) -> Stream:
     """Appends `count` bits from bit `start` of `source`: up to the end of a byte first, and then by vectors."""
@@ -43,9 +57,7 @@ def _append(target: Any, end: int, stream: Stream, source: Any, span: int, start
         byte, shift = start >> 3, start & 7
         if not filled and count >= 8 * LANES and position + LANES <= end and byte + LANES < span:
             taken = min(count >> 3, end - position, span - byte - 1) & -LANES
-            for done in range(0, taken, LANES):
-                low, high = simd.load(source + (byte + done), LANES), simd.load(source + (byte + done + 1), LANES)
-                simd.store(target + (position + done), (low >> shift) | (high << 1 << (7 - shift)), LANES)
+            _shift_down(target + position, source + byte, taken, shift)
             stream, taken = (position + taken, 0, 0), 8 * taken
         elif byte + 8 <= span:
             taken = min(count, _STEP_BITS - filled)
@@ -66,6 +78,16 @@ def _gather(target: Any, count: int, source: Any, base: int, index: Any, rows: A
             start = (base + (index[row + slot] if rows.indexed else row + slot) * rows.stride) * bits
             byte |= (read(source + (start >> 3), 8) >> (start & 7) & ((1 << bits) - 1)) << (slot * bits)
         target[place], row = byte, row + 8 // bits
+
+
+@outline
+def _spread(target: Any, source: Any, count: int, copies: int, table: Any) -> None:
+    """Writes `copies` bytes for each of `count`, four to a step. As a function of its own it has all the registers."""
+    for first in range(0, count - 3, 4):
+        for byte in range(4):
+            write(target + (first + byte) * copies, table[source[first + byte]])
+    for byte in range(count & -4, count):
+        write(target + byte * copies, table[source[byte]])
 
 
 @parallel
@@ -95,8 +117,7 @@ def _copy_share(first: int, last: int, total: int, operands: Any, planes: Any, l
             whole = rows_that_fit((rows.size - row) * bits >> 3, copies, room)
         if whole:
             if by_table:
-                for byte in range(whole):
-                    write(target + (stream[0] + byte * copies), spread[source[(start >> 3) + byte]])
+                _spread(target + stream[0], source + (start >> 3), whole, copies, spread)
             elif bits == 4:  # With a constant, the loop over a byte is unrolled.
                 _gather(target + stream[0], whole, source, base, index, rows, row, 4)
             else:

@@ -114,9 +114,12 @@ class _Wide(Strategy):
                     shared = _load_each(fold.per_segment, of_segment, count, packing)
                     values, shared = grid.reader.weigh(grid, fold, weights, column, values, shared)
                     chains[vector] = fold.formula.combine(chains[vector], fold.formula.lift(values, shared, index))
-            for vector in range(vectors):
-                chain = chains[vector]
-                states[vector] = chain if start == low else fold.formula.combine(states[vector], chain)
+            if start == low:
+                for vector in range(vectors):
+                    states[vector] = chains[vector]
+            else:
+                for vector in range(vectors):
+                    states[vector] = fold.formula.combine(states[vector], chains[vector])
 
     @inline
     def finish(packing: Any, grid: Any, fold: Any, tile: Any, segment: int, length: int, states: Any) -> None:
