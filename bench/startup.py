@@ -1,0 +1,84 @@
+"""Times first calls in new processes, with an empty and a filled compile cache: `python -m bench.startup`.
+
+Arguments, if any, are patterns for the rows to measure.
+"""
+
+import importlib.util
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+_ROOT = Path(__file__).parents[1]
+_RUNS = 3
+
+_PROGRAM = """
+import time, torch, ops
+data, weight = torch.randn(8, 64), torch.randn(2, 64, 64)
+lengths, ids = torch.tensor([3, 5]), torch.arange(8) % 2
+codes = torch.ones(1, 1, 8, 64, dtype=torch.int8)
+q = ops.QTensor.from_codes(codes, torch.ones(1, 1, 8, 1), format="int8", block_shape=(1, 1, 1, -1))
+codes, scale = weight.to(torch.int8), torch.ones(2, 64, 1)
+int8, int4 = (ops.QTensor.from_codes(codes, scale, format=name, block_shape=(1, 1, -1)) for name in ("int8", "int4"))
+{setup}
+start = time.perf_counter()
+{call}
+print(time.perf_counter() - start)
+"""
+_GAT = """
+from torch_geometric.nn.models import GAT
+from ops.adapters.pyg import accelerate
+model = accelerate(GAT(1433, 64, 2, 7, heads=8))
+nodes, edge_index = torch.randn(2708, 1433), torch.randint(2708, (2, 10556))
+"""
+_CALLS = {
+    "`segment_reduce`, sum": "ops.segment_reduce(data, 'sum', lengths=lengths)",
+    "`segment_reduce_backward`, max": "ops.segment_reduce_backward(data[:2], data[:2], data, 'max', lengths=lengths)",
+    "`segment_expand`": "ops.segment_expand(data[:2], lengths=lengths)",
+    "`segment_logsumexp`": "ops.segment_logsumexp(data, lengths=lengths)",
+    "`segment_log_softmax`": "ops.segment_log_softmax(data, lengths=lengths)",
+    "`route` and `segment_softmax`": "ops.segment_softmax(data, route=ops.route(ids, 2))",
+    "`compat.scatter_max`": "ops.compat.scatter_max(data, ids, 0)",
+    "`Edges` and `gather_reduce`": "ops.gather_reduce(data, ops.Edges(ids, ids, 8, 8), 'sum')",
+    "`Edges` and `edge_dot`": "ops.edge_dot(data, data, ops.Edges(ids, ids, 8, 8))",
+    "`quantize`": "ops.quantize(data, 'int8', block_shape=(1, -1))",
+    "`quantize_into`": "ops.quantize_into(q, data[None, None], 2, 0)",
+    "`dequantize`": "ops.dequantize(q)",
+    "`quantized_repeat`": "ops.quantized_repeat(q, 1, 4, 1, 1)",
+    "`quantized_repeat_interleave`, inside bytes": "ops.quantized_repeat_interleave(int4, 3, 2)",
+    "`quantized_attention`": "ops.quantized_attention(data[None, None, :1], q, q)",
+    "`switch_rows`": "ops.switch_rows(ids, [torch.neg, torch.abs], (data,))",
+    "`switch_linear`": "ops.switch_linear(ids, data, weight)",
+    "The same with int8 weights": "ops.switch_linear(ids, data, int8)",
+}
+
+
+def _seconds(setup: str, call: str, folder: str) -> float:
+    command = [sys.executable, "-c", _PROGRAM.format(setup=setup, call=call)]
+    environment = os.environ | {"FANOUT_CACHE_DIR": folder, "FANOUT_TUNE": "auto"}
+    return float(subprocess.run(command, cwd=_ROOT, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def _cold_and_cached(setup: str, call: str) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        return _seconds(setup, call, folder), _seconds(setup, call, folder)
+
+
+def main() -> None:
+    rows = {name: ("", call) for name, call in _CALLS.items()}
+    snippet = re.findall(r"```python\n(.*?)```", (_ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[0]
+    rows["The README's snippet"] = ("", snippet)
+    if importlib.util.find_spec("torch_geometric"):
+        rows["Forward and backward of a 2-layer GAT"] = (_GAT, "model(nodes, edge_index).sum().backward()")
+    print("| First call | Empty compile cache | Filled |\n|---|---|---|")
+    for name, (setup, call) in rows.items():
+        if re.search("|".join(sys.argv[1:]), name):
+            cold, cached = zip(*(_cold_and_cached(setup, call) for _ in range(_RUNS)), strict=True)
+            print(f"| {name} | {statistics.median(cold):.2f} s | {statistics.median(cached):.3f} s |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
