@@ -1,4 +1,4 @@
-"""Every kernel's default fits each GPU: the stand-in loads it within that GPU's limits, and its tiles fit the registers.
+"""Every default loads within the limits of each GPU, and its tiles fit the registers.
 
 Over so many kernels, ptxas now and then spills a few registers by choice. A tile that is too large spills kilobytes.
 """
