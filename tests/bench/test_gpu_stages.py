@@ -29,6 +29,14 @@ def rows_of(path):
     return {family: len(found["rows"]) for family, found in results.items()}
 
 
+def test_the_benchmark_rehearses_a_gpus_own_case(tmp_path):
+    options = ["--rehearse", "--quick", "--heap=default", "--only", "experts", "--match", "gated experts"]
+    python("bench/run.py", *options, "--json", tmp_path / "rows.json")
+    (row,) = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert (row["fastest_peer"], row["wrong"]) == ("grouped_mm", {})
+
+
+@SLOW
 def test_first(tmp_path):
     rehearse("first", tmp_path, "--seconds=3000")
     assert [set(outcomes(tmp_path / f"{part}.jsonl").values()) for part in ("smoke", "jobs")] == [{"passed"}] * 2
@@ -81,6 +89,7 @@ def test_tune_keeps_what_it_tuned(tmp_path):
     assert any("segment_spread" in name for name in zipfile.ZipFile(tmp_path / "tuned.zip").namelist())
 
 
+@SLOW
 def test_sanitize_fails_on_a_finding(tmp_path):
     program = tmp_path / "compute-sanitizer"
     program.write_text(

@@ -152,7 +152,8 @@ def test_a_scale_multiplies_the_large_cases():
         contests = [next(case for case in cases if name in case.name).build() for name in ("scalar sum", "narrow rows")]
         return [contest.written_bytes for contest in contests]
 
-    assert moved(2) == [2 * size for size in moved(1)]
+    # A tensor with one scale still has one, of 4 bytes.
+    assert moved(2) == pytest.approx([2 * size for size in moved(1)], rel=0, abs=4)
 
 
 def test_the_model_is_labelled_and_checks_the_result(tmp_path):
