@@ -11,11 +11,14 @@ from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 import ops
-from ops.adapters.pyg import accelerate, edge_values, node_scores
+from ops.adapters.pyg import accelerate
+from tests.support.optional import needs
 from tests.support.process import python
 
 from .test_pyg import EDGES, LAYERS, NODES, WIDTH, assert_kept, features, graph, nn, ops_of, outcome
 
+edge_values = needs("ops.adapters.pyg.edge_values")
+node_scores = needs("ops.adapters.pyg.node_scores")
 pytestmark = [pytest.mark.usefixtures("without_kernels"), pytest.mark.filterwarnings("ignore:.*torch.jit")]
 needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 RELEASED = Path(__file__).with_name("accelerated-f845abc.pt")

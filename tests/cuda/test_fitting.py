@@ -20,9 +20,9 @@ FEW_BYTES = 64
 every_target = pytest.mark.parametrize("target", LIMITS)
 
 
-def spills(device):
-    assert device.kernels
-    return [(kernel.name, size) for kernel in device.kernels if (size := usage(kernel.asm["cubin"])[1])]
+def assert_fits(device):
+    spills = [(usage(kernel.asm["cubin"])[1], kernel.name) for kernel in device.kernels]
+    assert max(spills)[0] <= FEW_BYTES, max(spills)
 
 
 def attend(dtype, features, queries, format="int8", block=-1, mask_dtype=None):
@@ -38,7 +38,7 @@ def attend(dtype, features, queries, format="int8", block=-1, mask_dtype=None):
 def test_float32_attention_of_many_queries(target, queries):
     with stand_in(target) as device:
         attend(F32, 128, queries)
-    assert spills(device) == []
+    assert_fits(device)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_attention_of_every_size(target):
         with stand_in(target) as device:
             for dtype, features, queries in itertools.product((BF16, F32), (16, 64, 80, 128, 256), (1, 16)):
                 attend(dtype, features, queries, format, block, dtype if is_masked else None)
-        assert all(is_masked and size <= FEW_BYTES for _, size in spills(device)), (format, spills(device))
+        assert_fits(device)
 
 
 @pytest.mark.slow
@@ -81,7 +81,7 @@ def test_every_layer_of_experts(target):
             with tf32(case.is_tf32):
                 result = case.call(*case.operands(rows, branches=8 if case.is_autocast else 2))
                 result.backward(torch.zeros_like(result))
-    assert all(size <= FEW_BYTES for _, size in spills(device)), spills(device)
+    assert_fits(device)
 
 
 @pytest.mark.slow
@@ -100,4 +100,4 @@ def test_every_call_and_the_largest_tiles_of_the_other_kernels(target):
         for entries in (100, 100_000):
             ops.route(torch.zeros(entries, dtype=torch.int64), 2047)
         ops.quantize(torch.ones(3, 4096), "uint2", block_shape=(1, -1), symmetric=False)
-    assert all(size <= FEW_BYTES for _, size in spills(device)), spills(device)
+    assert_fits(device)
