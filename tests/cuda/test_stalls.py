@@ -18,10 +18,21 @@ from tests.support.optional import needs
 from tests.support.settings import default_settings
 
 
+@pytest.fixture
+def with_pyg():
+    """Here, as a skip cannot come back from the process that runs the test."""
+    needs("torch_geometric")
+
+
+@pytest.fixture
+def with_transformers():
+    needs("ops.adapters.transformers")
+
+
+@pytest.mark.usefixtures("with_pyg")
 @pytest.mark.parametrize("degree", [10, pytest.param(40, marks=pytest.mark.slow)])
 @outside_interpreter
 def test_a_gat_on_graphs_of_drifting_size(degree):
-    needs("torch_geometric")
     assert stalls.gat_compilations(degree=degree) <= 18
 
 
@@ -34,10 +45,10 @@ GENERATIONS = {
 }
 
 
+@pytest.mark.usefixtures("with_transformers")
 @pytest.mark.parametrize("name", GENERATIONS)
 @outside_interpreter
 def test_nothing_compiles_after_the_third_token(name):
-    needs("transformers")
     model, lengths, scheme = GENERATIONS[name]
     assert stalls.late_compilations(stalls.tiny_decoder(**model), stalls.prompts_of(*lengths), 90, **scheme) == 0
 
@@ -96,13 +107,15 @@ def test_a_prompts_tiles_are_not_lent_to_a_long_batch():
         assert [rows_of_tile(tokens) for tokens in (128, 512, 513, 32_768)] == [16, 16, 128, 128]
 
 
+@pytest.mark.usefixtures("with_transformers")
 @outside_interpreter
 def test_beams_read_their_parents_once_a_step_and_greedy_tokens_read_nothing():
-    cache_type = needs("ops.adapters.transformers").QuantizedCache
+    from ops.adapters.transformers import QuantizedCache
+
     model = stalls.tiny_decoder(num_hidden_layers=3)
     prompts = stalls.prompts_of(9, 5)
     for beams, most in ((1, 0), (3, 6)):
         with stand_in() as device:
             options = {"num_beams": beams, "min_new_tokens": 6, "max_new_tokens": 6}
-            model.generate(prompts, attention_mask=prompts != 0, cache=cache_type(model.config), **options)
+            model.generate(prompts, attention_mask=prompts != 0, cache=QuantizedCache(model.config), **options)
         assert device.syncs <= most, device.reads

@@ -3,7 +3,7 @@
 import gc
 import os
 import re
-import tempfile
+import subprocess
 import threading
 import time
 import warnings
@@ -164,15 +164,13 @@ def test_without_a_c_compiler_the_portable_back_end_serves(environment):
 
 @outside_interpreter
 def test_a_compiler_that_cannot_build_the_launcher():
-    from triton.backends.nvidia.driver import CudaUtils
-
+    """Triton builds it when its driver is first asked for, and lets the compiler's failure through."""
+    failing = property(lambda _: subprocess.check_call(["false"]))
     backends._warn_once.cache_clear()
-    with stand_in() as device, triton.knobs.cache.scope(), tempfile.TemporaryDirectory() as empty:
-        triton.knobs.cache.dir = empty
-        with (
-            mock.patch.dict(os.environ, CC="false"),
-            mock.patch.object(type(triton.runtime.driver), "active", property(lambda _: CudaUtils())),
-            pytest.warns(UserWarning, match="Python's headers.*false has failed"),
-        ):
-            assert_close(summed(), SUMS)
+    with (
+        stand_in() as device,
+        mock.patch.object(type(triton.runtime.driver), "active", failing),
+        pytest.warns(UserWarning, match="Python's headers.*false has failed"),
+    ):
+        assert_close(summed(), SUMS)
     assert device.launches == 0

@@ -150,7 +150,7 @@ class Expressions:
             return self.names[name]
         if name in self.code.co_varnames:
             raise NameError(f"{name} does not have a value of one type on every path that leads here")
-        for scope in (self.function.__globals__, self.function.__builtins__):
+        for scope in (self.function.__globals__, self.function.__builtins__):  # type: ignore[attr-defined]
             if name in scope:
                 return scope[name]
         raise NameError(f"{name} is not defined")
