@@ -6,6 +6,7 @@ The names in `__all__` are the public interface. Every other module below is pri
 from . import compat
 from ._core.backends import use_backend
 from .adapters.aten import replace_aten
+from .attention.attention import quantized_attention
 from .branching.api import switch
 from .experts.api import switch_linear, switch_rows
 from .quantized.api import (
@@ -13,9 +14,6 @@ from .quantized.api import (
     dequantize_repeat,
     dequantize_repeat_interleave,
     empty_quantized,
-    quantize,
-    quantize_into,
-    quantized_attention,
     quantized_cat,
     quantized_index_select,
     quantized_repeat,
@@ -24,6 +22,7 @@ from .quantized.api import (
 )
 from .quantized.buffer import QBuffer
 from .quantized.qtensor import QTensor
+from .quantized.quantize import quantize, quantize_into
 from .routing.api import Route, route
 from .segments.api import (
     edge_dot,

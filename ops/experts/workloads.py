@@ -12,9 +12,9 @@ import autotune
 
 from .._core.dtypes import FLOATS, INDICES, INEXACT, INTEGERS
 from ..quantized import checks as quantized_checks
-from ..quantized.api import quantize
 from ..quantized.formats import WHOLE
 from ..quantized.qtensor import QTensor
+from ..quantized.quantize import quantize
 from ..routing.workloads import Route, check, skewed_index
 from . import api, linear
 from . import rows as row_ops

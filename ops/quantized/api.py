@@ -1,7 +1,5 @@
 """The public quantized functions. Each copy obeys one law: `dequantize(op(q))` is `op(dequantize(q))`, bit for bit."""
 
-import numbers
-import operator
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -10,104 +8,15 @@ from torch import Tensor
 
 from .._core import checks as _checks
 from .._core import sharding as _sharding
-from .._core.dtypes import FLOATS, autocast_dtype
-from .._core.jit_trace import refuse, traced_whole
-from . import attention, blocks, checks, copy, native, whole
+from .._core.jit_trace import traced_whole
+from . import blocks, checks, copy, native, whole
 from . import dequantize as _dequantize
-from . import quantize as _quantize
-from .arguments import as_qtensor, for_cat, full_mask, interleaving, of_tensors, operand, repeat_counts
+from .arguments import for_cat, interleaving, operand, repeat_counts
 from .formats import WHOLE, stored_shape
 from .parts import Scales, own_copy
-from .qtensor import QTensor, assemble, in_scheme, plain_blocks, static_blocks
+from .qtensor import QTensor, assemble
 
 Quantized = TypeVar("Quantized", QTensor, Tensor)
-
-
-@traced_whole
-def quantize(
-    x: Tensor,
-    format: str = "int8",
-    *,
-    block_shape: Sequence[int] | None = None,
-    symmetric: bool = True,
-    scale_dtype: torch.dtype | None = None,
-) -> QTensor:
-    """Rounds `x` to the nearest codes, ties to even.
-
-    A block with a NaN or an infinity dequantizes to NaN, and so does one whose scale is too large for `scale_dtype`.
-
-    Args:
-        x: Floats of any shape. No gradient reaches them.
-        format: One of the formats of `QTensor`.
-        block_shape: For each dimension, how many elements share a scale, or -1 for all. `None` is one scale in all.
-        symmetric: Whether a block's largest magnitude gets the largest positive code. Otherwise its range, widened to
-            hold 0, spans all codes.
-        scale_dtype: By default float32, or float64 for float64. Scales are rounded up to it before they divide.
-
-    Raises:
-        RuntimeError: The format is unknown, `block_shape` does not fit `x`, or a float8 format is not symmetric.
-
-    Example:
-        >>> ops.quantize(torch.tensor([[7.0, -2.5], [0.5, 0.5]]), "int4", block_shape=(1, -1)).codes()
-        tensor([[ 7, -2],
-                [ 7,  7]], dtype=torch.int8)
-    """
-    op = "quantize"
-    checks.known_format(op, format)
-    _checks.tensor(op, "x", x, FLOATS)
-    _checks.flag(op, "symmetric", symmetric)
-    block_shape = (WHOLE,) * x.ndim if block_shape is None else static_blocks(op, block_shape)
-    checks.blocks(op, block_shape, x.ndim)
-    if scale_dtype is not None:
-        checks.result_dtype(op, scale_dtype, "scale_dtype")
-    arguments = (x.detach(), int(symmetric), format, block_shape)
-    data, scale, zero_point = (
-        _quantize.quantize(*arguments) if scale_dtype is None else _quantize.with_scale_dtype(*arguments, scale_dtype)
-    )
-    return in_scheme(data, scale, zero_point, format, block_shape, x.shape, symmetric)
-
-
-def quantize_into(q: QTensor, x: Tensor, dim: int, start: int | Tensor) -> None:
-    """Quantizes `x` in the scheme of `q`, and writes it over `q.narrow(dim, start, x.size(dim))`.
-
-    The write shows in the views of `q`, and in the tensor that `q` is a view of. A write that is refused changes
-    nothing, and none has a gradient.
-
-    Args:
-        q: Its format, blocks, dtype of scale and symmetry make the scheme.
-        x: Floats in the shape of `q`, but along `dim`.
-        dim: The dimension.
-        start: An int, or an int32 or int64 tensor without dimensions, which is read on the device.
-
-    Raises:
-        IndexError: `dim` or `start` is out of range.
-        RuntimeError: The range cuts a block or does not fit, or the other sizes differ. On a GPU, a fault in a tensor
-            `start` is a device-side assertion. Or `q` cannot take a write: it is `read_only`, overlaps itself,
-            needs a gradient, or has no room for the zero points of its scheme.
-
-    Example:
-        >>> cache = ops.QTensor.zeros((3, 2), "int8", block_shape=(1, -1))
-        >>> ops.quantize_into(cache, torch.tensor([[127.0, -3.0]]), 0, 1)
-        >>> ops.dequantize(cache).tolist()
-        [[0.0, 0.0], [127.0, -3.0], [0.0, 0.0]]
-    """
-    refuse(op := "quantize_into", "the place of the write")
-    if not isinstance(q, QTensor):
-        raise _checks.wrong_type(op, "q", q, "a QTensor")
-    of_tensors(op, "q", q)
-    if not isinstance(x, Tensor):
-        raise _checks.wrong_type(op, "x", x, "a Tensor")
-    place = (start, 0) if isinstance(start, Tensor) else (None, _checks.integer(op, "start", start))
-    dim, symmetric = operator.index(_checks.integer(op, "dim", dim)), int(q.zero_point is None or q.is_centred)
-    x, block_shape = x.detach() if x.requires_grad else x, plain_blocks(q)
-    if torch.is_grad_enabled() and (q.scale.requires_grad or (q.zero_point is not None and q.zero_point.requires_grad)):
-        raise RuntimeError(f"{op}: the scales of q need a gradient, but a write has none; use torch.no_grad()")
-    if q.read_only:
-        raise RuntimeError(
-            f"{op}: q is read-only, as it is windows, or a slice that cuts a block or starts inside a byte; write to "
-            "q.clone(), or to the tensor that it came from"
-        )
-    _quantize.into(q.data, q.scale, q.zero_point, x, *place, dim, q._padding, symmetric, q.format, block_shape)
 
 
 @traced_whole
@@ -321,61 +230,3 @@ def dequantize_repeat_interleave(
     if isinstance(counts, Tensor):
         return source.dequantize(_dequantize.index_select, copy.index_select, dtype, dim, counts)
     return source.dequantize(_dequantize.repeat_interleave, copy.repeat_interleave, dtype, dim, counts)
-
-
-@traced_whole
-def quantized_attention(
-    query: Tensor,
-    keys: QTensor,
-    values: QTensor,
-    mask: Tensor | None = None,
-    *,
-    causal: bool = False,
-    scale: float | None = None,
-    lengths: Tensor | None = None,
-) -> Tensor:
-    """`F.scaled_dot_product_attention` on `dequantize(keys)` and `dequantize(values)`, with `enable_gqa=True`.
-
-    Up to 16 queries attend straight from the codes. A query that sees no token gives zeros.
-
-    Args:
-        query: Floats of `[batch, heads, queries, features]`.
-        keys: `[batch, kv_heads, tokens, features]`, where `kv_heads` divides `heads`.
-        values: The same, with any number of features.
-        mask: Broadcasts to `[batch, heads, queries, tokens]`. Bools say which tokens a query sees; floats are added.
-        causal: Whether the queries are the last live tokens, each of which sees no later one.
-        scale: Of the scores, by default `features ** -0.5`.
-        lengths: `[batch]`, int32 or int64: each sequence's number of live tokens. What lies beyond has no effect.
-
-    Returns:
-        `[batch, heads, queries, features of values]`, in the dtype of `query`.
-
-    Raises:
-        RuntimeError: The shapes do not fit, or a length is out of range. On a GPU that is a device-side assertion.
-        NotImplementedError: From a second derivative.
-
-    Example:
-        >>> keys = ops.quantize(torch.ones(1, 1, 3, 2), block_shape=(1, 1, 1, -1))
-        >>> values = ops.quantize(torch.tensor([2.0, 4.0, 9.0]).view(1, 1, 3, 1), block_shape=(1, 1, 1, -1))
-        >>> ops.quantized_attention(torch.ones(1, 2, 1, 2), keys, values, lengths=torch.tensor([2])).flatten()
-        tensor([3., 3.])
-    """
-    op = "quantized_attention"
-    if not isinstance(query, Tensor):
-        raise _checks.wrong_type(op, "query", query, "a Tensor")
-    keys = of_tensors(op, "keys", as_qtensor(op, "keys", keys))
-    values = of_tensors(op, "values", as_qtensor(op, "values", values))
-    _checks.flag(op, "causal", causal)
-    if scale is not None and (isinstance(scale, bool) or not isinstance(scale, (numbers.Real, torch.SymFloat))):
-        raise _checks.wrong_type(op, "scale", scale, "a float")
-    if lengths is not None and not isinstance(lengths, Tensor):
-        raise _checks.wrong_type(op, "lengths", lengths, "a Tensor")
-    if mask is not None:
-        mask = full_mask(op, mask, query, keys)
-    if (dtype := autocast_dtype(query)) is not None and query.dtype in FLOATS[:3]:
-        query = query.to(dtype)
-    return attention.attend(
-        *(query, keys.data, keys.scale, keys.zero_point, values.data, values.scale, values.zero_point),
-        *(mask, lengths, int(causal), scale if scale is None or isinstance(scale, torch.SymFloat) else float(scale)),
-        *(keys._padding, keys.format, plain_blocks(keys), values._padding, values.format, plain_blocks(values)),
-    )

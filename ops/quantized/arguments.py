@@ -132,16 +132,3 @@ def interleaving(source: Operand, repeats: Any, dim: int, output_size: Any) -> i
     if repeats.numel() != size and repeats.numel() != 1:
         raise RuntimeError(f"{op}: repeats has {repeats.numel()} counts, expected 1 or the size of dim {dim}, {size}")
     return coding.interleave_index(repeats.expand(size), output_size, op)
-
-
-def full_mask(op: str, mask: Any, query: Tensor, keys: QTensor) -> Tensor:
-    """A view with one element for each score."""
-    _checks.tensor(op, "mask", mask)
-    if query.ndim != 4 or keys.ndim != 4:  # The op refuses them.
-        return mask
-    shape = (*query.shape[:3], keys.data.size(2))
-    if mask.ndim > 4 or any(
-        size != full and size != 1 for size, full in zip(mask.shape[::-1], shape[::-1], strict=False)
-    ):
-        raise RuntimeError(f"{op}: mask has shape {list(mask.shape)}, expected one that broadcasts to {list(shape)}")
-    return mask.expand(shape)

@@ -3,6 +3,7 @@
 They have no config, so tuning never runs a write.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,11 +16,101 @@ from .._core import checks as _checks
 from .._core.backends import backend, backend_for
 from .._core.define import Op
 from .._core.dtypes import FLOATS, INDICES, wide
+from .._core.jit_trace import refuse, traced_whole
 from .._core.plans import Plan, untracked
 from .._torch_private.symbolic import holds
 from . import checks, slices
-from .backends import portable
+from .arguments import of_tensors
+from .backends.portable import quantize as portable
 from .formats import WHOLE, Format, Scheme, code_shape, empty_parts, scale_shape
+from .qtensor import QTensor, in_scheme, plain_blocks, static_blocks
+
+
+@traced_whole
+def quantize(
+    x: Tensor,
+    format: str = "int8",
+    *,
+    block_shape: Sequence[int] | None = None,
+    symmetric: bool = True,
+    scale_dtype: torch.dtype | None = None,
+) -> QTensor:
+    """Rounds `x` to the nearest codes, ties to even.
+
+    A block with a NaN or an infinity dequantizes to NaN, and so does one whose scale is too large for `scale_dtype`.
+
+    Args:
+        x: Floats of any shape. No gradient reaches them.
+        format: One of the formats of `QTensor`.
+        block_shape: For each dimension, how many elements share a scale, or -1 for all. `None` is one scale in all.
+        symmetric: Whether a block's largest magnitude gets the largest positive code. Otherwise its range, widened to
+            hold 0, spans all codes.
+        scale_dtype: By default float32, or float64 for float64. Scales are rounded up to it before they divide.
+
+    Raises:
+        RuntimeError: The format is unknown, `block_shape` does not fit `x`, or a float8 format is not symmetric.
+
+    Example:
+        >>> ops.quantize(torch.tensor([[7.0, -2.5], [0.5, 0.5]]), "int4", block_shape=(1, -1)).codes()
+        tensor([[ 7, -2],
+                [ 7,  7]], dtype=torch.int8)
+    """
+    op = "quantize"
+    checks.known_format(op, format)
+    _checks.tensor(op, "x", x, FLOATS)
+    _checks.flag(op, "symmetric", symmetric)
+    block_shape = (WHOLE,) * x.ndim if block_shape is None else static_blocks(op, block_shape)
+    checks.blocks(op, block_shape, x.ndim)
+    if scale_dtype is not None:
+        checks.result_dtype(op, scale_dtype, "scale_dtype")
+    arguments = (x.detach(), int(symmetric), format, block_shape)
+    data, scale, zero_point = (
+        _quantize(*arguments) if scale_dtype is None else _with_scale_dtype(*arguments, scale_dtype)
+    )
+    return in_scheme(data, scale, zero_point, format, block_shape, x.shape, symmetric)
+
+
+def quantize_into(q: QTensor, x: Tensor, dim: int, start: int | Tensor) -> None:
+    """Quantizes `x` in the scheme of `q`, and writes it over `q.narrow(dim, start, x.size(dim))`.
+
+    The write shows in the views of `q`, and in the tensor that `q` is a view of. A write that is refused changes
+    nothing, and none has a gradient.
+
+    Args:
+        q: Its format, blocks, dtype of scale and symmetry make the scheme.
+        x: Floats in the shape of `q`, but along `dim`.
+        dim: The dimension.
+        start: An int, or an int32 or int64 tensor without dimensions, which is read on the device.
+
+    Raises:
+        IndexError: `dim` or `start` is out of range.
+        RuntimeError: The range cuts a block or does not fit, or the other sizes differ. On a GPU, a fault in a tensor
+            `start` is a device-side assertion. Or `q` cannot take a write: it is `read_only`, overlaps itself,
+            needs a gradient, or has no room for the zero points of its scheme.
+
+    Example:
+        >>> cache = ops.QTensor.zeros((3, 2), "int8", block_shape=(1, -1))
+        >>> ops.quantize_into(cache, torch.tensor([[127.0, -3.0]]), 0, 1)
+        >>> ops.dequantize(cache).tolist()
+        [[0.0, 0.0], [127.0, -3.0], [0.0, 0.0]]
+    """
+    refuse(op := "quantize_into", "the place of the write")
+    if not isinstance(q, QTensor):
+        raise _checks.wrong_type(op, "q", q, "a QTensor")
+    of_tensors(op, "q", q)
+    if not isinstance(x, Tensor):
+        raise _checks.wrong_type(op, "x", x, "a Tensor")
+    place = (start, 0) if isinstance(start, Tensor) else (None, _checks.integer(op, "start", start))
+    dim, symmetric = operator.index(_checks.integer(op, "dim", dim)), int(q.zero_point is None or q.is_centred)
+    x, block_shape = x.detach() if x.requires_grad else x, plain_blocks(q)
+    if torch.is_grad_enabled() and (q.scale.requires_grad or (q.zero_point is not None and q.zero_point.requires_grad)):
+        raise RuntimeError(f"{op}: the scales of q need a gradient, but a write has none; use torch.no_grad()")
+    if q.read_only:
+        raise RuntimeError(
+            f"{op}: q is read-only, as it is windows, or a slice that cuts a block or starts inside a byte; write to "
+            "q.clone(), or to the tensor that it came from"
+        )
+    into(q.data, q.scale, q.zero_point, x, *place, dim, q._padding, symmetric, q.format, block_shape)
 
 
 def _scheme(x: Tensor, symmetric: int, format: str, block_shape: Sequence[int], scale_dtype: Any = None) -> Scheme:
@@ -30,7 +121,7 @@ def _scheme(x: Tensor, symmetric: int, format: str, block_shape: Sequence[int], 
 
 
 def _plan(x: Tensor, *options: Any) -> Plan:
-    scheme, launch = _scheme(x, *options), backend(__package__, x.device).quantize
+    scheme, launch = _scheme(x, *options), backend(__package__, x.device).quantize.quantize
     return untracked(lambda x, *options: launch(x, scheme))
 
 
@@ -50,7 +141,7 @@ def _define(name: str, more: str = "") -> Op:
     )
 
 
-quantize, with_scale_dtype = _define("quantize"), _define("quantize_with_scale_dtype", ", ScalarType scale_dtype")
+_quantize, _with_scale_dtype = _define("quantize"), _define("quantize_with_scale_dtype", ", ScalarType scale_dtype")
 
 # Writing in place
 
@@ -114,7 +205,7 @@ def _overlaps_itself(part: Tensor) -> bool:
 
 
 def _plan_into(data: Tensor, scale: Tensor, zero_point: Tensor | None, x: Tensor, *args: Any) -> Plan:
-    scheme, chosen = _check(data, scale, zero_point, x, *args), backend(__package__, x.device)
+    scheme, chosen = _check(data, scale, zero_point, x, *args), backend(__package__, x.device).quantize
     dim, block_shape, packing = args[2] % x.ndim, scheme.block_shape, scheme.format.packing
     is_read_here = on_host(x) and backend_for(x.device) != "triton"
     is_one_pass = (

@@ -186,27 +186,6 @@ def _block_sum(call: Call) -> Tensor:
     return F.pad(sums, (*later_dims, first // block, blocks_after))
 
 
-# Attention
-
-
-def _attention_splits(call: Call) -> Iterator[Split]:
-    """By sequences, or by the heads of the cache together with those that share them."""
-    query, shared = call["query"], call["keys" if "keys" in call.args else "key_data"]
-    tensors = [name for name, arg in call.args.items() if isinstance(arg, Tensor)]
-    for dim in (0, 1) if query.ndim == shared.ndim == 4 and holds(query.size(1) >= shared.size(1) > 0) else ():
-        inputs = {name: Shard(dim) for name in tensors if dim == 0 or name != "lengths"}
-        grains = [(query.size(1), query.size(1) // shared.size(1))] * dim
-        for side in ("key", "value") if "key_data" in call.args else ():
-            if (block := call[f"{side}_blocks"][dim]) == formats.WHOLE:
-                inputs = {
-                    name: one for name, one in inputs.items() if name not in (f"{side}_scale", f"{side}_zero_point")
-                }
-            else:
-                grains.append((shared.size(dim), block))
-        if dim == 0 or holds(shared.size(1) > 1):  # One head would stay on one rank, while its queries are spread.
-            yield Split(f"dim {dim}", inputs, (Shard(dim),) * 4, grains)
-
-
 COPY = Rule(_copy_splits, _copy)
 CAT = Rule(_cat_splits, _cat)
 DEQUANTIZE = Rule(_dequantize_splits, _dequantize)
@@ -216,6 +195,4 @@ PACK = Rule(_pack_splits)
 UNPACK = Rule(_unpack_splits, _copy)
 BLOCK_SUM = Rule(_sum_splits, _block_sum)
 INDEX_SUM = Rule(_sum_splits)
-ATTENTION = Rule(_attention_splits, heavy=("key_data", "value_data"))
-ATTENTION_BACKWARD = Rule(_attention_splits, heavy=("keys", "values"))
 GATHERED = Rule()  # Each position of an index depends on all the counts before it.

@@ -12,9 +12,10 @@ import autotune
 
 from .._core import checks as _checks
 from .._core.dtypes import as_integers
-from . import api, attention, checks, whole
+from . import api, checks, whole
 from .formats import WHOLE, scale_shape, stored_shape
 from .qtensor import QTensor
+from .quantize import quantize, quantize_into
 
 
 class _Checked(ABC):
@@ -29,7 +30,7 @@ class _Checked(ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Line(_Checked):
+class Line(_Checked):
     """A call on a tensor of `shape`, which by default has one scale and no zero point."""
 
     format: str
@@ -76,7 +77,7 @@ def _line(op: str, call: Callable[[Any, QTensor], QTensor | torch.Tensor], **key
     """`call(line, q)` makes the call. `keys` has the types of the line's own keys."""
     fields: list[Any] = [*keys.items(), *[("dtype", torch.dtype | None, None)] * op.startswith("dequantize")]
     _CALLS[op] = call
-    autotune.workload(op)(make_dataclass(op, fields, bases=(_Line,), frozen=True, kw_only=True))
+    autotune.workload(op)(make_dataclass(op, fields, bases=(Line,), frozen=True, kw_only=True))
 
 
 def _cat(line: Any, q: QTensor) -> QTensor:
@@ -120,7 +121,7 @@ class _Scheme(_Checked):
 @dataclass(frozen=True, kw_only=True)
 class _Quantize(_Scheme):
     def run(self, device: torch.device) -> None:
-        api.quantize(self.floats(self.shape, device), self.format, **self.options)
+        quantize(self.floats(self.shape, device), self.format, **self.options)
 
 
 @autotune.workload("quantize_into")
@@ -132,55 +133,7 @@ class _QuantizeInto(_Scheme):
     def run(self, device: torch.device) -> None:
         q, sizes = QTensor.zeros(self.shape, self.format, **self.options, device=device), list(self.shape)
         sizes[_checks.dimension("workload", "dim", self.dim, q.ndim)] = self.length
-        api.quantize_into(q, self.floats(sizes, device), self.dim, q.shape[self.dim] - self.length)
-
-
-class _Values(_Line):
-    def call(self, device: torch.device) -> QTensor:
-        return self.operand(self.shape, device)
-
-
-@autotune.workload("quantized_attention")
-@dataclass(frozen=True, kw_only=True)
-class _Attention(_Line):
-    """The values are like the keys, unless there is a `values_format`."""
-
-    heads: int
-    queries: int = 1
-    dtype: torch.dtype = torch.float32
-    values_format: str | None = None
-    values_shape: tuple[int, ...] | None = None
-    values_block_shape: tuple[int, ...] | None = None
-    values_scale_dtype: torch.dtype = torch.float32
-    values_zero_point_dtype: torch.dtype | None = None
-
-    def nbytes(self) -> int:
-        return super().nbytes() + self.values(torch.device("meta")).nbytes
-
-    def values(self, device: torch.device) -> QTensor:
-        if self.values_format is None:
-            return self.operand(self.shape, device)
-        line = _Values(
-            format=self.values_format,
-            shape=self.values_shape or self.shape,
-            block_shape=self.values_block_shape,
-            scale_dtype=self.values_scale_dtype,
-            zero_point_dtype=self.values_zero_point_dtype,
-        )
-        return line.call(device)
-
-    def call(self, device: torch.device) -> torch.Tensor:
-        keys = self.operand(self.shape, device)
-        values = self.values(device)
-        query = torch.randn(*self.shape[:1], self.heads, self.queries, *self.shape[3:], dtype=self.dtype, device=device)
-        # Scores of about 1 keep the softmax smooth, so that candidates agree although they round differently.
-        largest = min(checks.known_format("workload", self.format).highest, 1 << 16)
-        scale = 1 / (largest * max(query.size(-1), 1) ** 0.5)
-        is_prompt = (
-            self.queries > attention.MOST_QUERIES and len(self.shape) == 4
-        )  # It reaches a kernel by its lengths.
-        lengths = torch.full(self.shape[:1], self.shape[2], device=device) if is_prompt else None
-        return api.quantized_attention(query, keys, values, scale=scale, lengths=lengths)
+        quantize_into(q, self.floats(sizes, device), self.dim, q.shape[self.dim] - self.length)
 
 
 _SIZES = tuple[int, ...]

@@ -14,10 +14,10 @@ import triton.language as tl
 import ops
 from bench.segment_data import flights
 from ops._core import gpu
+from tests.ops.attention import test_attention as attention
 from tests.ops.experts import reference as branching
 from tests.ops.experts.test_switch_linear import layer, operands
 from tests.ops.quantized import reference as quantized
-from tests.ops.quantized import test_attention as attention
 from tests.ops.quantized import test_quantize_into as quantize_into
 from tests.ops.segments import reference as segments
 from tests.ops.segments import test_edges as edges

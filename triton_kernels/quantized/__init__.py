@@ -1,5 +1,5 @@
 """Kernels of the quantized ops."""
 
-from . import attention, cat, copy, packed, quantize, tiling
+from . import cat, copy, packed, quantize, tiling
 
-__all__ = ["attention", "cat", "copy", "packed", "quantize", "tiling"]
+__all__ = ["cat", "copy", "packed", "quantize", "tiling"]

@@ -8,7 +8,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from ...quantized.api import quantized_attention
+from ...attention.attention import quantized_attention
 from .layers import notice_reader
 from .options import NAME
 from .states import Coded, as_floats

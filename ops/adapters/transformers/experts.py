@@ -11,7 +11,7 @@ from transformers.integrations.moe import ExpertsInterface, use_experts_implemen
 from ..._core import checks
 from ..._core.dtypes import autocast_dtype
 from ...experts.api import switch_linear
-from ...quantized.api import quantize
+from ...quantized.quantize import quantize
 from ...routing.api import Route, route
 from .expert_weights import Scheme, experts_in, float_weights, note_scheme, replace_weights, scheme_of, weight_of
 from .options import NAME

@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
 from ..._core.dtypes import as_integers
-from ...quantized.api import quantize_into
 from ...quantized.qtensor import QTensor
+from ...quantized.quantize import quantize_into
 from .beams import Prefixes
 from .options import NAME
 from .states import READ_ONLY, Coded, ReadOnly, dequantized, gradient_guard

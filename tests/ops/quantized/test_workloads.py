@@ -8,7 +8,7 @@ import torch
 import ops
 from autotune.workload_files import read
 from autotune.workloads import CLASSES
-from ops.quantized import workloads  # noqa: F401
+from ops import _kernels  # noqa: F401
 from tests.support.keys import keys_of
 
 from .reference import random_qtensor

@@ -17,11 +17,9 @@ from ...formats import Format, stored_shape
 from ...moves import Move
 from ...parts import Scales
 from .. import portable
-from . import attention, copy, dequantize, packed
-from .attention import attends_to  # noqa: F401
+from . import copy, dequantize, packed, quantize  # noqa: F401
 from .formats import DECODERS
 from .nest import NOTHING, nest, span
-from .quantize import quantize, rounds_rows, write  # noqa: F401
 
 _NEVER = 1 << 62
 
@@ -102,11 +100,9 @@ def _dequantize(
 _COSTS = (Config(), Config(byte_cost=1), Config(byte_cost=16))
 _COPIES = (*_COSTS, Config(stream_bytes=0), Config(stream_bytes=_NEVER))
 _PACKINGS = (Config(byte_cost=16), Config(), Config(byte_cost=64))
-_PARTS = tuple(map(attention.Config, (512, 128, 2048)))
 
 _tuned = tuned_by("llvmlite", copy)
 bind_copy = _tuned("quantized_copy", config_first(_copy), _COPIES).bind
 bind_copy_packed = _tuned("quantized_copy_packed", config_first(_copy_packed), _PACKINGS).bind
 bind_cat_packed = _tuned("quantized_cat_packed", config_first(_cat_packed), _PACKINGS).bind
 bind_dequantize = _tuned("dequantize", config_first(_dequantize), _COPIES).bind
-bind_attention = _tuned("quantized_attention", config_first(attention.attend), _PARTS).bind

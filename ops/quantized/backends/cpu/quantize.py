@@ -18,7 +18,8 @@ from ...._cpu.jit import inline, kernel
 from ...._cpu.simd import LANES
 from ...._cpu.threads import Team, parallel
 from ...formats import Scheme, empty_parts, largest
-from .. import portable
+from ..portable import quantize as portable
+from ..portable.codes import by_element
 from .bytes import bytes_at, write_lanes
 
 _LONGEST_RUN = 1 << 14
@@ -191,7 +192,7 @@ def quantize(x: Tensor, scheme: Scheme) -> tuple[Tensor, ...]:
     if counts[:-1] != x.shape[:-1] or run == length > _LONGEST_RUN:
         low, high = (part.float().contiguous() for part in portable.ranges(portable.by_block(x, scheme.block_shape)))
         firsts = torch.arange(0, math.prod(counts), counts[-1], device="cpu").view(counts[:-1])
-        owners = portable.by_element(firsts, x.shape[:-1], scheme.block_shape[:-1]).expand(x.shape[:-1]).contiguous()
+        owners = by_element(firsts, x.shape[:-1], scheme.block_shape[:-1]).expand(x.shape[:-1]).contiguous()
         ranges = (True, low.clamp_(max=0), high.clamp_(min=0), owners)
         run = min(run, _LONGEST_RUN) if run == length else run
     _launch(

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import ops
-from ops.quantized import attention, torch_attention
+from ops.attention import attention
+from ops.attention.backends import portable
+from tests.ops.quantized import reference
 from tests.support.allocations import largest_allocation
-
-from . import reference
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 PER_TOKEN = (1, 1, 1, -1)
@@ -141,7 +141,7 @@ def test_decoding_allocates_nothing_of_the_caches_size(name):
 @pytest.mark.parametrize("lengths", [None, [9, 0, 2], [7, 0, 2], [5, 5, 5], [0, 0, 0]], ids=str)
 @pytest.mark.parametrize("causal", [False, True])
 def test_gradients(causal, lengths, monkeypatch, without_kernels):
-    monkeypatch.setattr(torch_attention, "_BACKWARD_QUERIES", 2)
+    monkeypatch.setattr(portable, "_BACKWARD_QUERIES", 2)
     query, keys, values = operands("int4 keys, float8 values", 9, dtype=F64)
     keys = dataclasses.replace(keys, scale=keys.scale.double(), zero_point=keys.zero_point.double())
     values, mask = dataclasses.replace(values, scale=values.scale.double()), torch.randn(3, 9, dtype=F64)
@@ -203,7 +203,7 @@ def test_a_prompt_does_not_round_a_wider_mask(dtype, without_kernels):
 
 @pytest.mark.parametrize("tokens", [3, 17, 40])
 def test_a_prompt_in_several_chunks(tokens, monkeypatch, without_kernels):
-    monkeypatch.setattr(torch_attention, "_PROMPT_QUERIES", 5)
+    monkeypatch.setattr(portable, "_PROMPT_QUERIES", 5)
     check_options("a prompt", "cpu", tokens=tokens)
     query, keys, values = operands("a prompt", tokens)
     assert_right(query, keys, values, torch.randn(17, tokens))
@@ -269,7 +269,7 @@ def test_a_prompts_memory_is_linear_in_its_length(room, features, monkeypatch, w
     def step(query, cache):
         ops.quantized_attention(query, cache, cache[..., :features], causal=True).sum().backward()
 
-    monkeypatch.setattr(torch_attention, "_PROMPT_QUERIES", 256)
+    monkeypatch.setattr(portable, "_PROMPT_QUERIES", 256)
     short, long = (largest_allocation(step, *prompt(length, length + room)) for length in (512, 1024))
     assert long <= 2.1 * short
 
@@ -279,7 +279,7 @@ def test_a_prompt_goes_to_torch_unless_its_cache_is_much_larger(device, monkeypa
     monkeypatch.setattr(attention, "on_host", lambda tensor: False)
     for room, by_torch in ((68, True), (69, False), (67, True)):  # One bucket of sizes, around 4 times 17 queries.
         query, keys, values = operands("a prompt", room, device, batch=1)
-        with mock.patch.object(torch_attention, "at_once", wraps=torch_attention.at_once) as at_once:
+        with mock.patch.object(portable, "at_once", wraps=portable.at_once) as at_once:
             assert_right(query, keys, values, causal=True, lengths=torch.tensor([20], device=device))
         assert at_once.called == by_torch
 
@@ -287,7 +287,7 @@ def test_a_prompt_goes_to_torch_unless_its_cache_is_much_larger(device, monkeypa
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
 def test_a_prompt_with_lengths_that_the_host_cannot_read_goes_to_the_kernel(device, monkeypatch):
     monkeypatch.setattr(attention, "on_host", lambda tensor: False)
-    monkeypatch.delattr(torch_attention, "at_once")
+    monkeypatch.delattr(portable, "at_once")
     query, keys, values = operands((INT4, INT8, 32, 3, 37), 300, device, batch=2)
     mask, lengths = torch.randn(37, 300, device=device), torch.tensor([70, 20], device=device)
     assert_right(query, keys, values, mask, causal=True, lengths=lengths)

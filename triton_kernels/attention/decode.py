@@ -10,9 +10,9 @@ import triton.language as tl
 
 from ..launch import AnyAddress, Launcher, all_registers, any_stride, ceil_div, power_of_two
 from ..numerics import dot, narrow, steps, widen
+from ..quantized.dequantize import decode
+from ..quantized.tiling import assertions
 from ..targets import LEAST_SIDE, Gpu, gpu_of
-from .dequantize import decode
-from .tiling import assertions
 
 MOST_FEATURES = 256
 _QUERY_BYTES = 8192  # Of a tile of rows, 128 features wide or more. With more, registers spill.

@@ -17,9 +17,9 @@ from ...._cpu.jit import inline, kernel, outline
 from ...._cpu.pointer import allocate, release
 from ...._cpu.simd import LANES
 from ...._cpu.threads import Team, parallel
-from ...formats import FORMATS, WHOLE
-from ...parts import Parts
-from .bytes import bytes_at
+from ....quantized.backends.cpu.bytes import bytes_at
+from ....quantized.formats import FORMATS, WHOLE
+from ....quantized.parts import Parts
 from .staging import described, offset, stage
 from .tile_products import TILE, accumulate, score, side_for
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from autotune.gpus import on_host
 
-from .._core.dtypes import wide
-from . import dequantize, slices
-from .parts import Parts
+from ..._core.dtypes import wide
+from ...quantized import dequantize, slices
+from ...quantized.parts import Parts
 
 _LEAST_CHUNK = 128
 _MOST_CHUNKS = 32  # The floats of one are an eighth of the bytes of int8 codes.

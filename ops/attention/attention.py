@@ -1,5 +1,6 @@
 """The op behind `quantized_attention`, and that of its backward."""
 
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,13 +14,17 @@ from autotune.gpus import on_host
 from .._core import checks as _checks
 from .._core.backends import backend, backend_for
 from .._core.define import Op
-from .._core.dtypes import FLOATS, INDICES, wide
+from .._core.dtypes import FLOATS, INDICES, autocast_dtype, wide
+from .._core.jit_trace import traced_whole
 from .._core.plans import Plan, unplanned, untracked
 from .._torch_private.symbolic import holds
 from .._torch_private.tensors import assert_on_device, is_batched, is_traced
-from . import checks, dequantize, torch_attention
-from .formats import scale_shape
-from .parts import Parts, Scales
+from ..quantized import checks, dequantize
+from ..quantized.arguments import as_qtensor, of_tensors
+from ..quantized.formats import scale_shape
+from ..quantized.parts import Parts, Scales
+from ..quantized.qtensor import QTensor, plain_blocks
+from .backends import portable
 
 MOST_QUERIES = 16  # With more, a call is bound by arithmetic, and torch's attention is the better kernel.
 _MOST_ROOM = 4  # Tokens for each query, up to which torch's attention wastes little on those beyond a prompt.
@@ -28,6 +33,77 @@ _OP = "quantized_attention"
 _SIDES = ("key", "value")
 _TENSORS = ", ".join(f"Tensor {side}_data, Tensor {side}_scale, Tensor? {side}_zero_point" for side in _SIDES)
 _LAYOUTS = ", ".join(f"SymInt {side}_padding, str {side}_format, int[] {side}_blocks" for side in _SIDES)
+
+
+@traced_whole
+def quantized_attention(
+    query: Tensor,
+    keys: QTensor,
+    values: QTensor,
+    mask: Tensor | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    lengths: Tensor | None = None,
+) -> Tensor:
+    """`F.scaled_dot_product_attention` on `dequantize(keys)` and `dequantize(values)`, with `enable_gqa=True`.
+
+    Up to 16 queries attend straight from the codes. A query that sees no token gives zeros.
+
+    Args:
+        query: Floats of `[batch, heads, queries, features]`.
+        keys: `[batch, kv_heads, tokens, features]`, where `kv_heads` divides `heads`.
+        values: The same, with any number of features.
+        mask: Broadcasts to `[batch, heads, queries, tokens]`. Bools say which tokens a query sees; floats are added.
+        causal: Whether the queries are the last live tokens, each of which sees no later one.
+        scale: Of the scores, by default `features ** -0.5`.
+        lengths: `[batch]`, int32 or int64: each sequence's number of live tokens. What lies beyond has no effect.
+
+    Returns:
+        `[batch, heads, queries, features of values]`, in the dtype of `query`.
+
+    Raises:
+        RuntimeError: The shapes do not fit, or a length is out of range. On a GPU that is a device-side assertion.
+        NotImplementedError: From a second derivative.
+
+    Example:
+        >>> keys = ops.quantize(torch.ones(1, 1, 3, 2), block_shape=(1, 1, 1, -1))
+        >>> values = ops.quantize(torch.tensor([2.0, 4.0, 9.0]).view(1, 1, 3, 1), block_shape=(1, 1, 1, -1))
+        >>> ops.quantized_attention(torch.ones(1, 2, 1, 2), keys, values, lengths=torch.tensor([2])).flatten()
+        tensor([3., 3.])
+    """
+    op = "quantized_attention"
+    if not isinstance(query, Tensor):
+        raise _checks.wrong_type(op, "query", query, "a Tensor")
+    keys = of_tensors(op, "keys", as_qtensor(op, "keys", keys))
+    values = of_tensors(op, "values", as_qtensor(op, "values", values))
+    _checks.flag(op, "causal", causal)
+    if scale is not None and (isinstance(scale, bool) or not isinstance(scale, (numbers.Real, torch.SymFloat))):
+        raise _checks.wrong_type(op, "scale", scale, "a float")
+    if lengths is not None and not isinstance(lengths, Tensor):
+        raise _checks.wrong_type(op, "lengths", lengths, "a Tensor")
+    if mask is not None:
+        mask = _full_mask(op, mask, query, keys)
+    if (dtype := autocast_dtype(query)) is not None and query.dtype in FLOATS[:3]:
+        query = query.to(dtype)
+    return attend(
+        *(query, keys.data, keys.scale, keys.zero_point, values.data, values.scale, values.zero_point),
+        *(mask, lengths, int(causal), scale if scale is None or isinstance(scale, torch.SymFloat) else float(scale)),
+        *(keys._padding, keys.format, plain_blocks(keys), values._padding, values.format, plain_blocks(values)),
+    )
+
+
+def _full_mask(op: str, mask: Any, query: Tensor, keys: QTensor) -> Tensor:
+    """A view with one element for each score."""
+    _checks.tensor(op, "mask", mask)
+    if query.ndim != 4 or keys.ndim != 4:  # The op refuses them.
+        return mask
+    shape = (*query.shape[:3], keys.data.size(2))
+    if mask.ndim > 4 or any(
+        size != full and size != 1 for size, full in zip(mask.shape[::-1], shape[::-1], strict=False)
+    ):
+        raise RuntimeError(f"{op}: mask has shape {list(mask.shape)}, expected one that broadcasts to {list(shape)}")
+    return mask.expand(shape)
 
 
 def _caches(args: Sequence[Any]) -> tuple[Parts, Parts]:
@@ -82,10 +158,10 @@ def _check_lengths(lengths: Tensor, tokens: int) -> None:
 
 def _by_torch(query: Tensor, keys: Parts, values: Parts, mask: Any, lengths: Any, *options: Any) -> Tensor:
     if lengths is not None:
-        tokens, lengths = torch_attention.trimmed(lengths, keys.data.size(2))
-        keys, values = (torch_attention.first_tokens(cache, tokens) for cache in (keys, values))
+        tokens, lengths = portable.trimmed(lengths, keys.data.size(2))
+        keys, values = (portable.first_tokens(cache, tokens) for cache in (keys, values))
         mask = None if mask is None else mask[..., :tokens]
-    attend = torch_attention.in_chunks if query.size(2) <= MOST_QUERIES else torch_attention.at_once
+    attend = portable.in_chunks if query.size(2) <= MOST_QUERIES else portable.at_once
     return attend(query, keys, values, mask, lengths, *options)
 
 
@@ -161,8 +237,8 @@ def _derivative(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     query, mask, lengths, caches = args[0], args[7], args[8], _caches(args)
     is_cut = lengths is not None and all(map(_is_plain, (lengths, args[1], args[4])))
     if is_cut:
-        tokens, lengths = torch_attention.trimmed(lengths, args[1].size(2))
-        caches = torch_attention.first_tokens(caches[0], tokens), torch_attention.first_tokens(caches[1], tokens)
+        tokens, lengths = portable.trimmed(lengths, args[1].size(2))
+        caches = portable.first_tokens(caches[0], tokens), portable.first_tokens(caches[1], tokens)
         mask = None if mask is None else mask[..., :tokens]
     floats = [
         dequantize.repeat(data, *scales[:2], padding, format, scales[2], wide(scales.scale.dtype), [1] * 4)
@@ -241,7 +317,7 @@ def _backward(grad: Tensor, query: Tensor, keys: Tensor, values: Tensor, mask: A
     _check_backward(grad, query, keys, values, mask, lengths, *args)
     causal, of_mask, scale = args
     options = (causal, _factor(query, scale), of_mask)
-    *grads, mask_grad = torch_attention.backward(grad, query, keys, values, mask, lengths, *options)
+    *grads, mask_grad = portable.backward(grad, query, keys, values, mask, lengths, *options)
     return *grads, mask_grad if of_mask else query.new_empty(*query.shape[:2], 0)
 
 

@@ -11,8 +11,8 @@ from ...._cpu.generic import Strategy, mapped
 from ...._cpu.jit import inline, outline, processor_has
 from ...._cpu.pointer import on_stack
 from ...._cpu.simd import LANES
-from .bytes import read_lanes
-from .formats import DECODERS
+from ....quantized.backends.cpu.bytes import read_lanes
+from ....quantized.backends.cpu.formats import DECODERS
 
 TILE = 64
 _LINE = 64

@@ -1,4 +1,4 @@
-"""The quantized ops in plain torch, for any device."""
+"""Quantization in plain torch, for any device. The kernels give the same bits."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,80 +6,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..._core.dtypes import as_integers, wide
-from ..._core.plans import unplanned
-from ..._torch_private.tensors import assert_on_device
-from ..formats import WHOLE, Format, Scheme, block_count, largest, padding_of
-from ..moves import Move
-from ..parts import Scales
-
-
-def pack(codes: torch.Tensor, packing: int) -> torch.Tensor:
-    """Bytes from int8 or uint8 codes."""
-    bits = 8 // packing
-    padded = F.pad(codes.view(torch.uint8) & ((1 << bits) - 1), (0, padding_of(codes.shape, packing)))
-    data = padded[..., ::packing].contiguous()
-    for place in range(1, packing):
-        data |= padded[..., place::packing] << (place * bits)
-    return data
-
-
-def unpack(data: torch.Tensor, packing: int, length: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
-    """Rows of `length` codes. Shifting an int8 down extends its sign."""
-    bits = 8 // packing
-    places = [(data << (8 - bits - shift)).view(dtype) >> (8 - bits) for shift in range(0, 8, bits)]
-    return torch.stack(places, -1).flatten(-2)[..., :length].contiguous()
-
-
-def copy(data: torch.Tensor, move: Move, index: torch.Tensor | None) -> torch.Tensor:
-    source = as_integers(data)
-    for _, dim, _, indexed in move.loops:
-        if indexed and index is not None:
-            return source.index_select(dim, index).contiguous().view(data.dtype)
-    loops, result = [loop for loop in move.loops if loop[0] != 1], source.new_empty(move.result)
-    sizes, strides = [loop[0] for loop in loops], [step and step * source.stride(dim) for _, dim, step, _ in loops]
-    result.view(sizes).copy_(source.as_strided(sizes, strides))
-    return result.view(data.dtype)
-
-
-def copy_packed(data: torch.Tensor, move: Move, index: torch.Tensor | None, packing: int) -> torch.Tensor:
-    return pack(copy(unpack(data, packing, move.source[-1]), move, index), packing)
-
-
-def cat(parts: Sequence[torch.Tensor], dim: int, shape: tuple[int, ...], empty: Any = None) -> torch.Tensor:
-    result = empty(shape, parts[0].dtype) if empty else parts[0].new_empty(shape)
-    torch.cat([as_integers(part) for part in parts], dim, out=as_integers(result))
-    return result
-
-
-def cat_packed(
-    first: torch.Tensor, parts: Sequence[torch.Tensor], lengths: Sequence[int], packing: int
-) -> torch.Tensor:
-    rows = [unpack(part, packing, length) for part, length in zip(parts, lengths, strict=True)]
-    return pack(torch.cat(rows, -1), packing)
-
-
-def dequantize(
-    data: torch.Tensor, scales: Scales, format: Format, move: Move, index: torch.Tensor | None, dtype: torch.dtype
-) -> torch.Tensor:
-    return copy(values_of(data, scales, format, move.source).to(dtype), move, index)
-
-
-def by_element(values: torch.Tensor, shape: Sequence[int], block_shape: Sequence[int]) -> torch.Tensor:
-    """One value for each block, in a form that broadcasts over `shape`."""
-    for dim, (size, block) in enumerate(zip(shape, block_shape, strict=True)):
-        if block > 1 and values.size(dim) > 1:
-            values = values.repeat_interleave(block, dim).narrow(dim, 0, size)
-    return values
-
-
-def values_of(data: torch.Tensor, scales: Scales, format: Format, shape: Sequence[int]) -> torch.Tensor:
-    """In the dtype that they are computed in."""
-    (scale, zero_point, block_shape), dtype = scales, wide(scales[0].dtype)
-    centred = (unpack(data, format.packing, shape[-1], format.dtype) if format.packing > 1 else data).to(dtype)
-    if zero_point is not None:
-        centred = centred - by_element(zero_point, shape, block_shape).to(dtype)
-    return centred * by_element(scale, shape, block_shape).to(dtype)
+from ...._core.dtypes import as_integers, wide
+from ...._torch_private.tensors import assert_on_device
+from ...formats import WHOLE, Scheme, block_count, largest, padding_of
+from .codes import pack, unpack
 
 
 def _rounded_up(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -183,7 +113,3 @@ def by_block(x: torch.Tensor, block_shape: Sequence[int]) -> torch.Tensor:
 def ranges(blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     within = tuple(range(1, blocks.ndim, 2))
     return blocks.amin(within, keepdim=True), blocks.amax(within, keepdim=True)
-
-
-bind_copy, bind_copy_packed = unplanned(copy), unplanned(copy_packed)
-bind_cat_packed, bind_dequantize = unplanned(cat_packed), unplanned(dequantize)

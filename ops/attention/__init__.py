@@ -1,0 +1,1 @@
+"""Attention that reads quantized keys and values."""

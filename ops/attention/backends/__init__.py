@@ -1,0 +1,1 @@
+"""Attention on Triton, on the CPU and in plain torch."""

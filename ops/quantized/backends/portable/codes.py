@@ -1,0 +1,33 @@
+"""Packs and unpacks sub-byte codes, and broadcasts scales, in plain torch."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+
+from ...formats import padding_of
+
+
+def pack(codes: torch.Tensor, packing: int) -> torch.Tensor:
+    """Bytes from int8 or uint8 codes."""
+    bits = 8 // packing
+    padded = F.pad(codes.view(torch.uint8) & ((1 << bits) - 1), (0, padding_of(codes.shape, packing)))
+    data = padded[..., ::packing].contiguous()
+    for place in range(1, packing):
+        data |= padded[..., place::packing] << (place * bits)
+    return data
+
+
+def unpack(data: torch.Tensor, packing: int, length: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    """Rows of `length` codes. Shifting an int8 down extends its sign."""
+    bits = 8 // packing
+    places = [(data << (8 - bits - shift)).view(dtype) >> (8 - bits) for shift in range(0, 8, bits)]
+    return torch.stack(places, -1).flatten(-2)[..., :length].contiguous()
+
+
+def by_element(values: torch.Tensor, shape: Sequence[int], block_shape: Sequence[int]) -> torch.Tensor:
+    """One value for each block, in a form that broadcasts over `shape`."""
+    for dim, (size, block) in enumerate(zip(shape, block_shape, strict=True)):
+        if block > 1 and values.size(dim) > 1:
+            values = values.repeat_interleave(block, dim).narrow(dim, 0, size)
+    return values
