@@ -86,7 +86,7 @@ class Kernel:
     """Binds a launcher to the best known config for a kind of call.
 
     Args:
-        name: Unique, such as `"segment_fold"`. The compiler's name is added.
+        name: Unique, such as `"segment_reduce"`. The compiler's name is added.
         prepare: `prepare(config, *facts)` gives the launcher. That takes a tensor first, allocates its own results,
             writes all of them, and returns a tensor, `None` or a tuple of these. It changes no argument and draws no
             random number, so it can be run any number of times.

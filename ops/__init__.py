@@ -9,6 +9,8 @@ from .adapters.aten import replace_aten
 from .attention.attention import quantized_attention
 from .branching.api import switch
 from .experts.api import switch_linear, switch_rows
+from .graphs.api import edge_dot, gather_reduce
+from .graphs.edges import Edges
 from .quantized.api import (
     dequantize,
     dequantize_repeat,
@@ -25,8 +27,6 @@ from .quantized.qtensor import QTensor
 from .quantized.quantize import quantize, quantize_into
 from .routing.api import Route, route
 from .segments.api import (
-    edge_dot,
-    gather_reduce,
     segment_expand,
     segment_log_softmax,
     segment_logsumexp,
@@ -34,7 +34,6 @@ from .segments.api import (
     segment_reduce_backward,
     segment_softmax,
 )
-from .segments.edges import Edges
 
 __all__ = [
     "Edges",

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from triton_kernels import attention, experts, launch, quantized, routing, segments  # noqa: F401
+    from triton_kernels import attention, experts, graphs, launch, quantized, routing, segments  # noqa: F401
 else:
 
     def __getattr__(name: str) -> ModuleType:

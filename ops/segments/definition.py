@@ -17,14 +17,14 @@ from .._core.dtypes import FLOATS, INEXACT
 from .._core.plans import Plan, untracked
 from .._torch_private.dispatcher import hide_from_dynamo
 from .layout import Layout, Routed, offsets_of
-from .passes import COPY, MEAN, SHARE, SUM, Fold, Spread, Tensors, result_dtypes
+from .passes import COPY, MEAN, SHARE, SUM, Broadcast, Reduction, Tensors, result_dtypes
 
 
 class Work(NamedTuple):
     """The passes of a call, and their inputs."""
 
-    fold: Fold | None
-    spread: Spread | None
+    reduction: Reduction | None
+    broadcast: Broadcast | None
     per_row: Tensors = ()
     per_segment: Tensors = ()
 
@@ -168,41 +168,45 @@ def _vmap(name: str, at: int, info: Any, dims: Sequence[int | None], *args: Any)
     return _mapped(getattr(torch.ops.fanout, name)(*tensors, offsets, axis + 1, *rest))
 
 
-def _allocate(layout: Layout, fold: Fold | None, spread: Spread | None, like: Tensor) -> Tensors:
-    if spread:
+def _allocate(layout: Layout, reduction: Reduction | None, broadcast: Broadcast | None, like: Tensor) -> Tensors:
+    if broadcast:
         return (like.new_empty(layout.row_shape, dtype=layout.dtype),)
-    return tuple([like.new_empty(layout.segment_shape, dtype=dtype) for dtype in result_dtypes(fold, layout.dtype)])
+    return tuple(
+        [like.new_empty(layout.segment_shape, dtype=dtype) for dtype in result_dtypes(reduction, layout.dtype)]
+    )
 
 
-def bind(layout: Layout, fold: Any, spread: Any = None, has_initial: bool = False, *given: Any) -> Launcher:
+def bind(layout: Layout, reduction: Any, broadcast: Any = None, has_initial: bool = False, *given: Any) -> Launcher:
     """The launcher of `passes.py`, for any dtype and size."""
     _, dtype, _, rows, segments, trailing, *_ = layout
-    if not (layout.batches and segments and layout.features and (rows or not spread)):
-        return functools.partial(_without_work, layout, fold, spread)
-    if dtype.is_complex and not has_initial and (fold or spread) in (SUM, MEAN, COPY, SHARE):
-        launch = bind(layout._replace(dtype=dtype.to_real(), trailing=(*trailing, 2)), fold, spread)
+    if not (layout.batches and segments and layout.features and (rows or not broadcast)):
+        return functools.partial(_without_work, layout, reduction, broadcast)
+    if dtype.is_complex and not has_initial and (reduction or broadcast) in (SUM, MEAN, COPY, SHARE):
+        launch = bind(layout._replace(dtype=dtype.to_real(), trailing=(*trailing, 2)), reduction, broadcast)
 
         def as_real(offsets: Any, rows: int, per_row: Tensors, per_segment: Tensors, initial: Any) -> Tensors:
             inputs = (tuple(map(torch.view_as_real, tensors)) for tensors in (per_row, per_segment))
             return tuple(map(torch.view_as_complex, launch(offsets, rows, *inputs, initial)))
 
         return untracked(as_real)
-    launch = bind_kernel(layout, fold, spread, *given)
+    launch = bind_kernel(layout, reduction, broadcast, *given)
     return launch if layout.table_rows is None else lambda routed, *args: launch(routed.offsets, *args, (routed.order,))
 
 
-def bind_kernel(layout: Layout, fold: Fold | None, spread: Spread | None, *given: Any) -> Launcher:
+def bind_kernel(layout: Layout, reduction: Reduction | None, broadcast: Broadcast | None, *given: Any) -> Launcher:
     """For a call that has work to do, and all others in the buckets of its sizes."""
     chosen = backend(__package__, layout.device)
     return (chosen if layout.dtype in FLOATS else load(__package__, "portable")).bind(
-        layout.in_buckets(), fold, spread, *given
+        layout.in_buckets(), reduction, broadcast, *given
     )
 
 
-def _without_work(layout: Layout, fold: Fold | None, spread: Spread | None, offsets: Any, rows: int, *_: Any) -> Any:
+def _without_work(
+    layout: Layout, reduction: Reduction | None, broadcast: Broadcast | None, offsets: Any, rows: int, *_: Any
+) -> Any:
     like = offsets_of(offsets)
-    results = _allocate(layout._replace(rows=rows, segments=offsets.shape[-1] - 1), fold, spread, like)
-    return (results[0].fill_(spread.outside),) if spread else results
+    results = _allocate(layout._replace(rows=rows, segments=offsets.shape[-1] - 1), reduction, broadcast, like)
+    return (results[0].fill_(broadcast.outside),) if broadcast else results
 
 
 def check_initial(op: str, value: Any, dtype: torch.dtype, name: str = "initial") -> None:
@@ -216,10 +220,10 @@ def check_initial(op: str, value: Any, dtype: torch.dtype, name: str = "initial"
         raise RuntimeError(f"{op}: {name} must be a value that the data's {dtype} can hold, got {value}")
 
 
-def start(fold: Fold, initial: Any, dtype: torch.dtype) -> Any:
-    """The checked `initial`, or else the fold's neutral one, as the kernels for `dtype` take it."""
+def start(reduction: Reduction, initial: Any, dtype: torch.dtype) -> Any:
+    """The checked `initial`, or else the reduction's neutral one, as the kernels for `dtype` take it."""
     if initial is None:
-        initial = fold.neutral
+        initial = reduction.neutral
     else:
         check_initial("segment_reduce", initial, dtype)
     if dtype.is_floating_point:

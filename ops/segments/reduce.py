@@ -20,7 +20,7 @@ Gradients = tuple[Tensor | None, ...]
 
 NUMBERS, ORDERED = (*INEXACT, *INTEGERS), (*FLOATS, *INTEGERS)
 _DTYPES = {"sum": NUMBERS, "mean": INEXACT, "prod": NUMBERS, "max": ORDERED, "min": ORDERED}
-_FOLDS = {"sum": passes.SUM, "mean": passes.MEAN, "prod": passes.PROD, "max": passes.MAX, "min": passes.MIN}
+_REDUCTIONS = {"sum": passes.SUM, "mean": passes.MEAN, "prod": passes.PROD, "max": passes.MAX, "min": passes.MIN}
 WITH_TIES = {"max": passes.MAX_AND_TIES, "min": passes.MIN_AND_TIES}
 _WITH_ROW = {"max": passes.MAX_AND_ROW, "min": passes.MIN_AND_ROW}
 
@@ -41,8 +41,8 @@ def _check_ties(data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: 
     return check(data, offsets, axis, reduce, initial)
 
 
-def _work(data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: Any, folds: Any = _FOLDS) -> Work:
-    return Work(passes.MEAN_FROM_INITIAL if reduce == "mean" and initial is not None else folds[reduce], None)
+def _work(data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: Any, reductions: Any = _REDUCTIONS) -> Work:
+    return Work(passes.MEAN_FROM_INITIAL if reduce == "mean" and initial is not None else reductions[reduce], None)
 
 
 def _kind(data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: Any) -> Any:
@@ -51,11 +51,14 @@ def _kind(data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: Any) -
 
 def _plan(*args: Any, ties: bool = False) -> Plan:
     sizes = (_check_ties if ties else check)(*args)
-    fold: Any = WITH_TIES[args[3]] if ties else _work(*args).fold
-    launch, neutral = definition.bind(sizes, fold, None, args[4] is not None), definition.start(fold, None, sizes.dtype)
+    reduction: Any = WITH_TIES[args[3]] if ties else _work(*args).reduction
+    launch, neutral = (
+        definition.bind(sizes, reduction, None, args[4] is not None),
+        definition.start(reduction, None, sizes.dtype),
+    )
 
     def run(data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: Any) -> Any:
-        start = neutral if initial is None else definition.start(fold, initial, sizes.dtype)
+        start = neutral if initial is None else definition.start(reduction, initial, sizes.dtype)
         results = launch(offsets.contiguous(), data.shape[axis], (data.contiguous(),), (), start)
         return results if ties else results[0]
 
@@ -100,7 +103,7 @@ segment_reduce = _define(
 segment_reduce_and_ties = _define(
     "segment_reduce_and_ties(Tensor data, Tensor offsets, int axis, str reduce, Scalar? initial) -> (Tensor, Tensor)",
     _check_ties,
-    functools.partial(_work, folds=WITH_TIES),
+    functools.partial(_work, reductions=WITH_TIES),
     lambda *args: {"op": "segment_reduce", "reduce": args[3], "ties": True},
     plan=functools.partial(_plan, ties=True),
 )

@@ -96,12 +96,12 @@ def _plan(*args: Any) -> Plan:
     is_plain = not (op.is_watched(before) or has_initial or "prod" in after)
     if has_work and is_plain and backends.backend_for(data.device) == "cpu":
         sizes, work = op.check(*before, stand_in, *after), op.work(*before, stand_in, *after)
-        return _in_one_launch(sizes, work.fold, work.spread, (name, unsafe, given.dtype))
+        return _in_one_launch(sizes, work.reduction, work.broadcast, (name, unsafe, given.dtype))
     run_op, backend = op.eager_plan(*before, stand_in, *after), backends.backend(__package__, data.device)
     defers = has_work and not is_backward and backends.backend_for(data.device) == "triton"
     if defers and TUNE.get() in ("auto", "online"):  # This call may tune, and must not do so on bad bounds.
         segment_offsets(*bounds)
-    convert = (backend.bind_unvetted_offsets if defers else backend.bind_offsets)(given, name, unsafe)
+    convert = (backend.bind_unvalidated_offsets if defers else backend.bind_offsets)(given, name, unsafe)
 
     def run(*args: Any) -> Tensor:
         data, given = args[1], args[2 + form].contiguous()
@@ -118,9 +118,9 @@ def _plan(*args: Any) -> Plan:
     return run
 
 
-def _in_one_launch(sizes: layout.Layout, fold: Any, spread: Any, given: tuple[Any, ...]) -> Plan:
+def _in_one_launch(sizes: layout.Layout, reduction: Any, broadcast: Any, given: tuple[Any, ...]) -> Plan:
     """A call that turns out to be bad goes op by op, for its error."""
-    launch, start = definition.bind(sizes, fold, spread, False, given), fold.neutral if fold else 0.0
+    launch, start = definition.bind(sizes, reduction, broadcast, False, given), reduction.neutral if reduction else 0.0
     leading, trailing, axis, spare = sizes.leading, sizes.trailing, len(sizes.leading), given[0] == "offsets"
 
     def run(*args: Any) -> Tensor:
@@ -130,7 +130,7 @@ def _in_one_launch(sizes: layout.Layout, fold: Any, spread: Any, given: tuple[An
             results = launch(bounds, rows, (data.contiguous(),), (), start)
         elif not grad.shape == output.shape == (*leading, bounds.shape[-1] - spare, *trailing):
             results = ()
-        elif fold:
+        elif reduction:
             results = launch(bounds, rows, (data.contiguous(),), (output.contiguous(), grad.contiguous()), start)
         else:
             results = launch(bounds, rows, (), (grad.contiguous(),), start)

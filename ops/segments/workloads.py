@@ -9,8 +9,8 @@ import torch
 import autotune
 
 from .._core.dtypes import FLOATS, wide
-from . import gather, softmax
 from . import reduce as reductions
+from . import softmax
 from .arguments import REDUCTIONS
 from .layout import Routed
 
@@ -19,7 +19,7 @@ _PERIOD = 1_000_003  # A prime, so that random numbers which repeat after so man
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Sizes:
+class Sizes:
     dtype: torch.dtype
     rows: int
     segments: int
@@ -48,7 +48,7 @@ class _Sizes:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Line(_Sizes):
+class _Line(Sizes):
     """`[batch, rows, features]` on one side of the op and `[batch, segments, features]` on the other."""
 
     batch: int = 1
@@ -153,62 +153,3 @@ class LogSumExp(_Line):
             softmax.segment_logsumexp_backward(self.values(self.segments, device), data, offsets, _AXIS)
         else:
             softmax.segment_logsumexp(data, offsets, _AXIS)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Graph(_Sizes):
-    """`rows` edges in no order, from `sources` to `segments` targets. `features` counts those of all `heads`."""
-
-    sources: int
-    heads: int = 0  # Of the weights, if there are any.
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.heads < 0 or self.features % max(self.heads, 1):
-            raise ValueError(f"heads: expected 0 or a divisor of the {self.features} features, got {self.heads}")
-
-    def nbytes(self) -> int:
-        return 24 * (self.sources + self.segments) * (self.features + 1) + self.rows * (32 + 16 * self.heads)
-
-    def graph(self, device: torch.device) -> list[torch.Tensor]:
-        """Its two halves do not agree, which no kernel can tell. Sorting would reach one that no line names."""
-        parts = []
-        for own, other in ((self.segments, self.sources), (self.sources, self.segments)):
-            ends = torch.randint(other, (self.rows,), device=device)
-            parts += [self.skewed_offsets(own, device), torch.randperm(self.rows, device=device), ends]
-        return parts
-
-    def nodes(self, count: int, device: torch.device) -> torch.Tensor:
-        heads = max(self.heads, 1)
-        return self.normal((count, heads, self.features // heads), device)
-
-
-@autotune.workload("gather_reduce")
-class GatherReduce(_Graph):
-    reduce: Literal["sum", "mean", "max", "amax", "min", "amin"]
-    ties: bool = False
-    backward: Literal["no", "data", "weights"] = "no"  # That of a sum is a sum and an `edge_dot`.
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if (self.ties or self.backward != "no") and self.reduce in ("sum", "mean"):
-            raise ValueError(f"{'ties' if self.ties else 'backward'}: only max and min have it, got {self.reduce}")
-        if self.backward == "weights" and not self.heads:
-            raise ValueError("heads: expected at least 1 for the backward of the weights, got 0")
-
-    def run(self, device: torch.device) -> None:
-        data, graph = self.nodes(self.sources, device), self.graph(device)
-        weights = self.normal((self.rows, self.heads), device) if self.heads else None
-        if self.backward == "no":
-            op = gather.gather_reduce_and_ties if self.ties else gather.gather_reduce
-            op(data, weights, *graph, REDUCTIONS[self.reduce], 0)
-        else:
-            grad = self.nodes(self.segments, device)
-            ties = torch.ones_like(grad, dtype=wide(self.dtype))
-            gather.gather_extremum_backward(grad, data, weights, grad, ties, *graph, self.backward == "weights")
-
-
-@autotune.workload("edge_dot")
-class EdgeDot(_Graph):
-    def run(self, device: torch.device) -> None:
-        gather.edge_dot(self.nodes(self.sources, device), self.nodes(self.segments, device), *self.graph(device), 1)

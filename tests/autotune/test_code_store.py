@@ -194,10 +194,12 @@ def test_an_edit_discards_only_the_kernels_that_it_touches(folder, tmp_path):
         path.write_text(path.read_text().replace(old, new))
         return python("-c", COUNT, tmp_path, *prune).stdout
 
-    assert after("__init__.py", "", "").endswith("compiled: fold quantize sort\n")
+    assert after("__init__.py", "", "").endswith("compiled: quantize reduce sort\n")
     with (tmp_path / "ops/_cpu/simd.py").open("a") as file:
         file.write("# A comment changes no code.\n")
-    assert after("segments/backends/cpu/tiles.py", "_LEAST_TILES = 32", "_LEAST_TILES = 8").endswith("compiled: fold\n")
+    assert after("segments/backends/cpu/tiles.py", "_LEAST_TILES = 32", "_LEAST_TILES = 8").endswith(
+        "compiled: reduce\n"
+    )
     output = after("routing/backends/cpu.py", "_UNROLLED = 8", "_UNROLLED = 4", "prune")
     assert ("Removed 1 and kept 2" in output, output.endswith("compiled: sort\n")) == (True, True)
 

@@ -27,7 +27,7 @@ LINE = {"op": "segment_reduce", "reduce": "sum", "dtype": "float32", "rows": 200
 @pytest.fixture
 def no_launches(monkeypatch):
     """The segment launchers allocate their results and start no kernel."""
-    for name in ("fold", "spread", "fold_and_spread"):
+    for name in ("reduce", "broadcast", "reduce_and_broadcast"):
         monkeypatch.setattr(f"ops.segments.backends.cpu.kernels.{name}", defaultdict(lambda: lambda *args: True))
 
 
@@ -42,7 +42,7 @@ from autotune import tuning
 from ops.segments.backends import cpu
 
 del tuning.tune
-kernel = autotune.kernels()["segment_fold.llvmlite"]
+kernel = autotune.kernels()["segment_reduce.llvmlite"]
 kernel.prepare = lambda config, *facts: (print(json.dumps(config._asdict())), cpu._prepare(config, *facts))[1]
 lengths = torch.full([100], int(sys.argv[1]))
 result = ops.segment_reduce(torch.ones(int(lengths.sum()), 64), "sum", lengths=lengths)
@@ -58,7 +58,7 @@ def test_record_then_warm_then_a_server_that_measures_nothing(tmp_path, folder):
     folder.rename(shipped)
     # The default may well have won, and a server that ignored the store would launch that too.
     (path,) = store.files(shipped)
-    other = autotune.kernels()["segment_fold.llvmlite"].candidates[-1]
+    other = autotune.kernels()["segment_reduce.llvmlite"].candidates[-1]
     path.write_text(json.dumps(json.loads(path.read_text()) | {"config": other}))
     before = path.read_bytes()
     launched = python("-c", MODEL, 19, FANOUT_CACHE_DIR=shipped, FANOUT_TUNE="cached").stdout
@@ -80,7 +80,7 @@ def test_warm_resumes_after_a_kill(tmp_path, folder):
 
 
 def test_online_launches_a_triton_config_other_than_the_default(folder, monkeypatch):
-    kernel = autotune.kernels()["segment_fold.triton"]
+    kernel = autotune.kernels()["segment_reduce.triton"]
     favourite, launched, prepare = kernel.candidates[1], [], kernel.prepare
 
     def noting(config, *facts):
@@ -291,7 +291,7 @@ def test_precompile_fills_tritons_cache_with_every_candidate(tmp_path, folder):
     calls, cache = write(tmp_path / "calls.jsonl", LINE | {"op": "segment_reduce_backward"}), tmp_path / "triton"
     python("-m", "autotune", "precompile", calls, "--target", "cuda:90", TRITON_CACHE_DIR=cache)
     warps = {json.loads(path.with_suffix(".json").read_text())["num_warps"] for path in cache.rglob("*.cubin")}
-    assert warps == {config["num_warps"] for config in autotune.kernels()["segment_spread.triton"].candidates}
+    assert warps == {config["num_warps"] for config in autotune.kernels()["segment_broadcast.triton"].candidates}
     assert all(".target sm_90" in path.read_text() for path in cache.rglob("*.ptx"))
     assert list(folder.iterdir()) == []
     python("-c", RECOMPILE, calls, TRITON_CACHE_DIR=cache, TRITON_INTERPRET=None)
@@ -307,7 +307,7 @@ assert main(["prune"]) == 0
 
 @pytest.mark.parametrize("compiler", ["triton", "llvmlite"])
 def test_prune_keeps_the_entries_of_a_compiler_that_is_missing(folder, compiler):
-    key = Key(f"segment_fold.{compiler}", "any source", "any candidates", "a device", compiler, {})
+    key = Key(f"segment_reduce.{compiler}", "any source", "any candidates", "a device", compiler, {})
     store.write(folder, Entry(key, {}, 1.0, 1.0), keep=bool)
     assert "not installed here" in python("-c", WITHOUT, compiler).stdout
     assert len(store.files(folder)) == 1

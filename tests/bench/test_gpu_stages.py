@@ -86,7 +86,7 @@ def test_bench_with_every_quick_row(tmp_path):
 
 def test_tune_keeps_what_it_tuned(tmp_path):
     rehearse("tune", tmp_path)
-    assert any("segment_spread" in name for name in zipfile.ZipFile(tmp_path / "tuned.zip").namelist())
+    assert any("segment_broadcast" in name for name in zipfile.ZipFile(tmp_path / "tuned.zip").namelist())
 
 
 @SLOW

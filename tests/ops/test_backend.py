@@ -49,7 +49,7 @@ def test_triton_refuses_cpu_tensors_without_the_interpreter():
 
 
 def test_a_kernel_that_fails_raises(monkeypatch):
-    monkeypatch.setattr(cpu.kernels, "fold", defaultdict(lambda: lambda *args: 1 / 0))
+    monkeypatch.setattr(cpu.kernels, "reduce", defaultdict(lambda: lambda *args: 1 / 0))
     with pytest.raises(ZeroDivisionError):
         reduce()
 

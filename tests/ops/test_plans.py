@@ -177,18 +177,18 @@ def test_threads_share_plans_while_these_are_dropped(monkeypatch):
 
 
 def test_a_changed_setting_reaches_the_next_call(monkeypatch, tmp_path):
-    call, spread, prepared = backward(60), kernel("segment_spread.llvmlite"), []
-    prepare = spread.prepare
+    call, broadcast, prepared = backward(60), kernel("segment_broadcast.llvmlite"), []
+    prepare = broadcast.prepare
     monkeypatch.setattr(
-        spread, "prepare", lambda config, *facts: prepared.append(config._asdict()) or prepare(config, *facts)
+        broadcast, "prepare", lambda config, *facts: prepared.append(config._asdict()) or prepare(config, *facts)
     )
     for _ in range(2):
         call()
-    with spread.forced(spread.candidates[2]):
+    with broadcast.forced(broadcast.candidates[2]):
         call()
     monkeypatch.setenv("FANOUT_BACKEND", "portable")
     call()
-    assert prepared == [spread.candidates[0], spread.candidates[2]]
+    assert prepared == [broadcast.candidates[0], broadcast.candidates[2]]
     monkeypatch.setenv("FANOUT_RECORD", str(tmp_path / "calls.jsonl"))
     call()
     assert "segment_reduce_backward" in (tmp_path / "calls.jsonl").read_text()

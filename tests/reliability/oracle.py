@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import ops
 from tests.ops.experts import reference as experts
+from tests.ops.graphs import reference as graphs
 from tests.ops.quantized import reference as quantized
 from tests.ops.segments import reference as segments
 from tests.ops.segments.test_scatter import loop as scatter_loop
@@ -71,9 +72,9 @@ def edges_op(name, given):
     target = segments.expand(torch.arange(1, len(offsets)), spans, len(order)) - 1
     source, target = sources.where(target >= 0, -1)[order.argsort()], target[order.argsort()]
     if name == "edge_dot":
-        return segments.edge_dot(data, given["target_data"], source, target) if len(data) and spans else None
+        return graphs.edge_dot(data, given["target_data"], source, target) if len(data) and spans else None
     kind, empty = given["reduce"].removeprefix("a"), float(given["empty"])
-    return segments.gather_reduce(data, source, target, len(spans), kind, given["weights"], empty)
+    return graphs.gather_reduce(data, source, target, len(spans), kind, given["weights"], empty)
 
 
 def scatter_op(name, given, result):

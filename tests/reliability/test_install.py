@@ -43,7 +43,7 @@ def test_the_committed_tree_installs_and_runs(source, tmp_path):
         '{"op": "segment_expand", "dtype": "float32", "rows": 900, "segments": 9, "features": 1}'
     )
     run(tmp_path / "env/bin/fanout-autotune", "warm", "calls.jsonl", "--device", "cpu", cwd=tmp_path)
-    assert "segment_spread" in run(tmp_path / "env/bin/fanout-autotune", "show", "--json", cwd=tmp_path)
+    assert "segment_broadcast" in run(tmp_path / "env/bin/fanout-autotune", "show", "--json", cwd=tmp_path)
     presets = "import ops._kernels; print(*sorted(path.stem for path in ops._kernels.PRESETS.iterdir()))"
     assert run(python, "-c", presets, cwd=tmp_path).split() == ["gnn", "kv-cache", "moe", "pooling"]
 

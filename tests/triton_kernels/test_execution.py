@@ -17,10 +17,10 @@ from ops._core import gpu
 from tests.ops.attention import test_attention as attention
 from tests.ops.experts import reference as branching
 from tests.ops.experts.test_switch_linear import layer, operands
+from tests.ops.graphs import test_edges as edges
 from tests.ops.quantized import reference as quantized
 from tests.ops.quantized import test_quantize_into as quantize_into
 from tests.ops.segments import reference as segments
-from tests.ops.segments import test_edges as edges
 from tests.ops.segments import test_routes as routes
 from tests.support import compiled
 from tests.support.ptx import Fault
@@ -90,7 +90,7 @@ def hostile_offsets(device, features, batches=()):
 
 
 def bounds(device, form, dtype, segments, batches=()):
-    """Right bounds pass, and one fault anywhere is found: by the op that makes offsets, and inside a fold."""
+    """Right bounds pass, and one fault anywhere is found: by the op that makes offsets, and inside a reduction."""
     lengths = torch.randint(4, (segments,)).expand(*batches, -1)
     offsets, rows, axis = torch.nn.functional.pad(lengths, (1, 0)).cumsum(-1), int(lengths.sum(-1).max()), len(batches)
     given, data = (

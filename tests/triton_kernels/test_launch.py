@@ -111,18 +111,18 @@ def timeline(call):
 @outside_interpreter
 def test_launches_of_the_segment_ops(segments):
     data, lengths, grad = torch.zeros(20 * segments, 8), torch.full((segments,), 20), torch.zeros(segments, 8)
-    fold = ["cumsum", "_fold_tiles", "_stitch_tiles"]
-    assert timeline(lambda: ops.segment_reduce(data, "sum", lengths=lengths)) == [*fold, "read"]
-    assert timeline(lambda: ops.segment_reduce(data, "max", lengths=lengths, initial=0, unsafe=True)) == fold
+    reduction = ["cumsum", "_reduce_tiles", "_fix_up_tiles"]
+    assert timeline(lambda: ops.segment_reduce(data, "sum", lengths=lengths)) == [*reduction, "read"]
+    assert timeline(lambda: ops.segment_reduce(data, "max", lengths=lengths, initial=0, unsafe=True)) == reduction
     assert timeline(lambda: ops.segment_reduce(data.detach().requires_grad_(), "max", lengths=lengths)) == [
-        *fold,
+        *reduction,
         "read",
     ]
-    assert timeline(lambda: ops.segment_softmax(data, lengths=lengths)) == [*fold, "_spread_tiles", "read"]
+    assert timeline(lambda: ops.segment_softmax(data, lengths=lengths)) == [*reduction, "_broadcast_tiles", "read"]
     offsets = ["_to_offsets"] if segments == 500 else ["pad", "cumsum"]
     assert timeline(lambda: ops.segment_reduce_backward(grad, grad, data, "sum", lengths=lengths)) == [
         *offsets,
-        "_spread_tiles",
+        "_broadcast_tiles",
     ]
 
 
@@ -140,7 +140,7 @@ def test_launches_through_the_dispatcher():
         with Mode():
             ops.segment_reduce(data, "sum", lengths=lengths)
 
-    assert timeline(call) == ["_to_offsets", "read", "_fold_tiles", "_stitch_tiles"]
+    assert timeline(call) == ["_to_offsets", "read", "_reduce_tiles", "_fix_up_tiles"]
 
 
 @outside_interpreter

@@ -38,10 +38,14 @@ def cells():
 @pytest.mark.parametrize(("target", "kind", "dtype"), list(cells()))
 def test_default_configs_do_not_spill_and_move_128_bits(target, kind, dtype):
     kernels = compile_for(target, forward_and_backward, kind, dtype, 64)
-    assert {kernel.name for kernel in kernels} - {"_to_offsets"} == {"_fold_tiles", "_stitch_tiles", "_spread_tiles"}
+    assert {kernel.name for kernel in kernels} - {"_to_offsets"} == {
+        "_reduce_tiles",
+        "_fix_up_tiles",
+        "_broadcast_tiles",
+    }
     for kernel in kernels:
         assert kernel.spilled_bytes == 0, kernel.name
-        if kernel.name in ("_fold_tiles", "_spread_tiles"):  # The others read no rows.
+        if kernel.name in ("_reduce_tiles", "_broadcast_tiles"):  # The others read no rows.
             assert kernel.loads_128_bits, kernel.name
             assert kernel.stores_128_bits, kernel.name
 
@@ -62,31 +66,3 @@ def beyond_two_billion_rows():
 def test_more_than_two_billion_rows_are_passed_in_64_bits():
     kernels = compile_for("cuda:90", beyond_two_billion_rows)
     assert [(kernel.signature["rows"], kernel.spilled_bytes) for kernel in kernels] == [("i64", 0)] * 4
-
-
-def on_edges(kind, dtype):
-    ids, data = torch.arange(4096), torch.zeros(256, 64, dtype=dtype, requires_grad=True)
-    graph = (torch.arange(0, 4097, 16), ids, ids // 16) * 2
-    weights = torch.ops.fanout.edge_dot(data, data, *graph, 0)
-    torch.ops.fanout.gather_reduce(data, weights, *graph, kind, 0).sum().backward()
-
-
-@pytest.mark.parametrize(
-    "target", [pytest.param(each, marks=[pytest.mark.slow] * (each != "cuda:90")) for each in TARGETS]
-)
-def test_the_kernels_on_edges_do_not_spill_and_load_128_bits(target):
-    kernels = compile_for(target, on_edges, "max", torch.float32)
-    assert {kernel.name for kernel in kernels} == {"_dot_tiles", "_fold_tiles", "_stitch_tiles"}
-    for kernel in kernels:
-        assert kernel.spilled_bytes == 0, kernel.name
-        assert kernel.loads_128_bits or kernel.name == "_stitch_tiles", kernel.name
-
-
-def long_dots():
-    ids = torch.arange(256)
-    data = torch.zeros(256, 8192)
-    torch.ops.fanout.edge_dot(data, data, *(torch.arange(257), ids, ids) * 2, 0)
-
-
-def test_compensated_dot_products_do_not_spill():
-    assert [kernel.spilled_bytes for kernel in compile_for("cuda:90", long_dots)] == [0]

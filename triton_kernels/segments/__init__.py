@@ -1,5 +1,5 @@
 """Kernels of the segment ops."""
 
-from . import dots, fold, spread, tiling, vetting
+from . import broadcast, reduce, tiling, validation
 
-__all__ = ["dots", "fold", "spread", "tiling", "vetting"]
+__all__ = ["broadcast", "reduce", "tiling", "validation"]

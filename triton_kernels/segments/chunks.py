@@ -1,4 +1,4 @@
-"""Loads a chunk, which is `CHUNK` rows from a multiple of `CHUNK` on, for each lane of a fold."""
+"""Loads a chunk, which is `CHUNK` rows from a multiple of `CHUNK` on, for each lane of a reduction."""
 
 import triton
 import triton.language as tl
@@ -12,7 +12,7 @@ from .tuples import advance_each, load_each
 def lane_numbers(pointer: tl.tensor, features: tl.tensor, column: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
     """`arange(LANES)[:, None]`, held by the threads that load those rows of a tile of `pointer`.
 
-    Left to itself, the compiler spreads such a column over the threads in its own way, and moves everything derived
+    Left to itself, the compiler distributes such a column over the threads in its own way, and moves everything derived
     from it through shared memory at each use, with two barriers. It does keep the layout of a load, so this adds zeros
     that come from one. The load is masked off and touches no memory.
     """

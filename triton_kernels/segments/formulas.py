@@ -1,8 +1,8 @@
 """What the passes can compute, by name. The formulas touch no memory, so each serves every tiling.
 
-A fold's state is a tuple of tiles. `identity` is the state of no rows, `lift` that of one row, `combine` joins two, and
-`finish` gives the results. `row` and `segment` are tuples of inputs, `index` is a row's number in its batch, and `rows`
-is the number past the last. A minimum is the maximum with a `SIGN` of -1.
+A reduction's state is a tuple of tiles. `identity` is the state of no rows, `lift` that of one row, `combine` joins
+two, and `finish` gives the results. `row` and `segment` are tuples of inputs, `index` is a row's number in its batch,
+and `rows` is the number past the last. A minimum is the maximum with a `SIGN` of -1.
 """
 
 # mypy: disable-error-code="assignment"
@@ -27,18 +27,18 @@ def _larger(a: tensor, b: tensor) -> tensor:
 
 
 @triton.jit
-def identity(FOLD: constexpr, zeros: tensor, rows: tensor) -> tl.tuple:
-    if FOLD == "share_of_ties":
+def identity(REDUCTION: constexpr, zeros: tensor, rows: tensor) -> tl.tuple:
+    if REDUCTION == "share_of_ties":
         state = (tl.zeros_like(rows),)
-    elif FOLD == "max":
+    elif REDUCTION == "max":
         state = (zeros - float("inf"),)
-    elif FOLD == "max_and_ties":
+    elif REDUCTION == "max_and_ties":
         state = zeros - float("inf"), tl.zeros_like(rows)
-    elif FOLD == "max_and_row":
+    elif REDUCTION == "max_and_row":
         state = zeros + float("nan"), rows
-    elif FOLD == "prod" or FOLD == "factors":
+    elif REDUCTION == "prod" or REDUCTION == "factors":
         state = zeros + 1, tl.zeros(zeros.shape, tl.int64)
-    elif FOLD == "exp_sum" or FOLD == "logsumexp":  # The peak, and the sum of exp(row - peak).
+    elif REDUCTION == "exp_sum" or REDUCTION == "logsumexp":  # The peak, and the sum of exp(row - peak).
         state = zeros - float("inf"), zeros
     else:
         state = (zeros,)
@@ -52,11 +52,11 @@ def rounded_product(value: tensor, weight: tensor, DTYPE: constexpr) -> tensor:
 
 
 @triton.jit
-def weigh(FOLD: constexpr, row: tl.tuple, segment: tl.tuple, weight: tensor, DTYPE: constexpr) -> tl.tuple:
+def weigh(REDUCTION: constexpr, row: tl.tuple, segment: tl.tuple, weight: tensor, DTYPE: constexpr) -> tl.tuple:
     """The inputs of `lift` for a row that has a weight."""
-    if FOLD == "chosen":
+    if REDUCTION == "chosen":
         inputs = (row[0], row[1] * weight), (rounded_product(segment[0], weight, DTYPE),)
-    elif FOLD == "max" or FOLD == "max_and_ties":
+    elif REDUCTION == "max" or REDUCTION == "max_and_ties":
         inputs = (rounded_product(row[0], weight, DTYPE),), segment
     else:
         inputs = (row[0] * weight,), segment
@@ -64,38 +64,40 @@ def weigh(FOLD: constexpr, row: tl.tuple, segment: tl.tuple, weight: tensor, DTY
 
 
 @triton.jit
-def lift(FOLD: constexpr, SIGN: constexpr, row: tl.tuple, segment: tl.tuple, index: tensor) -> tl.tuple:
-    if FOLD == "share_of_ties":
+def lift(REDUCTION: constexpr, SIGN: constexpr, row: tl.tuple, segment: tl.tuple, index: tensor) -> tl.tuple:
+    if REDUCTION == "share_of_ties":
         state = (attains(row[0], segment[0]).to(index.dtype),)
-    elif FOLD == "chosen":
+    elif REDUCTION == "chosen":
         state = (tl.where(attains(segment[0], row[0]), row[1], 0),)
-    elif FOLD == "max_and_ties":
+    elif REDUCTION == "max_and_ties":
         state = row[0] * SIGN, tl.full(index.shape, 1, index.dtype)
-    elif FOLD == "max_and_row":
+    elif REDUCTION == "max_and_row":
         state = row[0] * SIGN, index
-    elif FOLD == "prod" or FOLD == "factors":
+    elif REDUCTION == "prod" or REDUCTION == "factors":
         state = factor(row[0])
-    elif FOLD == "exp_sum" or FOLD == "logsumexp":
+    elif REDUCTION == "exp_sum" or REDUCTION == "logsumexp":
         state = row[0], tl.zeros_like(row[0]) + 1
     else:
-        state = (row[0] * (row[1] if FOLD == "dot" else SIGN),)
+        state = (row[0] * (row[1] if REDUCTION == "dot" else SIGN),)
     return state
 
 
 @triton.jit
-def combine(FOLD: constexpr, a: tl.tuple, b: tl.tuple) -> tl.tuple:
-    if FOLD == "max":
+def combine(REDUCTION: constexpr, a: tl.tuple, b: tl.tuple) -> tl.tuple:
+    if REDUCTION == "max":
         state = (_larger(a[0], b[0]),)
-    elif FOLD == "max_and_ties":
+    elif REDUCTION == "max_and_ties":
         peak = _larger(a[0], b[0])
         state = peak, tl.where(attains(a[0], peak), a[1], 0) + tl.where(attains(b[0], peak), b[1], 0)
-    elif FOLD == "max_and_row":
+    elif REDUCTION == "max_and_row":
         a_loses, b_loses = (b[0] > a[0]) | (a[0] != a[0]), (a[0] > b[0]) | (b[0] != b[0])
         take_b = tl.where(a_loses != b_loses, a_loses, b[1] < a[1])
         state = tl.where(take_b, b[0], a[0]), tl.where(take_b, b[1], a[1])
-    elif FOLD == "prod" or FOLD == "factors":
+    elif REDUCTION == "prod" or REDUCTION == "factors":
         state = multiply(a, b)
-    elif FOLD == "exp_sum" or FOLD == "logsumexp":  # Only the side with the lower peak needs rescaling: one exp.
+    elif (
+        REDUCTION == "exp_sum" or REDUCTION == "logsumexp"
+    ):  # Only the side with the lower peak needs rescaling: one exp.
         rises, shrink = b[0] > a[0], tl.exp(tl.where(a[0] == b[0], 0, -tl.abs(a[0] - b[0])))
         state = _larger(a[0], b[0]), tl.where(rises, a[1], b[1]) * shrink + tl.where(rises, b[1], a[1])
     else:
@@ -105,7 +107,7 @@ def combine(FOLD: constexpr, a: tl.tuple, b: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def finish(
-    FOLD: constexpr,
+    REDUCTION: constexpr,
     SIGN: constexpr,
     NEUTRAL: constexpr,
     state: tl.tuple,
@@ -116,52 +118,52 @@ def finish(
     """`NEUTRAL`, if given, takes the place of `initial` in each segment that has rows."""
     if NEUTRAL is not None:
         initial = tl.where(length > 0, NEUTRAL, initial)
-    if FOLD == "sum":
+    if REDUCTION == "sum":
         results = (state[0] + initial,)
-    elif FOLD == "mean":
+    elif REDUCTION == "mean":
         results = (divide(state[0], length),)
-    elif FOLD == "mean_from_initial":
+    elif REDUCTION == "mean_from_initial":
         results = (divide(state[0] + initial, tl.maximum(length, 1)),)
-    elif FOLD == "share_of_ties":
+    elif REDUCTION == "share_of_ties":
         results = (divide(segment[1], tl.maximum(state[0], 1)),)
-    elif FOLD == "max" or FOLD == "max_and_ties":
+    elif REDUCTION == "max" or REDUCTION == "max_and_ties":
         results = _larger(state[0], initial * SIGN) * SIGN, state[len(state) - 1]
-    elif FOLD == "max_and_row":
+    elif REDUCTION == "max_and_row":
         results = tl.where(length > 0, state[0] * SIGN, initial), state[1]
-    elif FOLD == "factors":
+    elif REDUCTION == "factors":
         results = multiply(state, factor(initial))
-    elif FOLD == "prod":
+    elif REDUCTION == "prod":
         results = (evaluate(multiply(state, factor(initial))),)
     else:
-        results = (state[0] + tl.log(state[1]),) if FOLD == "logsumexp" else state
+        results = (state[0] + tl.log(state[1]),) if REDUCTION == "logsumexp" else state
     return results
 
 
 @triton.jit
-def spread_row(SPREAD: constexpr, row: tl.tuple, segment: tl.tuple, length: tensor, index: tensor) -> tensor:
+def broadcast_row(BROADCAST: constexpr, row: tl.tuple, segment: tl.tuple, length: tensor, index: tensor) -> tensor:
     """`passes.py` lists the inputs. `peak - peak` makes a segment with an infinite peak NaN, as in `torch.softmax`."""
-    if SPREAD == "copy":
+    if BROADCAST == "copy":
         value = segment[0]
-    elif SPREAD == "share":
+    elif BROADCAST == "share":
         value = divide_by_count(segment[0], length)
-    elif SPREAD == "place":
+    elif BROADCAST == "place":
         value = tl.where(segment[1] == index, segment[0], 0)
-    elif SPREAD == "marked":
+    elif BROADCAST == "marked":
         value = tl.where(row[0], segment[0], 0)
-    elif SPREAD == "extremum_grad":
+    elif BROADCAST == "extremum_grad":
         output, grad, ties = segment
         value = tl.where(attains(row[0], output), divide(grad, ties), 0)
-    elif SPREAD == "prod_grad":
+    elif BROADCAST == "prod_grad":
         grad, mantissa, tally = segment
         own = factor(row[0])
         value = evaluate(multiply((divide(mantissa, own[0]), tally - own[1]), factor(grad)))
-    elif SPREAD == "softmax" or SPREAD == "log_softmax":
+    elif BROADCAST == "softmax" or BROADCAST == "log_softmax":
         shifted, total = row[0] - segment[0], segment[1] + (segment[0] - segment[0])
-        value = divide(tl.exp(shifted), total) if SPREAD == "softmax" else shifted - tl.log(total)
-    elif SPREAD == "logsumexp_grad":
+        value = divide(tl.exp(shifted), total) if BROADCAST == "softmax" else shifted - tl.log(total)
+    elif BROADCAST == "logsumexp_grad":
         grad, peak, total = segment
         value = tl.exp(row[0] - peak) * divide(grad, total)
     else:
         grad, output = row
-        value = output * (grad - segment[0]) if SPREAD == "softmax_grad" else grad - tl.exp(output) * segment[0]
+        value = output * (grad - segment[0]) if BROADCAST == "softmax_grad" else grad - tl.exp(output) * segment[0]
     return value

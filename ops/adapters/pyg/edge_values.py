@@ -15,8 +15,8 @@ from autotune.gpus import on_host
 
 from ..._core.dtypes import wide
 from ..._torch_private.dispatcher import has_plain_keys
+from ...graphs.edges import Edges
 from ...segments.api import segment_expand, segment_reduce
-from ...segments.edges import Edges
 
 
 def is_readable(tensor: Tensor) -> bool:

@@ -11,9 +11,9 @@ from autotune import gpus
 from ..._core.define import Op
 from ..._torch_private import dispatcher
 from ..._torch_private.tensors import pytree
+from ...graphs.edges import Edges, from_parts
 from ...routing.api import Route, route
 from ...routing.ids import ids_in_range
-from ...segments.edges import Edges, from_parts
 from .memory import derived, remembered
 
 _Made = TypeVar("_Made")

@@ -17,8 +17,9 @@ from torch_geometric import nn
 from ..._core import checks
 from ..._core.dtypes import FLOATS, INDICES, autocast_dtype
 from ..._torch_private.dispatcher import in_forward_mode, is_jit_tracing
-from ...segments.api import edge_dot, gather_reduce, segment_expand, segment_reduce, segment_softmax
-from ...segments.edges import Edges
+from ...graphs.api import edge_dot, gather_reduce
+from ...graphs.edges import Edges
+from ...segments.api import segment_expand, segment_reduce, segment_softmax
 from . import edge_values
 from .graphs import edges_of, for_edges, plain, route_of
 from .node_scores import node_scores

@@ -46,29 +46,13 @@ def by_ids(size):
     return torch.randn(2 * size, 3), ids(size)
 
 
-def on_edges(size, other):
-    return torch.randn(size, 3), torch.randn(other), ids(size), ids(size).flip(0).clamp(max=size - 2)
-
-
 def routed(data, ids):
     route = ops.route(ids, data.shape[0] // 2)
     return ops.segment_reduce(ops.segment_softmax(data, route=route), "max", route=route, empty=0)
 
 
-def gathered(data, weights, source, target):
-    edges = ops.Edges(source, target, data.shape[0], data.shape[0] + 1)
-    return ops.gather_reduce(data, edges, "max", weights=weights, empty=1)
-
-
-def attended(data, other, source, target):
-    edges = ops.Edges(source, target, data.shape[0], other.shape[0])
-    return ops.gather_reduce(data, edges, "mean", weights=ops.edge_dot(data, other, edges))
-
-
 CALLS = [
     Call("segment_softmax-segment_reduce-routed", routed, by_ids),
-    Call("gather_reduce-max", gathered, lambda size: on_edges(size, 2 * size)),
-    Call("edge_dot-gather_reduce-mean", attended, lambda size: on_edges(size, (size + 1, 3))),
     Call(
         "compat-scatter_max",
         lambda data, ids: ops.compat.scatter_max(data, ids, 0, dim_size=data.shape[0] + 1),

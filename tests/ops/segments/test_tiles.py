@@ -41,7 +41,7 @@ def check_all_passes(lengths, features, device, kinds=("mean", "max"), batches=(
 CANDIDATES = [
     (name, compiler, number)
     for name, compiler in (("cpu", "llvmlite"), ("triton", "triton"))
-    for number in range(len(kernel(f"segment_spread.{compiler}").candidates))
+    for number in range(len(kernel(f"segment_broadcast.{compiler}").candidates))
 ]
 
 

@@ -15,9 +15,9 @@ from ...._core.dtypes import INDICES
 from ...._cpu import memory, threads
 from ... import passes
 from ...layout import Layout
-from ...passes import Fold, Spread, Tensors
+from ...passes import Broadcast, Reduction, Tensors
 from ..offsets import MOST_ROWS, MOST_SEGMENTS, count_segments
-from . import bounds, dots, formulas, kernels, readers
+from . import bounds, formulas, kernels, readers
 from .rows import indexed_packing_for, packing_for
 
 Given = tuple[str | None, bool, torch.dtype]  # The form of the bounds, `unsafe`, and their dtype.
@@ -60,20 +60,25 @@ class Config(NamedTuple):
 
 
 def _prepare(
-    config: Config, layout: Layout, fold: Any, spread: Any, given: Given = (None, True, torch.int64)
+    config: Config, layout: Layout, reduction: Any, broadcast: Any, given: Given = (None, True, torch.int64)
 ) -> Launcher:
     _, dtype, leading, most_rows, _, trailing, shares_offsets, table_rows, heads = layout
-    batches, features, dtypes = layout.batches, layout.features, passes.result_dtypes(fold, dtype)
+    batches, features, dtypes = layout.batches, layout.features, passes.result_dtypes(reduction, dtype)
     packing = packing_for(features) if table_rows is None else indexed_packing_for(features, heads)
     reader = readers.Direct() if table_rows is None else _INDEXED[min(heads, 2)]
     of_heads = (heads, torch.arange(features, device="cpu") // (features // heads)) if heads else ()
     index_type, axis = (np.int32 if most_rows < 2**31 else np.int64)(0), len(leading)
-    kernel = kernels.fold_and_spread if fold and spread else kernels.fold if fold else kernels.spread
-    key, spare = repr((fold, spread, dtype, *map(type, (packing, reader, index_type)), given[2])), given[0] != "lengths"
+    kernel = (
+        kernels.reduce_and_broadcast if reduction and broadcast else kernels.reduce if reduction else kernels.broadcast
+    )
+    key, spare = (
+        repr((reduction, broadcast, dtype, *map(type, (packing, reader, index_type)), given[2])),
+        given[0] != "lengths",
+    )
     facts: Any = (packing, batches, shares_offsets, features, dtype.itemsize, index_type, *_least_end(*given[:2]))
     facts += (config.tile_bytes, config.lookahead_bytes)
     new_rows, *allocators = (memory.allocator(leading, trailing, each) for each in (dtype, *dtypes))
-    folding, spreading = (each and formulas.named(each.name) for each in (fold, spread))
+    reducing, broadcasting = (each and formulas.named(each.name) for each in (reduction, broadcast))
     row_bytes = batches * features * dtype.itemsize
     row_cost = row_bytes * config.byte_cost // 4 + (_LEAST_ROW_COST if table_rows is None else _INDEXED_COST) * batches
     splits_lines = table_rows is not None and features * dtype.itemsize % 64
@@ -86,24 +91,24 @@ def _prepare(
         table = per_row[0].shape[axis] if links and per_row else rows
         team = threads.team((rows + segments) * row_cost)
         call = (team, offsets, rows, segments, facts, reader, table, links + of_heads)
-        if fold:
+        if reduction:
             for allocate in allocators:
                 results += (allocate(segments),)
-            joined = fold.neutral if fold.only_if_empty else initial
-            streams = bool(links) and not spread and segments >= streamed_rows and memory.is_paged_in(results[0])
-            inputs = (per_row[: fold.row_inputs], per_segment[: fold.segment_inputs])
-            first = (folding, *inputs, results, joined, initial, streams)
-            if not spread:
+            joined = reduction.neutral if reduction.only_if_empty else initial
+            streams = bool(links) and not broadcast and segments >= streamed_rows and memory.is_paged_in(results[0])
+            inputs = (per_row[: reduction.row_inputs], per_segment[: reduction.segment_inputs])
+            first = (reducing, *inputs, results, joined, initial, streams)
+            if not broadcast:
                 return results if kernel[key](call, first) else ()
         result = new_rows(rows)
         streams = rows >= streamed_rows and memory.is_paged_in(result)
-        last = (spreading, per_row, per_segment + results, result, spread.outside, streams)
-        return (result,) if (kernel[key](call, first, last) if fold else kernel[key](call, last)) else ()
+        last = (broadcasting, per_row, per_segment + results, result, broadcast.outside, streams)
+        return (result,) if (kernel[key](call, first, last) if reduction else kernel[key](call, last)) else ()
 
     return launch
 
 
-def _for_any_bounds(layout: Layout, fold: Any, spread: Any, *_: Given) -> list[Launcher]:
+def _for_any_bounds(layout: Layout, reduction: Any, broadcast: Any, *_: Given) -> list[Launcher]:
     """A workload line has int64 offsets, and stands for bounds of any form and dtype."""
 
     def convert(*_: Any) -> None:
@@ -112,46 +117,27 @@ def _for_any_bounds(layout: Layout, fold: Any, spread: Any, *_: Given) -> list[L
             bind_offsets(given, form, True)(given, 1, 2)
 
     def from_int32(offsets: Tensor, *args: Any) -> None:
-        _prepare(Config(), layout, fold, spread, ("offsets", True, torch.int32))(offsets.int(), *args)
+        _prepare(Config(), layout, reduction, broadcast, ("offsets", True, torch.int32))(offsets.int(), *args)
 
     return [convert, from_int32] if layout.table_rows is None else [convert]
 
 
 # On long rows, a Zen 4 does better without a lookahead, and an Ice Lake worse.
-_FOLDS = (Config(), Config(byte_cost=1), Config(byte_cost=16), Config(tile_bytes=1 << 18), Config(lookahead_bytes=0))
-_SPREADS = (*_FOLDS, Config(stream_bytes=0), Config(stream_bytes=1 << 62))
+_REDUCTIONS = (
+    Config(),
+    Config(byte_cost=1),
+    Config(byte_cost=16),
+    Config(tile_bytes=1 << 18),
+    Config(lookahead_bytes=0),
+)
+_BROADCASTS = (*_REDUCTIONS, Config(stream_bytes=0), Config(stream_bytes=1 << 62))
 _KERNELS = {
     name: tuned_by("llvmlite", kernels)(name, _prepare, candidates, variants=_for_any_bounds)
-    for name, candidates in zip(passes.KERNEL_NAMES, (_FOLDS, _SPREADS, _SPREADS), strict=True)
+    for name, candidates in zip(passes.KERNEL_NAMES, (_REDUCTIONS, _BROADCASTS, _BROADCASTS), strict=True)
 }
 
 
-def bind(layout: Layout, fold: Fold | None, spread: Spread | None, *given: Given) -> Launcher:
+def bind(layout: Layout, reduction: Reduction | None, broadcast: Broadcast | None, *given: Given) -> Launcher:
     """With `given`, the launcher takes the caller's own bounds, checks them, and gives no results if they are bad."""
-    kernel = _KERNELS[passes.kernel_name(fold, spread)]
-    return kernel.bind(passes.bucket(layout, fold, spread), layout, fold, spread, *given)
-
-
-class DotConfig(NamedTuple):
-    lookahead_bytes: int
-
-
-def _prepare_dots(config: DotConfig, layout: Layout, is_chosen: bool) -> Launcher:
-    dtype, heads, features = layout.dtype, layout.heads, layout.features // layout.heads
-    formula, width = dots.Chosen() if is_chosen else dots.Plain(), dots.width_for(features)
-    key, row_bytes = repr((is_chosen, type(width), dtype)), layout.features * dtype.itemsize
-
-    def launch(offsets: Tensor, sources: Tensor, order: Tensor, data: Tensors, shape: tuple[int, ...]) -> Tensor:
-        result, team = memory.empty(shape, dtype), threads.team(shape[0] * (row_bytes + _INDEXED_COST))
-        sizes = (shape[0], data[0].shape[0], data[1].shape[0], heads, features, row_bytes, config.lookahead_bytes)
-        dots.dots[key](team, formula, width, data, (offsets, sources, order), result, sizes)
-        return result
-
-    return launch
-
-
-_DOTS = tuned_by("llvmlite", kernels)("edge_dot", _prepare_dots, [DotConfig(size) for size in (4096, 1024, 16384)])
-
-
-def bind_dots(layout: Layout, is_chosen: bool) -> Launcher:
-    return _DOTS.bind(passes.dot_bucket(layout, is_chosen), layout, is_chosen)
+    kernel = _KERNELS[passes.kernel_name(reduction, broadcast)]
+    return kernel.bind(passes.bucket(layout, reduction, broadcast), layout, reduction, broadcast, *given)

@@ -1,8 +1,8 @@
 """The formulas of `passes.py` on vectors. They touch no memory, so each serves every tiling.
 
-A fold's state is a tuple of vectors. `identity` is the state of no rows, `lift` that of one row, `combine` joins two,
-and `finish` gives the results. Under weights, `weigh` first changes the inputs; a product that is compared, it rounds
-as the output that it may be. A spread `prepare`s what a segment's rows share, and `apply`s it to each. What
+A reduction's state is a tuple of vectors. `identity` is the state of no rows, `lift` that of one row, `combine` joins
+two, and `finish` gives the results. Under weights, `weigh` first changes the inputs; a product that is compared, it
+rounds as the output that it may be. A broadcast `prepare`s what a segment's rows share, and `apply`s it to each. What
 goes into `result` unchanged, it encodes just once. `index` is a row's number in its batch, and `rows` is the number
 past the last.
 """

@@ -1,7 +1,7 @@
 """The two passes on the CPU, over the tiles of `tiles.py`.
 
-A fold finishes a tile's whole segments at once, and leaves the states of its head and tail in scratch memory. One
-thread then stitches those in order. When a spread follows, the two take turns on strips of a tile's whole segments,
+A reduction finishes a tile's whole segments at once, and leaves the states of its head and tail in scratch memory. One
+thread then joins those in order. When a broadcast follows, the two take turns on strips of a tile's whole segments,
 whose rows are then still in the cache; only split segments are read twice from memory.
 """
 
@@ -14,17 +14,17 @@ from .rows import identity, vectors_in
 from .tiles import first_strip, make_grid, span, tile_at, tile_count
 
 
-class _Fold(NamedTuple):
+class _Reduction(NamedTuple):
     formula: Any
     per_row: Any
     per_segment: Any
     results: Any
     initial: float
     empty: float  # The `initial` of an empty segment.
-    streams: bool  # As a spread's. Only through an index, where the caches are better spent on the rows.
+    streams: bool  # As a broadcast's. Only through an index, where the caches are better spent on the rows.
 
 
-class _Spread(NamedTuple):
+class _Broadcast(NamedTuple):
     formula: Any
     per_row: Any
     per_segment: Any
@@ -40,125 +40,133 @@ def _edge(packing: Any, grid: Any, number: int, is_tail: bool) -> int:
 
 
 @outline
-def _fold_tile(packing: Any, grid: Any, fold: Any, edges: Any, number: int, tile: Any) -> None:
-    states = on_stack(packing.most_vectors, identity(packing, grid, fold))
+def _reduce_tile(packing: Any, grid: Any, reduction: Any, edges: Any, number: int, tile: Any) -> None:
+    states = on_stack(packing.most_vectors, identity(packing, grid, reduction))
     for segment in range(tile.first - tile.closes, tile.last + (tile.tail < tile.end)):
         start, end, base = span(grid, segment)
         piece = (segment, base, end - start, max(start, tile.head), min(end, tile.end))
-        packing.fold(packing, grid, fold, tile, piece, states)
+        packing.reduce(packing, grid, reduction, tile, piece, states)
         if tile.first <= segment < tile.last:
-            packing.finish(packing, grid, fold, tile, segment, end - start, states)
+            packing.finish(packing, grid, reduction, tile, segment, end - start, states)
         else:
             for vector in range(vectors_in(packing, tile)):
                 edges[_edge(packing, grid, number, segment == tile.last) + vector] = states[vector]
 
 
 @outline
-def _stitch(packing: Any, grid: Any, fold: Any, edges: Any) -> None:
-    carried, is_open = on_stack(packing.most_vectors, identity(packing, grid, fold)), False
+def _fix_up(packing: Any, grid: Any, reduction: Any, edges: Any) -> None:
+    carried, is_open = on_stack(packing.most_vectors, identity(packing, grid, reduction)), False
     for number in range(tile_count(grid)):
         tile = tile_at(grid, number)
         for is_tail in (False, True):
             if tile.tail < tile.end if is_tail else tile.closes:
                 for vector in range(vectors_in(packing, tile)):
                     state = edges[_edge(packing, grid, number, is_tail) + vector]
-                    carried[vector] = fold.formula.combine(carried[vector], state) if is_open else state
+                    carried[vector] = reduction.formula.combine(carried[vector], state) if is_open else state
                 is_open = is_tail
                 if not is_tail:
                     start, end, _ = span(grid, tile.first - 1)
-                    packing.finish(packing, grid, fold, tile, tile.first - 1, end - start, carried)
+                    packing.finish(packing, grid, reduction, tile, tile.first - 1, end - start, carried)
     simd.end_streaming()
     release(edges)
 
 
 @outline
-def _fill(grid: Any, spread: Any, tile: Any, low: int, high: int) -> None:
+def _fill(grid: Any, broadcast: Any, tile: Any, low: int, high: int) -> None:
     for row in range(low, high):
         start = grid.reader.locate(grid, 0 if grid.reader.is_direct else row - row % grid.rows, row)[1]
         for feature in range(tile.left, tile.right):
-            spread.result[start + feature] = spread.outside
+            broadcast.result[start + feature] = broadcast.outside
 
 
 @outline
-def _spread_rows(packing: Any, grid: Any, spread: Any, tile: Any, first: int, last: int, row: int, stop: int) -> None:
+def _broadcast_rows(
+    packing: Any, grid: Any, broadcast: Any, tile: Any, first: int, last: int, row: int, stop: int
+) -> None:
     """Writes the rows `[row, stop)`, which lie in the segments `[first, last)` or in none."""
     for segment in range(first, last):
         start, end, base = span(grid, segment)
         if start > row:
-            _fill(grid, spread, tile, row, min(start, stop))
+            _fill(grid, broadcast, tile, row, min(start, stop))
             row = min(start, stop)
         if row < min(end, stop):
-            packing.spread(packing, grid, spread, tile, (segment, base, end - start, row, min(end, stop)), stop)
+            packing.broadcast(packing, grid, broadcast, tile, (segment, base, end - start, row, min(end, stop)), stop)
             row = min(end, stop)
-    _fill(grid, spread, tile, row, stop)
+    _fill(grid, broadcast, tile, row, stop)
 
 
 @threads.parallel
 @inline
-def _fold_tiles(begin: int, end: int, packing: Any, grid: Any, fold: Any, edges: Any) -> None:
+def _reduce_tiles(begin: int, end: int, packing: Any, grid: Any, reduction: Any, edges: Any) -> None:
     for number in range(begin, end):
-        _fold_tile(packing, grid, fold, edges, number, tile_at(grid, number))
+        _reduce_tile(packing, grid, reduction, edges, number, tile_at(grid, number))
     simd.end_streaming()
 
 
 @threads.parallel
 @inline
-def _spread_tiles(begin: int, end: int, packing: Any, grid: Any, spread: Any) -> None:
+def _broadcast_tiles(begin: int, end: int, packing: Any, grid: Any, broadcast: Any) -> None:
     for number in range(begin, end):
         tile = tile_at(grid, number)
         first, last = tile.first - tile.closes, tile.last + (tile.tail < tile.end)
-        _spread_rows(packing, grid, spread, tile, first, last, tile.head, tile.end)
+        _broadcast_rows(packing, grid, broadcast, tile, first, last, tile.head, tile.end)
     simd.end_streaming()
 
 
 @threads.parallel
 @inline
-def _fold_and_spread_bodies(begin: int, end: int, packing: Any, grid: Any, fold: Any, edges: Any, spread: Any) -> None:
+def _reduce_and_broadcast_bodies(
+    begin: int, end: int, packing: Any, grid: Any, reduction: Any, edges: Any, broadcast: Any
+) -> None:
     for number in range(begin, end):
         rest, is_last = tile_at(grid, number), False
         while not is_last:
             strip, rest, is_last = first_strip(grid, rest)
-            _fold_tile(packing, grid, fold, edges, number, strip)
-            _spread_rows(packing, grid, spread, strip, strip.first, strip.last, strip.body, strip.tail)
+            _reduce_tile(packing, grid, reduction, edges, number, strip)
+            _broadcast_rows(packing, grid, broadcast, strip, strip.first, strip.last, strip.body, strip.tail)
     simd.end_streaming()
 
 
 @threads.parallel
 @inline
-def _spread_edges(begin: int, end: int, packing: Any, grid: Any, spread: Any) -> None:
+def _broadcast_edges(begin: int, end: int, packing: Any, grid: Any, broadcast: Any) -> None:
     for number in range(begin, end):
         tile = tile_at(grid, number)
         if tile.closes:
-            _spread_rows(packing, grid, spread, tile, tile.first - 1, tile.first, tile.head, tile.body)
+            _broadcast_rows(packing, grid, broadcast, tile, tile.first - 1, tile.first, tile.head, tile.body)
         if tile.tail < tile.end:
-            _spread_rows(packing, grid, spread, tile, tile.last, tile.last + 1, tile.tail, tile.end)
+            _broadcast_rows(packing, grid, broadcast, tile, tile.last, tile.last + 1, tile.tail, tile.end)
     simd.end_streaming()
 
 
 @kernel
-def fold(call: Any, operands: Any) -> bool:
-    (team, packing, grid, scratch), fold = make_grid(call), _Fold(*operands)
-    edges = allocate(_edge(packing, grid, tile_count(grid), False), identity(packing, grid, fold))
-    _fold_tiles(team, tile_count(grid), (packing, grid, fold, edges))
-    _stitch(packing, grid, fold, edges)
+def reduce(call: Any, operands: Any) -> bool:
+    (team, packing, grid, scratch), reduction = make_grid(call), _Reduction(*operands)
+    edges = allocate(_edge(packing, grid, tile_count(grid), False), identity(packing, grid, reduction))
+    _reduce_tiles(team, tile_count(grid), (packing, grid, reduction, edges))
+    _fix_up(packing, grid, reduction, edges)
     release(scratch)
     return grid.batches > 0
 
 
 @kernel
-def spread(call: Any, operands: Any) -> bool:
+def broadcast(call: Any, operands: Any) -> bool:
     team, packing, grid, scratch = make_grid(call)
-    _spread_tiles(team, tile_count(grid), (packing, grid, _Spread(*operands)))
+    _broadcast_tiles(team, tile_count(grid), (packing, grid, _Broadcast(*operands)))
     release(scratch)
     return grid.batches > 0
 
 
 @kernel
-def fold_and_spread(call: Any, fold_operands: Any, spread_operands: Any) -> bool:
-    (team, packing, grid, scratch), fold, spread = make_grid(call), _Fold(*fold_operands), _Spread(*spread_operands)
-    edges = allocate(_edge(packing, grid, tile_count(grid), False), identity(packing, grid, fold))
-    _fold_and_spread_bodies(team, tile_count(grid), (packing, grid, fold, edges, spread))
-    _stitch(packing, grid, fold, edges)
-    _spread_edges(team, tile_count(grid), (packing, grid, spread))
+def reduce_and_broadcast(call: Any, reduction_operands: Any, broadcast_operands: Any) -> bool:
+    (team, packing, grid, scratch), reduction, broadcast = (
+        make_grid(call),
+        _Reduction(*reduction_operands),
+        _Broadcast(*broadcast_operands),
+    )
+    edges = allocate(_edge(packing, grid, tile_count(grid), False), identity(packing, grid, reduction))
+    _reduce_and_broadcast_bodies(team, tile_count(grid), (packing, grid, reduction, edges, broadcast))
+    _fix_up(packing, grid, reduction, edges)
+    _broadcast_edges(team, tile_count(grid), (packing, grid, broadcast))
     release(scratch)
     return grid.batches > 0

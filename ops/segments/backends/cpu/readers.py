@@ -24,7 +24,7 @@ def in_range(number: int, count: int) -> int:
 class Direct(Strategy):
     is_direct = 1
     locate = inline(lambda grid, base, row: (row - base, row * grid.features, row * grid.features + grid.lookahead, 0))
-    weigh = inline(lambda grid, fold, weights, column, row, segment: (row, segment))
+    weigh = inline(lambda grid, reduction, weights, column, row, segment: (row, segment))
 
 
 @inline
@@ -58,8 +58,8 @@ class Weighted(Indexed):
     locate = inline(lambda grid, base, row: _with_weights(grid, 0, row, 1))
 
     @inline
-    def weigh(grid: Any, fold: Any, weights: int, column: int, row: Any, segment: Any) -> Any:
-        return fold.formula.weigh(row, segment, grid.links[2][weights], grid.links[2])
+    def weigh(grid: Any, reduction: Any, weights: int, column: int, row: Any, segment: Any) -> Any:
+        return reduction.formula.weigh(row, segment, grid.links[2][weights], grid.links[2])
 
 
 class Headed(Weighted):
@@ -68,5 +68,5 @@ class Headed(Weighted):
     locate = inline(lambda grid, base, row: _with_weights(grid, 0, row, grid.links[3]))
 
     @inline
-    def weigh(grid: Any, fold: Any, weights: int, column: int, row: Any, segment: Any) -> Any:
-        return fold.formula.weigh(row, segment, grid.links[2][weights + grid.links[4][column]], grid.links[2])
+    def weigh(grid: Any, reduction: Any, weights: int, column: int, row: Any, segment: Any) -> Any:
+        return reduction.formula.weigh(row, segment, grid.links[2][weights + grid.links[4][column]], grid.links[2])

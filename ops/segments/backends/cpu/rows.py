@@ -1,4 +1,4 @@
-"""The inner loops of the CPU kernels: a fold and a spread over a run of one segment's rows, in two vector layouts."""
+"""The inner loops of the CPU kernels: both passes over a run of one segment's rows, in two vector layouts."""
 
 import functools
 import math
@@ -53,8 +53,10 @@ def _filled(packing: Any, number: Any, like: Any) -> Any:
 
 
 @inline
-def identity(packing: Any, grid: Any, fold: Any) -> Any:
-    return fold.formula.identity(_filled(packing, 0, fold.per_row[0]), _filled(packing, grid.rows, grid.index_type))
+def identity(packing: Any, grid: Any, reduction: Any) -> Any:
+    return reduction.formula.identity(
+        _filled(packing, 0, reduction.per_row[0]), _filled(packing, grid.rows, grid.index_type)
+    )
 
 
 @inline
@@ -80,9 +82,9 @@ def _readable(packing: Any, grid: Any, rows: int, place: int) -> int:
 
 
 @inline
-def _prepared(packing: Any, grid: Any, spread: Any, place: int, length: int) -> Any:
-    shared = _load_each(spread.per_segment, place, _readable(packing, grid, grid.segments, place), packing)
-    return spread.formula.prepare(shared, length, spread.result)
+def _prepared(packing: Any, grid: Any, broadcast: Any, place: int, length: int) -> Any:
+    shared = _load_each(broadcast.per_segment, place, _readable(packing, grid, grid.segments, place), packing)
+    return broadcast.formula.prepare(shared, length, broadcast.result)
 
 
 class _Wide(Strategy):
@@ -95,68 +97,72 @@ class _Wide(Strategy):
     is_full, is_long = 1, 0
 
     @inline
-    def fold(packing: Any, grid: Any, fold: Any, tile: Any, piece: Any, states: Any) -> None:
+    def reduce(packing: Any, grid: Any, reduction: Any, tile: Any, piece: Any, states: Any) -> None:
         segment, base, _, low, high = piece
-        features, nothing, vectors = grid.features, identity(packing, grid, fold), vectors_in(packing, tile)
+        features, nothing, vectors = grid.features, identity(packing, grid, reduction), vectors_in(packing, tile)
         chains = on_stack(packing.most_vectors, nothing)
         for start in range(low, max(high, low + 1), _CHAIN):  # An empty piece still sets its states.
             for vector in range(vectors):
                 chains[vector] = nothing
             for row in range(start, min(start + _CHAIN, high)):
-                number, first, later, weights = _located(grid, tile, fold.per_row, base, row)
+                number, first, later, weights = _located(grid, tile, reduction.per_row, base, row)
                 index = _filled(packing, number, grid.index_type)
                 for vector in range(vectors):
                     column = _column(packing, tile, vector)
                     place, of_segment = first + column, segment * features + column
-                    _prefetch_each(fold.per_row, later + column, packing)
-                    values = _load_each(fold.per_row, place, _readable(packing, grid, grid.table_rows, place), packing)
+                    _prefetch_each(reduction.per_row, later + column, packing)
+                    values = _load_each(
+                        reduction.per_row, place, _readable(packing, grid, grid.table_rows, place), packing
+                    )
                     count = _readable(packing, grid, grid.segments, of_segment)
-                    shared = _load_each(fold.per_segment, of_segment, count, packing)
-                    values, shared = grid.reader.weigh(grid, fold, weights, column, values, shared)
-                    chains[vector] = fold.formula.combine(chains[vector], fold.formula.lift(values, shared, index))
+                    shared = _load_each(reduction.per_segment, of_segment, count, packing)
+                    values, shared = grid.reader.weigh(grid, reduction, weights, column, values, shared)
+                    chains[vector] = reduction.formula.combine(
+                        chains[vector], reduction.formula.lift(values, shared, index)
+                    )
             if start == low:
                 for vector in range(vectors):
                     states[vector] = chains[vector]
             else:
                 for vector in range(vectors):
-                    states[vector] = fold.formula.combine(states[vector], chains[vector])
+                    states[vector] = reduction.formula.combine(states[vector], chains[vector])
 
     @inline
-    def finish(packing: Any, grid: Any, fold: Any, tile: Any, segment: int, length: int, states: Any) -> None:
-        initial = _filled(packing, fold.initial if length else fold.empty, fold.per_row[0])
+    def finish(packing: Any, grid: Any, reduction: Any, tile: Any, segment: int, length: int, states: Any) -> None:
+        initial = _filled(packing, reduction.initial if length else reduction.empty, reduction.per_row[0])
         for vector in range(vectors_in(packing, tile)):
-            results = fold.formula.finish(states[vector], length, initial)
+            results = reduction.formula.finish(states[vector], length, initial)
             place = segment * grid.features + _column(packing, tile, vector)
-            if not grid.reader.is_direct and packing.is_full and fold.streams:
-                _stream_each(fold.results, place, results)
+            if not grid.reader.is_direct and packing.is_full and reduction.streams:
+                _stream_each(reduction.results, place, results)
                 continue
             if not grid.reader.is_direct:
-                _prefetch_each(fold.results, place + _SEGMENTS_AHEAD * grid.features, packing)
-            _store_each(fold.results, place, results, packing.lanes if packing.is_full else grid.features)
+                _prefetch_each(reduction.results, place + _SEGMENTS_AHEAD * grid.features, packing)
+            _store_each(reduction.results, place, results, packing.lanes if packing.is_full else grid.features)
 
     @inline
-    def spread(packing: Any, grid: Any, spread: Any, tile: Any, piece: Any, room: int) -> None:
+    def broadcast(packing: Any, grid: Any, broadcast: Any, tile: Any, piece: Any, room: int) -> None:
         segment, base, length, low, high = piece
         features, vectors = grid.features, vectors_in(packing, tile)
-        prepared = on_stack(packing.most_vectors, _prepared(packing, grid, spread, 0, 1))
+        prepared = on_stack(packing.most_vectors, _prepared(packing, grid, broadcast, 0, 1))
         for vector in range(vectors):
             place = segment * features + _column(packing, tile, vector)
-            prepared[vector] = _prepared(packing, grid, spread, place, length)
+            prepared[vector] = _prepared(packing, grid, broadcast, place, length)
         for row in range(low, high):
-            number, first, later, _ = _located(grid, tile, spread.per_row, base, row)
+            number, first, later, _ = _located(grid, tile, broadcast.per_row, base, row)
             index, end = _filled(packing, number, grid.index_type), room * features
             for vector in range(vectors):
                 column = _column(packing, tile, vector)
                 place = first + column
-                _prefetch_each(spread.per_row, later + column, packing)
-                values = _load_each(spread.per_row, place, _readable(packing, grid, grid.rows, place), packing)
-                result = spread.formula.apply(values, prepared[vector], index)
-                if packing.is_full and spread.streams:
-                    simd.stream(spread.result + place, result)
+                _prefetch_each(broadcast.per_row, later + column, packing)
+                values = _load_each(broadcast.per_row, place, _readable(packing, grid, grid.rows, place), packing)
+                result = broadcast.formula.apply(values, prepared[vector], index)
+                if packing.is_full and broadcast.streams:
+                    simd.stream(broadcast.result + place, result)
                 else:
-                    _prefetch(spread.result, later + column, packing)
+                    _prefetch(broadcast.result, later + column, packing)
                     count = packing.lanes if packing.is_full else end - place if grid.reader.is_direct else features
-                    simd.store(spread.result + place, result, count)
+                    simd.store(broadcast.result + place, result, count)
 
 
 @inline
@@ -165,56 +171,58 @@ def _indices(packing: Any, grid: Any, row: int) -> Any:
 
 
 @inline
-def _some_rows(packing: Any, grid: Any, fold: Any, shared: Any, base: int, place: int, stop: int) -> Any:
+def _some_rows(packing: Any, grid: Any, reduction: Any, shared: Any, base: int, place: int, stop: int) -> Any:
     """The state of the vector at `place`, without its lanes from `stop` on."""
-    _prefetch_each(fold.per_row, place + grid.lookahead, packing)
-    values = _load_each(fold.per_row, place, (grid.batches * grid.rows << packing.shift) - place, packing)
-    item = fold.formula.lift(values, shared, _indices(packing, grid, (place >> packing.shift) - base))
+    _prefetch_each(reduction.per_row, place + grid.lookahead, packing)
+    values = _load_each(reduction.per_row, place, (grid.batches * grid.rows << packing.shift) - place, packing)
+    item = reduction.formula.lift(values, shared, _indices(packing, grid, (place >> packing.shift) - base))
     is_inside = simd.lane_numbers(packing.lanes) < min(stop - place, packing.lanes)
-    return _where_each(is_inside, item, identity(packing, grid, fold))
+    return _where_each(is_inside, item, identity(packing, grid, reduction))
 
 
 class _Packed(Strategy):
     """A vector holds several whole rows of `period` features.
 
-    Masked stores are slow on many processors. So a spread writes whole vectors up to the row `room`, past its own rows,
-    and the later rows overwrite the excess. Narrow rows of `_Wide` do the same, unless they go through an index.
+    Masked stores are slow on many processors. So a broadcast writes whole vectors up to the row `room`, past its own
+    rows, and the later rows overwrite the excess. Narrow rows of `_Wide` do the same, unless they go through an index.
     """
 
     lanes, most_vectors, is_long = 32, 1, 0  # Most short segments take one step, so their branches are foreseen.
 
     @inline
-    def fold(packing: Any, grid: Any, fold: Any, tile: Any, piece: Any, states: Any) -> None:
+    def reduce(packing: Any, grid: Any, reduction: Any, tile: Any, piece: Any, states: Any) -> None:
         segment, base, _, low, high = piece
-        nothing = identity(packing, grid, fold)
-        shared = _repeat_each(fold.per_segment, segment << packing.shift, packing)
+        nothing = identity(packing, grid, reduction)
+        shared = _repeat_each(reduction.per_segment, segment << packing.shift, packing)
         place, stop = low << packing.shift, high << packing.shift
-        state = _some_rows(packing, grid, fold, shared, base, place, stop) if place < stop else nothing
+        state = _some_rows(packing, grid, reduction, shared, base, place, stop) if place < stop else nothing
         for start in range(place + packing.lanes, stop, _CHAIN * packing.lanes):
             chain, end = nothing, min(start + _CHAIN * packing.lanes, stop)
             while start < end:
-                chain = fold.formula.combine(chain, _some_rows(packing, grid, fold, shared, base, start, stop))
+                chain = reduction.formula.combine(
+                    chain, _some_rows(packing, grid, reduction, shared, base, start, stop)
+                )
                 start += packing.lanes
-            state = fold.formula.combine(state, chain)
-        states[0] = fold.formula.across(fold.formula, state, packing)
+            state = reduction.formula.combine(state, chain)
+        states[0] = reduction.formula.across(reduction.formula, state, packing)
 
     @inline
-    def finish(packing: Any, grid: Any, fold: Any, tile: Any, segment: int, length: int, states: Any) -> None:
-        results = fold.formula.finish(states[0], length, _filled(packing, fold.initial, fold.per_row[0]))
-        _store_row_each(fold.results, segment << packing.shift, results, packing)
+    def finish(packing: Any, grid: Any, reduction: Any, tile: Any, segment: int, length: int, states: Any) -> None:
+        results = reduction.formula.finish(states[0], length, _filled(packing, reduction.initial, reduction.per_row[0]))
+        _store_row_each(reduction.results, segment << packing.shift, results, packing)
 
     @inline
-    def spread(packing: Any, grid: Any, spread: Any, tile: Any, piece: Any, room: int) -> None:
+    def broadcast(packing: Any, grid: Any, broadcast: Any, tile: Any, piece: Any, room: int) -> None:
         segment, base, length, low, high = piece
-        shared = _repeat_each(spread.per_segment, segment << packing.shift, packing)
-        prepared, place = spread.formula.prepare(shared, length, spread.result), low << packing.shift
+        shared = _repeat_each(broadcast.per_segment, segment << packing.shift, packing)
+        prepared, place = broadcast.formula.prepare(shared, length, broadcast.result), low << packing.shift
         while place < high << packing.shift:
             count = (room << packing.shift) - place
             index = _indices(packing, grid, (place >> packing.shift) - base)
-            result = spread.formula.apply(_load_each(spread.per_row, place, count, packing), prepared, index)
-            _prefetch_each(spread.per_row, place + grid.lookahead, packing)
-            _prefetch(spread.result, place + grid.lookahead, packing)
-            simd.store(spread.result + place, result, count)
+            result = broadcast.formula.apply(_load_each(broadcast.per_row, place, count, packing), prepared, index)
+            _prefetch_each(broadcast.per_row, place + grid.lookahead, packing)
+            _prefetch(broadcast.result, place + grid.lookahead, packing)
+            simd.store(broadcast.result + place, result, count)
             place += packing.lanes
 
 

@@ -1,4 +1,4 @@
-"""The formulas of `passes.py` in plain torch, on matrices. A spread gets its segment inputs expanded to the rows."""
+"""The formulas of `passes.py` in plain torch, on matrices. A broadcast gets its segment inputs expanded to the rows."""
 
 import math
 from collections.abc import Callable
@@ -96,7 +96,7 @@ def _logsumexp(rows: Rows, initial: float, data: Tensor) -> Tensors:
 
 
 def weighed(formula: str, weights: Tensor, *inputs: Tensor) -> list[Tensor]:
-    """A fold's inputs under weights. A product that is compared is rounded first, as the output that it may be."""
+    """A reduction's inputs under weights. A product that is compared is rounded first, as the output that it may be."""
     if formula == "chosen":
         return [*inputs, weights]
     product = inputs[0] * weights
@@ -110,7 +110,7 @@ def _chosen(rows: Rows, _: float, output: Tensor, share: Tensor, data: Tensor, *
     return (rows.sum(torch.where(attains(data, output), share, 0)),)
 
 
-FOLDS: dict[str, Callable[..., Tensors]] = {
+REDUCTIONS: dict[str, Callable[..., Tensors]] = {
     "sum": lambda rows, initial, data: (rows.sum(data) + initial,),
     "mean": lambda rows, initial, data: (rows.sum(data) / rows.lengths,),
     "mean_from_initial": lambda rows, initial, data: ((rows.sum(data) + initial) / rows.lengths.clamp(min=1),),
@@ -130,7 +130,7 @@ FOLDS: dict[str, Callable[..., Tensors]] = {
 }
 
 # `peak - peak` makes a segment with an infinite peak NaN throughout, as `torch.softmax` does.
-SPREADS: dict[str, Callable[..., Tensor]] = {
+BROADCASTS: dict[str, Callable[..., Tensor]] = {
     "copy": lambda rows, values: values,
     "share": lambda rows, values: values / rows.expand(rows.lengths),
     "place": lambda rows, values, chosen: values.masked_fill(chosen != rows.index, 0),

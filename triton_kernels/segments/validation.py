@@ -1,4 +1,4 @@
-"""Checks the values of bounds on the device. A fault sets `verdict`, which the caller has cleared.
+"""Checks the values of bounds on the device. A fault sets `error_flag`, which the caller has cleared.
 
 The last segment must end at `least_end` or later. If that is negative, nothing counts as a fault.
 """
@@ -13,15 +13,15 @@ _BLOCK = tl.constexpr(256)
 
 @triton.jit
 def _judge(
-    verdict: tl.tensor, start: tl.tensor, end: tl.tensor, lowest_end: tl.tensor, rows: tl.tensor, mask: tl.tensor
+    error_flag: tl.tensor, start: tl.tensor, end: tl.tensor, lowest_end: tl.tensor, rows: tl.tensor, mask: tl.tensor
 ) -> None:
     is_faulty = (start < 0) | (end < tl.maximum(start, lowest_end)) | (end > rows)
-    tl.store(verdict + tl.zeros(start.shape, tl.int32), 1, mask=is_faulty & mask)
+    tl.store(error_flag + tl.zeros(start.shape, tl.int32), 1, mask=is_faulty & mask)
 
 
 @triton.jit
-def vet(bounds: tl.tuple, verdict: tl.tensor, least_end: tl.tensor, BATCHED: tl.constexpr) -> None:
-    """A fold's programs share this among them, which saves a launch. It also writes any unwritten zeros."""
+def validate(bounds: tl.tuple, error_flag: tl.tensor, least_end: tl.tensor, BATCHED: tl.constexpr) -> None:
+    """A reduction's programs share this among them, which saves a launch. It also writes any unwritten zeros."""
     offsets, offsets_stride, rows, segments, all_segments, unwritten = bounds
     count = tl.where((least_end >= 0) | (unwritten > 0), tl.where(offsets_stride > 0, all_segments, segments), 0)
     judged, first = tl.where(least_end >= 0, count, 0), tl.program_id(0).to(tl.int64) * _BLOCK
@@ -31,7 +31,7 @@ def vet(bounds: tl.tuple, verdict: tl.tensor, least_end: tl.tensor, BATCHED: tl.
         entry, index, exists = offsets + (segment + batch), segment - batch * segments, segment < count
         start, end = tl.load(entry, exists & (index >= unwritten), 0), tl.load(entry + 1, exists, 0)
         tl.store(entry, 0, mask=exists & (index < unwritten))
-        _judge(verdict, start, end, tl.where(index == segments - 1, least_end, 0), rows, segment < judged)
+        _judge(error_flag, start, end, tl.where(index == segments - 1, least_end, 0), rows, segment < judged)
         first += tl.num_programs(0).to(tl.int64) * _BLOCK
 
 
@@ -39,7 +39,7 @@ def vet(bounds: tl.tuple, verdict: tl.tensor, least_end: tl.tensor, BATCHED: tl.
 def _to_offsets(
     given: tl.tensor,
     offsets: tl.tensor,
-    verdict: tl.tensor,
+    error_flag: tl.tensor,
     segments: tl.tensor,
     rows: tl.int64,
     least_end: tl.int64,
@@ -60,7 +60,7 @@ def _to_offsets(
             start, end = values, tl.load(given + segment + 1, exists, 0).to(tl.int64)
         tl.store(offsets + segment, start, mask=segment == 0)
         tl.store(offsets + segment + 1, end, mask=exists)
-        _judge(verdict, start, end, tl.where(segment == segments - 1, least_end, 0), rows, segment < judged)
+        _judge(error_flag, start, end, tl.where(segment == segments - 1, least_end, 0), rows, segment < judged)
         first += 8 * _BLOCK
 
 

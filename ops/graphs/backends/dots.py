@@ -5,15 +5,15 @@ A target's row so stays in the cache, and only the source's comes from memory.
 
 from typing import Any
 
-from ...._cpu import simd
-from ...._cpu.generic import Strategy
-from ...._cpu.jit import inline, kernel
-from ...._cpu.pointer import per_line
-from ...._cpu.sums import compensated_add
-from ...._cpu.threads import Team, parallel
-from .formulas import attains
-from .readers import ENTRIES_AHEAD, in_range
-from .tiles import rows_ahead
+from ..._cpu import simd
+from ..._cpu.generic import Strategy
+from ..._cpu.jit import inline, kernel
+from ..._cpu.pointer import per_line
+from ..._cpu.sums import compensated_add
+from ..._cpu.threads import Team, parallel
+from ...segments.backends.cpu.formulas import attains
+from ...segments.backends.cpu.readers import ENTRIES_AHEAD, in_range
+from ...segments.backends.cpu.tiles import rows_ahead
 
 _WIDTHS = {
     (lanes, is_all): Strategy.make(__name__, f"Lanes{lanes}x{is_all}", lanes=lanes, is_all=is_all)

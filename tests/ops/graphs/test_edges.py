@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import ops
+from tests.ops.segments.reference import assert_rounded
 from tests.ops.test_contract import Module
 
 from . import reference
@@ -28,7 +29,7 @@ def assert_with_gradients(ours, exact, inputs, device, steps):
     given, copies = ([each.to(place, copy=True).requires_grad_() for each in inputs] for place in (device, "cpu"))
     result, expected = ours(*given), exact(*copies)
     grad = torch.randn_like(expected).to(result.dtype)
-    reference.assert_rounded(result, expected.detach(), steps, 4 * math.sqrt(steps))
+    assert_rounded(result, expected.detach(), steps, 4 * math.sqrt(steps))
     found, right = torch.autograd.grad(result, given, grad.to(device)), torch.autograd.grad(expected, copies, grad)
     for actual, wanted in zip(found, right, strict=True):
         tolerance = 8 * torch.finfo(actual.dtype).eps * float(wanted.abs().max())

@@ -10,10 +10,10 @@ import triton.language as tl
 
 from ..launch import VECTOR_BYTES, Launcher, all_registers, ceil_div, power_of_two, warp_size
 from ..numerics import compensated_add, narrow, widen
-from .bounds import bisect, bracket, entry_of
-from .formulas import attains, rounded_product
-from .spread import ends_before
-from .tiling import Sizes
+from ..segments.bounds import bisect, bracket, entry_of
+from ..segments.broadcast import ends_before
+from ..segments.formulas import attains, rounded_product
+from ..segments.tiling import Sizes
 
 _WIDEST_BLOCK = 512
 _LONGEST_CHAIN = tl.constexpr(8)  # More additions in one lane than this are compensated.

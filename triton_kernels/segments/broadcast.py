@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ..launch import Launcher, all_registers, ceil_div, warp_size
 from .bounds import bisect, bracket, clamped, entry_of
-from .formulas import spread_row
+from .formulas import broadcast_row
 from .tiling import UNSPECIALISED, Sizes, own_block, tiling
 from .tuples import advance_each, load_each, store_each
 
@@ -73,7 +73,7 @@ def _write_tile(
     length: tl.tensor,
     is_row: tl.tensor,
     is_inside: tl.tensor,
-    SPREAD: tl.constexpr,
+    BROADCAST: tl.constexpr,
     OUTSIDE: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
@@ -91,13 +91,15 @@ def _write_tile(
         row_inputs = (bits & 1 << (top + row & CHUNK - 1) != 0,)
     segment_inputs = load_each(advance_each(per_segment, column), segment * features, mask)
     value = tl.where(
-        is_inside[:, None], spread_row(SPREAD, row_inputs, segment_inputs, length[:, None], index[:, None]), OUTSIDE
+        is_inside[:, None],
+        broadcast_row(BROADCAST, row_inputs, segment_inputs, length[:, None], index[:, None]),
+        OUTSIDE,
     )
     store_each((result + top * features,), place, (value,), is_row[:, None] & in_row)
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
-def _spread_tiles(
+def _broadcast_tiles(
     offsets: tl.tensor,
     offsets_stride: tl.tensor,
     batches: tl.tensor,
@@ -109,7 +111,7 @@ def _spread_tiles(
     per_segment: tl.tuple,
     links: tl.tuple,
     marks: tl.tensor,
-    SPREAD: tl.constexpr,
+    BROADCAST: tl.constexpr,
     OUTSIDE: tl.constexpr,
     CHUNK: tl.constexpr,
     ROWS: tl.constexpr,
@@ -127,7 +129,7 @@ def _spread_tiles(
     about once. Nearly every tile lies inside the segments of one batch, and has a path without masks.
 
     `links` is empty, or `(index,)` for rows that are read and written through it.
-    `marks`, if given, are those of a fold with this `CHUNK`, and a row's bit is its only input.
+    `marks`, if given, are those of a reduction with this `CHUNK`, and a row's bit is its only input.
     """
     features, tile, column = own_block(width, FEATURES, VECTOR, BLOCK_FEATURES, INDEX)
     rows, segments = tl.cast(rows, INDEX), tl.cast(segments, INDEX)
@@ -141,7 +143,9 @@ def _spread_tiles(
         found, always = _search_tile(own, top, first, last, ROWS, GROUP), tl.full((ROWS,), True, tl.int1)
         length = _valid_offset(own + found + 1, INDEX) - _valid_offset(own + found, INDEX)
         segment = batch * segments + found
-        _write_tile(operands, tile * ROWS, row - batch * rows, segment, length, always, always, SPREAD, OUTSIDE, CHUNK)
+        _write_tile(
+            operands, tile * ROWS, row - batch * rows, segment, length, always, always, BROADCAST, OUTSIDE, CHUNK
+        )
     else:
         if BATCHED and top + ROWS > rows:
             first, last = tl.zeros_like(segments), segments
@@ -152,7 +156,7 @@ def _spread_tiles(
         is_inside = is_row & (found < segments) & (tl.load(entries) <= index)
         length = clamped(tl.load(entries + found + 1, is_inside), rows) - clamped(tl.load(entries + found), rows)
         segment = row_batch * segments + found
-        _write_tile(operands, tile * ROWS, index, segment, length, is_row, is_inside, SPREAD, OUTSIDE, CHUNK)
+        _write_tile(operands, tile * ROWS, index, segment, length, is_row, is_inside, BROADCAST, OUTSIDE, CHUNK)
 
 
 class Config(NamedTuple):
@@ -167,10 +171,10 @@ def prepare(config: Config, sizes: Sizes, formula: str, outside: float, chunk: i
     rows = lanes * max(vectors // {"copy": 1, "share": 1, "marked": 1, "prod_grad": 4}.get(formula, 2), 1)
     constants |= {"ROWS": rows, "GROUP": _GROUP if rows >= 4 * warp_size() * config.num_warps else 1}
     constants |= {} if formula == "copy" else all_registers()
-    start = Launcher(_spread_tiles, SPREAD=formula, OUTSIDE=outside, CHUNK=chunk, **constants)
+    start = Launcher(_broadcast_tiles, BROADCAST=formula, OUTSIDE=outside, CHUNK=chunk, **constants)
 
-    def spread(bounds: Any, per_row: Any, per_segment: Any, result: torch.Tensor, links: Any, marks: Any) -> None:
+    def broadcast(bounds: Any, per_row: Any, per_segment: Any, result: torch.Tensor, links: Any, marks: Any) -> None:
         tiles = ceil_div(bounds[2] * bounds[3], rows)
         start(tiles * blocks, *bounds, width, result, per_row, per_segment, links, marks)
 
-    return spread
+    return broadcast

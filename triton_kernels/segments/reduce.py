@@ -15,14 +15,14 @@ import triton.language as tl
 
 from ..launch import SECTOR_BYTES, VECTOR_BYTES, Launcher, all_registers, ceil_div, power_of_two
 from ..numerics import count_bits
-from . import stitch
+from . import fixup
 from .bounds import bisect, bracket, span
 from .chunks import lane_numbers, load_entries, load_packed_rows, load_remainder, load_rows, load_rows_at
+from .fixup import edges_in, scan_lanes
 from .formulas import combine, finish, identity, lift, weigh
-from .stitch import edges_in, scan_lanes
 from .tiling import UNSPECIALISED, Sizes, own_block, tiling
 from .tuples import advance_each, load_each, store_each, take_each, where_each
-from .vetting import vet
+from .validation import validate
 
 _LINE_BYTES = 128
 _LEAST_ROUNDS = 4  # A lane's search and scan cost about as much.
@@ -38,7 +38,7 @@ def _closes_before(segment: tl.tensor, target: tl.tuple) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
-def _fold_tiles(
+def _reduce_tiles(
     offsets: tl.tensor,
     offsets_stride: tl.tensor,
     batches: tl.tensor,
@@ -55,10 +55,10 @@ def _fold_tiles(
     links: tl.tuple,
     table_rows: tl.tensor,
     marks: tl.tensor,
-    verdict: tl.tensor,
+    error_flag: tl.tensor,
     least_end: tl.tensor,
     unwritten: tl.tensor,
-    FOLD: tl.constexpr,
+    REDUCTION: tl.constexpr,
     SIGN: tl.constexpr,
     NEUTRAL: tl.constexpr,
     WIDE: tl.constexpr,
@@ -87,7 +87,7 @@ def _fold_tiles(
     rows, segments, run = tl.cast(rows, INDEX), tl.cast(segments, INDEX), tl.cast(rounds, INDEX)
     all_rows, all_segments = batches * rows, batches * segments
     bounds = (offsets, offsets_stride, rows, segments, all_segments, unwritten)
-    vet(bounds, verdict, least_end, BATCHED)
+    validate(bounds, error_flag, least_end, BATCHED)
     in_row = column < features
     lane = lane_numbers(per_row[0], features, column, LANES)
     if PACKED:
@@ -103,7 +103,7 @@ def _fold_tiles(
 
     zeros = tl.zeros((LANES, BLOCK_FEATURES), WIDE)
     initial = tl.full(zeros.shape, initial, WIDE)
-    nothing = identity(FOLD, zeros, tl.full(zeros.shape, rows, INDEX))
+    nothing = identity(REDUCTION, zeros, tl.full(zeros.shape, rows, INDEX))
     state, head = nothing, nothing
     while rounds > 0:
         following = span(bounds, segment + 1, BATCHED)
@@ -131,20 +131,20 @@ def _fold_tiles(
         for step in tl.static_range(CHUNK):
             inputs = loaded[step], shared
             if HEADS:
-                inputs = weigh(FOLD, loaded[step], shared, weights[step][0], per_row[0].dtype.element_ty)
+                inputs = weigh(REDUCTION, loaded[step], shared, weights[step][0], per_row[0].dtype.element_ty)
             number = numbers[step] if len(links) > 0 else chunk * CHUNK + step - base
-            lifted = lift(FOLD, SIGN, inputs[0], inputs[1], tl.broadcast_to(number, zeros.shape))
+            lifted = lift(REDUCTION, SIGN, inputs[0], inputs[1], tl.broadcast_to(number, zeros.shape))
             if marks is None:
-                state = where_each(live & 1 << step != 0, combine(FOLD, state, lifted), state)
+                state = where_each(live & 1 << step != 0, combine(REDUCTION, state, lifted), state)
             else:
                 bits += lifted[0].to(tl.int32) << step
         if marks is not None:
-            state = combine(FOLD, state, (count_bits(bits & live).to(INDEX),))
+            state = combine(REDUCTION, state, (count_bits(bits & live).to(INDEX),))
             tl.store(marks + item * features + column, bits, mask=exists & (live != 0))
 
         closes = (high < CHUNK) & (segment < all_segments)
         is_head = segment == head_segment
-        finished = finish(FOLD, SIGN, NEUTRAL, state, shared, end - start, initial)
+        finished = finish(REDUCTION, SIGN, NEUTRAL, state, shared, end - start, initial)
         store_each(results, segment * features + column, finished, closes & ~is_head & in_row)
         head = where_each(closes & is_head, state, head)
         state = where_each(closes, nothing, state)
@@ -153,21 +153,21 @@ def _fold_tiles(
         item += 1
         rounds -= 1
 
-    tails = scan_lanes(state, item - (start // CHUNK + segment), run, FOLD)
-    head = where_each(lane > 0, combine(FOLD, take_each(tails, tl.maximum(lane - 1, 0)), head), head)
-    has_head, is_stitched = (segment > head_segment) & in_row, head_segment == tl.where(tile > 0, first, -1)
-    place, is_final = head_segment * features + column, has_head & ~is_stitched
+    tails = scan_lanes(state, item - (start // CHUNK + segment), run, REDUCTION)
+    head = where_each(lane > 0, combine(REDUCTION, take_each(tails, tl.maximum(lane - 1, 0)), head), head)
+    has_head, needs_fix_up = (segment > head_segment) & in_row, head_segment == tl.where(tile > 0, first, -1)
+    place, is_final = head_segment * features + column, has_head & ~needs_fix_up
     store_each(
         results,
         place,
-        finish(FOLD, SIGN, NEUTRAL, head, load_each(per_segment, place, is_final), head_length, initial),
+        finish(REDUCTION, SIGN, NEUTRAL, head, load_each(per_segment, place, is_final), head_length, initial),
         is_final,
     )
 
     edges, first_segments = edges_in(scratch, state, tiles, features)
     place = tl.broadcast_to(tile * features + column, zeros.shape)
     store_each(edges, place, tails, (lane == LANES - 1) & in_row)
-    store_each(edges, place + tiles * features, head, has_head & is_stitched)
+    store_each(edges, place + tiles * features, head, has_head & needs_fix_up)
     tl.store(first_segments + tile, first, mask=tl.min(column) == 0)
 
 
@@ -192,7 +192,7 @@ def chunk_rows(sizes: Sizes, unroll: int) -> int:
 def prepare(config: Config, sizes: Sizes, formula: str, neutral: float | None) -> Callable[..., None]:
     """The launcher that fills `results`. With `neutral`, `initial` is for empty segments alone.
 
-    `reading` is `(links, table_rows)`, and `vetting` is `(verdict, least_end, unwritten)`.
+    `reading` is `(links, table_rows)`, and `validation` is `(error_flag, least_end, unwritten)`.
     """
     size, features = sizes.dtype.itemsize, sizes.features
     is_heavy = formula in ("prod", "factors") and size == 2  # Eight wide states a thread leave few registers.
@@ -200,7 +200,7 @@ def prepare(config: Config, sizes: Sizes, formula: str, neutral: float | None) -
     lanes, block_features, blocks, width, tiling_constants = tiling(sizes, size, config.num_warps)
     wide = tl.float64 if sizes.dtype == torch.float64 else tl.float32
     constants = {
-        "FOLD": formula.replace("min", "max"),
+        "REDUCTION": formula.replace("min", "max"),
         "SIGN": -1 if "min" in formula else 1,
         "NEUTRAL": neutral,
         "WIDE": wide,
@@ -210,11 +210,11 @@ def prepare(config: Config, sizes: Sizes, formula: str, neutral: float | None) -
     packed = is_direct and features * size < VECTOR_BYTES and features == block_features and VECTOR_BYTES // size
     reads = {"PACKED": packed, "HEADS": sizes.heads, "HEAD_FEATURES": sizes.heads > 1 and features // sizes.heads}
     registers = {} if formula in _PLAIN_SUMS and is_direct else all_registers()
-    start = Launcher(_fold_tiles, **reads, LANES=lanes, **constants, **tiling_constants, **registers)
-    finish_tiles, per_tile = stitch.prepare(sizes, TILE_LANES=lanes, **constants), stitch.scratch_per_tile(features)
+    start = Launcher(_reduce_tiles, **reads, LANES=lanes, **constants, **tiling_constants, **registers)
+    finish_tiles, per_tile = fixup.prepare(sizes, TILE_LANES=lanes, **constants), fixup.scratch_per_tile(features)
     most_rounds, all_lanes = _MOST_NARROW_ROUNDS if features * size < _LINE_BYTES else 2**62, config.programs * lanes
 
-    def fold(
+    def reduce(
         bounds: Any,
         per_row: Any,
         per_segment: Any,
@@ -222,14 +222,14 @@ def prepare(config: Config, sizes: Sizes, formula: str, neutral: float | None) -
         initial: float,
         reading: Any,
         marks: Any,
-        vetting: Any,
+        validation: Any,
     ) -> None:
         offsets, _, batches, rows, segments = bounds
         items = batches * rows // chunk + batches * segments
         rounds = min(max(ceil_div(items * blocks, all_lanes), _LEAST_ROUNDS), ceil_div(items, lanes), most_rounds)
         tiles = ceil_div(items, rounds * lanes)
         operands = (offsets.new_empty(tiles * per_tile), tiles, rounds, initial, results, per_segment)
-        start(tiles * blocks, *bounds, width, *operands, per_row, *reading, marks, *vetting)
+        start(tiles * blocks, *bounds, width, *operands, per_row, *reading, marks, *validation)
         finish_tiles(tiles, bounds, operands)
 
-    return fold
+    return reduce

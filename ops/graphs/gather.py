@@ -21,13 +21,13 @@ from .._core.dtypes import FLOATS, wide
 from .._core.plans import Plan, buckets
 from .._core.sharding import replicated_like
 from .._torch_private.symbolic import holds
-from . import definition, passes
-from .layout import Layout, Routed, along_axis, companion, counts_of, vector
-from .passes import Fold, Tensors
-from .reduce import WITH_TIES, Gradients, segment_expand, summed
+from ..segments import definition, passes
+from ..segments.layout import Layout, Routed, along_axis, companion, counts_of, vector
+from ..segments.passes import Reduction, Tensors
+from ..segments.reduce import WITH_TIES, Gradients, segment_expand, summed
 
 _GRAPH = "Tensor offsets, Tensor order, Tensor sources, Tensor back_offsets, Tensor back_order, Tensor targets"
-_FOLDS = {"sum": passes.SUM, "mean": passes.MEAN_FROM_INITIAL, "max": passes.MAX, "min": passes.MIN}
+_REDUCTIONS = {"sum": passes.SUM, "mean": passes.MEAN_FROM_INITIAL, "max": passes.MAX, "min": passes.MIN}
 
 # What the ops share
 
@@ -83,14 +83,14 @@ def _has_work(sizes: Layout) -> bool:
     return all((sizes.rows, sizes.segments, sizes.table_rows, sizes.features))
 
 
-def _bind_fold(sizes: Layout, fold: Fold) -> Callable[..., Tensors]:
+def _bind_reduction(sizes: Layout, reduction: Reduction) -> Callable[..., Tensors]:
     """Gives `run(graph, weights, of the sources, of the targets, empty)`."""
-    launch = definition.bind_kernel(sizes, fold, None) if _has_work(sizes) else None
+    launch = definition.bind_kernel(sizes, reduction, None) if _has_work(sizes) else None
 
     def run(graph: Tensors, weights: Tensor | None, per_row: Tensors, per_segment: Tensors, empty: float) -> Tensors:
         offsets, order, sources = map(Tensor.contiguous, graph[:3])
         if launch is None:
-            shape, dtypes = (len(offsets) - 1, *sizes.trailing), passes.result_dtypes(fold, sizes.dtype)
+            shape, dtypes = (len(offsets) - 1, *sizes.trailing), passes.result_dtypes(reduction, sizes.dtype)
             return tuple(offsets.new_full(shape, empty, dtype=dtype) for dtype in dtypes)
         links = (sources,) if weights is None else (sources, order, weights.contiguous())
         inputs = (tuple(map(Tensor.contiguous, tensors)) for tensors in (per_row, per_segment))
@@ -119,28 +119,28 @@ def _against(grad: Tensor, weights: Tensor | None, graph: Sequence[Tensor]) -> T
 # gather_reduce, and for autograd's sake the same with the number of ties of a maximum or minimum
 
 
-def _check(folds: Any, data: Tensor, weights: Tensor | None, *args: Any) -> Layout:
+def _check(reductions: Any, data: Tensor, weights: Tensor | None, *args: Any) -> Layout:
     *graph, reduce, empty = args
-    checks.one_of("gather_reduce", "reduce", reduce, folds)
+    checks.one_of("gather_reduce", "reduce", reduce, reductions)
     sizes = _layout("gather_reduce", "data", data, weights, graph)
     definition.check_initial("gather_reduce", empty, data.dtype, "empty")
     return sizes
 
 
-def _plan(folds: Any, *args: Any) -> Plan:
-    fold = _bind_fold(_check(folds, *args), folds[args[-2]]._replace(only_if_empty=True))
+def _plan(reductions: Any, *args: Any) -> Plan:
+    reduction = _bind_reduction(_check(reductions, *args), reductions[args[-2]]._replace(only_if_empty=True))
 
     def run(data: Tensor, weights: Tensor | None, *args: Any) -> Any:
         definition.check_initial("gather_reduce", args[-1], data.dtype, "empty")
-        results = fold(args, weights, (data,), (), float(args[-1]))
-        return results if folds is WITH_TIES else results[0]
+        results = reduction(args, weights, (data,), (), float(args[-1]))
+        return results if reductions is WITH_TIES else results[0]
 
     return run
 
 
-def _fake(folds: Any, data: Tensor, *args: Any) -> Any:
-    output = data.new_empty(_check(folds, data, *args).segment_shape)
-    return (output, torch.empty_like(output, dtype=wide(data.dtype))) if folds is WITH_TIES else output
+def _fake(reductions: Any, data: Tensor, *args: Any) -> Any:
+    output = data.new_empty(_check(reductions, data, *args).segment_shape)
+    return (output, torch.empty_like(output, dtype=wide(data.dtype))) if reductions is WITH_TIES else output
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], result: Any) -> None:
@@ -170,21 +170,23 @@ def _derivative(ctx: Any, grad: Tensor | None, *_: Any) -> Gradients:
     return _against(grad, weights, graph) if for_data else None, of_weights
 
 
-def _define_reduce(name: str, folds: Any, results: str) -> Op:
+def _define_reduce(name: str, reductions: Any, results: str) -> Op:
     return _define(
         name,
         "Tensor data, Tensor? weights",
         "str reduce, Scalar empty",
         results,
-        plan=functools.partial(_plan, folds),
-        fake=lambda *args: _fake(folds, *args),
-        line=lambda *args: _line("gather_reduce", _check(folds, *args), reduce=args[-2], ties=folds is WITH_TIES),
+        plan=functools.partial(_plan, reductions),
+        fake=lambda *args: _fake(reductions, *args),
+        line=lambda *args: _line(
+            "gather_reduce", _check(reductions, *args), reduce=args[-2], ties=reductions is WITH_TIES
+        ),
         save=_save,
         backward=_derivative,
     )
 
 
-gather_reduce = _define_reduce("gather_reduce", _FOLDS, "Tensor")
+gather_reduce = _define_reduce("gather_reduce", _REDUCTIONS, "Tensor")
 gather_reduce_and_ties = _define_reduce("gather_reduce_and_ties", WITH_TIES, "(Tensor, Tensor)")
 
 # gather_extremum_backward, the gradient of a maximum or minimum for its data or for its weights
@@ -204,13 +206,13 @@ def _plan_backward(*args: Any) -> Plan:
     sizes: Any = _check_backward(*args)
     dots = _bind_dots(sizes, args[2].shape[1:], True) if args[-1] else None
     against = sizes._replace(segments=sizes.table_rows, table_rows=sizes.segments)
-    fold: Any = None if dots else _bind_fold(against, passes.CHOSEN)
+    reduction: Any = None if dots else _bind_reduction(against, passes.CHOSEN)
 
     def run(grad: Tensor, data: Tensor, weights: Any, output: Tensor, ties: Tensor, *args: Any) -> Tensor:
         share = (grad / ties).to(grad.dtype)  # No edge reads that of a target without any.
         if dots:
             return dots(args, data, share, output, weights)
-        return fold(_reversed(args[:-1]), weights, (output, share), (data,), 0.0)[0]
+        return reduction(_reversed(args[:-1]), weights, (output, share), (data,), 0.0)[0]
 
     return run
 

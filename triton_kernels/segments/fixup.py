@@ -1,4 +1,4 @@
-"""Joins the pieces of the segments that cross the edges of a fold's lanes and tiles.
+"""Joins the pieces of the segments that cross the edges of a reduction's lanes and tiles.
 
 A run of items leaves a *head*, its part of the first segment that closes in it, and a *tail*, its part of the segment
 that is open at its end.
@@ -37,14 +37,14 @@ def edges_in(scratch: tl.tensor, state: tl.tuple, tiles: tl.tensor, features: tl
 
 
 @triton.jit
-def scan_lanes(tails: tl.tuple, reach: tl.tensor, run: tl.tensor, FOLD: tl.constexpr) -> tl.tuple:
+def scan_lanes(tails: tl.tuple, reach: tl.tensor, run: tl.tensor, REDUCTION: tl.constexpr) -> tl.tuple:
     """Joins each lane's tail to those above it of the same segment, which opened `reach` items before its run's end."""
     LANES: tl.constexpr = tails[0].shape[0]
     lane = tl.arange(0, LANES)[:, None]
     above = tl.broadcast_to(tl.minimum((reach - 1) // run, lane), tails[0].shape)
     for level in tl.static_range(10):
         if 1 << level < LANES:
-            joined = combine(FOLD, take_each(tails, tl.maximum(lane - (1 << level), 0)), tails)
+            joined = combine(REDUCTION, take_each(tails, tl.maximum(lane - (1 << level), 0)), tails)
             tails = where_each(above >= 1 << level, joined, tails)
     return tails
 
@@ -57,7 +57,7 @@ def _first_segment(first_segments: tl.tensor, tile: tl.tensor, tiles: tl.tensor,
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
-def _stitch_tiles(
+def _fix_up_tiles(
     offsets: tl.tensor,
     offsets_stride: tl.tensor,
     batches: tl.tensor,
@@ -70,7 +70,7 @@ def _stitch_tiles(
     initial: tl.float64,
     results: tl.tuple,
     per_segment: tl.tuple,
-    FOLD: tl.constexpr,
+    REDUCTION: tl.constexpr,
     SIGN: tl.constexpr,
     NEUTRAL: tl.constexpr,
     WIDE: tl.constexpr,
@@ -95,7 +95,7 @@ def _stitch_tiles(
     bounds = (offsets, offsets_stride, rows, segments, all_segments, 0)
     in_row = column < features
     zeros = tl.zeros((LANES, BLOCK_FEATURES), WIDE)
-    earlier = identity(FOLD, zeros, tl.full(zeros.shape, rows, INDEX))
+    earlier = identity(REDUCTION, zeros, tl.full(zeros.shape, rows, INDEX))
     edges, first_segments = edges_in(scratch, earlier, tiles, features)
 
     top, lane = group * LANES + 1, lane_numbers(edges[0], features, column, LANES)
@@ -116,19 +116,19 @@ def _stitch_tiles(
             for step in tl.static_range(UNROLL):
                 crossed = source + step * LANES + lane
                 tail = load_each(edges, crossed * features + column, (crossed < top - 1) & in_row)
-                earlier = where_each(crossed < top - 1, combine(FOLD, earlier, tail), earlier)
+                earlier = where_each(crossed < top - 1, combine(REDUCTION, earlier, tail), earlier)
             source += UNROLL * LANES
-        earlier = take_each(scan_lanes(earlier, LANES, 1, FOLD), tl.full((1, 1), LANES - 1, tl.int32))
-    tails = where_each(lane == 0, combine(FOLD, earlier, tails), tails)
-    state = combine(FOLD, scan_lanes(tails, tile * run - (start // CHUNK + segment), run, FOLD), head)
-    finished = finish(FOLD, SIGN, NEUTRAL, state, shared, end - start, tl.full(zeros.shape, initial, WIDE))
+        earlier = take_each(scan_lanes(earlier, LANES, 1, REDUCTION), tl.full((1, 1), LANES - 1, tl.int32))
+    tails = where_each(lane == 0, combine(REDUCTION, earlier, tails), tails)
+    state = combine(REDUCTION, scan_lanes(tails, tile * run - (start // CHUNK + segment), run, REDUCTION), head)
+    finished = finish(REDUCTION, SIGN, NEUTRAL, state, shared, end - start, tl.full(zeros.shape, initial, WIDE))
     store_each(results, segment * features + column, finished, closes)
 
 
 def prepare(sizes: Sizes, **constants: Any) -> Callable[..., None]:
-    """The launcher that finishes the segments which a fold has left in its scratch memory."""
+    """The launcher that finishes the segments which a reduction has left in its scratch memory."""
     shape = tiling(sizes, constants["WIDE"].itemsize, _NUM_WARPS, SECTOR_BYTES)
-    start = Launcher(_stitch_tiles, LANES=shape.lanes, **constants, **shape.constants, **all_registers())
+    start = Launcher(_fix_up_tiles, LANES=shape.lanes, **constants, **shape.constants, **all_registers())
     return lambda tiles, bounds, operands: start(
         ceil_div(tiles - 1, shape.lanes) * shape.feature_blocks, *bounds, shape.width, *operands
     )

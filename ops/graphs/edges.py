@@ -14,9 +14,9 @@ from .._torch_private.tensors import pytree
 from ..routing.api import Route
 from ..routing.ids import ids_in_range
 from ..routing.route import sort
-from . import arguments
-from .backends.offsets import MOST_SEGMENTS
-from .bounds import segment_offsets
+from ..segments import arguments
+from ..segments.backends.offsets import MOST_SEGMENTS
+from ..segments.bounds import segment_offsets
 
 _FIELDS = ("by_target", "by_source", "_sources", "_targets")
 

@@ -1,0 +1,1 @@
+"""Message passing over a graph's edges: SpMM and SDDMM."""

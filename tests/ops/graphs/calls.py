@@ -1,0 +1,25 @@
+import torch
+
+import ops
+from tests.ops.segments.calls import ids
+from tests.support.calls import Call
+
+
+def on_edges(size, other):
+    return torch.randn(size, 3), torch.randn(other), ids(size), ids(size).flip(0).clamp(max=size - 2)
+
+
+def gathered(data, weights, source, target):
+    edges = ops.Edges(source, target, data.shape[0], data.shape[0] + 1)
+    return ops.gather_reduce(data, edges, "max", weights=weights, empty=1)
+
+
+def attended(data, other, source, target):
+    edges = ops.Edges(source, target, data.shape[0], other.shape[0])
+    return ops.gather_reduce(data, edges, "mean", weights=ops.edge_dot(data, other, edges))
+
+
+CALLS = [
+    Call("gather_reduce-max", gathered, lambda size: on_edges(size, 2 * size)),
+    Call("edge_dot-gather_reduce-mean", attended, lambda size: on_edges(size, (size + 1, 3))),
+]

@@ -1,0 +1,52 @@
+"""The kernels on graphs compile without spills and with 128-bit loads, and their programs are balanced."""
+
+import pytest
+import torch
+
+import ops
+from tests.support.audit import writes_by_byte
+from tests.support.compiled import TARGETS, compile_for
+
+from .test_segments_memory import FEATURES, assert_sound
+
+
+def on_edges(kind, dtype):
+    ids, data = torch.arange(4096), torch.zeros(256, 64, dtype=dtype, requires_grad=True)
+    graph = (torch.arange(0, 4097, 16), ids, ids // 16) * 2
+    weights = torch.ops.fanout.edge_dot(data, data, *graph, 0)
+    torch.ops.fanout.gather_reduce(data, weights, *graph, kind, 0).sum().backward()
+
+
+@pytest.mark.parametrize(
+    "target", [pytest.param(each, marks=[pytest.mark.slow] * (each != "cuda:90")) for each in TARGETS]
+)
+def test_the_kernels_on_edges_do_not_spill_and_load_128_bits(target):
+    kernels = compile_for(target, on_edges, "max", torch.float32)
+    assert {kernel.name for kernel in kernels} == {"_dot_tiles", "_reduce_tiles", "_fix_up_tiles"}
+    for kernel in kernels:
+        assert kernel.spilled_bytes == 0, kernel.name
+        assert kernel.loads_128_bits or kernel.name == "_fix_up_tiles", kernel.name
+
+
+def long_dots():
+    ids = torch.arange(256)
+    data = torch.zeros(256, 8192)
+    torch.ops.fanout.edge_dot(data, data, *(torch.arange(257), ids, ids) * 2, 0)
+
+
+def test_compensated_dot_products_do_not_spill():
+    assert [kernel.spilled_bytes for kernel in compile_for("cuda:90", long_dots)] == [0]
+
+
+def test_a_hub_with_half_of_all_edges_is_shared_out(launches):
+    source, target = torch.randperm(2000), torch.randint(100, (2000,))  # The audit counts a program's repeats once.
+    with ops.use_backend("portable"):
+        edges = ops.Edges(source, target.masked_fill(torch.rand(2000) < 0.5, 7), 2000, 100)
+    data, values = torch.randn(2000, FEATURES), torch.randn(100, FEATURES)
+    assert_sound(launches, ops.gather_reduce(data, edges, "sum"), data.nbytes + values.nbytes, 1.25)
+    launches.clear()
+    assert_sound(launches, ops.segment_expand(values, route=edges.by_target), data.nbytes + values.nbytes, 1.25)
+    launches.clear()
+    assert (writes_by_byte(launches, ops.edge_dot(data, values, edges)) == 1).all()
+    moved = launches[0].bytes_by_program()
+    assert moved.max() <= 1.5 * moved.mean()
