@@ -177,6 +177,6 @@ def launch_rows_and_route(dtype):
 def test_rows_and_route_do_not_spill(target):
     kernels = compile_for(target, launch_rows_and_route, torch.bfloat16)
     assert {compiled.name: compiled.spilled_bytes for compiled in kernels if compiled.spilled_bytes} == {}
-    assert [compiled.name for compiled in kernels] == [*ROW_KERNELS, "place_entries", "count_keys", "place_entries"]
+    assert [compiled.name for compiled in kernels] == [*ROW_KERNELS, "scatter_entries", "count_keys", "scatter_entries"]
     assert all(compiled.loads_128_bits for compiled in kernels[:3])
     assert all(compiled.stores_128_bits for compiled in kernels[:2])

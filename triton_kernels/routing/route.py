@@ -34,55 +34,60 @@ def _histogram(
     return counts
 
 
-@triton.jit(do_not_specialize=["entries", "share", "branches"])
+@triton.jit(do_not_specialize=["entries", "tile", "branches"])
 def count_keys(
     index_ptr: tl.tensor,
     counts_ptr: tl.tensor,
     entries: tl.tensor,
-    share: tl.tensor,
+    tile: tl.tensor,
     branches: tl.tensor,
     BINS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """One program counts the keys in its share of the entries, and writes a column of `counts[key, program]`."""
-    program, key = tl.program_id(0).to(tl.int64), tl.arange(0, BINS)
-    start = program * share
-    counts = _histogram(index_ptr, start, tl.minimum(start + share, entries), branches, BINS, CHUNK)
+    """One program reads a tile of the index, and writes its histogram as a column of `counts[key, program]`.
+
+    In that layout one prefix sum over all counts gives each program the first position of each of its keys.
+    """
+    program = tl.program_id(0).to(tl.int64)
+    key = tl.arange(0, BINS)
+    start = program * tile
+    counts = _histogram(index_ptr, start, tl.minimum(start + tile, entries), branches, BINS, CHUNK)
     tl.store(counts_ptr + key * tl.num_programs(0) + program, counts, mask=key <= branches)
 
 
-@triton.jit(do_not_specialize=["entries", "share", "branches"])
-def place_entries(
+@triton.jit(do_not_specialize=["entries", "tile", "branches"])
+def scatter_entries(
     index_ptr: tl.tensor,
     totals_ptr: tl.tensor,
     order_ptr: tl.tensor,
     inverse_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
     entries: tl.tensor,
-    share: tl.tensor,
+    tile: tl.tensor,
     branches: tl.tensor,
     BINS: tl.constexpr,
     CHUNK: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program writes the places of its share of the entries. The first also writes the offsets.
+    """One program reads a tile of the index, and writes its `order` and `inverse`. The first also writes `offsets`.
 
-    The running total of `counts[key, program]` tells where a program's entries of each key begin. Without it, each
-    program counts the whole index itself, which for a short index costs less than two more launches. Within a block, an
+    The prefix sum of `counts[key, program]` tells where a program's entries of each key begin. Without it, each
+    program counts every entry itself, which for a short index costs less than two more launches. Within a block, an
     entry's rank is the number of equal keys before it: comparing all pairs needs no sort and no atomics.
     """
-    program, key = tl.program_id(0).to(tl.int64), tl.arange(0, BINS)
-    start = program * share
-    end = tl.minimum(start + share, entries)
+    program = tl.program_id(0).to(tl.int64)
+    key = tl.arange(0, BINS)
+    start = program * tile
+    end = tl.minimum(start + tile, entries)
     if totals_ptr is None:
         before = _histogram(index_ptr, start * 0, start, branches, BINS, CHUNK)
         counts = before + _histogram(index_ptr, start, entries.to(tl.int64), branches, BINS, CHUNK)
-        next_place = tl.cumsum(counts, 0) - counts + before
+        cursors = tl.cumsum(counts, 0) - counts + before
     else:
         cell = key * tl.num_programs(0) + program
-        next_place = tl.load(totals_ptr + cell - 1, mask=(cell > 0) & (key <= branches), other=0)
+        cursors = tl.load(totals_ptr + cell - 1, mask=(cell > 0) & (key <= branches), other=0)
     if program == 0:
-        tl.store(offsets_ptr + key, next_place, mask=key <= branches)
+        tl.store(offsets_ptr + key, cursors, mask=key <= branches)
 
     lane = tl.arange(0, BLOCK)
     for first in steps(start, end, BLOCK):
@@ -90,10 +95,10 @@ def place_entries(
         mask = entry < end
         keys = _load_keys(index_ptr, entry, mask, branches)
         is_earlier = (keys[:, None] == keys[None, :]) & (lane[:, None] < lane[None, :])
-        place = tl.gather(next_place, keys, 0) + tl.sum(is_earlier.to(tl.int32), 0)
-        tl.store(inverse_ptr + entry, place, mask=mask)
-        tl.store(order_ptr + place, entry, mask=mask)
-        next_place += tl.histogram(keys, BINS, mask=mask)
+        position = tl.gather(cursors, keys, 0) + tl.sum(is_earlier.to(tl.int32), 0)
+        tl.store(inverse_ptr + entry, position, mask=mask)
+        tl.store(order_ptr + position, entry, mask=mask)
+        cursors += tl.histogram(keys, BINS, mask=mask)
 
 
 class Config(NamedTuple):
@@ -102,7 +107,8 @@ class Config(NamedTuple):
     num_warps: int
 
 
-_count, _place = Launcher(count_keys), Launcher(place_entries)
+_count = Launcher(count_keys)
+_scatter = Launcher(scatter_entries)
 
 
 def route(config: Config, index: torch.Tensor, branches: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -111,17 +117,18 @@ def route(config: Config, index: torch.Tensor, branches: int) -> tuple[torch.Ten
     It takes one launch while entries times bins stay within `one_launch_work`, and three beyond.
     """
     block, one_launch_work, num_warps = config
-    entries, bins = index.numel(), max(power_of_two(branches + 1), 64)  # A histogram has a bin for each lane of a warp.
+    entries = index.numel()
+    bins = max(power_of_two(branches + 1), 64)  # A histogram has a bin for each lane of a warp.
     blocks = max(ceil_div(entries, block), 1)
-    share = block * ceil_div(blocks, min(_MOST_PROGRAMS, _MOST_COUNTERS // bins))
-    programs = max(ceil_div(entries, share), 1)
+    tile = block * ceil_div(blocks, min(_MOST_PROGRAMS, _MOST_COUNTERS // bins))
+    programs = max(ceil_div(entries, tile), 1)
     order, inverse, offsets = (index.new_empty(size, dtype=torch.int64) for size in (entries, entries, branches + 1))
-    sizes = (entries, share, branches)
+    sizes = (entries, tile, branches)
     options = {"BINS": bins, "CHUNK": max(_COUNTED_AT_ONCE // bins, 32) * num_warps, "num_warps": num_warps}
     totals = None
     if entries * bins > one_launch_work:
         counts = order.new_empty((branches + 1) * programs)
         _count(programs, index, counts, *sizes, **options)
         totals = counts.cumsum(0)
-    _place(programs, index, totals, order, inverse, offsets, *sizes, BLOCK=block, **options)
+    _scatter(programs, index, totals, order, inverse, offsets, *sizes, BLOCK=block, **options)
     return order, inverse, offsets

@@ -20,18 +20,18 @@ _UNROLLED = 8
 
 @inline
 def _key(index: Any, entry: int, branches: int) -> int:
-    """Unsigned, one comparison finds both kinds of stray entry."""
+    """Unsigned, one comparison finds both negative and large entries."""
     return int(min(np.uint64(index[entry]), np.uint64(branches)))
 
 
 @inline
 def _for_entries(step: Any, start: int, end: int, args: Any) -> None:
     """Unrolled, since the processor predicts for each instruction whether its counter is one that is being written."""
-    whole = start + (max(end - start, 0) & -_UNROLLED)
-    for first in range(start, whole, _UNROLLED):
+    unrolled_end = start + (max(end - start, 0) & -_UNROLLED)
+    for first in range(start, unrolled_end, _UNROLLED):
         for offset in range(_UNROLLED):
             step(first + offset, *args)
-    for entry in range(whole, end):
+    for entry in range(unrolled_end, end):
         step(entry, *args)
 
 
@@ -41,12 +41,12 @@ def _count_entry(entry: int, index: Any, branches: int, counts: Any) -> None:
 
 
 @inline
-def _place_entry(entry: int, index: Any, branches: int, next_places: Any, order: Any, inverse: Any) -> None:
+def _scatter_entry(entry: int, index: Any, branches: int, cursors: Any, order: Any, inverse: Any) -> None:
     key = _key(index, entry, branches)
-    place = next_places[key]
-    next_places[key] = place + 1
-    order[place] = entry
-    inverse[entry] = place
+    position = cursors[key]
+    cursors[key] = position + 1
+    order[position] = entry
+    inverse[entry] = position
 
 
 @parallel
@@ -63,24 +63,27 @@ def _count(first: int, last: int, index: Any, counts: Any, sizes: Any) -> None:
 
 @parallel
 @inline
-def _place(first: int, last: int, index: Any, next_places: Any, order: Any, inverse: Any, sizes: Any) -> None:
+def _scatter(first: int, last: int, index: Any, cursors: Any, order: Any, inverse: Any, sizes: Any) -> None:
     entries, branches, chunk_entries, stride = sizes
     for chunk in range(first, last):
-        own = next_places + chunk * stride
+        own = cursors + chunk * stride
         end = min((chunk + 1) * chunk_entries, entries)
-        _for_entries(_place_entry, chunk * chunk_entries, end, (index, branches, own, order, inverse))
+        _for_entries(_scatter_entry, chunk * chunk_entries, end, (index, branches, own, order, inverse))
 
 
 @kernel
 def _sort(team: Team, chunks: int, index: Any, counts: Any, order: Any, inverse: Any, offsets: Any, sizes: Any) -> None:
+    """Counts each chunk's keys, turns the counts into cursors by an exclusive scan, and scatters the entries."""
     _, branches, _, stride = sizes
     _count(team, chunks, (index, counts, sizes))
-    place = 0
+    position = 0
     for key in range(branches + 1):
-        offsets[key] = place
+        offsets[key] = position
         for cell in range(key, chunks * stride, stride):
-            counts[cell], place = place, place + counts[cell]
-    _place(team, chunks, (index, counts, order, inverse, sizes))
+            count = counts[cell]
+            counts[cell] = position
+            position += count
+    _scatter(team, chunks, (index, counts, order, inverse, sizes))
 
 
 def route(index: Tensor, branches: int) -> tuple[Tensor, Tensor, Tensor]:
