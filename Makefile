@@ -23,7 +23,7 @@ test: $(READY)
 	$(BIN)/python $(PYTEST) $(ARGS)
 
 # Every op's values and gradients on the CPU: what runs no tracer, no Triton and no other library.
-QUICK := $(addprefix tests/ops/,segments graphs quantized attention experts routing branching/test_switch.py test_cpu_toolkit.py)
+QUICK := $(addprefix tests/ops/,segments compat graphs quantized attention experts routing branching/test_switch.py test_cpu_toolkit.py)
 NOT_QUICK := not (triton or compil or export or inductor or tracing or opcheck)
 
 test-quick: $(READY)

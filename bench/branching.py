@@ -16,7 +16,8 @@ _THEIRS = getattr(torch._higher_order_ops, "switch", None)  # From torch 2.14 on
 
 
 def _eager(backward: bool, device: torch.device) -> Contest:
-    index, x = torch.tensor(1, device=device), torch.randn(8, 8, device=device, requires_grad=backward)
+    index = torch.tensor(1, device=device)
+    x = torch.randn(8, 8, device=device, requires_grad=backward)
     branches = (torch.sin, torch.cos, torch.exp)
 
     def step(switch: Callable[..., Tensor]) -> Callable[[], Tensor]:
@@ -36,7 +37,8 @@ def _compiled(count: int, backward: bool, device: torch.device) -> Contest:
     torch.compiler.reset()
     nn = torch.nn
     branches = nn.ModuleList(nn.Sequential(nn.Linear(256, 256), nn.GELU()) for _ in range(count)).to(device)
-    index, x = torch.tensor(count - 1, device=device), torch.randn(512, 256, device=device)
+    index = torch.tensor(count - 1, device=device)
+    x = torch.randn(512, 256, device=device)
 
     def step(forward: Callable[[], Tensor]) -> Callable[[], Any]:
         if backward:

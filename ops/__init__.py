@@ -3,11 +3,11 @@
 The names in `__all__` are the public interface. Every other module below is private.
 """
 
-from . import compat
+from . import _migrations_compat, compat  # noqa: F401
 from ._core.backends import use_backend
 from .adapters.aten import replace_aten
 from .attention.attention import quantized_attention
-from .branching.api import switch
+from .branching.switch import switch
 from .experts.api import switch_linear, switch_rows
 from .graphs.api import edge_dot, gather_reduce
 from .graphs.edges import Edges

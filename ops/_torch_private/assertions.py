@@ -19,7 +19,8 @@ def withheld(shape_env: Any) -> Iterator[set[Any]]:
     if shape_env is None:
         yield symbols
         return
-    known, record = set(shape_env.var_to_range), shape_env.guard_or_defer_runtime_assert
+    known = set(shape_env.var_to_range)
+    record = shape_env.guard_or_defer_runtime_assert
 
     def record_own(condition: Any, *args: Any, **kwargs: Any) -> Any:
         read = set(filter(shape_env.is_unbacked_symint, condition.free_symbols))
@@ -65,7 +66,8 @@ def _renamed(value: Any, rename: Callable[[Any], Any]) -> Any:
     if not isinstance(value, Tensor):
         return rename(value)
     for dim, size in enumerate(value.shape):
-        if (name := rename(size)) is not size:
+        name = rename(size)
+        if name is not size:
             torch._check(name >= 0)
             value = value.index_select(dim, torch.arange(name, device=value.device))
     return value

@@ -1,7 +1,7 @@
 """Turns the branches of a `switch` into graphs, with Dynamo's own tracer.
 
 `torch.cond` and torch's `switch` do that too, but then reject results that alias inputs, strides that differ and tensor
-subclasses, and give wrong gradients for random ops. None of that can be mended from outside, where the tensors that a
+subclasses, and give wrong gradients for random ops. None of that can be patched from outside, where the tensors that a
 branch closes over are unknown.
 """
 
@@ -32,7 +32,8 @@ def capture_branches(run: Callable[..., list[Any]], index: Tensor, branches: Seq
     """Under Dynamo, puts `run(index, graphs, inputs)` in the graph. Returns its pytree in a 1-tuple, or else `None`."""
     from torch._dynamo.comptime import comptime
 
-    leaves, spec = None, None
+    leaves = None
+    spec = None
     comptime(_capture_branches)  # Runs while Dynamo traces this line. It reads the arguments, and sets the two locals.
     del run, index, branches  # Dynamo drops a local that no later line mentions.
     return None if leaves is None else (pytree.tree_unflatten(leaves, spec),)
@@ -48,7 +49,8 @@ def _capture_branches(context: Any) -> None:
 
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     local = tracer.symbolic_locals
-    graphs, inputs = [], []
+    graphs = []
+    inputs = []
     for number, branch in enumerate(local["branches"].items):
         try:
             with assertions.withheld(tracer.fake_mode.shape_env):  # They come up again when `run` traces the graph.
@@ -74,14 +76,16 @@ def _capture_branches(context: Any) -> None:
             )
         tracer.fake_mode.epoch += 1  # Sizes that depend on data are not shared between branches.
         if number == 0:
-            first_leaves, first_spec = cast(Any, leaves).items, spec.treespec
+            first_leaves = cast(Any, leaves).items
+            first_spec = spec.treespec
         elif _make_inlined(tracer, pytree.TreeSpec.__eq__)(spec.treespec, first_spec).as_python_constant() is not True:
             raise RuntimeError(unmatched_spec("switch", number))
         outside = {inner.node: outer for outer, inner in lifted.items()}
         inputs.append([outside[node] for node in graph.find_nodes(op="placeholder")])
         graphs.append(GraphModule(dict(tracer.output.nn_modules), graph))
 
-    run, index = local["run"].get_function(), local["index"].as_proxy()
+    run = local["run"].get_function()
+    index = local["index"].as_proxy()
     fake_index, fake_inputs = pytree.tree_map(lambda proxy: proxy.node.meta["example_value"], (index, inputs))
     try:
         # A `make_fx` that is running further out has fake tensors of its own.
@@ -95,7 +99,8 @@ def _capture_branches(context: Any) -> None:
     proxy = tracer.output.create_proxy("call_function", _as_operator(run), (index, attributes, inputs), {})
     results = cast(Any, wrap_fx_proxy(tracer, proxy, example_value=example)).items
     merged = [old if value is None else new for value, old, new in zip(example, first_leaves, results, strict=True)]
-    local["leaves"], local["spec"] = ListVariable(merged), first_spec
+    local["leaves"] = ListVariable(merged)
+    local["spec"] = first_spec
 
 
 @functools.cache

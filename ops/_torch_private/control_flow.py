@@ -37,19 +37,22 @@ def arguments_by_name(node: Any) -> dict[str, Any]:
 
 
 def written_inputs(node: Any) -> set[int]:
-    """The places of the inputs of its graph that a call of an ATen op edits. Dynamo misses edits through `.data`."""
+    """The positions of the inputs of its graph that a call of an ATen op edits. Dynamo misses edits through `.data`."""
 
     def storages(nodes: Any) -> set[int]:
         values = [each.meta.get("val") for each in pytree.tree_leaves(nodes) if isinstance(each, torch.fx.Node)]
         return {value.untyped_storage()._cdata for value in values if isinstance(value, Tensor)}
 
-    arguments, parameters = arguments_by_name(node), node.target._schema.arguments
+    arguments = arguments_by_name(node)
+    parameters = node.target._schema.arguments
     written = [arguments[each.name] for each in parameters if each.alias_info and each.alias_info.is_write]
     if arguments.get("training") or arguments.get("use_input_stats"):  # Batch norm's schemas do not declare it.
         written += [arguments.get("running_mean"), arguments.get("running_var")]
-    if not (edited := storages(written)):
+    mutated = storages(written)
+    if not mutated:
         return set()
-    return {place for place, each in enumerate(node.graph.find_nodes(op="placeholder")) if storages(each) & edited}
+    inputs = node.graph.find_nodes(op="placeholder")
+    return {position for position, each in enumerate(inputs) if storages(each) & mutated}
 
 
 def writes_only_values(node: Any) -> bool:
@@ -71,7 +74,8 @@ def without_aliases(inputs: Sequence[Any]) -> list[Any]:
     """Copies each tensor that shares memory with an earlier one, as the operators refuse such inputs."""
     from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-    seen, distinct = set(), []
+    seen = set()
+    distinct = []
     for value in inputs:
         if is_traceable_wrapper_subclass(value):
             raise CannotCompileError(f"switch: a compiled branch cannot read a {type(value).__name__} tensor subclass")
@@ -96,8 +100,9 @@ def run_one_of(
         if first == last:
             return graphs[first](*inputs)
         middle = (first + last) // 2
-        halves = functools.partial(tree, first, middle), functools.partial(tree, middle + 1, last)
-        return cond_op(index <= middle, *halves, (index, *inputs))
+        lower = functools.partial(tree, first, middle)
+        upper = functools.partial(tree, middle + 1, last)
+        return cond_op(index <= middle, lower, upper, (index, *inputs))
 
     exporting = torch.compiler.is_exporting()
     if exporting:
@@ -108,7 +113,7 @@ def run_one_of(
             stack.enter_context(torch._C._DisableAutocast())
         while isinstance(_get_current_dispatch_mode(), _CachingTorchDispatchMode | _CachedTorchDispatchMode):
             stack.enter_context(_pop_mode_temporarily())  # The modes of checkpointing have no rule for control flow.
-        stack.enter_context(inductor.mended())
+        stack.enter_context(inductor.patched())
         if exporting or not same_sizes or not hasattr(torch._higher_order_ops, "switch"):
             return tree(0, len(graphs) - 1, index, *inputs)
         return torch.ops.higher_order.switch(index, list(graphs), tuple(inputs))

@@ -1,4 +1,4 @@
-"""Two faults in how Inductor compiles any control flow, mended for that of `switch` alone.
+"""Two faults in how Inductor compiles any control flow, patched for that of `switch` alone.
 
 Both fixes only take a liberty away from Inductor.
 """
@@ -23,7 +23,7 @@ _MARK = "fanout_switch"
 
 
 @contextlib.contextmanager
-def mended() -> Iterator[None]:
+def patched() -> Iterator[None]:
     """Marks the control flow that is traced inside. The mark stays on its nodes through all later traces."""
     _wrap_lowerings()
     with traceback.annotate({_MARK: True}):

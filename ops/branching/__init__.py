@@ -1,1 +1,1 @@
-"""`switch`: one branch for a whole call. It has no kernel."""
+"""`switch`: one branch for all rows of a call. It has no kernel."""

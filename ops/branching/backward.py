@@ -52,7 +52,7 @@ class _Switch(torch.autograd.Function):
             for position, needed in enumerate(ctx.needs_input_grad[2:])
             if needed
         }
-        slots = _share_slots(inputs, owners)
+        slots = _gradient_slots(inputs, owners)
         given = [grad for grad, has in zip(grads, ctx.has_gradient, strict=True) if has]
         arguments = control_flow.without_aliases([*inputs, *given])
         graphs = [
@@ -62,12 +62,15 @@ class _Switch(torch.autograd.Function):
         results: list[Tensor | None] = [None] * len(inputs)
         for slot, grad in zip(slots, control_flow.run_one_of(graphs, index, arguments), strict=True):
             for position in slot:
-                is_mine = (index == owners[position][0]).to(grad.device) if len(slot) > 1 else None
-                results[position] = grad if is_mine is None else torch.where(is_mine, grad, 0)
+                if len(slot) == 1:
+                    results[position] = grad
+                else:
+                    is_taken = (index == owners[position][0]).to(grad.device)
+                    results[position] = torch.where(is_taken, grad, 0)
         return None, None, *results
 
 
-def _share_slots(inputs: Sequence[Any], owners: dict[int, list[int]]) -> list[list[int]]:
+def _gradient_slots(inputs: Sequence[Any], owners: dict[int, list[int]]) -> list[list[int]]:
     """Groups the inputs whose gradients can leave the backward switch through one result.
 
     Those are inputs of equal shape that each belong to one branch alone, like the weights of experts. With a result for
@@ -77,9 +80,9 @@ def _share_slots(inputs: Sequence[Any], owners: dict[int, list[int]]) -> list[li
     taken: Counter[Hashable] = Counter()
     for position, branches in owners.items():
         tensor = inputs[position]
-        kind = (str(tensor.shape), tensor.dtype, tensor.device)
-        key = (kind, taken[branches[0], kind]) if len(branches) == 1 else position
-        taken[branches[0], kind] += len(branches) == 1
+        signature = (str(tensor.shape), tensor.dtype, tensor.device)
+        key = (signature, taken[branches[0], signature]) if len(branches) == 1 else position
+        taken[branches[0], signature] += len(branches) == 1
         slots.setdefault(key, []).append(position)
     return list(slots.values())
 

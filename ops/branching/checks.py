@@ -1,45 +1,15 @@
-"""Checks of the arguments of `switch`, and of what its branches return."""
+"""The index of a traced `switch`, and the checks that its branches return results that agree."""
 
 import operator
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core import checks as _checks
-from .._core.dtypes import CHOICES
 from .._core.sharding import is_sharded
 from .._torch_private.symbolic import holds
-from .._torch_private.tensors import UNMATCHED, pytree
-
-_EXPECTED_INDEX = "Expected index to be int or single-element tensor"
-
-
-def switch(index: Any, branches: Any, operands: Any) -> None:
-    """The messages hold the phrases that callers of PyTorch's own `switch` match on."""
-    if isinstance(index, Tensor):
-        if index.numel() != 1 or index.dtype not in CHOICES or index.layout != torch.strided:
-            given = f"a {index.dtype} tensor of shape {list(index.shape)} and layout {index.layout}"
-            raise RuntimeError(f"switch: {_EXPECTED_INDEX}, of an integer or bool dtype, but got {given}")
-        _checks.tensor("switch", "index", index)
-    elif not isinstance(index, (int, torch.SymInt, torch.SymBool, Integral)):
-        raise RuntimeError(f"switch: {_EXPECTED_INDEX}, but got {type(index).__name__}")
-    is_sequence = isinstance(branches, (tuple, list, torch.nn.ModuleList))
-    if not is_sequence or len(branches) == 0:
-        given = f"{'an empty ' if is_sequence else ''}{type(branches).__name__}"
-        raise RuntimeError(f"switch: Expected branches to be a non-empty tuple or list of callables, but got {given}")
-    for number, branch in enumerate(branches):
-        if not callable(branch):
-            given = f"branch{number} is not callable, got {type(branch).__name__}"
-            raise RuntimeError(f"switch: Expected all branches to be callable. {given}")
-    if not isinstance(operands, (tuple, list)):
-        raise RuntimeError(f"switch: Expected operands to be a tuple or list, but got {type(operands).__name__}")
-    for operand in operands:
-        for leaf in () if isinstance(operand, Tensor) else pytree.tree_leaves(operand):
-            if not isinstance(leaf, Tensor):
-                raise RuntimeError(f"switch: All operand leaves must be a Tensor but got {type(leaf).__name__}")
+from .._torch_private.tensors import UNMATCHED
 
 
 def clamped(index: Tensor, count: int) -> Tensor:
@@ -50,28 +20,42 @@ def clamped(index: Tensor, count: int) -> Tensor:
     return wide.clamp(0, count - 1)
 
 
-def _kind(leaf: Any) -> str:
+def _described(leaf: Any) -> str:
     if isinstance(leaf, Tensor):
         name = "DTensor" if is_sharded(leaf) else "tensor"
         return f"a {leaf.dtype} {name} of rank {leaf.ndim} on {leaf.device}"
-    return (
-        "int" if isinstance(leaf, torch.SymInt) else "bool" if isinstance(leaf, torch.SymBool) else type(leaf).__name__
-    )
+    if isinstance(leaf, torch.SymInt):
+        return "int"
+    return "bool" if isinstance(leaf, torch.SymBool) else type(leaf).__name__
 
 
-def same_kind(number: int, position: int, leaf: Any, first: Any) -> None:
-    if _kind(leaf) != _kind(first):
+def _same_type(number: int, position: int, leaf: Any, first: Any) -> None:
+    if _described(leaf) != _described(first):
         raise RuntimeError(
             f"switch: {UNMATCHED}: they must agree in dtype, rank and device, but result {position} of "
-            f"branch{number} is {_kind(leaf)}; expected {_kind(first)}, as from branch0"
+            f"branch{number} is {_described(leaf)}; expected {_described(first)}, as from branch0"
+        )
+
+
+def selectable(number: int, position: int, leaf: Any, first: Any) -> None:
+    """That `where` can select between a result of branch `number` and the first branch's, or need not."""
+    _same_type(number, position, leaf, first)
+    is_tensor = isinstance(leaf, Tensor)
+    given = list(leaf.shape) if is_tensor else leaf
+    expected = list(first.shape) if is_tensor else first
+    if given != expected:
+        raise RuntimeError(
+            f"switch: inside vmap or another transform, branches must agree in sizes and in values that are "
+            f"not tensors; result {position} of branch{number} has {given}, expected {expected}"
         )
 
 
 def branches_agree(position: int, leaves: Sequence[Any], needs_gradient: bool) -> bool:
     """One leaf of the results of all compiled branches. Returns whether the sizes agree too."""
-    first, same_sizes = leaves[0], True
+    first = leaves[0]
+    same_sizes = True
     for number, leaf in enumerate(leaves[1:], start=1):
-        same_kind(number, position, leaf, first)
+        _same_type(number, position, leaf, first)
         is_ragged = isinstance(leaf, Tensor) and not all(map(holds, map(operator.eq, leaf.shape, first.shape)))
         same_sizes &= not is_ragged
         if is_ragged and (needs_gradient or is_sharded(leaf)):

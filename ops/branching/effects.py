@@ -1,4 +1,4 @@
-"""What a compiled branch may do beside giving results. Its backward runs it again, so mostly nothing."""
+"""The side effects of a compiled branch. Its backward runs it again, so most are refused."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,12 +9,12 @@ from torch.fx import GraphModule, Node
 from .._torch_private import capture, control_flow
 
 
-def writes(number: int, branch: GraphModule, inputs: Sequence[Any]) -> set[int]:
-    """The positions of the inputs whose values the branch edits. Any other effect is refused."""
+def mutated_inputs(number: int, branch: GraphModule, inputs: Sequence[Any]) -> set[int]:
+    """The positions of the inputs whose values the branch mutates. Any other effect is refused."""
     positions = set()
     graphs = [module.graph for module in branch.modules() if isinstance(module, GraphModule)]
     for node in (node for graph in graphs for node in graph.nodes if control_flow.is_aten_call(node)):
-        if _draws(node):
+        if _is_random(node):
             raise capture.CannotCompileError(
                 f"switch: branch{number} draws random numbers ({node.target}), which a compiled branch cannot do. "
                 "Draw them outside and pass them as an operand, or use switch_rows."
@@ -36,7 +36,7 @@ def writes(number: int, branch: GraphModule, inputs: Sequence[Any]) -> set[int]:
     return positions
 
 
-def _draws(node: Node) -> bool:
+def _is_random(node: Node) -> bool:
     """Attention, recurrent layers and dropout itself are tagged as random also while dropout is off."""
     arguments = control_flow.arguments_by_name(node)
     is_off = any(arguments.get(name) == 0 for name in ("dropout_p", "dropout", "train", "training"))

@@ -2,7 +2,7 @@
 
 Dynamo turns each branch into a graph whose inputs are the operands and whatever else the branch reads. `run_branch`
 hands those graphs to torch's own control flow, in the only form that it gets right: inputs that share no memory,
-results that are fresh contiguous tensors, and no autograd, since `gradient.py` supplies the backward.
+results that are fresh contiguous tensors, and no autograd, since `backward.py` supplies the backward.
 """
 
 import functools
@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 
 from .._torch_private import assertions, control_flow, dispatcher, symbolic
 from .._torch_private.tensors import is_traced
-from . import batched, checks, effects, gradient, sharded
+from . import backward, checks, effects, sharding, vmap
 
 
 def run_branch(index: Tensor, graphs: Sequence[GraphModule], inputs: Sequence[Sequence[Any]]) -> list[Any]:
@@ -23,14 +23,15 @@ def run_branch(index: Tensor, graphs: Sequence[GraphModule], inputs: Sequence[Se
     columns = list(zip(*(graph.graph.find_nodes(op="output")[0].args[0] for graph in graphs), strict=True))
     varying = [position for position, column in enumerate(columns) if not _is_one_constant(column)]
     if dispatcher.in_transform():
-        results = batched.select(index, graphs, inputs)
+        results = vmap.run_all_and_select(index, graphs, inputs)
         results = [results[position] for position in varying]
     elif is_traced(index):
-        results = _trace(checks.clamped(sharded.whole(index), len(graphs)), graphs, inputs, varying)
+        results = _trace(checks.clamped(sharding.gathered(index), len(graphs)), graphs, inputs, varying)
     else:  # The compiler's back end runs the graph as it is.
         number = int(checks.clamped(index, len(graphs)))
         results = graphs[number](*inputs[number])
-        results = [_fresh(leaf) if isinstance(leaf := results[at], Tensor) else leaf for at in varying]
+        results = [results[position] for position in varying]
+        results = [_fresh(leaf) if isinstance(leaf, Tensor) else leaf for leaf in results]
     by_position = dict(zip(varying, results, strict=True))
     return [by_position.get(position) for position in range(len(columns))]
 
@@ -55,12 +56,15 @@ class _Branch:
         reads: The positions of the inputs that it reads.
         results: What the branch itself returned when it last ran.
         placements: For each result, where to put it if it is a DTensor; `None` leaves it as it is.
-        writes: The positions of the inputs that any branch edits. It edits copies, and returns them after its results.
+        writes: The positions of the inputs that any branch mutates. It mutates copies, which follow its results.
         asserts_on: The symbols of the sizes, read from data outside, that it makes assertions about.
     """
 
     def __init__(self, graph: GraphModule, given: Sequence[Any], positions: dict[int, int], varying: list[int]) -> None:
-        self._graph, self._given, self._positions, self._varying = graph, given, positions, varying
+        self._graph = graph
+        self._given = given
+        self._positions = positions
+        self._varying = varying
         self.reads = {positions[id(value)] for value in given if id(value) in positions}
         self.results: list[Any] = []
         self.placements: list[Any] = [None] * len(varying)
@@ -69,8 +73,9 @@ class _Branch:
 
     def __call__(self, *inputs: Any) -> tuple[Tensor, ...]:
         leaves = assertions.with_own_sizes(self._run, self.asserts_on, inputs)
-        self.results, written = leaves[: len(self._varying)], leaves[len(self._varying) :]
-        results = [sharded.local(*pair) for pair in zip(self.results, self.placements, strict=True)]
+        self.results = leaves[: len(self._varying)]
+        written = leaves[len(self._varying) :]
+        results = [sharding.local(*pair) for pair in zip(self.results, self.placements, strict=True)]
         return tuple(map(_fresh, results + written))
 
     def trace(self, inputs: Sequence[Any], shape_env: Any) -> GraphModule:
@@ -88,7 +93,7 @@ class _Branch:
 
     def _input(self, value: Any, inputs: Sequence[Any]) -> Any:
         if id(value) in self._positions:
-            return sharded.like(inputs[self._positions[id(value)]], value)
+            return sharding.from_local_like(inputs[self._positions[id(value)]], value)
         return symbolic.specialize(value)
 
 
@@ -97,11 +102,12 @@ def _trace(
 ) -> list[Any]:
     distinct = {id(value): value for values in given for value in values if isinstance(value, Tensor | torch.SymInt)}
     positions = {key: position for position, key in enumerate(distinct)}
-    plain = [sharded.local(value) for value in distinct.values()]
-    inputs, shape_env = control_flow.without_aliases(plain), assertions.shape_env_of(index)
+    plain = [sharding.local(value) for value in distinct.values()]
+    inputs = control_flow.without_aliases(plain)
+    shape_env = assertions.shape_env_of(index)
     branches = [_Branch(graph, values, positions, varying) for graph, values in zip(graphs, given, strict=True)]
     traced = [branch.trace(inputs, shape_env) for branch in branches]
-    writes = sorted({position for each in enumerate(traced) for position in effects.writes(*each, plain)})
+    writes = sorted({position for each in enumerate(traced) for position in effects.mutated_inputs(*each, plain)})
     columns = list(zip(*(branch.results for branch in branches), strict=True))
     differentiable = [any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in column) for column in columns]
     if torch.compiler.is_exporting():  # An exported program has no backward of its own.
@@ -110,28 +116,29 @@ def _trace(
     if not varying and not writes:
         return []
 
-    placements = [sharded.common_placements(column) for column in columns]
+    placements = [sharding.common_placements(column) for column in columns]
     if any(placements) or writes:
         for branch in branches:
-            branch.placements, branch.writes = placements, writes
+            branch.placements = placements
+            branch.writes = writes
         traced = [branch.trace(inputs, shape_env) for branch in branches]
     run: Callable[..., Sequence[Tensor]] = functools.partial(
         control_flow.run_one_of, traced, same_sizes=all(same_sizes)
     )
     if any(differentiable) and torch.is_grad_enabled():
         reads = [branch.reads for branch in branches]
-        run = functools.partial(gradient.differentiable, run, branches, reads, differentiable)
+        run = functools.partial(backward.differentiable, run, branches, reads, differentiable)
     results = run(index, inputs)
-    for position, edited in zip(writes, results[len(columns) :], strict=True):
+    for position, mutated in zip(writes, results[len(columns) :], strict=True):
         target = list(distinct.values())[position]
-        target.copy_(sharded.like(edited, target))  # type: ignore[union-attr]
+        target.copy_(sharding.from_local_like(mutated, target))  # type: ignore[union-attr]
     return [_restore(*each) for each in zip(results[: len(columns)], columns, placements, strict=True)]
 
 
 def _restore(result: Tensor, column: Sequence[Any], placements: Any) -> Any:
     """Turns a result back into what the branches returned: a tensor, a DTensor or an int."""
     if isinstance(column[0], Tensor):
-        return sharded.like(result, column[0], placements)
+        return sharding.from_local_like(result, column[0], placements)
     number = result.item()
     if all(type(leaf) is int for leaf in column):
         symbolic.assume_between(number, min(column), max(column))

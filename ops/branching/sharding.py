@@ -1,4 +1,4 @@
-"""DTensors cross the border of a compiled branch as their local shards, since torch's control flow takes no subclass.
+"""DTensors enter and leave a compiled branch as their local shards, since torch's control flow takes no subclass.
 
 Anything else passes through these functions as it is.
 """
@@ -17,7 +17,7 @@ def _without_partial(placements: Sequence[Any]) -> list[Any]:
     return [Replicate() if placement.is_partial() else placement for placement in placements]
 
 
-def whole(value: Any) -> Any:
+def gathered(value: Any) -> Any:
     return value.full_tensor() if is_sharded(value) else value
 
 
@@ -29,20 +29,20 @@ def local(value: Any, placements: Sequence[Any] | None = None) -> Any:
     return value.to_local(grad_placements=_without_partial(value.placements))
 
 
-def like(shard: Any, model: Any, placements: Sequence[Any] | None = None) -> Any:
-    """Undoes `local(model, placements)`."""
-    if not is_sharded(model):
+def from_local_like(shard: Any, template: Any, placements: Sequence[Any] | None = None) -> Any:
+    """Undoes `local(template, placements)`."""
+    if not is_sharded(template):
         return shard
-    placements = placements or model.placements
-    strides = model.stride() if not shard.is_contiguous() else contiguous_strides(model.shape)
-    value = type(model).from_local(shard, model.device_mesh, placements, shape=model.shape, stride=strides)
+    placements = placements or template.placements
+    strides = template.stride() if not shard.is_contiguous() else contiguous_strides(template.shape)
+    value = type(template).from_local(shard, template.device_mesh, placements, shape=template.shape, stride=strides)
     if value.requires_grad:
         value.register_hook(lambda grad: grad.redistribute(placements=_without_partial(placements)))
     return value
 
 
 def common_placements(results: Sequence[Any]) -> list[Any] | None:
-    """Where to put a result that the branches place differently: as the first does. `None` if they agree."""
+    """For a result whose placements differ between the branches, those of the first. `None` if they agree."""
     if not is_sharded(results[0]) or all(result.placements == results[0].placements for result in results):
         return None
     return _without_partial(results[0].placements)

@@ -1,4 +1,8 @@
-"""`switch` inside a `torch.func` transform, where there may be no single branch to run."""
+"""`switch` inside a `torch.func` transform, where there may be no single branch to run.
+
+Every branch runs on every element, and `where` keeps each element's own result. The gradient of a tensor that all
+elements share is a sum over them, in which an untaken one would add 0 × NaN, so what a branch reads is gated.
+"""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -6,42 +10,129 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
-from .._torch_private.tensors import pytree, unmatched_spec
+from .._torch_private.tensors import (
+    is_batched,
+    is_recorded_since,
+    next_node_number,
+    pytree,
+    transform_level,
+    unmatched_spec,
+    unwrappings,
+)
 from . import checks
-from .closures import Closures, gated, where
+
+# Linear in each float argument, and with weights that may be too large to copy for each element.
+_PRODUCTS = {
+    *(functional.linear, functional.bilinear, functional.embedding, torch.einsum, Tensor.__getitem__),
+    *(getattr(torch, f"conv{variant}{rank}d") for variant in ("", "_transpose") for rank in (1, 2, 3)),
+    *(
+        getattr(owner, name)
+        for owner in (torch, Tensor)
+        for name in ("matmul", "mm", "bmm", "mv", "addmm", "index_select")
+    ),
+    *(Tensor.__matmul__, Tensor.__rmatmul__),
+}
+_VIEWS = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real", "imag")}
 
 
-def select(
+def run_all_and_select(
     index: Tensor, branches: Sequence[Callable[..., Any]], inputs: Sequence[Sequence[Any]], has_closures: bool = False
 ) -> Any:
-    """Runs each branch on copies of its inputs, and keeps the results of the one that `index` names.
+    """Runs each branch on gated copies of its inputs, and keeps the results of the one that `index` names.
 
-    The copies are made by `where`, whose gradient selects and does not multiply, so no NaN leaves an untaken branch.
     `has_closures` says that the branches are Python functions, which may read other tensors than their inputs.
     """
     index = checks.clamped(index, len(branches))
+    gates_closures = has_closures and torch.is_grad_enabled()
     for number, (branch, given) in enumerate(zip(branches, inputs, strict=True)):
         is_taken = index == number
-        shield = Closures(is_taken) if has_closures and torch.is_grad_enabled() else contextlib.nullcontext()
-        copies = [gated(is_taken, value) if isinstance(value, Tensor) else value for value in given]
-        with shield:
+        mode = _GatedClosures(is_taken) if gates_closures else contextlib.nullcontext()
+        copies = [_gated(is_taken, value) if isinstance(value, Tensor) else value for value in given]
+        with mode:
             result = branch(*copies)
         leaves, spec = pytree.tree_flatten(result)
         if number == 0:
-            chosen, first_spec = leaves, spec
+            selected = leaves
+            first_spec = spec
             continue
         if spec != first_spec:
             raise RuntimeError(unmatched_spec("switch", number))
-        for position, (leaf, first) in enumerate(zip(leaves, chosen, strict=True)):
-            checks.same_kind(number, position, leaf, first)
-            is_tensor = isinstance(leaf, Tensor)
-            if leaf.shape != first.shape if is_tensor else leaf != first:
-                given, expected = (list(value.shape) if is_tensor else value for value in (leaf, first))
-                raise RuntimeError(
-                    f"switch: inside vmap or another transform, branches must agree in sizes and in values that are "
-                    f"not tensors; result {position} of branch{number} has {given}, expected {expected}"
-                )
-            if is_tensor:
-                chosen[position] = where(is_taken, leaf, first)
-    return pytree.tree_unflatten(chosen, first_spec)
+        for position, (leaf, first) in enumerate(zip(leaves, selected, strict=True)):
+            checks.selectable(number, position, leaf, first)
+            if isinstance(leaf, Tensor):
+                selected[position] = _where(is_taken, leaf, first)
+    return pytree.tree_unflatten(selected, first_spec)
+
+
+def _where(condition: Tensor, chosen: Tensor, otherwise: Any) -> Tensor:
+    return torch.where(condition.to(chosen.device), chosen, otherwise)
+
+
+def _gated(is_taken: Tensor, tensor: Tensor) -> Tensor:
+    """A copy that passes gradients only where `is_taken`: the backward of `where` selects, so it stops a NaN."""
+    return _where(is_taken, tensor, tensor.detach())
+
+
+class _GatedClosures(TorchFunctionMode):
+    """Gates each tensor that a branch reads from outside, and each shared one where it meets the elements.
+
+    What is computed after this is made counts as the branch's own. It is never replaced, so that edits reach it.
+    """
+
+    def __init__(self, is_taken: Tensor) -> None:
+        super().__init__()
+        self._is_taken = is_taken
+        self._is_ever_taken = unwrappings(is_taken)[-1].any()
+        self._level = transform_level()
+        self._start = next_node_number()
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # By id, a tensor and the copy that the branch reads.
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        if name == "__get__" and function not in _VIEWS:  # As `shape` and `grad`.
+            return function(*args)
+        leaves, spec = pytree.tree_flatten((args, kwargs or {}))
+
+        def call(values: Sequence[Any]) -> Any:
+            args, kwargs = pytree.tree_unflatten(values, spec)
+            return function(*args, **kwargs)
+
+        leaves = [self._read(leaf) if self._needs_gate(leaf) else leaf for leaf in leaves]
+        varies = [isinstance(leaf, Tensor) and self._varies(leaf) for leaf in leaves]
+        is_shared = [not own and self._needs_gate(leaf) for leaf, own in zip(leaves, varies, strict=True)]
+        if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+            is_shared[:1] = [False]  # A copy would take the write, which `vmap` refuses for a shared tensor.
+        if not (any(varies) and any(is_shared)):
+            return call(leaves)
+        if function in _PRODUCTS:  # Untaken elements keep their values, but are zeros to the backward.
+            zeroed = [self._zeroed(leaf) if own else leaf for leaf, own in zip(leaves, varies, strict=True)]
+            return _where(self._is_taken, call(zeroed), call(leaves).detach())
+        pairs = zip(leaves, is_shared, strict=True)
+        return call([_gated(self._is_taken, leaf) if shared else leaf for leaf, shared in pairs])
+
+    def _varies(self, tensor: Tensor) -> bool:
+        """Whether the elements have one each. A `vmap` inside the branch may map over a tensor that they share."""
+        return is_batched(next(each for each in unwrappings(tensor) if transform_level(each) <= self._level))
+
+    def _needs_gate(self, value: Any) -> bool:
+        """What a transform inside the branch differentiates must stay the tensor that it is."""
+        if not (isinstance(value, Tensor) and value.layout == torch.strided and torch.is_grad_enabled()):
+            return False
+        levels = [transform_level(each) for each in unwrappings(value) if each.requires_grad]
+        return bool(levels) and max(levels) <= self._level
+
+    def _read(self, tensor: Tensor) -> Tensor:
+        if is_recorded_since(tensor, self._start):
+            return tensor
+        if id(tensor) not in self._copies:
+            copy = _gated(self._is_taken if self._varies(tensor) else self._is_ever_taken, tensor)
+            self._copies[id(tensor)] = (tensor, copy)
+        return self._copies[id(tensor)][1]
+
+    def _zeroed(self, tensor: Tensor) -> Tensor:
+        return _where(self._is_taken, tensor, 0) if tensor.is_floating_point() or tensor.is_complex() else tensor

@@ -8,11 +8,11 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import ops
+from tests.ops.compat.test_scatter import loop as scatter_loop
 from tests.ops.experts import reference as experts
 from tests.ops.graphs import reference as graphs
 from tests.ops.quantized import reference as quantized
 from tests.ops.segments import reference as segments
-from tests.ops.segments.test_scatter import loop as scatter_loop
 
 
 class BadBoundsError(Exception):

@@ -1,4 +1,4 @@
-"""Each mend of Inductor is made on the torch versions that have its fault, and for `switch` alone."""
+"""Each patch of Inductor is applied on the torch versions that have its fault, and for `switch` alone."""
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ from .switches import (
 
 @pytest.fixture(autouse=True)
 def compiles_afresh(fresh_compiler):
-    """Inductor's caches do not know which mends were on."""
+    """Inductor's caches do not know which patches were on."""
     with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
         yield
 
@@ -31,16 +31,16 @@ def goes_wrong(function):
 
 
 @pytest.mark.parametrize(
-    ("mend", "functions"),
+    ("patch", "functions"),
     [
         ("CHANGES_STRIDES", [operands_whose_layout_the_compiler_chooses]),
         ("OVERWRITES_INPUTS", [closes_over_a_transpose, same_tensor_twice_and_views]),
     ],
 )
-def test_without_a_mend_its_fault_shows_exactly_where_it_is_made(mend, functions, monkeypatch):
-    is_made = getattr(inductor, mend)
-    monkeypatch.setattr(inductor, mend, False)
-    assert any(map(goes_wrong, functions)) == is_made
+def test_without_a_patch_its_fault_shows_exactly_where_it_is_applied(patch, functions, monkeypatch):
+    is_applied = getattr(inductor, patch)
+    monkeypatch.setattr(inductor, patch, False)
+    assert any(map(goes_wrong, functions)) == is_applied
 
 
 def test_other_control_flow_is_compiled_as_ever(monkeypatch):
@@ -52,6 +52,7 @@ def test_other_control_flow_is_compiled_as_ever(monkeypatch):
     def function(index, x):
         return ops.switch(index, [torch.sin, torch.cos], (x,)) + torch.cond(index > 0, torch.exp, torch.neg, (x,))
 
-    monkeypatch.setattr(inductor, "CHANGES_STRIDES", asked := Asked())
+    asked = Asked()
+    monkeypatch.setattr(inductor, "CHANGES_STRIDES", asked)
     assert_as_eager(function, torch.ones(3), backend="inductor", indices=(0, 1))
     assert len(asked) == 1

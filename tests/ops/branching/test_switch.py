@@ -27,7 +27,8 @@ def test_runs_only_the_branch_of_the_clamped_index(index, taken):
 
 
 def test_is_a_plain_call():
-    x, result = torch.ones(2), object()
+    x = torch.ones(2)
+    result = object()
     assert ops.switch(torch.tensor(0), [lambda given: given["x"][0].add_(1), None.__eq__], [{"x": (x,)}]) is x
     assert x.tolist() == [2, 2]
     assert ops.switch(torch.tensor(1), (torch.neg, lambda: result)) is result
@@ -59,7 +60,8 @@ def test_vmap_gives_each_element_its_own_branch(compiled):
     def function(index, x):
         return ops.switch(index, [lambda x, f=f: {"y": f(x), "rest": (3, None)} for f in BRANCHES], (x,))["y"]
 
-    index, x = torch.tensor([2, -1, 1, 7]), torch.randn(4, 5)
+    index = torch.tensor([2, -1, 1, 7])
+    x = torch.randn(4, 5)
     mapped = torch.vmap(function)
     result = (torch.compile(mapped, backend="aot_eager", fullgraph=True) if compiled else mapped)(index, x)
     assert_close(result, torch.stack([function(*pair) for pair in zip(index, x, strict=True)]))
@@ -69,7 +71,8 @@ def test_vmap_lets_no_nan_out_of_an_untaken_branch():
     def function(x, index):
         return ops.switch(index, [torch.sqrt, torch.neg], (x,))
 
-    x, index = torch.tensor([4.0, -1, 0], requires_grad=True), torch.tensor([0, 1, 1])
+    x = torch.tensor([4.0, -1, 0], requires_grad=True)
+    index = torch.tensor([0, 1, 1])
     assert torch.vmap(torch.func.grad(function))(x, index).tolist() == [0.25, -1, -1]
     assert torch.autograd.grad(torch.vmap(function)(x, index).sum(), x)[0].tolist() == [0.25, -1, -1]
 
@@ -94,8 +97,8 @@ class Root(torch.autograd.Function):
 def filled(x, w):
     """It needs a gradient only from its first write on."""
     result = torch.zeros_like(x)
-    for place in range(2):
-        result[place] = x[place].sqrt() * w[0, place]
+    for position in range(2):
+        result[position] = x[position].sqrt() * w[0, position]
     return result
 
 

@@ -155,7 +155,8 @@ def test_quantized_tensors_in_inference_mode():
     def function(index, q):
         return ops.dequantize(ops.switch(index, [lambda q: q, lambda q: ops.quantize(-ops.dequantize(q))], (q,)))
 
-    q, compiled = ops.quantize(torch.randn(4, 4)), torch.compile(function, backend="aot_eager", fullgraph=True)
+    q = ops.quantize(torch.randn(4, 4))
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
     with torch.inference_mode():
         for index in map(torch.tensor, range(2)):
             assert_close(compiled(index, q), function(index, q))

@@ -15,11 +15,13 @@ from .switches import assert_as_eager, with_gradients
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 BACKENDS = ["eager", "aot_eager", "inductor"]
-NEGATIVE, MIXED = torch.tensor([-1.0, -2, -3]), torch.tensor([-1.0, 2, 3])
+NEGATIVE = torch.tensor([-1.0, -2, -3])
+MIXED = torch.tensor([-1.0, 2, 3])
 
 
 def exported(module, inputs, strict, saved=True):
-    program, file = torch.export.export(module, inputs, strict=strict), io.BytesIO()
+    program = torch.export.export(module, inputs, strict=strict)
+    file = io.BytesIO()
     if saved:
         torch.export.save(program, file)
         program = torch.export.load(io.BytesIO(file.getvalue()))
@@ -31,9 +33,9 @@ class Cached(nn.Module):
         super().__init__()
         self.register_buffer("calls", torch.zeros(2))
 
-    def forward(self, index, x, cache, place):
+    def forward(self, index, x, cache, position):
         def append(x, cache):
-            cache.index_copy_(0, place, x[None])
+            cache.index_copy_(0, position, x[None])
             return cache.sum(0)
 
         def count(x, cache):
@@ -54,7 +56,8 @@ def test_a_branch_writes_into_an_operand_and_a_buffer_with_gradients_off(how):
         traced = exported(Cached(), example, how != "export")
     outcomes = []
     for model in (traced, Cached()):
-        cache, steps = torch.zeros(4, 3), []
+        cache = torch.zeros(4, 3)
+        steps = []
         for step, index in enumerate([0, 2, 0, 1, 2, 1]):
             result = model(torch.tensor(index), torch.arange(3.0) + step, cache, torch.tensor([step // 2]))
             steps.append([result, cache.clone(), model.calls.clone()])
@@ -77,7 +80,8 @@ def test_writes_into_views_through_data_and_with_no_result(mode):
     with mode():
         for index in map(torch.tensor, range(3)):
             found, expected = ([torch.zeros(2, 3), torch.ones(2)] for _ in range(2))
-            compiled(index, *found), function(index, *expected)
+            compiled(index, *found)
+            function(index, *expected)
             assert_close(found, expected)
 
 
@@ -177,6 +181,7 @@ def test_tensor_literals_in_an_exported_program(strict):
 
         return ops.switch(index, [lambda x: x * torch.tensor([2.0, 3.0]).add_(1), inner], (x,))
 
-    program, x = exported(Module(function), (torch.tensor(0), torch.ones(2)), strict), torch.randn(2)
+    program = exported(Module(function), (torch.tensor(0), torch.ones(2)), strict)
+    x = torch.randn(2)
     for index in map(torch.tensor, (0, 1, 2, 0)):
         assert_close(program(index, x), function(index, x))

@@ -34,18 +34,21 @@ def test_fake_tensors_and_make_fx():
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_saves_and_loads_all_branches(strict):
-    model, file = Experts(), io.BytesIO()
+    model = Experts()
+    file = io.BytesIO()
     shapes = (None, {0: torch.export.Dim("rows")})
     program = torch.export.export(model, (torch.tensor(0), torch.randn(5, 4)), dynamic_shapes=shapes, strict=strict)
     torch.export.save(program, file)
-    loaded, x = torch.export.load(io.BytesIO(file.getvalue())).module(), torch.randn(9, 4)
+    loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
+    x = torch.randn(9, 4)
     for index in map(torch.tensor, (-1, 1, 2, 3)):
         assert_close(loaded(index, x), model(index, x))
 
 
 @pytest.mark.parametrize("function", [mixed_leaves, returns_operands_and_views, nested])
 def test_export_of_closures_aliases_and_ints(function):
-    x, w = torch.randn(4, 4), torch.randn(4, 4)
+    x = torch.randn(4, 4)
+    w = torch.randn(4, 4)
     program = torch.export.export(Module(function), (torch.tensor(0), x, w), strict=False).run_decompositions()
     for index in map(torch.tensor, range(3)):
         assert_close(program.module()(index, x, w), function(index, x, w))

@@ -52,9 +52,12 @@ def test_without_fullgraph_they_run_as_in_eager_mode(name):
     def function(index, x):
         return ops.switch(index, [torch.neg, BREAK_THE_GRAPH[name][0]], (x * 1,)) + 1
 
-    x, outcomes = random(4, 4), []
+    x = random(4, 4)
+    outcomes = []
     for run in (function, torch.compile(function, backend="aot_eager")):
-        STATE.zero_(), LOG.clear(), torch.manual_seed(0)
+        STATE.zero_()
+        LOG.clear()
+        torch.manual_seed(0)
         results = [with_gradients(run(torch.tensor(index), x), [x]) for index in (0, 1, 0, 1)]
         outcomes.append([results, STATE.clone(), len(LOG)])
     assert_close(*outcomes)

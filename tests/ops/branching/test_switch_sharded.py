@@ -16,17 +16,19 @@ def check_on_one_rank(rank, store):
     dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
     torch.manual_seed(0)
-    x, w = torch.randn(5, 4), torch.randn(4, 4)
+    x = torch.randn(5, 4)
+    w = torch.randn(4, 4)
 
     def function(index, x, w):
         branches = [lambda x: torch.nn.functional.linear(x, w), lambda x: x, lambda x: (x * x).sum(0).expand(5, 4)]
         return ops.switch(index, branches, (x,))
 
-    def outcome(run, index, x, w, whole):
-        x, w = x.detach().requires_grad_(), w.detach().requires_grad_()
-        result = whole(run(torch.tensor(index), x, w))
+    def outcome(run, index, x, w, gathered):
+        x = x.detach().requires_grad_()
+        w = w.detach().requires_grad_()
+        result = gathered(run(torch.tensor(index), x, w))
         result.sin().sum().backward()
-        return result, *(torch.zeros(given.shape) if given.grad is None else whole(given.grad) for given in (x, w))
+        return result, *(torch.zeros(given.shape) if given.grad is None else gathered(given.grad) for given in (x, w))
 
     shared = distribute_tensor(w, mesh, [Replicate()])
     for sharded in (distribute_tensor(x, mesh, [Shard(0)]), DTensor.from_local(x * (rank * 3 - 1), mesh, [Partial()])):

@@ -11,27 +11,33 @@ from torch.testing import assert_close
 
 from ops import compat
 
-KINDS = ("sum", "add", "mean", "min", "max")
+REDUCTIONS = ("sum", "add", "mean", "min", "max")
 LENGTHS = [[2, 0, 4, 1, 0], [0, 3, 3, 0, 1]]
 
 
-def loop(src, lengths, kind, start=None):
+def loop(src, lengths, reduce, start=None):
     """For `[batch, rows, features]`: the result, the args, and the gradient of the result's sum."""
     result = src.new_zeros(len(src), len(lengths[0]), src.size(2)) if start is None else start.clone()
-    args, gradient = torch.full(result.shape, src.size(1)), torch.zeros(src.shape)
+    args = torch.full(result.shape, src.size(1))
+    gradient = torch.zeros(src.shape)
     for batch, segment, feature in itertools.product(*map(range, result.shape)):
-        first, place = sum(lengths[batch][:segment]), (batch, segment, feature)
+        first = sum(lengths[batch][:segment])
+        position = (batch, segment, feature)
         rows = slice(first, first + lengths[batch][segment])
-        if not (values := src[batch, rows, feature].tolist()):
+        values = src[batch, rows, feature].tolist()
+        if not values:
             continue
-        if kind in ("min", "max"):
-            candidates = values if start is None else [start[place].item(), *values]
-            winner = candidates.index((min if kind == "min" else max)(candidates)) - (start is not None)
+        if reduce in ("min", "max"):
+            candidates = values if start is None else [start[position].item(), *values]
+            winner = candidates.index((min if reduce == "min" else max)(candidates)) - (start is not None)
             if winner >= 0:
-                result[place], args[place], gradient[batch, first + winner, feature] = values[winner], first + winner, 1
+                result[position] = values[winner]
+                args[position] = first + winner
+                gradient[batch, first + winner, feature] = 1
         else:
-            count = len(values) if kind == "mean" else 1
-            result[place], gradient[batch, rows, feature] = (result[place].item() + sum(values)) / count, 1 / count
+            count = len(values) if reduce == "mean" else 1
+            result[position] = (result[position].item() + sum(values)) / count
+            gradient[batch, rows, feature] = 1 / count
     return result, args, gradient
 
 
@@ -42,20 +48,20 @@ def bounds_of(lengths, form):
     return torch.stack([torch.repeat_interleave(row) for row in lengths])
 
 
-def check(module, device, kind, form, dtype, is_shared, with_out):
+def check(module, device, reduce, form, dtype, is_shared, with_out):
     lengths = LENGTHS[:1] * 2 if is_shared else LENGTHS
     src, out = (torch.randint(-3, 4, (2, count, 3)).to(dtype) for count in (7, 5))
-    expected, args, gradient = loop(src, lengths, kind, out if with_out and form == "coo" else None)
+    expected, args, gradient = loop(src, lengths, reduce, out if with_out and form == "coo" else None)
     bounds = bounds_of(lengths[:1] if is_shared else lengths, form).to(device)
     leaf = src.to(device).detach().requires_grad_(dtype.is_floating_point)
 
     def options():
         return {"out": out.to(device, copy=True)} if with_out else {"dim_size": 5} if form == "coo" else {}
 
-    named = getattr(module, f"segment_{kind}_{form}")(leaf, bounds, **options())
-    assert_close(named, (expected, args) if kind in ("min", "max") else expected, check_device=False)
+    named = getattr(module, f"segment_{reduce}_{form}")(leaf, bounds, **options())
+    assert_close(named, (expected, args) if reduce in ("min", "max") else expected, check_device=False)
     given = options()
-    result = getattr(module, f"segment_{form}")(leaf, bounds, reduce=kind, **given)
+    result = getattr(module, f"segment_{form}")(leaf, bounds, reduce=reduce, **given)
     assert_close([result, given.get("out", result)], [expected] * 2, check_device=False)
     if dtype.is_floating_point:
         assert_close(torch.autograd.grad(result.sum(), leaf)[0].cpu(), gradient)
@@ -65,22 +71,24 @@ VARIANTS = list(itertools.product([torch.float32, torch.int64], [False, True], [
 
 
 @pytest.mark.parametrize("form", ["csr", "coo"])
-@pytest.mark.parametrize("kind", KINDS)
-def test_conventions(device, kind, form):
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+def test_conventions(device, reduce, form):
     for variant in VARIANTS:
-        check(compat, device, kind, form, *variant)
+        check(compat, device, reduce, form, *variant)
 
 
 @pytest.mark.parametrize("form", ["csr", "coo"])
-@pytest.mark.parametrize("kind", KINDS)
-def test_torch_scatter_has_the_same_conventions(kind, form):
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+def test_torch_scatter_has_the_same_conventions(reduce, form):
     torch_scatter = pytest.importorskip("torch_scatter")
     for dtype, is_shared, with_out in VARIANTS:
         if form == "csr" or not (is_shared or with_out):
-            check(torch_scatter, "cpu", kind, form, dtype, is_shared, with_out)
+            check(torch_scatter, "cpu", reduce, form, dtype, is_shared, with_out)
     # With a broadcast index its backward fails, and with `out` its args are stale, so there only values are compared.
-    src, out, index = torch.randn(2, 7, 3), torch.randn(2, 5, 3), bounds_of(LENGTHS[:1], "coo")
-    assert_close(*(module.segment_coo(src, index, out.clone(), reduce=kind) for module in (compat, torch_scatter)))
+    src = torch.randn(2, 7, 3)
+    out = torch.randn(2, 5, 3)
+    index = bounds_of(LENGTHS[:1], "coo")
+    assert_close(*(module.segment_coo(src, index, out.clone(), reduce=reduce) for module in (compat, torch_scatter)))
 
 
 def test_torch_scatter_has_the_same_signatures_and_gathers():
@@ -119,7 +127,8 @@ def test_bounds_broadcast_in_part(device):
 
 
 def test_nan_loses_and_infinities_are_kept(device):
-    nan, inf = math.nan, math.inf
+    nan = math.nan
+    inf = math.inf
     src = torch.tensor([nan, 1, nan, -inf, -inf, nan, nan], device=device)
     values, args = compat.segment_max_csr(src, torch.tensor([0, 3, 5, 7], device=device))
     assert_close(values.cpu(), torch.tensor([1, -inf, nan]), equal_nan=True)

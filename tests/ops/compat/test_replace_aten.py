@@ -12,7 +12,7 @@ from tests.support.optional import needs
 
 
 def tied_gradient(device="cpu", function=torch.segment_reduce):
-    """ATen gives each of two tied rows the whole of a negative gradient. We give half."""
+    """ATen gives each of two tied rows all of a negative gradient. We give half."""
     data = torch.ones(2, device=device, requires_grad=True)
     function(data, "max", lengths=torch.tensor([2], device=device)).neg().sum().backward()
     return data.grad.tolist()
@@ -40,7 +40,8 @@ def test_forward_and_backward_run_our_kernels(device):
 
 def test_handles_nest_in_any_order_and_restore_aten_exactly():
     before = kernels()
-    first, second = ops.replace_aten(), ops.replace_aten()
+    first = ops.replace_aten()
+    second = ops.replace_aten()
     first.remove()
     first.remove()
     with ops.replace_aten():
@@ -70,7 +71,8 @@ def test_reaches_a_graph_that_was_compiled_before():
 def test_pytorch_geometric(name, monkeypatch):
     geometric = needs("torch_geometric")
     monkeypatch.setattr(geometric.typing, "WITH_TORCH_SCATTER", False)
-    aggregate, data = getattr(geometric.nn.aggr, name)(), torch.randn(9, 3, requires_grad=True)
+    aggregate = getattr(geometric.nn.aggr, name)()
+    data = torch.randn(9, 3, requires_grad=True)
 
     def step():
         output = aggregate(data, ptr=torch.tensor([0, 4, 4, 9]))

@@ -14,7 +14,8 @@ from ops.adapters.torch_scatter.modules import broadcast
 from tests.support.optional import needs
 from tests.support.process import python
 
-SHAPE, SEGMENTS = (2, 6, 3), 4
+SHAPE = (2, 6, 3)
+SEGMENTS = 4
 INDEXES = [((6,), 1), ((3,), -1), ((2, 6), 1), ((1, 6, 3), -2), (SHAPE, 0), ((2, 1, 3), 1), ((2, 1, 3), 2)]
 REDUCTIONS = {
     "sum": torch.sum,
@@ -25,40 +26,42 @@ REDUCTIONS = {
     "std": lambda x: x.std() if len(x) > 1 else x.sum() * 0,
     "logsumexp": lambda x: x.logsumexp(0) if len(x) else x.sum(),
 }
-KINDS = [*REDUCTIONS, "softmax", "log_softmax"]
+FUNCTIONS = [*REDUCTIONS, "softmax", "log_softmax"]
 every_index = pytest.mark.parametrize(("shape", "dim"), INDEXES, ids=str)
 
 
-def loop(kind, src, index, dim, segments):
+def loop(reduce, src, index, dim, segments):
     """The result and the args."""
     rows, ids = (each.movedim(dim, -1) for each in (src, broadcast(index, src, dim)))
-    result = rows.new_zeros(rows.shape if "softmax" in kind else (*rows.shape[:-1], segments))
+    result = rows.new_zeros(rows.shape if "softmax" in reduce else (*rows.shape[:-1], segments))
     args = torch.full(result.shape, src.size(dim))
     for *at, segment in itertools.product(*map(range, rows.shape[:-1]), range(segments)):
         (own,) = (ids[*at] == segment).nonzero(as_tuple=True)
-        if "softmax" in kind:
-            result[*at, own] = getattr(torch, kind)(rows[*at, own], 0)
+        if "softmax" in reduce:
+            result[*at, own] = getattr(torch, reduce)(rows[*at, own], 0)
         else:
-            result[*at, segment] = REDUCTIONS[kind](rows[*at, own])
-        if kind in ("min", "max") and len(own):
-            args[*at, segment] = own[getattr(torch, f"arg{kind}")(rows[*at, own])]
+            result[*at, segment] = REDUCTIONS[reduce](rows[*at, own])
+        if reduce in ("min", "max") and len(own):
+            args[*at, segment] = own[getattr(torch, f"arg{reduce}")(rows[*at, own])]
     return result.movedim(-1, dim), args.movedim(-1, dim)
 
 
-def check(kind, shape, dim, device="cpu"):
-    src, index = (torch.randint(1, 5, SHAPE) / 2).requires_grad_(), torch.randint(SEGMENTS - 1, shape)
-    expected, args = loop(kind, src, index, dim, SEGMENTS)
-    result = getattr(compat, f"scatter_{kind}")(src.to(device), index.to(device), dim, dim_size=SEGMENTS)
-    assert_close(result, (expected, args) if kind in ("min", "max") else expected, check_device=False)
-    result, grad = result[0] if kind in ("min", "max") else result, torch.randn_like(expected)
+def check(reduce, shape, dim, device="cpu"):
+    src = (torch.randint(1, 5, SHAPE) / 2).requires_grad_()
+    index = torch.randint(SEGMENTS - 1, shape)
+    expected, args = loop(reduce, src, index, dim, SEGMENTS)
+    result = getattr(compat, f"scatter_{reduce}")(src.to(device), index.to(device), dim, dim_size=SEGMENTS)
+    assert_close(result, (expected, args) if reduce in ("min", "max") else expected, check_device=False)
+    result = result[0] if reduce in ("min", "max") else result
+    grad = torch.randn_like(expected)
     assert_close(*(torch.autograd.grad(each.cpu(), src, grad) for each in (result, expected)))
 
 
 @every_index
 @pytest.mark.usefixtures("portable")
-def test_every_function_with_every_kind_of_index(shape, dim):
-    for kind in KINDS:
-        check(kind, shape, dim)
+def test_every_function_with_every_shape_of_index(shape, dim):
+    for reduce in FUNCTIONS:
+        check(reduce, shape, dim)
 
 
 def test_the_first_of_tied_rows_wins_on_each_back_end(device):
@@ -76,31 +79,34 @@ def portable(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.int64], ids=str)
 def test_against_torch_scatter(shape, dim, dtype):
     theirs = needs("torch_scatter")
-    src, index = torch.randint(-4, 5, SHAPE).to(dtype), torch.randint(SEGMENTS - 1, shape)
+    src = torch.randint(-4, 5, SHAPE).to(dtype)
+    index = torch.randint(SEGMENTS - 1, shape)
     if shape == (2, 1, 3) and dim == 1:  # It counts an index that is broadcast along `dim` only once.
         index = index.expand(SHAPE)
     out = torch.randint(1, 4, loop("sum", src, index, dim, SEGMENTS)[0].shape).to(dtype)
-    for kind in KINDS if dtype.is_floating_point else ["sum", "mul", "mean", "min", "max"]:
-        function, peer = (getattr(module, f"scatter_{kind}") for module in (compat, theirs))
+    for reduce in FUNCTIONS if dtype.is_floating_point else ["sum", "mul", "mean", "min", "max"]:
+        function, peer = (getattr(module, f"scatter_{reduce}") for module in (compat, theirs))
         names = inspect.signature(peer).parameters
         assert [(name, each.default) for name, each in inspect.signature(function).parameters.items()] == [
             (name, each.default) for name, each in names.items()
         ]
         for name, value in ({"dim": dim, "dim_size": SEGMENTS, "out": out, "unbiased": False, "eps": 0.5}).items():
-            if name in names and (kind, name) != ("logsumexp", "out"):  # There an empty segment loses its `out`.
+            if name in names and (reduce, name) != ("logsumexp", "out"):  # There an empty segment loses its `out`.
                 given = [{"dim": dim, name: value.clone() if name == "out" else value} for _ in range(2)]
                 assert_close([function(src, index, **given[0]), given[0]], [peer(src, index, **given[1]), given[1]])
 
 
 @pytest.mark.usefixtures("portable")
 def test_conventions():
-    src, index, start = torch.tensor([-3, -4, 5]), torch.tensor([2, 2, 0]), torch.tensor([7, 8, -9])
+    src = torch.tensor([-3, -4, 5])
+    index = torch.tensor([2, 2, 0])
+    start = torch.tensor([7, 8, -9])
     assert compat.scatter_mean(src, index).tolist() == [5, 0, -4]
     assert compat.scatter(src, index, reduce="mul").tolist() == [5, 1, 12]
     joined = {"add": [12, 8, -16], "mul": [35, 8, -108], "mean": [12, 8, -8], "max": [7, 8, -3]}
-    for kind, expected in joined.items():
+    for reduce, expected in joined.items():
         out = start.clone()
-        assert compat.scatter(src, index, 0, out, reduce=kind) is out
+        assert compat.scatter(src, index, 0, out, reduce=reduce) is out
         assert out.tolist() == expected
     assert compat.scatter_max(src, index, out=start.clone())[1].tolist() == [3, 3, 0]
     assert_close(compat.scatter_std(src, index, unbiased=False), torch.tensor([0, 0, 0.5]))
@@ -112,20 +118,23 @@ def test_conventions():
 
 
 def test_an_expanded_index_is_sorted_as_a_vector():
-    src, index = torch.randn(6, 3), torch.tensor([1, 0, 1, 2, 2, 0])
+    src = torch.randn(6, 3)
+    index = torch.tensor([1, 0, 1, 2, 2, 0])
     with torch.profiler.profile(record_shapes=True) as profile:
         compat.scatter_sum(src, index[:, None].expand_as(src), 0)
     assert [event.input_shapes[0] for event in profile.events() if event.name == "aten::aminmax"] == [[6, 1]]
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-def test_compiles_whole_without_dim_size():
+def test_compiles_as_one_graph_without_dim_size():
     compiled = torch.compile(compat.scatter_mean, backend="aot_eager", fullgraph=True)
     for index in (torch.tensor([1, 0, 1]), torch.tensor([4, 4, 2])):
-        assert_close(compiled(src := torch.randn(3, 3), index, 0), compat.scatter_mean(src, index, 0))
+        src = torch.randn(3, 3)
+        assert_close(compiled(src, index, 0), compat.scatter_mean(src, index, 0))
     with pytest.raises(IndexError, match="must lie in"):
         compiled(src, index - 3, 0)
-    compiled, index = torch.compile(compat.scatter_max, backend="eager", fullgraph=True), torch.randint(2, (3, 3))
+    compiled = torch.compile(compat.scatter_max, backend="eager", fullgraph=True)
+    index = torch.randint(2, (3, 3))
     with ops.use_backend("portable"):
         assert_close(compiled(src, index, 0, dim_size=2), compat.scatter_max(src, index, 0, dim_size=2))
 
