@@ -1,5 +1,6 @@
 """What a family of ops hands to the benchmark. Each family's file has `cases(options)`, which yields `Case`s."""
 
+import contextlib
 import os
 import shutil
 from collections.abc import Callable, Mapping
@@ -33,6 +34,7 @@ class Contest:
         floor: Replaces the memory floor where arithmetic is the limit. Its result is not checked.
         note: What else was measured, to stand under the table.
         in_float32: For 16-bit data, our own call on the same in float32.
+        timed_under: Makes a context that is entered after the checks, and in which the calls are timed.
     """
 
     ours: Implementation
@@ -43,6 +45,7 @@ class Contest:
     floor: Implementation | None = None
     note: str = ""
     in_float32: Implementation | None = None
+    timed_under: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
 
 @dataclass(frozen=True)

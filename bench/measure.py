@@ -83,7 +83,10 @@ def measure(case: Case, device: torch.device, quick: bool, has_values: bool = Tr
     if contest.in_float32:
         implementations[FLOAT32] = contest.in_float32
         contest.in_float32()
-    timings = _interleave(implementations, device, *((3, 0.1) if quick else (7, 0.5)))
+    with contest.timed_under() as context:
+        if context is not None:  # Other kernels compile there.
+            contest.ours()
+        timings = _interleave(implementations, device, *((3, 0.1) if quick else (7, 0.5)))
     return Row(case.op, case.table, case.name, case.group, moved, timings, wrong, contest.note, case.headline)
 
 

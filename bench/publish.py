@@ -75,7 +75,8 @@ def _details(results: Results) -> Iterable[str]:
     yield (
         ", ".join(f"{name} {value}" for name, value in results.machine.items() if name not in ("cpu", "threads")) + "."
     )
-    yield _headlines(results, is_whole=True)
+    if headlines(results):
+        yield _headlines(results, is_whole=True)
     for title, rows in grouped(results.rows, lambda row: row.table).items():
         yield f"#### {title}"
         yield _table([*map(_record, rows)])
@@ -84,7 +85,7 @@ def _details(results: Results) -> Iterable[str]:
 def pages() -> dict[Path, str]:
     """What each page should hold."""
     parts = {
-        _ROOT / "README.md": [_headlines(results, is_whole=False) for results in _machines()],
+        _ROOT / "README.md": [_headlines(results, is_whole=False) for results in _machines() if headlines(results)],
         _ROOT / "docs/benchmarks.md": [part for results in _machines() for part in _details(results)],
     }
     made = {path: "\n" + "\n\n".join(texts) + "\n\n" for path, texts in parts.items()}
@@ -94,7 +95,7 @@ def pages() -> dict[Path, str]:
 def main() -> None:
     for path, text in pages().items():
         path.write_text(text, encoding="utf-8")
-    write_plot(_ROOT / "docs/speed.png", _machines()[0])
+    write_plot(_ROOT / "docs/speed.png", max(_machines(), key=lambda results: len(results.rows)))
 
 
 if __name__ == "__main__":

@@ -31,7 +31,8 @@ from bench.measure import Row, WrongResultError, measure
 from bench.results import Results
 
 USUAL = ("segments", "graphs", "quantized", "attention", "experts", "branching", "calls", "tuning", "training")
-FAMILIES = (*USUAL, "generation", "decoding", "widths", "scaling")  # The first downloads, and the last needs 8 GB.
+# On request only: `generation` downloads a model, `host` needs Triton and a C compiler, and `scaling` needs 8 GB.
+FAMILIES = (*USUAL, "generation", "decoding", "host", "widths", "scaling")
 MODELLED = ("segments", "graphs", "quantized", "attention")  # The model knows no tensor cores.
 
 _Row = TypeVar("_Row")

@@ -99,12 +99,13 @@ class Device(gpus.Gpu):
 
 
 @contextlib.contextmanager
-def stand_in(target="cuda:86", execute=False, sample=None):
+def stand_in(target="cuda:86", execute=False, sample=None, counts_syncs=True):
     """Has CPU tensors follow the rules of a GPU of `target`, in all threads, and gives its `Device`.
 
     Kernels are compiled, loaded and launched by Triton's own code. With `execute` they then run in the PTX executor,
     on the parameters that reached the driver; `sample` is as for `ptx.execute`. Otherwise their results are zeros.
-    torch's own ops run on the CPU, where a device-side assertion raises at once.
+    torch's own ops run on the CPU, where a device-side assertion raises at once. The hooks that count syncs slow those
+    ops down, so timings turn them off.
     """
     if target not in libcuda.LIMITS:
         raise ValueError(f"expected one of {', '.join(libcuda.LIMITS)}, got {target!r}")
@@ -117,7 +118,8 @@ def stand_in(target="cuda:86", execute=False, sample=None):
     with contextlib.ExitStack() as stack:
         stack.enter_context(device._driver.active())
         stack.enter_context(gpus.standing_in(device))
-        stack.enter_context(reads.watched(device._note_read))
+        if counts_syncs:
+            stack.enter_context(reads.watched(device._note_read))
         if not execute:  # Every launcher allocates its results in this way.
             stack.enter_context(mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros))
         try:
