@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from rich.console import Console
 
-from . import devices, gpus, offline, replay, settings, upkeep, workload_files
+from . import cache_commands, devices, gpus, offline, replay, settings, workload_files
 from .workloads import MOST_FILE_BYTES
 
 _EPILOG = """\
@@ -78,14 +78,14 @@ def _dispatch(console: Console, arguments: argparse.Namespace) -> bool:
             with _library().use_backend("triton"):
                 return replay.precompile(console, lines, arguments.target)
         case "show":
-            return upkeep.show(console, folder, arguments.json)
+            return cache_commands.show(console, folder, arguments.json)
         case "merge":
             if absent := [source for source in arguments.sources if not source.is_dir()]:
                 raise _UsageError(f"{absent[0]}: expected a folder of entries")
-            return upkeep.merge(console, folder, arguments.sources)
+            return cache_commands.merge(console, folder, arguments.sources)
         case _:
             _library()
-            return upkeep.prune(console, folder, arguments.dry_run)
+            return cache_commands.prune(console, folder, arguments.dry_run)
 
 
 def _library() -> Any:

@@ -29,7 +29,7 @@ _FARTHEST_LOAN = 2  # In doublings. Further away, the best tiles and number of p
 # An H100's rates, and about what the host takes to queue a call. A quicker kernel ends before the next one is queued.
 _BYTES_PER_SECOND = 3e12
 _OPERATIONS_PER_SECOND = 6e14
-_FELT_SECONDS = 1e-4
+_LEAST_TUNED_SECONDS = 1e-4
 
 _KERNELS: dict[str, "Kernel"] = {}
 _chooser: Chooser | None = None
@@ -37,21 +37,21 @@ _tuning = threading.RLock()  # Two threads that tuned at once would time each ot
 
 
 class Bucket(NamedTuple):
-    """What the choice of a config depends on. Calls of one `kind` differ only in their `sizes`, powers of two."""
+    """What the choice of a config depends on."""
 
     device: torch.device
-    kind: Mapping[str, Any]
-    sizes: Mapping[str, int]
-    is_large: bool  # Whether `auto` tunes it, which stalls the user's step for seconds. See `is_felt`.
+    exact: Mapping[str, Any]  # A stored config serves only calls that match these, such as dtypes and options.
+    sizes: Mapping[str, int]  # Powers of two. On a GPU, a call may borrow the config of nearby sizes.
+    is_large: bool  # Whether `auto` tunes it, which stalls the user's step for seconds. See `is_worth_tuning`.
 
     @property
     def values(self) -> dict[str, Any]:
-        return {**self.kind, **self.sizes}
+        return {**self.exact, **self.sizes}
 
 
-def is_felt(moved_bytes: int, operations: int = 0) -> bool:
+def is_worth_tuning(moved_bytes: int, operations: int = 0) -> bool:
     """Whether a kernel with so much to move and to multiply keeps a GPU busy for long enough that its config shows."""
-    return max(moved_bytes / _BYTES_PER_SECOND, operations / _OPERATIONS_PER_SECOND) >= _FELT_SECONDS
+    return max(moved_bytes / _BYTES_PER_SECOND, operations / _OPERATIONS_PER_SECOND) >= _LEAST_TUNED_SECONDS
 
 
 def size_bucket(size: int) -> int:

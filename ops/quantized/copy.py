@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from autotune import Bucket, is_felt, size_bucket
+from autotune import Bucket, is_worth_tuning, size_bucket
 
 from .._core import checks as _checks
 from .._core.backends import backend
@@ -110,7 +110,9 @@ def _plan_cat(parts: Sequence[Tensor], packing: int, *rest: Any) -> Plan:
     _joined(parts, packing, *rest)
     device, size = _kind_cat(parts)
     chosen, kind = backend(__package__, device), {"packing": packing}
-    cat_packed: Any = packing > 1 and chosen.bind_cat_packed(Bucket(device, kind, {"bytes": size}, is_felt(size)))
+    cat_packed: Any = packing > 1 and chosen.bind_cat_packed(
+        Bucket(device, kind, {"bytes": size}, is_worth_tuning(size))
+    )
 
     def run(parts: Sequence[Tensor], packing: int, paddings: Sequence[int], dim: int) -> Tensor:
         shape, lengths = _joined(parts, packing, paddings, dim)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autotune import Bucket, is_felt, size_bucket
+from autotune import Bucket, is_worth_tuning, size_bucket
 
 from .formats import scale_shape, stored_shape
 
@@ -89,7 +89,7 @@ def bucket(move: Move, bits: int, device: torch.device, **kind: Any) -> Bucket:
         total, run, copies = total * size, run * size if is_run else run, copies if step else copies * size
     sizes = {"bytes": total * bits // 8, "run_bytes": min(run * bits // 8, 4096), "copies": min(copies, 16)}
     kind |= {"narrow": sizes["run_bytes"] < 16, "indexed": any(loop[3] for loop in move.loops)}
-    return Bucket(device, kind, sizes, is_felt(sizes["bytes"]))
+    return Bucket(device, kind, sizes, is_worth_tuning(sizes["bytes"]))
 
 
 def walk(move: Move, strides: Sequence[int], unit: int = 1, block_shape: Sequence[int] = ()) -> list[Axis]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autotune import Bucket, is_felt, size_bucket
+from autotune import Bucket, is_worth_tuning, size_bucket
 
 from .._core.backends import backend
 from .._core.define import Op
@@ -35,7 +35,9 @@ def _check(index: Tensor, branches: int) -> None:
 def bind(device: torch.device, entries: int, branches: int) -> Plan:
     """The launcher, which takes a plain index and `branches`."""
     kind, sizes = {"branches": size_bucket(branches + 1)}, {"entries": size_bucket(entries)}
-    return backend(__package__, device).bind(Bucket(device, kind, sizes, is_felt(sizes["entries"] * _BYTES_PER_ENTRY)))
+    return backend(__package__, device).bind(
+        Bucket(device, kind, sizes, is_worth_tuning(sizes["entries"] * _BYTES_PER_ENTRY))
+    )
 
 
 def _plan(index: Tensor, branches: int) -> Plan:

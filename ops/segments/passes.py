@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import torch
 
-from autotune import Bucket, is_felt, size_bucket
+from autotune import Bucket, is_worth_tuning, size_bucket
 
 from .._core.dtypes import wide
 from .layout import Layout
@@ -59,7 +59,7 @@ def bucket(layout: Layout, reduction: Reduction | None, broadcast: Broadcast | N
     if layout.table_rows is not None:
         kind["heads"] = min(layout.heads, 2)
     sizes = {"rows": rows, "mean_length": length << (1 - length.bit_length() % 2)}
-    return Bucket(layout.device, kind, sizes, is_felt(rows * features * layout.dtype.itemsize))
+    return Bucket(layout.device, kind, sizes, is_worth_tuning(rows * features * layout.dtype.itemsize))
 
 
 def kernel_name(reduction: Reduction | None, broadcast: Broadcast | None) -> str:

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autotune import Bucket, is_felt, size_bucket
+from autotune import Bucket, is_worth_tuning, size_bucket
 
 
 def of_rows(device: torch.device, dtype: torch.dtype, rows: int, k: int, features: int) -> Bucket:
     kind = {"dtype": dtype, "k": size_bucket(k), "features": size_bucket(features)}
     rows = size_bucket(rows)
-    return Bucket(device, kind, {"rows": rows}, is_felt(rows * (k + 1) * features * dtype.itemsize))
+    return Bucket(device, kind, {"rows": rows}, is_worth_tuning(rows * (k + 1) * features * dtype.itemsize))
 
 
 class Layer(NamedTuple):
@@ -44,7 +44,7 @@ class Layer(NamedTuple):
         entries = size_bucket(self.rows * self.k)
         per_branch = math.prod(features)
         moved = (entries * sum(features) + min(entries, self.branches) * per_branch) * self.dtype.itemsize
-        return Bucket(self.device, kind | facts, {"entries": entries}, is_felt(moved, 2 * entries * per_branch))
+        return Bucket(self.device, kind | facts, {"entries": entries}, is_worth_tuning(moved, 2 * entries * per_branch))
 
     def of_product(self, is_back: bool, **facts: Any) -> Bucket:
         """Of the product with the weight, or with its transpose."""

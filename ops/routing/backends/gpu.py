@@ -17,4 +17,4 @@ _sort = tuned_by("triton", kernels)("route", config_first(kernels.route.route), 
 
 def bind(bucket: Bucket) -> Launcher:
     """With more branches than a program has counters for, torch's radix sort serves, also without a sync."""
-    return _sort.bind(bucket) if bucket.kind["branches"] <= kernels.route.MOST_BRANCHES + 1 else portable.route
+    return _sort.bind(bucket) if bucket.exact["branches"] <= kernels.route.MOST_BRANCHES + 1 else portable.route
