@@ -17,7 +17,7 @@ from .._core.dtypes import FLOATS, INEXACT
 from .._core.plans import Plan, untracked
 from .._torch_private.dispatcher import hide_from_dynamo
 from .layout import Layout, Routed, offsets_of
-from .passes import COPY, MEAN, SHARE, SUM, Broadcast, Reduction, Tensors, result_dtypes
+from .passes import COPY, MEAN, MEAN_GRAD, SUM, Broadcast, Reduction, Tensors, result_dtypes
 
 
 class Work(NamedTuple):
@@ -181,7 +181,7 @@ def bind(layout: Layout, reduction: Any, broadcast: Any = None, has_initial: boo
     _, dtype, _, rows, segments, trailing, *_ = layout
     if not (layout.batches and segments and layout.features and (rows or not broadcast)):
         return functools.partial(_without_work, layout, reduction, broadcast)
-    if dtype.is_complex and not has_initial and (reduction or broadcast) in (SUM, MEAN, COPY, SHARE):
+    if dtype.is_complex and not has_initial and (reduction or broadcast) in (SUM, MEAN, COPY, MEAN_GRAD):
         launch = bind(layout._replace(dtype=dtype.to_real(), trailing=(*trailing, 2)), reduction, broadcast)
 
         def as_real(offsets: Any, rows: int, per_row: Tensors, per_segment: Tensors, initial: Any) -> Tensors:

@@ -83,12 +83,12 @@ FACTORS = Reduction("factors", ("wide", "index"), 1.0)  # A product as a mantiss
 EXP_SUM = Reduction("exp_sum", ("wide", "wide"))  # The peak, and the sum of exp(data - peak).
 WIDE_SUM = Reduction("sum", ("wide",))
 DOT = Reduction("dot", ("wide",), row_inputs=2)
-CHOSEN = Reduction("chosen", row_inputs=2, segment_inputs=1)  # Sums the (share) of the rows whose (output) is (data).
+CHOSEN = Reduction("chosen", row_inputs=2, segment_inputs=1)  # Sums the (grad) of the rows whose (output) is (data).
 
 # Each with its inputs, per row | per segment.
 COPY = Broadcast("copy")  # | values
-SHARE = Broadcast("share")  # | values, to be divided by the length
-PLACE = Broadcast("place")  # | values, the row that gets each
+MEAN_GRAD = Broadcast("mean_grad")  # | values, to be divided by the length
+TO_ROW = Broadcast("to_row")  # | values, the row that gets each
 EXTREMUM_GRAD = Broadcast("extremum_grad")  # data | output, grad, TIES
 PROD_GRAD = Broadcast("prod_grad")  # data | grad, FACTORS
 SOFTMAX = Broadcast("softmax")  # data | EXP_SUM

@@ -231,7 +231,7 @@ def _check_expand(values: Tensor, offsets: Tensor, axis: int, size: Any, mean: b
 
 
 def _work_expand(values: Tensor, *args: Any) -> Work:
-    return Work(None, passes.SHARE if args[-1] else passes.COPY, (), (values,))
+    return Work(None, passes.MEAN_GRAD if args[-1] else passes.COPY, (), (values,))
 
 
 def _plan_expand(values: Tensor, offsets: Tensor, axis: int, size: int | None, mean: bool) -> Plan:
@@ -312,7 +312,7 @@ def _place_derivative(ctx: Any, grad: Tensor) -> Gradients:
 segment_place: SegmentOp = define(
     "segment_place(Tensor values, Tensor chosen, Tensor offsets, int axis, SymInt size) -> Tensor",
     _check_place,
-    lambda values, chosen, *_: Work(None, passes.PLACE, (), (values, chosen)),
+    lambda values, chosen, *_: Work(None, passes.TO_ROW, (), (values, chosen)),
     lambda *args: {"op": "segment_extremum", "reduce": "max", "backward": True},
     save=lambda ctx, inputs, output: keep_inputs(ctx, (inputs[1], inputs[3]), output),
     backward=_place_derivative,

@@ -42,24 +42,29 @@ def _dot_tiles(
     with the output of a maximum or minimum and its weights, only the features that won it count.
     """
     BLOCKS: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
-    edges, num_sources, num_targets = tl.cast(edges, INDEX), tl.cast(num_sources, INDEX), tl.cast(num_targets, INDEX)
+    edges = tl.cast(edges, INDEX)
+    num_sources = tl.cast(num_sources, INDEX)
+    num_targets = tl.cast(num_targets, INDEX)
     top = (tl.program_id(0) // BLOCKS).to(INDEX) * EDGES
-    edge, head = top + tl.arange(0, EDGES), tl.program_id(0) % BLOCKS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[None, :]
+    edge = top + tl.arange(0, EDGES)
+    head = tl.program_id(0) % BLOCKS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[None, :]
     source = entry_of(sources, edge, edge < edges, num_sources)[:, None] * HEADS + head
-    place = entry_of(order, edge, edge < edges, edges)[:, None] * HEADS + head
+    offset = entry_of(order, edge, edge < edges, edges)[:, None] * HEADS + head
     first, last = bracket(ends_before, (offsets, top), (offsets, top + EDGES - 1), num_targets)
     target = bisect(ends_before, (offsets, edge), first + tl.zeros_like(edge), tl.maximum(last - first, 0))[:, None]
     exists = (edge < edges)[:, None] & (head < HEADS)
-    is_live, target = (exists & (target < num_targets))[:, :, None], target * HEADS + head
+    is_live = (exists & (target < num_targets))[:, :, None]
+    target = target * HEADS + head
     if len(data) > 2:
-        weight = widen(tl.load(data[3] + place, mask=exists, other=0))[:, :, None]
+        weight = widen(tl.load(data[3] + offset, mask=exists, other=0))[:, :, None]
 
     sums = widen(tl.zeros((EDGES, BLOCK_HEADS, BLOCK_FEATURES), result.dtype.element_ty))
     IS_LONG: tl.constexpr = FEATURES > _LONGEST_CHAIN * BLOCK_FEATURES
     excess = tl.zeros_like(sums)
     for start in range(0, FEATURES, BLOCK_FEATURES):
         feature = start + tl.arange(0, BLOCK_FEATURES)[None, None, :]
-        mask, of_target = is_live & (feature < FEATURES), target[:, :, None] * FEATURES + feature
+        mask = is_live & (feature < FEATURES)
+        of_target = target[:, :, None] * FEATURES + feature
         values = widen(tl.load(data[0] + source[:, :, None] * FEATURES + feature, mask=mask, other=0))
         terms = values * widen(tl.load(data[1] + of_target, mask=mask, other=0))
         if len(data) > 2:
@@ -69,7 +74,7 @@ def _dot_tiles(
             sums, excess = compensated_add(sums, excess, terms)
         else:
             sums += terms
-    tl.store(result + place, narrow(tl.sum(sums, 2), result.dtype.element_ty), mask=exists)
+    tl.store(result + offset, narrow(tl.sum(sums, 2), result.dtype.element_ty), mask=exists)
 
 
 class Config(NamedTuple):
@@ -79,7 +84,8 @@ class Config(NamedTuple):
 
 def prepare(config: Config, sizes: Sizes) -> Callable[..., None]:
     """The launcher that fills `result`."""
-    heads, features = sizes.heads, sizes.features // sizes.heads
+    heads = sizes.heads
+    features = sizes.features // sizes.heads
     block_features = min(power_of_two(features), _WIDEST_BLOCK)
     block_heads = min(power_of_two(heads), _WIDEST_BLOCK // block_features)
     vector = math.gcd(features, VECTOR_BYTES // max(sizes.dtype.itemsize, 4))

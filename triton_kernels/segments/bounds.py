@@ -8,25 +8,25 @@ whatever they hold, a span lies in its batch and a search ends in its range.
 import triton
 import triton.language as tl
 
-_WAYS = tl.constexpr(32)
+_PROBES = tl.constexpr(32)
 
 
 @triton.jit
 def clamped(offset: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    """One unsigned comparison finds both kinds of fault, and the selects are as narrow as `rows`."""
+    """One unsigned comparison finds what is negative or too large, and the selects are as narrow as `rows`."""
     is_valid = offset.to(tl.uint64, bitcast=True) <= rows.to(tl.uint64)
     return tl.where(is_valid, offset.to(rows.dtype), tl.where(offset < 0, 0, rows))
 
 
 @triton.jit
-def entry_of(index: tl.tensor, place: tl.tensor, mask: tl.tensor, count: tl.tensor) -> tl.tensor:
+def entry_of(index: tl.tensor, offset: tl.tensor, mask: tl.tensor, count: tl.tensor) -> tl.tensor:
     """An entry of an int64 index, which is not trusted to lie below `count`. Its low half will do for an int32.
 
     The pointer is cast before it is moved. Afterwards, the compiler would take neighbours for a vector of halves.
     """
     UNSIGNED: tl.constexpr = tl.uint32 if count.dtype == tl.int32 else tl.uint64
-    pointer = index.to(tl.pointer_type(UNSIGNED)) + place
-    entry = tl.load(pointer + place if count.dtype == tl.int32 else pointer, mask=mask, other=0)
+    pointer = index.to(tl.pointer_type(UNSIGNED)) + offset
+    entry = tl.load(pointer + offset if count.dtype == tl.int32 else pointer, mask=mask, other=0)
     return tl.minimum(entry, (count - 1).to(UNSIGNED)).to(count.dtype)
 
 
@@ -52,12 +52,14 @@ def bracket(BEFORE: tl.constexpr, low: tl.tuple, high: tl.tuple, segments: tl.te
 
     A step waits for memory, so a warp makes 32 probes in each: four steps for a million segments, and no barrier.
     """
-    way = tl.arange(1, _WAYS + 1)
-    first, last, stride = tl.zeros_like(segments), tl.zeros_like(segments), segments + 1
+    probe = tl.arange(1, _PROBES + 1)
+    first = tl.zeros_like(segments)
+    last = tl.zeros_like(segments)
+    stride = segments + 1
     while stride > 1:
-        stride = (stride + _WAYS - 1) // _WAYS
-        first += _passed(BEFORE, low, first + way * stride - 1, segments) * stride
-        last += _passed(BEFORE, high, last + way * stride - 1, segments) * stride
+        stride = (stride + _PROBES - 1) // _PROBES
+        first += _passed(BEFORE, low, first + probe * stride - 1, segments) * stride
+        last += _passed(BEFORE, high, last + probe * stride - 1, segments) * stride
     return first, last
 
 
@@ -73,6 +75,7 @@ def bisect(BEFORE: tl.constexpr, targets: tl.tuple, found: tl.tensor, count: tl.
     probe = found + (half - 1)
     while count > 0:
         count -= half
-        half, previous = (count + 1) // 2, half
+        previous = half
+        half = (count + 1) // 2
         probe += tl.where(BEFORE(probe, targets), half, half - previous)
     return probe + 1

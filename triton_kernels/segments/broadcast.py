@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ..launch import Launcher, all_registers, ceil_div, warp_size
 from .bounds import bisect, bracket, clamped, entry_of
-from .formulas import broadcast_row
+from .formulas import BROADCASTS, broadcast_row
 from .tiling import UNSPECIALISED, Sizes, own_block, tiling
 from .tuples import advance_each, load_each, store_each
 
@@ -50,10 +50,12 @@ def _search_tile(
     alone, and leaves the others only the steps up to the next group's. It begins in an even sample of the offsets, so
     that the program waits for memory once, and not at each step.
     """
-    found, count = first + tl.zeros((ROWS,), top.dtype), last - first
+    found = first + tl.zeros((ROWS,), top.dtype)
+    count = last - first
     if GROUP > 1:
         GROUPS: tl.constexpr = ROWS // GROUP
-        group, stride = tl.arange(0, GROUPS), count // GROUPS + 1
+        group = tl.arange(0, GROUPS)
+        stride = count // GROUPS + 1
         ends = _valid_offset(offsets + tl.minimum(first + (group + 1) * stride, last), top.dtype)
         row = top + group * GROUP
         passed = bisect(_sample_ends_before, (ends, row), tl.zeros_like(group), (count // stride).to(tl.int32))
@@ -79,13 +81,17 @@ def _write_tile(
 ) -> None:
     """For the rows from `top` on, takes their numbers in their batch, and the segments of those that are in one."""
     result, per_row, per_segment, links, marks, rows, features, column = operands
-    row, segment, in_row = tl.arange(0, index.shape[0])[:, None], segment[:, None], column < features
-    mask, place = is_inside[:, None] & in_row, row * features + column
+    row = tl.arange(0, index.shape[0])[:, None]
+    segment = segment[:, None]
+    in_row = column < features
+    mask = is_inside[:, None] & in_row
+    offset = row * features + column
     if len(links) > 0:
         number = entry_of(links[0], index, is_row, rows)
-        place, index = place + (number - index)[:, None] * features, number
+        offset = offset + (number - index)[:, None] * features
+        index = number
     if marks is None:
-        row_inputs = load_each(advance_each(per_row, top * features), place, mask)
+        row_inputs = load_each(advance_each(per_row, top * features), offset, mask)
     else:
         bits = tl.load(marks + column + ((top + row & -CHUNK) // CHUNK + segment) * features, mask)
         row_inputs = (bits & 1 << (top + row & CHUNK - 1) != 0,)
@@ -95,7 +101,7 @@ def _write_tile(
         broadcast_row(BROADCAST, row_inputs, segment_inputs, length[:, None], index[:, None]),
         OUTSIDE,
     )
-    store_each((result + top * features,), place, (value,), is_row[:, None] & in_row)
+    store_each((result + top * features,), offset, (value,), is_row[:, None] & in_row)
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
@@ -105,7 +111,7 @@ def _broadcast_tiles(
     batches: tl.tensor,
     rows: tl.tensor,
     segments: tl.tensor,
-    width: tl.tensor,
+    row_vectors: tl.tensor,
     result: tl.tensor,
     per_row: tl.tuple,
     per_segment: tl.tuple,
@@ -131,16 +137,20 @@ def _broadcast_tiles(
     `links` is empty, or `(index,)` for rows that are read and written through it.
     `marks`, if given, are those of a reduction with this `CHUNK`, and a row's bit is its only input.
     """
-    features, tile, column = own_block(width, FEATURES, VECTOR, BLOCK_FEATURES, INDEX)
-    rows, segments = tl.cast(rows, INDEX), tl.cast(segments, INDEX)
+    features, tile, column = own_block(row_vectors, FEATURES, VECTOR, BLOCK_FEATURES, INDEX)
+    rows = tl.cast(rows, INDEX)
+    segments = tl.cast(segments, INDEX)
     operands = (result, per_row, per_segment, links, marks, rows, features, column)
     row = tile * ROWS + tl.arange(0, ROWS)
     batch = tile * ROWS // rows if BATCHED else tl.zeros_like(tile)
-    own, top = offsets + batch * offsets_stride, tile * ROWS - batch * rows
-    start, end = tl.load(own), tl.load(own + segments)
+    own = offsets + batch * offsets_stride
+    top = tile * ROWS - batch * rows
+    start = tl.load(own)
+    end = tl.load(own + segments)
     first, last = bracket(ends_before, (own, top), (own, top + ROWS - 1), segments)
     if (start >= 0) & (start <= top) & (top + ROWS <= end) & (end <= rows) & (first <= last) & (last < segments):
-        found, always = _search_tile(own, top, first, last, ROWS, GROUP), tl.full((ROWS,), True, tl.int1)
+        found = _search_tile(own, top, first, last, ROWS, GROUP)
+        always = tl.full((ROWS,), True, tl.int1)
         length = _valid_offset(own + found + 1, INDEX) - _valid_offset(own + found, INDEX)
         segment = batch * segments + found
         _write_tile(
@@ -148,10 +158,12 @@ def _broadcast_tiles(
         )
     else:
         if BATCHED and top + ROWS > rows:
-            first, last = tl.zeros_like(segments), segments
+            first = tl.zeros_like(segments)
+            last = segments
         is_row = row < batches * rows
         row_batch = tl.where(is_row, row // rows, 0) if BATCHED else batch
-        entries, index = offsets + row_batch * offsets_stride, row - row_batch * rows
+        entries = offsets + row_batch * offsets_stride
+        index = row - row_batch * rows
         found = bisect(ends_before, (entries, index), first + tl.zeros_like(row), tl.maximum(last - first, 0))
         is_inside = is_row & (found < segments) & (tl.load(entries) <= index)
         length = clamped(tl.load(entries + found + 1, is_inside), rows) - clamped(tl.load(entries + found), rows)
@@ -166,15 +178,16 @@ class Config(NamedTuple):
 
 def prepare(config: Config, sizes: Sizes, formula: str, outside: float, chunk: int | None) -> Callable[..., None]:
     """The launcher that fills `result`, and gives `outside` to rows in no segment. `chunk` is that of any `marks`."""
-    lanes, _, blocks, width, constants = tiling(sizes, sizes.dtype.itemsize, config.num_warps)
+    lanes, _, blocks, row_vectors, constants = tiling(sizes, sizes.dtype.itemsize, config.num_warps)
     vectors = config.vectors * (2 if constants["VECTOR"] * sizes.dtype.itemsize <= 4 else 1)  # One register, not four.
-    rows = lanes * max(vectors // {"copy": 1, "share": 1, "marked": 1, "prod_grad": 4}.get(formula, 2), 1)
+    traits = BROADCASTS[formula]
+    rows = lanes * max(vectors // traits.live_vectors, 1)
     constants |= {"ROWS": rows, "GROUP": _GROUP if rows >= 4 * warp_size() * config.num_warps else 1}
-    constants |= {} if formula == "copy" else all_registers()
+    constants |= {} if traits.is_copy else all_registers()
     start = Launcher(_broadcast_tiles, BROADCAST=formula, OUTSIDE=outside, CHUNK=chunk, **constants)
 
     def broadcast(bounds: Any, per_row: Any, per_segment: Any, result: torch.Tensor, links: Any, marks: Any) -> None:
         tiles = ceil_div(bounds[2] * bounds[3], rows)
-        start(tiles * blocks, *bounds, width, result, per_row, per_segment, links, marks)
+        start(tiles * blocks, *bounds, row_vectors, result, per_row, per_segment, links, marks)
 
     return broadcast

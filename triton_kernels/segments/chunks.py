@@ -17,7 +17,7 @@ def lane_numbers(pointer: tl.tensor, features: tl.tensor, column: tl.tensor, LAN
     that come from one. The load is masked off and touches no memory.
     """
     lane = tl.arange(0, LANES)[:, None]
-    never = column < tl.minimum(tl.program_id(0), 0) * 16  # The compiler cannot tell, yet sees whole vectors.
+    never = column < tl.minimum(tl.program_id(0), 0) * 16  # The compiler cannot tell, yet sees full vectors.
     zeros = tl.load(pointer + lane * features + column, mask=never, other=0) != 0
     return lane + tl.max(zeros.to(tl.int32), 1, keep_dims=True)
 
@@ -60,12 +60,12 @@ def load_rows_at(
 
 @triton.jit
 def load_remainder(pointers: tl.tuple, elements: tl.tensor, SIZE: tl.constexpr, VECTOR: tl.constexpr) -> tl.tuple:
-    """The elements after the last whole chunk of `SIZE`, where a vector could reach past the end of its tensor."""
+    """The elements after the last full chunk of `SIZE`, where a vector could reach past the end of its tensor."""
     vectors = ()  # type: tuple
     for first in tl.static_range(0, SIZE, VECTOR):
-        place = elements // SIZE * SIZE + first + tl.arange(0, VECTOR)[None, :]
+        offset = elements // SIZE * SIZE + first + tl.arange(0, VECTOR)[None, :]
         for i in tl.static_range(len(pointers)):
-            vectors += (tl.load(pointers[i] + place, mask=place < elements, other=0),)
+            vectors += (tl.load(pointers[i] + offset, mask=offset < elements, other=0),)
     return vectors
 
 
@@ -73,19 +73,19 @@ def load_remainder(pointers: tl.tuple, elements: tl.tensor, SIZE: tl.constexpr, 
 def load_packed_rows(
     pointers: tl.tuple,
     chunk: tl.tensor,
-    is_whole: tl.tensor,
+    is_full: tl.tensor,
     remainder: tl.tuple,
     FEATURES: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tl.tuple:
-    """As `load_rows`, where a vector holds several rows. A chunk that is not whole is the `remainder`."""
+    """As `load_rows`, where a vector holds several rows. A chunk that is not full is the `remainder`."""
     VECTOR: tl.constexpr = remainder[0].shape[1]
     rows = ()  # type: tuple
     for number in tl.static_range(CHUNK * FEATURES // VECTOR):
-        place = chunk * (CHUNK * FEATURES) + number * VECTOR + tl.arange(0, VECTOR)[None, :]
+        offset = chunk * (CHUNK * FEATURES) + number * VECTOR + tl.arange(0, VECTOR)[None, :]
         tiles = ()  # type: tuple
         for i in tl.static_range(len(pointers)):
-            tiles += (widen(tl.load(pointers[i] + place, mask=is_whole, other=remainder[number * len(pointers) + i])),)
+            tiles += (widen(tl.load(pointers[i] + offset, mask=is_full, other=remainder[number * len(pointers) + i])),)
         rows += _split_rows(tiles, FEATURES)
     return rows
 
@@ -94,13 +94,14 @@ def load_packed_rows(
 def _split_rows(tiles: tl.tuple, FEATURES: tl.constexpr) -> tl.tuple:
     """Halves the tiles until each is one row wide. That only renames a thread's registers."""
     LANES: tl.constexpr = tiles[0].shape[0]
-    WIDTH: tl.constexpr = tiles[0].shape[1]
-    if WIDTH == FEATURES:
+    COLUMNS: tl.constexpr = tiles[0].shape[1]
+    if COLUMNS == FEATURES:
         rows = (tiles,)
     else:
-        lefts, rights = (), ()  # type: tuple, tuple
+        lefts = ()  # type: tuple
+        rights = ()  # type: tuple
         for i in tl.static_range(len(tiles)):
-            left, right = tl.split(tl.permute(tl.reshape(tiles[i], (LANES, 2, WIDTH // 2)), (0, 2, 1)))
+            left, right = tl.split(tl.permute(tl.reshape(tiles[i], (LANES, 2, COLUMNS // 2)), (0, 2, 1)))
             lefts += (left,)
             rights += (right,)
         rows = _split_rows(lefts, FEATURES) + _split_rows(rights, FEATURES)

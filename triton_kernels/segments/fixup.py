@@ -1,4 +1,4 @@
-"""Joins the pieces of the segments that cross the edges of a reduction's lanes and tiles.
+"""The fix-up: joins the pieces of the segments that cross the borders of a reduction's lanes and tiles.
 
 A run of items leaves a *head*, its part of the first segment that closes in it, and a *tail*, its part of the segment
 that is open at its end.
@@ -28,7 +28,7 @@ def scratch_per_tile(features: int) -> int:
 
 
 @triton.jit
-def edges_in(scratch: tl.tensor, state: tl.tuple, tiles: tl.tensor, features: tl.tensor) -> tl.tuple:
+def partials_in(scratch: tl.tensor, state: tl.tuple, tiles: tl.tensor, features: tl.tensor) -> tl.tuple:
     """Pointers to each part of the tiles' tails and heads, `[2, tiles, features]`; and to their first segments."""
     pointers = ()  # type: tuple
     for i in tl.static_range(len(state)):
@@ -63,7 +63,7 @@ def _fix_up_tiles(
     batches: tl.tensor,
     rows: tl.tensor,
     segments: tl.tensor,
-    width: tl.tensor,
+    row_vectors: tl.tensor,
     scratch: tl.tensor,
     tiles: tl.tensor,
     rounds: tl.tensor,
@@ -85,27 +85,31 @@ def _fix_up_tiles(
 ) -> None:
     """A program owns the first segments of `LANES` tiles, one a lane, and finishes those that close in their tile.
 
-    A lane joins its tile's head to the tails before it, which one scan gathers. The segment of the first lane may have
-    begun any number of tiles earlier, and all lanes read those tails together. A block of features is one sector, so
-    that even a single giant segment is shared among many programs, each with many lanes.
+    It reads their partial states from `scratch`, and writes their results. A lane joins its tile's head to the tails
+    before it, which one scan gathers. The segment of the first lane may have begun any number of tiles earlier, and all
+    lanes read those tails together. A block of features is one sector, so that even a single giant segment is split
+    among many programs, each with many lanes.
     """
-    features, group, column = own_block(width, FEATURES, VECTOR, BLOCK_FEATURES, INDEX)
-    rows, segments, run = tl.cast(rows, INDEX), tl.cast(segments, INDEX), tl.cast(rounds, INDEX) * TILE_LANES
+    features, group, column = own_block(row_vectors, FEATURES, VECTOR, BLOCK_FEATURES, INDEX)
+    rows = tl.cast(rows, INDEX)
+    segments = tl.cast(segments, INDEX)
+    run = tl.cast(rounds, INDEX) * TILE_LANES
     all_segments = batches * segments
     bounds = (offsets, offsets_stride, rows, segments, all_segments, 0)
     in_row = column < features
     zeros = tl.zeros((LANES, BLOCK_FEATURES), WIDE)
     earlier = identity(REDUCTION, zeros, tl.full(zeros.shape, rows, INDEX))
-    edges, first_segments = edges_in(scratch, earlier, tiles, features)
+    partials, first_segments = partials_in(scratch, earlier, tiles, features)
 
-    top, lane = group * LANES + 1, lane_numbers(edges[0], features, column, LANES)
+    top = group * LANES + 1
+    lane = lane_numbers(partials[0], features, column, LANES)
     tile = top + lane
     first = _first_segment(first_segments, top, tiles, all_segments)
     segment = _first_segment(first_segments, tile, tiles, all_segments)
     closes = (_first_segment(first_segments, tile + 1, tiles, all_segments) > segment) & in_row
-    tails = load_each(edges, (tile - 1) * features + column, (tile < tiles) & in_row)
-    head = load_each(edges, (tiles + tile) * features + column, closes)
-    shared = load_each(per_segment, segment * features + column, closes)
+    tails = load_each(partials, (tile - 1) * features + column, (tile < tiles) & in_row)
+    head = load_each(partials, (tiles + tile) * features + column, closes)
+    of_segment = load_each(per_segment, segment * features + column, closes)
     start, end, _ = span(bounds, segment, BATCHED)
     first_start, first_end, _ = span(bounds, first, BATCHED)
 
@@ -115,13 +119,13 @@ def _fix_up_tiles(
         while source < top - 1:
             for step in tl.static_range(UNROLL):
                 crossed = source + step * LANES + lane
-                tail = load_each(edges, crossed * features + column, (crossed < top - 1) & in_row)
+                tail = load_each(partials, crossed * features + column, (crossed < top - 1) & in_row)
                 earlier = where_each(crossed < top - 1, combine(REDUCTION, earlier, tail), earlier)
             source += UNROLL * LANES
         earlier = take_each(scan_lanes(earlier, LANES, 1, REDUCTION), tl.full((1, 1), LANES - 1, tl.int32))
     tails = where_each(lane == 0, combine(REDUCTION, earlier, tails), tails)
     state = combine(REDUCTION, scan_lanes(tails, tile * run - (start // CHUNK + segment), run, REDUCTION), head)
-    finished = finish(REDUCTION, SIGN, NEUTRAL, state, shared, end - start, tl.full(zeros.shape, initial, WIDE))
+    finished = finish(REDUCTION, SIGN, NEUTRAL, state, of_segment, end - start, tl.full(zeros.shape, initial, WIDE))
     store_each(results, segment * features + column, finished, closes)
 
 
@@ -130,5 +134,5 @@ def prepare(sizes: Sizes, **constants: Any) -> Callable[..., None]:
     shape = tiling(sizes, constants["WIDE"].itemsize, _NUM_WARPS, SECTOR_BYTES)
     start = Launcher(_fix_up_tiles, LANES=shape.lanes, **constants, **shape.constants, **all_registers())
     return lambda tiles, bounds, operands: start(
-        ceil_div(tiles - 1, shape.lanes) * shape.feature_blocks, *bounds, shape.width, *operands
+        ceil_div(tiles - 1, shape.lanes) * shape.feature_blocks, *bounds, shape.row_vectors, *operands
     )

@@ -7,6 +7,8 @@ and `rows` is the number past the last. A minimum is the maximum with a `SIGN` o
 
 # mypy: disable-error-code="assignment"
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
@@ -15,9 +17,59 @@ from ..numerics import divide, divide_by_count, narrow, widen
 from .products import evaluate, factor, multiply
 
 
+class ReductionTraits(NamedTuple):
+    """What a launcher has to know of a reduction's formula."""
+
+    negates: str | None = None  # The formula that it is, with a `SIGN` of -1.
+    is_product: bool = False  # Its state is a float and an int64, which leaves few registers.
+    is_plain_sum: bool = False  # It never spills, and would only waste more registers.
+
+
+REDUCTIONS = {
+    "sum": ReductionTraits(is_plain_sum=True),
+    "mean": ReductionTraits(is_plain_sum=True),
+    "mean_from_initial": ReductionTraits(),
+    "dot": ReductionTraits(),
+    "grad_per_tie": ReductionTraits(),
+    "chosen": ReductionTraits(),
+    "max": ReductionTraits(),
+    "max_and_ties": ReductionTraits(),
+    "max_and_row": ReductionTraits(),
+    "min": ReductionTraits(negates="max"),
+    "min_and_ties": ReductionTraits(negates="max_and_ties"),
+    "min_and_row": ReductionTraits(negates="max_and_row"),
+    "prod": ReductionTraits(is_product=True),
+    "factors": ReductionTraits(is_product=True),
+    "exp_sum": ReductionTraits(),
+    "logsumexp": ReductionTraits(),
+}
+
+
+class BroadcastTraits(NamedTuple):
+    """What a launcher has to know of a broadcast's formula."""
+
+    live_vectors: int = 2  # How many a thread holds for each that it stores.
+    is_copy: bool = False  # It never spills, and would only waste more registers.
+
+
+BROADCASTS = {
+    "copy": BroadcastTraits(live_vectors=1, is_copy=True),
+    "mean_grad": BroadcastTraits(live_vectors=1),
+    "marked": BroadcastTraits(live_vectors=1),
+    "to_row": BroadcastTraits(),
+    "extremum_grad": BroadcastTraits(),
+    "prod_grad": BroadcastTraits(live_vectors=4),
+    "softmax": BroadcastTraits(),
+    "log_softmax": BroadcastTraits(),
+    "softmax_grad": BroadcastTraits(),
+    "log_softmax_grad": BroadcastTraits(),
+    "logsumexp_grad": BroadcastTraits(),
+}
+
+
 @triton.jit
 def attains(data: tensor, output: tensor) -> tensor:
-    """Whether a row shares the gradient of a maximum or minimum."""
+    """Whether a row gets a part of the gradient of a maximum or minimum."""
     return (data == output) | (data != data)
 
 
@@ -28,7 +80,7 @@ def _larger(a: tensor, b: tensor) -> tensor:
 
 @triton.jit
 def identity(REDUCTION: constexpr, zeros: tensor, rows: tensor) -> tl.tuple:
-    if REDUCTION == "share_of_ties":
+    if REDUCTION == "grad_per_tie":
         state = (tl.zeros_like(rows),)
     elif REDUCTION == "max":
         state = (zeros - float("inf"),)
@@ -65,7 +117,7 @@ def weigh(REDUCTION: constexpr, row: tl.tuple, segment: tl.tuple, weight: tensor
 
 @triton.jit
 def lift(REDUCTION: constexpr, SIGN: constexpr, row: tl.tuple, segment: tl.tuple, index: tensor) -> tl.tuple:
-    if REDUCTION == "share_of_ties":
+    if REDUCTION == "grad_per_tie":
         state = (attains(row[0], segment[0]).to(index.dtype),)
     elif REDUCTION == "chosen":
         state = (tl.where(attains(segment[0], row[0]), row[1], 0),)
@@ -90,7 +142,8 @@ def combine(REDUCTION: constexpr, a: tl.tuple, b: tl.tuple) -> tl.tuple:
         peak = _larger(a[0], b[0])
         state = peak, tl.where(attains(a[0], peak), a[1], 0) + tl.where(attains(b[0], peak), b[1], 0)
     elif REDUCTION == "max_and_row":
-        a_loses, b_loses = (b[0] > a[0]) | (a[0] != a[0]), (a[0] > b[0]) | (b[0] != b[0])
+        a_loses = (b[0] > a[0]) | (a[0] != a[0])
+        b_loses = (a[0] > b[0]) | (b[0] != b[0])
         take_b = tl.where(a_loses != b_loses, a_loses, b[1] < a[1])
         state = tl.where(take_b, b[0], a[0]), tl.where(take_b, b[1], a[1])
     elif REDUCTION == "prod" or REDUCTION == "factors":
@@ -98,7 +151,8 @@ def combine(REDUCTION: constexpr, a: tl.tuple, b: tl.tuple) -> tl.tuple:
     elif (
         REDUCTION == "exp_sum" or REDUCTION == "logsumexp"
     ):  # Only the side with the lower peak needs rescaling: one exp.
-        rises, shrink = b[0] > a[0], tl.exp(tl.where(a[0] == b[0], 0, -tl.abs(a[0] - b[0])))
+        rises = b[0] > a[0]
+        shrink = tl.exp(tl.where(a[0] == b[0], 0, -tl.abs(a[0] - b[0])))
         state = _larger(a[0], b[0]), tl.where(rises, a[1], b[1]) * shrink + tl.where(rises, b[1], a[1])
     else:
         state = (a[0] + b[0],)
@@ -115,7 +169,7 @@ def finish(
     length: tensor,
     initial: tensor,
 ) -> tl.tuple:
-    """`NEUTRAL`, if given, takes the place of `initial` in each segment that has rows."""
+    """`NEUTRAL`, if given, replaces `initial` in each segment that has rows."""
     if NEUTRAL is not None:
         initial = tl.where(length > 0, NEUTRAL, initial)
     if REDUCTION == "sum":
@@ -124,7 +178,7 @@ def finish(
         results = (divide(state[0], length),)
     elif REDUCTION == "mean_from_initial":
         results = (divide(state[0] + initial, tl.maximum(length, 1)),)
-    elif REDUCTION == "share_of_ties":
+    elif REDUCTION == "grad_per_tie":
         results = (divide(segment[1], tl.maximum(state[0], 1)),)
     elif REDUCTION == "max" or REDUCTION == "max_and_ties":
         results = _larger(state[0], initial * SIGN) * SIGN, state[len(state) - 1]
@@ -144,9 +198,9 @@ def broadcast_row(BROADCAST: constexpr, row: tl.tuple, segment: tl.tuple, length
     """`passes.py` lists the inputs. `peak - peak` makes a segment with an infinite peak NaN, as in `torch.softmax`."""
     if BROADCAST == "copy":
         value = segment[0]
-    elif BROADCAST == "share":
+    elif BROADCAST == "mean_grad":
         value = divide_by_count(segment[0], length)
-    elif BROADCAST == "place":
+    elif BROADCAST == "to_row":
         value = tl.where(segment[1] == index, segment[0], 0)
     elif BROADCAST == "marked":
         value = tl.where(row[0], segment[0], 0)
@@ -158,7 +212,8 @@ def broadcast_row(BROADCAST: constexpr, row: tl.tuple, segment: tl.tuple, length
         own = factor(row[0])
         value = evaluate(multiply((divide(mantissa, own[0]), tally - own[1]), factor(grad)))
     elif BROADCAST == "softmax" or BROADCAST == "log_softmax":
-        shifted, total = row[0] - segment[0], segment[1] + (segment[0] - segment[0])
+        shifted = row[0] - segment[0]
+        total = segment[1] + (segment[0] - segment[0])
         value = divide(tl.exp(shifted), total) if BROADCAST == "softmax" else shifted - tl.log(total)
     elif BROADCAST == "logsumexp_grad":
         grad, peak, total = segment

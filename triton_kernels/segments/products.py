@@ -7,8 +7,11 @@ A product is a mantissa and an int64 tally. The tally's low bits count zeros, in
 import triton
 import triton.language as tl
 
-_ZERO, _INFINITY, _NAN = tl.constexpr(0o1), tl.constexpr(0o10), tl.constexpr(0o100)
-_SPARE_BITS, _EXPONENT_SHIFT = tl.constexpr(0o444), tl.constexpr(9)
+_ZERO = tl.constexpr(0o1)
+_INFINITY = tl.constexpr(0o10)
+_NAN = tl.constexpr(0o100)
+_SPARE_BITS = tl.constexpr(0o444)
+_EXPONENT_SHIFT = tl.constexpr(9)
 
 
 @triton.jit
@@ -28,7 +31,8 @@ def factor(x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def multiply(a: tl.tuple, b: tl.tuple) -> tl.tuple:
-    mantissa, tally = a[0] * b[0], a[1] + b[1]
+    mantissa = a[0] * b[0]
+    tally = a[1] + b[1]
     carried = tally & _SPARE_BITS
     tally = (tally ^ carried) | (carried >> 1)
     large = tl.abs(mantissa) >= 2

@@ -2,7 +2,7 @@
 
 Rows are cut into chunks at the multiples of `CHUNK`. The work is a line of items, as in a merge-path SpMV: item
 `chunk + segment` is what that chunk holds of that segment. From one item to the next, either the segment closes or
-the chunk does, so a search finds the place of any item. States are combined in a fixed order and without atomics,
+the chunk does, so a search finds the position of any item. States are combined in a fixed order and without atomics,
 and the same config gives the same bits.
 """
 
@@ -18,8 +18,8 @@ from ..numerics import count_bits
 from . import fixup
 from .bounds import bisect, bracket, span
 from .chunks import lane_numbers, load_entries, load_packed_rows, load_remainder, load_rows, load_rows_at
-from .fixup import edges_in, scan_lanes
-from .formulas import combine, finish, identity, lift, weigh
+from .fixup import partials_in, scan_lanes
+from .formulas import REDUCTIONS, combine, finish, identity, lift, weigh
 from .tiling import UNSPECIALISED, Sizes, own_block, tiling
 from .tuples import advance_each, load_each, store_each, take_each, where_each
 from .validation import validate
@@ -28,7 +28,6 @@ _LINE_BYTES = 128
 _LEAST_ROUNDS = 4  # A lane's search and scan cost about as much.
 _MOST_NARROW_ROUNDS = 8  # Lanes of narrow rows share cache lines, so their runs stay short.
 _LONGEST_CHUNK = 16
-_PLAIN_SUMS = ("sum", "mean")  # These never spill, and would only waste more registers.
 
 
 @triton.jit
@@ -44,7 +43,7 @@ def _reduce_tiles(
     batches: tl.tensor,
     rows: tl.tensor,
     segments: tl.tensor,
-    width: tl.tensor,
+    row_vectors: tl.tensor,
     scratch: tl.tensor,
     tiles: tl.tensor,
     rounds: tl.tensor,
@@ -75,17 +74,22 @@ def _reduce_tiles(
 ) -> None:
     """A program owns one tile of `LANES * rounds` items and one block of features. It reads each row once.
 
+    It writes the results of the segments that lie inside its tile. Tiles are equal whatever the lengths are.
+
     Each lane walks its own run of items, one a round: it adds the item's rows to its state, and stores the result if
     they were the segment's last. A round waits for memory once, as it reads the next segment's bounds beside the rows.
     Lanes never talk while they walk. Only the first segment that a lane closes may have begun in other lanes; it waits
-    for one scan across them at the end. What crosses the tile's own edges goes to `scratch`.
+    for one scan across them at the end. What crosses the tile's borders goes to `scratch`, for the fix-up.
 
     `links` is empty, or `(index,)` for rows that are found through it, or `(index, order, weights)` with `HEADS`.
     `marks`, if given, is `[items, features]` and gets a bit for each row whose lifted state is 1 and not 0.
     """
-    features, tile, column = own_block(width, FEATURES, VECTOR, BLOCK_FEATURES, INDEX)
-    rows, segments, run = tl.cast(rows, INDEX), tl.cast(segments, INDEX), tl.cast(rounds, INDEX)
-    all_rows, all_segments = batches * rows, batches * segments
+    features, tile, column = own_block(row_vectors, FEATURES, VECTOR, BLOCK_FEATURES, INDEX)
+    rows = tl.cast(rows, INDEX)
+    segments = tl.cast(segments, INDEX)
+    run = tl.cast(rounds, INDEX)
+    all_rows = batches * rows
+    all_segments = batches * segments
     bounds = (offsets, offsets_stride, rows, segments, all_segments, unwritten)
     validate(bounds, error_flag, least_end, BATCHED)
     in_row = column < features
@@ -94,7 +98,8 @@ def _reduce_tiles(
         remainder = load_remainder(per_row, all_rows * FEATURES, CHUNK * FEATURES, PACKED)
 
     top = tile * LANES * run
-    item, bottom = top + lane * run, top + (LANES - 1) * run
+    item = top + lane * run
+    bottom = top + (LANES - 1) * run
     first, last = bracket(_closes_before, (top, bounds, CHUNK, BATCHED), (bottom, bounds, CHUNK, BATCHED), all_segments)
     head_segment = bisect(_closes_before, (item, bounds, CHUNK, BATCHED), first + tl.zeros_like(item), last - first)
     segment = head_segment
@@ -104,34 +109,36 @@ def _reduce_tiles(
     zeros = tl.zeros((LANES, BLOCK_FEATURES), WIDE)
     initial = tl.full(zeros.shape, initial, WIDE)
     nothing = identity(REDUCTION, zeros, tl.full(zeros.shape, rows, INDEX))
-    state, head = nothing, nothing
+    state = nothing
+    head = nothing
     while rounds > 0:
         following = span(bounds, segment + 1, BATCHED)
         chunk = item - segment
-        low, high = _within(start - chunk * CHUNK, CHUNK), _within(end - chunk * CHUNK, CHUNK)
+        low = _within(start - chunk * CHUNK, CHUNK)
+        high = _within(end - chunk * CHUNK, CHUNK)
         live = (-1 << low) & ~(-1 << high)
         if len(links) > 0:
             numbers = load_entries(links[0], chunk * CHUNK - base, live, tl.cast(table_rows, INDEX), CHUNK)
             if HEADS:
-                places = load_entries(links[1], chunk * CHUNK, live, rows, CHUNK)
+                weight_rows = load_entries(links[1], chunk * CHUNK, live, rows, CHUNK)
                 if HEADS > 1:
-                    weights = load_rows_at(links[2:], places, live, HEADS, column // HEAD_FEATURES, in_row)
+                    weights = load_rows_at(links[2:], weight_rows, live, HEADS, column // HEAD_FEATURES, in_row)
                 else:
-                    weights = load_rows_at(links[2:], places, live, 1, 0, True)
+                    weights = load_rows_at(links[2:], weight_rows, live, 1, 0, True)
             tables = advance_each(per_row, base * features) if BATCHED else per_row
             loaded = load_rows_at(tables, numbers, live, features, column, in_row)
         elif PACKED:
-            is_whole = (live != 0) & (chunk < all_rows // CHUNK)
-            loaded = load_packed_rows(per_row, chunk, is_whole, remainder, FEATURES, CHUNK)
+            is_full = (live != 0) & (chunk < all_rows // CHUNK)
+            loaded = load_packed_rows(per_row, chunk, is_full, remainder, FEATURES, CHUNK)
         else:
             loaded = load_rows(per_row, chunk, live, features, column, CHUNK)
         exists = (segment < all_segments) & in_row
-        shared = load_each(per_segment, segment * features + column, exists)
+        of_segment = load_each(per_segment, segment * features + column, exists)
         bits = tl.zeros(zeros.shape, tl.int32)
         for step in tl.static_range(CHUNK):
-            inputs = loaded[step], shared
+            inputs = loaded[step], of_segment
             if HEADS:
-                inputs = weigh(REDUCTION, loaded[step], shared, weights[step][0], per_row[0].dtype.element_ty)
+                inputs = weigh(REDUCTION, loaded[step], of_segment, weights[step][0], per_row[0].dtype.element_ty)
             number = numbers[step] if len(links) > 0 else chunk * CHUNK + step - base
             lifted = lift(REDUCTION, SIGN, inputs[0], inputs[1], tl.broadcast_to(number, zeros.shape))
             if marks is None:
@@ -144,7 +151,7 @@ def _reduce_tiles(
 
         closes = (high < CHUNK) & (segment < all_segments)
         is_head = segment == head_segment
-        finished = finish(REDUCTION, SIGN, NEUTRAL, state, shared, end - start, initial)
+        finished = finish(REDUCTION, SIGN, NEUTRAL, state, of_segment, end - start, initial)
         store_each(results, segment * features + column, finished, closes & ~is_head & in_row)
         head = where_each(closes & is_head, state, head)
         state = where_each(closes, nothing, state)
@@ -155,19 +162,17 @@ def _reduce_tiles(
 
     tails = scan_lanes(state, item - (start // CHUNK + segment), run, REDUCTION)
     head = where_each(lane > 0, combine(REDUCTION, take_each(tails, tl.maximum(lane - 1, 0)), head), head)
-    has_head, needs_fix_up = (segment > head_segment) & in_row, head_segment == tl.where(tile > 0, first, -1)
-    place, is_final = head_segment * features + column, has_head & ~needs_fix_up
-    store_each(
-        results,
-        place,
-        finish(REDUCTION, SIGN, NEUTRAL, head, load_each(per_segment, place, is_final), head_length, initial),
-        is_final,
-    )
+    has_head = (segment > head_segment) & in_row
+    needs_fix_up = head_segment == tl.where(tile > 0, first, -1)
+    offset = head_segment * features + column
+    is_final = has_head & ~needs_fix_up
+    finished = finish(REDUCTION, SIGN, NEUTRAL, head, load_each(per_segment, offset, is_final), head_length, initial)
+    store_each(results, offset, finished, is_final)
 
-    edges, first_segments = edges_in(scratch, state, tiles, features)
-    place = tl.broadcast_to(tile * features + column, zeros.shape)
-    store_each(edges, place, tails, (lane == LANES - 1) & in_row)
-    store_each(edges, place + tiles * features, head, has_head & needs_fix_up)
+    partials, first_segments = partials_in(scratch, state, tiles, features)
+    offset = tl.broadcast_to(tile * features + column, zeros.shape)
+    store_each(partials, offset, tails, (lane == LANES - 1) & in_row)
+    store_each(partials, offset + tiles * features, head, has_head & needs_fix_up)
     tl.store(first_segments + tile, first, mask=tl.min(column) == 0)
 
 
@@ -177,7 +182,7 @@ def _within(row: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
 
 
 class Config(NamedTuple):
-    programs: int  # About so many share the work.
+    programs: int  # About so many divide the work.
     unroll: int  # The least rows that a lane has in flight.
     num_warps: int
 
@@ -194,14 +199,16 @@ def prepare(config: Config, sizes: Sizes, formula: str, neutral: float | None) -
 
     `reading` is `(links, table_rows)`, and `validation` is `(error_flag, least_end, unwritten)`.
     """
-    size, features = sizes.dtype.itemsize, sizes.features
-    is_heavy = formula in ("prod", "factors") and size == 2  # Eight wide states a thread leave few registers.
+    size = sizes.dtype.itemsize
+    features = sizes.features
+    traits = REDUCTIONS[formula]
+    is_heavy = traits.is_product and size == 2  # Eight wide states a thread leave few registers.
     chunk = chunk_rows(sizes, min(config.unroll, 2) if is_heavy else config.unroll)
-    lanes, block_features, blocks, width, tiling_constants = tiling(sizes, size, config.num_warps)
+    lanes, block_features, blocks, row_vectors, tiling_constants = tiling(sizes, size, config.num_warps)
     wide = tl.float64 if sizes.dtype == torch.float64 else tl.float32
     constants = {
-        "REDUCTION": formula.replace("min", "max"),
-        "SIGN": -1 if "min" in formula else 1,
+        "REDUCTION": traits.negates or formula,
+        "SIGN": -1 if traits.negates else 1,
         "NEUTRAL": neutral,
         "WIDE": wide,
         "CHUNK": chunk,
@@ -209,10 +216,12 @@ def prepare(config: Config, sizes: Sizes, formula: str, neutral: float | None) -
     is_direct = sizes.most_table_rows is None
     packed = is_direct and features * size < VECTOR_BYTES and features == block_features and VECTOR_BYTES // size
     reads = {"PACKED": packed, "HEADS": sizes.heads, "HEAD_FEATURES": sizes.heads > 1 and features // sizes.heads}
-    registers = {} if formula in _PLAIN_SUMS and is_direct else all_registers()
+    registers = {} if traits.is_plain_sum and is_direct else all_registers()
     start = Launcher(_reduce_tiles, **reads, LANES=lanes, **constants, **tiling_constants, **registers)
-    finish_tiles, per_tile = fixup.prepare(sizes, TILE_LANES=lanes, **constants), fixup.scratch_per_tile(features)
-    most_rounds, all_lanes = _MOST_NARROW_ROUNDS if features * size < _LINE_BYTES else 2**62, config.programs * lanes
+    fix_up = fixup.prepare(sizes, TILE_LANES=lanes, **constants)
+    per_tile = fixup.scratch_per_tile(features)
+    most_rounds = _MOST_NARROW_ROUNDS if features * size < _LINE_BYTES else 2**62
+    all_lanes = config.programs * lanes
 
     def reduce(
         bounds: Any,
@@ -229,7 +238,7 @@ def prepare(config: Config, sizes: Sizes, formula: str, neutral: float | None) -
         rounds = min(max(ceil_div(items * blocks, all_lanes), _LEAST_ROUNDS), ceil_div(items, lanes), most_rounds)
         tiles = ceil_div(items, rounds * lanes)
         operands = (offsets.new_empty(tiles * per_tile), tiles, rounds, initial, results, per_segment)
-        start(tiles * blocks, *bounds, width, *operands, per_row, *reading, marks, *validation)
-        finish_tiles(tiles, bounds, operands)
+        start(tiles * blocks, *bounds, row_vectors, *operands, per_row, *reading, marks, *validation)
+        fix_up(tiles, bounds, operands)
 
     return reduce

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ..launch import VECTOR_BYTES, ceil_div, power_of_two, warp_size
 
-_SIZES = ("offsets_stride", "batches", "rows", "table_rows", "segments", "width")
+_SIZES = ("offsets_stride", "batches", "rows", "table_rows", "segments", "row_vectors")
 UNSPECIALISED = (*_SIZES, "tiles", "rounds", "unwritten", "least_end")
 """Sizes that change from call to call, and for which Triton should not compile anew."""
 
@@ -42,7 +42,7 @@ class Tiling(NamedTuple):
     lanes: int
     block_features: int
     feature_blocks: int
-    width: int  # The vectors in a row.
+    row_vectors: int  # The vectors in a row.
     constants: dict[str, Any]
 
 
@@ -66,14 +66,18 @@ def tiling(sizes: Sizes, element_bytes: int, num_warps: int, widest_bytes: int =
 
 @triton.jit
 def own_block(
-    width: tl.tensor, FEATURES: tl.constexpr, VECTOR: tl.constexpr, BLOCK_FEATURES: tl.constexpr, INDEX: tl.constexpr
+    row_vectors: tl.tensor,
+    FEATURES: tl.constexpr,
+    VECTOR: tl.constexpr,
+    BLOCK_FEATURES: tl.constexpr,
+    INDEX: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The number of features, and this program's tile and row of columns. `width` counts vectors.
+    """The number of features, and this program's tile and row of columns. `row_vectors` counts vectors.
 
     The compiler vectorises only by what it knows to divide a row. It is also told of no longer runs, so that tensors
     of all dtypes get one layout.
     """
-    features = tl.cast(width, INDEX) * VECTOR if FEATURES is None else tl.full((), FEATURES, INDEX)
+    features = tl.cast(row_vectors, INDEX) * VECTOR if FEATURES is None else tl.full((), FEATURES, INDEX)
     blocks = (features + BLOCK_FEATURES - 1) // BLOCK_FEATURES
     column = tl.program_id(0) % blocks * BLOCK_FEATURES + tl.arange(0, BLOCK_FEATURES)
     return features, (tl.program_id(0) // blocks).to(INDEX), tl.max_contiguous(column, VECTOR)[None, :]

@@ -7,28 +7,28 @@ from ..numerics import narrow, widen
 
 
 @triton.jit
-def advance_each(pointers: tl.tuple, place: tl.tensor) -> tl.tuple:
-    """Constants that are added to these fold into the addresses. In an int32 sum they could wrap, and so do not."""
+def advance_each(pointers: tl.tuple, offset: tl.tensor) -> tl.tuple:
+    """Constants that are added to these become immediate offsets. In an int32 sum they could wrap, and so do not."""
     moved = ()  # type: tuple
     for i in tl.static_range(len(pointers)):
-        moved += (pointers[i] + place,)
+        moved += (pointers[i] + offset,)
     return moved
 
 
 @triton.jit
-def load_each(pointers: tl.tuple, place: tl.tensor, mask: tl.tensor) -> tl.tuple:
+def load_each(pointers: tl.tuple, offset: tl.tensor, mask: tl.tensor) -> tl.tuple:
     """Floats arrive widened, and what is masked off as zeros."""
     values = ()  # type: tuple
     for i in tl.static_range(len(pointers)):
-        value = tl.load(pointers[i] + place, mask=mask, other=0)
+        value = tl.load(pointers[i] + offset, mask=mask, other=0)
         values += (widen(value) if value.dtype.is_floating() else value,)
     return values
 
 
 @triton.jit
-def store_each(pointers: tl.tuple, place: tl.tensor, values: tl.tuple, mask: tl.tensor) -> None:
+def store_each(pointers: tl.tuple, offset: tl.tensor, values: tl.tuple, mask: tl.tensor) -> None:
     for i in tl.static_range(len(pointers)):
-        tl.store(pointers[i] + place, narrow(values[i], pointers[i].dtype.element_ty), mask=mask)
+        tl.store(pointers[i] + offset, narrow(values[i], pointers[i].dtype.element_ty), mask=mask)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Checks the values of bounds on the device. A fault sets `error_flag`, which the caller has cleared.
+"""Validates the values of bounds on the device. A fault sets `error_flag`, which the caller has cleared.
 
 The last segment must end at `least_end` or later. If that is negative, nothing counts as a fault.
 """
@@ -12,7 +12,7 @@ _BLOCK = tl.constexpr(256)
 
 
 @triton.jit
-def _judge(
+def _flag_faults(
     error_flag: tl.tensor, start: tl.tensor, end: tl.tensor, lowest_end: tl.tensor, rows: tl.tensor, mask: tl.tensor
 ) -> None:
     is_faulty = (start < 0) | (end < tl.maximum(start, lowest_end)) | (end > rows)
@@ -21,17 +21,21 @@ def _judge(
 
 @triton.jit
 def validate(bounds: tl.tuple, error_flag: tl.tensor, least_end: tl.tensor, BATCHED: tl.constexpr) -> None:
-    """A reduction's programs share this among them, which saves a launch. It also writes any unwritten zeros."""
+    """A reduction's programs divide this among them, which saves a launch. It also writes any unwritten zeros."""
     offsets, offsets_stride, rows, segments, all_segments, unwritten = bounds
     count = tl.where((least_end >= 0) | (unwritten > 0), tl.where(offsets_stride > 0, all_segments, segments), 0)
-    judged, first = tl.where(least_end >= 0, count, 0), tl.program_id(0).to(tl.int64) * _BLOCK
+    validated = tl.where(least_end >= 0, count, 0)
+    first = tl.program_id(0).to(tl.int64) * _BLOCK
     while first < count:
         segment = first.to(segments.dtype) + tl.arange(0, _BLOCK)
         batch = segment // segments if BATCHED else tl.zeros_like(segment)
-        entry, index, exists = offsets + (segment + batch), segment - batch * segments, segment < count
-        start, end = tl.load(entry, exists & (index >= unwritten), 0), tl.load(entry + 1, exists, 0)
+        entry = offsets + (segment + batch)
+        index = segment - batch * segments
+        exists = segment < count
+        start = tl.load(entry, exists & (index >= unwritten), 0)
+        end = tl.load(entry + 1, exists, 0)
         tl.store(entry, 0, mask=exists & (index < unwritten))
-        _judge(error_flag, start, end, tl.where(index == segments - 1, least_end, 0), rows, segment < judged)
+        _flag_faults(error_flag, start, end, tl.where(index == segments - 1, least_end, 0), rows, segment < validated)
         first += tl.num_programs(0).to(tl.int64) * _BLOCK
 
 
@@ -48,22 +52,27 @@ def _to_offsets(
     """A program copies the offsets of one batch, or sums its lengths. It works alone, so there should be few."""
     given += tl.program_id(0).to(tl.int64) * (segments if SUMS else segments + 1)
     offsets += tl.program_id(0).to(tl.int64) * (segments + 1)
-    total, judged, first = tl.zeros((), tl.int64), tl.where(least_end >= 0, segments, 0), 0
+    total = tl.zeros((), tl.int64)
+    validated = tl.where(least_end >= 0, segments, 0)
+    first = 0
     while first < segments:
         segment = first + tl.arange(0, 8 * _BLOCK)
         exists = segment < segments
         values = tl.load(given + segment, exists, 0).to(tl.int64)
         if SUMS:
             end = total + tl.cumsum(values, 0)
-            start, total = end - values, total + tl.sum(values)
+            start = end - values
+            total += tl.sum(values)
         else:
-            start, end = values, tl.load(given + segment + 1, exists, 0).to(tl.int64)
+            start = values
+            end = tl.load(given + segment + 1, exists, 0).to(tl.int64)
         tl.store(offsets + segment, start, mask=segment == 0)
         tl.store(offsets + segment + 1, end, mask=exists)
-        _judge(error_flag, start, end, tl.where(segment == segments - 1, least_end, 0), rows, segment < judged)
+        _flag_faults(error_flag, start, end, tl.where(segment == segments - 1, least_end, 0), rows, segment < validated)
         first += 8 * _BLOCK
 
 
-from_lengths, from_offsets = Launcher(_to_offsets, SUMS=True), Launcher(_to_offsets, SUMS=False)
+from_lengths = Launcher(_to_offsets, SUMS=True)
+from_offsets = Launcher(_to_offsets, SUMS=False)
 MOST_SEGMENTS = 32 * _BLOCK.value
 """Up to so many, one program is as quick as torch's several launches."""

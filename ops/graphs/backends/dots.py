@@ -88,8 +88,12 @@ def _prefetch(row: Any, features: int) -> None:
 @parallel
 @inline
 def _dots(first: int, last: int, formula: Any, width: Any, data: Any, links: Any, result: Any, sizes: Any) -> None:
-    (offsets, sources, order), (edges, num_sources, num_targets, heads, features, row_bytes, lookahead) = links, sizes
-    row, ahead, target, high = heads * features, rows_ahead(lookahead, row_bytes), 0, num_targets
+    offsets, sources, order = links
+    edges, num_sources, num_targets, heads, features, row_bytes, lookahead = sizes
+    row = heads * features
+    ahead = rows_ahead(lookahead, row_bytes)
+    target = 0
+    high = num_targets
     while target < high:
         middle = (target + high) >> 1
         target, high = (middle + 1, high) if offsets[middle + 1] <= first else (target, middle)
@@ -102,7 +106,8 @@ def _dots(first: int, last: int, formula: Any, width: Any, data: Any, links: Any
         simd.prefetch(sources + (edge + ENTRIES_AHEAD))
         simd.prefetch(order + (edge + ENTRIES_AHEAD))
         simd.prefetch(result + in_range(order[later], edges) * heads)
-        source, place = in_range(sources[edge], num_sources) * row, in_range(order[edge], edges) * heads
+        source = in_range(sources[edge], num_sources) * row
+        place = in_range(order[edge], edges) * heads
         for head in range(heads):
             if target < num_targets:
                 at = head * features

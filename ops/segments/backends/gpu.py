@@ -100,7 +100,7 @@ def _prepare(config: Any, layout: Layout, reduction: Reduction | None, broadcast
     if (
         reduction is passes.TIES
     ):  # It leaves a bit for each tie and each segment's share, so the data is read only once.
-        reduction, broadcast, dtypes = Reduction("share_of_ties", segment_inputs=2), Broadcast("marked"), [dtype]
+        reduction, broadcast, dtypes = Reduction("grad_per_tie", segment_inputs=2), Broadcast("marked"), [dtype]
         chunk = kernels.reduce.chunk_rows(sizes, config.unroll)
     neutral = reduction.neutral if reduction and reduction.only_if_empty else None
     start_reduction = kernels.reduce.prepare(config, sizes, reduction.name, neutral) if reduction else None

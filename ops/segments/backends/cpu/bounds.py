@@ -1,4 +1,4 @@
-"""Each form of bounds as offsets, checked in the same sweep. A function returns whether the bounds were valid."""
+"""Each form of bounds as offsets, validated in the same pass. A function returns whether the bounds were valid."""
 
 from typing import Any
 
@@ -6,9 +6,9 @@ from ...._cpu.jit import inline, kernel
 from ...._cpu.pointer import on_stack
 from ...._cpu.threads import Team, parallel
 
-CHECKED, AS_OFFSETS = -2, -1
-"""A `least_end` for offsets that need no check, and for those that do. Lengths must sum to at least theirs."""
-
+# Lengths must sum to at least their `least_end`. Offsets have one of these in its stead.
+CHECKED = -2  # They need no validation.
+AS_OFFSETS = -1
 
 _MOST_CHUNKS = 64
 _LEAST_CHUNK = 1 << 15  # Segments. Fewer are not worth another thread.
@@ -17,7 +17,7 @@ _LEAST_CHUNK = 1 << 15  # Segments. Fewer are not worth another thread.
 @parallel
 @inline
 def _add_up(first: int, last: int, lengths: Any, totals: Any, chunk_size: int) -> None:
-    """Each chunk's sum goes to the next one's place."""
+    """Writes each chunk's sum into the next chunk's entry of `totals`."""
     for chunk in range(first, last):
         total = 0
         for segment in range(chunk * chunk_size, (chunk + 1) * chunk_size):
@@ -31,22 +31,28 @@ def _scan(first: int, last: int, given: Any, ends: Any, totals: Any, sizes: Any)
     """A chunk finds its first row in `totals`, and leaves a negative number there if its bounds are bad."""
     segments, chunk_size, are_ends = sizes
     for chunk in range(first, last):
-        end = signs = given[chunk * chunk_size - 1] if are_ends else totals[chunk]
+        end = given[chunk * chunk_size - 1] if are_ends else totals[chunk]
+        signs = end
         for segment in range(chunk * chunk_size, min((chunk + 1) * chunk_size, segments)):
             length = given[segment] - end if are_ends else given[segment]
-            ends[segment] = end = end + length
+            end += length
+            ends[segment] = end
             signs |= length | end  # A sum that overflows turns negative.
         totals[chunk] = signs
 
 
 @inline
 def to_offsets(team: Team, given: Any, offsets: Any, batches: int, segments: int, least_end: int, rows: int) -> bool:
-    are_offsets, totals = least_end == AS_OFFSETS, on_stack(_MOST_CHUNKS, rows)
+    """A prefix sum in two passes, in which each thread owns one chunk of a batch's segments."""
+    are_offsets = least_end == AS_OFFSETS
+    totals = on_stack(_MOST_CHUNKS, rows)
     chunks = max(min(team, segments // _LEAST_CHUNK, _MOST_CHUNKS), 1)
     chunk_size = -(-segments // chunks)
     for batch in range(batches):
-        source, target = given + (batch * (segments + are_offsets) + are_offsets), offsets + batch * (segments + 1)
-        target[0] = totals[0] = source[-1] if are_offsets else 0
+        source = given + (batch * (segments + are_offsets) + are_offsets)
+        target = offsets + batch * (segments + 1)
+        totals[0] = source[-1] if are_offsets else 0
+        target[0] = totals[0]
         if chunks > 1 and not are_offsets:
             _add_up(chunks, chunks - 1, (source, totals, chunk_size))
             for chunk in range(1, chunks):
@@ -67,7 +73,8 @@ def from_indices(
 ) -> bool:
     """Every row writes its segment's end and the last write stands, so that no branch depends on the lengths."""
     for batch in range(batches):
-        source, target = indices + batch * rows, offsets + batch * (segments + 1)
+        source = indices + batch * rows
+        target = offsets + batch * (segments + 1)
         for segment in range(segments + 1):
             target[segment] = 0
         previous = 0
@@ -79,7 +86,8 @@ def from_indices(
             previous = index
         end = 0
         for segment in range(segments + 1):
-            target[segment] = end = max(end, target[segment])
+            end = max(end, target[segment])
+            target[segment] = end
     return True
 
 

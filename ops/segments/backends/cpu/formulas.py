@@ -1,10 +1,10 @@
-"""The formulas of `passes.py` on vectors. They touch no memory, so each serves every tiling.
+"""The formulas of `passes.py` on SIMD vectors. They touch no memory, so each serves every tiling.
 
 A reduction's state is a tuple of vectors. `identity` is the state of no rows, `lift` that of one row, `combine` joins
 two, and `finish` gives the results. Under weights, `weigh` first changes the inputs; a product that is compared, it
-rounds as the output that it may be. A broadcast `prepare`s what a segment's rows share, and `apply`s it to each. What
-goes into `result` unchanged, it encodes just once. `index` is a row's number in its batch, and `rows` is the number
-past the last.
+rounds as the output that it may be. A broadcast `prepare`s what a segment's rows have in common, and `apply`s it to
+each. What goes into `result` unchanged, it encodes just once. `index` is a row's number in its batch, and `rows` is the
+number past the last.
 """
 
 from typing import Any
@@ -114,7 +114,8 @@ class MaxAndRow(Sum):
 
     @inline
     def combine(a: Any, b: Any) -> Any:
-        a_loses, b_loses = (b[0] > a[0]) | (a[0] != a[0]), (a[0] > b[0]) | (b[0] != b[0])
+        a_loses = (b[0] > a[0]) | (a[0] != a[0])
+        b_loses = (a[0] > b[0]) | (b[0] != b[0])
         take_b = where(a_loses ^ b_loses, a_loses, b[1] < a[1])
         return where(take_b, b[0], a[0]), where(take_b, b[1], a[1])
 
@@ -126,7 +127,10 @@ class MinAndRow(MaxAndRow):
 
 # A product is a mantissa and a tally. The tally's low bits count zeros, infinities and NaNs, each as 0, 1 or "more"
 # with a spare bit to add into, and the rest is the exponent. So a factor can be taken out again, whatever it is.
-_ZERO, _INFINITY, _NAN, _EXPONENT_SHIFT = 0o1, 0o10, 0o100, 9
+_ZERO = 0o1
+_INFINITY = 0o10
+_NAN = 0o100
+_EXPONENT_SHIFT = 9
 _SPARE_BITS = 0o444
 
 
@@ -140,7 +144,8 @@ def _factor(x: Any) -> Any:
 
 @inline
 def _multiply(a: Any, b: Any) -> Any:
-    mantissa, tally = a[0] * b[0], a[1] + b[1]
+    mantissa = a[0] * b[0]
+    tally = a[1] + b[1]
     carried = tally & _SPARE_BITS
     tally = (tally ^ carried) | (carried >> 1)
     large = (mantissa >= 2) | (mantissa <= -2)
@@ -150,7 +155,8 @@ def _multiply(a: Any, b: Any) -> Any:
 @inline
 def _evaluate(product: Any) -> Any:
     mantissa, tally = product
-    zero, infinite = (tally & 3 * _ZERO) != 0, (tally & 3 * _INFINITY) != 0
+    zero = (tally & 3 * _ZERO) != 0
+    infinite = (tally & 3 * _INFINITY) != 0
     value = where(
         zero, mantissa * 0, where(infinite, mantissa * np.inf, floats.scale(mantissa, tally >> _EXPONENT_SHIFT))
     )
@@ -168,7 +174,8 @@ class Prod(Factors):
     finish = inline(lambda state, length, initial: (_evaluate(_multiply(state, _factor(initial))),))
 
 
-_SUM, _MAX = Sum(), Max()
+_SUM = Sum()
+_MAX = Max()
 
 
 class ExpSum(Sum):
@@ -200,11 +207,11 @@ class Copy(Strategy):
     apply = inline(lambda row, prepared, index: prepared[0])
 
 
-class Share(Copy):
+class MeanGrad(Copy):
     prepare = inline(lambda segment, length, result: (encoded(segment[0] / length, result),))
 
 
-class Place(Copy):
+class ToRow(Copy):
     prepare = inline(lambda segment, length, result: (encoded(segment[0], result), segment[1]))
     apply = inline(lambda row, prepared, index: where(cast(prepared[1], index) == index, prepared[0], 0))
 
@@ -248,6 +255,36 @@ class LogsumexpGrad(Softmax):
     prepare = inline(lambda segment, length, result: (segment[1], segment[0] / segment[2]))
 
 
+_BY_NAME: dict[str, type[Strategy]] = {
+    "sum": Sum,
+    "mean": Mean,
+    "mean_from_initial": MeanFromInitial,
+    "dot": Dot,
+    "ties": Ties,
+    "chosen": Chosen,
+    "max": Max,
+    "min": Min,
+    "max_and_ties": MaxAndTies,
+    "min_and_ties": MinAndTies,
+    "max_and_row": MaxAndRow,
+    "min_and_row": MinAndRow,
+    "prod": Prod,
+    "factors": Factors,
+    "exp_sum": ExpSum,
+    "logsumexp": Logsumexp,
+    "copy": Copy,
+    "mean_grad": MeanGrad,
+    "to_row": ToRow,
+    "extremum_grad": ExtremumGrad,
+    "prod_grad": ProdGrad,
+    "softmax": Softmax,
+    "log_softmax": LogSoftmax,
+    "softmax_grad": SoftmaxGrad,
+    "log_softmax_grad": LogSoftmaxGrad,
+    "logsumexp_grad": LogsumexpGrad,
+}
+
+
 def named(name: str) -> Strategy:
     """The formula that `passes.py` calls so."""
-    return globals()[name.title().replace("_", "")]()
+    return _BY_NAME[name]()

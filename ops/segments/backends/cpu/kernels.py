@@ -1,8 +1,8 @@
 """The two passes on the CPU, over the tiles of `tiles.py`.
 
-A reduction finishes a tile's whole segments at once, and leaves the states of its head and tail in scratch memory. One
-thread then joins those in order. When a broadcast follows, the two take turns on strips of a tile's whole segments,
-whose rows are then still in the cache; only split segments are read twice from memory.
+A reduction finishes a tile's complete segments at once, and leaves the states of its head and tail in scratch memory.
+The fix-up then joins those in order, on one thread. When a broadcast follows, the two take turns on strips of a tile's
+complete segments, whose rows are then still in the cache; only split segments are read twice from memory.
 """
 
 from typing import Any, NamedTuple
@@ -30,17 +30,17 @@ class _Broadcast(NamedTuple):
     per_segment: Any
     result: Any
     outside: float
-    streams: bool  # Whether to write past the caches. Each vector must then be aligned.
+    streams: bool  # Whether to use non-temporal stores. Each vector must then be aligned.
 
 
 @inline
-def _edge(packing: Any, grid: Any, number: int, is_tail: bool) -> int:
+def _partial_offset(packing: Any, grid: Any, number: int, is_tail: bool) -> int:
     """Where the states of a tile's head or tail lie in the scratch memory."""
     return (2 * number + is_tail) * min(-(-grid.features // packing.lanes), packing.most_vectors)
 
 
 @outline
-def _reduce_tile(packing: Any, grid: Any, reduction: Any, edges: Any, number: int, tile: Any) -> None:
+def _reduce_tile(packing: Any, grid: Any, reduction: Any, partials: Any, number: int, tile: Any) -> None:
     states = on_stack(packing.most_vectors, identity(packing, grid, reduction))
     for segment in range(tile.first - tile.closes, tile.last + (tile.tail < tile.end)):
         start, end, base = span(grid, segment)
@@ -50,25 +50,27 @@ def _reduce_tile(packing: Any, grid: Any, reduction: Any, edges: Any, number: in
             packing.finish(packing, grid, reduction, tile, segment, end - start, states)
         else:
             for vector in range(vectors_in(packing, tile)):
-                edges[_edge(packing, grid, number, segment == tile.last) + vector] = states[vector]
+                partials[_partial_offset(packing, grid, number, segment == tile.last) + vector] = states[vector]
 
 
 @outline
-def _fix_up(packing: Any, grid: Any, reduction: Any, edges: Any) -> None:
-    carried, is_open = on_stack(packing.most_vectors, identity(packing, grid, reduction)), False
+def _fix_up(packing: Any, grid: Any, reduction: Any, partials: Any) -> None:
+    """Finishes the split segments from the tiles' tails and heads, and frees `partials`."""
+    carried = on_stack(packing.most_vectors, identity(packing, grid, reduction))
+    is_open = False
     for number in range(tile_count(grid)):
         tile = tile_at(grid, number)
         for is_tail in (False, True):
             if tile.tail < tile.end if is_tail else tile.closes:
                 for vector in range(vectors_in(packing, tile)):
-                    state = edges[_edge(packing, grid, number, is_tail) + vector]
+                    state = partials[_partial_offset(packing, grid, number, is_tail) + vector]
                     carried[vector] = reduction.formula.combine(carried[vector], state) if is_open else state
                 is_open = is_tail
                 if not is_tail:
                     start, end, _ = span(grid, tile.first - 1)
                     packing.finish(packing, grid, reduction, tile, tile.first - 1, end - start, carried)
     simd.end_streaming()
-    release(edges)
+    release(partials)
 
 
 @outline
@@ -97,9 +99,9 @@ def _broadcast_rows(
 
 @threads.parallel
 @inline
-def _reduce_tiles(begin: int, end: int, packing: Any, grid: Any, reduction: Any, edges: Any) -> None:
+def _reduce_tiles(begin: int, end: int, packing: Any, grid: Any, reduction: Any, partials: Any) -> None:
     for number in range(begin, end):
-        _reduce_tile(packing, grid, reduction, edges, number, tile_at(grid, number))
+        _reduce_tile(packing, grid, reduction, partials, number, tile_at(grid, number))
     simd.end_streaming()
 
 
@@ -108,7 +110,8 @@ def _reduce_tiles(begin: int, end: int, packing: Any, grid: Any, reduction: Any,
 def _broadcast_tiles(begin: int, end: int, packing: Any, grid: Any, broadcast: Any) -> None:
     for number in range(begin, end):
         tile = tile_at(grid, number)
-        first, last = tile.first - tile.closes, tile.last + (tile.tail < tile.end)
+        first = tile.first - tile.closes
+        last = tile.last + (tile.tail < tile.end)
         _broadcast_rows(packing, grid, broadcast, tile, first, last, tile.head, tile.end)
     simd.end_streaming()
 
@@ -116,20 +119,21 @@ def _broadcast_tiles(begin: int, end: int, packing: Any, grid: Any, broadcast: A
 @threads.parallel
 @inline
 def _reduce_and_broadcast_bodies(
-    begin: int, end: int, packing: Any, grid: Any, reduction: Any, edges: Any, broadcast: Any
+    begin: int, end: int, packing: Any, grid: Any, reduction: Any, partials: Any, broadcast: Any
 ) -> None:
     for number in range(begin, end):
-        rest, is_last = tile_at(grid, number), False
+        rest = tile_at(grid, number)
+        is_last = False
         while not is_last:
             strip, rest, is_last = first_strip(grid, rest)
-            _reduce_tile(packing, grid, reduction, edges, number, strip)
+            _reduce_tile(packing, grid, reduction, partials, number, strip)
             _broadcast_rows(packing, grid, broadcast, strip, strip.first, strip.last, strip.body, strip.tail)
     simd.end_streaming()
 
 
 @threads.parallel
 @inline
-def _broadcast_edges(begin: int, end: int, packing: Any, grid: Any, broadcast: Any) -> None:
+def _broadcast_heads_and_tails(begin: int, end: int, packing: Any, grid: Any, broadcast: Any) -> None:
     for number in range(begin, end):
         tile = tile_at(grid, number)
         if tile.closes:
@@ -141,16 +145,19 @@ def _broadcast_edges(begin: int, end: int, packing: Any, grid: Any, broadcast: A
 
 @kernel
 def reduce(call: Any, operands: Any) -> bool:
-    (team, packing, grid, scratch), reduction = make_grid(call), _Reduction(*operands)
-    edges = allocate(_edge(packing, grid, tile_count(grid), False), identity(packing, grid, reduction))
-    _reduce_tiles(team, tile_count(grid), (packing, grid, reduction, edges))
-    _fix_up(packing, grid, reduction, edges)
+    """Each thread owns a run of tiles, reads their rows once and writes their segments. `False` means bad bounds."""
+    team, packing, grid, scratch = make_grid(call)
+    reduction = _Reduction(*operands)
+    partials = allocate(_partial_offset(packing, grid, tile_count(grid), False), identity(packing, grid, reduction))
+    _reduce_tiles(team, tile_count(grid), (packing, grid, reduction, partials))
+    _fix_up(packing, grid, reduction, partials)
     release(scratch)
     return grid.batches > 0
 
 
 @kernel
 def broadcast(call: Any, operands: Any) -> bool:
+    """Each thread owns a run of tiles, and writes their rows. `False` means bad bounds."""
     team, packing, grid, scratch = make_grid(call)
     _broadcast_tiles(team, tile_count(grid), (packing, grid, _Broadcast(*operands)))
     release(scratch)
@@ -159,14 +166,13 @@ def broadcast(call: Any, operands: Any) -> bool:
 
 @kernel
 def reduce_and_broadcast(call: Any, reduction_operands: Any, broadcast_operands: Any) -> bool:
-    (team, packing, grid, scratch), reduction, broadcast = (
-        make_grid(call),
-        _Reduction(*reduction_operands),
-        _Broadcast(*broadcast_operands),
-    )
-    edges = allocate(_edge(packing, grid, tile_count(grid), False), identity(packing, grid, reduction))
-    _reduce_and_broadcast_bodies(team, tile_count(grid), (packing, grid, reduction, edges, broadcast))
-    _fix_up(packing, grid, reduction, edges)
-    _broadcast_edges(team, tile_count(grid), (packing, grid, broadcast))
+    """Both passes, strip by strip. The rows of split segments wait for the fix-up. `False` means bad bounds."""
+    team, packing, grid, scratch = make_grid(call)
+    reduction = _Reduction(*reduction_operands)
+    broadcast = _Broadcast(*broadcast_operands)
+    partials = allocate(_partial_offset(packing, grid, tile_count(grid), False), identity(packing, grid, reduction))
+    _reduce_and_broadcast_bodies(team, tile_count(grid), (packing, grid, reduction, partials, broadcast))
+    _fix_up(packing, grid, reduction, partials)
+    _broadcast_heads_and_tails(team, tile_count(grid), (packing, grid, broadcast))
     release(scratch)
     return grid.batches > 0

@@ -1,4 +1,4 @@
-"""How a CPU kernel finds a row: in its place, or through an index and perhaps with weights.
+"""How a CPU kernel finds a row: directly, or through an index and perhaps with weights.
 
 `locate` gives a row's number in its batch, where it starts, where a row starts that is read some time later, and where
 its weights are. `grid.links` is `(index, order, weights, heads, each feature's head)`, as far as a reader needs them.
@@ -12,12 +12,12 @@ from ...._cpu import simd
 from ...._cpu.generic import Strategy
 from ...._cpu.jit import inline
 
-ENTRIES_AHEAD = 256  # Of an index. Among so many stray accesses, the processor loses track of a plain stream.
+ENTRIES_AHEAD = 256  # Of an index. Among so many random accesses, the hardware prefetcher loses its stream.
 
 
 @inline
 def in_range(number: int, count: int) -> int:
-    """Unsigned, one comparison finds both kinds of fault."""
+    """One unsigned comparison clamps a number that is negative or too large."""
     return np.int64(min(np.uint64(number), np.uint64(count - 1)))  # type: ignore[return-value]
 
 
@@ -34,19 +34,23 @@ def _later(grid: Any, entry: int) -> int:
 
 @inline
 def _indexed(grid: Any, base: int, row: int) -> tuple[int, int, int, int]:
-    index, count = grid.links[0], grid.table_rows
+    index = grid.links[0]
+    count = grid.table_rows
     simd.prefetch(index + (row - base + ENTRIES_AHEAD))
-    number, later = in_range(index[row - base], count), in_range(index[_later(grid, row - base)], count)
+    number = in_range(index[row - base], count)
+    later = in_range(index[_later(grid, row - base)], count)
     return number, (base + number) * grid.features, (base + later) * grid.features, 0
 
 
 class Indexed(Direct):
-    is_direct, locate = 0, _indexed
+    is_direct = 0
+    locate = _indexed
 
 
 @inline
 def _with_weights(grid: Any, base: int, row: int, heads: int) -> tuple[int, int, int, int]:
-    (_, order, weights, _, _), (number, start, later, _) = grid.links, _indexed(grid, base, row)
+    _, order, weights, _, _ = grid.links
+    number, start, later, _ = _indexed(grid, base, row)
     simd.prefetch(order + (row + ENTRIES_AHEAD))
     simd.prefetch(weights + in_range(order[_later(grid, row + grid.rows_ahead)], grid.rows) * heads)
     return number, start, later, in_range(order[row], grid.rows) * heads

@@ -1,4 +1,4 @@
-"""The inner loops of the CPU kernels: both passes over a run of one segment's rows, in two vector layouts."""
+"""The inner loops of the CPU kernels: both passes over a run of one segment's rows, in two SIMD layouts."""
 
 import functools
 import math
@@ -12,30 +12,30 @@ from ...._cpu.simd import cast
 from .tiles import PANEL, PANEL_ALIGNMENT
 
 _load_each = mapped(
-    inline(lambda pointer, place, count, packing: simd.load_lanes(pointer + place, count, packing.lanes))
+    inline(lambda pointer, offset, count, packing: simd.load_lanes(pointer + offset, count, packing.lanes))
 )
 _repeat_each = mapped(
-    inline(lambda pointer, place, packing: simd.load_repeated(pointer + place, packing.period, packing.lanes))
+    inline(lambda pointer, offset, packing: simd.load_repeated(pointer + offset, packing.period, packing.lanes))
 )
-_store_each = mapped(inline(lambda pointer, place, value, count: simd.store(pointer + place, value, count)))
-_stream_each = mapped(inline(lambda pointer, place, value: simd.stream(pointer + place, value)))
+_store_each = mapped(inline(lambda pointer, offset, value, count: simd.store(pointer + offset, value, count)))
+_stream_each = mapped(inline(lambda pointer, offset, value: simd.stream(pointer + offset, value)))
 _store_row_each = mapped(
-    inline(lambda pointer, place, value, packing: simd.store_first(pointer + place, value, packing.period))
+    inline(lambda pointer, offset, value, packing: simd.store_first(pointer + offset, value, packing.period))
 )
 _where_each = mapped(simd.where)
 
 _SEGMENTS_AHEAD = 8
-_CHAIN = 128  # Sums start afresh after so many steps, to keep their rounding errors short.
+_CHAIN = 128  # Hierarchical summation: a sum starts afresh after so many steps, which keeps long ones accurate.
 
 
 @inline
-def _prefetch(pointer: Any, place: int, packing: Any) -> None:
+def _prefetch(pointer: Any, offset: int, packing: Any) -> None:
     for lane in range(0, packing.lanes, per_line(pointer)):
-        simd.prefetch(pointer + (place + lane))
+        simd.prefetch(pointer + (offset + lane))
 
 
 _prefetch_each = mapped(_prefetch)
-_prefetch_one_each = mapped(inline(lambda pointer, place: simd.prefetch(pointer + place)))
+_prefetch_one_each = mapped(inline(lambda pointer, offset: simd.prefetch(pointer + offset)))
 
 
 @inline
@@ -54,9 +54,8 @@ def _filled(packing: Any, number: Any, like: Any) -> Any:
 
 @inline
 def identity(packing: Any, grid: Any, reduction: Any) -> Any:
-    return reduction.formula.identity(
-        _filled(packing, 0, reduction.per_row[0]), _filled(packing, grid.rows, grid.index_type)
-    )
+    zero = _filled(packing, 0, reduction.per_row[0])
+    return reduction.formula.identity(zero, _filled(packing, grid.rows, grid.index_type))
 
 
 @inline
@@ -76,15 +75,15 @@ def _column(packing: Any, tile: Any, vector: int) -> int:
 
 
 @inline
-def _readable(packing: Any, grid: Any, rows: int, place: int) -> int:
+def _readable(packing: Any, grid: Any, rows: int, offset: int) -> int:
     """How many lanes to load. Past a narrow row's end lie the next rows, so only a tensor's last ones need a mask."""
-    return packing.lanes if packing.is_full else grid.batches * rows * grid.features - place
+    return packing.lanes if packing.is_full else grid.batches * rows * grid.features - offset
 
 
 @inline
-def _prepared(packing: Any, grid: Any, broadcast: Any, place: int, length: int) -> Any:
-    shared = _load_each(broadcast.per_segment, place, _readable(packing, grid, grid.segments, place), packing)
-    return broadcast.formula.prepare(shared, length, broadcast.result)
+def _prepared(packing: Any, grid: Any, broadcast: Any, offset: int, length: int) -> Any:
+    of_segment = _load_each(broadcast.per_segment, offset, _readable(packing, grid, grid.segments, offset), packing)
+    return broadcast.formula.prepare(of_segment, length, broadcast.result)
 
 
 class _Wide(Strategy):
@@ -94,12 +93,15 @@ class _Wide(Strategy):
     `piece` is `(segment, its batch's first row, its length, low, high)`, for the rows `[low, high)`.
     """
 
-    is_full, is_long = 1, 0
+    is_full = 1
+    is_long = 0
 
     @inline
     def reduce(packing: Any, grid: Any, reduction: Any, tile: Any, piece: Any, states: Any) -> None:
         segment, base, _, low, high = piece
-        features, nothing, vectors = grid.features, identity(packing, grid, reduction), vectors_in(packing, tile)
+        features = grid.features
+        nothing = identity(packing, grid, reduction)
+        vectors = vectors_in(packing, tile)
         chains = on_stack(packing.most_vectors, nothing)
         for start in range(low, max(high, low + 1), _CHAIN):  # An empty piece still sets its states.
             for vector in range(vectors):
@@ -109,17 +111,16 @@ class _Wide(Strategy):
                 index = _filled(packing, number, grid.index_type)
                 for vector in range(vectors):
                     column = _column(packing, tile, vector)
-                    place, of_segment = first + column, segment * features + column
+                    offset = first + column
+                    segment_offset = segment * features + column
                     _prefetch_each(reduction.per_row, later + column, packing)
-                    values = _load_each(
-                        reduction.per_row, place, _readable(packing, grid, grid.table_rows, place), packing
-                    )
-                    count = _readable(packing, grid, grid.segments, of_segment)
-                    shared = _load_each(reduction.per_segment, of_segment, count, packing)
-                    values, shared = grid.reader.weigh(grid, reduction, weights, column, values, shared)
-                    chains[vector] = reduction.formula.combine(
-                        chains[vector], reduction.formula.lift(values, shared, index)
-                    )
+                    count = _readable(packing, grid, grid.table_rows, offset)
+                    values = _load_each(reduction.per_row, offset, count, packing)
+                    count = _readable(packing, grid, grid.segments, segment_offset)
+                    of_segment = _load_each(reduction.per_segment, segment_offset, count, packing)
+                    values, of_segment = grid.reader.weigh(grid, reduction, weights, column, values, of_segment)
+                    item = reduction.formula.lift(values, of_segment, index)
+                    chains[vector] = reduction.formula.combine(chains[vector], item)
             if start == low:
                 for vector in range(vectors):
                     states[vector] = chains[vector]
@@ -132,37 +133,39 @@ class _Wide(Strategy):
         initial = _filled(packing, reduction.initial if length else reduction.empty, reduction.per_row[0])
         for vector in range(vectors_in(packing, tile)):
             results = reduction.formula.finish(states[vector], length, initial)
-            place = segment * grid.features + _column(packing, tile, vector)
+            offset = segment * grid.features + _column(packing, tile, vector)
             if not grid.reader.is_direct and packing.is_full and reduction.streams:
-                _stream_each(reduction.results, place, results)
+                _stream_each(reduction.results, offset, results)
                 continue
             if not grid.reader.is_direct:
-                _prefetch_each(reduction.results, place + _SEGMENTS_AHEAD * grid.features, packing)
-            _store_each(reduction.results, place, results, packing.lanes if packing.is_full else grid.features)
+                _prefetch_each(reduction.results, offset + _SEGMENTS_AHEAD * grid.features, packing)
+            _store_each(reduction.results, offset, results, packing.lanes if packing.is_full else grid.features)
 
     @inline
     def broadcast(packing: Any, grid: Any, broadcast: Any, tile: Any, piece: Any, room: int) -> None:
         segment, base, length, low, high = piece
-        features, vectors = grid.features, vectors_in(packing, tile)
+        features = grid.features
+        vectors = vectors_in(packing, tile)
         prepared = on_stack(packing.most_vectors, _prepared(packing, grid, broadcast, 0, 1))
         for vector in range(vectors):
-            place = segment * features + _column(packing, tile, vector)
-            prepared[vector] = _prepared(packing, grid, broadcast, place, length)
+            offset = segment * features + _column(packing, tile, vector)
+            prepared[vector] = _prepared(packing, grid, broadcast, offset, length)
         for row in range(low, high):
             number, first, later, _ = _located(grid, tile, broadcast.per_row, base, row)
-            index, end = _filled(packing, number, grid.index_type), room * features
+            index = _filled(packing, number, grid.index_type)
+            end = room * features
             for vector in range(vectors):
                 column = _column(packing, tile, vector)
-                place = first + column
+                offset = first + column
                 _prefetch_each(broadcast.per_row, later + column, packing)
-                values = _load_each(broadcast.per_row, place, _readable(packing, grid, grid.rows, place), packing)
+                values = _load_each(broadcast.per_row, offset, _readable(packing, grid, grid.rows, offset), packing)
                 result = broadcast.formula.apply(values, prepared[vector], index)
                 if packing.is_full and broadcast.streams:
-                    simd.stream(broadcast.result + place, result)
+                    simd.stream(broadcast.result + offset, result)
                 else:
                     _prefetch(broadcast.result, later + column, packing)
-                    count = packing.lanes if packing.is_full else end - place if grid.reader.is_direct else features
-                    simd.store(broadcast.result + place, result, count)
+                    count = packing.lanes if packing.is_full else end - offset if grid.reader.is_direct else features
+                    simd.store(broadcast.result + offset, result, count)
 
 
 @inline
@@ -171,37 +174,40 @@ def _indices(packing: Any, grid: Any, row: int) -> Any:
 
 
 @inline
-def _some_rows(packing: Any, grid: Any, reduction: Any, shared: Any, base: int, place: int, stop: int) -> Any:
-    """The state of the vector at `place`, without its lanes from `stop` on."""
-    _prefetch_each(reduction.per_row, place + grid.lookahead, packing)
-    values = _load_each(reduction.per_row, place, (grid.batches * grid.rows << packing.shift) - place, packing)
-    item = reduction.formula.lift(values, shared, _indices(packing, grid, (place >> packing.shift) - base))
-    is_inside = simd.lane_numbers(packing.lanes) < min(stop - place, packing.lanes)
+def _some_rows(packing: Any, grid: Any, reduction: Any, of_segment: Any, base: int, offset: int, stop: int) -> Any:
+    """The state of the vector at `offset`, without its lanes from `stop` on."""
+    _prefetch_each(reduction.per_row, offset + grid.lookahead, packing)
+    values = _load_each(reduction.per_row, offset, (grid.batches * grid.rows << packing.shift) - offset, packing)
+    item = reduction.formula.lift(values, of_segment, _indices(packing, grid, (offset >> packing.shift) - base))
+    is_inside = simd.lane_numbers(packing.lanes) < min(stop - offset, packing.lanes)
     return _where_each(is_inside, item, identity(packing, grid, reduction))
 
 
 class _Packed(Strategy):
-    """A vector holds several whole rows of `period` features.
+    """A vector holds several rows of `period` features.
 
-    Masked stores are slow on many processors. So a broadcast writes whole vectors up to the row `room`, past its own
+    Masked stores are slow on many processors. So a broadcast writes full vectors up to the row `room`, past its own
     rows, and the later rows overwrite the excess. Narrow rows of `_Wide` do the same, unless they go through an index.
     """
 
-    lanes, most_vectors, is_long = 32, 1, 0  # Most short segments take one step, so their branches are foreseen.
+    lanes = 32  # Most short segments take one step, so their branches are predicted.
+    most_vectors = 1
+    is_long = 0
 
     @inline
     def reduce(packing: Any, grid: Any, reduction: Any, tile: Any, piece: Any, states: Any) -> None:
         segment, base, _, low, high = piece
         nothing = identity(packing, grid, reduction)
-        shared = _repeat_each(reduction.per_segment, segment << packing.shift, packing)
-        place, stop = low << packing.shift, high << packing.shift
-        state = _some_rows(packing, grid, reduction, shared, base, place, stop) if place < stop else nothing
-        for start in range(place + packing.lanes, stop, _CHAIN * packing.lanes):
-            chain, end = nothing, min(start + _CHAIN * packing.lanes, stop)
+        of_segment = _repeat_each(reduction.per_segment, segment << packing.shift, packing)
+        offset = low << packing.shift
+        stop = high << packing.shift
+        state = _some_rows(packing, grid, reduction, of_segment, base, offset, stop) if offset < stop else nothing
+        for start in range(offset + packing.lanes, stop, _CHAIN * packing.lanes):
+            chain = nothing
+            end = min(start + _CHAIN * packing.lanes, stop)
             while start < end:
-                chain = reduction.formula.combine(
-                    chain, _some_rows(packing, grid, reduction, shared, base, start, stop)
-                )
+                item = _some_rows(packing, grid, reduction, of_segment, base, start, stop)
+                chain = reduction.formula.combine(chain, item)
                 start += packing.lanes
             state = reduction.formula.combine(state, chain)
         states[0] = reduction.formula.across(reduction.formula, state, packing)
@@ -214,16 +220,17 @@ class _Packed(Strategy):
     @inline
     def broadcast(packing: Any, grid: Any, broadcast: Any, tile: Any, piece: Any, room: int) -> None:
         segment, base, length, low, high = piece
-        shared = _repeat_each(broadcast.per_segment, segment << packing.shift, packing)
-        prepared, place = broadcast.formula.prepare(shared, length, broadcast.result), low << packing.shift
-        while place < high << packing.shift:
-            count = (room << packing.shift) - place
-            index = _indices(packing, grid, (place >> packing.shift) - base)
-            result = broadcast.formula.apply(_load_each(broadcast.per_row, place, count, packing), prepared, index)
-            _prefetch_each(broadcast.per_row, place + grid.lookahead, packing)
-            _prefetch(broadcast.result, place + grid.lookahead, packing)
-            simd.store(broadcast.result + place, result, count)
-            place += packing.lanes
+        of_segment = _repeat_each(broadcast.per_segment, segment << packing.shift, packing)
+        prepared = broadcast.formula.prepare(of_segment, length, broadcast.result)
+        offset = low << packing.shift
+        while offset < high << packing.shift:
+            count = (room << packing.shift) - offset
+            index = _indices(packing, grid, (offset >> packing.shift) - base)
+            result = broadcast.formula.apply(_load_each(broadcast.per_row, offset, count, packing), prepared, index)
+            _prefetch_each(broadcast.per_row, offset + grid.lookahead, packing)
+            _prefetch(broadcast.result, offset + grid.lookahead, packing)
+            simd.store(broadcast.result + offset, result, count)
+            offset += packing.lanes
 
 
 @functools.cache
@@ -243,7 +250,7 @@ def packing_for(features: int) -> Any:
     """Longer vectors spend less on the loops around them, unless much of a row's last one overlaps."""
     if features < 16:
         return _PACKED.get(features, _NARROW[features > 8])
-    overlap = features // 8 if features % 32 else 0  # Only rows without any can be streamed.
+    overlap = features // 8 if features % 32 else 0  # Only rows without any can have non-temporal stores.
     return _SHORT.get(-(-features // 16), _LONG[-features % 64 <= overlap])
 
 

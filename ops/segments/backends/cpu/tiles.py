@@ -1,6 +1,6 @@
 """How the CPU kernels cut a call into tiles of equal work.
 
-Batches are laid end to end, and the work is a sequence of items: each row, and after a segment's last row its close.
+Batches are laid end to end, and the work is a merge path of items: each row, and after a segment's last row its close.
 A tile is a fixed number of items, so empty, short and giant segments all balance. A cut that falls in a segment no
 longer than a tile moves back to the segment's start, so only long segments are split. Very wide rows are also cut into
 panels of features. Nothing here depends on the number of threads, so no result does.
@@ -14,9 +14,10 @@ from .bounds import CHECKED, to_offsets
 
 PANEL = 1024
 PANEL_ALIGNMENT = 64  # Panels are about equal, and at most this much wider than `PANEL`.
-_LEAST_TILES = 32  # Smaller inputs get smaller tiles, so that there are enough to share out.
-_LEAST_TILE_BYTES, _LEAST_TILE_ITEMS = 32 << 10, 32
-_STRIP = 4096  # Elements, which fit the first-level cache.
+_LEAST_TILES = 32  # Smaller inputs get smaller tiles, so that there are enough for all threads.
+_LEAST_TILE_BYTES = 32 << 10
+_LEAST_TILE_ITEMS = 32
+_STRIP = 4096  # Elements, which fit L1.
 
 
 class Grid(NamedTuple):
@@ -37,7 +38,7 @@ class Grid(NamedTuple):
 
 @inline
 def rows_ahead(lookahead_bytes: int, row_bytes: int) -> int:
-    """However narrow, a row that is found through an index costs a cache line. The processor's own prefetching does
+    """However narrow, a row that is found through an index costs a cache line. The hardware prefetcher does
     not help there, so ours goes twice as far."""
     return max(2 * lookahead_bytes // max(row_bytes, 128), 1)
 
@@ -51,8 +52,10 @@ def make_grid(call: Any) -> tuple[Any, Any, Grid, Any]:
     lists = 0 if least_end == CHECKED else 1 if is_shared else batches
     scratch = allocate(lists * (segments + 1), rows)
     is_valid = to_offsets(team, given, scratch, lists, segments, least_end + covered * rows, rows)
-    offsets, stride = scratch if lists else retyped(given, scratch), 0 if is_shared else segments + 1
-    item_bytes, lookahead = element_bytes * min(features, PANEL), lookahead_bytes // element_bytes
+    offsets = scratch if lists else retyped(given, scratch)
+    stride = 0 if is_shared else segments + 1
+    item_bytes = element_bytes * min(features, PANEL)
+    lookahead = lookahead_bytes // element_bytes
     tile_items = min(tile_bytes // item_bytes, batches * (rows + segments) // _LEAST_TILES)
     tile_items = max(tile_items, max(_LEAST_TILE_BYTES // item_bytes, _LEAST_TILE_ITEMS))
     lookahead += -lookahead % features if features > PANEL else 0  # A panel goes on in the next row.
@@ -62,10 +65,10 @@ def make_grid(call: Any) -> tuple[Any, Any, Grid, Any]:
 
 
 class Tile(NamedTuple):
-    """Rows `[head, body)` end a split segment, `[body, tail)` hold whole ones, and `[tail, end)` go on further.
+    """Rows `[head, body)` end a split segment, `[body, tail)` hold complete ones, and `[tail, end)` go on further.
 
-    The whole segments are `[first, last)`. The head belongs to `first - 1`, and may be empty yet `closes` it. The tail
-    belongs to `last`. Features are `[left, right)`.
+    The complete segments are `[first, last)`. The head belongs to `first - 1`, and may be empty yet `closes` it. The
+    tail belongs to `last`. Features are `[left, right)`.
     """
 
     head: int
@@ -102,16 +105,18 @@ def tile_count(grid: Any) -> int:
 
 
 @inline
-def _panel_edge(grid: Any, panel: int) -> int:
-    edge = panel * grid.features // -(-grid.features // PANEL)
-    return edge if edge == grid.features else edge - edge % PANEL_ALIGNMENT
+def _panel_start(grid: Any, panel: int) -> int:
+    start = panel * grid.features // -(-grid.features // PANEL)
+    return start if start == grid.features else start - start % PANEL_ALIGNMENT
 
 
 @inline
 def _cut(grid: Any, item: int) -> tuple[int, int, int, int]:
     """The segment that is open at `item`, the row there, and that segment's first row and end."""
-    rows, segments = grid.batches * grid.rows, grid.batches * grid.segments
-    low, high = 0, segments
+    rows = grid.batches * grid.rows
+    segments = grid.batches * grid.segments
+    low = 0
+    high = segments
     while low < high:
         middle = (low + high) >> 1
         if span(grid, middle)[1] + middle < item:
@@ -127,23 +132,26 @@ def _cut(grid: Any, item: int) -> tuple[int, int, int, int]:
 
 @outline
 def tile_at(grid: Any, number: int) -> Tile:
-    panel, place = divmod(number, tiles_in_panel(grid))
-    first, head, first_start, first_end = _cut(grid, place * grid.tile_items)
-    last, end, last_start, _ = _cut(grid, (place + 1) * grid.tile_items)
+    panel, position = divmod(number, tiles_in_panel(grid))
+    first, head, first_start, first_end = _cut(grid, position * grid.tile_items)
+    last, end, last_start, _ = _cut(grid, (position + 1) * grid.tile_items)
     closes = first_start < head and first < last
     body = max(min(first_end, end), head) if closes else head
     tail = min(max(last_start, body), end)
-    left, right = _panel_edge(grid, panel), _panel_edge(grid, panel + 1)
+    left = _panel_start(grid, panel)
+    right = _panel_start(grid, panel + 1)
     return Tile(head, body, tail, end, first + closes, last, closes, left, right)
 
 
 @inline
 def first_strip(grid: Any, tile: Any) -> tuple[Tile, Tile, bool]:
-    """Cuts a tile after a few whole segments. Gives both parts, or the tile itself and `True` if it is short."""
+    """Cuts a tile after a few complete segments. Gives both parts, or the tile itself and `True` if it is short."""
     head, body, tail, end, first, last, closes, left, right = tile
-    cut, row = first, body
+    cut = first
+    row = body
     while cut < last and (row - body) * (right - left) < _STRIP:
-        cut, row = cut + 1, min(max(span(grid, cut)[1], row), tail)
+        row = min(max(span(grid, cut)[1], row), tail)
+        cut += 1
     if cut >= last:
         return tile, tile, True
     strip = Tile(head, body, row, row, first, cut, closes, left, right)

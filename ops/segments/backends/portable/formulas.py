@@ -30,7 +30,8 @@ def _extremum_and_ties(reduce: str) -> Callable[..., Tensors]:
 def _extremum_and_row(reduce: str) -> Callable[..., Tensors]:
     def formula(rows: Rows, initial: float, data: Tensor) -> Tensors:
         highest = math.inf if data.is_floating_point() else torch.iinfo(data.dtype).max
-        worst, is_nan = highest if reduce == "amin" else -highest - 1 if data.is_signed() else 0, data.isnan()
+        worst = highest if reduce == "amin" else -highest - 1 if data.is_signed() else 0
+        is_nan = data.isnan()
         peak = rows.scatter(data.masked_fill(is_nan, worst), reduce, worst)
         all_nan = rows.count(~is_nan) == 0
         wins = (data == rows.expand(peak)) | rows.expand(all_nan)
@@ -57,7 +58,8 @@ def _multiply(a: Tensors, b: Tensors) -> Tensors:
 def _evaluate(mantissa: Tensor, exponent: Tensor, zeros: Tensor, infinities: Tensor, nans: Tensor) -> Tensor:
     limit = 2 * int(math.log2(torch.finfo(mantissa.dtype).max)) - 8
     exponent = exponent.clamp(-limit, limit)
-    half, two = exponent // 2, mantissa.new_tensor(2)
+    half = exponent // 2
+    two = mantissa.new_tensor(2)
     value = torch.where(zeros > 0, mantissa * 0, mantissa * two**half * two ** (exponent - half))
     value = torch.where(infinities > 0, torch.where(zeros > 0, 0, mantissa) * math.inf, value)
     return value.masked_fill(nans > 0, math.nan)
@@ -95,19 +97,33 @@ def _logsumexp(rows: Rows, initial: float, data: Tensor) -> Tensors:
     return (peak + total.log(),)
 
 
+def _product(weights: Tensor, data: Tensor) -> list[Tensor]:
+    return [data * weights]
+
+
+def rounded_product(weights: Tensor, data: Tensor) -> Tensor:
+    """A product that is compared is rounded first, as the output that it may be."""
+    return (data * weights).to(weights.dtype).to(data.dtype)
+
+
+_WEIGHTED: dict[str, Callable[..., list[Tensor]]] = {
+    **dict.fromkeys(("sum", "mean_from_initial"), _product),
+    **dict.fromkeys(("max", "min", "max_and_ties", "min_and_ties"), lambda *inputs: [rounded_product(*inputs)]),
+    "chosen": lambda weights, *inputs: [*inputs, weights],
+}
+
+
 def weighed(formula: str, weights: Tensor, *inputs: Tensor) -> list[Tensor]:
-    """A reduction's inputs under weights. A product that is compared is rounded first, as the output that it may be."""
-    if formula == "chosen":
-        return [*inputs, weights]
-    product = inputs[0] * weights
-    return [product.to(weights.dtype).to(product.dtype) if formula.startswith(("max", "min")) else product]
+    """A reduction's inputs under weights."""
+    return _WEIGHTED[formula](weights, *inputs)
 
 
-def _chosen(rows: Rows, _: float, output: Tensor, share: Tensor, data: Tensor, *weights: Tensor) -> Tensors:
+def _chosen(rows: Rows, _: float, output: Tensor, grad: Tensor, data: Tensor, *weights: Tensor) -> Tensors:
     data = rows.expand(data)
     if weights:
-        data, share = weighed("max", weights[0], data)[0], share * weights[0]
-    return (rows.sum(torch.where(attains(data, output), share, 0)),)
+        data = rounded_product(weights[0], data)
+        grad = grad * weights[0]
+    return (rows.sum(torch.where(attains(data, output), grad, 0)),)
 
 
 REDUCTIONS: dict[str, Callable[..., Tensors]] = {
@@ -132,8 +148,8 @@ REDUCTIONS: dict[str, Callable[..., Tensors]] = {
 # `peak - peak` makes a segment with an infinite peak NaN throughout, as `torch.softmax` does.
 BROADCASTS: dict[str, Callable[..., Tensor]] = {
     "copy": lambda rows, values: values,
-    "share": lambda rows, values: values / rows.expand(rows.lengths),
-    "place": lambda rows, values, chosen: values.masked_fill(chosen != rows.index, 0),
+    "mean_grad": lambda rows, values: values / rows.expand(rows.lengths),
+    "to_row": lambda rows, values, chosen: values.masked_fill(chosen != rows.index, 0),
     "extremum_grad": lambda rows, data, output, grad, ties: torch.where(attains(data, output), grad / ties, 0),
     "prod_grad": _prod_grad,
     "softmax": lambda rows, data, peak, total: (data - peak).exp() / (total + (peak - peak)),

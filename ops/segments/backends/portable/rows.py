@@ -17,9 +17,11 @@ class Rows:
     def __init__(self, offsets: torch.Tensor, layout: Layout, order: torch.Tensor | None = None) -> None:
         offsets = offsets.view(-1, layout.segments + 1).clamp(0, layout.rows).cummax(1).values
         offsets = offsets + torch.arange(layout.batches, device=offsets.device)[:, None] * layout.rows
-        self.starts, self.ends = offsets[:, :-1].flatten(), offsets[:, 1:].flatten()
+        self.starts = offsets[:, :-1].flatten()
+        self.ends = offsets[:, 1:].flatten()
         self.lengths = (self.ends - self.starts)[:, None]
-        self.per_batch, self.order = layout.rows, order
+        self.per_batch = layout.rows
+        self.order = order
         self.numbers = torch.arange(layout.batches * layout.rows, device=offsets.device)
 
     @functools.cached_property
@@ -57,23 +59,27 @@ class Rows:
     def pairwise(
         self, state: Tensors, combine: Callable[[Tensors, Tensors], Tensors], identity: tuple[int, ...]
     ) -> Tensors:
-        """Halves every segment until one row is left. Unlike atomic adds, this is repeatable and does not stall.
+        """Halves every segment until one row is left. Unlike atomic adds, this is deterministic and accurate.
 
         Off the CPU it reads no length: each step has room for the most rows that can be left, and the last are spare.
         """
-        starts, lengths = self.starts, self.lengths[:, 0]
+        starts = self.starts
+        lengths = self.lengths[:, 0]
         longest = int(lengths.max()) if on_host(lengths) else self.per_batch
         for _ in range(max(longest - 1, 0).bit_length()):
-            halves, rows = (lengths + 1) // 2, len(state[0])
+            halves = (lengths + 1) // 2
+            rows = len(state[0])
             new_ends = halves.cumsum(0)
             new_starts = new_ends - halves
             slot = torch.arange(min((rows + len(starts)) // 2, rows), device=starts.device)
             segment = torch.searchsorted(new_ends[:-1], slot, right=True)
-            place = 2 * (slot - new_starts[segment])
-            left, has_right = (starts[segment] + place).clamp(max=rows - 1), place + 1 < lengths[segment]
+            position = 2 * (slot - new_starts[segment])
+            left = (starts[segment] + position).clamp(max=rows - 1)
+            has_right = position + 1 < lengths[segment]
             lefts, rights = (tuple(part.index_select(0, side) for part in state) for side in (left, left + has_right))
             state = tuple(map(torch.where, [has_right[:, None]] * len(state), combine(lefts, rights), lefts))
-            starts, lengths = new_starts, halves
+            starts = new_starts
+            lengths = halves
         last = torch.where(lengths > 0, starts, len(state[0]))
         return tuple(
             torch.cat([part, part.new_full((1, part.size(1)), value)]).index_select(0, last)
