@@ -3,7 +3,7 @@
 The names in `__all__` are the public interface. Every other module below is private.
 """
 
-from . import _migrations_compat, compat  # noqa: F401
+from . import _migrations, _migrations_compat, compat  # noqa: F401
 from ._core.backends import use_backend
 from .adapters.aten import replace_aten
 from .attention.attention import quantized_attention

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -138,7 +138,7 @@ def load(family: str, name: str) -> ModuleType:
         return importlib.import_module(f"{family}.backends.{'gpu' if name == 'triton' else name}")
 
 
-def backend(family: str, device: torch.device) -> ModuleType:
+def backend(family: str, device: torch.device) -> Any:
     return load(family, backend_for(device))
 
 

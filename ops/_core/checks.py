@@ -1,5 +1,6 @@
 """Argument checks that every family makes."""
 
+import numbers
 import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -67,6 +68,35 @@ def integer(op: str, name: str, value: Any) -> Any:
     if not torch.compiler.is_compiling() and not -INT64_END < value < INT64_END:
         raise RuntimeError(f"{op}: {name} is {value}, expected an int64")
     return value
+
+
+def integers(op: str, name: str, values: Any) -> tuple[int, ...]:
+    if not isinstance(values, (tuple, list)):
+        raise wrong_type(op, name, values, "a tuple or list of ints")
+    return tuple([integer(op, f"each entry of {name}", value) for value in values])
+
+
+def number(op: str, name: str, value: Any) -> Any:
+    """`value` as a Python number, or as it is if it is symbolic."""
+    if isinstance(value, int) and not torch.compiler.is_compiling() and not -INT64_END <= value < INT64_END:
+        raise RuntimeError(f"{op}: {name} must fit 64 bits, got {value}")
+    if type(value) in (bool, int, float, complex) or isinstance(value, (torch.SymInt, torch.SymFloat)):
+        return value
+    is_scalar_tensor = isinstance(value, torch.Tensor) and value.ndim == 0 and not value.requires_grad
+    if not (is_scalar_tensor or isinstance(value, numbers.Number)):
+        raise wrong_type(op, name, value, "a number")
+    if hasattr(value, "item"):
+        return value.item()
+    return int(value) if isinstance(value, int) else complex(value) if isinstance(value, complex) else float(value)
+
+
+def real(op: str, name: str, value: Any) -> Any:
+    """`value` as a float, or as it is if it is symbolic."""
+    if type(value) is float or isinstance(value, torch.SymFloat):
+        return value
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise wrong_type(op, name, value, "a float")
+    return float(value)
 
 
 def dimension(op: str, name: str, value: Any, ndim: int) -> int:

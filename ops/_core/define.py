@@ -12,10 +12,9 @@ from autotune.settings import RECORD, TUNE
 from .._torch_private import dispatcher
 from . import checks
 from .dtypes import joined
+from .op import LIBRARY
 from .plans import Plan, Plans, within
 from .sharding import register_on_first_use
-
-LIBRARY = torch.library.Library("fanout", "FRAGMENT")
 
 
 class Op(Plans):
@@ -59,7 +58,7 @@ class Op(Plans):
         LIBRARY.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(op, fake, lib=LIBRARY)
         torch.library.register_vmap(op, vmap or functools.partial(vmap_by_loop, op), lib=LIBRARY)
-        register_on_first_use(LIBRARY, op, fake, sharding)
+        register_on_first_use(LIBRARY, op, fake, fake.__module__.rpartition(".")[0], sharding)
         if self._function is None:
             LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
         else:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._torch_private.dispatcher import is_jit_tracing, jit_trace_paused
 from .._torch_private.tensors import pytree
-from .define import LIBRARY
+from .op import LIBRARY
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _FUNCTIONS: dict[str, Callable[..., Any]] = {}

@@ -4,6 +4,7 @@ DTensor's `register_sharding` cannot serve: it takes no plain bounds beside a DT
 arguments, while a rank needs its own offsets and `initial` must count once.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -58,7 +59,8 @@ class Call:
 
     def __init__(self, op: Any, args: Sequence[Any]) -> None:
         self.op = op
-        self.args = dict(zip(dispatcher.argument_names(op), args, strict=True))
+        values = (*args, *dispatcher.argument_defaults(op)[len(args) :])
+        self.args = dict(zip(dispatcher.argument_names(op), values, strict=True))
         self.chosen: list[Split] = []  # One for each dimension of the mesh.
         self._tensors = [
             (name, value) for name, arg in self.args.items() for value in _listed(arg) if isinstance(value, Tensor)
@@ -69,7 +71,7 @@ class Call:
         return self.args[name]
 
     def _common_mesh(self) -> DeviceMesh:
-        op = self.op.__name__.removesuffix(".default")
+        op = self.op.__name__.partition(".")[0]
         first, mesh = next((name, value.device_mesh) for name, value in self._tensors if isinstance(value, DTensor))
         for name, value in self._tensors:
             if isinstance(value, DTensor):
@@ -183,10 +185,12 @@ def dispatch(
         results = rule.run(call) if is_member else wholes is None or _nothing(wholes, call.mesh)
     if wholes is None:  # It writes to its arguments.
         return None
-    wrapped = [
-        dtensor.wrap(shard, whole, call.mesh, [(split.outputs or [WHOLE] * (n + 1))[n] for split in call.chosen])
-        for n, (shard, whole) in enumerate(zip(_listed(results), _listed(wholes), strict=True))
-    ]
+
+    def wrap(position: int, shard: Tensor, whole: Tensor | None) -> DTensor | None:
+        placements = [split.outputs[position] if split.outputs else WHOLE for split in call.chosen]
+        return None if whole is None else dtensor.wrap(shard, whole, call.mesh, placements)
+
+    wrapped = list(map(wrap, itertools.count(), _listed(results), _listed(wholes)))
     return wrapped[0] if isinstance(wholes, Tensor) else type(wholes)(wrapped)
 
 
@@ -200,9 +204,9 @@ def _on_meta(arg: Any) -> Any:
     return torch.empty(arg.shape, dtype=arg.dtype, device="meta") if isinstance(arg, Tensor) else arg
 
 
-def _nothing(wholes: Any, mesh: DeviceMesh) -> list[Tensor]:
+def _nothing(wholes: Any, mesh: DeviceMesh) -> list[Tensor | None]:
     """What a rank outside the mesh holds of the results."""
-    return [torch.empty(0, dtype=whole.dtype, device=mesh.device_type) for whole in _listed(wholes)]
+    return [whole if whole is None else whole.new_empty(0, device=mesh.device_type) for whole in _listed(wholes)]
 
 
 def _ceil_div(size: int, unit: int) -> int:

@@ -24,14 +24,16 @@ def is_sharded(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
-def register_on_first_use(library: torch.library.Library, op: Any, fake: Callable[..., Any], rule_name: str) -> None:
+def register_on_first_use(
+    library: torch.library.Library, op: Any, fake: Callable[..., Any], family: str, rule_name: str
+) -> None:
     to_subclass: Any = torch.library.get_kernel(op, "Python")
     registered: set[type] = set()
 
     def register(kind: type) -> None:
         from .sharded_call import dispatch
 
-        rule = getattr(importlib.import_module(f"{fake.__module__.rpartition('.')[0]}.sharding"), rule_name)
+        rule = getattr(importlib.import_module(f"{family}.sharding"), rule_name)
         with _lock:
             if kind not in registered:
                 torch.library.register_torch_dispatch(op, kind, functools.partial(dispatch, fake, rule), lib=library)

@@ -31,7 +31,7 @@ below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 KEYS_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
 _any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
 
-_ORDINARY_KEYS = frozenset(
+ORDINARY_KEYS = frozenset(
     (DispatchKeySet(device) | DispatchKeySet(autograd)).raw_repr()
     for device, autograd in ((DispatchKey.CPU, DispatchKey.AutogradCPU), (DispatchKey.CUDA, DispatchKey.AutogradCUDA))
 )
@@ -39,7 +39,7 @@ _ORDINARY_KEYS = frozenset(
 
 def only_device_is_left(keys: DispatchKeySet) -> bool:
     """Whether no mode, subclass or transform lies between the Autograd kernel and the device's own."""
-    return keys.raw_repr() in _ORDINARY_KEYS
+    return keys.raw_repr() in ORDINARY_KEYS
 
 
 _keys_of, _switched_on = torch._C._dispatch_keys, torch._C._dispatch_tls_local_include_set
@@ -150,6 +150,11 @@ def jit_trace_paused() -> Iterator[None]:
 
 def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
+
+
+def argument_defaults(op: Any) -> tuple[Any, ...]:
+    """`None` for an argument that has none. The dispatcher leaves out trailing arguments that have theirs."""
+    return tuple(argument.default_value for argument in op._schema.arguments)
 
 
 def with_empty_lists(op: Any, run: Callable[..., Any]) -> Callable[..., Any]:

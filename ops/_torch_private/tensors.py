@@ -27,7 +27,7 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     """Those of `torch.empty(shape)`, also for symbolic sizes. torch's own function for this imports sympy."""
     strides: list[Any] = [1]
     for size in reversed(shape):
-        strides.append(strides[-1] * torch.sym_max(size, 1))
+        strides.append(strides[-1] * (torch.sym_max(size, 1) if isinstance(size, torch.SymInt) else size or 1))
     return tuple(reversed(strides[:-1]))
 
 

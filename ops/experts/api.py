@@ -11,8 +11,7 @@ from .._core.dtypes import COMPLEX, FLOATS, autocast_dtype
 from .._core.jit_trace import refuse, traced_whole
 from .._torch_private.tensors import pytree, unmatched_spec
 from ..quantized.qtensor import QTensor, plain_blocks
-from ..routing.api import Route
-from ..routing.route import sort
+from ..routing.route import Route, sort
 from . import checks, linear, rows, runs
 
 _NO_ROUTE = (None, None, None)

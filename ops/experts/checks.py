@@ -12,8 +12,7 @@ from .._core.dtypes import FLOATS, INEXACT, wide
 from .._core.storage import is_backed
 from .._torch_private.dispatcher import has_own_memory
 from ..quantized import checks as quantized_checks
-from ..routing.api import Route
-from ..routing.route import check_index
+from ..routing.route import Route, check_index
 from .operands import ROUTE, Operands
 
 _kind_of = operator.attrgetter("dtype", "device", "layout")

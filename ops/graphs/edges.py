@@ -11,9 +11,8 @@ from .._core.dtypes import INDICES
 from .._core.jit_trace import traced_whole
 from .._torch_private.symbolic import holds
 from .._torch_private.tensors import pytree
-from ..routing.api import Route
 from ..routing.ids import ids_in_range
-from ..routing.route import sort
+from ..routing.route import Route, sort
 from ..segments import arguments
 from ..segments.backends.offsets import MOST_SEGMENTS
 from ..segments.bounds import segment_offsets

@@ -8,37 +8,37 @@ from torch import Tensor
 from autotune.gpus import on_host
 
 from .._core import checks
-from .._core.define import Op
 from .._core.dtypes import INDICES
-from .._core.plans import unplanned
+from .._core.op import Arguments, Result, define
+from .._core.steps import step
 from .._torch_private.tensors import assert_on_device
 
 
-def _fake(ids: Tensor, lowest: int, end: int, op: str, name: str) -> Tensor:
-    checks.dtype(op, name, ids, INDICES)
-    return ids.new_empty(ids.shape, dtype=torch.int64)
+def _declare(args: Arguments) -> Result:
+    checks.dtype(args.op, args.name, args.index, INDICES)
+    return Result(args.index.shape, torch.int64)
 
 
-def _run(ids: Tensor, lowest: int, end: int, op: str, name: str) -> Tensor:
-    copy = _fake(ids, lowest, end, op, name).copy_(ids)
+def _checked_copy(ids: Tensor, lowest: int, end: int, op: str, name: str) -> Tensor:
+    copy = ids.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
     if copy.numel():
         least, most = copy.aminmax()
         if not on_host(copy):
             assert_on_device((least >= lowest) & (most < end), f"{op}: {name} is out of range")
         elif int(least) < lowest or int(most) >= end:
-            place = ((copy < lowest) | (copy >= end)).nonzero()[0].tolist()
-            raise IndexError(f"{op}: {name} must lie in [{lowest}, {end}), got {name}{place} = {int(copy[*place])}")
+            where = ((copy < lowest) | (copy >= end)).nonzero()[0].tolist()
+            raise IndexError(f"{op}: {name} must lie in [{lowest}, {end}), got {name}{where} = {int(copy[*where])}")
     return copy
 
 
-def _vmap(info: Any, dims: Any, *args: Any) -> tuple[Tensor, int]:
-    return ids_in_range(*args), dims[0]
+def _vmap(info: Any, dims: Arguments, args: Arguments) -> tuple[Tensor, int]:
+    return ids_in_range(*args), dims.index
 
 
-ids_in_range: Op = Op(
+ids_in_range = define(
     "ids_in_range(Tensor index, int lowest, SymInt end, str op, str name) -> Tensor",
-    plan=unplanned(_run),
-    fake=_fake,
+    declare=_declare,
+    plan=lambda args, _: step(_checked_copy, *args),
     vmap=_vmap,
     sharding="GATHERED",
 )

@@ -1,19 +1,81 @@
-"""The op behind `route`."""
+"""`route`: a stable sort of entries by branch."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from autotune import Bucket, is_worth_tuning, size_bucket
 
-from .._core.backends import backend
-from .._core.define import Op
 from .._core.dtypes import CHOICES, INDICES
-from .._core.plans import Plan
+from .._core.jit_trace import traced_whole
+from .._core.op import Arguments, Result, define
+from .._core.steps import step
 from .._torch_private.symbolic import holds
+from .._torch_private.tensors import name_for_export
+from .backends import backend
 
 _BYTES_PER_ENTRY = 80  # The index is read twice. Of its two results, one is scattered: a sector read and written.
+
+
+class Route(NamedTuple):
+    """How `route` sorts the entries of a flattened index. All three tensors are int64.
+
+    Attributes:
+        order: The entries, sorted stably by branch, with those of no branch last.
+        inverse: The position of each entry in `order`.
+        offsets: Branch `b` has the entries `order[offsets[b] : offsets[b + 1]]`.
+
+    Example:
+        >>> order, inverse, offsets = ops.route(torch.tensor([1, 0, 1]), 2)
+        >>> order[offsets[1] : offsets[2]]
+        tensor([0, 2])
+    """
+
+    order: Tensor
+    inverse: Tensor
+    offsets: Tensor
+
+
+Route.__module__ = "ops"  # The name that files hold.
+name_for_export(Route, "ops.Route")
+torch.serialization.add_safe_globals([Route])
+
+LABELS = {name: f"the route's {name}" for name in Route._fields}
+"""For an op that takes a route's parts."""
+
+
+@traced_whole
+def route(index: Tensor, num_branches: int) -> Route:
+    """Sorts the entries of `index` by branch, stably and without a sync. To the segment ops, a branch is a segment.
+
+    Args:
+        index: Integers or bools, of any shape. A value outside `[0, num_branches)` means no branch.
+        num_branches: How many branches there are.
+
+    Returns:
+        `order` and `inverse` of shape `[index.numel()]`, and `offsets` of shape `[num_branches + 1]`.
+
+    Raises:
+        TypeError: `index` is not a tensor, or `num_branches` is not an int.
+        RuntimeError: `index` holds floats, or `num_branches` is negative.
+
+    Example:
+        >>> ops.route(torch.tensor([1, -1, 0, 1]), 2)
+        Route(order=tensor([2, 0, 3, 1]), inverse=tensor([1, 3, 0, 2]), offsets=tensor([0, 1, 3]))
+    """
+    return Route(*sort(index, num_branches))
+
+
+class _Call(NamedTuple):
+    rows: int
+    branches: int
+    index_dtype: torch.dtype
+    workload: str = "route"
+
+    @property
+    def results(self) -> tuple[Result, ...]:
+        return tuple(Result((size,), torch.int64) for size in (self.rows, self.rows, self.branches + 1))
 
 
 def check_index(op: str, index: Tensor) -> None:
@@ -21,45 +83,46 @@ def check_index(op: str, index: Tensor) -> None:
         raise RuntimeError(f"{op}: index must have an integer or bool dtype, got {index.dtype}")
 
 
-def plain_index(index: Tensor) -> Tensor:
+def _declare(args: Arguments) -> _Call:
+    check_index("route", args.index)
+    if holds(args.num_branches < 0) or holds(args.num_branches >= 2**62):
+        raise RuntimeError(f"route: num_branches must lie in [0, 2**62), got {args.num_branches}")
+    return _Call(args.index.numel(), args.num_branches, kernel_dtype(args.index))
+
+
+def kernel_dtype(index: Tensor) -> torch.dtype:
+    return index.dtype if index.dtype in INDICES else torch.int64
+
+
+def plan_index(index: Tensor) -> Tensor:
     """The index as the back ends take it: contiguous, and int32 or int64."""
+    if index.dtype in INDICES:
+        return index.contiguous()
+    return step(Tensor.to, index, torch.int64, memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+
+
+def plan_sort(device: torch.device, index: Tensor, entries: int, branches: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The step that sorts an index of `plan_index`. Other ops' plans use it too."""
+    sizes = {"entries": size_bucket(entries)}
+    is_large = is_worth_tuning(sizes["entries"] * _BYTES_PER_ENTRY)
+    bucket = Bucket(
+        device, {"branches": size_bucket(branches + 1)}, sizes, is_large
+    )
+    return step(backend(device).bind(bucket), index, branches)
+
+
+sort = define(
+    "route(Tensor index, SymInt num_branches) -> (Tensor, Tensor, Tensor)",
+    declare=_declare,
+    plan=lambda args, call: plan_sort(args.index.device, plan_index(args.index), call.rows, call.branches),
+    sharding="GATHERED",
+)
+
+
+# For the families that are not yet converted.
+def plain_index(index: Tensor) -> Tensor:
     return (index if index.dtype in INDICES else index.long()).contiguous()
 
 
-def _check(index: Tensor, branches: int) -> None:
-    check_index("route", index)
-    if holds(branches < 0) or holds(branches >= 2**62):
-        raise RuntimeError(f"route: num_branches must lie in [0, 2**62), got {branches}")
-
-
-def bind(device: torch.device, entries: int, branches: int) -> Plan:
-    """The launcher, which takes a plain index and `branches`."""
-    kind, sizes = {"branches": size_bucket(branches + 1)}, {"entries": size_bucket(entries)}
-    return backend(__package__, device).bind(
-        Bucket(device, kind, sizes, is_worth_tuning(sizes["entries"] * _BYTES_PER_ENTRY))
-    )
-
-
-def _plan(index: Tensor, branches: int) -> Plan:
-    _check(index, branches)
-    launch = bind(index.device, index.numel(), branches)
-    return lambda index, branches: launch(plain_index(index), branches)
-
-
-def _fake(index: Tensor, branches: int) -> tuple[Tensor, ...]:
-    _check(index, branches)
-    return tuple(index.new_empty(size, dtype=torch.int64) for size in (index.numel(), index.numel(), branches + 1))
-
-
-def _line(index: Tensor, branches: int) -> dict[str, Any]:
-    return {"op": "route", "rows": index.numel(), "branches": branches, "index_dtype": plain_index(index).dtype}
-
-
-sort = Op(
-    "route(Tensor index, SymInt num_branches) -> (Tensor, Tensor, Tensor)",
-    kind=lambda index, branches: (size_bucket(index.numel()), size_bucket(branches + 1)),
-    plan=_plan,
-    fake=_fake,
-    sharding="GATHERED",
-    line=_line,
-)
+def bind(device: torch.device, entries: int, branches: int):  # type: ignore[no-untyped-def]  # noqa: ANN201
+    return plan_sort(device, None, entries, branches).function  # type: ignore[arg-type, attr-defined]

@@ -6,7 +6,7 @@ from torch import Tensor
 import autotune
 
 from .._core.dtypes import INDICES
-from . import api
+from .route import route
 
 
 def check(line: object, sizes: str, dtypes: tuple[torch.dtype, ...] = (), dtype_keys: str = "") -> None:
@@ -37,4 +37,4 @@ class Route:
         return 8 * (5 * self.rows * self.k + 2 * self.branches)
 
     def run(self, device: torch.device) -> None:
-        api.route(skewed_index(self.rows, self.k, self.branches, device).to(self.index_dtype), self.branches)
+        route(skewed_index(self.rows, self.k, self.branches, device).to(self.index_dtype), self.branches)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from .._core.jit_trace import traced_whole
-from ..routing.api import Route
+from ..routing.route import Route
 from . import arguments, whole
 from . import reduce as _reduce
 from .backends.offsets import MOST_ROWS

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._core import checks
 from .._torch_private.symbolic import holds
-from ..routing.api import Route
+from ..routing.route import Route
 from . import layout
 from .bounds import FORMS
 

@@ -12,8 +12,8 @@ from ..._core.define import Op
 from ..._torch_private import dispatcher
 from ..._torch_private.tensors import pytree
 from ...graphs.edges import Edges, from_parts
-from ...routing.api import Route, route
 from ...routing.ids import ids_in_range
+from ...routing.route import Route, route
 from .memory import derived, remembered
 
 _Made = TypeVar("_Made")

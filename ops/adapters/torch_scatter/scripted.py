@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..._core.define import LIBRARY
 from ..._core.jit_trace import traced_whole
+from ..._core.op import LIBRARY
 from ..._torch_private.script import script_form_of
 from . import any_order, in_order
 

@@ -12,7 +12,7 @@ from ..._core import checks
 from ..._core.dtypes import autocast_dtype
 from ...experts.api import switch_linear
 from ...quantized.quantize import quantize
-from ...routing.api import Route, route
+from ...routing.route import Route, route
 from .expert_weights import Scheme, experts_in, float_weights, note_scheme, replace_weights, scheme_of, weight_of
 from .options import NAME
 

@@ -1,1 +1,29 @@
 """`route` on Triton, on the CPU and in plain torch."""
+
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+from torch import Tensor
+
+from autotune import Bucket
+
+from ..._core import backends
+
+
+class Sort(Protocol):
+    def __call__(self, index: Tensor, branches: int, /) -> tuple[Tensor, Tensor, Tensor]:
+        """The parts of a `Route`, for a contiguous int32 or int64 index."""
+
+
+class Backend(Protocol):
+    def bind(self, bucket: Bucket) -> Sort: ...
+
+
+def backend(device: torch.device) -> Backend:
+    return backends.backend("ops.routing", device)
+
+
+if TYPE_CHECKING:
+    from . import cpu, gpu, portable
+
+    _IMPLEMENTATIONS: tuple[Backend, ...] = (cpu, gpu, portable)

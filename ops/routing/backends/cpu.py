@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._core.plans import unplanned
+from autotune import Bucket
+
 from ..._cpu import threads
 from ..._cpu.jit import inline, kernel
 from ..._cpu.memory import empty
 from ..._cpu.threads import Team, parallel
+from . import Sort
 
 _UNROLLED = 8
 
@@ -98,4 +100,5 @@ def route(index: Tensor, branches: int) -> tuple[Tensor, Tensor, Tensor]:
     return order, inverse, offsets
 
 
-bind = unplanned(route)
+def bind(bucket: Bucket) -> Sort:
+    return route

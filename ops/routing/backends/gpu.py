@@ -1,10 +1,10 @@
 """The Triton back end."""
 
-from autotune import Bucket, Launcher, config_first
+from autotune import Bucket, config_first
 
 from ..._core.backends import tuned_by
 from ..._core.gpu import routing as kernels
-from . import portable
+from . import Sort, portable
 
 _CANDIDATES = (
     kernels.route.Config(block=128, one_launch_work=1 << 20, num_warps=8),
@@ -15,6 +15,6 @@ _CANDIDATES = (
 _sort = tuned_by("triton", kernels)("route", config_first(kernels.route.route), _CANDIDATES)
 
 
-def bind(bucket: Bucket) -> Launcher:
+def bind(bucket: Bucket) -> Sort:
     """With more branches than a program has counters for, torch's radix sort serves, also without a sync."""
     return _sort.bind(bucket) if bucket.exact["branches"] <= kernels.route.MOST_BRANCHES + 1 else portable.route

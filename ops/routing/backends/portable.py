@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..._core.plans import unplanned
+from autotune import Bucket
+
+from ..._core.steps import untracked
+from . import Sort
 
 
 def route(index: Tensor, branches: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -13,4 +16,5 @@ def route(index: Tensor, branches: int) -> tuple[Tensor, Tensor, Tensor]:
     return order, inverse, torch.searchsorted(keys, torch.arange(branches + 1, device=index.device))
 
 
-bind = unplanned(route)
+def bind(bucket: Bucket) -> Sort:
+    return untracked(route)

@@ -1,0 +1,52 @@
+"""What a plan is made of: calls that are noted now, and made at each call of the op."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NoReturn, ParamSpec, TypeVar, cast
+
+from .._torch_private import dispatcher
+
+_Parameters = ParamSpec("_Parameters")
+_Value = TypeVar("_Value")
+
+
+class Step:
+    """Stands for the value of a call. Without a `function`, that is the last of its arguments."""
+
+    def __init__(self, function: Callable[..., Any] | None, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        self.function = function
+        self.args = args
+        self.keywords = keywords
+
+    def __getitem__(self, position: Any) -> "Step":
+        return Step(operator.getitem, (self, position), {})
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("a step has no length until it runs; index it")
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a step has no value until it runs")
+
+
+def step(function: Callable[_Parameters, _Value], /, *args: _Parameters.args, **keywords: _Parameters.kwargs) -> _Value:
+    """`function(*args, **keywords)`, later. It is typed as that call, so that mypy checks the arguments.
+
+    These may be the op's tensors and sizes, other steps, constants, and tuples, named tuples and lists of any of them.
+    A step runs once, after its arguments, however often it is used. One that nothing uses does not run.
+    """
+    return cast(_Value, Step(function, args, keywords))
+
+
+def in_order(*values: Any) -> Any:
+    """The last of the values, once all their steps have run in this order. It is for checks and writes."""
+    return Step(None, values, {})
+
+
+def untracked(function: Callable[_Parameters, _Value]) -> Callable[_Parameters, _Value]:
+    """Wraps a launcher whose result may be a view of a temporary, so that users can still edit that in place."""
+
+    def call(*args: _Parameters.args, **keywords: _Parameters.kwargs) -> _Value:
+        with dispatcher.below_autograd():
+            return function(*args, **keywords)
+
+    return call
