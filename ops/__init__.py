@@ -25,7 +25,7 @@ from .quantized.api import (
 from .quantized.buffer import QBuffer
 from .quantized.qtensor import QTensor
 from .quantized.quantize import quantize, quantize_into
-from .routing.api import Route, route
+from .routing.route import Route, route
 from .segments.api import (
     segment_expand,
     segment_log_softmax,

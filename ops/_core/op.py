@@ -73,7 +73,7 @@ def define(
     op = getattr(getattr(torch.ops.fanout, name), overload or "default")
     parsed = Schema(schema, op, function, labels or {})
     family = getattr(declare, "func", declare).__module__.rpartition(".")[0]
-    differentiated = backward and autograd.function_of(parsed, save, backward)
+    differentiated: Any = backward and autograd.function_of(parsed, save, backward)
 
     def make_plan(values: Sequence[Any], skips_dispatcher: bool) -> Callable[..., Any]:
         writer = PlanWriter(parsed, values)

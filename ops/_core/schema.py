@@ -79,7 +79,8 @@ class Schema:
             parameter = Parameter(name, labels.get(name, name), declared.removesuffix("?"), declared.endswith("?"))
             self.parameters.append(parameter)
         self.names = [parameter.name for parameter in self.parameters]
-        self.arguments: Any = collections.namedtuple("Arguments", self.names, defaults=self.defaults)
+        arguments = collections.namedtuple("arguments", self.names, defaults=self.defaults)  # type: ignore[misc]
+        self.arguments: Any = arguments
         self._conversions = tuple((_CONVERTERS[each.type], each.label, each.is_optional) for each in self.parameters)
 
     def converted(self, values: Sequence[Any]) -> list[Any]:

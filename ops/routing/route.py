@@ -105,9 +105,7 @@ def plan_sort(device: torch.device, index: Tensor, entries: int, branches: int) 
     """The step that sorts an index of `plan_index`. Other ops' plans use it too."""
     sizes = {"entries": size_bucket(entries)}
     is_large = is_worth_tuning(sizes["entries"] * _BYTES_PER_ENTRY)
-    bucket = Bucket(
-        device, {"branches": size_bucket(branches + 1)}, sizes, is_large
-    )
+    bucket = Bucket(device, {"branches": size_bucket(branches + 1)}, sizes, is_large)
     return step(backend(device).bind(bucket), index, branches)
 
 
