@@ -39,6 +39,11 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return tensor
 
 
+def allocation_for(most_bytes: int) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
+    """`empty` as `new(shape, contiguous_strides, dtype)`. For results below a huge page it is torch's, in C."""
+    return empty_strided_cpu if most_bytes < _HUGE_PAGE else lambda shape, _, dtype: empty(shape, dtype)
+
+
 def is_paged_in(tensor: torch.Tensor) -> bool:
     """Whether the middle of a result is. Only then does streaming pay: the system clears a new page into the cache."""
     middle, status = tensor.data_ptr() + tensor.nbytes // 2, ctypes.create_string_buffer(1)

@@ -5,13 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autotune.gpus import on_host
-
 from .._core import checks
 from .._core.dtypes import INDICES
 from .._core.op import Arguments, Result, define
-from .._core.steps import step
-from .._torch_private.tensors import assert_on_device
+from .._core.steps import in_order, step
+from .backends import backend
 
 
 def _declare(args: Arguments) -> Result:
@@ -19,16 +17,14 @@ def _declare(args: Arguments) -> Result:
     return Result(args.index.shape, torch.int64)
 
 
-def _checked_copy(ids: Tensor, lowest: int, end: int, op: str, name: str) -> Tensor:
-    copy = ids.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
-    if copy.numel():
-        least, most = copy.aminmax()
-        if not on_host(copy):
-            assert_on_device((least >= lowest) & (most < end), f"{op}: {name} is out of range")
-        elif int(least) < lowest or int(most) >= end:
-            where = ((copy < lowest) | (copy >= end)).nonzero()[0].tolist()
-            raise IndexError(f"{op}: {name} must lie in [{lowest}, {end}), got {name}{where} = {int(copy[*where])}")
-    return copy
+def _plan(args: Arguments, _: Result) -> Tensor:
+    copy = step(Tensor.to, args.index, torch.int64, copy=True, memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    return plan_range_check(args.index.device, copy, args.lowest, args.end, args.op, args.name)
+
+
+def plan_range_check(device: torch.device, ids: Tensor, lowest: int, end: int, op: str, name: str) -> Tensor:
+    """Contiguous int32 or int64 ids, once a step has checked them as `ids_in_range` does. Other ops' plans use it."""
+    return in_order(step(backend(device).check_range, ids, lowest, end, op, name), ids)
 
 
 def _vmap(info: Any, dims: Arguments, args: Arguments) -> tuple[Tensor, int]:
@@ -38,7 +34,7 @@ def _vmap(info: Any, dims: Arguments, args: Arguments) -> tuple[Tensor, int]:
 ids_in_range = define(
     "ids_in_range(Tensor index, int lowest, SymInt end, str op, str name) -> Tensor",
     declare=_declare,
-    plan=lambda args, _: step(_checked_copy, *args),
+    plan=_plan,
     vmap=_vmap,
     sharding="GATHERED",
 )

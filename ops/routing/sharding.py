@@ -2,4 +2,4 @@
 
 from .._core.sharded_call import Rule
 
-GATHERED = Rule()  # A position depends on the whole index.
+GATHERED = Rule()  # A position depends on all of the index.

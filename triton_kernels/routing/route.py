@@ -1,12 +1,14 @@
 """A stable counting sort of entries by branch. Entries of no branch get the key `branches`, so they come last."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from ..launch import Launcher, ceil_div, power_of_two
+from ..launch import Launcher
 from ..numerics import steps
 
 MOST_BRANCHES = 2047
@@ -107,28 +109,32 @@ class Config(NamedTuple):
     num_warps: int
 
 
-_count = Launcher(count_keys)
-_scatter = Launcher(scatter_entries)
-
-
-def route(config: Config, index: torch.Tensor, branches: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """`order`, `inverse` and `offsets` of a contiguous int32 or int64 index, for at most `MOST_BRANCHES` branches.
+def prepare(config: Config, most_keys: int) -> Callable[[Tensor, int], tuple[Tensor, Tensor, Tensor]]:
+    """The sort of a contiguous int32 or int64 index, for fewer branches than `most_keys`, which is a power of two.
 
     It takes one launch while entries times bins stay within `one_launch_work`, and three beyond.
     """
-    block, one_launch_work, num_warps = config
-    entries = index.numel()
-    bins = max(power_of_two(branches + 1), 64)  # A histogram has a bin for each lane of a warp.
-    blocks = max(ceil_div(entries, block), 1)
-    tile = block * ceil_div(blocks, min(_MOST_PROGRAMS, _MOST_COUNTERS // bins))
-    programs = max(ceil_div(entries, tile), 1)
-    order, inverse, offsets = (index.new_empty(size, dtype=torch.int64) for size in (entries, entries, branches + 1))
-    sizes = (entries, tile, branches)
-    options = {"BINS": bins, "CHUNK": max(_COUNTED_AT_ONCE // bins, 32) * num_warps, "num_warps": num_warps}
-    totals = None
-    if entries * bins > one_launch_work:
-        counts = order.new_empty((branches + 1) * programs)
-        _count(programs, index, counts, *sizes, **options)
-        totals = counts.cumsum(0)
-    _scatter(programs, index, totals, order, inverse, offsets, *sizes, BLOCK=block, **options)
-    return order, inverse, offsets
+    block = config.block
+    bins = max(most_keys, 64)  # A histogram has a bin for each lane of a warp.
+    most_entries_a_round = block * min(_MOST_PROGRAMS, _MOST_COUNTERS // bins)
+    most_entries_of_one_launch = config.one_launch_work // bins
+    chunk = max(_COUNTED_AT_ONCE // bins, 32) * config.num_warps
+    count = Launcher(count_keys, BINS=bins, CHUNK=chunk, num_warps=config.num_warps)
+    scatter = Launcher(scatter_entries, BINS=bins, CHUNK=chunk, BLOCK=block, num_warps=config.num_warps)
+
+    def sort(index: Tensor, branches: int) -> tuple[Tensor, Tensor, Tensor]:
+        entries = index.numel()
+        tile = block * max(-(-entries // most_entries_a_round), 1)
+        programs = max(-(-entries // tile), 1)
+        order = index.new_empty(entries, dtype=torch.int64)
+        inverse = order.new_empty(entries)
+        offsets = order.new_empty(branches + 1)
+        totals = None
+        if entries > most_entries_of_one_launch:
+            counts = order.new_empty((branches + 1) * programs)
+            count(programs, index, counts, entries, tile, branches)
+            totals = counts.cumsum(0)
+        scatter(programs, index, totals, order, inverse, offsets, entries, tile, branches)
+        return order, inverse, offsets
+
+    return sort

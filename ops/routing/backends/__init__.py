@@ -18,6 +18,9 @@ class Sort(Protocol):
 class Backend(Protocol):
     def bind(self, bucket: Bucket) -> Sort: ...
 
+    def check_range(self, ids: Tensor, lowest: int, end: int, op: str, name: str) -> None:
+        """That contiguous int32 or int64 ids lie in `[lowest, end)`: an `IndexError`, or a device-side assertion."""
+
 
 def backend(device: torch.device) -> Backend:
     return backends.backend("ops.routing", device)

@@ -13,9 +13,10 @@ from autotune import Bucket
 
 from ..._cpu import threads
 from ..._cpu.jit import inline, kernel
-from ..._cpu.memory import empty
+from ..._cpu.memory import allocation_for
+from ..._cpu.pointer import on_stack
 from ..._cpu.threads import Team, parallel
-from . import Sort
+from . import Sort, portable
 
 _UNROLLED = 8
 
@@ -88,17 +89,42 @@ def _sort(team: Team, chunks: int, index: Any, counts: Any, order: Any, inverse:
     _scatter(team, chunks, (index, counts, order, inverse, sizes))
 
 
-def route(index: Tensor, branches: int) -> tuple[Tensor, Tensor, Tensor]:
-    entries = index.numel()
-    team = threads.team(24 * entries if entries > 8 * branches else 0)  # Else most of the work is to add up counters.
-    chunks = team
-    stride = branches + 8  # No two chunks count in one cache line.
-    order, inverse = empty((entries,), torch.int64), empty((entries,), torch.int64)
-    offsets, counts = empty((branches + 1,), torch.int64), empty((chunks, stride), torch.int64)
-    sizes = (entries, branches, -(-entries // chunks), stride)
-    _sort[index.dtype](team, chunks, index, counts, order, inverse, offsets, sizes)
-    return order, inverse, offsets
-
-
 def bind(bucket: Bucket) -> Sort:
-    return route
+    new = allocation_for(8 * max(bucket.sizes["entries"], bucket.exact["branches"]))
+
+    def sort(index: Tensor, branches: int) -> tuple[Tensor, Tensor, Tensor]:
+        entries = index.numel()
+        # With fewer entries, most of the work is to add up counters.
+        team = threads.team(24 * entries if entries > 8 * branches else 0)
+        stride = branches + 8  # No two chunks count in one cache line.
+        order = new((entries,), (1,), torch.int64)
+        inverse = new((entries,), (1,), torch.int64)
+        offsets = new((branches + 1,), (1,), torch.int64)
+        counts = new((team * stride,), (1,), torch.int64)
+        sizes = (entries, branches, -(-entries // team), stride)
+        _sort[index.dtype](team, team, index, counts, order, inverse, offsets, sizes)
+        return order, inverse, offsets
+
+    return sort
+
+
+@parallel
+@inline
+def _flag_strays(first: int, last: int, ids: Any, lowest: int, end: int, error_flag: Any) -> None:
+    for entry in range(first, last):
+        if not lowest <= ids[entry] < end:
+            error_flag[0] = 1
+            break
+
+
+@kernel
+def _are_in_range(team: Team, ids: Any, entries: int, lowest: int, end: int) -> bool:
+    error_flag = on_stack(1, entries)
+    error_flag[0] = 0
+    _flag_strays(team, entries, (ids, lowest, end, error_flag))
+    return error_flag[0] == 0
+
+
+def check_range(ids: Tensor, lowest: int, end: int, op: str, name: str) -> None:
+    if not _are_in_range[ids.dtype](threads.team(ids.nbytes), ids, ids.numel(), lowest, end):
+        portable.check_range(ids, lowest, end, op, name)  # It finds the entry to name in the error.

@@ -4,12 +4,14 @@ import torch
 from torch import Tensor
 
 from autotune import Bucket
+from autotune.gpus import on_host
 
 from ..._core.steps import untracked
+from ..._torch_private.tensors import assert_on_device
 from . import Sort
 
 
-def route(index: Tensor, branches: int) -> tuple[Tensor, Tensor, Tensor]:
+def _sort(index: Tensor, branches: int) -> tuple[Tensor, Tensor, Tensor]:
     index = index.flatten().long()
     keys, order = index.where((index >= 0) & (index < branches), branches).sort(stable=True)
     inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=index.device))
@@ -17,4 +19,16 @@ def route(index: Tensor, branches: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def bind(bucket: Bucket) -> Sort:
-    return untracked(route)
+    return untracked(_sort)
+
+
+def check_range(ids: Tensor, lowest: int, end: int, op: str, name: str) -> None:
+    if not ids.numel():
+        return
+    ids = ids.long()  # A bound need not fit int32.
+    least, most = ids.aminmax()
+    if not on_host(ids):
+        assert_on_device((least >= lowest) & (most < end), f"{op}: {name} is out of range")
+    elif int(least) < lowest or int(most) >= end:
+        where = ((ids < lowest) | (ids >= end)).nonzero()[0].tolist()
+        raise IndexError(f"{op}: {name} must lie in [{lowest}, {end}), got {name}{where} = {int(ids[*where])}")
