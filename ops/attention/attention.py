@@ -32,7 +32,7 @@ _MOST_ROOM = 4  # Tokens for each query, up to which torch's attention wastes li
 _OP = "quantized_attention"
 _SIDES = ("key", "value")
 _TENSORS = ", ".join(f"Tensor {side}_data, Tensor {side}_scale, Tensor? {side}_zero_point" for side in _SIDES)
-_LAYOUTS = ", ".join(f"SymInt {side}_padding, str {side}_format, int[] {side}_blocks" for side in _SIDES)
+_LAYOUTS = ", ".join(f"SymInt {side}padding, str {side}_format, int[] {side}_blocks" for side in _SIDES)
 
 
 @traced_whole
@@ -89,7 +89,7 @@ def quantized_attention(
     return attend(
         *(query, keys.data, keys.scale, keys.zero_point, values.data, values.scale, values.zero_point),
         *(mask, lengths, int(causal), scale if scale is None or isinstance(scale, torch.SymFloat) else float(scale)),
-        *(keys._padding, keys.format, plain_blocks(keys), values._padding, values.format, plain_blocks(values)),
+        *(keys.padding, keys.format, plain_blocks(keys), values.padding, values.format, plain_blocks(values)),
     )
 
 

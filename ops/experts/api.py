@@ -142,7 +142,7 @@ def switch_linear(
         checks.tensors(op, {"scale": weight.scale}, {"zero_point": weight.zero_point})
         if x.dtype in COMPLEX:
             raise RuntimeError(f"{op}: x must be real for a quantized weight, got {x.dtype}")
-        scheme = (weight.scale, weight.zero_point, weight._padding, weight.format, plain_blocks(weight))
+        scheme = (weight.scale, weight.zero_point, weight.padding, weight.format, plain_blocks(weight))
         return linear.quantized(index, x, data, bias, gates, *routing, *scheme)
     if is_autocast and weight.dtype not in FLOATS and _follows_autocast(weight):
         weight = weight.to(x.dtype)

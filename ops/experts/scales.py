@@ -8,8 +8,8 @@ from torch import Tensor
 from .._core.dtypes import wide
 from ..quantized.api import dequantize
 from ..quantized.formats import WHOLE
+from ..quantized.gradients import block_sum
 from ..quantized.qtensor import QTensor
-from ..quantized.sums import block_sum
 
 
 def gradients(q: QTensor, of_values: Callable[[int], Tensor], of_scale: bool, of_zero_point: bool) -> list[Tensor]:
@@ -20,7 +20,7 @@ def gradients(q: QTensor, of_values: Callable[[int], Tensor], of_scale: bool, of
         grad, block = of_values(branch).to(dtype), 0 if together == WHOLE else branch // together
         if of_scale:
             ones, zero_point = torch.ones_like(totals[0][0]), None if q.zero_point is None else q.zero_point[block]
-            centred = dequantize(QTensor(q.data[branch], ones, zero_point, q.format, tuple(blocks), q._padding))
+            centred = dequantize(QTensor(q.data[branch], ones, zero_point, q.format, tuple(blocks), q.padding))
             totals[0][block] += block_sum(centred.mul_(grad), blocks)
         if of_zero_point:
             totals[1][block] -= block_sum(grad, blocks) * q.scale[block]

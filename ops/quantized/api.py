@@ -62,7 +62,7 @@ def empty_quantized(size: Sequence[int], qtensor: Quantized) -> Quantized:
         block_shape = (*block_shape, *(WHOLE,) * len(size))[: len(size)]
     data = source.data.new_empty(stored_shape(size, source.packing))
     q = assemble(op, data, scales.scale, scales.zero_point, source.format, block_shape, size)
-    q = QTensor(q.data, q.scale, q.zero_point, q.format, q.block_shape, q._padding, source.is_centred)
+    q = QTensor(q.data, q.scale, q.zero_point, q.format, q.block_shape, q.padding, source.is_centred)
     return q if isinstance(qtensor, QTensor) else native.restore(op, q, qtensor)
 
 
@@ -81,7 +81,7 @@ def quantized_repeat(q: Quantized, *repeats: int | Sequence[int]) -> Quantized:
     if type(q) is not QTensor or q.is_centred:
         return whole.repeat_op_by_op(q, repeats)
     counts = repeats[0] if len(repeats) == 1 and isinstance(repeats[0], (tuple, list)) else repeats
-    return whole.repeat(q.data, q.scale, q.zero_point, q.format, q.block_shape, q._padding, *counts)
+    return whole.repeat(q.data, q.scale, q.zero_point, q.format, q.block_shape, q.padding, *counts)
 
 
 @traced_whole
@@ -106,7 +106,7 @@ def quantized_repeat_interleave(
         tensor([1, 1, 7], dtype=torch.int8)
     """
     if type(q) is QTensor and type(repeats) is type(dim) is int and output_size is None and not q.is_centred:
-        return whole.interleave(q.data, q.scale, q.zero_point, q.format, q.block_shape, q._padding, repeats, dim)
+        return whole.interleave(q.data, q.scale, q.zero_point, q.format, q.block_shape, q.padding, repeats, dim)
     return whole.interleave_op_by_op(q, repeats, dim, output_size)
 
 

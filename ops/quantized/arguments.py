@@ -77,11 +77,11 @@ def as_qtensor(op: str, name: str, given: Any) -> QTensor:
 def operand(op: str, given: Any, name: str = "q") -> Operand:
     q = as_qtensor(op, name, given)
     original, block_shape = None if isinstance(given, QTensor) else given, plain_blocks(q)
-    shape = checks.layout(op, q.data, q.scale, q.zero_point, q._padding, q.format, block_shape)
+    shape = checks.layout(op, q.data, q.scale, q.zero_point, q.padding, q.format, block_shape)
     packing = FORMATS[q.format].packing
     scales = Scales(q.scale, q.zero_point, block_shape)
     return Operand(
-        op, q.data, packing, q._padding if packing > 1 else 0, q.format, shape, scales, original, q.is_centred
+        op, q.data, packing, q.padding if packing > 1 else 0, q.format, shape, scales, original, q.is_centred
     )
 
 
@@ -102,7 +102,7 @@ def for_cat(op: str, natives: Sequence[Tensor]) -> list[QTensor]:
         assert part.zero_point is not None
         assert zero_point is not None
         if part.device == scale.device and part.scale.equal(scale) and part.zero_point.equal(zero_point):
-            return QTensor(part.data, scale, zero_point, part.format, part.block_shape, part._padding)
+            return QTensor(part.data, scale, zero_point, part.format, part.block_shape, part.padding)
         return part
 
     return [shared(part) for part in parts]

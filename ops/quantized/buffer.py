@@ -48,7 +48,7 @@ class QBuffer(FixedDtypeModule):
         q._check("QBuffer")
         is_whole = not q.read_only and all(map(_fills_its_storage, (q.data, q.scale, q.zero_point)))
         q = q._map(lambda part: part.detach() if is_whole else own_copy(part.detach()))  # Loading writes.
-        self._options = (q.format, q.block_shape, q._padding, q.is_centred)
+        self._options = (q.format, q.block_shape, q.padding, q.is_centred)
         layout = {"format": q.format, "block_shape": q.block_shape, "shape": q.shape}
         self._layout = json.dumps(layout | {"symmetric": q.zero_point is None or q.is_centred})
         # Loaders that cast take float8 for a float like any other.

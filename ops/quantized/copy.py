@@ -17,9 +17,10 @@ from .._core.backends import backend
 from .._core.define import Op
 from .._core.dtypes import wide
 from .._core.plans import Plan, buckets
-from . import checks, moves, ways
+from . import checks, ways
+from . import index_map as moves
 from .formats import stored_shape
-from .moves import Move
+from .index_map import Move
 
 _FORMATS = {1: "int8", 2: "uint4", 4: "uint2"}  # In a workload line, a copy is one of codes of the same width.
 

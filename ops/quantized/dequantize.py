@@ -10,11 +10,12 @@ from .._core.backends import backend
 from .._core.define import Op
 from .._core.dtypes import wide
 from .._core.plans import Plan, buckets
-from . import checks, moves, ways
+from . import checks, ways
+from . import index_map as moves
 from .formats import FORMATS, scale_shape
-from .moves import Move
+from .gradients import block_sum
+from .index_map import Move
 from .parts import Parts, Scales
-from .sums import block_sum
 
 _PARTS = "Tensor data, Tensor scale, Tensor? zero_point, SymInt padding, str format, int[] block_shape"
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from .._core import storage
 from .._core.backends import backend
 from .._torch_private.tensors import contiguous_strides, empty_per_channel_quantized, empty_per_tensor_quantized
-from . import blocks, copy, moves
+from . import blocks, copy
+from . import index_map as moves
 from .formats import FORMATS, WHOLE, padding_of, stored_shape
 from .parts import Scales
 
@@ -141,7 +142,7 @@ def _holding(empty: Tensor, q: Quantized) -> Tensor:
         data = data if is_per_tensor(empty) else data.contiguous()
         return empty.set_(data.untyped_storage(), data.storage_offset(), shape, data.stride())
     count = math.prod(shape)
-    if count and q._padding:
+    if count and q.padding:
         move = moves.reshape(shape, (count,))
         bucket = moves.bucket(move, 8 // packing, data.device, packing=packing)
         data = backend(__package__, data.device).bind_copy_packed(bucket)(data, move, None, packing)

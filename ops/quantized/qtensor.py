@@ -51,14 +51,14 @@ class QTensor:
     format: str
     block_shape: tuple[int, ...]
     # The empty places at the end of a packed row. It stands in for the shape, which a trace must be free to vary.
-    _padding: int = 0
+    padding: int = 0
     is_centred: bool = False
     read_only: bool = False
 
     @property
     def shape(self) -> torch.Size:
         """It counts codes, where that of `data` counts bytes if they are packed."""
-        return torch.Size(code_shape(self.data, FORMATS[self.format].packing, self._padding))
+        return torch.Size(code_shape(self.data, FORMATS[self.format].packing, self.padding))
 
     @property
     def device(self) -> torch.device:
@@ -130,7 +130,7 @@ class QTensor:
         q = assemble(op, coding.pack(codes, known.packing, format), scale, zero_point, format, block_shape, codes.shape)
         scales = Scales(scale, zero_point, q.block_shape)
         scales = scales.map(lambda part: part if part.requires_grad else own_copy(part))
-        return QTensor(q.data, scales.scale, scales.zero_point, format, q.block_shape, q._padding)
+        return QTensor(q.data, scales.scale, scales.zero_point, format, q.block_shape, q.padding)
 
     @staticmethod
     @traced_whole
@@ -196,7 +196,7 @@ class QTensor:
             tensor([ 1, -2,  7], dtype=torch.int8)
         """
         known = FORMATS[self.format]
-        return coding.unpack(self.data, known.packing, self._padding, known.dtype) if known.packing > 1 else self.data
+        return coding.unpack(self.data, known.packing, self.padding, known.dtype) if known.packing > 1 else self.data
 
     @traced_whole
     def narrow(self, dim: int, start: int, length: int) -> "QTensor":
@@ -264,19 +264,19 @@ class QTensor:
     def _map(self, function: Callable[[Tensor], Tensor]) -> "QTensor":
         """A tensor that takes any write, so `function` must copy the parts of one that is `read_only`."""
         scales = Scales(self.scale, self.zero_point, plain_blocks(self)).map(function)
-        return QTensor(function(self.data), *scales[:2], self.format, scales[2], self._padding, self.is_centred)
+        return QTensor(function(self.data), *scales[:2], self.format, scales[2], self.padding, self.is_centred)
 
     def _whole(self, op: str) -> slices.Slice:
         self._check(op)
         scales = Scales(self.scale, self.zero_point, plain_blocks(self))
-        return slices.Slice(Parts(self.data, self._padding, self.format, scales), self.read_only)
+        return slices.Slice(Parts(self.data, self.padding, self.format, scales), self.read_only)
 
     def _with(self, piece: slices.Slice) -> "QTensor":
         (data, padding, format, (scale, zero_point, block_shape)), read_only = piece
         return QTensor(data, scale, zero_point, format, block_shape, padding, self.is_centred, read_only)
 
     def _check(self, op: str) -> None:
-        checks.layout(op, self.data, self.scale, self.zero_point, self._padding, self.format, self.block_shape)
+        checks.layout(op, self.data, self.scale, self.zero_point, self.padding, self.format, self.block_shape)
 
     def __repr__(self) -> str:
         if not isinstance(self.data, Tensor):  # `tree_map` may put anything here.
@@ -359,7 +359,7 @@ def _flatten(q: QTensor) -> tuple[list[Any], tuple[Any, ...]]:
     leaves = [q.data, q.scale] if q.zero_point is None else [q.data, q.scale, q.zero_point]
     # In a trace it may depend on sizes. Asking what holds for all of them ties the trace to none.
     read_only = q.read_only is not False and not holds_for_all(torch.sym_not(q.read_only))
-    return leaves, (q.format, plain_blocks(q), operator.index(q._padding), bool(q.is_centred), read_only)
+    return leaves, (q.format, plain_blocks(q), operator.index(q.padding), bool(q.is_centred), read_only)
 
 
 def _flatten_with_keys(q: QTensor) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:

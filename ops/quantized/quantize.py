@@ -110,7 +110,7 @@ def quantize_into(q: QTensor, x: Tensor, dim: int, start: int | Tensor) -> None:
             f"{op}: q is read-only, as it is windows, or a slice that cuts a block or starts inside a byte; write to "
             "q.clone(), or to the tensor that it came from"
         )
-    into(q.data, q.scale, q.zero_point, x, *place, dim, q._padding, symmetric, q.format, block_shape)
+    into(q.data, q.scale, q.zero_point, x, *place, dim, q.padding, symmetric, q.format, block_shape)
 
 
 def _scheme(x: Tensor, symmetric: int, format: str, block_shape: Sequence[int], scale_dtype: Any = None) -> Scheme:

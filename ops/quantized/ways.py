@@ -7,8 +7,10 @@ from torch import Tensor
 
 from .._core import checks as _checks
 from .._core.plans import buckets
-from . import checks, moves, sums
-from .moves import Move
+from . import checks
+from . import gradients as sums
+from . import index_map as moves
+from .index_map import Move
 
 
 class Way(NamedTuple):

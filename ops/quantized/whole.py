@@ -23,7 +23,7 @@ def _quickly(data: Tensor, scale: Tensor, zero_point: Any, format: str, blocks: 
     fields = vars(q := object.__new__(QTensor))
     fields["data"], fields["scale"], fields["zero_point"] = data, scale, zero_point
     fields["format"], fields["block_shape"] = format, blocks
-    fields["_padding"] = padding
+    fields["padding"] = padding
     return q
 
 

@@ -34,7 +34,7 @@ class Case(NamedTuple):
             with ops.use_backend("portable"):  # Blocks differ in size, so that a wrong scale shows.
                 values = weight.float() * 2 ** torch.rand(weight.shape, device=device).mul(2)
                 q = ops.quantize(values, format, block_shape=block_shape, symmetric=format[0] != "u")
-            weight = ops.QTensor(self._laid_out(q.data), q.scale, q.zero_point, format, block_shape, q._padding)
+            weight = ops.QTensor(self._laid_out(q.data), q.scale, q.zero_point, format, block_shape, q.padding)
         else:
             weight = self._laid_out(weight).requires_grad_()
         floats = (x.to(self.dtype), bias.to(self.dtype), gates.to(self.gates_dtype or self.dtype))

@@ -26,7 +26,7 @@ def _tokens_of(q: QTensor, first: int, count: int) -> QTensor:
     zero_point = None if q.zero_point is None else q.zero_point.narrow(2, first, count)
     data = q.data.narrow(2, first, count)
     scale = q.scale.narrow(2, first, count)
-    return QTensor(data, scale, zero_point, q.format, q.block_shape, q._padding)
+    return QTensor(data, scale, zero_point, q.format, q.block_shape, q.padding)
 
 
 def _parts(stored: list[QTensor]) -> list[Tensor]:

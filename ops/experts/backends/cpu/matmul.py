@@ -12,7 +12,7 @@ from ...._cpu.jit import inline, kernel
 from ...._cpu.pointer import allocate, on_stack, per_line, release
 from ...._cpu.simd import LANES
 from ...._cpu.threads import Team, parallel
-from ....quantized.backends.cpu.nest import divide
+from ....quantized.backends.cpu.loop_nest import divide
 from .readers import line_of
 from .tiles import DEEP, TALL, WIDE, WISHES, ceil_div, load, multiply_tile, my_share, wish, write_row, zeros
 from .words import interleave, narrowed, numbers_in, per_word

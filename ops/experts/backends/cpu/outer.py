@@ -7,7 +7,7 @@ from ...._cpu.jit import inline, kernel
 from ...._cpu.pointer import allocate, on_stack, release
 from ...._cpu.simd import LANES
 from ...._cpu.threads import Team, parallel
-from ....quantized.backends.cpu.nest import divide
+from ....quantized.backends.cpu.loop_nest import divide
 from .rows import gated
 from .tiles import TALL, WIDE, WISHES, ceil_div, load, multiply_tile, my_share, wish, write_row, zeros
 from .words import per_word, words_of

@@ -22,7 +22,7 @@ from ...._cpu.pointer import on_stack
 from ...._cpu.simd import LANES
 from ....quantized.backends.cpu.bytes import bytes_at, read_lanes
 from ....quantized.backends.cpu.formats import DECODERS
-from ....quantized.backends.cpu.nest import divide
+from ....quantized.backends.cpu.loop_nest import divide
 from ....quantized.formats import FORMATS
 from .tiles import WIDE, load
 from .words import narrowed

@@ -10,7 +10,7 @@ from ...._cpu.generic import Strategy, mapped
 from ...._cpu.jit import inline
 from ...._cpu.pointer import per_line
 from ...._cpu.simd import LANES
-from ....quantized.backends.cpu.nest import divide
+from ....quantized.backends.cpu.loop_nest import divide
 from .matmul import Sizes, result_row, source_row
 from .readers import line_of, scales_of_line
 from .rows import LANE_CHAIN

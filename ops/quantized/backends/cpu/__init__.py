@@ -12,14 +12,14 @@ from autotune import config_first
 
 from ...._core.backends import tuned_by
 from ...._cpu import memory, threads
-from ... import moves
+from ... import index_map as moves
 from ...formats import Format, stored_shape
-from ...moves import Move
+from ...index_map import Move
 from ...parts import Scales
 from .. import portable
 from . import copy, dequantize, packed, quantize  # noqa: F401
 from .formats import DECODERS
-from .nest import NOTHING, nest, span
+from .loop_nest import NOTHING, nest, span
 
 _NEVER = 1 << 62
 

@@ -10,7 +10,7 @@ from ...._cpu.pointer import on_stack
 from ...._cpu.simd import LANES
 from ...._cpu.threads import Team, parallel
 from .bytes import LOOKAHEAD, SOURCE_BYTES, bytes_at, copy_bytes, replicate, shuffle
-from .nest import LINE, divide, locate_plane, named, rows_that_fit
+from .loop_nest import LINE, divide, locate_plane, named, rows_that_fit
 
 _ROWS_AHEAD = 24
 

@@ -15,7 +15,7 @@ from ...._cpu.simd import LANES
 from ...._cpu.threads import Team, parallel
 from .bytes import LOOKAHEAD, bytes_at, copy_bytes, read, read_lanes, replicate
 from .copy import plan_shuffle, shuffle_row
-from .nest import LINE, divide, locate_plane, named, rows_that_fit
+from .loop_nest import LINE, divide, locate_plane, named, rows_that_fit
 
 _STAGED = 512  # How many elements are decoded at a time before each is repeated.
 

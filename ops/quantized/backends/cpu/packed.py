@@ -11,7 +11,7 @@ from ...._cpu.jit import inline, kernel, outline
 from ...._cpu.simd import LANES
 from ...._cpu.threads import Team, parallel
 from .bytes import bytes_at, read, write
-from .nest import LINE, divide, locate_plane, named, rows_that_fit
+from .loop_nest import LINE, divide, locate_plane, named, rows_that_fit
 
 Stream = tuple[int, int, int]
 

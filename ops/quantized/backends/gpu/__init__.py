@@ -12,9 +12,9 @@ from autotune import config_first
 from ...._core.backends import tuned_by
 from ...._core.dtypes import as_integers
 from ...._core.gpu import quantized as kernels
-from ... import moves
+from ... import index_map as moves
 from ...formats import Format, stored_shape
-from ...moves import Move
+from ...index_map import Move
 from ...parts import Scales
 from .. import portable
 from . import quantize  # noqa: F401

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...._core.dtypes import as_integers
 from ...._core.gpu import quantized as kernels
-from ... import moves
+from ... import index_map as moves
 from ...formats import Scheme, empty_parts, largest
 from ..portable import quantize as portable
 

@@ -8,7 +8,7 @@ import torch
 from ...._core.dtypes import as_integers, wide
 from ...._core.plans import unplanned
 from ...formats import Format
-from ...moves import Move
+from ...index_map import Move
 from ...parts import Scales
 from . import quantize  # noqa: F401
 from .codes import by_element, pack, unpack

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...._cpu.jit import inline
-from ... import moves
+from ... import index_map as moves
 
 LINE = 64
 """Shares are cut at multiples of so many elements, so that two threads do not write to one cache line."""
