@@ -21,7 +21,7 @@ edge_values = needs("ops.adapters.pyg.edge_values")
 node_scores = needs("ops.adapters.pyg.node_scores")
 pytestmark = [pytest.mark.usefixtures("without_kernels"), pytest.mark.filterwarnings("ignore:.*torch.jit")]
 needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
-RELEASED = Path(__file__).with_name("accelerated-f845abc.pt")
+RELEASED = Path(__file__).parents[1] / "released/v2/accelerated-layers.pt"
 
 VARIANTS = LAYERS | {
     "gcn-max": lambda: LAYERS["gcn"](aggr="max"),

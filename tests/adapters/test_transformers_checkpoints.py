@@ -19,7 +19,7 @@ adapter = needs("ops.adapters.transformers")
 pytestmark = pytest.mark.usefixtures("without_kernels")
 
 TOKENS = torch.arange(3, 21).view(2, 9)
-RELEASED = Path(__file__).with_name("transformers_f845abc")
+RELEASED = Path(__file__).parents[1] / "released/v2/quantized-experts"
 load = transformers.AutoModelForCausalLM.from_pretrained
 
 

@@ -17,7 +17,7 @@ from tests.ops.test_contract import Module
 from . import reference
 from .reference import FORMATS, assert_same_bits, random_codes, random_qtensor
 
-SAVED = Path(__file__).with_name("qtensor-v1.pt")
+SAVED = Path(__file__).parents[2] / "released/v1/qtensor.pt"
 
 
 def assert_same(actual, expected):

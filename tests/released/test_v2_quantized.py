@@ -9,7 +9,7 @@ import torch
 
 import ops
 
-from .quantized_programs import SCHEME, buffers, floats, plain, programs, relatives
+from .v2_quantized import SCHEME, buffers, floats, plain, programs, relatives
 
 FOLDER = Path(__file__).parent / "v2"
 
