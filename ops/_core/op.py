@@ -69,7 +69,8 @@ def define(
         labels: The same for arguments.
     """
     tags = [torch.Tag.pt2_compliant_tag, *[torch.Tag.cudagraph_unsafe] * syncs]
-    name, _, overload = LIBRARY.define(schema, tags=tags).partition(".")
+    LIBRARY.define(schema, tags=tags)
+    name, _, overload = schema.partition("(")[0].partition(".")
     op = getattr(getattr(torch.ops.fanout, name), overload or "default")
     parsed = Schema(schema, op, function, labels or {})
     family = getattr(declare, "func", declare).__module__.rpartition(".")[0]
