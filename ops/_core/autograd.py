@@ -1,7 +1,9 @@
 """An op's autograd function, its kernel for the Autograd key, and the usual way to save a call for its backward."""
 
 import functools
-from collections.abc import Callable, Mapping
+import itertools
+import types
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +12,8 @@ from torch import Tensor
 from .._torch_private import dispatcher
 from .schema import FOR_BACKWARD, Arguments, Schema
 
-Gradients = Mapping[str, Tensor | None]
-"""By the names of the arguments. Those that are left out get none."""
+Gradients = Mapping[str, Tensor | Sequence[Tensor | None] | None]
+"""By the names of the arguments, with a list for a `Tensor[]`. Those that are left out get none."""
 
 Save = Callable[[Any, Arguments, Any], None]
 Backward = Callable[..., Gradients]
@@ -38,11 +40,15 @@ def function_of(schema: Schema, save: Save, backward: Backward) -> Any:
     """Its `apply` takes the op's arguments, and then a function of none that runs the op below autograd."""
     arguments = schema.arguments
     names = (*schema.names, None)
+    count = len(schema.names)
     has_extras = FOR_BACKWARD in names
+    lists = [position for position, parameter in enumerate(schema.parameters) if parameter.type == "Tensor[]"]
 
     def forward(ctx: Any, *values: Any) -> Any:
-        results = values[-1]()
-        args: Arguments = tuple.__new__(arguments, values[:-1])
+        results = values[count]()
+        args: Arguments = tuple.__new__(arguments, values[:count])
+        if lists:
+            ctx.list_lengths = list(map(len, map(args.__getitem__, lists)))
         save(ctx, args, results)
         if not has_extras:
             return results
@@ -58,13 +64,29 @@ def function_of(schema: Schema, save: Save, backward: Backward) -> Any:
         found: Any = backward(ctx, arguments(*ctx.needs_input_grad[:-1]), *(grads[:1] if has_extras else grads))
         return tuple(map(found.get, names))
 
+    def backward_with_lists(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        needs = list(ctx.needs_input_grad[:count])
+        entries = iter(ctx.needs_input_grad[count + 1 :])
+        for position, length in zip(lists, ctx.list_lengths, strict=True):
+            needs[position] = list(itertools.islice(entries, length))
+        found: Any = dict(backward(ctx, arguments(*needs), *grads))
+        listed = [grad for position in lists for grad in found.pop(names[position], [None] * len(needs[position]))]
+        return (*map(found.get, names), *listed)
+
     def jvp(ctx: Any, *tangents: Tensor) -> None:
         raise NotImplementedError(f"{schema.function}: forward-mode differentiation is not supported; use reverse mode")
 
     dispatcher.hide_from_dynamo(forward)
-    dispatcher.hide_from_dynamo(named_backward)
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(named_backward), "jvp": staticmethod(jvp)}
-    return type(schema.name.title().replace("_", ""), (dispatcher.SingleLevelFunction,), methods)
+    chosen = backward_with_lists if lists else named_backward
+    dispatcher.hide_from_dynamo(chosen)
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(chosen), "jvp": staticmethod(jvp)}
+    function: Any = type(schema.name.title().replace("_", ""), (dispatcher.SingleLevelFunction,), methods)
+
+    def apply_with_lists(*values: Any) -> Any:
+        """Autograd sees no tensor inside a list, so the entries follow the other arguments."""
+        return function.apply(*values, *itertools.chain.from_iterable(map(values.__getitem__, lists)))
+
+    return types.SimpleNamespace(apply=apply_with_lists) if lists else function
 
 
 def kernel_of(schema: Schema, function: Any, run_on_device: Callable[..., Any]) -> Callable[..., Any]:

@@ -52,8 +52,8 @@ def define(
     """Registers an op. Gives a function that calls it on a user's arguments, past the dispatcher where that is idle.
 
     Args:
-        schema: Literal text, with positional arguments only and no list of tensors that need gradients. It gives the
-            checks of the Python types. Saved programs hold it, so it only grows, by trailing arguments with defaults.
+        schema: Literal text, with positional arguments only. It gives the checks of the Python types.
+            Saved programs hold it, so it only grows, by trailing arguments with defaults.
         declare: Checks the arguments' dtypes, devices and shapes, and names the call's sizes. It gives a `Result`, or
             an object whose `results` are `None`, a `Result` or a tuple or list of these; only the fake op reads them.
             If that object has a `workload`, the call is recorded as such a line, whose keys are its attributes.

@@ -66,13 +66,16 @@ class Parameter(NamedTuple):
 
 
 class Schema:
-    """Parses `text`, the schema of `op`. Errors start with `function`, and call arguments by their `labels`."""
+    """Parses `text`, the schema of `op`. Errors start with `function`, and call arguments by their `labels`.
+
+    A text without a name is that of a plain function, whose first argument is what errors start with.
+    """
 
     def __init__(self, text: str, op: Any, function: str, labels: Mapping[str, str]) -> None:
         self.op = op
         self.name = re.split(r"[.(]", text)[0]
         self.function = function or self.name
-        self.defaults = dispatcher.argument_defaults(op)
+        self.defaults = dispatcher.argument_defaults(op) if self.name else ()
         self.parameters = []
         listed = re.sub(r"\(\w!?\)", "", text.partition(" ->")[0]).partition("(")[2]
         for declared, name in re.findall(r"(?:^|, )([\w?\[\]]+) (\w+)", listed):
@@ -85,7 +88,8 @@ class Schema:
 
     def converted(self, values: Sequence[Any]) -> list[Any]:
         """A user's arguments as the dispatcher takes them. Raises `TypeError` for those that cannot be."""
+        function = self.function or values[0]
         return [
-            value if value is None and is_optional else convert(self.function, label, value)
+            value if value is None and is_optional else convert(function, label, value)
             for (convert, label, is_optional), value in zip(self._conversions, values, strict=True)
         ]

@@ -79,7 +79,10 @@ def _comparison(sign: str, apply: Callable[[Any, Any], bool]) -> Callable[..., A
         left, right = map(_resolved, (self, other))
         outcome = apply(_value(left), _value(right))
         if isinstance(left, Symbol) or isinstance(right, Symbol):
-            self.trace.require(f"{_text(self.trace, left)} {sign} {_text(self.trace, right)}", outcome)
+            left_text = _text(self.trace, left)
+            right_text = _text(self.trace, right)
+            if left_text != right_text or type(self.value) is not int:  # An int equals itself in every call.
+                self.trace.require(f"{left_text} {sign} {right_text}", outcome)
             if type(self.value) is int and type(right) is int and sign in ("==", "!=") and self.value == right:
                 self.is_pinned = True
         return outcome

@@ -1,0 +1,30 @@
+"""Checks of tensors that no op can make, since the call returns views of them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from .codegen import PlanWriter
+from .plan_cache import PlanCache
+from .schema import Arguments, Schema
+
+_Sizes = TypeVar("_Sizes")
+
+
+def guarded(parameters: str, declare: Callable[[Arguments], _Sizes]) -> Callable[..., _Sizes]:
+    """`declare` as a function of `parameters`, which an eager call runs as the guards of a plan that has no steps.
+
+    Args:
+        parameters: As in a schema, with the brackets. The first is the `str` that errors start with.
+        declare: Checks the arguments as an op's does, and gives sizes and constants in nested tuples. Tracers run it
+            as it is.
+    """
+
+    def run(*values: Any) -> _Sizes:
+        return declare(schema.arguments(*values))
+
+    def make_plan(values: Sequence[Any]) -> Callable[..., Any]:
+        writer = PlanWriter(schema, values)
+        return writer.function(declare(writer.args), (), None)
+
+    schema = Schema(parameters, run, "", {})
+    return PlanCache(schema, make_plan, skips_dispatcher=True).call
