@@ -10,6 +10,7 @@ from autotune.gpus import on_host
 
 from .._core import checks as _checks
 from .._core.dtypes import FLOATS, INDICES, INTEGERS
+from .._core.symbols import StandIn
 from .._torch_private.symbolic import holds
 from .formats import FORMATS, WHOLE, Format, code_shape, scale_shape
 
@@ -61,7 +62,7 @@ def packed_shape(op: str, data: torch.Tensor, packing: int, padding: int) -> tup
         return tuple(data.shape)
     if packing not in (2, 4):
         raise RuntimeError(f"{op}: packing is {packing}, expected 1, 2 or 4 codes in a byte")
-    _checks.tensor(op, "packed data", data, (torch.uint8,))
+    _checks.dtype(op, "packed data", data, (torch.uint8,))
     packable(op, data.ndim, packing)
     shape = code_shape(data, packing, padding)
     if holds(padding < 0) or holds(padding >= packing) or holds(shape[-1] < 0):
@@ -88,18 +89,22 @@ def layout(
 ) -> tuple[int, ...]:
     """Checks that the parts of a quantized tensor fit together, and gives its shape."""
     known = known_format(op, format)
-    _checks.tensor(op, "data", data, (known.stored_dtype,))
+    if not isinstance(data, StandIn):
+        for name, part in (("data", data), ("scale", scale), ("zero_point", zero_point)):
+            if part is not None or name != "zero_point":
+                _checks.tensor(op, name, part)
+    _checks.dtype(op, "data", data, (known.stored_dtype,))
     shape = packed_shape(op, data, known.packing, padding)
     blocks(op, block_shape, len(shape))
     expected = scale_shape(shape, block_shape)
-    _checks.tensor(op, "scale", scale, FLOATS)
+    _checks.dtype(op, "scale", scale, FLOATS)
     if zero_point is not None:
-        _checks.tensor(op, "zero_point", zero_point, INTEGERS + FLOATS)
+        _checks.dtype(op, "zero_point", zero_point, INTEGERS + FLOATS)
     for name, value in (("scale", scale), ("zero_point", zero_point)):
         if value is None:
             continue
         _checks.same_device(op, name, value, "the codes", data)
-        if value.shape != expected:
+        if _checks.differ(value.shape, expected):
             raise RuntimeError(
                 f"{op}: {name} has shape {list(value.shape)}, expected {list(expected)}: "
                 f"one element for each block of {list(block_shape)} in {list(shape)}"

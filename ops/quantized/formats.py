@@ -15,55 +15,40 @@ class Format(NamedTuple):
     name: str
     bits: int
     dtype: torch.dtype  # Of unpacked codes.
+    packing: int  # How many codes an element of `data` holds.
+    stored_dtype: torch.dtype  # Of `data`.
+    zero_point_dtype: torch.dtype  # Of those that `quantize` makes.
+    mantissa: int  # Its bits in a float8 code, and 0 for integers.
+    centre: int  # The zero point of symmetric codes.
+    lowest: int
+    highest: int
 
-    @property
-    def packing(self) -> int:
-        """How many codes an element of `data` holds."""
-        return max(8 // self.bits, 1)
 
-    @property
-    def stored_dtype(self) -> torch.dtype:
-        return torch.uint8 if self.bits < 8 else self.dtype
+def _integers(name: str, bits: int, dtype: torch.dtype) -> Format:
+    half = 1 << (bits - 1)
+    centre = 0 if dtype.is_signed else half
+    stored_dtype = torch.uint8 if bits < 8 else dtype
+    return Format(
+        name, bits, dtype, max(8 // bits, 1), stored_dtype, dtype, 0, centre, centre - half, centre + half - 1
+    )
 
-    @property
-    def zero_point_dtype(self) -> torch.dtype:
-        """Of those that `quantize` makes."""
-        return torch.int8 if self.dtype.is_floating_point else self.dtype
 
-    @property
-    def mantissa(self) -> int:
-        """Its bits in a float8 code, and 0 for integers."""
-        return {"float8_e4m3fn": 3, "float8_e5m2": 2}.get(self.name, 0)
-
-    @property
-    def centre(self) -> int:
-        """The zero point of symmetric codes."""
-        return 0 if self.dtype.is_signed else 1 << (self.bits - 1)
-
-    @property
-    def lowest(self) -> int:
-        if self.dtype.is_floating_point:
-            return -self.highest
-        return -(1 << (self.bits - 1)) if self.dtype.is_signed else 0
-
-    @property
-    def highest(self) -> int:
-        if self.dtype.is_floating_point:
-            return int(torch.finfo(self.dtype).max)
-        return self.lowest + (1 << self.bits) - 1
+def _float8(name: str, dtype: torch.dtype, mantissa: int) -> Format:
+    highest = int(torch.finfo(dtype).max)
+    return Format(name, 8, dtype, 1, dtype, torch.int8, mantissa, 0, -highest, highest)
 
 
 FORMATS = {
     format.name: format
     for format in (
-        Format("int8", 8, torch.int8),
-        Format("uint8", 8, torch.uint8),
-        Format("int32", 32, torch.int32),
-        Format("int4", 4, torch.int8),
-        Format("uint4", 4, torch.uint8),
-        Format("uint2", 2, torch.uint8),
-        Format("float8_e4m3fn", 8, torch.float8_e4m3fn),
-        Format("float8_e5m2", 8, torch.float8_e5m2),
+        _integers("int8", 8, torch.int8),
+        _integers("uint8", 8, torch.uint8),
+        _integers("int32", 32, torch.int32),
+        _integers("int4", 4, torch.int8),
+        _integers("uint4", 4, torch.uint8),
+        _integers("uint2", 2, torch.uint8),
+        _float8("float8_e4m3fn", torch.float8_e4m3fn, 3),
+        _float8("float8_e5m2", torch.float8_e5m2, 2),
     )
 }
 

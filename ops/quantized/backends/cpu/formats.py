@@ -39,5 +39,5 @@ _DECODE = {
 }
 DECODERS = {
     name: Strategy.make(__name__, name, bits=bits, decode=_DECODE.get(name) or _DECODE[name.removesuffix(str(bits))])
-    for name, bits, _ in FORMATS.values()
+    for name, bits, *_ in FORMATS.values()
 }
