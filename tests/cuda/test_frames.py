@@ -1,0 +1,33 @@
+"""The limit on Python frames of `tests/ops/test_frames.py`, on the CUDA path."""
+
+import pytest
+
+from tests.ops.test_frames import CALLS, FORMS, check_call, check_form
+from tests.support.compiled import outside_interpreter
+from tests.support.driver import stand_in
+from tests.support.settings import default_settings
+
+# Each form compiles kernels, so the others are slow tests.
+QUICK = (
+    "segment_reduce-sum",
+    "gather_reduce-sum",
+    "quantized_repeat-int8",
+    "quantize_into-int8",
+    "quantized_attention-int8",
+    "switch_linear-one token",
+)
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in FORMS])
+@outside_interpreter
+def test_a_form(name):
+    with stand_in("cuda:90", counts_syncs=False), default_settings():
+        check_form(name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CALLS)
+@outside_interpreter
+def test_a_call_of_the_contract(name):
+    with stand_in("cuda:90", counts_syncs=False), default_settings():
+        check_call(name)
