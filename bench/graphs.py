@@ -17,9 +17,13 @@ from .case import Case, Contest, Implementation, Options, is_gpu
 from .segment_data import zipf
 from .segment_peers import is_installed
 
-_NODES, _EDGES, _FEATURES, _HEADS = 150_000, 1_000_000, 64, 8
+_NODES = 150_000
+_EDGES = 1_000_000
+_FEATURES = 64
+_HEADS = 8
 _BATCH_SHARE = 20  # A mini-batch is so many times smaller.
-_OPS, _STEPS = "Edges in any order, forward + backward", "A training step of a 2-layer PyG model"
+_OPS = "Edges in any order, forward + backward"
+_STEPS = "A training step of a 2-layer PyG model"
 
 
 class Graph:
@@ -45,7 +49,8 @@ class Graph:
 
     def scatter(self, messages: Tensor, reduce: str) -> Tensor:
         """What PyG's `scatter` does without torch_scatter."""
-        zeros, index = messages.new_zeros(self.nodes, messages.size(1)), self.target[:, None].expand_as(messages)
+        zeros = messages.new_zeros(self.nodes, messages.size(1))
+        index = self.target[:, None].expand_as(messages)
         if reduce == "sum":
             return zeros.scatter_add_(0, index, messages)
         return zeros.scatter_reduce_(0, index, messages, "amax", include_self=False)
@@ -62,7 +67,8 @@ def _check_against(right: Implementation) -> Callable[[Any], None]:
 
     def check(results: Any) -> None:
         for result, wanted in zip(results, expected, strict=True):
-            error, size = float((result - wanted).abs().max()), float(wanted.abs().max())
+            error = float((result - wanted).abs().max())
+            size = float(wanted.abs().max())
             assert error <= 1e-3 * size, f"it is off by {error:.3g}, in values of up to {size:.3g}"
 
     return check
@@ -76,15 +82,19 @@ def _contest(ours: Any, peers: Mapping[str, Any], grad: Tensor, inputs: list[Ten
 
 
 def _bags(route: ops.Route, ends: Tensor, weights: Tensor) -> Callable[[Tensor], Tensor]:
-    ids, offsets, weights = ends[route.order].int(), route.offsets.int(), weights[route.order]
+    ids = ends[route.order].int()
+    offsets = route.offsets.int()
+    weights = weights[route.order]
     options: Any = {"mode": "sum", "per_sample_weights": weights, "include_last_offset": True}
     return lambda data: functional.embedding_bag(ids, data, offsets, **options)
 
 
 def _gather(options: Options, reduce: str) -> Contest:
     graph = Graph(options)
-    edges, weights = graph.sorted(), graph.normal(graph.edges).abs()
-    data, grad = graph.normal(graph.nodes, _FEATURES), graph.normal(graph.nodes, _FEATURES)
+    edges = graph.sorted()
+    weights = graph.normal(graph.edges).abs()
+    data = graph.normal(graph.nodes, _FEATURES)
+    grad = graph.normal(graph.nodes, _FEATURES)
     peers = {"PyG": lambda x: graph.scatter(weights[:, None] * x.index_select(0, graph.source), reduce)}
     if reduce == "sum":
         peers["sparse.mm"] = functools.partial(torch.sparse.mm, graph.matrix(weights))
@@ -105,7 +115,8 @@ def _gather(options: Options, reduce: str) -> Contest:
 
 def _dot(options: Options, heads: int) -> Contest:
     graph = Graph(options)
-    edges, sides = graph.sorted(), [graph.normal(graph.nodes, heads, _FEATURES // heads) for _ in range(2)]
+    edges = graph.sorted()
+    sides = [graph.normal(graph.nodes, heads, _FEATURES // heads) for _ in range(2)]
     peers = {"PyG": lambda a, b: (a.index_select(0, graph.source) * b.index_select(0, graph.target)).sum(-1)}
     grad = graph.normal(graph.edges, heads)
     moved = (
@@ -117,7 +128,8 @@ def _dot(options: Options, heads: int) -> Contest:
 
 def _scatter(options: Options, reduce: str) -> Contest:
     graph = Graph(options)
-    data, grad = graph.normal(graph.edges, _FEATURES), graph.normal(graph.nodes, _FEATURES)
+    data = graph.normal(graph.edges, _FEATURES)
+    grad = graph.normal(graph.nodes, _FEATURES)
     peers: dict[str, Any] = {"PyG": functools.partial(graph.scatter, reduce=reduce)}
     if reduce == "sum":
         peers["index_add_"] = lambda x: x.new_zeros(grad.shape).index_add_(0, graph.target, x)
@@ -136,7 +148,8 @@ def _softmax(options: Options, features: int) -> Contest:
     from torch_geometric.utils import softmax
 
     graph = Graph(options)
-    data, grad = graph.normal(graph.edges, features), graph.normal(graph.edges, features)
+    data = graph.normal(graph.edges, features)
+    grad = graph.normal(graph.edges, features)
     peers = {"PyG": functools.partial(softmax, index=graph.target, num_nodes=graph.nodes)}
 
     def ours(data: Tensor) -> Tensor:
@@ -154,7 +167,8 @@ def _training(options: Options, name: str, is_batched: bool) -> Contest:
     graph = Graph(options, _BATCH_SHARE if is_batched else 1)
     heads = {"heads": _HEADS} if name == "GAT" else {}
     theirs = getattr(torch_geometric.nn, name)(_FEATURES, _FEATURES, 2, **heads).to(graph.device)
-    ours, x = accelerate(copy.deepcopy(theirs)), graph.normal(graph.nodes, _FEATURES)
+    ours = accelerate(copy.deepcopy(theirs))
+    x = graph.normal(graph.nodes, _FEATURES)
     labels = torch.randint(_FEATURES, (graph.nodes,), device=graph.device)
 
     def step(model: Any, edge_index: Tensor = graph.edge_index) -> tuple[Tensor, ...]:

@@ -3,14 +3,14 @@
 The names in `__all__` are the public interface. Every other module below is private.
 """
 
-from . import _migrations, _migrations_compat, compat  # noqa: F401
+from . import _migrations, _migrations_compat, _migrations_graphs, compat  # noqa: F401
 from ._core.backends import use_backend
 from .adapters.aten import replace_aten
 from .attention.attention import quantized_attention
 from .branching.switch import switch
 from .experts.api import switch_linear, switch_rows
-from .graphs.api import edge_dot, gather_reduce
 from .graphs.edges import Edges
+from .graphs.gather import edge_dot, gather_reduce
 from .quantized.api import (
     dequantize,
     dequantize_repeat,

@@ -1,21 +1,16 @@
 """`Edges`: a graph, sorted once by target and once by source."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core import checks
-from .._core.dtypes import INDICES
 from .._core.jit_trace import traced_whole
-from .._torch_private.symbolic import holds
 from .._torch_private.tensors import pytree
-from ..routing.ids import ids_in_range
-from ..routing.route import Route, sort
-from ..segments import arguments
-from ..segments.backends.offsets import MOST_SEGMENTS
-from ..segments.bounds import segment_offsets
+from ..routing.route import Route
+from . import sort
 
 _FIELDS = ("by_target", "by_source", "_sources", "_targets")
 
@@ -48,9 +43,8 @@ class Edges:
     _targets: Tensor  # In that of `by_source`.
 
     def __init__(self, source: Tensor, target: Tensor, num_sources: int, num_targets: int) -> None:
-        self.by_target, self.by_source, self._sources, self._targets = sort_edges(
-            source, target, num_sources, num_targets
-        )
+        fields = sort_edges(source, target, num_sources, num_targets)
+        self.by_target, self.by_source, self._sources, self._targets = fields
 
     @staticmethod
     @traced_whole
@@ -69,12 +63,7 @@ class Edges:
             >>> ops.gather_reduce(torch.tensor([1.0, 2.0, 4.0]), bags, "sum")
             tensor([4., 5.])
         """
-        op = "Edges.from_offsets"
-        _check_ids(op, "source", source)
-        _check_ids(op, "offsets", offsets)
-        offsets = segment_offsets(*arguments.bounds(op, source, 0, (None, offsets, None), source.size(0), None, False))
-        target = torch.searchsorted(offsets, torch.arange(source.size(0), device=source.device), right=True)
-        return Edges(source, target % offsets.size(0) - 1, num_sources, offsets.size(0) - 1)
+        return from_tensors(sort.from_csr(source, offsets, num_sources))
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Edges":
         """The same edges on `device`.
@@ -86,49 +75,41 @@ class Edges:
         return pytree.tree_map(lambda tensor: tensor.to(device=device, non_blocking=non_blocking), self)
 
     def __repr__(self) -> str:
-        sources, targets = (len(side.offsets) - 1 for side in (self.by_source, self.by_target))
+        sources = len(self.by_source.offsets) - 1
+        targets = len(self.by_target.offsets) - 1
         return f"Edges({len(self._sources)} edges, num_sources={sources}, num_targets={targets})"
 
 
-def _check_ids(op: str, name: str, ids: Any) -> None:
-    checks.tensor(op, name, ids, INDICES)
-    if ids.ndim != 1:
-        raise RuntimeError(f"{op}: {name} must be 1-D, got shape {list(ids.shape)}")
-
-
 @traced_whole
-def sort_edges(source: Tensor, target: Tensor, num_sources: Any, num_targets: Any) -> tuple[Any, ...]:
-    op = "Edges"
-    _check_ids(op, "source", source)
-    _check_ids(op, "target", target)
-    checks.same_device(op, "target", target, "source", source)
-    if holds(source.size(0) != target.size(0)):
-        raise RuntimeError(f"{op}: target must have the {source.size(0)} entries of source, got {target.size(0)}")
-    num_sources = arguments.count(op, "num_sources", checks.integer(op, "num_sources", num_sources), MOST_SEGMENTS)
-    num_targets = arguments.count(op, "num_targets", checks.integer(op, "num_targets", num_targets), MOST_SEGMENTS)
-    source = ids_in_range(source, -1, num_sources, op, "source")
-    target = ids_in_range(target, -1, num_targets, op, "target")
-    padding = (source | target) >> 63  # All bits, which is −1, where either is negative.
-    source, target = source | padding, target | padding
-    by_target, by_source = Route(*sort(target, num_targets)), Route(*sort(source, num_sources))
-    return by_target, by_source, source.gather(0, by_target.order), target.gather(0, by_source.order)
+def sort_edges(source: Tensor, target: Tensor, num_sources: int, num_targets: int) -> tuple[Any, ...]:
+    return _fields(sort.from_ids(source, target, num_sources, num_targets))
 
 
-def graph_of(op: str, edges: Any) -> tuple[Tensor, ...]:
+def _fields(tensors: Sequence[Tensor]) -> tuple[Route, Route, Tensor, Tensor]:
+    return Route(*tensors[:3]), Route(*tensors[3:6]), tensors[6], tensors[7]
+
+
+def from_tensors(tensors: Sequence[Tensor]) -> Edges:
+    """From the results of an op of `sort.py`."""
+    return _unflatten(_fields(tensors))
+
+
+def graph_of(op: str, edges: Edges) -> tuple[Tensor, ...]:
     """The six tensors that the ops take."""
     if not isinstance(edges, Edges):
         raise checks.wrong_type(op, "edges", edges, "Edges")
-    by_target, by_source, sources, targets = _flatten(edges)[0]
-    return by_target.offsets, by_target.order, sources, by_source.offsets, by_source.order, targets
+    by_target = edges.by_target
+    by_source = edges.by_source
+    return by_target.offsets, by_target.order, edges._sources, by_source.offsets, by_source.order, edges._targets
 
 
 def _flatten(edges: Edges) -> tuple[list[Any], None]:
     return [getattr(edges, name) for name in _FIELDS], None
 
 
-def from_parts(parts: Iterable[Any], _: Any = None) -> Edges:
+def _unflatten(fields: Iterable[Any], _: Any = None) -> Edges:
     edges = object.__new__(Edges)
-    edges.by_target, edges.by_source, edges._sources, edges._targets = parts
+    edges.by_target, edges.by_source, edges._sources, edges._targets = fields
     return edges
 
 
@@ -137,7 +118,7 @@ torch.serialization.add_safe_globals([Edges])
 pytree.register_pytree_node(
     Edges,
     _flatten,
-    from_parts,
+    _unflatten,
     serialized_type_name="ops.Edges",
     flatten_with_keys_fn=lambda edges: ([(pytree.GetAttrKey(name), getattr(edges, name)) for name in _FIELDS], None),
 )

@@ -7,10 +7,11 @@ import torch
 
 import autotune
 
-from .._core.dtypes import wide
-from ..segments.arguments import REDUCTIONS
+from .._core.dtypes import INDICES, wide
 from ..segments.workloads import Sizes
-from . import gather
+from . import sort
+from .extremum import extremum_backward
+from .gather import sddmm, spmm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,18 +56,45 @@ class GatherReduce(_Graph):
             raise ValueError("heads: expected at least 1 for the backward of the weights, got 0")
 
     def run(self, device: torch.device) -> None:
-        data, graph = self.nodes(self.sources, device), self.graph(device)
+        data = self.nodes(self.sources, device)
+        graph = self.graph(device)
         weights = self.normal((self.rows, self.heads), device) if self.heads else None
         if self.backward == "no":
-            op = gather.gather_reduce_and_ties if self.ties else gather.gather_reduce
-            op(data, weights, *graph, REDUCTIONS[self.reduce], 0)
+            spmm(data, weights, *graph, self.reduce, 0, self.ties)
         else:
             grad = self.nodes(self.segments, device)
             ties = torch.ones_like(grad, dtype=wide(self.dtype))
-            gather.gather_extremum_backward(grad, data, weights, grad, ties, *graph, self.backward == "weights")
+            extremum_backward(grad, data, weights, grad, ties, *graph, self.backward == "weights")
 
 
 @autotune.workload("edge_dot")
 class EdgeDot(_Graph):
     def run(self, device: torch.device) -> None:
-        gather.edge_dot(self.nodes(self.sources, device), self.nodes(self.segments, device), *self.graph(device), 1)
+        sddmm(self.nodes(self.sources, device), self.nodes(self.segments, device), *self.graph(device), 1)
+
+
+@autotune.workload("sort_edges")
+class SortEdges:
+    """`rows` edges from `sources` to `segments` targets."""
+
+    rows: int
+    sources: int
+    segments: int
+    source_dtype: torch.dtype = torch.int64
+    target_dtype: torch.dtype = torch.int64
+
+    def __post_init__(self) -> None:
+        for name in ("rows", "sources", "segments"):
+            if getattr(self, name) < 1:
+                raise ValueError(f"{name}: expected at least 1, got {getattr(self, name)}")
+        for name in ("source_dtype", "target_dtype"):
+            if getattr(self, name) not in INDICES:
+                raise ValueError(f"{name}: expected int32 or int64, got {getattr(self, name)}")
+
+    def nbytes(self) -> int:
+        return 128 * self.rows + 32 * (self.sources + self.segments)
+
+    def run(self, device: torch.device) -> None:
+        source = torch.randint(self.sources, (self.rows,), device=device).to(self.source_dtype)
+        target = torch.randint(self.segments, (self.rows,), device=device).to(self.target_dtype)
+        sort.from_ids(source, target, self.sources, self.segments)

@@ -13,7 +13,9 @@ from tests.support.optional import needs
 pyg = needs("torch_geometric")
 nn = pyg.nn
 pytestmark = pytest.mark.usefixtures("without_kernels")
-NODES, EDGES, WIDTH = 12, 50, 4
+NODES = 12
+EDGES = 50
+WIDTH = 4
 
 LAYERS = {
     "gcn": lambda **options: nn.GCNConv(WIDTH, 3, **options),
@@ -106,7 +108,8 @@ def test_the_options_of_a_sage(options):
 @pytest.mark.parametrize("layer", [nn.SAGEConv, nn.GraphConv])
 def test_the_narrower_side_of_the_linear_map_is_gathered(layer):
     def gathered_width(width, needs_grad, aggr="mean", prepare=lambda model: None):
-        prepare(model := accelerate(layer(WIDTH, width, aggr=aggr)))
+        model = accelerate(layer(WIDTH, width, aggr=aggr))
+        prepare(model)
         with torch.profiler.profile(record_shapes=True) as profile:
             model(features().requires_grad_(needs_grad), graph())
         return next(event.input_shapes[0][1] for event in profile.events() if event.name.startswith("GatherReduce"))
@@ -120,7 +123,8 @@ def test_the_narrower_side_of_the_linear_map_is_gathered(layer):
 
 def test_a_cached_gcn_keeps_its_first_graph():
     model = LAYERS["gcn"](cached=True)
-    ours, x = accelerate(copy.deepcopy(model)), features()
+    ours = accelerate(copy.deepcopy(model))
+    x = features()
     for edge_index in (graph(), graph()):
         assert_close(ours(x, edge_index), model(x, edge_index))
 
@@ -140,7 +144,8 @@ def test_edge_attributes_and_returned_attention(name):
 
 @pytest.mark.parametrize("aggr", ["add", "mean", "max", "mul", "std", "softmax"])
 def test_other_layers_aggregate_through_one_route(aggr):
-    x, edge_index = features(), graph()
+    x = features()
+    edge_index = graph()
     ours = assert_kept(nn.EdgeConv(torch.nn.Linear(2 * WIDTH, 3), aggr=aggr), x, edge_index, fused=False)
     assert {name.partition("_and")[0] for name in ops_of(ours, x, edge_index)} == {"routed_segment_reduce"}
 
@@ -156,14 +161,16 @@ class Shifted(nn.GCNConv):
 
 
 def test_what_it_cannot_reproduce_keeps_pygs_path():
-    x, edge_index = features(), graph()
+    x = features()
+    edge_index = graph()
     assert_kept(Doubled(WIDTH, 3), x, edge_index, fused=False)
     assert_kept(Shifted(WIDTH, 3), x, edge_index)
     assert_kept(LAYERS["gcn"](), torch.randn(2, NODES, WIDTH), edge_index, fused=False)
     assert_kept(LAYERS["sage"](), x, pyg.utils.to_torch_coo_tensor(edge_index, size=NODES), fused=False)
     for name in ("gcn", "gat"):
         model = LAYERS[name]().eval()
-        ours, plain = accelerate(copy.deepcopy(model)), model(x, edge_index)
+        ours = accelerate(copy.deepcopy(model))
+        plain = model(x, edge_index)
         handles = [each.register_message_forward_hook(lambda *args: 3 * args[-1]) for each in (model, ours)]
         assert_close(ours(x, edge_index), model(x, edge_index))
         handles[0].remove(), handles[1].remove()
@@ -185,7 +192,9 @@ def test_an_index_out_of_range_is_an_error(wrong):
 
 
 def test_copies_and_files_stay_accelerated_and_other_models_do_not_change():
-    ours, x, edge_index = accelerate(accelerate(nn.GAT(WIDTH, WIDTH, 2))), features(), graph()
+    ours = accelerate(accelerate(nn.GAT(WIDTH, WIDTH, 2)))
+    x = features()
+    edge_index = graph()
     for same in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
         assert_close(same(x, edge_index), ours(x, edge_index))
         assert ops_of(same, x, edge_index).count("gather_reduce") == 2
@@ -195,7 +204,8 @@ def test_copies_and_files_stay_accelerated_and_other_models_do_not_change():
 @pytest.mark.usefixtures("fresh_compiler")
 @pytest.mark.parametrize("name", ["gcn", "sage", "gat", "transformer"])
 def test_compiled_as_one_graph_it_still_sorts_once(name):
-    model, x = LAYERS[name]().eval(), features()
+    model = LAYERS[name]().eval()
+    x = features()
     compiled = torch.compile(accelerate(copy.deepcopy(model)), backend="aot_eager", fullgraph=True)
     for edge_index in (graph(), graph()):
         assert_close(outcome(compiled, x, edge_index), outcome(model, x, edge_index), rtol=1e-4, atol=1e-4)
@@ -214,20 +224,23 @@ def test_compiled_with_values_on_its_edges_it_still_sorts_once(name):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.parametrize("kind", ["GCN", "GraphSAGE", "GAT"])
-def test_on_inductor_with_graphs_of_changing_sizes(kind):
-    model = getattr(nn, kind)(WIDTH, WIDTH, 2)
+@pytest.mark.parametrize("name", ["GCN", "GraphSAGE", "GAT"])
+def test_on_inductor_with_graphs_of_changing_sizes(name):
+    model = getattr(nn, name)(WIDTH, WIDTH, 2)
     compiled = torch.compile(accelerate(copy.deepcopy(model)), fullgraph=True, dynamic=True)
     for nodes in (NODES, NODES + 5):
-        x, edge_index = features(nodes), graph(nodes, nodes)[:, : 2 * nodes].contiguous()
+        x = features(nodes)
+        edge_index = graph(nodes, nodes)[:, : 2 * nodes].contiguous()
         for _ in range(2):
             assert_close(outcome(compiled, x, edge_index), outcome(model, x, edge_index), rtol=1e-4, atol=1e-4)
 
 
 def test_export():
-    model, x = LAYERS["gcn"](), features()
+    model = LAYERS["gcn"]()
+    x = features()
     exported = torch.export.export(accelerate(copy.deepcopy(model)), (x, graph())).module()
-    assert_close(exported(x, edge_index := graph()), model(x, edge_index))
+    edge_index = graph()
+    assert_close(exported(x, edge_index), model(x, edge_index))
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
@@ -236,7 +249,8 @@ def test_export():
 def test_a_jit_trace_holds_for_other_graphs(name):
     model = LAYERS[name]().eval()
     traced = torch.jit.trace(accelerate(copy.deepcopy(model)), (features(), graph()))
-    x, edge_index = features(NODES + 5), graph(NODES + 5, NODES + 5)
+    x = features(NODES + 5)
+    edge_index = graph(NODES + 5, NODES + 5)
     assert_close(traced(x, edge_index), model(x, edge_index))
 
 

@@ -12,7 +12,8 @@ from tests.support.optional import needs
 
 nn = needs("torch_geometric").nn
 pytestmark = pytest.mark.usefixtures("without_kernels")
-NODES, WIDTH = 12, 4
+NODES = 12
+WIDTH = 4
 
 
 def graph(edges=50):
@@ -22,12 +23,14 @@ def graph(edges=50):
 def sorts_in(function, *args):
     with torch.profiler.profile() as profile:
         function(*args)
-    return [event.name for event in profile.events()].count("fanout::route") // 2
+    return [event.name for event in profile.events()].count("fanout::sort_edge_index")
 
 
-@pytest.mark.parametrize("kind", ["GCN", "GraphSAGE", "GAT"])
-def test_one_sort_serves_all_layers_steps_and_modes_until_the_graph_changes(kind):
-    model, x, edge_index = getattr(nn, kind)(WIDTH, WIDTH, 2), torch.randn(NODES, WIDTH), graph()
+@pytest.mark.parametrize("name", ["GCN", "GraphSAGE", "GAT"])
+def test_one_sort_serves_all_layers_steps_and_modes_until_the_graph_changes(name):
+    model = getattr(nn, name)(WIDTH, WIDTH, 2)
+    x = torch.randn(NODES, WIDTH)
+    edge_index = graph()
     ours = accelerate(copy.deepcopy(model))
     with torch.inference_mode():
         assert sorts_in(ours, x, edge_index) == 1
@@ -36,11 +39,13 @@ def test_one_sort_serves_all_layers_steps_and_modes_until_the_graph_changes(kind
     for edit in (lambda: edge_index[0, :9].zero_(), lambda: edge_index.numpy()[1].sort()):
         edit()
         assert_close(ours(x, edge_index), model(x, edge_index))
-    assert_close(ours(x := torch.randn(NODES + 1, WIDTH), edge_index), model(x, edge_index))
+    x = torch.randn(NODES + 1, WIDTH)
+    assert_close(ours(x, edge_index), model(x, edge_index))
 
 
 def test_a_dropped_graph_is_not_held():
-    ours, edge_index = accelerate(nn.GCN(WIDTH, WIDTH, 2)), graph()
+    ours = accelerate(nn.GCN(WIDTH, WIDTH, 2))
+    edge_index = graph()
     gc.collect()
     before = memory.held_bytes()
     ours(torch.randn(NODES, WIDTH), edge_index).sum().backward()
@@ -55,7 +60,8 @@ def live_bytes():
 
 
 def test_many_graphs_stay_within_the_budget():
-    ours, x = accelerate(nn.GCNConv(WIDTH, WIDTH)), torch.randn(NODES, WIDTH)
+    ours = accelerate(nn.GCNConv(WIDTH, WIDTH))
+    x = torch.randn(NODES, WIDTH)
     graphs = [graph(20_000) for _ in range(60)]
     gc.collect()
     before = live_bytes()
@@ -69,7 +75,8 @@ def test_many_graphs_stay_within_the_budget():
 
 def test_a_graph_beyond_the_budget_is_remembered_with_its_other_edge_types(monkeypatch):
     monkeypatch.setattr(memory, "BUDGET_BYTES", 1000)
-    ours, x = accelerate(nn.SAGEConv(WIDTH, WIDTH)), torch.randn(NODES, WIDTH)
+    ours = accelerate(nn.SAGEConv(WIDTH, WIDTH))
+    x = torch.randn(NODES, WIDTH)
     graphs = [graph(edges) for edges in (900, 300, 800, 20, 700)]
     assert [sorts_in(lambda: [ours(x, each) for each in graphs]) for _ in range(2)] == [5, 0]
 
@@ -77,10 +84,12 @@ def test_a_graph_beyond_the_budget_is_remembered_with_its_other_edge_types(monke
 def test_a_remembered_buffer_can_be_swapped(request):
     request.addfinalizer(lambda: torch.__future__.set_swap_module_params_on_conversion(False))
     torch.__future__.set_swap_module_params_on_conversion(True)
-    theirs, x = nn.GCNConv(WIDTH, WIDTH), torch.randn(NODES, WIDTH)
+    theirs = nn.GCNConv(WIDTH, WIDTH)
+    x = torch.randn(NODES, WIDTH)
     ours = accelerate(copy.deepcopy(theirs))
     ours.register_buffer("edges", graph())
     with torch.no_grad():
         ours(x, ours.edges)
-    ours.load_state_dict(theirs.state_dict() | {"edges": (other := graph())})
+    other = graph()
+    ours.load_state_dict(theirs.state_dict() | {"edges": other})
     assert_close(ours(x, ours.edges), theirs(x, other))

@@ -152,7 +152,8 @@ def test_edge_weights_may_be_edited_if_the_features_need_no_gradient(aggr, is_tr
 
 
 def test_returned_attention_may_be_edited_under_dropout():
-    result, (_, attention) = accelerate(LAYERS["transformer"]())(x := features(), graph(), None, True)
+    x = features()
+    result, (_, attention) = accelerate(LAYERS["transformer"]())(x, graph(), None, True)
     attention.zero_()
     assert torch.autograd.grad(result.sum(), x)[0].isfinite().all()
 

@@ -123,7 +123,7 @@ def on_edges(reduce):
 
     def call(data):
         weights = torch.ops.fanout.edge_dot(data, data, *graph, 1)
-        return torch.ops.fanout.gather_reduce(data, weights, *graph, reduce, 0)
+        return torch.ops.fanout.gather_reduce.v3(data, weights, *graph, reduce, 0)[0]
 
     return call
 

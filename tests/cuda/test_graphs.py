@@ -13,7 +13,9 @@ from tests.support.driver import stand_in
 from tests.support.optional import needs
 
 pyg = needs("torch_geometric")
-NODES, EDGES, WIDTH = 30, 300, 4
+NODES = 30
+EDGES = 300
+WIDTH = 4
 
 
 def graph():
@@ -84,7 +86,8 @@ def test_a_write_that_torch_does_not_count_is_an_error(name, write):
     """The last layer is not fused, and remembers the route of its aggregation."""
     options = {"add_self_loops": False} if name == "GATv2Conv" else {}
     layer = accelerate(getattr(pyg.nn, name)(WIDTH, WIDTH, flow="target_to_source", **options))
-    x, edge_index = torch.randn(NODES, WIDTH), graph()
+    x = torch.randn(NODES, WIDTH)
+    edge_index = graph()
     with stand_in():
         layer(x, edge_index)
         WRITES[write](edge_index, graph())
@@ -109,7 +112,8 @@ LAYERS = {
 @outside_interpreter
 def test_no_graph_costs_a_sync_and_a_known_one_is_not_sorted(name):
     model, options = LAYERS[name]()
-    x, edge_index = torch.randn(NODES, WIDTH), graph()
+    x = torch.randn(NODES, WIDTH)
+    edge_index = graph()
 
     def launches_of_a_step():
         before = device.launches

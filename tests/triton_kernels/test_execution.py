@@ -18,6 +18,7 @@ from tests.ops.attention import test_attention as attention
 from tests.ops.experts import reference as branching
 from tests.ops.experts.test_switch_linear import layer, operands
 from tests.ops.graphs import test_edges as edges
+from tests.ops.graphs import test_sort
 from tests.ops.quantized import reference as quantized
 from tests.ops.quantized import test_quantize_into as quantize_into
 from tests.ops.segments import reference as segments
@@ -272,6 +273,8 @@ CHECKS = [
     (gathered, "min", (4, 8), (4,), BF16),
     (dotted, (3, 700)),
     (dotted, (3,)),
+    (test_sort.check_edges, 1100, 2500, 5),
+    (test_sort.check_edge_index, True, 7),
     *((move, name) for name in CASES),
     *((move, name, True) for name in ONE_OF_EACH_MOVE),
     *((decoding, format) for format in quantized.FORMATS),
@@ -333,7 +336,7 @@ def test_the_checks_launch_every_kernel():
     folder = Path(importlib.import_module("triton_kernels").__path__[0])
     defined = {name for path in folder.rglob("*.py") for name in re.findall(r"\bLauncher\(\s*(\w+)", path.read_text())}
     few = [next(check for check in CHECKS if check[0] is each) for each in (reduction, bounds, coding, rows, dotted)]
-    few += [(routing, 9000, 1024), CHECKS[-2], *((move, name) for name in ONE_OF_EACH_MOVE)]
+    few += [(routing, 9000, 1024), (routing, 700, 5000), CHECKS[-2], *((move, name) for name in ONE_OF_EACH_MOVE)]
     few.append((attending, "odd features", F16))
     launched = {kernel.name for check in few for kernel in compiled.run_in_executor(*check, target=target_of(check))}
     assert launched == defined

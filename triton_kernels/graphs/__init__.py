@@ -1,5 +1,5 @@
-"""Kernels of the ops on graphs."""
+"""Kernels of the ops on graphs. The SpMM is the reduction of `segments`, through an index."""
 
-from . import dots
+from . import sddmm, sort
 
-__all__ = ["dots"]
+__all__ = ["sddmm", "sort"]

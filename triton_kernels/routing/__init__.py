@@ -1,5 +1,5 @@
 """The kernels of `route`."""
 
-from . import route
+from . import radix, route
 
-__all__ = ["route"]
+__all__ = ["radix", "route"]

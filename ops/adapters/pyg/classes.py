@@ -33,27 +33,28 @@ class _Adopted:
 
     def _set_jittable_templates(self: Any, *args: Any, **kwargs: Any) -> None:
         """PyG writes a generated `propagate` into the class of each layer that it makes or loads."""
-        own, self.__class__ = type(self), self._original
+        own = type(self)
+        self.__class__ = self._original
         self._set_jittable_templates(*args, **kwargs)
         self.__class__ = own
         _keep_scriptable(_subclass(self._original))
 
 
-def _passes_messages_as(kind: Any, layer: Any) -> bool:
+def _passes_messages_as(original: Any, layer: Any) -> bool:
     def is_pygs(name: str) -> bool:
-        method = getattr(kind, name)
+        method = getattr(original, name)
         return method is getattr(nn.MessagePassing, name) or method.__module__.endswith(f"_{name}")
 
-    same_steps = all(getattr(kind, name) is getattr(layer, name) for name in layers.STEPS)
+    same_steps = all(getattr(original, name) is getattr(layer, name) for name in layers.STEPS)
     return same_steps and is_pygs("propagate") and is_pygs("edge_updater")
 
 
-def _mixin(kind: Any) -> type | None:
-    if issubclass(kind, nn.Aggregation):
-        return layers.Aggregation if kind.reduce is nn.Aggregation.reduce else None
+def _mixin(original: Any) -> type | None:
+    if issubclass(original, nn.Aggregation):
+        return layers.Aggregation if original.reduce is nn.Aggregation.reduce else None
     for layer, mixins in _MIXINS.items():
-        if issubclass(kind, layer) and _passes_messages_as(kind, layer):
-            return mixins[kind.forward is not layer.forward]
+        if issubclass(original, layer) and _passes_messages_as(original, layer):
+            return mixins[original.forward is not layer.forward]
     return None
 
 
@@ -69,27 +70,31 @@ def _keep_scriptable(subclass: Any) -> None:
 
 
 @functools.cache
-def _subclass(kind: type) -> type:
-    if issubclass(kind, _Adopted) or (mixin := _mixin(kind)) is None:
-        return kind
-    members = {"_original": kind, "__module__": kind.__module__, "__doc__": kind.__doc__}
-    if hasattr(kind, "__firstlineno__"):  # By which Python 3.13 finds the source of a class.
-        members["__firstlineno__"] = kind.__firstlineno__
-    subclass = types.new_class(kind.__name__, (_Adopted, mixin, kind), exec_body=lambda body: body.update(members))
+def _subclass(original: type) -> type:
+    mixin = None if issubclass(original, _Adopted) else _mixin(original)
+    if mixin is None:
+        return original
+    members = {"_original": original, "__module__": original.__module__, "__doc__": original.__doc__}
+    if hasattr(original, "__firstlineno__"):  # By which Python 3.13 finds the source of a class.
+        members["__firstlineno__"] = original.__firstlineno__
+    subclass = types.new_class(
+        original.__name__, (_Adopted, mixin, original), exec_body=lambda body: body.update(members)
+    )
     _keep_scriptable(subclass)
     return subclass
 
 
-def blank(kind: type) -> Any:
+def blank(original: type) -> Any:
     """Saved models hold this name."""
-    return object.__new__(_subclass(kind))
+    return object.__new__(_subclass(original))
 
 
 def adopt(module: Any) -> None:
-    kind: Any = parametrize.type_before_parametrizations(module)
-    if (subclass := _subclass(kind)) is kind:
+    original: Any = parametrize.type_before_parametrizations(module)
+    subclass = _subclass(original)
+    if subclass is original:
         return
-    if getattr(vars(module).get("propagate"), "__func__", ()) is getattr(kind, "_jinja_propagate", None):
+    if getattr(vars(module).get("propagate"), "__func__", ()) is getattr(original, "_jinja_propagate", None):
         del module.propagate  # An explainer has left the class's own method here.
     if parametrize.is_parametrized(module):  # torch's class stays in front, as it takes that off again itself.
         subclass = type(type(module).__name__, (subclass,), dict(vars(type(module))))

@@ -64,7 +64,8 @@ def with_loop_attributes(attributes: Tensor, edge_index: Tensor, edges: Edges, l
 
 def dropout(weights: Tensor, edges: Edges, probability: float) -> Tensor:
     """Of `[edges, heads]`. Where it costs no sync, padding draws no numbers, so that a seed gives PyG's result."""
-    if probability and is_readable(weights) and (count := int(edges.by_target.offsets[-1])) < len(weights):
+    count = int(edges.by_target.offsets[-1]) if probability and is_readable(weights) else None
+    if count is not None and count < len(weights):
         factors = functional.dropout(weights.new_ones(count, weights.size(1)), probability)
         return weights * torch.zeros_like(weights).masked_scatter_(edges.by_target.inverse[:, None] < count, factors)
     return functional.dropout(weights, probability)

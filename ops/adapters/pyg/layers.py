@@ -17,8 +17,8 @@ from torch_geometric import nn
 from ..._core import checks
 from ..._core.dtypes import FLOATS, INDICES, autocast_dtype
 from ..._torch_private.dispatcher import in_forward_mode, is_jit_tracing
-from ...graphs.api import edge_dot, gather_reduce
 from ...graphs.edges import Edges
+from ...graphs.gather import edge_dot, gather_reduce
 from ...segments.api import segment_expand, segment_reduce, segment_softmax
 from . import edge_values
 from .graphs import edges_of, for_edges, plain, route_of
@@ -27,7 +27,7 @@ from .node_scores import node_scores
 STEPS = ("message", "aggregate", "message_and_aggregate", "update", "edge_update")
 
 _HOOKED = ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
-_HOOKS = tuple(f"_{step}_forward_{kind}" for step in _HOOKED for kind in ("pre_hooks", "hooks"))
+_HOOKS = tuple(f"_{step}_forward_{hooks}" for step in _HOOKED for hooks in ("pre_hooks", "hooks"))
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _REDUCTIONS = {nn.SumAggregation: "sum", nn.MeanAggregation: "mean", nn.MaxAggregation: "max", nn.MinAggregation: "min"}
 
@@ -108,7 +108,8 @@ class _Fused:
         for side, values in enumerate(sides):
             if isinstance(values, Tensor):
                 self._set_size(sizes, side, values)
-        sources, targets = sizes[int(flips)], sizes[1 - flips]
+        sources = sizes[int(flips)]
+        targets = sizes[1 - flips]
         return edges_of(edge_index, sources, sources if targets is None else targets, flips, loops)
 
     def _of_sources(self: Any, x: Any, ndim: int) -> Any:
@@ -129,7 +130,8 @@ class Neighbours(_Fused):
 
     def _fused(self: Any, edge_index: Any, size: Any, x: Any, edge_weight: Any = None, **_: Any) -> Tensor | None:
         edge_weight = edge_weight if "edge_weight" in self._user_args else None  # What `message` takes.
-        if (data := self._of_sources(x, 2)) is None or not _fits(edge_weight, edge_index):
+        data = self._of_sources(x, 2)
+        if data is None or not _fits(edge_weight, edge_index):
             return None
         edges = self._edges(edge_index, size, _pair(x))
         weights = None if edge_weight is None else edge_weight.view(-1)
@@ -226,10 +228,13 @@ class Attention(_Fused):
     """That of `GATConv`."""
 
     def edge_updater(self: Any, edge_index: Any, size: Any = None, **kwargs: Any) -> Tensor:
-        alpha, edge_attr = kwargs["alpha"], kwargs.get("edge_attr")
-        if not self._takes(edge_index) or (of_sources := self._of_sources(alpha, 2)) is None:
+        alpha = kwargs["alpha"]
+        edge_attr = kwargs.get("edge_attr")
+        of_sources = self._of_sources(alpha, 2) if self._takes(edge_index) else None
+        if of_sources is None:
             return super().edge_updater(edge_index, size=size, **kwargs)
-        edges, of_targets = self._edges(edge_index, size, alpha), alpha[1]
+        edges = self._edges(edge_index, size, alpha)
+        of_targets = alpha[1]
         scores = segment_expand(of_sources, route=edges.by_source)
         if of_targets is not None:
             scores = scores.add_(segment_expand(of_targets, route=edges.by_target))
@@ -240,7 +245,8 @@ class Attention(_Fused):
         return edge_values.dropout(weights, edges, self.dropout) if self.training else weights
 
     def _fused(self, edge_index: Any, size: Any, x: Any, alpha: Tensor, **_: Any) -> Tensor | None:
-        if (data := self._of_sources(x, 3)) is None:
+        data = self._of_sources(x, 3)
+        if data is None:
             return None
         return gather_reduce(data, self._edges(edge_index, size, x), str(self._reduction()), weights=alpha)
 

@@ -68,7 +68,8 @@ def derived(own: Tensor, key: Hashable, make: Callable[[], _Made]) -> _Made:
     if not _can_remember(own):
         return make()
     key = _full_key(own, key)
-    if (entry := _entries.pop(key, None)) is None:
+    entry = _entries.pop(key, None)
+    if entry is None:
         return _add(key, own, make, (), is_copied=False)
     _entries[key] = entry
     return entry.made

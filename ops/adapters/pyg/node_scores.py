@@ -42,7 +42,8 @@ class _InOnePass(torch.autograd.Function):
         values, vectors = ctx.saved_tensors
         sides, heads, features = vectors.shape
         rows = grad.reshape(-1, sides * heads)
-        of_values = of_vectors = None
+        of_values = None
+        of_vectors = None
         if ctx.needs_input_grad[0] and is_readable(grad) and math.isfinite(rows.detach().sum()):
             of_values = (rows @ _block_diagonal(vectors)).view(values.shape)
         elif ctx.needs_input_grad[0]:

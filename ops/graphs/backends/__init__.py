@@ -1,17 +1,63 @@
-"""The SDDMM on Triton, on the CPU and in plain torch. The SpMM is the reduction pass of the segments."""
+"""The SDDMM and the sort of a graph on Triton, on the CPU and in plain torch. The SpMM is a segment reduction."""
+
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
 
 from autotune import Bucket
 
+from ..._core import backends
+from ...segments import passes
 from ...segments.layout import Layout
-from ...segments.passes import CHOSEN, DOT, bucket
+from ...segments.passes import Tensors
+
+Pair = tuple[Tensor, Tensor]
+"""Of the sources, and of the targets."""
 
 
-def dot_bucket(layout: Layout, is_chosen: bool) -> Bucket:
-    """A back end's `bind_dots(layout, is_chosen)` gives
+class Ids(NamedTuple):
+    """A graph before its sort."""
 
-        launch(offsets, sources, order, data, shape) -> the dot products, for each edge and head
+    source: Tensor  # int32 or int64 `[given]`, with any stride. Its values are not yet checked.
+    target: Tensor
+    given: int
+    num_sources: int
+    num_targets: int
+    edge_index: Tensor | None = None  # If the two are its rows. It may hold no padding.
+    loops: int | None = None  # Self-loops for so many nodes follow the given edges, whose own become padding.
 
-    `data` is the rows of the sources and of the targets. If `is_chosen`, the output of a maximum or minimum and its
-    weights follow, and only the features that won it count. No tensor is empty.
-    """
-    return bucket(layout, CHOSEN if is_chosen else DOT, None)
+
+class Sddmm(Protocol):
+    def __call__(
+        self, offsets: Tensor, sources: Tensor, order: Tensor, data: Tensors, shape: tuple[int, ...], /
+    ) -> Tensor:
+        """The dot products, for each edge and head. No tensor is empty, and all are contiguous.
+
+        `data` is the rows of the sources and of the targets. If it was bound with `is_chosen`, the output of a maximum
+        or minimum and its weights follow, and only the features that won it count.
+        """
+
+
+class Backend(Protocol):
+    def bind_sddmm(self, layout: Layout, is_chosen: bool) -> Sddmm: ...
+
+    def sort_keys(self, ids: Ids) -> Pair:
+        """Both ends of each edge as new int64 vectors, with −1 in both for padding. It checks the ids' range."""
+
+    def neighbours(self, ids: Ids, keys: Pair, offsets: Tensor, order: Tensor, back_order: Tensor) -> Pair:
+        """The sources' keys in the `order` by target, and the targets' in the `back_order`. It may overwrite `keys`."""
+
+
+def backend(device: torch.device) -> Backend:
+    return backends.backend("ops.graphs", device)
+
+
+def sddmm_bucket(layout: Layout, is_chosen: bool) -> Bucket:
+    return passes.bucket(layout, passes.CHOSEN if is_chosen else passes.DOT, None)
+
+
+if TYPE_CHECKING:
+    from . import cpu, gpu, portable
+
+    _IMPLEMENTATIONS: tuple[Backend, ...] = (cpu, gpu, portable)

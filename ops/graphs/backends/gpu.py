@@ -1,33 +1,43 @@
 """The Triton back end: the launchers with their candidate configs."""
 
-from typing import Any
-
+import torch
 from torch import Tensor
 
-from autotune import Launcher
+from autotune.gpus import on_host
 
 from ..._core.backends import tuned_by
 from ..._core.gpu import graphs as kernels
-from ..._core.gpu import segments as segment_kernels
 from ...segments.layout import Layout
-from ...segments.passes import Tensors
-from . import dot_bucket
+from . import Ids, Pair, Sddmm, portable, sddmm_bucket
 
 
-def _prepare_dots(config: Any, layout: Layout) -> Launcher:
-    sizes = (layout.batches, layout.rows, layout.segments, layout.features, layout.table_rows, layout.heads)
-    start = kernels.dots.prepare(config, segment_kernels.tiling.Sizes(layout.dtype, *sizes))
-
-    def launch(offsets: Tensor, sources: Tensor, order: Tensor, data: Tensors, shape: tuple[int, ...]) -> Tensor:
-        start((offsets, sources, order), data, result := data[0].new_empty(shape))
-        return result
-
-    return launch
+def _prepare_sddmm(config: kernels.sddmm.Config, layout: Layout) -> Sddmm:
+    most_rows = max(layout.rows, layout.segments, layout.table_rows or 0)
+    return kernels.sddmm.prepare(config, layout.dtype, most_rows, layout.heads, layout.features // layout.heads)
 
 
-_DOT_CONFIGS = [kernels.dots.Config(vectors, num_warps) for vectors, num_warps in ((8, 4), (4, 4), (4, 8), (8, 2))]
-_DOTS = tuned_by("triton", kernels)("edge_dot", _prepare_dots, _DOT_CONFIGS)
+_CANDIDATES = [kernels.sddmm.Config(vectors, num_warps) for vectors, num_warps in ((8, 4), (4, 4), (4, 8), (8, 2))]
+_SDDMM = tuned_by("triton", kernels)("edge_dot", _prepare_sddmm, _CANDIDATES)
 
 
-def bind_dots(layout: Layout, is_chosen: bool) -> Launcher:
-    return _DOTS.bind(dot_bucket(layout, is_chosen), layout)
+def bind_sddmm(layout: Layout, is_chosen: bool) -> Sddmm:
+    return _SDDMM.bind(sddmm_bucket(layout, is_chosen), layout)
+
+
+def _sizes(ids: Ids) -> tuple[int, int, int, int]:
+    return ids.given, ids.given + (ids.loops or 0), ids.num_sources, ids.num_targets
+
+
+def sort_keys(ids: Ids) -> Pair:
+    if on_host(ids.source):  # In Triton's interpreter, where an error can name the id.
+        portable.sort_keys(ids)
+    sizes = _sizes(ids)
+    keys = (ids.source.new_empty(sizes[1], dtype=torch.int64), ids.source.new_empty(sizes[1], dtype=torch.int64))
+    lowest = -1 if ids.edge_index is None else 0
+    kernels.sort.write_keys(ids.source, ids.target, sizes, keys, lowest, ids.loops is not None)
+    return keys
+
+
+def neighbours(ids: Ids, keys: Pair, offsets: Tensor, order: Tensor, back_order: Tensor) -> Pair:
+    kernels.sort.write_neighbours(ids.source, ids.target, _sizes(ids), keys, offsets, order, back_order)
+    return keys

@@ -18,7 +18,7 @@ _sort = tuned_by("triton", kernels)("route", kernels.route.prepare, _CANDIDATES)
 def bind(bucket: Bucket) -> Sort:
     """With more branches than a program has counters for, torch's radix sort serves, also without a sync."""
     most_keys = bucket.exact["branches"]
-    return _sort.bind(bucket, most_keys) if most_keys <= kernels.route.MOST_BRANCHES + 1 else portable.bind(bucket)
+    return _sort.bind(bucket, most_keys) if most_keys <= kernels.route.MOST_BRANCHES + 1 else kernels.radix.route
 
 
 check_range = portable.check_range

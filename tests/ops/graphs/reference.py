@@ -3,7 +3,7 @@
 import torch
 
 
-def gather_reduce(data, source, target, num_targets, kind, weights=None, empty=0):
+def gather_reduce(data, source, target, num_targets, reduce, weights=None, empty=0):
     """Autograd gives its gradient. A product that is compared is rounded to the data's dtype."""
     results = []
     for node in range(num_targets):
@@ -11,10 +11,10 @@ def gather_reduce(data, source, target, num_targets, kind, weights=None, empty=0
         rows = data.double()[source[own]]
         if weights is not None:
             rows = rows * weights.double()[own][(..., *[None] * (data.ndim - weights.ndim))]
-        if kind in ("max", "min"):
+        if reduce in ("max", "min"):
             rounded = rows.detach().to(data.dtype).double()
             rows = rounded + (rows - rows.detach()).nan_to_num(0)
-        function = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}[kind]
+        function = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}[reduce]
         results.append(function(rows, 0) if len(own) else rows.new_full(data.shape[1:], empty))
     return torch.stack(results)
 
@@ -22,3 +22,17 @@ def gather_reduce(data, source, target, num_targets, kind, weights=None, empty=0
 def edge_dot(source_data, target_data, source, target):
     dots = (source_data.double()[source] * target_data.double()[target]).sum(-1)
     return dots.masked_fill(((source < 0) | (target < 0)).view(-1, *[1] * (dots.ndim - 1)), 0)
+
+
+def sorted_edges(source, target, num_sources, num_targets):
+    """The tensors of an `Edges` as lists, from lists."""
+    pairs = [pair if min(pair) >= 0 else (-1, -1) for pair in zip(source, target, strict=True)]
+    routes = []
+    neighbours = []
+    for side, nodes in ((1, num_targets), (0, num_sources)):
+        keys = [nodes if pair[side] < 0 else pair[side] for pair in pairs]
+        order = sorted(range(len(pairs)), key=keys.__getitem__)
+        inverse = sorted(range(len(pairs)), key=order.__getitem__)
+        routes += [order, inverse, [sum(key < node for key in keys) for node in range(nodes + 1)]]
+        neighbours.append([pairs[edge][1 - side] for edge in order])
+    return routes + neighbours

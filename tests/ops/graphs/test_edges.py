@@ -16,34 +16,38 @@ from tests.ops.test_contract import Module
 
 from . import reference
 
-SOURCES, TARGETS = 11, 7
+SOURCES = 11
+TARGETS = 7
 
 
 def some_edges(count):
     """With repeats and padding at either end. Target 2 has half of the edges, and target 5 none."""
-    source, target = torch.randint(-1, SOURCES, (count,)), torch.randint(-1, TARGETS, (count,))
+    source = torch.randint(-1, SOURCES, (count,))
+    target = torch.randint(-1, TARGETS, (count,))
     return source, target.masked_fill((torch.rand(count) < 0.5) | (target == 5), 2)
 
 
 def assert_with_gradients(ours, exact, inputs, device, steps):
-    given, copies = ([each.to(place, copy=True).requires_grad_() for each in inputs] for place in (device, "cpu"))
-    result, expected = ours(*given), exact(*copies)
+    given, copies = ([each.to(where, copy=True).requires_grad_() for each in inputs] for where in (device, "cpu"))
+    result = ours(*given)
+    expected = exact(*copies)
     grad = torch.randn_like(expected).to(result.dtype)
     assert_rounded(result, expected.detach(), steps, 4 * math.sqrt(steps))
-    found, right = torch.autograd.grad(result, given, grad.to(device)), torch.autograd.grad(expected, copies, grad)
+    found = torch.autograd.grad(result, given, grad.to(device))
+    right = torch.autograd.grad(expected, copies, grad)
     for actual, wanted in zip(found, right, strict=True):
         tolerance = 8 * torch.finfo(actual.dtype).eps * float(wanted.abs().max())
         assert_close(actual.cpu(), wanted, rtol=0, atol=tolerance)
 
 
-def check_gather(kind, shape, heads, device, count=40, dtype=torch.float32):
+def check_gather(reduce, shape, heads, device, count=40, dtype=torch.float32):
     source, target = some_edges(count)
     edges = ops.Edges(source.to(device), target.to(device), SOURCES, TARGETS)
     inputs = [torch.randn(SOURCES, *shape).round(decimals=1)]
     inputs += [] if heads is None else [torch.randint(-3, 4, (count, *heads)) / 3]
     assert_with_gradients(
-        lambda data, weights=None: ops.gather_reduce(data, edges, kind, weights=weights, empty=3),
-        lambda data, weights=None: reference.gather_reduce(data, source, target, TARGETS, kind, weights, 3),
+        lambda data, weights=None: ops.gather_reduce(data, edges, reduce, weights=weights, empty=3),
+        lambda data, weights=None: reference.gather_reduce(data, source, target, TARGETS, reduce, weights, 3),
         [each.to(dtype) for each in inputs],
         device,
         count,
@@ -63,7 +67,7 @@ def check_dot(shape, device, count=40):
 
 
 @pytest.mark.parametrize(
-    ("kind", "shape", "heads"),
+    ("reduce", "shape", "heads"),
     [
         ("sum", (3,), ()),
         ("sum", (2, 8), (2,)),
@@ -75,8 +79,8 @@ def check_dot(shape, device, count=40):
     ],
     ids=str,
 )
-def test_gather_reduce(kind, shape, heads, device):
-    check_gather(kind, shape, heads, device)
+def test_gather_reduce(reduce, shape, heads, device):
+    check_gather(reduce, shape, heads, device)
 
 
 def test_16_bit_products_tie_where_their_rounded_values_do(device):
@@ -114,8 +118,11 @@ def test_a_hub_that_crosses_tiles_and_rows_that_cross_panels(shares):
 
 
 def test_the_bits_do_not_depend_on_the_threads():
-    edges, data = ops.Edges(*some_edges(50_000), SOURCES, TARGETS), torch.randn(SOURCES, 3)
-    weights, threads, results = torch.randn(50_000), torch.get_num_threads(), []
+    edges = ops.Edges(*some_edges(50_000), SOURCES, TARGETS)
+    data = torch.randn(SOURCES, 3)
+    weights = torch.randn(50_000)
+    threads = torch.get_num_threads()
+    results = []
     try:
         for count in (1, 2, 3):
             torch.set_num_threads(count)
@@ -136,34 +143,38 @@ def test_nan_wins_and_padding_reads_none(device):
     assert ops.edge_dot(data, torch.ones(3, 3, device=device), edges)[3:].tolist() == [0, 0]
 
 
-@pytest.mark.parametrize("kind", ["sum", "mean", "max", "dot"])
-def test_second_derivatives(kind):
-    edges, data = ops.Edges(*some_edges(12), SOURCES, TARGETS), torch.randn(SOURCES, 2, 2).double().requires_grad_()
-    other = torch.randn((TARGETS, 2, 2) if kind == "dot" else (12, 2)).double().requires_grad_()
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max", "dot"])
+def test_second_derivatives(reduce):
+    edges = ops.Edges(*some_edges(12), SOURCES, TARGETS)
+    data = torch.randn(SOURCES, 2, 2).double().requires_grad_()
+    other = torch.randn((TARGETS, 2, 2) if reduce == "dot" else (12, 2)).double().requires_grad_()
 
     def function(data, other):
         return (
-            ops.edge_dot(data, other, edges) if kind == "dot" else ops.gather_reduce(data, edges, kind, weights=other)
+            ops.edge_dot(data, other, edges)
+            if reduce == "dot"
+            else ops.gather_reduce(data, edges, reduce, weights=other)
         )
 
     with ops.use_backend("portable"):
         assert torch.autograd.gradgradcheck(function, (data, other), fast_mode=True)
 
 
-@pytest.mark.parametrize("kind", ["sum", "mean", "max"])
-def test_no_pass_makes_a_tensor_of_edges_by_features(kind):
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
+def test_no_pass_makes_a_tensor_of_edges_by_features(reduce):
     class Largest(TorchDispatchMode):
         size = 0
 
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             result = op(*args, **(kwargs or {}))
-            self.size = max([self.size, *(leaf.numel() for leaf in tree_leaves(result))])
+            self.size = max([self.size, *(leaf.numel() for leaf in tree_leaves(result) if leaf is not None)])
             return result
 
-    edges, data = ops.Edges(*some_edges(500), SOURCES, TARGETS), torch.randn(SOURCES, 3, requires_grad=True)
+    edges = ops.Edges(*some_edges(500), SOURCES, TARGETS)
+    data = torch.randn(SOURCES, 3, requires_grad=True)
     with Largest() as largest:
         weights = ops.edge_dot(data, data[:TARGETS], edges)
-        ops.gather_reduce(data, edges, kind, weights=weights).sum().backward()
+        ops.gather_reduce(data, edges, reduce, weights=weights).sum().backward()
     assert largest.size == 500
 
 
@@ -183,11 +194,10 @@ def test_from_offsets_leaves_out_what_is_in_no_bag():
 
 
 def test_edges_outlast_edits_and_pass_through_copies_and_export(tmp_path):
-    (source, target), data = some_edges(30), torch.randn(SOURCES, 3)
-    edges, expected = (
-        ops.Edges(source, target, SOURCES, TARGETS),
-        reference.gather_reduce(data, source, target, 7, "sum"),
-    )
+    source, target = some_edges(30)
+    data = torch.randn(SOURCES, 3)
+    edges = ops.Edges(source, target, SOURCES, TARGETS)
+    expected = reference.gather_reduce(data, source, target, 7, "sum")
     source.zero_()
     target.zero_()
     module = Module(lambda data, edges: ops.gather_reduce(data, edges, "sum"))
@@ -197,6 +207,24 @@ def test_edges_outlast_edits_and_pass_through_copies_and_export(tmp_path):
         for same in (copy.deepcopy(edges), pickle.loads(pickle.dumps(edges)), edges.to("cpu")):
             assert_close(function(data, same), expected.float())
     assert repr(edges.to("meta")) == "Edges(30 edges, num_sources=11, num_targets=7)"
+
+
+@pytest.mark.parametrize("reduce", ["sum", "amax"])
+@pytest.mark.parametrize(
+    ("data_dtype", "weights_dtype"), [(torch.bfloat16, torch.float32), (torch.float64, torch.half)]
+)
+def test_gradients_reach_inputs_that_promote_and_broadcast(reduce, data_dtype, weights_dtype):
+    edges = ops.Edges(*some_edges(30), SOURCES, TARGETS)
+    data = torch.randn(SOURCES, 2, 3, dtype=data_dtype, requires_grad=True)
+    weights = torch.randn(30, 2, 1, dtype=weights_dtype, requires_grad=True)
+    dtype = torch.promote_types(data_dtype, weights_dtype)
+    grad = torch.randn(TARGETS, 2, 3, dtype=dtype)
+
+    def outcome(given, by_edge):
+        result = ops.gather_reduce(given, edges, reduce, weights=by_edge)
+        return result, torch.autograd.grad(result, (data, weights), grad)
+
+    assert_close(outcome(data, weights), outcome(data.to(dtype), weights.to(dtype)[..., 0]), rtol=0, atol=0)
 
 
 def test_dtypes_promote():
@@ -210,7 +238,8 @@ IDS = torch.tensor([0, 1])
 
 @pytest.mark.parametrize("shape", [(2, 1, 1), (2, 3, 1), (2, 1)])
 def test_weights_broadcast_along_their_last_dimensions(shape):
-    data, weights = torch.randn(2, 3, 4)[..., 0 if len(shape) == 2 else slice(None)], torch.randn(shape)
+    data = torch.randn(2, 3, 4)[..., 0 if len(shape) == 2 else slice(None)]
+    weights = torch.randn(shape)
     assert_close(ops.gather_reduce(data, ops.Edges(IDS, IDS, 2, 2), "sum", weights=weights), weights * data)
 
 
@@ -232,6 +261,11 @@ def test_weights_broadcast_along_their_last_dimensions(shape):
         (lambda edges: ops.gather_reduce(torch.ones(2), edges, "sum", empty=None), TypeError, "empty must be"),
         (lambda edges: ops.gather_reduce(torch.ones(2), edges, "sum", weights=torch.ones(3)), RuntimeError, "weights"),
         (lambda edges: ops.edge_dot(torch.ones(2, 3), torch.ones(2, 4), edges), RuntimeError, "target_data must have"),
+        (
+            lambda edges: torch.vmap(lambda data: ops.edge_dot(data, data, edges))(torch.ones(3, 2)),
+            RuntimeError,
+            "heads, features",
+        ),
         (lambda edges: ops.edge_dot(torch.ones(2), torch.ones(2), edges), RuntimeError, "heads, features"),
     ],
 )

@@ -1,4 +1,4 @@
-"""The dot products of `edge_dot`: for each edge and head, that of its source's and its target's features."""
+"""The SDDMM of `edge_dot`: for each edge and head, the dot product of its source's and its target's features."""
 
 import math
 from collections.abc import Callable
@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ..launch import VECTOR_BYTES, Launcher, all_registers, ceil_div, power_of_two, warp_size
 from ..numerics import compensated_add, narrow, widen
 from ..segments.bounds import bisect, bracket, entry_of
 from ..segments.broadcast import ends_before
 from ..segments.formulas import attains, rounded_product
-from ..segments.tiling import Sizes
 
 _WIDEST_BLOCK = 512
 _LONGEST_CHAIN = tl.constexpr(8)  # More additions in one lane than this are compensated.
@@ -38,8 +38,9 @@ def _dot_tiles(
 ) -> None:
     """A program owns `EDGES` edges, which are sorted by target, and one block of heads. It walks the features.
 
-    Neighbouring edges share their target, so only the sources' rows come from memory once for each edge. If `data` ends
-    with the output of a maximum or minimum and its weights, only the features that won it count.
+    It writes their results in the edges' own order. Neighbouring edges have the same target, so only the sources' rows
+    come from memory once for each edge. If `data` ends with the output of a maximum or minimum and its weights, only
+    the features that won it count.
     """
     BLOCKS: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
     edges = tl.cast(edges, INDEX)
@@ -82,21 +83,24 @@ class Config(NamedTuple):
     num_warps: int
 
 
-def prepare(config: Config, sizes: Sizes) -> Callable[..., None]:
-    """The launcher that fills `result`."""
-    heads = sizes.heads
-    features = sizes.features // sizes.heads
+def prepare(config: Config, dtype: torch.dtype, most_rows: int, heads: int, features: int) -> Callable[..., Tensor]:
+    """The launcher for `[nodes, heads, features]`, where neither the nodes nor the edges exceed `most_rows`."""
     block_features = min(power_of_two(features), _WIDEST_BLOCK)
     block_heads = min(power_of_two(heads), _WIDEST_BLOCK // block_features)
-    vector = math.gcd(features, VECTOR_BYTES // max(sizes.dtype.itemsize, 4))
+    vector = math.gcd(features, VECTOR_BYTES // max(dtype.itemsize, 4))
     edges = max(config.vectors * vector * warp_size() * config.num_warps // (block_heads * block_features), 1)
-    fits = (max(sizes.most_rows, sizes.most_segments, sizes.most_table_rows or 0) + edges) * sizes.features < 2**30
+    fits = (most_rows + edges) * heads * features < 2**30
     blocks = {"EDGES": edges, "BLOCK_HEADS": block_heads, "BLOCK_FEATURES": block_features}
     options = {"INDEX": tl.int32 if fits else tl.int64, "num_warps": config.num_warps, **all_registers()}
     start = Launcher(_dot_tiles, HEADS=heads, FEATURES=features, **blocks, **options)
+    head_blocks = ceil_div(heads, block_heads)
 
-    def dots(links: tuple[torch.Tensor, ...], data: tuple[torch.Tensor, ...], result: torch.Tensor) -> None:
-        programs = ceil_div(len(result), edges) * ceil_div(heads, block_heads)
-        start(programs, *links, data, result, len(result), len(data[0]), len(data[1]))
+    def dots(
+        offsets: Tensor, sources: Tensor, order: Tensor, data: tuple[Tensor, ...], shape: tuple[int, ...]
+    ) -> Tensor:
+        result = data[0].new_empty(shape)
+        sizes = (shape[0], data[0].shape[0], data[1].shape[0])
+        start(ceil_div(shape[0], edges) * head_blocks, offsets, sources, order, data, result, *sizes)
+        return result
 
     return dots
