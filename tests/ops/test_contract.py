@@ -30,7 +30,7 @@ def assert_same(actual, expected, **tolerance):
 
 
 def layouts(result):
-    return [(leaf.shape, leaf.dtype, leaf.is_contiguous()) for leaf in tree_leaves(result)]
+    return [None if leaf is None else (leaf.shape, leaf.dtype, leaf.is_contiguous()) for leaf in tree_leaves(result)]
 
 
 def loss(result):
@@ -111,7 +111,7 @@ def test_forward_and_backward_ops_export_on_fake_cuda_tensors(call):
         (node,) = torch.export.export(Module(function), fakes).graph.find_nodes(op="call_function", target=op)
         if not op._schema.returns:  # It writes to its arguments.
             continue
-        assert {leaf.device.type for leaf in tree_leaves(node.meta["val"])} == {"cuda"}
+        assert {leaf.device.type for leaf in tree_leaves(node.meta["val"]) if leaf is not None} == {"cuda"}
         with torch.no_grad():
             assert layouts(node.meta["val"]) == layouts(op(*args))
 
