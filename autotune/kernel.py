@@ -143,11 +143,17 @@ class Kernel:
             return prepared(**self._forced)
         if (chooser := _chooser) is not None:
             return functools.partial(launch_chosen, chooser)
-        if TUNE.get() == "off" or torch.are_deterministic_algorithms_enabled() or offline.is_active():
+        if _takes_defaults():
             return prepared(**self.default(bucket.values))
         if (config := self._settled(bucket)) is not None:
             return prepared(**config)
         return lambda *args: launch(*args, **self._tuned(bucket, launch, args))
+
+    def will_tune(self, bucket: Bucket) -> bool:
+        """Whether a launcher that is bound now may measure the candidates on the arguments of its first call."""
+        if self._forced is not None or _chooser is not None:
+            return self._forced is None
+        return not _takes_defaults() and self._settled(bucket) is None
 
     def default(self, values: Mapping[str, Any]) -> Config:
         """The config of a call that is not tuned. `values` are those of its `Bucket`, or the `bucket` of its `Key`."""
@@ -241,6 +247,10 @@ class Kernel:
             warn_once((self.name, config), f"dropped the config {config} of {self.name}: {fault}")
         with _surviving_faults(path):
             self._known[path] = store.write(path.parent, entry, keep=lambda present: present.config in self.candidates)
+
+
+def _takes_defaults() -> bool:
+    return TUNE.get() == "off" or torch.are_deterministic_algorithms_enabled() or offline.is_active()
 
 
 @contextlib.contextmanager

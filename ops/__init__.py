@@ -26,14 +26,8 @@ from .quantized.buffer import QBuffer
 from .quantized.qtensor import QTensor
 from .quantized.quantize import quantize, quantize_into
 from .routing.route import Route, route
-from .segments.api import (
-    segment_expand,
-    segment_log_softmax,
-    segment_logsumexp,
-    segment_reduce,
-    segment_reduce_backward,
-    segment_softmax,
-)
+from .segments.reduce import segment_expand, segment_reduce, segment_reduce_backward
+from .segments.softmax import segment_log_softmax, segment_logsumexp, segment_softmax
 
 __all__ = [
     "Edges",

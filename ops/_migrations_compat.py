@@ -14,5 +14,9 @@ class _Moved(ModuleType):
         return getattr(sys.modules["ops"], name)
 
 
-for _name in ("ops.branching.api",):
+for _name in (
+    "ops.segments.api",
+    "ops.routing.api",
+    "ops.branching.api",
+):
     sys.modules[_name] = _Moved(_name)

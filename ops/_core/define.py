@@ -58,7 +58,7 @@ class Op(Plans):
         LIBRARY.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(op, fake, lib=LIBRARY)
         torch.library.register_vmap(op, vmap or functools.partial(vmap_by_loop, op), lib=LIBRARY)
-        register_on_first_use(LIBRARY, op, fake, fake.__module__.rpartition(".")[0], sharding)
+        register_on_first_use(LIBRARY, op, None, fake, fake.__module__.rpartition(".")[0], sharding)
         if self._function is None:
             LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
         else:

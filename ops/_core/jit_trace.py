@@ -18,12 +18,12 @@ from .._torch_private.tensors import pytree
 from .op import LIBRARY
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_FUNCTIONS: dict[str, Callable[..., Any]] = {}
+TRACED: dict[str, Callable[..., Any]] = {}
 
 
 def traced_whole(function: _Function) -> _Function:
     """For a function that makes a whole public call, and takes no callable. Saved traces hold its name."""
-    _FUNCTIONS[function.__qualname__] = function
+    TRACED[function.__qualname__] = function
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return _record(function, args, kwargs) if is_jit_tracing() else function(*args, **kwargs)
@@ -76,7 +76,7 @@ def _decode(tensors: Sequence[Tensor], fields: dict[str, Any]) -> Any:
 
 def _replay(text: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     name, args, kwargs, traced = json.loads(text, object_hook=functools.partial(_decode, tensors))
-    leaves, structure = pytree.tree_flatten(_FUNCTIONS[name](*args, **kwargs))
+    leaves, structure = pytree.tree_flatten(TRACED[name](*args, **kwargs))
     if structure != pytree.treespec_loads(traced):
         raise RuntimeError(
             f"{name}: a torch.jit.trace holds for one layout of a QTensor, but these sizes give other blocks or "

@@ -90,8 +90,11 @@ def define(
             contexts.append(functools.partial(dispatcher.profiled_as, f"fanout::{name}"))
         return writer.function(results, contexts, differentiated.apply if is_recorded_by_autograd else None)
 
+    def declared_for(*values: Any) -> Any:
+        return declare(parsed.arguments(*values))
+
     def fake(*values: Any) -> Any:
-        declared: Any = declare(parsed.arguments(*values))
+        declared = declared_for(*values)
         like = next(value for value in pytree.tree_leaves(values) if isinstance(value, Tensor))
         return _allocated(declared if isinstance(declared, Result) else declared.results, like)
 
@@ -107,7 +110,7 @@ def define(
         LIBRARY.impl(op, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(op, fake, lib=LIBRARY)
     torch.library.register_vmap(op, batched, lib=LIBRARY)
-    register_on_first_use(LIBRARY, op, fake, family, sharding)
+    register_on_first_use(LIBRARY, op, declared_for, fake, family, sharding)
     return PlanCache(parsed, functools.partial(make_plan, skips_dispatcher=True), True).call
 
 

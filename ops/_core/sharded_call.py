@@ -18,7 +18,8 @@ from .._torch_private import dispatcher, dtensor
 WHOLE = Replicate()
 
 _OF_EDGES = ("sources", "targets", "back_offsets", "back_order")
-_MAY_BE_PLAIN = frozenset({"bounds", "offsets", "index", "repeats", "order", "inverse", "lengths", *_OF_EDGES})
+_OF_SEGMENTS = ("bounds", "lengths", "offsets", "indices", "trusted_offsets", "order", "inverse")
+_MAY_BE_PLAIN = frozenset({"index", "repeats", *_OF_SEGMENTS, *_OF_EDGES})
 
 
 class Split(NamedTuple):
@@ -44,11 +45,13 @@ class Rule(NamedTuple):
         splits: The ways to share a call.
         run: Gives this rank's results.
         heavy: The arguments to leave in place above all, in this order.
+        decompose: Comes first, and may give the results of the whole call from other calls on the DTensors.
     """
 
     splits: Callable[["Call"], Iterable[Split]] = lambda call: ()
     run: Callable[["Call"], Any] = lambda call: call.run()
     heavy: Sequence[str] = ()
+    decompose: Callable[["Call"], Any] = lambda call: None
 
 
 _UNSPLIT = Split("nothing", {}, ())
@@ -57,8 +60,9 @@ _UNSPLIT = Split("nothing", {}, ())
 class Call:
     """A call of an op on DTensors. `call[name]` is an argument as it was given."""
 
-    def __init__(self, op: Any, args: Sequence[Any]) -> None:
+    def __init__(self, op: Any, declare: Callable[..., Any], args: Sequence[Any]) -> None:
         self.op = op
+        self._declare = declare
         values = (*args, *dispatcher.argument_defaults(op)[len(args) :])
         self.args = dict(zip(dispatcher.argument_names(op), values, strict=True))
         self.chosen: list[Split] = []  # One for each dimension of the mesh.
@@ -69,6 +73,10 @@ class Call:
 
     def __getitem__(self, name: str) -> Any:
         return self.args[name]
+
+    def declared(self) -> Any:
+        """What the op's declaration makes of the whole call."""
+        return self._declare(*self.args.values())
 
     def _common_mesh(self) -> DeviceMesh:
         op = self.op.__name__.partition(".")[0]
@@ -170,11 +178,13 @@ class Call:
 
 
 def dispatch(
-    fake: Callable[..., Any], rule: Rule, kind: type, op: Any, types: Any, args: Sequence[Any], kwargs: Any
+    declare: Callable[..., Any], fake: Callable[..., Any], rule: Rule, cls: type, op: Any, types: Any, args: Any, _: Any
 ) -> Any:
     """The `__torch_dispatch__` of our ops for DTensors."""
     dtensor.keep_compiled_code_to_this_rank()
-    call = Call(op, args)
+    call = Call(op, declare, args)
+    if (decomposed := rule.decompose(call)) is not None:
+        return decomposed
     call.choose(list(rule.splits(call)), rule.heavy)
     is_member = call.mesh.get_coordinate() is not None
     if is_member and all(split is _UNSPLIT for split in call.chosen):

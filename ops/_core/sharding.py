@@ -25,7 +25,7 @@ def is_sharded(value: Any) -> bool:
 
 
 def register_on_first_use(
-    library: torch.library.Library, op: Any, fake: Callable[..., Any], family: str, rule_name: str
+    library: torch.library.Library, op: Any, declare: Any, fake: Callable[..., Any], family: str, rule_name: str
 ) -> None:
     to_subclass: Any = torch.library.get_kernel(op, "Python")
     registered: set[type] = set()
@@ -36,7 +36,9 @@ def register_on_first_use(
         rule = getattr(importlib.import_module(f"{family}.sharding"), rule_name)
         with _lock:
             if kind not in registered:
-                torch.library.register_torch_dispatch(op, kind, functools.partial(dispatch, fake, rule), lib=library)
+                torch.library.register_torch_dispatch(
+                    op, kind, functools.partial(dispatch, declare, fake, rule), lib=library
+                )
                 registered.add(kind)
 
     def kernel(keys: Any, *args: Any) -> Any:

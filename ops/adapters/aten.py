@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._torch_private import dispatcher
-from ..segments import api
+from ..segments.reduce import segment_reduce, segment_reduce_backward
 
 _lock = threading.Lock()
 _handles: set["Replacement"] = set()
@@ -18,7 +18,7 @@ _libraries: list[torch.library.Library] = []  # One while there is any handle.
 def _forward(data: Tensor, reduce: str, *, indices: Tensor | None = None, **options: Any) -> Tensor:
     if indices is not None:  # ATen's autograd formula would lose them.
         raise RuntimeError("torch.segment_reduce: indices are not supported; call ops.segment_reduce for them")
-    return api.segment_reduce(data.detach(), reduce, **options)
+    return segment_reduce(data.detach(), reduce, **options)
 
 
 class Replacement:
@@ -55,7 +55,7 @@ def replace_aten() -> Replacement:
             library = torch.library.Library("aten", "IMPL")
             for device in ("CPU", "CUDA"):
                 library.impl("segment_reduce", _forward, device)
-                library.impl("_segment_reduce_backward", api.segment_reduce_backward, device)
+                library.impl("_segment_reduce_backward", segment_reduce_backward, device)
             _libraries.append(library)
         _handles.add(handle)
     return handle

@@ -13,13 +13,12 @@ import torch
 from torch import Tensor
 
 from .._core import batching, checks
-from .._core.backends import backend as any_backend
 from .._core.dtypes import FLOATS
 from .._core.op import Arguments
 from .._core.steps import step
 from .._core.symbols import pinned
 from .._torch_private.symbolic import holds
-from ..segments import passes
+from ..segments.backends import backend as segment_backend
 from ..segments.layout import Layout, vector
 from ..segments.passes import Reduction, Tensors
 from .backends import backend
@@ -118,13 +117,13 @@ def plan_spmm(
     """The reduction's results for each target. `of_sources` and `of_targets` are its inputs, from `plan_floats`."""
     offsets, order, sources = graph[:3]
     if not call.has_work:
-        dtypes = passes.result_dtypes(reduction, call.dtype)
+        dtypes = reduction.dtypes(call.dtype)
         return tuple(step(_filled, offsets, call.target_shape, empty, dtype) for dtype in dtypes)
     links: Tensors = (sources.contiguous(),)
     if weights is not None:
         links += (order.contiguous(), plan_floats(call, weights))
-    launch = any_backend("ops.segments", call.device).bind(call.layout(), reduction, None)
-    return step(launch, offsets.contiguous(), call.rows, of_sources, of_targets, empty, links)
+    launch = segment_backend(call.device).bind(call.layout(), reduction, None)
+    return step(launch, offsets.contiguous(), call.rows, call.segments, of_sources, of_targets, empty, links)
 
 
 def plan_sddmm(call: Call, graph: Tensors, data: Tensors, is_chosen: bool) -> Tensor:

@@ -12,8 +12,8 @@ from .._core.op import Arguments, Result, define
 from .._core.steps import step
 from ..routing.route import Route
 from ..segments import passes
-from ..segments.api import segment_expand, segment_reduce
 from ..segments.layout import along_axis, companion
+from ..segments.reduce import segment_expand, segment_reduce
 from . import calls
 from .calls import Call, graph_in, plan_floats
 

@@ -13,7 +13,7 @@ from .._core.op import Arguments, Result, define
 from .._core.sharding import replicated_like
 from .._core.steps import step
 from ..segments import passes
-from ..segments.definition import check_initial
+from ..segments.call import check_initial
 from ..segments.layout import along_axis
 from . import calls
 from .calls import Call, graph_in, plan_floats, reversed_graph

@@ -15,7 +15,8 @@ from .._core.op import Arguments, Result, define
 from .._core.steps import step
 from .._torch_private.symbolic import holds
 from ..routing.route import plan_sort
-from ..segments.backends.offsets import MOST_SEGMENTS, fault, to_offsets
+from ..segments.backends.offsets import to_offsets
+from ..segments.layout import MOST_SEGMENTS, Bounds
 from .backends import Ids, backend
 
 
@@ -103,9 +104,7 @@ def _declare_csr(args: Arguments) -> _Call:
 
 def _row_of_each(given: Tensor, edges: int) -> Tensor:
     """The CSR row of each edge, or −1."""
-    offsets = to_offsets("offsets", False, True, given, edges, None)
-    if offsets is None:
-        raise fault(_CSR, "offsets", given, "offsets", edges, None)
+    offsets = to_offsets(Bounds("offsets", given.dtype, False, _CSR, "offsets"), True, given, edges, None)
     return torch.searchsorted(offsets, torch.arange(edges, device=given.device), right=True) % len(offsets) - 1
 
 

@@ -1,7 +1,7 @@
-"""The sizes of a call, and the checks that the real and the fake ops share. They make a direct call of an op safe."""
+"""The sizes of a segment op's call, and the form of its bounds."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,24 +10,30 @@ from torch import Tensor
 from autotune import size_bucket
 
 from .._core.checks import differ, same_device
+from .._core.symbols import pinned
 from .._torch_private.symbolic import holds
+
+MOST_ROWS = 2**62
+MOST_SEGMENTS = 2**40  # Their offsets alone would take 8 TiB.
 
 
 class Layout(NamedTuple):
     """Contiguous `[*leading, rows, *trailing]` on one side of an op, and the same with `segments` on the other.
 
-    The offsets are contiguous int64, with `segments + 1` entries for each batch or once for all. Their values are not
-    trusted: every kernel clamps them, so that bad ones give bad numbers but never a stray access.
+    Either count is `None` while only the values of the bounds can tell it.
+
+    The offsets are contiguous int64, with `segments + 1` entries for each batch or once for all. Every kernel clamps
+    them, so that bad ones give bad numbers but never a stray access.
 
     With `table_rows`, the offsets count the `rows` entries of an index. Those name rows of tensors that have
-    `table_rows` of them, and are not trusted either. With `heads`, each entry has so many weights.
+    `table_rows` of them, and are clamped too. With `heads`, each entry has so many weights.
     """
 
     device: torch.device
     dtype: torch.dtype
     leading: tuple[int, ...]
-    rows: int
-    segments: int
+    rows: Any
+    segments: Any
     trailing: tuple[int, ...]
     shares_offsets: bool
     table_rows: int | None = None
@@ -50,62 +56,33 @@ class Layout(NamedTuple):
         return *self.leading, self.segments, *self.trailing
 
     def in_buckets(self) -> "Layout":
-        """The largest call that shares a plan with this one."""
-        table_rows = self.table_rows and size_bucket(self.table_rows)
-        return self._replace(rows=size_bucket(self.rows), segments=size_bucket(self.segments), table_rows=table_rows)
-
-
-class Routed(NamedTuple):
-    """Stands for the offsets of a call whose rows are in any order: they count the entries of `order`."""
-
-    offsets: Tensor
-    order: Tensor
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.offsets.shape
-
-    def contiguous(self) -> "Routed":
-        return Routed(self.offsets.contiguous(), self.order.contiguous())
-
-
-def offsets_of(bounds: Tensor | Routed) -> Tensor:
-    return bounds.offsets if isinstance(bounds, Routed) else bounds
-
-
-def kind(tensor: Tensor, bounds: Tensor, axis: int, spare: int = 1) -> tuple[Hashable, ...]:
-    """A `Layout` with only the buckets of its rows and segments. `bounds` has `spare` more entries than segments."""
-    shape, counts = [*tensor.shape], [*bounds.shape]
-    rows, segments = shape[axis], counts[-1] - spare
-    # As `plans.buckets`, without the time of its call.
-    shape[axis], counts[-1] = rows and (2 * rows - 1).bit_length(), segments > 0 and (2 * segments - 1).bit_length()
-    return axis, segments < 0, *shape, *counts
-
-
-def check(op: str, name: str, tensor: Tensor, offsets: Tensor | Routed, axis: int, rows: int | None = None) -> Layout:
-    """The layout of a call in which `tensor` has rows along `axis` or, if `rows` is given, segments."""
-    if isinstance(offsets, Routed):
-        vector(op, "the route's offsets", offsets.offsets, tensor)
-        sizes = check(op, name, tensor, offsets.offsets, axis, rows)
-        if holds((ids := offsets.order.numel()) != sizes.rows):
-            raise RuntimeError(f"{op}: route must have one id for each of the {sizes.rows} rows, got {ids}")
-        vector(op, "the route's order", offsets.order, tensor, sizes.rows)
-        return sizes._replace(table_rows=sizes.rows)
-    shape = tuple(tensor.shape)
-    if not 0 <= axis < len(shape):
-        raise IndexError(f"{op}: axis must lie in [0, {len(shape) - 1}] in a call of the op itself, got {axis}")
-    same_device(op, "offsets", offsets, name, tensor)
-    *batch, entries = offsets.shape or (0,)
-    if offsets.dtype != torch.int64 or holds(entries == 0) or (batch and differ(batch, shape[:axis])):
-        raise RuntimeError(
-            f"{op}: offsets must be as segment_offsets gives them, got {offsets.dtype} of shape {list(offsets.shape)}"
+        """The largest call that shares a launcher with this one, in plain ints."""
+        rows, segments, table_rows = (
+            None if size is None else size_bucket(size) for size in (self.rows, self.segments, self.table_rows)
         )
-    segments = entries - 1
-    if rows is None:
-        rows = shape[axis]
-    elif holds(shape[axis] != segments):
-        raise RuntimeError(f"{op}: {name} must have one entry for each of the {segments} segments, got {shape[axis]}")
-    return Layout(tensor.device, tensor.dtype, shape[:axis], rows, segments, shape[axis + 1 :], not batch)
+        sizes = (pinned(self.leading), rows, segments, pinned(self.trailing))
+        return Layout(self.device, self.dtype, *sizes, self.shares_offsets, table_rows, int(self.heads))
+
+
+class Bounds(NamedTuple):
+    """How a call gives its segments. Errors start with `op`, and call the tensor `name`."""
+
+    form: str  # `lengths`, `offsets`, `indices`, or `trusted`: int64 offsets whose values nothing checks.
+    dtype: torch.dtype = torch.int64
+    unsafe: bool = True
+    op: str = ""
+    name: str = ""
+
+
+TRUSTED = Bounds("trusted")
+
+
+class Segments(NamedTuple):
+    """Trusted offsets, as derivatives pass them on. With an `order`, they count its entries, which name rows."""
+
+    axis: int
+    offsets: Tensor
+    order: Tensor | None = None
 
 
 def companion(op: str, name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, first: Tensor) -> None:
@@ -128,11 +105,16 @@ def vector(op: str, name: str, index: Tensor, first: Tensor, entries: int | None
         )
 
 
-def size_from_values(op: str, name: str, tensor: Tensor, least: int = 0) -> Any:
+def check_count(op: str, name: str, value: int | None, most: int) -> None:
+    if value is not None and not isinstance(value, torch.SymInt) and not 0 <= value <= most:
+        raise RuntimeError(f"{op}: {name} must lie in [0, {most}], got {value}")
+
+
+def size_from_values(op: str, name: str, tensor: Tensor) -> Any:
     """In a fake op, a size that only the values tell. `name` is the argument that would have given it."""
     if tensor.is_meta:
         raise RuntimeError(f"{op}: meta tensors have no values to take the result's size from; give {name}")
-    return torch.library.get_ctx().new_dynamic_size(min=least)
+    return torch.library.get_ctx().new_dynamic_size()
 
 
 def along_axis(vector: Tensor, like: Tensor, axis: int) -> Tensor:
@@ -140,7 +122,11 @@ def along_axis(vector: Tensor, like: Tensor, axis: int) -> Tensor:
     return vector[(..., *[None] * (like.ndim - axis - 1))]
 
 
-def counts_of(bounds: Tensor | Routed, like: Tensor, axis: int) -> Tensor:
+def counts_of(offsets: Tensor, like: Tensor, axis: int) -> Tensor:
     """Each segment's number of rows, and at least 1, to divide `like` by."""
-    offsets = offsets_of(bounds)
     return along_axis((offsets[..., 1:] - offsets[..., :-1]).clamp(min=1), like, axis)
+
+
+def is_empty(offsets: Tensor, like: Tensor, axis: int) -> Tensor:
+    """A mask of the empty segments of `like`."""
+    return along_axis(offsets[..., 1:] <= offsets[..., :-1], like, axis)

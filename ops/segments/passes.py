@@ -1,32 +1,19 @@
 """The two passes that every segment op is made of, and the formulas that they can run.
 
 A *reduction* reduces each segment's rows to one. A *broadcast* computes each row from its own inputs and its segment's.
-Each back end has the two passes once, and has each formula below under the same name. Its `bind(layout, reduction,
-broadcast)` gives
-
-    launch(offsets, rows, per_row, per_segment, initial, links=()) -> results
-
-for all calls of the layout's kind. `per_row` and `per_segment` are tuples of contiguous tensors. Where both passes run,
-the reduction reads the leading ones, and its results are appended to `per_segment` for the broadcast. No result is
-empty, and there is at least one segment.
-
-`links` is `(index,)` where the layout has `table_rows`: row `i` is then read and written at `index[i]`. A reduction
-whose layout has `heads` takes `(index, order, weights)`, and multiplies that row by `weights[order[i]]`, head by head.
+Each back end has the two passes once, and has each formula below under the same name.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-
-from autotune import Bucket, is_worth_tuning, size_bucket
+from torch import Tensor
 
 from .._core.dtypes import wide
-from .layout import Layout
+from .layout import Bounds, Layout
 
-Tensors = tuple[torch.Tensor, ...]
-
-KERNEL_NAMES = ("segment_reduce", "segment_broadcast", "segment_reduce_and_broadcast")
+Tensors = tuple[Tensor, ...]
 
 
 class Reduction(NamedTuple):
@@ -37,13 +24,9 @@ class Reduction(NamedTuple):
     segment_inputs: int = 0
     only_if_empty: bool = False  # Whether `initial` is for empty segments alone.
 
-
-def result_dtypes(reduction: Reduction | None, dtype: torch.dtype) -> list[torch.dtype]:
-    return (
-        [{"same": dtype, "wide": wide(dtype), "index": torch.int64}[kind] for kind in reduction.results]
-        if reduction
-        else []
-    )
+    def dtypes(self, dtype: torch.dtype) -> list[torch.dtype]:
+        """Those of its results."""
+        return [{"same": dtype, "wide": wide(dtype), "index": torch.int64}[result] for result in self.results]
 
 
 class Broadcast(NamedTuple):
@@ -51,19 +34,26 @@ class Broadcast(NamedTuple):
     outside: float = 0.0  # What rows in no segment get.
 
 
-def bucket(layout: Layout, reduction: Reduction | None, broadcast: Broadcast | None) -> Bucket:
-    """What the choice of a config depends on. Lengths enter only through their mean, in steps of four."""
-    rows, features = size_bucket(layout.batches) * layout.rows, layout.features
-    formula, length = "+".join(each.name for each in (reduction, broadcast) if each), layout.rows // layout.segments
-    kind = {"formula": formula, "dtype": layout.dtype, "features": features if features < 16 else size_bucket(features)}
-    if layout.table_rows is not None:
-        kind["heads"] = min(layout.heads, 2)
-    sizes = {"rows": rows, "mean_length": length << (1 - length.bit_length() % 2)}
-    return Bucket(layout.device, kind, sizes, is_worth_tuning(rows * features * layout.dtype.itemsize))
+class Work(NamedTuple):
+    """The passes of a call, and their inputs.
 
+    Where both passes run, the reduction reads the leading ones of `per_row` and `per_segment`, and its results are
+    appended to `per_segment` for the broadcast.
 
-def kernel_name(reduction: Reduction | None, broadcast: Broadcast | None) -> str:
-    return KERNEL_NAMES[bool(reduction) + 2 * bool(broadcast) - 1]
+    `links` is `(index,)` where the layout has `table_rows`: row `i` is then read and written at `index[i]`. A reduction
+    whose layout has `heads` takes `(index, order, weights)`, and multiplies that row by `weights[order[i]]`, head by
+    head.
+    """
+
+    layout: Layout
+    bounds: Bounds
+    given: Tensor  # The tensor of the bounds.
+    links: Tensors = ()
+    reduction: Reduction | None = None
+    broadcast: Broadcast | None = None
+    per_row: Tensors = ()
+    per_segment: Tensors = ()
+    initial: Any = None  # By default the reduction's neutral one.
 
 
 SUM = Reduction("sum")

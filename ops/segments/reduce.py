@@ -1,320 +1,341 @@
-"""The reductions and their adjoints. The derivatives are written with these ops, and so have derivatives too."""
+"""`segment_reduce` and its adjoints. Their derivatives are written with these ops, and so have derivatives too."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from autotune import size_bucket
-
 from .._core import checks
+from .._core.autograd import Gradients
 from .._core.dtypes import FLOATS, INEXACT, INTEGERS, wide
-from .._core.plans import Plan
+from .._core.jit_trace import traced_whole
+from .._core.op import Arguments, define
 from .._core.sharding import is_sharded
-from . import definition, layout, passes
-from .definition import SegmentOp, Work, define, keep, keep_inputs, kept
-from .layout import Layout, Routed, along_axis, companion
+from .._core.steps import step
+from ..routing.route import Route
+from . import bounds, launches, passes
+from .bounds import LABELS, NO_ROUTE, route_arguments
+from .call import Call, check_initial, plan, segments_of, vmap
+from .layout import MOST_ROWS, TRUSTED, Segments, check_count, companion, is_empty
+from .products import product_of_others
 
-Gradients = tuple[Tensor | None, ...]
-
-NUMBERS, ORDERED = (*INEXACT, *INTEGERS), (*FLOATS, *INTEGERS)
-_DTYPES = {"sum": NUMBERS, "mean": INEXACT, "prod": NUMBERS, "max": ORDERED, "min": ORDERED}
-_REDUCTIONS = {"sum": passes.SUM, "mean": passes.MEAN, "prod": passes.PROD, "max": passes.MAX, "min": passes.MIN}
+REDUCTIONS = {"sum": "sum", "mean": "mean", "prod": "prod", "max": "max", "amax": "max", "min": "min", "amin": "min"}
+NUMBERS = (*INEXACT, *INTEGERS)
+ORDERED = (*FLOATS, *INTEGERS)
 WITH_TIES = {"max": passes.MAX_AND_TIES, "min": passes.MIN_AND_TIES}
-_WITH_ROW = {"max": passes.MAX_AND_ROW, "min": passes.MIN_AND_ROW}
 
-# segment_reduce, and for autograd's sake the same with the number of ties of a maximum or minimum
-
-
-def check(data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: Any, op: str = "segment_reduce") -> Layout:
-    checks.one_of(op, "reduce", reduce, _DTYPES)
-    checks.dtype(op, "data", data, _DTYPES[reduce], reduce)
-    if initial is not None:
-        definition.check_initial(op, initial, data.dtype)
-    return layout.check(op, "data", data, offsets, axis)
+_DTYPES = {"sum": NUMBERS, "mean": INEXACT, "prod": NUMBERS, "max": ORDERED, "min": ORDERED}
+_FORMULAS = {"sum": passes.SUM, "mean": passes.MEAN, "prod": passes.PROD, "max": passes.MAX, "min": passes.MIN}
+_LINEAR = ("sum", "mean")
 
 
-def _check_ties(data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: Any) -> Layout:
-    checks.one_of("segment_reduce", "reduce", reduce, WITH_TIES)
-    checks.dtype("segment_reduce", "data", data, FLOATS, reduce)
-    return check(data, offsets, axis, reduce, initial)
+@traced_whole
+def segment_reduce(
+    data: Tensor,
+    reduce: str,
+    *,
+    lengths: Tensor | None = None,
+    indices: Tensor | None = None,
+    offsets: Tensor | None = None,
+    axis: int = 0,
+    unsafe: bool = False,
+    initial: complex | None = None,
+    num_segments: int | None = None,
+    route: Route | None = None,
+    empty: complex | None = None,
+) -> Tensor:
+    """Reduces each segment's rows along `axis`. A drop-in for `torch.segment_reduce`.
+
+    Args:
+        data: `[*batch, rows, *features]`.
+        reduce: `sum`, `mean`, `prod`, `max` (or `amax`), `min` (or `amin`).
+        lengths: `[segments]` or `[*batch, segments]`. They sum to `rows`.
+        indices: `[rows]` or `[*batch, rows]`: each row's segment, sorted.
+        offsets: `[segments + 1]` or `[*batch, segments + 1]`. They win over `lengths`, and need not cover every row.
+        axis: The dimension of the rows.
+        unsafe: Lets `lengths` sum to fewer rows. On a GPU it also skips the check of the bounds' values, and its sync.
+        initial: It is included in every reduction, and is the result of an empty one.
+        num_segments: With `indices`, the number of segments. The default is the last index plus one.
+        route: What `ops.route` makes of the rows' ids, in any order. It is given alone, and never costs a sync.
+        empty: The result of an empty segment. It touches no other, and wins over `initial`.
+
+    Returns:
+        `[*batch, segments, *features]`, in the dtype of `data`.
+
+    Raises:
+        RuntimeError: The bounds, shapes, dtypes or devices do not fit.
+        IndexError: `axis` or an index is out of range.
+        TypeError: An argument has the wrong Python type.
+
+    Example:
+        >>> ops.segment_reduce(torch.tensor([1.0, 2.0, 3.0, 4.0]), "mean", lengths=torch.tensor([3, 1]))
+        tensor([2., 4.])
+        >>> route = ops.route(torch.tensor([2, 0, 2, -1]), 3)
+        >>> ops.segment_reduce(torch.tensor([1.0, 2.0, 3.0, 4.0]), "max", route=route, empty=0)
+        tensor([2., 0., 3.])
+    """
+    routed = NO_ROUTE if route is None else route_arguments("segment_reduce", route)
+    return reduce_op(data, reduce, initial, empty, axis, *routed, lengths, offsets, indices, unsafe, num_segments)[0]
 
 
-def _work(data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: Any, reductions: Any = _REDUCTIONS) -> Work:
-    return Work(passes.MEAN_FROM_INITIAL if reduce == "mean" and initial is not None else reductions[reduce], None)
+def _check_reduction(op: str, args: Arguments) -> str:
+    """Gives the reduction's usual name."""
+    checks.one_of(op, "reduce", args.reduce, REDUCTIONS)
+    reduce = REDUCTIONS[args.reduce]
+    checks.dtype(op, "data", args.data, _DTYPES[reduce], reduce)
+    if args.initial is not None:
+        check_initial(op, args.initial, args.data.dtype)
+    return reduce
 
 
-def _kind(data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: Any) -> Any:
-    return reduce, layout.kind(data, offsets, axis)
-
-
-def _plan(*args: Any, ties: bool = False) -> Plan:
-    sizes = (_check_ties if ties else check)(*args)
-    reduction: Any = WITH_TIES[args[3]] if ties else _work(*args).reduction
-    launch, neutral = (
-        definition.bind(sizes, reduction, None, args[4] is not None),
-        definition.start(reduction, None, sizes.dtype),
+def _declare(args: Arguments) -> Call:
+    op = "segment_reduce"
+    reduce = _check_reduction(op, args)
+    work = bounds.declare_over_rows(op, "data", args.data, args)
+    if args.empty is not None:
+        check_initial(op, args.empty, args.data.dtype, "empty")
+    has_initial = args.initial is not None
+    kernel_fills = args.empty is not None and not has_initial and args.data.dtype in FLOATS
+    counts_ties = (
+        args.for_backward and reduce in WITH_TIES and args.data.dtype in FLOATS
+    )  # It spares the backward a pass.
+    reduction = WITH_TIES[reduce] if counts_ties else _FORMULAS[reduce]
+    if reduce == "mean" and (has_initial or kernel_fills):
+        reduction = passes.MEAN_FROM_INITIAL
+    if kernel_fills:
+        reduction = reduction._replace(only_if_empty=True)
+    work = work._replace(
+        reduction=reduction, per_row=(args.data,), initial=args.empty if kernel_fills else args.initial
     )
-
-    def run(data: Tensor, offsets: Tensor, axis: int, reduce: str, initial: Any) -> Any:
-        start = neutral if initial is None else definition.start(reduction, initial, sizes.dtype)
-        results = launch(offsets.contiguous(), data.shape[axis], (data.contiguous(),), (), start)
-        return results if ties else results[0]
-
-    return run
+    return Call(work, op, 2, args.for_backward, reduce, has_initial, kernel_fills, counts_ties)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], result: Any) -> None:
-    data, offsets, axis, reduce, initial = inputs
-    output, ties = result if type(result) is tuple else (result, None)
-    if ties is not None:
-        ctx.mark_non_differentiable(ties)
-    ctx.set_materialize_grads(False)
-    ctx.options = (axis, reduce, initial, data.shape[axis])
-    if reduce not in ("sum", "mean"):
-        keep(ctx, None if reduce == "prod" else output, data, ties, offsets)
-    elif type(data) is not Tensor and is_sharded(data) and not isinstance(offsets, Routed):
-        # Its placements tell the backward which rows a rank needs.
+def _plan(args: Arguments, call: Call) -> Any:
+    if args.empty is None or call.empty:
+        return plan(args, call)
+    outputs, offsets = launches.plan(call.work, keeps_offsets=True)
+    output = step(_fill_empty, outputs[0], offsets, len(call.work.layout.leading), args.empty)
+    return call.arranged((output, outputs[1]), offsets)
+
+
+def _fill_empty(output: Tensor, offsets: Tensor, axis: int, empty: Any) -> Tensor:
+    return output.masked_fill_(is_empty(offsets, output, axis), empty)
+
+
+def _save(ctx: Any, args: Arguments, results: Any) -> None:
+    data = args.data
+    ctx.axis = args.axis % data.ndim
+    ctx.rows = data.shape[args.axis]
+    ctx.reduce = REDUCTIONS[args.reduce]
+    ctx.initial = args.initial
+    segments = segments_of(args, results)
+    if ctx.reduce == "prod":
+        ctx.save_for_backward(*segments, None, data, None)
+    elif ctx.reduce in WITH_TIES:  # With `empty`, the output may be edited in place.
+        ctx.save_for_backward(*segments, results[0] if args.empty is None else results[0].clone(), data, results[2])
+    elif type(data) is not Tensor and is_sharded(data) and args.order is None:
         from .._torch_private.dtensor import hollow
 
-        keep(ctx, None, hollow(data), None, offsets)  # type: ignore[arg-type]
+        # Its placements tell the backward which rows a rank needs.
+        ctx.save_for_backward(*segments, None, hollow(data), None)
     else:
-        keep(ctx, offsets)
+        ctx.save_for_backward(*segments)
 
 
-def _derivative(ctx: Any, grad: Tensor | None, *_: Any) -> Gradients:
-    if grad is None:
-        return ()
-    (*saved, offsets), (axis, reduce, initial, rows) = kept(ctx), ctx.options
+def _backward(ctx: Any, needs: Arguments, grad: Tensor) -> Gradients:
+    offsets, order, *saved = ctx.saved_tensors
     if not saved:
-        return (segment_expand(grad, offsets, axis, rows, reduce == "mean"),)
-    return (segment_reduce_backward(grad, *saved, offsets, axis, reduce, initial),)
+        return {"data": expand_op(grad, ctx.rows, ctx.reduce == "mean", ctx.axis, offsets, order)[0]}
+    return {"data": backward_op(grad, *saved, ctx.reduce, ctx.initial, ctx.axis, offsets, order)[0]}
 
 
-_define = functools.partial(define, kind=_kind, save=_save, backward=_derivative, sharding="REDUCE")
-segment_reduce = _define(
-    "segment_reduce(Tensor data, Tensor offsets, int axis, str reduce, Scalar? initial) -> Tensor",
-    check,
-    _work,
-    lambda *args: {"reduce": args[3], "initial": args[4] is not None},
+reduce_op = define(
+    "segment_reduce.v3(Tensor data, str reduce, Scalar? initial, Scalar? empty, int axis, Tensor? trusted_offsets, "
+    "Tensor? order, Tensor? inverse=None, Tensor? lengths=None, Tensor? offsets=None, Tensor? indices=None, "
+    "bool unsafe=False, SymInt? num_segments=None, bool for_backward=False) -> (Tensor, Tensor?, Tensor?)",
+    declare=_declare,
     plan=_plan,
+    save=_save,
+    backward=_backward,
+    vmap=lambda *call: vmap(reduce_op, "segment_reduce", *call),
+    sharding="REDUCE",
+    labels=LABELS,
 )
-segment_reduce_and_ties = _define(
-    "segment_reduce_and_ties(Tensor data, Tensor offsets, int axis, str reduce, Scalar? initial) -> (Tensor, Tensor)",
-    _check_ties,
-    functools.partial(_work, reductions=WITH_TIES),
-    lambda *args: {"op": "segment_reduce", "reduce": args[3], "ties": True},
-    plan=functools.partial(_plan, ties=True),
-)
-
-# segment_reduce_backward
+"""For its backward, it also gives the offsets and the number of ties of a maximum or minimum."""
 
 
-def _check_backward(
-    grad: Tensor, output: Any, data: Tensor, ties: Any, offsets: Tensor, axis: int, reduce: str, initial: Any
-) -> Layout:
+def summed(data: Tensor, segments: Segments, mean: bool = False) -> Tensor:
+    """The adjoint of `expanded`. The initial 0 gives an empty segment the gradient 0, and not NaN."""
+    return reduce_op(data, "mean" if mean else "sum", 0 if mean else None, None, *segments)[0]
+
+
+@traced_whole
+def segment_reduce_backward(
+    grad: Tensor,
+    output: Tensor,
+    data: Tensor,
+    reduce: str,
+    *,
+    lengths: Tensor | None = None,
+    offsets: Tensor | None = None,
+    axis: int = 0,
+    initial: complex | None = None,
+) -> Tensor:
+    """The gradient of `segment_reduce` for `data`. A drop-in for `torch.ops.aten._segment_reduce_backward`.
+
+    `output` is the forward's result, and `grad` has its shape and dtype. The other arguments and the errors are those
+    of `segment_reduce` with `unsafe=True`. Ties of a maximum or minimum share the gradient equally.
+
+    Example:
+        >>> data, lengths = torch.tensor([5.0, 1.0, 5.0, 2.0]), torch.tensor([3, 1])
+        >>> output = ops.segment_reduce(data, "max", lengths=lengths)
+        >>> ops.segment_reduce_backward(torch.ones(2), output, data, "max", lengths=lengths)
+        tensor([0.5000, 0.0000, 0.5000, 1.0000])
+    """
+    if output is None:  # The op's own derivatives may leave it out.
+        checks.tensor("segment_reduce_backward", "output", output)
+    return backward_op(grad, output, data, None, reduce, initial, axis, *NO_ROUTE, lengths, offsets)[0]
+
+
+def _declare_backward(args: Arguments) -> Call:
     op = "segment_reduce_backward"
+    grad, output, data, ties, *_ = args
     checks.dtype(op, "data", data, INEXACT)
-    sizes = check(data, offsets, axis, reduce, initial, op)
-    companion(op, "grad", grad, sizes.segment_shape, data.dtype, data)
+    reduce = _check_reduction(op, args)
+    work = bounds.declare_over_rows(op, "data", data, args)
+    if work.layout.segments is None:
+        raise RuntimeError(f"{op}: expected lengths or offsets, got indices")
+    shape = work.layout.segment_shape
+    companion(op, "grad", grad, shape, data.dtype, data)
     if output is not None:
-        companion(op, "output", output, sizes.segment_shape, data.dtype, data)
+        companion(op, "output", output, shape, data.dtype, data)
     elif reduce in WITH_TIES:
         raise RuntimeError(f"{op}: {reduce} needs output, got None")
     if ties is not None:
-        companion(op, "ties", ties, sizes.segment_shape, wide(data.dtype), data)
-    return sizes
+        companion(op, "ties", ties, shape, wide(data.dtype), data)
+    if reduce in _LINEAR:
+        work = work._replace(broadcast=passes.MEAN_GRAD if reduce == "mean" else passes.COPY, per_segment=(grad,))
+    elif reduce == "prod":
+        work = work._replace(reduction=passes.FACTORS, broadcast=passes.PROD_GRAD, initial=args.initial)
+        work = work._replace(per_row=(data,), per_segment=(grad,))
+    else:
+        work = work._replace(reduction=passes.TIES if ties is None else None, broadcast=passes.EXTREMUM_GRAD)
+        work = work._replace(per_row=(data,), per_segment=(output, grad) if ties is None else (output, grad, ties))
+    return Call(work, op, 1, args.for_backward, reduce, ties=ties is not None)
 
 
-def _work_backward(grad: Tensor, output: Any, data: Tensor, ties: Any, *args: Any) -> Work:
-    if args[2] in WITH_TIES:
-        return Work(passes.TIES if ties is None else None, passes.EXTREMUM_GRAD)
-    return Work(passes.FACTORS, passes.PROD_GRAD) if args[2] == "prod" else _work_expand(grad, args[2] == "mean")
+def _plan_backward(args: Arguments, call: Call) -> Any:
+    if not (call.reduce == "prod" and args.data.dtype.is_complex):
+        return plan(args, call)
+    layout, form, given, *_ = call.work
+    offsets = given if form is TRUSTED else launches.plan_offsets(given, form, layout.rows, layout.segments)
+    segments = Segments(len(layout.leading), offsets, args.order)
+    return call.arranged((step(_complex_product_grad, args.grad, args.data, segments, args.initial),), offsets)
 
 
-def _plan_backward(*args: Any) -> Plan:
-    sizes, reduce = _check_backward(*args), args[6]
-    launch, leading, trailing = definition.bind(sizes, *_work_backward(*args)[:2]), sizes.leading, sizes.trailing
-    is_linear, is_complex_prod = reduce in ("sum", "mean"), reduce == "prod" and sizes.dtype.is_complex
-
-    def run(
-        grad: Tensor, output: Any, data: Tensor, ties: Any, offsets: Tensor, axis: int, _: str, initial: Any
-    ) -> Tensor:
-        shape, rows = (*leading, offsets.shape[-1] - 1, *trailing), data.shape[axis]
-        fits = (output is None or output.shape == shape) and (ties is None or ties.shape == shape)
-        if initial is not None or grad.shape != shape or not fits:
-            _check_backward(grad, output, data, ties, offsets, axis, reduce, initial)
-        if is_linear:
-            return launch(offsets.contiguous(), rows, (), (grad.contiguous(),), 0.0)[0]
-        if is_complex_prod:
-            others = _product_of_others(data, torch.zeros_like(data), offsets, axis, initial)[0]
-            return (segment_expand(grad, offsets, axis, rows, False) * others.conj()).contiguous()
-        given = (grad,) if reduce == "prod" else (output, grad) if ties is None else (output, grad, ties)
-        start = 0.0 if reduce != "prod" else 1.0 if initial is None else float(initial)
-        return launch(offsets.contiguous(), rows, (data.contiguous(),), tuple(map(Tensor.contiguous, given)), start)[0]
-
-    return run
+def _complex_product_grad(grad: Tensor, data: Tensor, segments: Segments, initial: Any) -> Tensor:
+    others = _product_of_others(data, torch.zeros_like(data), segments, initial)[0]
+    return (expanded(grad, segments, data.size(segments.axis)) * others.conj()).contiguous()
 
 
-def _save_backward(ctx: Any, inputs: tuple[Any, ...], result: Tensor) -> None:
-    *tensors, axis, reduce, initial = inputs
-    keep(ctx, *(tensors[-1:] if reduce in ("sum", "mean") else tensors))
-    ctx.options = (axis, reduce, initial)
-
-
-def _second_derivative(ctx: Any, outer: Tensor) -> Gradients:
-    (*saved, offsets), (axis, reduce, initial) = kept(ctx), ctx.options
-    if not saved:
-        return (summed(outer, offsets, axis, reduce == "mean"),)
-    grad, output, data, ties = saved
-    if reduce != "prod":
-        shares = segment_reduce_backward(torch.ones_like(grad), output, data, ties, offsets, axis, reduce, None)
-        return (summed(torch.where(shares == 0, 0, outer * shares.detach()), offsets, axis),)
-    others, slope = _product_of_others(data, outer, offsets, axis, initial)
-    of_data = slope.conj() * segment_expand(grad, offsets, axis, data.size(axis), False)
-    return summed(outer * others, offsets, axis), None, of_data
-
-
-def _product_of_others(data: Tensor, direction: Tensor, offsets: Any, axis: int, initial: Any) -> tuple[Tensor, Tensor]:
-    """For each row the product of its segment's other rows, and that product's derivative along `direction`.
-
-    It multiplies the rows before by those after, in doubling steps. Nothing is divided, so zeros are no special case.
-    """
-    if isinstance(offsets, Routed):
-        order = offsets.order.clamp(0, data.size(axis) - 1)
-        data, direction, inverse = data.index_select(axis, order), direction.index_select(axis, order), order.argsort()
-        others, slope = _product_of_others(data, direction, offsets.offsets, axis, initial)
-        return others.index_select(axis, inverse), slope.index_select(axis, inverse)
-    rows, dtype = data.size(axis), data.dtype
+def _product_of_others(data: Tensor, direction: Tensor, segments: Segments, initial: Any) -> tuple[Tensor, Tensor]:
+    axis, offsets, order = segments
     numbers = torch.arange(1, offsets.size(-1), device=data.device).expand(*data.shape[:axis], -1)
-    segment = along_axis(segment_expand(numbers, offsets, axis, rows, False), data, axis)  # 0 for a row in none.
-    place = along_axis(torch.arange(rows, device=data.device), data, axis)
-
-    def neighbour(pair: tuple[Tensor, Tensor], shift: int) -> tuple[Tensor, Tensor]:
-        same = (segment.roll(shift, axis) == segment) & (place >= shift) & (place < rows + shift) & (segment > 0)
-        return torch.where(same, pair[0].roll(shift, axis), 1), torch.where(same, pair[1].roll(shift, axis), 0)
-
-    def multiply(a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        return a[0] * b[0], a[0] * b[1] + a[1] * b[0]
-
-    before, after = (neighbour((data.to(wide(dtype)), direction.to(wide(dtype))), shift) for shift in (1, -1))
-    distance = 1
-    while distance < rows:
-        before, after = multiply(before, neighbour(before, distance)), multiply(after, neighbour(after, -distance))
-        distance *= 2
-    others, slope = (
-        torch.where(segment > 0, part if initial is None else part * initial, 0) for part in multiply(before, after)
-    )
-    return others.to(dtype), slope.to(dtype)
+    ids = expanded(numbers, Segments(axis, offsets), data.size(axis))
+    return product_of_others(data, direction, ids, axis, order, initial)
 
 
-segment_reduce_backward: SegmentOp = define(
-    "segment_reduce_backward(Tensor grad, Tensor? output, Tensor data, Tensor? ties, Tensor offsets, int axis, "
-    "str reduce, Scalar? initial) -> Tensor",
-    _check_backward,
-    _work_backward,
-    lambda *args: {"reduce": args[6], "ties": args[3] is not None},
-    kind=lambda grad, output, data, _, offsets, axis, reduce, initial: (reduce, layout.kind(data, offsets, axis)),
+def _save_backward(ctx: Any, args: Arguments, results: Any) -> None:
+    ctx.axis = args.axis % args.data.ndim
+    ctx.reduce = REDUCTIONS[args.reduce]
+    ctx.initial = args.initial
+    operands = () if ctx.reduce in _LINEAR else (args.grad, args.output, args.data, args.ties)
+    ctx.save_for_backward(*segments_of(args, results), *operands)
+
+
+def _second_derivative(ctx: Any, needs: Arguments, outer: Tensor) -> Gradients:
+    offsets, order, *saved = ctx.saved_tensors
+    segments = Segments(ctx.axis, offsets, order)
+    if not saved:
+        return {"grad": summed(outer, segments, ctx.reduce == "mean")}
+    grad, output, data, ties = saved
+    if ctx.reduce in WITH_TIES:
+        fractions = backward_op(torch.ones_like(grad), output, data, ties, ctx.reduce, None, *segments)[0]
+        return {"grad": summed(torch.where(fractions == 0, 0, outer * fractions.detach()), segments)}
+    others, slope = _product_of_others(data, outer, segments, ctx.initial)
+    of_data = slope.conj() * expanded(grad, segments, data.size(ctx.axis))
+    return {"grad": summed(outer * others, segments), "data": of_data}
+
+
+backward_op = define(
+    "segment_reduce_backward.v3(Tensor grad, Tensor? output, Tensor data, Tensor? ties, str reduce, Scalar? initial, "
+    "int axis, Tensor? trusted_offsets, Tensor? order, Tensor? inverse=None, Tensor? lengths=None, "
+    "Tensor? offsets=None, Tensor? indices=None, bool unsafe=True, bool for_backward=False) -> (Tensor, Tensor?)",
+    declare=_declare_backward,
     plan=_plan_backward,
     save=_save_backward,
     backward=_second_derivative,
+    vmap=lambda *call: vmap(backward_op, "segment_reduce_backward", *call),
     sharding="BACKWARD",
+    labels=LABELS,
 )
 
-# segment_expand, the adjoint of the sum or, with `mean`, of the mean
+
+@traced_whole
+def segment_expand(
+    values: Tensor,
+    *,
+    lengths: Tensor | None = None,
+    indices: Tensor | None = None,
+    offsets: Tensor | None = None,
+    axis: int = 0,
+    unsafe: bool = False,
+    size: int | None = None,
+    route: Route | None = None,
+) -> Tensor:
+    """Gives each row its segment's value, and 0 to rows in no segment: the adjoint of the sum.
+
+    `values` is `[*batch, segments, *features]` and the result is `[*batch, size, *features]`. By default `size` is the
+    number of ids or else the last segment's end, which costs a sync on a GPU. The bounds must fit a given `size` as
+    they fit the rows of `segment_reduce`, whose other arguments and errors it has too.
+
+    Example:
+        >>> ops.segment_expand(torch.tensor([7.0, 8.0]), offsets=torch.tensor([0, 2, 3]), size=4)
+        tensor([7., 7., 8., 0.])
+    """
+    routed = NO_ROUTE if route is None else route_arguments("segment_expand", route)
+    return expand_op(values, size, False, axis, *routed, lengths, offsets, indices, unsafe)[0]
 
 
-def _check_expand(values: Tensor, offsets: Tensor, axis: int, size: Any, mean: bool) -> Layout:
-    checks.dtype("segment_expand", "values", values, INEXACT if mean else (*NUMBERS, torch.bool))
-    return layout.check("segment_expand", "values", values, offsets, axis, size)
+def _declare_expand(args: Arguments) -> Call:
+    op = "segment_expand"
+    check_count(op, "size", args.size, MOST_ROWS)
+    work = bounds.declare_over_segments(op, "values", args.values, args, args.size)
+    checks.dtype(op, "values", args.values, INEXACT if args.mean else (*NUMBERS, torch.bool))
+    work = work._replace(broadcast=passes.MEAN_GRAD if args.mean else passes.COPY, per_segment=(args.values,))
+    return Call(work, "segment_reduce_backward" if args.mean else op, 1, args.for_backward, "mean")
 
 
-def _work_expand(values: Tensor, *args: Any) -> Work:
-    return Work(None, passes.MEAN_GRAD if args[-1] else passes.COPY, (), (values,))
+def _save_expand(ctx: Any, args: Arguments, results: Any) -> None:
+    ctx.axis = args.axis % args.values.ndim
+    ctx.mean = args.mean
+    ctx.save_for_backward(*segments_of(args, results))
 
 
-def _plan_expand(values: Tensor, offsets: Tensor, axis: int, size: int | None, mean: bool) -> Plan:
-    if size is None:
-        return _expand_to_last_end
-    launch = definition.bind(_check_expand(values, offsets, axis, size, mean), *_work_expand(values, mean)[:2])
-    return lambda values, offsets, _, size, mean: launch(offsets.contiguous(), size, (), (values.contiguous(),), 0.0)[0]
-
-
-def _expand_to_last_end(values: Tensor, offsets: Tensor, axis: int, size: None, mean: bool) -> Tensor:
-    return segment_expand(values, offsets, axis, max(int(offsets[..., -1].max()), 0) if offsets.numel() else 0, mean)
-
-
-def _kind_expand(values: Tensor, offsets: Tensor, axis: int, size: int | None, mean: bool) -> Any:
-    return mean, size and size_bucket(size), values.shape[axis] - offsets.shape[-1], layout.kind(values, offsets, axis)
-
-
-def _fake_expand(values: Tensor, offsets: Tensor, axis: int, size: int | None, mean: bool) -> Tensor:
-    rows = layout.size_from_values("segment_expand", "size", values) if size is None else size
-    return values.new_empty(_check_expand(values, offsets, axis, rows, mean).row_shape)
-
-
-def summed(data: Tensor, offsets: Tensor | Routed, axis: int, mean: bool = False) -> Tensor:
-    """The adjoint of `segment_expand`. The initial 0 gives an empty segment the gradient 0, and not NaN."""
-    return segment_reduce(data, offsets, axis, *(("mean", 0) if mean else ("sum", None)))
-
-
-segment_expand: SegmentOp = define(
-    "segment_expand(Tensor values, Tensor offsets, int axis, SymInt? size, bool mean) -> Tensor",
-    lambda values, offsets, axis, size, mean: _check_expand(values, offsets, axis, size or 0, mean),
-    _work_expand,
-    lambda *args: {"op": "segment_reduce_backward", "reduce": "mean"} if args[4] else {},
-    kind=_kind_expand,
-    plan=_plan_expand,
-    fake=_fake_expand,
-    save=lambda ctx, inputs, output: keep_inputs(ctx, (inputs[1], inputs[2], inputs[4]), output),
-    backward=lambda ctx, grad: (summed(grad, *kept(ctx), *ctx.options),),
+expand_op = define(
+    "segment_expand.v3(Tensor values, SymInt? size, bool mean, int axis, Tensor? trusted_offsets, Tensor? order, "
+    "Tensor? inverse=None, Tensor? lengths=None, Tensor? offsets=None, Tensor? indices=None, bool unsafe=False, "
+    "bool for_backward=False) -> (Tensor, Tensor?)",
+    declare=_declare_expand,
+    plan=plan,
+    save=_save_expand,
+    backward=lambda ctx, needs, grad: {"values": summed(grad, Segments(ctx.axis, *ctx.saved_tensors), ctx.mean)},
+    vmap=lambda *call: vmap(expand_op, "segment_expand", *call),
     sharding="EXPAND",
+    labels=LABELS,
 )
-
-# segment_extremum, a maximum or minimum with its row as torch_scatter has them, and its adjoint segment_place
-
-
-def _check_extremum(data: Tensor, offsets: Tensor, axis: int, reduce: str) -> Layout:
-    checks.one_of("segment_extremum", "reduce", reduce, _WITH_ROW)
-    return check(data, offsets, axis, reduce, None, "segment_extremum")
+"""The adjoint of the sum or, with `mean`, of the mean."""
 
 
-def _save_extremum(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    data, offsets, axis, _ = inputs
-    ctx.set_materialize_grads(False)
-    keep_inputs(ctx, (output[1], offsets, axis, data.size(axis)), output)
-
-
-segment_extremum = define(
-    "segment_extremum(Tensor data, Tensor offsets, int axis, str reduce) -> (Tensor, Tensor)",
-    _check_extremum,
-    lambda data, offsets, axis, reduce: Work(_WITH_ROW[reduce], None, (data,)),
-    lambda *args: {"reduce": args[3]},
-    save=_save_extremum,
-    backward=lambda ctx, grad, _: () if grad is None else (segment_place(grad, *kept(ctx), *ctx.options),),
-    sharding="INDEPENDENT",
-)
-
-
-def _check_place(values: Tensor, chosen: Tensor, offsets: Tensor, axis: int, size: int) -> Layout:
-    checks.dtype("segment_place", "values", values, FLOATS)
-    sizes = layout.check("segment_place", "values", values, offsets, axis, size)
-    companion("segment_place", "chosen", chosen, sizes.segment_shape, torch.int64, values)
-    return sizes
-
-
-def _place_derivative(ctx: Any, grad: Tensor) -> Gradients:
-    padding = (0, 0) * (grad.ndim - ctx.options[0] - 1) + (0, 1)  # An empty segment chooses the row past the last.
-    return (torch.nn.functional.pad(grad, padding).gather(*ctx.options, *ctx.saved_tensors),)
-
-
-segment_place: SegmentOp = define(
-    "segment_place(Tensor values, Tensor chosen, Tensor offsets, int axis, SymInt size) -> Tensor",
-    _check_place,
-    lambda values, chosen, *_: Work(None, passes.TO_ROW, (), (values, chosen)),
-    lambda *args: {"op": "segment_extremum", "reduce": "max", "backward": True},
-    save=lambda ctx, inputs, output: keep_inputs(ctx, (inputs[1], inputs[3]), output),
-    backward=_place_derivative,
-    sharding="INDEPENDENT",
-)
+def expanded(values: Tensor, segments: Segments, rows: int | None) -> Tensor:
+    return expand_op(values, rows, False, *segments)[0]

@@ -14,22 +14,43 @@ from torch.distributed.tensor import Partial, Shard
 
 from .._core.dtypes import wide
 from .._core.sharded_call import WHOLE, Call, Rule, Split
+from .._core.sharding import replicated_like
 from .._torch_private import dtensor
-from .bounds import FORMS
-from .layout import along_axis
-from .reduce import segment_expand
+from .bounds import FORMS, segment_offsets
+from .call import SHAPED_AS_DATA
+from .layout import TRUSTED, Segments, along_axis, is_empty
+from .reduce import REDUCTIONS, expand_op, expanded
 
-_SHAPED_AS_DATA = ("data", "output", "grad", "values", "ties", "chosen")  # But for the size along the axis.
+
+def _with_trusted_offsets(call: Call) -> Any:
+    """A public op's bounds are checked as a whole, and `empty` is filled in last. The rules below see neither."""
+    declared = call.declared()
+    layout, bounds, offsets, *_ = declared.work
+    axis = len(layout.leading)
+    plain = {"axis": axis, "reduce": declared.reduce, "empty": None} | dict.fromkeys((*FORMS, "num_segments"))
+    if bounds is not TRUSTED:
+        sizes = (layout.leading, layout.rows, layout.segments)
+        offsets = segment_offsets(offsets, FORMS.index(bounds.form), *sizes, bounds.unsafe, bounds.op, bounds.name)
+    elif call["axis"] == axis and call.args.get("empty") is None:
+        return None
+    args = {name: plain.get(name, value) for name, value in call.args.items()} | {"trusted_offsets": offsets}
+    if "size" in args:
+        args["size"] = layout.rows
+    output, _, *others = call.op(*args.values())
+    if call.args.get("empty") is not None:
+        output = output.masked_fill(replicated_like(is_empty(offsets, output, axis), output), call["empty"])
+    return output, offsets if declared.keeps_offsets else None, *others
 
 
 def _independent(call: Call) -> Iterator[Split]:
     """Along any dimension but the axis."""
-    names = [name for name in _SHAPED_AS_DATA if call.args.get(name) is not None]
+    names = [name for name in SHAPED_AS_DATA if call.args.get(name) is not None]
+    offsets = "trusted_offsets" if "trusted_offsets" in call.args else "offsets"
     for dim in range(min(call[name].ndim for name in names)):
         if dim != call["axis"]:
-            has_own_offsets = dim < call["offsets"].ndim - 1
-            inputs = dict.fromkeys([*names, "offsets"] if has_own_offsets else names, Shard(dim))
-            yield Split("independent", inputs, (Shard(dim),) * 2)
+            has_own_offsets = dim < call[offsets].ndim - 1
+            inputs = dict.fromkeys([*names, offsets] if has_own_offsets else names, Shard(dim))
+            yield Split("independent", inputs, (Shard(dim),) * 3)
 
 
 def _own_offsets(call: Call, offsets: Tensor) -> Tensor:
@@ -58,55 +79,60 @@ def _offsets(call: Call) -> Tensor:
     return call.run(bounds=bounds, leading=bounds.shape[:-1] if call.mesh_dims("batches") else call["leading"])
 
 
-# segment_reduce and segment_reduce_and_ties
+# segment_reduce
 
 
 def _reduce_splits(call: Call) -> Iterator[Split]:
     yield from _independent(call)
+    reduce = REDUCTIONS[call["reduce"]]
+    if call["order"] is not None or reduce == "prod":
+        return
     rows = {"data": Shard(call["axis"])}
-    if call["reduce"] in ("sum", "mean"):
-        yield Split("rows", rows, (Partial(),))
-        yield Split("terms", {"data": Partial()}, (Partial(),))
-    elif call["reduce"] in ("max", "min"):
-        yield Split("rows", rows, (WHOLE, WHOLE))
+    if reduce in ("sum", "mean"):
+        yield Split("rows", rows, (Partial(),) * 3)
+        yield Split("terms", {"data": Partial()}, (Partial(),) * 3)
+    else:
+        yield Split("rows", rows, (WHOLE,) * 3)
 
 
 def _reduce(call: Call) -> Any:
-    reduce, initial = call["reduce"], call["initial"]
+    reduce = REDUCTIONS[call["reduce"]]
+    initial = call["initial"]
     if reduce in ("sum", "mean") and initial is not None and not call.is_first("rows", "terms"):
         initial = 0
     if not call.mesh_dims("rows"):
         return call.run(initial=initial)
-    offsets = call.local("offsets")
+    offsets = call.local("trusted_offsets")
     own = _own_offsets(call, offsets)
     if reduce == "sum":
-        return call.run(offsets=own, initial=initial)
+        return call.run(trusted_offsets=own, initial=initial)
     if reduce == "mean":
-        return _share_of_mean(call.run(offsets=own, initial=0), own, offsets, call["axis"], initial)
-    return _extremum(call, call.run(offsets=own, initial=None))
+        mean = call.run(trusted_offsets=own, initial=0)[0]
+        return _term_of_mean(mean, own, offsets, call["axis"], initial), None, None
+    best, _, ties = call.run(trusted_offsets=own, initial=None)
+    return _extremum(call, reduce, best, ties)
 
 
-def _share_of_mean(mean: Tensor, own: Tensor, offsets: Tensor, axis: int, initial: Any) -> Tensor:
+def _term_of_mean(mean: Tensor, own: Tensor, offsets: Tensor, axis: int, initial: Any) -> Tensor:
     """Weighs the mean of a rank's rows by their number. Their sum could overflow float16 where the mean does not."""
-    rows, all_rows = _lengths(own, mean, axis), _lengths(offsets, mean, axis)
+    rows = _lengths(own, mean, axis)
+    all_rows = _lengths(offsets, mean, axis)
     if initial is None:
         return (mean * (rows / all_rows)).to(mean.dtype)  # NaN for an empty segment.
     all_rows = all_rows.clamp(min=1)
     return (mean * (rows / all_rows) + initial / all_rows).to(mean.dtype)
 
 
-def _extremum(call: Call, own: Any) -> Any:
+def _extremum(call: Call, reduce: str, best: Tensor, ties: Tensor | None) -> Any:
     """Gathers the ranks' results, because the collectives' own maximum and minimum may drop a NaN."""
-    best, ties = (own, None) if isinstance(own, Tensor) else own
-    reduce, join = (torch.amax, torch.maximum) if call["reduce"] == "max" else (torch.amin, torch.minimum)
     for mesh_dim in call.mesh_dims("rows"):
         candidates = call.stack(best, mesh_dim)
-        best = reduce(candidates, 0)
+        best = candidates.amax(0) if reduce == "max" else candidates.amin(0)
         if ties is not None:
             ties = torch.where((candidates == best) | candidates.isnan(), call.stack(ties, mesh_dim), 0).sum(0)
     if call["initial"] is not None:
-        best = join(best, best.new_full((), call["initial"]))
-    return best if ties is None else (best, ties)
+        best = (torch.maximum if reduce == "max" else torch.minimum)(best, best.new_full((), call["initial"]))
+    return best, None, ties
 
 
 # segment_reduce_backward
@@ -114,35 +140,41 @@ def _extremum(call: Call, own: Any) -> Any:
 
 def _backward_splits(call: Call) -> Iterator[Split]:
     yield from _independent(call)
-    if call["reduce"] in ("sum", "mean") or (call["reduce"] != "prod" and call["ties"] is not None):
-        yield Split("rows", {"data": Shard(call["axis"])}, (Shard(call["axis"]),))
+    is_local = call["reduce"] in ("sum", "mean") or (call["reduce"] != "prod" and call["ties"] is not None)
+    if is_local and call["order"] is None:
+        yield Split("rows", {"data": Shard(call["axis"])}, (Shard(call["axis"]),) * 2)
 
 
-def _backward(call: Call) -> Tensor:
-    axis, reduce, offsets = call["axis"], call["reduce"], call.local("offsets")
+def _backward(call: Call) -> Any:
+    axis = call["axis"]
+    offsets = call.local("trusted_offsets")
     own = _own_offsets(call, offsets) if call.mesh_dims("rows") else offsets
-    if reduce not in ("sum", "mean"):
-        return call.run(offsets=own)
-    grad, is_mean = call.local("grad"), reduce == "mean"  # Of `data`, these two need the placements alone.
+    if call["reduce"] not in ("sum", "mean"):
+        return call.run(trusted_offsets=own)
+    grad = call.local("grad")  # Of `data`, these two need the placements alone.
+    is_mean = call["reduce"] == "mean"
     if is_mean and own is not offsets:
-        grad, is_mean = (grad / _lengths(offsets, grad, axis)).to(grad.dtype), False
-    return segment_expand(grad, own, axis, call.span("data", axis)[1], is_mean)
+        grad = (grad / _lengths(offsets, grad, axis)).to(grad.dtype)
+        is_mean = False
+    return expand_op(grad, call.span("data", axis)[1], is_mean, axis, own, call.local("order"))
 
 
 # segment_expand
 
 
 def _expand_splits(call: Call) -> Iterator[Split]:
-    if call["size"] is None:  # The longest of all batches decides it. A call without features finds that.
-        offsets = call["offsets"]
+    if call["size"] is None and call["order"] is None:  # The longest of all batches decides it.
+        axis = call["axis"]
+        offsets = call["trusted_offsets"]
         offsets = dtensor.shard_of(offsets, [WHOLE] * call.mesh.ndim) if hasattr(offsets, "placements") else offsets
-        nothing = offsets.new_empty((*call["values"].shape[: call["axis"] + 1], 0))
-        call.args["size"] = segment_expand(nothing, offsets, call["axis"], None, False).size(call["axis"])
+        without_features = offsets.new_empty((*call["values"].shape[: axis + 1], 0))
+        call.args["size"] = expanded(without_features, Segments(axis, offsets), None).size(axis)
     return _independent(call)
 
 
-INDEPENDENT = Rule(_independent, heavy=_SHAPED_AS_DATA)
 OFFSETS = Rule(_offsets_splits, _offsets)
-REDUCE = Rule(_reduce_splits, _reduce)
-BACKWARD = Rule(_backward_splits, _backward, heavy=("data",))
-EXPAND = Rule(_expand_splits)
+INDEPENDENT = Rule(_independent, heavy=SHAPED_AS_DATA)
+PUBLIC = INDEPENDENT._replace(decompose=_with_trusted_offsets)
+REDUCE = Rule(_reduce_splits, _reduce, decompose=_with_trusted_offsets)
+BACKWARD = Rule(_backward_splits, _backward, ("data",), _with_trusted_offsets)
+EXPAND = Rule(_expand_splits, decompose=_with_trusted_offsets)

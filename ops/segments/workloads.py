@@ -2,17 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import torch
 
 import autotune
 
 from .._core.dtypes import FLOATS, wide
-from . import reduce as reductions
-from . import softmax
-from .arguments import REDUCTIONS
-from .layout import Routed
+from . import extremum, softmax
+from .layout import Segments
+from .reduce import REDUCTIONS, backward_op, expanded, reduce_op
 
 _AXIS = 1
 _PERIOD = 1_000_003  # A prime, so that random numbers which repeat after so many do not line up with the rows.
@@ -59,13 +58,13 @@ class _Line(Sizes):
         per_feature = 3 * self.rows * self.dtype.itemsize + 3 * self.segments * 8
         return self.batch * self.features * per_feature + 32 * self.segments + 8 * self.rows * self.route
 
-    def offsets(self, device: torch.device) -> Any:
+    def bounds(self, device: torch.device) -> Segments:
         offsets = self.skewed_offsets(self.segments, device)
-        return Routed(offsets, torch.randperm(self.rows, device=device)) if self.route else offsets
+        return Segments(_AXIS, offsets, torch.randperm(self.rows, device=device) if self.route else None)
 
-    def first_rows(self, offsets: Any) -> torch.Tensor:
-        starts = (offsets.offsets if self.route else offsets)[:-1].clamp(max=self.rows - 1)
-        return offsets.order[starts] if self.route else starts
+    def first_rows(self, segments: Segments) -> torch.Tensor:
+        starts = segments.offsets[:-1].clamp(max=self.rows - 1)
+        return starts if segments.order is None else segments.order[starts]
 
     def values(self, count: int, device: torch.device, near_one: bool = False) -> torch.Tensor:
         return self.normal((self.batch, count, self.features), device, count * near_one)
@@ -88,26 +87,29 @@ class _Reduction(_Line):
 @autotune.workload("segment_reduce")
 class Reduce(_Reduction):
     initial: bool = False
+    empty: bool = False
 
     def run(self, device: torch.device) -> None:
-        op = reductions.segment_reduce_and_ties if self.ties else reductions.segment_reduce
-        op(self.data(device), self.offsets(device), _AXIS, REDUCTIONS[self.reduce], 1.0 if self.initial else None)
+        numbers = (1.0 if self.initial else None, 0.0 if self.empty else None)
+        reduce_op(self.data(device), self.reduce, *numbers, *self.bounds(device), for_backward=self.ties)
 
 
 @autotune.workload("segment_reduce_backward")
 class ReduceBackward(_Reduction):
     def run(self, device: torch.device) -> None:
-        grad, data, offsets = self.values(self.segments, device), self.data(device), self.offsets(device)
+        grad = self.values(self.segments, device)
+        data = self.data(device)
+        segments = self.bounds(device)
         # Each segment's first row stands for its extremum. A real forward would reach a kernel that no line names.
-        output = data.index_select(_AXIS, self.first_rows(offsets))
+        output = data.index_select(_AXIS, self.first_rows(segments))
         ties = torch.ones_like(output, dtype=wide(self.dtype)) if self.ties else None
-        reductions.segment_reduce_backward(grad, output, data, ties, offsets, _AXIS, REDUCTIONS[self.reduce], None)
+        backward_op(grad, output, data, ties, self.reduce, None, *segments)
 
 
 @autotune.workload("segment_expand")
 class Expand(_Line):
     def run(self, device: torch.device) -> None:
-        reductions.segment_expand(self.values(self.segments, device), self.offsets(device), _AXIS, self.rows, False)
+        expanded(self.values(self.segments, device), self.bounds(device), self.rows)
 
 
 @autotune.workload("segment_extremum")
@@ -116,12 +118,14 @@ class Extremum(_Line):
     backward: bool = False
 
     def run(self, device: torch.device) -> None:
-        offsets = self.offsets(device)
+        segments = self.bounds(device)
         if self.backward:
             grad = self.values(self.segments, device)
-            reductions.segment_place(grad, self.first_rows(offsets)[:, None].expand_as(grad), offsets, _AXIS, self.rows)
+            chosen = self.first_rows(segments)[:, None].expand_as(grad)
+            extremum.to_rows_op(grad, chosen, segments.offsets, _AXIS, self.rows, segments.order)
         else:
-            reductions.segment_extremum(self.values(self.rows, device), offsets, _AXIS, REDUCTIONS[self.reduce])
+            data = self.values(self.rows, device)
+            extremum.extremum_op(data, segments.offsets, _AXIS, REDUCTIONS[self.reduce], segments.order)
 
 
 @autotune.workload("segment_softmax")
@@ -130,12 +134,13 @@ class Softmax(_Line):
     backward: bool = False
 
     def run(self, device: torch.device) -> None:
-        data, offsets = self.values(self.rows, device), self.offsets(device)
+        data = self.values(self.rows, device)
+        axis, offsets, order = self.bounds(device)
         if self.backward:
             output = self.values(self.rows, device).sigmoid_()
-            softmax.segment_softmax_backward(data, output.log_() if self.log else output, offsets, _AXIS, self.log)
+            softmax.softmax_backward_op(data, output.log_() if self.log else output, offsets, axis, self.log, order)
         else:
-            softmax.segment_softmax(data, offsets, _AXIS, self.log)
+            (softmax.log_softmax_op if self.log else softmax.softmax_op)(data, axis, offsets, order)
 
 
 @autotune.workload("segment_log_softmax")
@@ -148,8 +153,9 @@ class LogSumExp(_Line):
     backward: bool = False
 
     def run(self, device: torch.device) -> None:
-        data, offsets = self.values(self.rows, device), self.offsets(device)
+        data = self.values(self.rows, device)
+        axis, offsets, order = self.bounds(device)
         if self.backward:
-            softmax.segment_logsumexp_backward(self.values(self.segments, device), data, offsets, _AXIS)
+            softmax.logsumexp_backward_op(self.values(self.segments, device), data, offsets, axis, order)
         else:
-            softmax.segment_logsumexp(data, offsets, _AXIS)
+            softmax.logsumexp_op(data, axis, offsets, order)

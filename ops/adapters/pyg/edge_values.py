@@ -16,7 +16,7 @@ from autotune.gpus import on_host
 from ..._core.dtypes import wide
 from ..._torch_private.dispatcher import has_plain_keys
 from ...graphs.edges import Edges
-from ...segments.api import segment_expand, segment_reduce
+from ...segments.reduce import segment_expand, segment_reduce
 
 
 def is_readable(tensor: Tensor) -> bool:

@@ -19,7 +19,8 @@ from ..._core.dtypes import FLOATS, INDICES, autocast_dtype
 from ..._torch_private.dispatcher import in_forward_mode, is_jit_tracing
 from ...graphs.edges import Edges
 from ...graphs.gather import edge_dot, gather_reduce
-from ...segments.api import segment_expand, segment_reduce, segment_softmax
+from ...segments.reduce import segment_expand, segment_reduce
+from ...segments.softmax import segment_softmax
 from . import edge_values
 from .graphs import edges_of, for_edges, plain, route_of
 from .node_scores import node_scores

@@ -13,10 +13,10 @@ from ..._torch_private.dispatcher import in_transform
 from ..._torch_private.symbolic import assume_between, holds
 from ...routing.ids import ids_in_range
 from ...routing.route import sort
-from ...segments import arguments
-from ...segments.backends.offsets import MOST_SEGMENTS
-from ...segments.layout import Routed, companion, counts_of
+from ...segments import transition as arguments
+from ...segments.layout import MOST_SEGMENTS, companion
 from ...segments.reduce import NUMBERS, ORDERED
+from ...segments.transition import Routed, counts_of
 from .in_order import check_out, join_extremum, reduce_rows
 from .primitives import segment_expand, segment_extremum, segment_logsumexp, segment_reduce, segment_softmax
 

@@ -13,11 +13,11 @@ from ..._core.dtypes import INEXACT, wide
 from ..._core.sharding import replicated_like
 from ..._torch_private.symbolic import holds
 from ...routing.ids import ids_in_range
-from ...segments import arguments
-from ...segments.backends.offsets import MOST_ROWS, MOST_SEGMENTS
+from ...segments import transition as arguments
 from ...segments.bounds import segment_offsets
-from ...segments.layout import along_axis, companion, counts_of
+from ...segments.layout import MOST_ROWS, MOST_SEGMENTS, along_axis, companion
 from ...segments.reduce import ORDERED
+from ...segments.transition import counts_of
 from .primitives import segment_expand, segment_extremum, segment_reduce
 
 _REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean", "min": "min", "max": "max"}

@@ -11,8 +11,10 @@ from torch.nn import functional
 
 from ..._core.dtypes import INEXACT, wide
 from ..._torch_private.dispatcher import in_forward_mode
-from ...segments import reduce, softmax
-from ...segments.layout import Routed, along_axis, counts_of
+from ...segments import transition as reduce
+from ...segments import transition as softmax
+from ...segments.layout import along_axis
+from ...segments.transition import Routed, counts_of
 
 Bounds = Tensor | Routed
 

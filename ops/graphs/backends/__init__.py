@@ -9,6 +9,7 @@ from autotune import Bucket
 
 from ..._core import backends
 from ...segments import passes
+from ...segments.backends import tuning
 from ...segments.layout import Layout
 from ...segments.passes import Tensors
 
@@ -54,7 +55,7 @@ def backend(device: torch.device) -> Backend:
 
 
 def sddmm_bucket(layout: Layout, is_chosen: bool) -> Bucket:
-    return passes.bucket(layout, passes.CHOSEN if is_chosen else passes.DOT, None)
+    return tuning.bucket(layout, passes.CHOSEN if is_chosen else passes.DOT, None)
 
 
 if TYPE_CHECKING:

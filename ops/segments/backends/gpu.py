@@ -3,7 +3,6 @@
 import functools
 import math
 import threading
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,20 +13,26 @@ from autotune import Launcher, gpus
 from ..._core import checks
 from ..._core.backends import tuned_by
 from ..._core.gpu import segments as kernels
+from ..._core.steps import in_order, step
+from ..._core.symbols import pinned
 from .. import passes
-from ..layout import Layout
-from ..passes import Broadcast, Reduction, Tensors
-from .offsets import MOST_ROWS, to_offsets
+from ..layout import MOST_ROWS, Bounds, Layout
+from ..passes import Broadcast, Reduction, Tensors, Work
+from . import Launch, ToOffsets, tuning
+from .offsets import fault, to_offsets
+
+_UNCHECKED = -1  # As a `least_end`.
 
 _thread = threading.local()
 
 
 def _cleared_error_flag(like: Tensor) -> Tensor:
     """Where a kernel notes a fault of the bounds. It is pinned host memory, which takes no launch to clear or read."""
-    if gpus.is_capturing(like):
-        return like.new_zeros(1, dtype=torch.int64)
     gpu = gpus.gpu_of(like.device)
-    if type(gpu) not in (error_flags := vars(_thread).setdefault("error_flags", {})):
+    if gpu and gpu.is_capturing():
+        return like.new_zeros(1, dtype=torch.int64)
+    error_flags = vars(_thread).setdefault("error_flags", {})
+    if type(gpu) not in error_flags:
         tensor = gpu.pinned_zero() if gpu else like.new_zeros(1, dtype=torch.int64)
         error_flags[type(gpu)] = tensor, tensor.numpy()
     tensor, array = error_flags[type(gpu)]
@@ -35,47 +40,36 @@ def _cleared_error_flag(like: Tensor) -> Tensor:
     return tensor
 
 
-def _is_clear(error_flag: Tensor, like: Tensor, form: str) -> bool:
-    if gpus.is_capturing(like):
-        return checks.passes(error_flag == 0, f"fanout-ops: invalid segment {form}")
-    if gpu := gpus.gpu_of(like.device):
+def _raise_if_flagged(error_flag: Tensor, bounds: Bounds, given: Tensor, rows: int | None) -> None:
+    gpu = gpus.gpu_of(given.device)
+    if gpu and gpu.is_capturing():
+        checks.passes(error_flag == 0, f"fanout-ops: invalid segment {bounds.form}")
+        return
+    if gpu:
         gpu.synchronize()
-    return not error_flag.item()
+    if error_flag.item():
+        raise fault(bounds, given, rows, None)
 
 
-def bind_offsets(given: Tensor, form: str, unsafe: bool) -> Launcher:
-    """As `offsets.to_offsets`, in one launch where there are few segments."""
-    batch, spare = tuple(given.shape[:-1]), int(form == "offsets")
-    if form == "indices" or not 0 < given.shape[-1] - spare <= kernels.validation.MOST_SEGMENTS:
-        return functools.partial(to_offsets, form, unsafe, not unsafe)
-    start, batches = kernels.validation.from_offsets if spare else kernels.validation.from_lengths, math.prod(batch)
+def bind_offsets(given: Tensor, bounds: Bounds) -> ToOffsets:
+    """One launch, where there are few segments."""
+    is_summed = bounds.form == "lengths"
+    if bounds.form == "indices" or not 0 < given.shape[-1] - (not is_summed) <= kernels.validation.MOST_SEGMENTS:
+        return functools.partial(to_offsets, bounds, not bounds.unsafe)
+    start = kernels.validation.from_lengths if is_summed else kernels.validation.from_offsets
+    batch = pinned(given.shape[:-1])
+    batches = math.prod(batch)
 
-    def convert(given: Tensor, rows: int | None, _: Any) -> Tensor | None:
-        segments = given.shape[-1] - spare
+    def convert(given: Tensor, rows: int | None, segments: Any) -> Tensor:
         offsets = given.new_empty((*batch, segments + 1), dtype=torch.int64)
-        error_flag, least_end = (offsets, -1) if unsafe else (_cleared_error_flag(given), 0 if spare else rows or 0)
-        start(batches, given, offsets, error_flag, segments, MOST_ROWS if rows is None else rows, least_end)
-        return offsets if unsafe or _is_clear(error_flag, given, form) else None
-
-    return convert
-
-
-def bind_unvalidated_offsets(given: Tensor, form: str, unsafe: bool) -> Launcher:
-    """For offsets that go straight to a reduction, which checks them and writes the leading zeros of summed lengths.
-
-    Gives them with a function that waits for the error flag. They carry what the reduction needs as their `validation`.
-    """
-    batch = tuple(given.shape[:-1])
-
-    def convert(given: Tensor, rows: int) -> tuple[Tensor, Callable[[], bool]]:
-        if form == "offsets":
-            offsets: Any = given.to(torch.int64, copy=True)
-        else:
-            offsets = given.new_empty((*batch, given.shape[-1] + 1), dtype=torch.int64)
-            torch.cumsum(given, -1, dtype=torch.int64, out=offsets[..., 1:])
-        error_flag, sums = None if unsafe else _cleared_error_flag(given), int(form == "lengths")
-        offsets.validation = (error_flag, -1 if unsafe else rows * sums, sums)
-        return offsets, lambda: error_flag is None or _is_clear(error_flag, given, form)
+        limit = MOST_ROWS if rows is None else rows
+        if bounds.unsafe:
+            start(batches, given, offsets, offsets, segments, limit, _UNCHECKED)
+            return offsets
+        error_flag = _cleared_error_flag(given)
+        start(batches, given, offsets, error_flag, segments, limit, (rows or 0) * is_summed)
+        _raise_if_flagged(error_flag, bounds, given, rows)
+        return offsets
 
     return convert
 
@@ -89,52 +83,51 @@ class PairConfig(NamedTuple):
     num_warps: int
 
 
-def _sizes(layout: Layout) -> Any:
+def kernel_sizes(layout: Layout) -> Any:
     sizes = (layout.batches, layout.rows, layout.segments, layout.features, layout.table_rows, layout.heads)
     return kernels.tiling.Sizes(layout.dtype, *sizes)
 
 
 def _prepare(config: Any, layout: Layout, reduction: Reduction | None, broadcast: Broadcast | None) -> Launcher:
+    """A `Launch` that may also take the `(error_flag, least_end, unwritten)` of `validation.py`."""
     _, dtype, leading, _, _, trailing, shares_offsets, *_ = layout
-    batches, dtypes, chunk, sizes = layout.batches, passes.result_dtypes(reduction, dtype), None, _sizes(layout)
-    if (
-        reduction is passes.TIES
-    ):  # It leaves a bit for each tie and each segment's share, so the data is read only once.
-        reduction, broadcast, dtypes = Reduction("grad_per_tie", segment_inputs=2), Broadcast("marked"), [dtype]
+    batches = layout.batches
+    sizes = kernel_sizes(layout)
+    chunk = None
+    if reduction is passes.TIES:  # It leaves a bit for each tie, so the data is read only once.
+        reduction = Reduction("grad_per_tie", segment_inputs=2)
+        broadcast = Broadcast("marked")
         chunk = kernels.reduce.chunk_rows(sizes, config.unroll)
-    neutral = reduction.neutral if reduction and reduction.only_if_empty else None
-    start_reduction = kernels.reduce.prepare(config, sizes, reduction.name, neutral) if reduction else None
-    start_broadcast = (
-        kernels.broadcast.prepare(config, sizes, broadcast.name, broadcast.outside, chunk) if broadcast else None
-    )
-    row_inputs, segment_inputs = (reduction.row_inputs, reduction.segment_inputs) if reduction else (0, 0)
+    if reduction:
+        neutral = reduction.neutral if reduction.only_if_empty else None
+        start_reduction = kernels.reduce.prepare(config, sizes, reduction.name, neutral)
+        dtypes = reduction.dtypes(dtype)
+    if broadcast:
+        start_broadcast = kernels.broadcast.prepare(config, sizes, broadcast.name, broadcast.outside, chunk)
 
     def launch(
-        offsets: Tensor, rows: int, per_row: Tensors, per_segment: Tensors, initial: float, links: Tensors = ()
+        offsets: Tensor,
+        rows: int,
+        segments: int,
+        per_row: Tensors,
+        per_segment: Tensors,
+        initial: float,
+        links: Tensors,
+        validation: tuple[Tensor, int, int] | None = None,
     ) -> Tensors:
-        segments, marks = offsets.shape[-1] - 1, None
         bounds = (offsets, 0 if shares_offsets else segments + 1, batches, rows, segments)
         results: Tensors = ()
+        marks = None
         if chunk:
             shape = (batches * rows // chunk + batches * segments, sizes.features)
             marks = offsets.new_empty(shape, dtype=torch.uint8 if chunk <= 8 else torch.int16)
-        if start_reduction:
+        if reduction:
             for each in dtypes:
                 results += (offsets.new_empty((*leading, segments, *trailing), dtype=each),)
-            error_flag, least_end, unwritten = vars(offsets).pop("validation", (None, -1, 0))
-            validation = (offsets if error_flag is None else error_flag, least_end, unwritten)
+            inputs = (per_row[: reduction.row_inputs], per_segment[: reduction.segment_inputs])
             reading = (links, per_row[0].shape[len(leading)] if links else rows)
-            operands = (
-                per_row[:row_inputs],
-                per_segment[:segment_inputs],
-                results,
-                initial,
-                reading,
-                marks,
-                validation,
-            )
-            start_reduction(bounds, *operands)
-        if start_broadcast:
+            start_reduction(bounds, *inputs, results, initial, reading, marks, validation or (offsets, _UNCHECKED, 0))
+        if broadcast:
             inputs = ((), results) if chunk else (per_row, per_segment + results)
             results = (offsets.new_empty((*leading, rows, *trailing), dtype=dtype),)
             start_broadcast(bounds, *inputs, *results, links, marks)
@@ -158,11 +151,44 @@ _BROADCASTS = [
 _PAIRS = [PairConfig(*reduction[:2], *broadcast) for reduction, broadcast in zip(_REDUCTIONS, _BROADCASTS, strict=True)]
 _KERNELS = {
     name: tuned_by("triton", kernels)(name, _prepare, candidates)
-    for name, candidates in zip(passes.KERNEL_NAMES, (_REDUCTIONS, _BROADCASTS, _PAIRS), strict=True)
+    for name, candidates in zip(tuning.KERNEL_NAMES, (_REDUCTIONS, _BROADCASTS, _PAIRS), strict=True)
 }
 
 
-def bind(layout: Layout, reduction: Reduction | None, broadcast: Broadcast | None) -> Launcher:
-    return _KERNELS[passes.kernel_name(reduction, broadcast)].bind(
-        passes.bucket(layout, reduction, broadcast), layout, reduction, broadcast
-    )
+def bind(layout: Layout, reduction: Reduction | None, broadcast: Broadcast | None) -> Launch:
+    kernel = _KERNELS[tuning.kernel_name(reduction, broadcast)]
+    return kernel.bind(tuning.bucket(layout, reduction, broadcast), layout, reduction, broadcast)
+
+
+def _ends_of(lengths: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Offsets without their leading zeros."""
+    offsets = lengths.new_empty(shape, dtype=torch.int64)
+    torch.cumsum(lengths, -1, dtype=torch.int64, out=offsets[..., 1:])
+    return offsets
+
+
+def _as_int64(offsets: Tensor, copy: bool) -> Tensor:
+    return offsets.to(torch.int64, copy=copy)
+
+
+def plan_fused(work: Work, keeps_offsets: bool) -> tuple[Tensors, Tensor] | None:
+    """A reduction checks the offsets and writes their leading zeros, so the host waits only once all work is queued."""
+    layout, bounds, given, _, reduction, broadcast, *inputs = work
+    if reduction is None or bounds.form == "indices":
+        return None
+    buckets = layout.in_buckets()
+    if _KERNELS[tuning.kernel_name(reduction, broadcast)].will_tune(tuning.bucket(buckets, reduction, broadcast)):
+        return None  # It must not do so on bad bounds.
+    is_summed = bounds.form == "lengths"
+    if is_summed:
+        batch = () if layout.shares_offsets else buckets.leading
+        offsets = step(_ends_of, given, (*batch, layout.segments + 1))
+    else:
+        offsets = step(_as_int64, given, keeps_offsets)
+    error_flag = offsets if bounds.unsafe else step(_cleared_error_flag, given)
+    least_end = _UNCHECKED if bounds.unsafe else layout.rows if is_summed else 0
+    launch: Launcher = bind(buckets, reduction, broadcast)
+    results = step(launch, offsets, layout.rows, layout.segments, *inputs, (), (error_flag, least_end, int(is_summed)))
+    if not bounds.unsafe:
+        results = in_order(results, step(_raise_if_flagged, error_flag, bounds, given, layout.rows), results)
+    return results, offsets

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import ops
-from ops.segments.passes import KERNEL_NAMES
+from ops.segments.backends.tuning import KERNEL_NAMES
 from tests.support.keys import kernel
 
 from . import reference

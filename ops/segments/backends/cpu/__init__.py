@@ -1,6 +1,6 @@
-"""The CPU back end: kernels with their candidate configs."""
+"""The CPU back end: kernels with their candidate configs. It always checks the values of a user's bounds."""
 
-import itertools
+import ctypes
 import math
 from typing import Any, NamedTuple
 
@@ -12,42 +12,63 @@ from autotune import Launcher
 
 from ...._core.backends import tuned_by
 from ...._core.dtypes import INDICES
+from ...._core.steps import step
+from ...._core.symbols import pinned
 from ...._cpu import memory, threads
-from ... import passes
-from ...layout import Layout
-from ...passes import Broadcast, Reduction, Tensors
-from ..offsets import MOST_ROWS, MOST_SEGMENTS, count_segments
-from . import bounds, formulas, kernels, readers
+from ...layout import MOST_ROWS, MOST_SEGMENTS, TRUSTED, Bounds, Layout
+from ...passes import Broadcast, Reduction, Tensors, Work
+from .. import Launch, ToOffsets, tuning
+from ..offsets import count_segments, fault
+from . import bounds as conversions
+from . import formulas, kernels, readers
 from .rows import indexed_packing_for, packing_for
-
-Given = tuple[str | None, bool, torch.dtype]  # The form of the bounds, `unsafe`, and their dtype.
 
 _LEAST_ROW_COST = 4  # A narrow row takes as long as so many more bytes.
 _INDEXED_COST = 32  # The same through an index.
 _INDEXED = (readers.Indexed(), readers.Weighted(), readers.Headed())
+_LEAST_ENDS = {
+    "lengths": 0,
+    "offsets": conversions.AS_OFFSETS,
+    "indices": conversions.AS_INDICES,
+    "trusted": conversions.TRUSTED,
+}
+_C_TYPES: dict[torch.dtype, Any] = {torch.int32: ctypes.c_int32, torch.int64: ctypes.c_int64}
 
 
-def _least_end(form: str | None, unsafe: bool) -> tuple[int, int]:
+def _least_end(bounds: Bounds) -> tuple[int, int]:
     """The `least_end` of `bounds.py`: a constant, plus a multiple of the rows."""
-    return {None: bounds.CHECKED, "offsets": bounds.AS_OFFSETS}.get(form, 0), form == "lengths" and not unsafe
+    return _LEAST_ENDS[bounds.form], bounds.form == "lengths" and not bounds.unsafe
 
 
-def bind_offsets(given: Tensor, form: str, unsafe: bool) -> Launcher:
-    """As `offsets.to_offsets`, but the CPU always checks."""
-    kernel, dtype = bounds.from_indices if form == "indices" else bounds.from_runs, given.dtype
-    batches, (least_end, covered) = math.prod(batch := tuple(given.shape[:-1])), _least_end(form, unsafe)
+def _count_segments(bounds: Bounds, indices: Tensor, rows: int) -> int:
+    """Of contiguous indices. A count that a bad index has blown up is refused before anything is allocated for it."""
+    dtype = indices.dtype
+    if indices.ndim == 1 and rows:  # A fifth of the time of `int(indices[-1])`.
+        segments = _C_TYPES[dtype].from_address(indices.data_ptr() + (rows - 1) * dtype.itemsize).value + 1
+    else:
+        segments = count_segments(indices)
+    if 0 < segments <= rows or not indices.numel():
+        return segments
+    batches = indices.numel() // rows
+    if not (0 < segments <= MOST_SEGMENTS and conversions.are_sorted[dtype](indices, batches, rows, segments)):
+        raise fault(bounds, indices, rows, None)
+    return segments
+
+
+def bind_offsets(given: Tensor, bounds: Bounds) -> ToOffsets:
+    dtype = bounds.dtype
+    batch = pinned(given.shape[:-1])
+    batches = math.prod(batch)
+    least_end, covered = _least_end(bounds)
     new_offsets = memory.allocator(batch, (), torch.int64)
 
-    def convert(given: Tensor, rows: int | None, segments: Any) -> Tensor | None:
-        if form != "indices":
-            segments = given.shape[-1] - (form == "offsets")
-        elif segments is None and (segments := count_segments(given)) > MOST_SEGMENTS:
-            return None
-        elif segments > given.shape[-1] and not bounds.are_sorted[dtype](given, batches, given.shape[-1], segments):
-            return None  # Before a result is made that a bad index may have blown up.
-        result, most = new_offsets(segments + 1), MOST_ROWS if rows is None else rows
-        least, team = least_end + covered * (rows or 0), threads.team(16 * segments)
-        return result if kernel[dtype](team, given, result, batches, segments, least, most) else None
+    def convert(given: Tensor, rows: Any, segments: int | None) -> Tensor:
+        count = _count_segments(bounds, given, rows) if segments is None else segments
+        offsets = new_offsets(count + 1)
+        limits = (least_end, MOST_ROWS) if rows is None else (least_end + covered * rows, rows)
+        if not conversions.write_offsets[dtype](threads.team(16 * count), given, offsets, batches, count, *limits):
+            raise fault(bounds, given, rows, segments)
+        return offsets
 
     return convert
 
@@ -55,71 +76,81 @@ def bind_offsets(given: Tensor, form: str, unsafe: bool) -> Launcher:
 class Config(NamedTuple):
     tile_bytes: int = 1 << 21
     lookahead_bytes: int = 4096  # Between a prefetch and its use.
-    stream_bytes: int = memory.STREAM_BYTES  # Results from this size on are written past the caches.
+    stream_bytes: int = memory.STREAM_BYTES  # Results from this size on get non-temporal stores.
     byte_cost: int = 4  # In quarters of a plain copy's. The higher, the sooner another thread joins.
 
 
 def _prepare(
-    config: Config, layout: Layout, reduction: Any, broadcast: Any, given: Given = (None, True, torch.int64)
-) -> Launcher:
+    config: Config,
+    layout: Layout,
+    reduction: Any,
+    broadcast: Any,
+    bounds: Bounds = TRUSTED,
+) -> Launch:
+    """With `bounds`, the launcher takes those in place of trusted offsets."""
     _, dtype, leading, most_rows, _, trailing, shares_offsets, table_rows, heads = layout
-    batches, features, dtypes = layout.batches, layout.features, passes.result_dtypes(reduction, dtype)
+    batches = layout.batches
+    features = layout.features
+    axis = len(leading)
     packing = packing_for(features) if table_rows is None else indexed_packing_for(features, heads)
     reader = readers.Direct() if table_rows is None else _INDEXED[min(heads, 2)]
     of_heads = (heads, torch.arange(features, device="cpu") // (features // heads)) if heads else ()
-    index_type, axis = (np.int32 if most_rows < 2**31 else np.int64)(0), len(leading)
-    kernel = (
-        kernels.reduce_and_broadcast if reduction and broadcast else kernels.reduce if reduction else kernels.broadcast
-    )
-    key, spare = (
-        repr((reduction, broadcast, dtype, *map(type, (packing, reader, index_type)), given[2])),
-        given[0] != "lengths",
-    )
-    facts: Any = (packing, batches, shares_offsets, features, dtype.itemsize, index_type, *_least_end(*given[:2]))
-    facts += (config.tile_bytes, config.lookahead_bytes)
-    new_rows, *allocators = (memory.allocator(leading, trailing, each) for each in (dtype, *dtypes))
-    reducing, broadcasting = (each and formulas.named(each.name) for each in (reduction, broadcast))
+    index_type = (np.int32 if most_rows < 2**31 else np.int64)(0)
+    key = repr((reduction, broadcast, dtype, *map(type, (packing, reader, index_type)), bounds.dtype))
+    facts = (packing, batches, shares_offsets, features, dtype.itemsize, index_type, *_least_end(bounds), *config[:2])
+    new_rows = memory.allocator(leading, trailing, dtype)
+    allocators = [memory.allocator(leading, trailing, each) for each in reduction.dtypes(dtype)] if reduction else []
+    reducing = reduction and formulas.named(reduction.name)
+    broadcasting = broadcast and formulas.named(broadcast.name)
     row_bytes = batches * features * dtype.itemsize
     row_cost = row_bytes * config.byte_cost // 4 + (_LEAST_ROW_COST if table_rows is None else _INDEXED_COST) * batches
     splits_lines = table_rows is not None and features * dtype.itemsize % 64
     streamed_rows = math.inf if features % packing.lanes or splits_lines else config.stream_bytes / row_bytes
 
     def launch(
-        offsets: Tensor, rows: int, per_row: Tensors, per_segment: Tensors, initial: float, links: Tensors = ()
+        given: Tensor, rows: int, segments: int, per_row: Tensors, per_segment: Tensors, initial: float, links: Tensors
     ) -> Tensors:
-        segments, results = offsets.shape[-1] - spare, ()  # type: int, Tensors
         table = per_row[0].shape[axis] if links and per_row else rows
         team = threads.team((rows + segments) * row_cost)
-        call = (team, offsets, rows, segments, facts, reader, table, links + of_heads)
+        call = (team, given, rows, segments, facts, reader, table, links + of_heads)
+        results: Tensors = ()
         if reduction:
             for allocate in allocators:
                 results += (allocate(segments),)
-            joined = reduction.neutral if reduction.only_if_empty else initial
-            streams = bool(links) and not broadcast and segments >= streamed_rows and memory.is_paged_in(results[0])
-            inputs = (per_row[: reduction.row_inputs], per_segment[: reduction.segment_inputs])
-            first = (reducing, *inputs, results, joined, initial, streams)
-            if not broadcast:
-                return results if kernel[key](call, first) else ()
-        result = new_rows(rows)
-        streams = rows >= streamed_rows and memory.is_paged_in(result)
-        last = (broadcasting, per_row, per_segment + results, result, broadcast.outside, streams)
-        return (result,) if (kernel[key](call, first, last) if reduction else kernel[key](call, last)) else ()
+            included = reduction.neutral if reduction.only_if_empty else initial
+            streams = segments >= streamed_rows and bool(links) and not broadcast and memory.is_paged_in(results[0])
+            of_rows = per_row[: reduction.row_inputs]
+            first = (reducing, of_rows, per_segment[: reduction.segment_inputs], results, included, initial, streams)
+        if broadcast:
+            result = new_rows(rows)
+            streams = rows >= streamed_rows and memory.is_paged_in(result)
+            last = (broadcasting, per_row, per_segment + results, result, broadcast.outside, streams)
+            results = (result,)
+        if not broadcast:
+            is_valid = kernels.reduce[key](call, first)
+        elif reduction:
+            is_valid = kernels.reduce_and_broadcast[key](call, first, last)
+        else:
+            is_valid = kernels.broadcast[key](call, last)
+        if not is_valid:
+            raise fault(bounds, given, rows, segments)
+        return results
 
     return launch
 
 
-def _for_any_bounds(layout: Layout, reduction: Any, broadcast: Any, *_: Given) -> list[Launcher]:
-    """A workload line has int64 offsets, and stands for bounds of any form and dtype."""
+def _for_any_bounds(layout: Layout, reduction: Any, broadcast: Any, bounds: Bounds = TRUSTED) -> list[Launcher]:
+    """A workload line has trusted offsets, and stands for bounds of any form and dtype."""
 
     def convert(*_: Any) -> None:
-        for dtype, form in itertools.product(INDICES, ("lengths", "indices")):
-            given = torch.zeros(1, dtype=dtype, device="cpu")
-            bind_offsets(given, form, True)(given, 1, 2)
+        for dtype in INDICES:
+            indices = torch.ones(1, dtype=dtype, device="cpu")
+            bind_offsets(indices, Bounds("indices", dtype))(indices, 1, None)
 
-    def from_int32(offsets: Tensor, *args: Any) -> None:
-        _prepare(Config(), layout, reduction, broadcast, ("offsets", True, torch.int32))(offsets.int(), *args)
+    def from_int32(offsets: Tensor, *inputs: Any) -> None:
+        _prepare(Config(), layout, reduction, broadcast, Bounds("offsets", torch.int32))(offsets.int(), *inputs)
 
-    return [convert, from_int32] if layout.table_rows is None else [convert]
+    return [convert, from_int32] if layout.table_rows is None and bounds is TRUSTED else [convert]
 
 
 # On long rows, a Zen 4 does better without a lookahead, and an Ice Lake worse.
@@ -133,11 +164,20 @@ _REDUCTIONS = (
 _BROADCASTS = (*_REDUCTIONS, Config(stream_bytes=0), Config(stream_bytes=1 << 62))
 _KERNELS = {
     name: tuned_by("llvmlite", kernels)(name, _prepare, candidates, variants=_for_any_bounds)
-    for name, candidates in zip(passes.KERNEL_NAMES, (_REDUCTIONS, _BROADCASTS, _BROADCASTS), strict=True)
+    for name, candidates in zip(tuning.KERNEL_NAMES, (_REDUCTIONS, _BROADCASTS, _BROADCASTS), strict=True)
 }
 
 
-def bind(layout: Layout, reduction: Reduction | None, broadcast: Broadcast | None, *given: Given) -> Launcher:
-    """With `given`, the launcher takes the caller's own bounds, checks them, and gives no results if they are bad."""
-    kernel = _KERNELS[passes.kernel_name(reduction, broadcast)]
-    return kernel.bind(passes.bucket(layout, reduction, broadcast), layout, reduction, broadcast, *given)
+def bind(layout: Layout, reduction: Reduction | None, broadcast: Broadcast | None, bounds: Bounds = TRUSTED) -> Launch:
+    kernel = _KERNELS[tuning.kernel_name(reduction, broadcast)]
+    return kernel.bind(tuning.bucket(layout, reduction, broadcast), layout, reduction, broadcast, bounds)
+
+
+def plan_fused(work: Work, keeps_offsets: bool) -> tuple[Tensors, None] | None:
+    """A kernel makes the offsets itself, in scratch memory."""
+    layout, bounds, given, _, reduction, broadcast, per_row, per_segment, initial = work
+    if keeps_offsets:
+        return None
+    launch = tuning.for_buckets(lambda buckets: bind(buckets, reduction, broadcast, bounds), layout)
+    segments = step(_count_segments, bounds, given, layout.rows) if layout.segments is None else layout.segments
+    return step(launch, given, layout.rows, segments, per_row, per_segment, initial, ()), None

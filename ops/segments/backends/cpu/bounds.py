@@ -6,8 +6,9 @@ from ...._cpu.jit import inline, kernel
 from ...._cpu.pointer import on_stack
 from ...._cpu.threads import Team, parallel
 
-# Lengths must sum to at least their `least_end`. Offsets have one of these in its stead.
-CHECKED = -2  # They need no validation.
+# Lengths must sum to at least their `least_end`. The other forms have one of these in its stead.
+AS_INDICES = -3
+TRUSTED = -2
 AS_OFFSETS = -1
 
 _MOST_CHUNKS = 64
@@ -42,7 +43,7 @@ def _scan(first: int, last: int, given: Any, ends: Any, totals: Any, sizes: Any)
 
 
 @inline
-def to_offsets(team: Team, given: Any, offsets: Any, batches: int, segments: int, least_end: int, rows: int) -> bool:
+def _from_runs(team: Team, given: Any, offsets: Any, batches: int, segments: int, least_end: int, rows: int) -> bool:
     """A prefix sum in two passes, in which each thread owns one chunk of a batch's segments."""
     are_offsets = least_end == AS_OFFSETS
     totals = on_stack(_MOST_CHUNKS, rows)
@@ -64,13 +65,8 @@ def to_offsets(team: Team, given: Any, offsets: Any, batches: int, segments: int
     return True
 
 
-from_runs = kernel(to_offsets.function)
-
-
-@kernel
-def from_indices(
-    team: Team, indices: Any, offsets: Any, batches: int, segments: int, least_end: int, rows: int
-) -> bool:
+@inline
+def _from_indices(indices: Any, offsets: Any, batches: int, segments: int, rows: int) -> bool:
     """Every row writes its segment's end and the last write stands, so that no branch depends on the lengths."""
     for batch in range(batches):
         source = indices + batch * rows
@@ -89,6 +85,16 @@ def from_indices(
             end = max(end, target[segment])
             target[segment] = end
     return True
+
+
+@inline
+def to_offsets(team: Team, given: Any, offsets: Any, batches: int, segments: int, least_end: int, rows: int) -> bool:
+    if least_end == AS_INDICES:
+        return _from_indices(given, offsets, batches, segments, rows)
+    return _from_runs(team, given, offsets, batches, segments, least_end, rows)
+
+
+write_offsets = kernel(to_offsets.function)
 
 
 @kernel

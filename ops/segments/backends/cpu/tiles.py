@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ...._cpu.jit import inline, outline
 from ...._cpu.pointer import allocate, retyped
-from .bounds import CHECKED, to_offsets
+from .bounds import TRUSTED, to_offsets
 
 PANEL = 1024
 PANEL_ALIGNMENT = 64  # Panels are about equal, and at most this much wider than `PANEL`.
@@ -49,7 +49,7 @@ def make_grid(call: Any) -> tuple[Any, Any, Grid, Any]:
     team, given, rows, segments, facts, reader, table_rows, links = call
     packing, batches, is_shared, features, element_bytes, index_type, least_end, covered = facts[:8]
     tile_bytes, lookahead_bytes = facts[8:]
-    lists = 0 if least_end == CHECKED else 1 if is_shared else batches
+    lists = 0 if least_end == TRUSTED else 1 if is_shared else batches
     scratch = allocate(lists * (segments + 1), rows)
     is_valid = to_offsets(team, given, scratch, lists, segments, least_end + covered * rows, rows)
     offsets = scratch if lists else retyped(given, scratch)

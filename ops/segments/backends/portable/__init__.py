@@ -3,52 +3,70 @@
 import functools
 from typing import Any
 
-import torch
+from torch import Tensor
 
-from autotune import Launcher
 from autotune.gpus import on_host
 
 from ...._core.dtypes import wide
-from ...._core.plans import untracked
-from ...layout import Layout
-from ...passes import Broadcast, Reduction, Tensors, result_dtypes
+from ...._core.steps import untracked
+from ...layout import Bounds, Layout
+from ...passes import Broadcast, Reduction, Tensors, Work
+from .. import Launch, ToOffsets
 from ..offsets import to_offsets
 from .formulas import BROADCASTS, REDUCTIONS, weighed
 from .rows import Rows
 
 
-def bind_offsets(given: torch.Tensor, form: str, unsafe: bool) -> Launcher:
-    return functools.partial(to_offsets, form, unsafe, on_host(given) or not unsafe)
+def bind_offsets(given: Tensor, bounds: Bounds) -> ToOffsets:
+    return functools.partial(to_offsets, bounds, on_host(given) or not bounds.unsafe)
 
 
-def bind(kind: Layout, reduction: Reduction | None, broadcast: Broadcast | None) -> Launcher:
+def bind(layout: Layout, reduction: Reduction | None, broadcast: Broadcast | None) -> Launch:
+    leading = layout.leading
+    trailing = layout.trailing
+    features = layout.features
+    axis = len(leading)
+    dtypes = reduction.dtypes(layout.dtype) if reduction else []
+    as_matrix = functools.partial(_as_matrix, features)
+
+    def reduce(reduction: Reduction, rows: Rows, inputs: list[Tensor], initial: Any, links: Tensors) -> Tensors:
+        if layout.heads:
+            count = len(links[1])
+            weights = links[2].view(count, layout.heads)[links[1].clamp(0, count - 1)]
+            inputs = weighed(reduction.name, weights.repeat_interleave(features // layout.heads, 1), *inputs)
+        if not reduction.only_if_empty:
+            return REDUCTIONS[reduction.name](rows, initial, *inputs)
+        first, *others = REDUCTIONS[reduction.name](rows, reduction.neutral, *inputs)
+        return first.masked_fill(rows.lengths == 0, initial), *others
+
     def launch(
-        offsets: torch.Tensor, count: int, per_row: Tensors, per_segment: Tensors, initial: Any, links: Tensors = ()
+        offsets: Tensor, count: int, segments: int, per_row: Tensors, per_segment: Tensors, initial: Any, links: Tensors
     ) -> Tensors:
-        layout, axis = kind._replace(rows=count, segments=offsets.shape[-1] - 1), len(kind.leading)
         order = links[0].clamp(0, (per_row[0].shape[axis] if per_row else count) - 1) if links else None
-        rows, reduced = Rows(offsets, layout, order), ()  # type: Rows, Tensors
+        rows = Rows(offsets, layout._replace(rows=count, segments=segments), order)
         if order is not None:
-            per_row = tuple(each.index_select(axis, order) for each in per_row)
-        of_rows, of_segments = (
-            [each.view(-1, kind.features).to(wide(each.dtype)) for each in side] for side in (per_row, per_segment)
-        )
+            per_row = tuple([each.index_select(axis, order) for each in per_row])
+        of_rows = list(map(as_matrix, per_row))
+        of_segments = list(map(as_matrix, per_segment))
+        reduced: Tensors = ()
         if reduction:
             inputs = [*of_rows[: reduction.row_inputs], *of_segments[: reduction.segment_inputs]]
-            if kind.heads:
-                weights = links[2].view(count, kind.heads)[links[1].clamp(0, count - 1)]
-                weights = weights.repeat_interleave(kind.features // kind.heads, 1)
-                inputs = weighed(reduction.name, weights, *inputs)
-            reduced = REDUCTIONS[reduction.name](
-                rows, reduction.neutral if reduction.only_if_empty else initial, *inputs
-            )
-            if reduction.only_if_empty:
-                reduced = (reduced[0].masked_fill(rows.lengths == 0, initial), *reduced[1:])
+            reduced = reduce(reduction, rows, inputs, initial, links)
         if not broadcast:
-            pairs = zip(reduced, result_dtypes(reduction, kind.dtype), strict=True)
-            return tuple(result.to(dtype).view(layout.segment_shape) for result, dtype in pairs)
+            shape = (*leading, segments, *trailing)
+            return tuple([result.to(dtype).view(shape) for result, dtype in zip(reduced, dtypes, strict=True)])
         result = BROADCASTS[broadcast.name](rows, *of_rows, *map(rows.expand, (*of_segments, *reduced)))
-        result = result.masked_fill(rows.is_outside, broadcast.outside).to(kind.dtype).view(layout.row_shape)
+        result = (
+            result.masked_fill(rows.is_outside, broadcast.outside).to(layout.dtype).view(*leading, count, *trailing)
+        )
         return (result if order is None else result.index_select(axis, order.argsort()),)
 
     return untracked(launch)
+
+
+def _as_matrix(features: int, tensor: Tensor) -> Tensor:
+    return tensor.view(-1, features).to(wide(tensor.dtype))
+
+
+def plan_fused(work: Work, keeps_offsets: bool) -> None:
+    """Plain torch checks the bounds on their own."""

@@ -1,4 +1,6 @@
-"""Brings the Python arguments of the public functions into the form that the ops take."""
+# type: ignore
+# ruff: noqa
+"""TEMPORARY, until compat is converted."""
 
 import numbers
 from collections.abc import Mapping
@@ -10,8 +12,12 @@ from torch import Tensor
 from .._core import checks
 from .._torch_private.symbolic import holds
 from ..routing.route import Route
-from . import layout
 from .bounds import FORMS
+from . import extremum, layout, softmax as _softmax
+from .backends import backend
+from .call import check_initial  # noqa: F401
+from .reduce import expand_op, reduce_op
+from collections import namedtuple
 
 REDUCTIONS = {"sum": "sum", "mean": "mean", "prod": "prod", "max": "max", "amax": "max", "min": "min", "amin": "min"}
 
@@ -84,4 +90,45 @@ def routed(op: str, route: Any, tensor: Tensor, forms: tuple[Any, ...], segments
     layout.vector(op, "the route's inverse", route.inverse, tensor, route.order.numel())
     if segments is not None and holds(segments != route.offsets.numel() - 1):
         raise RuntimeError(f"{op}: num_segments is {segments}, but route has {route.offsets.numel() - 1} segments")
-    return layout.Routed(route.offsets, route.order)
+    return Routed(route.offsets, route.order)
+
+
+class Routed(namedtuple("Routed", "offsets order")):
+    shape = property(lambda self: self.offsets.shape)
+
+
+Gradients = tuple
+
+
+def _of(b):
+    return b if isinstance(b, Routed) else (b, None)
+
+
+def counts_of(b, like, axis):
+    return layout.counts_of(_of(b)[0], like, axis)
+
+
+def segment_reduce(data, b, axis, reduce, initial):
+    return reduce_op(data, reduce, initial, None, axis, *_of(b))[0]
+
+
+def summed(data, b, axis):
+    return segment_reduce(data, b, axis, "sum", None)
+
+
+def segment_expand(values, b, axis, size, mean):
+    return expand_op(values, size, mean, axis, *_of(b))[0]
+
+
+def segment_extremum(data, b, axis, reduce):
+    return extremum.extremum_op(data, _of(b)[0], axis, reduce, _of(b)[1])
+
+
+def segment_softmax(data, b, axis, log):
+    return (_softmax.log_softmax_op if log else _softmax.softmax_op)(data, axis, *_of(b))[0]
+
+
+def segment_logsumexp(data, b, axis):
+    return _softmax.logsumexp_op(data, axis, *_of(b))[0]
+
+
