@@ -85,6 +85,17 @@ def test_empty_touches_no_other_segment(bounds):
         ops.segment_reduce(torch.arange(3), "max", **bounds, empty=0.5)
 
 
+@pytest.mark.parametrize("reduce", ["sum", "mean", "prod", "max", "min"])
+@pytest.mark.parametrize(("features", "dtype"), [(1, torch.float32), (3, torch.bfloat16), (40, torch.float64)])
+def test_empty_changes_no_other_bit(device, reduce, features, dtype):
+    lengths = torch.tensor([0, 3, 0, 0, 9, 1, 0], device=device)
+    data = torch.randn(2, 13, features, dtype=dtype, device=device, requires_grad=True)
+    expected = ops.segment_reduce(data, reduce, lengths=lengths, axis=1).masked_fill(lengths[:, None] == 0, -2.5)
+    result = ops.segment_reduce(data, reduce, lengths=lengths, axis=1, empty=-2.5)
+    assert torch.equal(result, expected)
+    assert torch.equal(*(torch.autograd.grad(each.mul_(2).sum(), data)[0] for each in (result, expected)))
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [

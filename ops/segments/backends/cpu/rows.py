@@ -214,7 +214,8 @@ class _Packed(Strategy):
 
     @inline
     def finish(packing: Any, grid: Any, reduction: Any, tile: Any, segment: int, length: int, states: Any) -> None:
-        results = reduction.formula.finish(states[0], length, _filled(packing, reduction.initial, reduction.per_row[0]))
+        initial = _filled(packing, reduction.initial if length else reduction.empty, reduction.per_row[0])
+        results = reduction.formula.finish(states[0], length, initial)
         _store_row_each(reduction.results, segment << packing.shift, results, packing)
 
     @inline
