@@ -3,7 +3,13 @@
 The names in `__all__` are the public interface. Every other module below is private.
 """
 
-from . import _migrations, _migrations_compat, _migrations_graphs, compat  # noqa: F401
+from . import (  # noqa: F401
+    _migrations,
+    _migrations_attention,
+    _migrations_compat,
+    _migrations_graphs,
+    compat,
+)
 from ._core.backends import use_backend
 from .adapters.aten import replace_aten
 from .attention.attention import quantized_attention

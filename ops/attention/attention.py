@@ -1,8 +1,7 @@
-"""The op behind `quantized_attention`, and that of its backward."""
+"""`quantized_attention`."""
 
-import numbers
-from collections.abc import Sequence
-from typing import Any
+import operator
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,28 +10,26 @@ from torch import Tensor
 from autotune import Bucket, size_bucket
 from autotune.gpus import on_host
 
-from .._core import checks as _checks
-from .._core.backends import backend, backend_for
-from .._core.define import Op
+from .._core import checks
+from .._core.autograd import Gradients, saved_arguments
+from .._core.backends import backend_for
 from .._core.dtypes import FLOATS, INDICES, autocast_dtype, wide
 from .._core.jit_trace import traced_whole
-from .._core.plans import Plan, unplanned, untracked
+from .._core.op import Arguments, Result, define
+from .._core.steps import in_order, step
 from .._torch_private.symbolic import holds
 from .._torch_private.tensors import assert_on_device, is_batched, is_traced
-from ..quantized import checks, dequantize
-from ..quantized.arguments import as_qtensor, of_tensors
-from ..quantized.formats import scale_shape
+from ..quantized import checks as quantized_checks
+from ..quantized import dequantize
+from ..quantized.arguments import as_qtensor
+from ..quantized.formats import FORMATS
 from ..quantized.parts import Parts, Scales
-from ..quantized.qtensor import QTensor, plain_blocks
-from .backends import portable
-
-MOST_QUERIES = 16  # With more, a call is bound by arithmetic, and torch's attention is the better kernel.
-_MOST_ROOM = 4  # Tokens for each query, up to which torch's attention wastes little on those beyond a prompt.
+from ..quantized.qtensor import QTensor
+from .backends import MAX_DECODE_QUERIES, Backend, Cache, Layout, Problem, backend, portable
+from .backward import attention_backward
 
 _OP = "quantized_attention"
-_SIDES = ("key", "value")
-_TENSORS = ", ".join(f"Tensor {side}_data, Tensor {side}_scale, Tensor? {side}_zero_point" for side in _SIDES)
-_LAYOUTS = ", ".join(f"SymInt {side}padding, str {side}_format, int[] {side}_blocks" for side in _SIDES)
+_MAX_CAPACITY = 4  # Tokens for each query, up to which torch's attention wastes little on those beyond a prompt.
 
 
 @traced_whole
@@ -48,7 +45,7 @@ def quantized_attention(
 ) -> Tensor:
     """`F.scaled_dot_product_attention` on `dequantize(keys)` and `dequantize(values)`, with `enable_gqa=True`.
 
-    Up to 16 queries attend straight from the codes. A query that sees no token gives zeros.
+    Up to 16 queries attend straight from the codes. A fully masked query gives zeros.
 
     Args:
         query: Floats of `[batch, heads, queries, features]`.
@@ -72,265 +69,262 @@ def quantized_attention(
         >>> ops.quantized_attention(torch.ones(1, 2, 1, 2), keys, values, lengths=torch.tensor([2])).flatten()
         tensor([3., 3.])
     """
-    op = "quantized_attention"
     if not isinstance(query, Tensor):
-        raise _checks.wrong_type(op, "query", query, "a Tensor")
-    keys = of_tensors(op, "keys", as_qtensor(op, "keys", keys))
-    values = of_tensors(op, "values", as_qtensor(op, "values", values))
-    _checks.flag(op, "causal", causal)
-    if scale is not None and (isinstance(scale, bool) or not isinstance(scale, (numbers.Real, torch.SymFloat))):
-        raise _checks.wrong_type(op, "scale", scale, "a float")
-    if lengths is not None and not isinstance(lengths, Tensor):
-        raise _checks.wrong_type(op, "lengths", lengths, "a Tensor")
-    if mask is not None:
-        mask = _full_mask(op, mask, query, keys)
-    if (dtype := autocast_dtype(query)) is not None and query.dtype in FLOATS[:3]:
-        query = query.to(dtype)
-    return attend(
-        *(query, keys.data, keys.scale, keys.zero_point, values.data, values.scale, values.zero_point),
-        *(mask, lengths, int(causal), scale if scale is None or isinstance(scale, torch.SymFloat) else float(scale)),
-        *(keys.padding, keys.format, plain_blocks(keys), values.padding, values.format, plain_blocks(values)),
+        raise checks.wrong_type(_OP, "query", query, "a Tensor")
+    if not isinstance(keys, QTensor):
+        keys = as_qtensor(_OP, "keys", keys)
+    if not isinstance(values, QTensor):
+        values = as_qtensor(_OP, "values", values)
+    if not isinstance(causal, bool):
+        raise checks.wrong_type(_OP, "causal", causal, "a bool")
+    cast = autocast_dtype(query)
+    if cast is not None and query.dtype in FLOATS[:3]:
+        query = query.to(cast)
+    return _attention(
+        query,
+        keys.data,
+        keys.scale,
+        keys.zero_point,
+        values.data,
+        values.scale,
+        values.zero_point,
+        mask,
+        lengths,
+        int(causal),
+        scale if scale is None or type(scale) is float else checks.real(_OP, "scale", scale),
+        keys.padding,
+        keys.format,
+        keys.block_shape,
+        values.padding,
+        values.format,
+        values.block_shape,
     )
 
 
-def _full_mask(op: str, mask: Any, query: Tensor, keys: QTensor) -> Tensor:
-    """A view with one element for each score."""
-    _checks.tensor(op, "mask", mask)
-    if query.ndim != 4 or keys.ndim != 4:  # The op refuses them.
-        return mask
-    shape = (*query.shape[:3], keys.data.size(2))
-    if mask.ndim > 4 or any(
-        size != full and size != 1 for size, full in zip(mask.shape[::-1], shape[::-1], strict=False)
-    ):
-        raise RuntimeError(f"{op}: mask has shape {list(mask.shape)}, expected one that broadcasts to {list(shape)}")
-    return mask.expand(shape)
+_SCHEMA = (
+    "quantized_attention(Tensor query, Tensor key_data, Tensor key_scale, Tensor? key_zero_point, Tensor value_data, "
+    "Tensor value_scale, Tensor? value_zero_point, Tensor? mask, Tensor? lengths, int causal, float? scale, "
+    "SymInt key_padding, str key_format, int[] key_blocks, SymInt value_padding, str value_format, int[] value_blocks) "
+    "-> Tensor"
+)
+_LABELS = {f"{side}_{part}": f"{side}s.{part}" for side in ("key", "value") for part in ("data", "scale", "zero_point")}
 
 
-def _caches(args: Sequence[Any]) -> tuple[Parts, Parts]:
-    """The keys and the values among the op's arguments."""
-    return (
-        Parts(args[1], args[11], args[12], Scales(args[2], args[3], tuple(args[13]))),
-        Parts(args[4], args[14], args[15], Scales(args[5], args[6], tuple(args[16]))),
-    )
+class _Operand(NamedTuple):
+    """The keys or the values, under the names of a workload line."""
+
+    format: str
+    shape: tuple[int, ...]
+    block_shape: tuple[int, ...]
+    scale_dtype: torch.dtype
+    zero_point_dtype: torch.dtype | None
+
+    def layout(self) -> Layout:
+        features = operator.index(self.shape[3])
+        return Layout(FORMATS[self.format], features, self.block_shape, self.scale_dtype, self.zero_point_dtype)
 
 
-def _check(*args: Any) -> tuple[int, ...]:
-    """Gives the shape of the result."""
-    query, mask, lengths = args[0], args[7], args[8]
-    _checks.tensor(_OP, "query", query, FLOATS)
-    keys, values = (
-        checks.layout(_OP, data, *scales[:2], padding, format, scales.block_shape)
-        for data, padding, format, scales in _caches(args)
-    )
-    for name, shape in (("query", query.shape), ("keys", keys), ("values", values)):
+class _Call(NamedTuple):
+    args: Arguments
+    keys: _Operand
+    values: _Operand
+    heads: int
+    queries: int
+    dtype: torch.dtype
+
+    @property
+    def results(self) -> Result:
+        return Result((*self.args.query.shape[:3], self.values.shape[3]), self.dtype)
+
+    @property
+    def workload(self) -> str | None:
+        return _OP if self.args.query.numel() and _is_for_kernel(self.args) else None
+
+    def __getattr__(self, name: str) -> Any:
+        """A line states the keys, and the values only where they differ."""
+        if name.startswith("values_") and self.values != self.keys:
+            return getattr(self.values, name.removeprefix("values_"))
+        return getattr(self.keys, name)
+
+
+def _keys(args: Arguments) -> Cache:
+    return args.key_data, args.key_scale, args.key_zero_point
+
+
+def _values(args: Arguments) -> Cache:
+    return args.value_data, args.value_scale, args.value_zero_point
+
+
+def _declare_operand(cache: Cache, padding: int, format: str, block_shape: Any) -> _Operand:
+    data, scale, zero_point = cache
+    shape = quantized_checks.layout(_OP, data, scale, zero_point, padding, format, block_shape)
+    return _Operand(format, shape, tuple(block_shape), scale.dtype, None if zero_point is None else zero_point.dtype)
+
+
+def _declare(args: Arguments) -> _Call:
+    query = args.query
+    checks.dtype(_OP, "query", query, FLOATS)
+    keys = _declare_operand(_keys(args), args.key_padding, args.key_format, args.key_blocks)
+    values = _declare_operand(_values(args), args.value_padding, args.value_format, args.value_blocks)
+    for name, shape in (("query", query.shape), ("keys", keys.shape), ("values", values.shape)):
         if len(shape) != 4:
             raise RuntimeError(f"{_OP}: {name} has shape {list(shape)}, expected [batch, heads, tokens, features]")
     batch, heads, queries, features = query.shape
-    if _checks.differ(keys, (batch, *keys[1:3], features)) or holds(
-        heads != 0 if holds(keys[1] == 0) else heads % keys[1] != 0
-    ):
+    _, kv_heads, tokens, _ = keys.shape
+    has_stray_heads = heads != 0 if holds(kv_heads == 0) else heads % kv_heads != 0
+    if checks.differ((keys.shape[0], keys.shape[3]), (batch, features)) or holds(has_stray_heads):
         raise RuntimeError(
-            f"{_OP}: keys has shape {list(keys)}, expected a batch of {batch}, heads that divide {heads}, "
+            f"{_OP}: keys has shape {list(keys.shape)}, expected a batch of {batch}, heads that divide {heads}, "
             f"and {features} features, as query has shape {list(query.shape)}"
         )
-    if _checks.differ(values[:3], keys[:3]):
-        raise RuntimeError(f"{_OP}: values has shape {list(values)}, expected {list(keys)} but for its features")
-    for name, tensor, dtypes, shape in (
-        ("keys", args[1], None, None),
-        ("values", args[4], None, None),
-        ("mask", mask, (torch.bool, *FLOATS), (batch, heads, queries, keys[2])),
-        ("lengths", lengths, INDICES, (batch,)),
-    ):
-        if tensor is not None:
-            _checks.tensor(_OP, name, tensor, dtypes)
-            _checks.same_device(_OP, name, tensor, "query", query)
-            if shape is not None and _checks.differ(tensor.shape, shape):
-                raise RuntimeError(f"{_OP}: {name} has shape {list(tensor.shape)}, expected {list(shape)}")
-    return batch, heads, queries, values[3]
+    if checks.differ(values.shape[:3], keys.shape[:3]):
+        raise RuntimeError(
+            f"{_OP}: values has shape {list(values.shape)}, expected {list(keys.shape)} but for its features"
+        )
+    checks.same_device(_OP, "keys", args.key_data, "query", query)
+    checks.same_device(_OP, "values", args.value_data, "query", query)
+    if args.mask is not None:
+        _check_mask(args.mask, query, (batch, heads, queries, tokens))
+    if args.lengths is not None:
+        checks.dtype(_OP, "lengths", args.lengths, INDICES)
+        checks.same_device(_OP, "lengths", args.lengths, "query", query)
+        if checks.differ(args.lengths.shape, (batch,)):
+            raise RuntimeError(f"{_OP}: lengths has shape {list(args.lengths.shape)}, expected {[batch]}")
+    return _Call(args, keys, values, heads, queries, query.dtype)
+
+
+def _check_mask(mask: Tensor, query: Tensor, scores: tuple[int, ...]) -> None:
+    sizes = zip(reversed(mask.shape), reversed(scores), strict=False)
+    if mask.ndim > 4 or any(holds(size != full) and holds(size != 1) for size, full in sizes):
+        raise RuntimeError(f"{_OP}: mask has shape {list(mask.shape)}, expected one that broadcasts to {list(scores)}")
+    checks.dtype(_OP, "mask", mask, (torch.bool, *FLOATS))
+    checks.same_device(_OP, "mask", mask, "query", query)
+
+
+def _is_for_kernel(args: Arguments) -> bool:
+    """Decoding is, and so is a prefill in a far larger cache on a GPU: the host cannot trim that to its `lengths`."""
+    queries = args.query.size(2)
+    if queries <= MAX_DECODE_QUERIES:
+        return True
+    if args.lengths is None or on_host(args.query) or backend_for(args.query.device) != "triton":
+        return False
+    return args.key_data.size(2) > _MAX_CAPACITY * queries
+
+
+def _choose_backend(args: Arguments, problem: Problem) -> Backend:
+    chosen = backend(problem.device)
+    layouts = (problem.keys, problem.values)
+    if not (all(map(chosen.supports, layouts)) and _is_for_kernel(args)):
+        return portable
+    is_empty = 0 in (*args.query.shape, args.key_data.size(2), problem.values.features)
+    is_double = torch.float64 in (problem.dtype, problem.keys.scale_dtype, problem.values.scale_dtype)
+    if is_empty or is_double or args.key_data.stride(3) != 1 or args.value_data.stride(3) != 1:
+        return portable
+    if problem.queries > MAX_DECODE_QUERIES:  # The GPU's kernel finds a query's row in either with 32 bits.
+        tensors = [tensor for tensor in (args.query, args.mask) if tensor is not None and tensor.ndim > 1]
+        if any(tensor.size(-2) * tensor.stride(-2) >= 1 << 31 for tensor in tensors):
+            return portable
+    return chosen
+
+
+def _bucket(call: _Call, problem: Problem) -> Bucket:
+    batch, kv_heads, tokens, _ = call.keys.shape
+    exact = {
+        "dtype": problem.dtype,
+        "features": problem.keys.features,
+        "rows": size_bucket(problem.group * call.queries),
+        "format": call.keys.format,
+        "block": call.keys.block_shape[3],
+        "zero_point": call.keys.zero_point_dtype is not None,
+    }
+    sizes = {"sequences": size_bucket(batch * kv_heads), "tokens": size_bucket(tokens)}
+    # A cache grows with each token, so tuning it once it is large would stall a generation in the middle.
+    return Bucket(problem.device, exact, sizes, is_large=False)
 
 
 def _check_lengths(lengths: Tensor, tokens: int) -> None:
-    if not on_host(lengths):
-        assert_on_device(((lengths >= 0) & (lengths <= tokens)).all(), f"{_OP}: lengths must fit the tokens")
-    elif strays := [length for length in lengths.tolist() if not 0 <= length <= tokens]:
-        raise RuntimeError(f"{_OP}: lengths holds {strays[0]}, expected 0 to {tokens}, the number of tokens")
+    for length in lengths.tolist():
+        if not 0 <= length <= tokens:
+            raise RuntimeError(f"{_OP}: lengths holds {length}, expected 0 to {tokens}, the number of tokens")
 
 
-def _by_torch(query: Tensor, keys: Parts, values: Parts, mask: Any, lengths: Any, *options: Any) -> Tensor:
-    if lengths is not None:
-        tokens, lengths = portable.trimmed(lengths, keys.data.size(2))
-        keys, values = (portable.first_tokens(cache, tokens) for cache in (keys, values))
+def _assert_lengths(lengths: Tensor, tokens: int) -> None:
+    assert_on_device(((lengths >= 0) & (lengths <= tokens)).all(), f"{_OP}: lengths must fit the tokens")
+
+
+def _plan(args: Arguments, call: _Call) -> Tensor:
+    query = args.query
+    _, kv_heads, tokens, _ = call.keys.shape
+    problem = Problem(
+        device=query.device,
+        on_host=on_host(query),
+        dtype=query.dtype,
+        group=int(call.heads // max(kv_heads, 1)),
+        queries=int(call.queries) if call.queries <= MAX_DECODE_QUERIES else size_bucket(call.queries),
+        keys=call.keys.layout(),
+        values=call.values.layout(),
+        mask_dtype=None if args.mask is None else args.mask.dtype,
+        has_lengths=args.lengths is not None,
+        causal=bool(args.causal),
+    )
+    chosen = _choose_backend(args, problem)
+    mask = args.mask
+    scores = (*query.shape[:3], tokens)
+    if mask is not None and checks.differ(mask.shape, scores):
+        mask = step(Tensor.expand, mask, scores)
+    scale = portable.default_scale(problem.keys.features) if args.scale is None else args.scale
+    launch = chosen.bind(_bucket(call, problem), problem)
+    result = step(launch, query, _keys(args), _values(args), mask, args.lengths, scale)
+    if args.lengths is None or (chosen is not portable and not problem.on_host):  # The GPU's kernel asserts them.
+        return result
+    return in_order(step(_check_lengths if problem.on_host else _assert_lengths, args.lengths, tokens), result)
+
+
+def _backward(ctx: Any, needs: Arguments, grad: Tensor) -> Gradients:
+    """It dequantizes the live tokens, and takes the gradients of their floats to the scales and zero points."""
+    args = saved_arguments(ctx)
+    tokens = args.key_data.size(2)
+    lengths = args.lengths
+    mask = None if args.mask is None else args.mask.expand(*args.query.shape[:3], tokens)
+    keys = _keys(args)
+    values = _values(args)
+    is_trimmed = lengths is not None and all(map(_is_plain, (lengths, args.key_data, args.value_data)))
+    if is_trimmed and on_host(lengths):
+        tokens, lengths = portable.live_tokens(lengths, tokens)
+        keys = portable.first_tokens(keys, args.key_blocks[2], tokens)
+        values = portable.first_tokens(values, args.value_blocks[2], tokens)
         mask = None if mask is None else mask[..., :tokens]
-    attend = portable.in_chunks if query.size(2) <= MOST_QUERIES else portable.at_once
-    return attend(query, keys, values, mask, lengths, *options)
-
-
-def _suits_a_kernel(query: Tensor, tokens: int, lengths: Tensor | None) -> bool:
-    """The host cannot cut a GPU's cache to its lengths, and torch's attention would work through all of its room."""
-    if query.size(2) <= MOST_QUERIES:
-        return True
-    may_be_mostly_room = lengths is not None and tokens > _MOST_ROOM * query.size(2)
-    return may_be_mostly_room and not on_host(query) and backend_for(query.device) == "triton"
-
-
-def _has_short_rows(query: Tensor, mask: Tensor | None) -> bool:
-    """The GPU's kernel finds a query's row of either with 32 bits."""
-    return query.size(2) * max(query.stride(2), 0 if mask is None else mask.stride(2)) < 1 << 31
-
-
-def _factor(query: Tensor, scale: float | None) -> float:
-    return max(query.size(3), 1) ** -0.5 if scale is None else scale
-
-
-def _bucket(query: Tensor, keys: Parts, values: Parts) -> Bucket:
-    (batch, heads, queries, features), (_, shared, tokens, _) = query.shape, keys.shape
-    kind = {"dtype": query.dtype, "features": features, "rows": size_bucket(heads // shared * queries)}
-    kind |= {"format": keys.format, "block": keys.scales.block_shape[3], "zero_point": keys.scales[1] is not None}
-    sizes = {"sequences": size_bucket(batch * shared), "tokens": size_bucket(tokens)}
-    # A cache grows with each token, so tuning it once it is large would stall a generation in the middle.
-    return Bucket(query.device, kind, sizes, is_large=False)
-
-
-def _kind(*args: Any) -> Any:
-    (batch, *sizes), (_, shared, tokens, width) = args[0].shape, args[1].shape
-    layouts = (*args[11:13], *args[13], *args[14:16], *args[16])
-    is_roomy_prompt = len(sizes) == 3 and sizes[1] > MOST_QUERIES and tokens > _MOST_ROOM * sizes[1]
-    return size_bucket(batch), *sizes, shared, size_bucket(tokens), is_roomy_prompt, width, args[4].size(3), *layouts
-
-
-def _plan(*args: Any) -> Plan:
-    (*_, features), query, caches = _check(*args), args[0], _caches(args)
-    chosen, dtypes = backend(__package__, query.device), {query.dtype, *(each.scales.scale.dtype for each in caches)}
-    is_prompt = query.size(2) > MOST_QUERIES
-    room = caches[0].data.size(2)
-    is_decoded = 0 not in (*query.shape, room, features) and _suits_a_kernel(query, room, args[8])
-    is_decoded = is_decoded and torch.float64 not in dtypes and backend_for(query.device) != "portable"
-    has_kernel = is_decoded and all(map(chosen.attends_to, caches))
-    launch = chosen.bind_attention(_bucket(query, *caches)) if has_kernel else _by_torch
-    asserts_lengths = has_kernel and backend_for(query.device) == "triton" and not on_host(query)
-    widths = [each.shape[3] for each in caches]
-
-    def run(*args: Any) -> Tensor:
-        query, mask, lengths, caches = args[0], args[7], args[8], _caches(args)
-        batch, shared, tokens, _ = args[1].shape
-        fits = query.size(0) == batch and args[4].shape[:3] == (batch, shared, tokens)
-        for (_, _, _, (scale, zero_point, block_shape)), width in zip(caches, widths, strict=True):
-            blocks = scale_shape((batch, shared, tokens, width), block_shape)
-            fits = fits and scale.shape == blocks and (zero_point is None or zero_point.shape == blocks)
-        fits = fits and (mask is None or mask.shape == (*query.shape[:3], tokens))
-        if not fits or (lengths is not None and lengths.size(0) != batch):
-            _check(*args)
-        is_dense = args[1].stride(3) == args[4].stride(3) == 1  # As the kernels need a token's codes.
-        if is_prompt:
-            is_dense = is_dense and _has_short_rows(query, mask)
-        if lengths is not None and not (asserts_lengths and is_dense):
-            _check_lengths(lengths, tokens)
-        return (launch if is_dense else _by_torch)(
-            query, *caches, mask, lengths, bool(args[9]), _factor(query, args[10])
-        )
-
-    return untracked(run)
-
-
-def _derivative(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    args, needed = (*ctx.saved_tensors, *ctx.options), ctx.needs_input_grad
-    query, mask, lengths, caches = args[0], args[7], args[8], _caches(args)
-    is_cut = lengths is not None and all(map(_is_plain, (lengths, args[1], args[4])))
-    if is_cut:
-        tokens, lengths = portable.trimmed(lengths, args[1].size(2))
-        caches = portable.first_tokens(caches[0], tokens), portable.first_tokens(caches[1], tokens)
-        mask = None if mask is None else mask[..., :tokens]
+    key_parts = Parts(keys[0], args.key_padding, args.key_format, Scales(keys[1], keys[2], tuple(args.key_blocks)))
+    value_parts = Parts(
+        values[0], args.value_padding, args.value_format, Scales(values[1], values[2], tuple(args.value_blocks))
+    )
     floats = [
         dequantize.repeat(data, *scales[:2], padding, format, scales[2], wide(scales.scale.dtype), [1] * 4)
-        for data, padding, format, scales in caches
+        for data, padding, format, scales in (key_parts, value_parts)
     ]
-    query_grad, *grads, mask_grad = backward(grad, query, *floats, mask, lengths, args[9], needed[7], args[10])
-    key_grads, value_grads = (
-        dequantize.scale_gradients(grads[side], caches[side], needed[2 + 3 * side : 4 + 3 * side], skips_zeros=True)
-        for side in (0, 1)
+    query_grad, key_grad, value_grad, mask_grad = attention_backward(
+        grad, args.query, *floats, mask, lengths, args.causal, needs.mask, args.scale
     )
-    results = (query_grad, None, *key_grads, None, *value_grads, mask_grad if needed[7] else None)
-    return tuple(map(_padded_like, results, args)) if is_cut else results
+    grads: dict[str, Tensor | None] = {}
+    grads["key_scale"], grads["key_zero_point"] = dequantize.scale_gradients(
+        key_grad, key_parts, (needs.key_scale, needs.key_zero_point), skips_zeros=True
+    )
+    grads["value_scale"], grads["value_zero_point"] = dequantize.scale_gradients(
+        value_grad, value_parts, (needs.value_scale, needs.value_zero_point), skips_zeros=True
+    )
+    if is_trimmed:  # The tokens that were cut off get zeros.
+        for name, live in grads.items():
+            if live is not None and live.size(2) != getattr(args, name).size(2):
+                grads[name] = F.pad(live, (0, 0, 0, getattr(args, name).size(2) - live.size(2)))
+    if needs.mask:
+        if is_trimmed:
+            mask_grad = F.pad(mask_grad, (0, args.key_data.size(2) - tokens))
+        grads["mask"] = mask_grad.sum_to_size(args.mask.shape)
+    return grads | {"query": query_grad}
 
 
 def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and not (tensor.is_meta or is_traced(tensor) or is_batched(tensor))
 
 
-def _padded_like(grad: Tensor | None, given: Any) -> Tensor | None:
-    """With zeros for the tokens that were cut off."""
-    if grad is None or grad.shape == given.shape:
-        return grad
-    return F.pad(grad, (0, given.size(3) - grad.size(3), 0, given.size(2) - grad.size(2)))
-
-
-def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:9])
-    ctx.options = inputs[9:]
-
-
-def _cache_fields(cache: Parts) -> dict[str, Any]:
-    scale, zero_point, block_shape = cache.scales
-    fields = {"format": cache.format, "shape": cache.shape, "block_shape": block_shape, "scale_dtype": scale.dtype}
-    return fields | {"zero_point_dtype": None if zero_point is None else zero_point.dtype}
-
-
-def _line(*args: Any) -> dict[str, Any] | None:
-    query = args[0]
-    of_keys, of_values = map(_cache_fields, _caches(args))
-    fields: dict[str, Any] = {"op": _OP} | of_keys
-    if of_values != of_keys:
-        fields |= {f"values_{name}": value for name, value in of_values.items()}
-    fields |= {"heads": query.size(1), "queries": query.size(2), "dtype": query.dtype}
-    return fields if query.numel() and _suits_a_kernel(query, args[1].size(2), args[8]) else None
-
-
-attend = Op(
-    f"{_OP}(Tensor query, {_TENSORS}, Tensor? mask, Tensor? lengths, int causal, float? scale, {_LAYOUTS}) -> Tensor",
-    kind=_kind,
-    plan=_plan,
-    fake=lambda *args: args[0].new_empty(_check(*args)),
-    save=_save,
-    backward=_derivative,
-    sharding="ATTENTION",
-    line=_line,
-)
-"""The mask has all four dimensions at their full sizes."""
-
-
-def _check_backward(grad: Tensor, query: Tensor, keys: Tensor, values: Tensor, mask: Any, *args: Any) -> None:
-    """Torch's own ops find any other mismatch."""
-    for name, tensor in (("grad", grad), ("query", query), ("keys", keys), ("values", values)):
-        if tensor.ndim != 4:
-            raise RuntimeError(f"{_OP}_backward: {name} has shape {list(tensor.shape)}, expected 4 dimensions")
-    if args[2] and mask is None:
-        raise RuntimeError(f"{_OP}_backward: there is no mask to give a gradient of")
-
-
-def _fake_backward(grad: Tensor, query: Tensor, keys: Tensor, values: Tensor, mask: Any, *args: Any) -> Any:
-    _check_backward(grad, query, keys, values, mask, *args)
-    mask_grad = mask.new_empty(mask.shape) if args[2] else query.new_empty(*query.shape[:2], 0)
-    return *(tensor.new_empty(tensor.shape) for tensor in (query, keys, values)), mask_grad
-
-
-def _backward(grad: Tensor, query: Tensor, keys: Tensor, values: Tensor, mask: Any, lengths: Any, *args: Any) -> Any:
-    _check_backward(grad, query, keys, values, mask, lengths, *args)
-    causal, of_mask, scale = args
-    options = (causal, _factor(query, scale), of_mask)
-    *grads, mask_grad = portable.backward(grad, query, keys, values, mask, lengths, *options)
-    return *grads, mask_grad if of_mask else query.new_empty(*query.shape[:2], 0)
-
-
-def _no_second_derivative(ctx: Any, *grads: Tensor) -> Any:
-    raise NotImplementedError(f"{_OP}: it has no second derivative")
-
-
-backward = Op(
-    f"{_OP}_backward(Tensor grad, Tensor query, Tensor keys, Tensor values, Tensor? mask, Tensor? lengths, int causal, "
-    "bool of_mask, float? scale) -> (Tensor, Tensor, Tensor, Tensor)",
-    plan=unplanned(_backward),
-    fake=_fake_backward,
-    backward=_no_second_derivative,
-    sharding="ATTENTION_BACKWARD",
-)
-"""On dequantized keys and values. It gives their gradients, between those of the query and of the mask."""
+_attention = define(_SCHEMA, declare=_declare, plan=_plan, backward=_backward, sharding="ATTENTION", labels=_LABELS)

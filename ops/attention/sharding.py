@@ -1,4 +1,4 @@
-"""How attention runs on DTensors."""
+"""How attention runs on DTensors: sharded by sequences, or by KV heads together with the heads that share them."""
 
 from collections.abc import Iterator
 
@@ -7,26 +7,46 @@ from torch.distributed.tensor import Shard
 
 from .._core.sharded_call import Call, Rule, Split
 from .._torch_private.symbolic import holds
-from ..quantized import formats
+from ..quantized.formats import WHOLE
 
 
-def _attention_splits(call: Call) -> Iterator[Split]:
-    """By sequences, or by the heads of the cache together with those that share them."""
-    query, shared = call["query"], call["keys" if "keys" in call.args else "key_data"]
+def _splits(call: Call, keys: Tensor) -> Iterator[tuple[int, Split]]:
+    query = call["query"]
+    if not (query.ndim == keys.ndim == 4 and holds(query.size(1) >= keys.size(1) > 0)):
+        return
     tensors = [name for name, arg in call.args.items() if isinstance(arg, Tensor)]
-    for dim in (0, 1) if query.ndim == shared.ndim == 4 and holds(query.size(1) >= shared.size(1) > 0) else ():
-        inputs = {name: Shard(dim) for name in tensors if dim == 0 or name != "lengths"}
-        grains = [(query.size(1), query.size(1) // shared.size(1))] * dim
-        for side in ("key", "value") if "key_data" in call.args else ():
-            if (block := call[f"{side}_blocks"][dim]) == formats.WHOLE:
-                inputs = {
-                    name: one for name, one in inputs.items() if name not in (f"{side}_scale", f"{side}_zero_point")
-                }
+    yield 0, Split("sequences", dict.fromkeys(tensors, Shard(0)), (Shard(0),) * 4)
+    if holds(keys.size(1) > 1):  # One KV head would stay on one rank, while its queries lie on all.
+        inputs = {name: Shard(1) for name in tensors if name != "lengths"}
+        yield 1, Split("heads", inputs, (Shard(1),) * 4, [(query.size(1), query.size(1) // keys.size(1))])
+
+
+def _forward_splits(call: Call) -> Iterator[Split]:
+    """Scales that all sequences or heads share stay replicated, and so does a mask that broadcasts over them."""
+    keys = call["key_data"]
+    mask = call["mask"]
+    for dim, split in _splits(call, keys):
+        inputs = dict(split.inputs)
+        grains = list(split.grains)
+        for side in ("key", "value"):
+            block = call[f"{side}_blocks"][dim]
+            if block == WHOLE:
+                inputs.pop(f"{side}_scale")
+                inputs.pop(f"{side}_zero_point", None)
             else:
-                grains.append((shared.size(dim), block))
-        if dim == 0 or holds(shared.size(1) > 1):  # One head would stay on one rank, while its queries are spread.
-            yield Split(f"dim {dim}", inputs, (Shard(dim),) * 4, grains)
+                grains.append((keys.size(dim), block))
+        if mask is not None:
+            mask_dim = dim + mask.ndim - 4
+            if mask_dim < 0 or holds(mask.size(mask_dim) != call["query"].size(dim)):
+                inputs.pop("mask")
+            else:
+                inputs["mask"] = Shard(mask_dim)
+        yield split._replace(inputs=inputs, grains=grains)
 
 
-ATTENTION = Rule(_attention_splits, heavy=("key_data", "value_data"))
-ATTENTION_BACKWARD = Rule(_attention_splits, heavy=("keys", "values"))
+def _backward_splits(call: Call) -> list[Split]:
+    return [split for _, split in _splits(call, call["keys"])]
+
+
+ATTENTION = Rule(_forward_splits, heavy=("key_data", "value_data"))
+ATTENTION_BACKWARD = Rule(_backward_splits, heavy=("keys", "values"))

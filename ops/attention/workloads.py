@@ -9,7 +9,8 @@ import autotune
 from ..quantized import checks
 from ..quantized.qtensor import QTensor
 from ..quantized.workloads import Line
-from . import attention
+from .attention import quantized_attention
+from .backends import MAX_DECODE_QUERIES
 
 
 class _Values(Line):
@@ -53,8 +54,6 @@ class _Attention(Line):
         # Scores of about 1 keep the softmax smooth, so that candidates agree although they round differently.
         largest = min(checks.known_format("workload", self.format).highest, 1 << 16)
         scale = 1 / (largest * max(query.size(-1), 1) ** 0.5)
-        is_prompt = (
-            self.queries > attention.MOST_QUERIES and len(self.shape) == 4
-        )  # It reaches a kernel by its lengths.
-        lengths = torch.full(self.shape[:1], self.shape[2], device=device) if is_prompt else None
-        return attention.quantized_attention(query, keys, values, scale=scale, lengths=lengths)
+        is_prefill = self.queries > MAX_DECODE_QUERIES and len(self.shape) == 4  # It reaches a kernel by its lengths.
+        lengths = torch.full(self.shape[:1], self.shape[2], device=device) if is_prefill else None
+        return quantized_attention(query, keys, values, scale=scale, lengths=lengths)

@@ -91,10 +91,3 @@ def block_count(size: int, block: int) -> int:
 
 def scale_shape(shape: Sequence[int], block_shape: Sequence[int]) -> tuple[int, ...]:
     return tuple([1 if block == WHOLE else (shape[dim] + block - 1) // block for dim, block in enumerate(block_shape)])
-
-
-def empty_parts(x: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, ...]:
-    """The data, scales and zero points that quantizing `x` fills."""
-    format, blocks = scheme.format, scale_shape(x.shape, scheme.block_shape)
-    data = x.new_empty(stored_shape(x.shape, format.packing), dtype=format.stored_dtype)
-    return data, x.new_empty(blocks, dtype=scheme.scale_dtype), x.new_empty(blocks, dtype=format.zero_point_dtype)

@@ -1,11 +1,11 @@
-"""The ops that round floats to codes: into a new tensor, or over a range of an old one.
+"""`quantize` and `quantize_into`, which round floats to codes: into a new tensor, or over a range of an old one.
 
 They have no config, so tuning never runs a write.
 """
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,16 +14,55 @@ from autotune.gpus import on_host
 
 from .._core import checks as _checks
 from .._core.backends import backend, backend_for
-from .._core.define import Op
 from .._core.dtypes import FLOATS, INDICES, wide
 from .._core.jit_trace import refuse, traced_whole
-from .._core.plans import Plan, untracked
+from .._core.op import Arguments, Result, define
+from .._core.steps import in_order, step
 from .._torch_private.symbolic import holds
 from . import checks, slices
-from .arguments import of_tensors
-from .backends.portable import quantize as portable
-from .formats import WHOLE, Format, Scheme, code_shape, empty_parts, scale_shape
-from .qtensor import QTensor, in_scheme, plain_blocks, static_blocks
+from .backends.portable.quantize import Write
+from .formats import FORMATS, WHOLE, Format, Scheme, scale_shape, stored_shape
+from .qtensor import QTensor, in_scheme
+
+
+class _Backend(Protocol):
+    """The module `quantize` of a back end. Its functions take a plan's stand-ins, and give steps."""
+
+    def plan_quantize(self, x: Tensor, scheme: Scheme, /) -> tuple[Tensor, ...]:
+        """The data, scales and zero points."""
+
+    def plan_write(self, write: Write, /) -> None: ...
+
+
+if TYPE_CHECKING:
+    from .backends.cpu import quantize as _cpu
+    from .backends.gpu import quantize as _gpu
+    from .backends.portable import quantize as _portable
+
+    _IMPLEMENTATIONS: tuple[_Backend, ...] = (_cpu, _gpu, _portable)
+
+
+def _backend(device: torch.device) -> _Backend:
+    return backend("ops.quantized", device).quantize
+
+
+class _Call(NamedTuple):
+    """Of either op, with the keys of its workload line. `shape` is that of the quantized tensor."""
+
+    workload: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    format: str
+    block_shape: tuple[int, ...]
+    symmetric: bool
+    scale_dtype: torch.dtype
+    dim: int = 0
+    length: int = 0
+    results: tuple[Result, ...] | None = None
+
+    @property
+    def scheme(self) -> Scheme:
+        return Scheme(FORMATS[self.format], self.block_shape, self.symmetric, self.scale_dtype)
 
 
 @traced_whole
@@ -55,19 +94,41 @@ def quantize(
         tensor([[ 7, -2],
                 [ 7,  7]], dtype=torch.int8)
     """
-    op = "quantize"
-    checks.known_format(op, format)
-    _checks.tensor(op, "x", x, FLOATS)
-    _checks.flag(op, "symmetric", symmetric)
-    block_shape = (WHOLE,) * x.ndim if block_shape is None else static_blocks(op, block_shape)
-    checks.blocks(op, block_shape, x.ndim)
-    if scale_dtype is not None:
-        checks.result_dtype(op, scale_dtype, "scale_dtype")
-    arguments = (x.detach(), int(symmetric), format, block_shape)
-    data, scale, zero_point = (
-        _quantize(*arguments) if scale_dtype is None else _with_scale_dtype(*arguments, scale_dtype)
-    )
+    if not isinstance(x, Tensor):
+        raise _checks.wrong_type("quantize", "x", x, "a Tensor")
+    if not isinstance(symmetric, bool):
+        raise _checks.wrong_type("quantize", "symmetric", symmetric, "a bool")
+    if block_shape is None:
+        block_shape = (WHOLE,) * x.ndim
+    data, scale, zero_point = _quantize(x.detach(), int(symmetric), format, block_shape, scale_dtype)
+    block_shape = tuple([operator.index(block) for block in block_shape])
     return in_scheme(data, scale, zero_point, format, block_shape, x.shape, symmetric)
+
+
+def _declare_quantize(args: Arguments) -> _Call:
+    x = args.x
+    _checks.dtype("quantize", "x", x, FLOATS)
+    scale_dtype = args.scale_dtype or wide(x.dtype)
+    format = checks.scheme("quantize", x.ndim, args.symmetric, args.format, args.block_shape, scale_dtype)
+    blocks = scale_shape(x.shape, args.block_shape)
+    results = (
+        Result(stored_shape(x.shape, format.packing), format.stored_dtype),
+        Result(blocks, scale_dtype),
+        Result(blocks, format.zero_point_dtype),
+    )
+    scheme = (args.format, tuple(args.block_shape), bool(args.symmetric), scale_dtype)
+    return _Call("quantize", tuple(x.shape), x.dtype, *scheme, results=results)
+
+
+_quantize = define(
+    "quantize(Tensor x, int symmetric, str format, int[] block_shape, ScalarType? scale_dtype=None) "
+    "-> (Tensor, Tensor, Tensor)",
+    declare=_declare_quantize,
+    plan=lambda args, call: _backend(args.x.device).plan_quantize(args.x, call.scheme),
+    sharding="QUANTIZE",
+)
+
+_INTO = "quantize_into"
 
 
 def quantize_into(q: QTensor, x: Tensor, dim: int, start: int | Tensor) -> None:
@@ -86,7 +147,7 @@ def quantize_into(q: QTensor, x: Tensor, dim: int, start: int | Tensor) -> None:
         IndexError: `dim` or `start` is out of range.
         RuntimeError: The range cuts a block or does not fit, or the other sizes differ. On a GPU, a fault in a tensor
             `start` is a device-side assertion. Or `q` cannot take a write: it is `read_only`, overlaps itself,
-            needs a gradient, or has no room for the zero points of its scheme.
+            needs a gradient, or has no tensor for the zero points of its scheme.
 
     Example:
         >>> cache = ops.QTensor.zeros((3, 2), "int8", block_shape=(1, -1))
@@ -94,83 +155,66 @@ def quantize_into(q: QTensor, x: Tensor, dim: int, start: int | Tensor) -> None:
         >>> ops.dequantize(cache).tolist()
         [[0.0, 0.0], [127.0, -3.0], [0.0, 0.0]]
     """
-    refuse(op := "quantize_into", "the place of the write")
+    refuse(_INTO, "the place of the write")
     if not isinstance(q, QTensor):
-        raise _checks.wrong_type(op, "q", q, "a QTensor")
-    of_tensors(op, "q", q)
+        raise _checks.wrong_type(_INTO, "q", q, "a QTensor")
     if not isinstance(x, Tensor):
-        raise _checks.wrong_type(op, "x", x, "a Tensor")
-    place = (start, 0) if isinstance(start, Tensor) else (None, _checks.integer(op, "start", start))
-    dim, symmetric = operator.index(_checks.integer(op, "dim", dim)), int(q.zero_point is None or q.is_centred)
-    x, block_shape = x.detach() if x.requires_grad else x, plain_blocks(q)
-    if torch.is_grad_enabled() and (q.scale.requires_grad or (q.zero_point is not None and q.zero_point.requires_grad)):
-        raise RuntimeError(f"{op}: the scales of q need a gradient, but a write has none; use torch.no_grad()")
+        raise _checks.wrong_type(_INTO, "x", x, "a Tensor")
+    scale = q.scale
+    zero_point = q.zero_point
+    needs_gradient = getattr(scale, "requires_grad", False) or getattr(zero_point, "requires_grad", False)
+    if needs_gradient and torch.is_grad_enabled():
+        raise RuntimeError(f"{_INTO}: the scales of q need a gradient, but a write has none; use torch.no_grad()")
     if q.read_only:
         raise RuntimeError(
-            f"{op}: q is read-only, as it is windows, or a slice that cuts a block or starts inside a byte; write to "
-            "q.clone(), or to the tensor that it came from"
+            f"{_INTO}: q is read-only, as it is windows, or a slice that cuts a block or starts inside a byte; write "
+            "to q.clone(), or to the tensor that it came from"
         )
-    into(q.data, q.scale, q.zero_point, x, *place, dim, q.padding, symmetric, q.format, block_shape)
-
-
-def _scheme(x: Tensor, symmetric: int, format: str, block_shape: Sequence[int], scale_dtype: Any = None) -> Scheme:
-    _checks.tensor("quantize", "x", x, FLOATS)
-    scale_dtype = scale_dtype or wide(x.dtype)
-    known = checks.scheme("quantize", x.ndim, symmetric, format, block_shape, scale_dtype)
-    return Scheme(known, tuple(block_shape), bool(symmetric), scale_dtype)
-
-
-def _plan(x: Tensor, *options: Any) -> Plan:
-    scheme, launch = _scheme(x, *options), backend(__package__, x.device).quantize.quantize
-    return untracked(lambda x, *options: launch(x, scheme))
-
-
-def _fields(x: Tensor, scheme: Scheme) -> dict[str, Any]:
-    fields = {"format": scheme.format.name, "block_shape": scheme.block_shape, "symmetric": scheme.symmetric}
-    return fields | {"scale_dtype": scheme.scale_dtype, "dtype": x.dtype}
-
-
-def _define(name: str, more: str = "") -> Op:
-    return Op(
-        f"{name}(Tensor x, int symmetric, str format, int[] block_shape{more}) -> (Tensor, Tensor, Tensor)",
-        kind=lambda x, symmetric, format, block_shape, *dtype: (symmetric, format, *block_shape, *dtype),
-        plan=_plan,
-        fake=lambda x, *options: empty_parts(x, _scheme(x, *options)),
-        sharding="QUANTIZE",
-        line=lambda x, *options: {"op": "quantize", "shape": tuple(x.shape), **_fields(x, _scheme(x, *options))},
+    is_on_device = type(start) is not int and isinstance(start, Tensor)  # The second test alone is slow for an int.
+    _quantize_into(
+        q.data,
+        scale,
+        zero_point,
+        x.detach() if x.requires_grad else x,
+        start if is_on_device else None,
+        0 if is_on_device else start,
+        dim,
+        q.padding,
+        int(zero_point is None or q.is_centred),
+        q.format,
+        q.block_shape,
     )
 
 
-_quantize, _with_scale_dtype = _define("quantize"), _define("quantize_with_scale_dtype", ", ScalarType scale_dtype")
-
-# Writing in place
-
-_OP = "quantize_into"
-
-
-def _check(data: Tensor, scale: Tensor, zero_point: Tensor | None, x: Tensor, *args: Any) -> Scheme:
-    place, start, dim, padding, symmetric, format, block_shape = args
-    shape = checks.layout(_OP, data, scale, zero_point, padding, format, block_shape)
-    _checks.tensor(_OP, "x", x, FLOATS)
-    _checks.same_device(_OP, "x", x, "q", data)
-    dim = _checks.dimension(_OP, "dim", dim, len(shape))
-    if x.ndim != len(shape) or _checks.differ(x.shape, (*shape[:dim], x.size(dim), *shape[dim + 1 :])):
-        raise RuntimeError(f"{_OP}: x has shape {list(x.shape)}, expected {list(shape)} but for dimension {dim}")
-    if place is None:
-        _start(dim, shape[dim], block_shape[dim], start, x.size(dim))
+def _declare_into(args: Arguments) -> _Call:
+    x = args.x
+    zero_point = args.zero_point
+    shape = checks.layout(_INTO, args.data, args.scale, zero_point, args.padding, args.format, args.block_shape)
+    _checks.dtype(_INTO, "x", x, FLOATS)
+    _checks.same_device(_INTO, "x", x, "q", args.data)
+    dim = _checks.dimension(_INTO, "dim", args.dim, len(shape))
+    if x.ndim != len(shape) or _checks.differ((*x.shape[:dim], *x.shape[dim + 1 :]), (*shape[:dim], *shape[dim + 1 :])):
+        raise RuntimeError(f"{_INTO}: x has shape {list(x.shape)}, expected {list(shape)} but for dimension {dim}")
+    length = x.size(dim)
+    if args.place is None:
+        _checked_start(args.start, dim, shape[dim], args.block_shape[dim], length)
     else:
-        _checks.tensor(_OP, "start", place, INDICES)
-        _checks.same_device(_OP, "start", place, "q", data)
-        if place.ndim:
-            raise RuntimeError(f"{_OP}: start has shape {list(place.shape)}, expected no dimensions")
-        slices.start_of(_OP, dim, shape[dim], 0, x.size(dim))
-    known = checks.known_format(_OP, format)
-    if zero_point is None and (known.centre or not symmetric):
-        raise RuntimeError(f"{_OP}: q has no zero points, but quantizing to {format} makes them; see QTensor.zeros")
-    symmetric = symmetric or known.dtype.is_floating_point
-    if zero_point is not None and not symmetric and not _holds_codes(zero_point.dtype, known):
-        raise RuntimeError(f"{_OP}: zero_point has dtype {zero_point.dtype}, expected one that holds any {format} code")
-    return Scheme(known, tuple(block_shape), bool(symmetric), scale.dtype)
+        _checks.dtype(_INTO, "start", args.place, INDICES)
+        _checks.same_device(_INTO, "start", args.place, "q", args.data)
+        if args.place.ndim:
+            raise RuntimeError(f"{_INTO}: start has shape {list(args.place.shape)}, expected no dimensions")
+        slices.start_of(_INTO, dim, shape[dim], 0, length)
+    format = FORMATS[args.format]
+    if zero_point is None and (format.centre or not args.symmetric):
+        raise RuntimeError(
+            f"{_INTO}: q has no zero points, but quantizing to {format.name} makes them; see QTensor.zeros"
+        )
+    symmetric = bool(args.symmetric) or format.dtype.is_floating_point
+    if zero_point is not None and not symmetric and not _holds_codes(zero_point.dtype, format):
+        raise RuntimeError(
+            f"{_INTO}: zero_point has dtype {zero_point.dtype}, expected one that holds any {format.name} code"
+        )
+    return _Call(_INTO, shape, x.dtype, format.name, tuple(args.block_shape), symmetric, args.scale.dtype, dim, length)
 
 
 def _holds_codes(dtype: torch.dtype, format: Format) -> bool:
@@ -179,16 +223,16 @@ def _holds_codes(dtype: torch.dtype, format: Format) -> bool:
     return torch.iinfo(dtype).min <= format.lowest and format.highest <= torch.iinfo(dtype).max
 
 
-def _start(dim: int, size: int, block: int, start: int, length: int) -> int:
+def _checked_start(start: int, dim: int, size: int, block: int, length: int) -> int:
     """Where a range starts that fits and cuts no block."""
-    start = slices.start_of(_OP, dim, size, start, length)
+    start = slices.start_of(_INTO, dim, size, start, length)
     if block == 1 or holds(length == 0):
         return start
     for end in (start, start + length):
-        if holds(end != size) and holds(end != 0 if block == WHOLE else end % block != 0):
+        if holds((end != size) & (end != 0 if block == WHOLE else end % block != 0)):
             blocks = "one block" if block == WHOLE else f"blocks of {block}"
             raise RuntimeError(
-                f"{_OP}: {length} elements from {start} cut a block, expected whole ones; dimension {dim} has "
+                f"{_INTO}: {length} elements from {start} cut a block, expected whole ones; dimension {dim} has "
                 f"{size} elements in {blocks}"
             )
     return start
@@ -196,6 +240,8 @@ def _start(dim: int, size: int, block: int, start: int, length: int) -> int:
 
 def _overlaps_itself(part: Tensor) -> bool:
     """As after `expand` or `unfold`."""
+    if part.is_contiguous():
+        return False
     reach = 0
     for stride, size in sorted(zip(part.stride(), part.shape, strict=True)):
         if size > 1 and stride <= reach:
@@ -204,78 +250,41 @@ def _overlaps_itself(part: Tensor) -> bool:
     return False
 
 
-def _plan_into(data: Tensor, scale: Tensor, zero_point: Tensor | None, x: Tensor, *args: Any) -> Plan:
-    scheme, chosen = _check(data, scale, zero_point, x, *args), backend(__package__, x.device).quantize
-    dim, block_shape, packing = args[2] % x.ndim, scheme.block_shape, scheme.format.packing
-    is_read_here = on_host(x) and backend_for(x.device) != "triton"
-    is_one_pass = (
-        chosen is not portable
-        and dim < x.ndim - 1 < 4
-        and set(block_shape[:-1]) == {1}
-        and (zero_point is None or zero_point.dtype == scheme.format.zero_point_dtype)
-        and chosen.rounds_rows(x, scheme)
-    )
-
-    def run(data: Tensor, scale: Tensor, zero_point: Any, x: Tensor, place: Any, start: int, *rest: Any) -> None:
-        shape, sizes = code_shape(data, packing, rest[1]), [*x.shape]
-        length, sizes[dim], blocks = sizes[dim], shape[dim], scale_shape(shape, block_shape)
-        parts = (data, scale) if zero_point is None else (data, scale, zero_point)
-        if (
-            tuple(sizes) != shape
-            or scale.shape != blocks
-            or length > shape[dim]
-            or (zero_point is not None and zero_point.shape != blocks)
-        ):
-            _check(data, scale, zero_point, x, place, start, *rest)
-        if place is not None and is_read_here:
-            place, start = None, int(place)
-        if place is None:
-            start = _start(dim, shape[dim], block_shape[dim], start, length)
-        is_dense = all(map(Tensor.is_contiguous, parts))
-        if not is_dense and any(map(_overlaps_itself, parts)):
-            raise RuntimeError(f"{_OP}: several elements of q share one place in memory; write to q.clone()")
-        if not x.numel():
-            return
-        given = start if place is None else place
-        if is_one_pass and (is_dense or all(part.stride(-1) == 1 for part in parts)):
-            chosen.write(parts, x, scheme, dim, given)
-        else:
-            portable.put(parts, shape, chosen.quantize(x, scheme), length, scheme, dim, given)
-        torch.autograd.graph.increment_version(parts)
-
-    return untracked(run)
+def _plan_into(args: Arguments, call: _Call) -> None:
+    x = args.x
+    parts = (args.data, args.scale) if args.zero_point is None else (args.data, args.scale, args.zero_point)
+    if any(map(_overlaps_itself, parts)):
+        raise RuntimeError(f"{_INTO}: several elements of q share one place in memory; write to q.clone()")
+    extent = (call.dim, call.shape[call.dim], call.block_shape[call.dim], call.length)
+    start: Any = args.place
+    is_on_device = start is not None and not (on_host(x) and backend_for(x.device) != "triton")
+    if start is None:
+        start = _checked_start(args.start, *extent)
+    elif not is_on_device:
+        start = step(_checked_start, step(int, start), *extent)
+    if 0 in x.shape:
+        return in_order(start, None)
+    write = _backend(x.device).plan_write(Write(parts, call.shape, x, call.scheme, call.dim, start, is_on_device))
+    return in_order(start, write, step(torch.autograd.graph.increment_version, parts), None)
 
 
-def _kind(data: Tensor, scale: Tensor, zero_point: Any, x: Tensor, place: Any, start: int, *options: Any) -> Any:
-    return x.size(-1), *options[:4], *options[4]
-
-
-def _fake(*args: Any) -> None:
-    _check(*args)
-
-
-def _vmap(info: Any, dims: Sequence[Any], *args: Any) -> tuple[None, None]:
-    if any(dim is None and part is not None for dim, part in zip(dims[:3], args, strict=False)):
-        raise RuntimeError(f"{_OP}: under vmap all parts of q must be mapped, or several writes would meet in one")
+def _vmap_into(info: Any, dims: Arguments, args: Arguments) -> tuple[None, None]:
+    if dims.data is None or dims.scale is None or (dims.zero_point is None and args.zero_point is not None):
+        raise RuntimeError(f"{_INTO}: under vmap all parts of q must be mapped, or several writes would meet in one")
     for index in range(info.batch_size):
-        into(*(arg.select(dim, index) if isinstance(dim, int) else arg for arg, dim in zip(args, dims, strict=True)))
+        _quantize_into(
+            *(arg.select(dim, index) if isinstance(dim, int) else arg for arg, dim in zip(args, dims, strict=True))
+        )
     return None, None
 
 
-def _line(data: Tensor, scale: Tensor, zero_point: Any, x: Tensor, place: Any, *args: Any) -> dict[str, Any]:
-    scheme, dim = _check(data, scale, zero_point, x, place, *args), args[1] % x.ndim
-    fields = {"op": _OP, "shape": code_shape(data, scheme.format.packing, args[2]), **_fields(x, scheme)}
-    return fields | {"dim": dim, "length": x.size(dim)}
-
-
-into = Op(
-    f"{_OP}(Tensor(a!) data, Tensor(b!) scale, Tensor(c!)? zero_point, Tensor x, Tensor? place, SymInt start, int dim, "
-    "SymInt padding, int symmetric, str format, int[] block_shape) -> ()",
-    kind=_kind,
+_quantize_into = define(
+    "quantize_into(Tensor(a!) data, Tensor(b!) scale, Tensor(c!)? zero_point, Tensor x, Tensor? place, SymInt start, "
+    "int dim, SymInt padding, int symmetric, str format, int[] block_shape) -> ()",
+    declare=_declare_into,
     plan=_plan_into,
-    fake=_fake,
-    vmap=_vmap,
+    vmap=_vmap_into,
     sharding="QUANTIZE_INTO",
-    line=_line,
+    labels={"data": "q.data", "scale": "q.scale", "zero_point": "q.zero_point", "place": "start"},
 )
 """The range starts at the tensor `place` if there is one, and otherwise at `start`."""

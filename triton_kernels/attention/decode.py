@@ -1,25 +1,31 @@
-"""A few queries attend straight from the codes: parts of the tokens in parallel, and then their join."""
+"""Split-K decoding attention (flash decoding) that reads the codes: one kernel for the splits, one to combine them.
 
-import functools
+A kernel's `LAYOUT` is a tuple of constants, which `_layout_constants` makes.
+"""
+
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ..launch import AnyAddress, Launcher, all_registers, any_stride, ceil_div, power_of_two
 from ..numerics import dot, narrow, steps, widen
 from ..quantized.dequantize import decode
-from ..quantized.tiling import assertions
 from ..targets import LEAST_SIDE, Gpu, gpu_of
 
-MOST_FEATURES = 256
-_QUERY_BYTES = 8192  # Of a tile of rows, 128 features wide or more. With more, registers spill.
-_MOST_SCALES = 64  # And zero points, of a token. More take half of those registers.
-_JOINED_PARTS = 64
-_MOST_SCALAR_ROWS = 4
+MAX_FEATURES = 256
+_QUERY_BYTES = 8192  # Of a tile of rows with 128 features or more. With more, registers spill.
+_MAX_SCALES = 64  # And zero points, of a token. More take half of those registers.
+_SPLITS_PER_STEP = 64
+_MAX_SCALAR_ROWS = 4
 _SCALAR_PRODUCTS = 32  # That a thread holds at once, without tensor cores.
+_INT32_REACH = 1 << 30
+
+Cache = tuple[Tensor, Tensor, Tensor | None]
+"""Codes, whose features are adjacent, with their scales and zero points."""
 
 
 class Config(NamedTuple):
@@ -28,67 +34,87 @@ class Config(NamedTuple):
     num_warps: int
 
 
-class Side(NamedTuple):
-    """The keys or the values."""
+class Layout(NamedTuple):
+    """How the keys or the values are stored."""
 
-    data: torch.Tensor  # Integers, whose rows are adjacent.
-    scales: tuple[torch.Tensor, ...]  # And any zero points.
-    block_shape: tuple[int, ...]  # Of positive sizes.
     format: str
     bits: int
     features: int
+    block_shape: tuple[int, ...]  # Of positive sizes.
+    scale_dtypes: tuple[torch.dtype, ...]  # Of the scales, and of any zero points.
+
+    @property
+    def padded_features(self) -> int:
+        return max(power_of_two(self.features), 16)
+
+    @property
+    def group(self) -> int:
+        """The features for which a scale is loaded once: the largest power of two that never spans two blocks."""
+        block = self.block_shape[3]
+        return self.padded_features if block >= self.features else block & -block
+
+
+def _layout_constants(layout: Layout) -> tuple[Any, ...]:
+    return layout.format, layout.bits, layout.features, layout.padded_features, layout.group, *layout.block_shape
 
 
 @triton.jit
 def _load_scales(
-    scales: tl.tensor, strides: tl.tuple, place: tl.tuple, is_live: tl.tensor, SIDE: tl.constexpr
+    scales: tl.tensor, strides: tl.tuple, index: tl.tuple, is_live: tl.tensor, LAYOUT: tl.constexpr
 ) -> tl.tensor:
-    """One for each token and feature. It is loaded once for each `GRAIN` features, which lie in one block."""
-    FEATURES: tl.constexpr = SIDE[2]
-    WIDTH: tl.constexpr = SIDE[3]
-    GRAIN: tl.constexpr = SIDE[4]
-    sequence, head, token = place
-    scales += sequence // SIDE[5] * strides[0] + head // SIDE[6] * strides[1]
-    group = tl.minimum(tl.arange(0, WIDTH // GRAIN) * GRAIN, FEATURES - 1) // SIDE[8]
-    some = tl.load(scales + (token[:, None] // SIDE[7] * strides[2] + group[None, :] * strides[3]), is_live[:, None], 0)
-    some = (widen(some) if some.dtype.is_floating() else some).to(tl.float32)
-    return tl.reshape(
-        tl.broadcast_to(some[:, :, None], (token.shape[0], WIDTH // GRAIN, GRAIN)), (token.shape[0], WIDTH)
-    )
+    """`[tokens, PADDED]` scales or zero points."""
+    FEATURES: tl.constexpr = LAYOUT[2]
+    PADDED: tl.constexpr = LAYOUT[3]
+    GROUP: tl.constexpr = LAYOUT[4]
+    SEQUENCE_BLOCK: tl.constexpr = LAYOUT[5]
+    HEAD_BLOCK: tl.constexpr = LAYOUT[6]
+    TOKEN_BLOCK: tl.constexpr = LAYOUT[7]
+    FEATURE_BLOCK: tl.constexpr = LAYOUT[8]
+    sequence, head, token = index
+    scales += sequence // SEQUENCE_BLOCK * strides[0] + head // HEAD_BLOCK * strides[1]
+    block = tl.minimum(tl.arange(0, PADDED // GROUP) * GROUP, FEATURES - 1) // FEATURE_BLOCK
+    offsets = token[:, None] // TOKEN_BLOCK * strides[2] + block[None, :] * strides[3]
+    loaded = tl.load(scales + offsets, is_live[:, None], 0)
+    loaded = (widen(loaded) if loaded.dtype.is_floating() else loaded).to(tl.float32)
+    repeated = tl.broadcast_to(loaded[:, :, None], (token.shape[0], PADDED // GROUP, GROUP))
+    return tl.reshape(repeated, (token.shape[0], PADDED))
 
 
 @triton.jit
 def _load_tile(
-    parts: tl.tuple, strides: tl.tuple, place: tl.tuple, is_live: tl.tensor, dtype: tl.constexpr, SIDE: tl.constexpr
+    cache: tl.tuple, strides: tl.tuple, index: tl.tuple, is_live: tl.tensor, dtype: tl.constexpr, LAYOUT: tl.constexpr
 ) -> tl.tensor:
-    """`[tokens, WIDTH]` values, with zeros for dead tokens and beyond the features."""
-    BITS: tl.constexpr = SIDE[1]
-    FEATURES: tl.constexpr = SIDE[2]
-    WIDTH: tl.constexpr = SIDE[3]
+    """`[tokens, PADDED]` dequantized values, with zeros for dead tokens and beyond the features."""
+    FORMAT: tl.constexpr = LAYOUT[0]
+    BITS: tl.constexpr = LAYOUT[1]
+    FEATURES: tl.constexpr = LAYOUT[2]
+    PADDED: tl.constexpr = LAYOUT[3]
     PACKING: tl.constexpr = 8 // BITS
-    sequence, head, token = place
-    data, byte = parts[0] + (sequence * strides[0][0] + head * strides[0][1]), tl.arange(0, WIDTH // PACKING)[None, :]
-    is_there = is_live[:, None] & (byte < (FEATURES + PACKING - 1) // PACKING)
-    fields = tl.load(data + (token[:, None] * strides[0][2] + byte), is_there, 0).to(tl.int32)
+    sequence, head, token = index
+    codes = cache[0] + (sequence * strides[0][0] + head * strides[0][1])
+    byte = tl.arange(0, PADDED // PACKING)[None, :]
+    in_bounds = is_live[:, None] & (byte < (FEATURES + PACKING - 1) // PACKING)
+    fields = tl.load(codes + (token[:, None] * strides[0][2] + byte), in_bounds, 0).to(tl.int32)
     if PACKING > 1:
-        fields = tl.reshape(fields[:, :, None] >> tl.arange(0, PACKING)[None, None, :] * BITS, (token.shape[0], WIDTH))
-    values = decode(fields, SIDE[0], BITS).to(tl.float32)
-    if len(parts) > 2:
-        values -= _load_scales(parts[2], strides[2], place, is_live, SIDE)
-    values *= _load_scales(parts[1], strides[1], place, is_live, SIDE)
-    if FEATURES < WIDTH:
-        values = tl.where(tl.arange(0, WIDTH)[None, :] < FEATURES, values, 0)
+        fields = tl.reshape(fields[:, :, None] >> tl.arange(0, PACKING)[None, None, :] * BITS, (token.shape[0], PADDED))
+    values = decode(fields, FORMAT, BITS).to(tl.float32)
+    if len(cache) > 2:
+        values -= _load_scales(cache[2], strides[2], index, is_live, LAYOUT)
+    values *= _load_scales(cache[1], strides[1], index, is_live, LAYOUT)
+    if FEATURES < PADDED:
+        values = tl.where(tl.arange(0, PADDED)[None, :] < FEATURES, values, 0)
     return narrow(values, dtype)
 
 
 @triton.jit
-def _shift(greatest: tl.tensor) -> tl.tensor:
-    return tl.where(greatest == -float("inf"), 0, greatest)
+def _shift(maximum: tl.tensor) -> tl.tensor:
+    """What to subtract from scores before `exp`. A fully masked row then gets zeros, and not NaN."""
+    return tl.where(maximum == -float("inf"), 0, maximum)
 
 
 @triton.jit
-def _product(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """As `dot`. Without tensor cores that would hold whole rows and columns in each thread, and spill."""
+def _matmul(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """As `dot`. Without tensor cores that would hold entire rows and columns in each thread, and spill."""
     if PRECISION == "scalar":
         result = tl.sum(widen(left)[:, :, None] * widen(right)[None, :, :], 1)
         if total is not None:
@@ -98,26 +124,27 @@ def _product(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.
     return result
 
 
-@triton.jit(do_not_specialize=["tokens", "parts", "causal", "masked"])
-def _attend_parts(
+@triton.jit(do_not_specialize=["tokens", "splits", "causal", "masked"])
+def _attend_splits(
     query: tl.tensor,
     keys: tl.tuple,
     values: tl.tuple,
     mask: tl.tensor,
     lengths: tl.tensor,
-    states: tl.tuple,
+    partials: tl.tensor,
+    statistics: tl.tensor,
     query_strides: tl.tuple,
     key_strides: tl.tuple,
     value_strides: tl.tuple,
     mask_strides: tl.tuple,
-    shared: tl.tensor,
+    kv_heads: tl.tensor,
     queries: tl.tensor,
     rows: tl.tensor,
     tokens: tl.tensor,
-    parts: tl.tensor,
+    splits: tl.tensor,
     causal: tl.tensor,
     masked: tl.tensor,
-    factor: tl.tensor,
+    scale: tl.tensor,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -125,90 +152,121 @@ def _attend_parts(
     PRECISION: tl.constexpr,
     HUGE: tl.constexpr,
 ) -> None:
-    """The rows of a cached head are the queries of all heads that share it. A program owns `ROWS` of them and one of
-    `parts` equal parts of the live tokens, so one sequence fills the device, and each code is read once.
+    """The rows of a KV head are the queries of all heads that share it. A program owns `ROWS` of them and one of
+    `splits` equal ranges of the live tokens, so one sequence fills the device, and each code is read once.
 
-    It leaves each row's greatest score, total weight and weighted values. Whether it is `masked` is not compiled in, as
-    a model with a sliding window begins to pass a mask in the middle of a generation.
+    For each row it writes the weighted values to `partials`, and the maximum score and the sum of the weights to
+    `statistics`. Whether it is `masked` is not compiled in, as a model with a sliding window begins to pass a mask in
+    the middle of a generation.
     """
-    program, row_tiles = tl.program_id(0), tl.cdiv(rows, ROWS)
-    part, pair = program // row_tiles % parts, (program // row_tiles // parts).to(tl.int64)
-    sequence, head, row = pair // shared, pair % shared, program % row_tiles * ROWS + tl.arange(0, ROWS)
-    member, turn, live = head * (rows // queries) + row // queries, row % queries, tokens
+    KEY_FEATURES: tl.constexpr = KEYS[2]
+    KEY_PADDED: tl.constexpr = KEYS[3]
+    VALUE_FEATURES: tl.constexpr = VALUES[2]
+    VALUE_PADDED: tl.constexpr = VALUES[3]
+    program = tl.program_id(0)
+    row_tiles = tl.cdiv(rows, ROWS)
+    split = program // row_tiles % splits
+    batch_head = (program // row_tiles // splits).to(tl.int64)
+    sequence = batch_head // kv_heads
+    kv_head = batch_head % kv_heads
+    row = program % row_tiles * ROWS + tl.arange(0, ROWS)
+    head = kv_head * (rows // queries) + row // queries
+    position = row % queries
+
+    length = tokens
     if lengths is not None:
         given = tl.load(lengths + sequence)
         tl.device_assert((given >= 0) & (given <= tokens), "quantized_attention: lengths must fit the tokens")
-        live = tl.minimum(tl.maximum(given, 0), tokens).to(tokens.dtype)
-    span = tl.cdiv(tl.cdiv(live, parts), TILE) * TILE
-    first, seen = tl.minimum(part * span, live), live - causal * (queries - 1 - turn)
-    end, feature = first + tl.minimum(span, live - first), tl.arange(0, KEYS[3])[None, :]
-    own = sequence * query_strides[0] + member * query_strides[1] + turn * query_strides[2]
-    own = tl.load(query + (own[:, None] + feature * query_strides[3]), (row[:, None] < rows) & (feature < KEYS[2]), 0)
-    greatest, total = tl.full((ROWS,), -float("inf"), tl.float32), tl.zeros((ROWS,), tl.float32)
-    weighted = tl.zeros((ROWS, VALUES[3]), tl.float32)
+        length = tl.minimum(tl.maximum(given, 0), tokens).to(tokens.dtype)
+    split_tokens = tl.cdiv(tl.cdiv(length, splits), TILE) * TILE
+    first = tl.minimum(split * split_tokens, length)
+    visible = length - causal * (queries - 1 - position)
+    end = first + tl.minimum(split_tokens, length - first)
+
+    feature = tl.arange(0, KEY_PADDED)[None, :]
+    query_row = sequence * query_strides[0] + head * query_strides[1] + position * query_strides[2]
+    query_tile = tl.load(
+        query + (query_row[:, None] + feature * query_strides[3]), (row[:, None] < rows) & (feature < KEY_FEATURES), 0
+    )
+    maximum = tl.full((ROWS,), -float("inf"), tl.float32)
+    total = tl.zeros((ROWS,), tl.float32)
+    weighted = tl.zeros((ROWS, VALUE_PADDED), tl.float32)
     for start in steps(first, end, TILE):
         token = (start + tl.arange(0, TILE)).to(tl.int64 if HUGE else tl.int32)
-        place, is_live = (sequence, head, token), token < end
-        key_tile = _load_tile(keys, key_strides, place, is_live, own.dtype, KEYS)
-        value_tile = _load_tile(values, value_strides, place, is_live, own.dtype, VALUES)
-        scores = _product(own, tl.trans(key_tile), None, PRECISION) * factor
-        is_seen = token[None, :] < tl.where(row < rows, tl.minimum(seen, end), 0)[:, None]
+        index = (sequence, kv_head, token)
+        is_live = token < end
+        key_tile = _load_tile(keys, key_strides, index, is_live, query_tile.dtype, KEYS)
+        value_tile = _load_tile(values, value_strides, index, is_live, query_tile.dtype, VALUES)
+        scores = _matmul(query_tile, tl.trans(key_tile), None, PRECISION) * scale
+        is_visible = token[None, :] < tl.where(row < rows, tl.minimum(visible, end), 0)[:, None]
         if masked:
-            line = sequence * mask_strides[0] + member * mask_strides[1] + turn * mask_strides[2]
-            given_mask = tl.load(mask + (line[:, None] + token[None, :] * mask_strides[3]), is_seen, 0)
-            if given_mask.dtype.is_floating():
-                scores += widen(given_mask).to(tl.float32)
+            mask_row = sequence * mask_strides[0] + head * mask_strides[1] + position * mask_strides[2]
+            mask_tile = tl.load(mask + (mask_row[:, None] + token[None, :] * mask_strides[3]), is_visible, 0)
+            if mask_tile.dtype.is_floating():
+                scores += widen(mask_tile).to(tl.float32)
             else:
-                is_seen = given_mask != 0
-        scores = tl.where(is_seen, scores, -float("inf"))
-        earlier, greatest = greatest, tl.maximum(greatest, tl.max(scores, 1))
-        weights, decay = tl.exp(scores - _shift(greatest)[:, None]), tl.exp(earlier - _shift(greatest))
-        total = total * decay + tl.sum(weights, 1)
-        weighted = _product(narrow(weights, own.dtype), value_tile, weighted * decay[:, None], PRECISION)
-    state, column = (pair * rows + row) * parts + part, tl.arange(0, VALUES[3])[None, :]
-    tl.store(states[0] + (state[:, None] * VALUES[2] + column), weighted, (row[:, None] < rows) & (column < VALUES[2]))
-    tl.store(states[1] + 2 * state, greatest, row < rows)
-    tl.store(states[1] + 2 * state + 1, total, row < rows)
+                is_visible = mask_tile != 0
+        scores = tl.where(is_visible, scores, -float("inf"))
+        old_maximum = maximum
+        maximum = tl.maximum(maximum, tl.max(scores, 1))
+        weights = tl.exp(scores - _shift(maximum)[:, None])
+        correction = tl.exp(old_maximum - _shift(maximum))
+        total = total * correction + tl.sum(weights, 1)
+        weighted = _matmul(narrow(weights, query_tile.dtype), value_tile, weighted * correction[:, None], PRECISION)
 
-
-@triton.jit(do_not_specialize=["parts"])
-def _join_parts(
-    result: tl.tensor,
-    states: tl.tuple,
-    parts: tl.tensor,
-    FEATURES: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PARTS: tl.constexpr,
-) -> None:
-    """A program owns one row, and joins `PARTS` of its states at a time, always in the same order."""
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
-    greatest, total, weighted = (
-        tl.full((), -float("inf"), tl.float32),
-        tl.zeros((), tl.float32),
-        tl.zeros((WIDTH,), tl.float32),
+    slot = (batch_head * rows + row) * splits + split
+    column = tl.arange(0, VALUE_PADDED)[None, :]
+    tl.store(
+        partials + (slot[:, None] * VALUE_FEATURES + column),
+        weighted,
+        (row[:, None] < rows) & (column < VALUE_FEATURES),
     )
-    for first in steps(0, parts, PARTS):
-        part = first + tl.arange(0, PARTS)
-        state, is_there = row * parts + part, (part[:, None] < parts) & (column[None, :] < FEATURES)
-        some = tl.load(states[0] + (state[:, None] * FEATURES + column[None, :]), is_there, 0)
-        maxima = tl.load(states[1] + 2 * state, part < parts, -float("inf"))
-        totals = tl.load(states[1] + 2 * state + 1, part < parts, 0)
-        earlier, greatest = greatest, tl.maximum(greatest, tl.max(maxima, 0))
-        shares, decay = tl.exp(maxima - _shift(greatest)), tl.exp(earlier - _shift(greatest))
-        total = total * decay + tl.sum(totals * shares, 0)
-        weighted = weighted * decay + tl.sum(some * shares[:, None], 0)
+    tl.store(statistics + 2 * slot, maximum, row < rows)
+    tl.store(statistics + 2 * slot + 1, total, row < rows)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _combine_splits(
+    result: tl.tensor,
+    partials: tl.tensor,
+    statistics: tl.tensor,
+    splits: tl.tensor,
+    FEATURES: tl.constexpr,
+    PADDED: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """A program owns one row of the result. It reads `SPLITS` of the row's partial results at a time, always in the
+    same order, so the bits are reproducible."""
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, PADDED)
+    maximum = tl.full((), -float("inf"), tl.float32)
+    total = tl.zeros((), tl.float32)
+    weighted = tl.zeros((PADDED,), tl.float32)
+    for first in steps(0, splits, SPLITS):
+        split = first + tl.arange(0, SPLITS)
+        slot = row * splits + split
+        in_bounds = (split[:, None] < splits) & (column[None, :] < FEATURES)
+        partial = tl.load(partials + (slot[:, None] * FEATURES + column[None, :]), in_bounds, 0)
+        maxima = tl.load(statistics + 2 * slot, split < splits, -float("inf"))
+        totals = tl.load(statistics + 2 * slot + 1, split < splits, 0)
+        old_maximum = maximum
+        maximum = tl.maximum(maximum, tl.max(maxima, 0))
+        weights = tl.exp(maxima - _shift(maximum))
+        correction = tl.exp(old_maximum - _shift(maximum))
+        total = total * correction + tl.sum(totals * weights, 0)
+        weighted = weighted * correction + tl.sum(partial * weights[:, None], 0)
     weighted /= tl.where(total == 0, 1, total)
     tl.store(result + (row * FEATURES + column), narrow(weighted, result.dtype.element_ty), column < FEATURES)
 
 
-def _any_parts(parts: tuple[torch.Tensor, ...]) -> tuple[Any, ...]:
-    """A window moves by whole tokens. So codes stay aligned if a token's are, and scales do not."""
-    data, *scales = parts
-    return data if data.stride(2) % 16 == 0 else AnyAddress(data), *map(AnyAddress, scales)
+def _any_window(cache: tuple[Tensor, ...]) -> tuple[Any, ...]:
+    """A sliding window moves by tokens. So codes stay aligned if a token's are, and scales do not."""
+    codes, *scales = cache
+    return codes if codes.stride(2) % 16 == 0 else AnyAddress(codes), *map(AnyAddress, scales)
 
 
-def _any_room(strides: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], ...]:
-    """The strides of sequences and heads are those of a token, times the room."""
+def _any_capacity(strides: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], ...]:
+    """The strides of sequences and heads are that of a token, times the cache's capacity."""
     return tuple((*(any_stride(outer, each[2] % 16 == 0) for outer in each[:2]), *each[2:]) for each in strides)
 
 
@@ -217,23 +275,13 @@ def _any_mask(strides: tuple[int, ...]) -> tuple[int, ...]:
 
 
 _DRIFTING: dict[str, Callable[[Any], Any]] = {
-    "keys": _any_parts,
-    "values": _any_parts,
+    "keys": _any_window,
+    "values": _any_window,
     "mask": AnyAddress,
-    "key_strides": _any_room,
-    "value_strides": _any_room,
+    "key_strides": _any_capacity,
+    "value_strides": _any_capacity,
     "mask_strides": _any_mask,
 }
-_start_parts = Launcher(_attend_parts, _DRIFTING)
-# Fused into a sum's first step, a product would round otherwise in each of the threads that hold that sum.
-_start_join = Launcher(_join_parts, enable_fp_fusion=False)
-
-
-def _constants(side: Side) -> tuple[Any, ...]:
-    """The `SIDE` of the kernel: format, bits, features, their width in a tile, grain, and the four block sizes."""
-    width, block = max(power_of_two(side.features), 16), side.block_shape[3]
-    grain = width if block >= side.features else block & -block
-    return side.format, side.bits, side.features, width, grain, *side.block_shape
 
 
 class _Tiles(NamedTuple):
@@ -243,45 +291,36 @@ class _Tiles(NamedTuple):
     num_stages: int
 
 
-class _Tokens(NamedTuple):
-    """What a tile needs for the key and the value of each token."""
-
-    features: int  # Of the wider one.
-    loaded_bytes: int  # Codes, and a scale and any zero point for each grain.
-    scales: int
-
-    @staticmethod
-    def of(sides: tuple[Side, Side], constants: tuple[tuple[Any, ...], ...]) -> "_Tokens":
-        loaded_bytes = scales = 0
-        for side, (_, bits, _, width, grain, *_) in zip(sides, constants, strict=True):
-            scales += width // grain * len(side.scales)
-            loaded_bytes += width * bits // 8 + width // grain * sum([max(part.itemsize, 4) for part in side.scales])
-        return _Tokens(max(sides[0].features, sides[1].features), loaded_bytes, scales)
-
-
-@functools.lru_cache(maxsize=1024)
-def _fit(config: Config, gpu: Gpu, itemsize: int, rows: int, cache: _Tokens, mask_bytes: int) -> _Tiles:
+def _fit(config: Config, gpu: Gpu, itemsize: int, rows: int, layouts: tuple[Layout, ...], mask_bytes: int) -> _Tiles:
     """The largest tiles within `config` that `gpu` can hold, in its registers and in its shared memory."""
-    width = max(power_of_two(cache.features), LEAST_SIDE)
-    most_rows = _QUERY_BYTES // (max(width, 128) * itemsize)
-    if cache.scales > _MOST_SCALES:
-        most_rows //= 2
-    if not gpu.has_tensor_cores or most_rows < LEAST_SIDE:
-        rows = min(rows, _MOST_SCALAR_ROWS)
-        tokens = _SCALAR_PRODUCTS * 32 * config.num_warps // (max(rows, 2) * width)
+    scales = 0
+    token_bytes = 0
+    for layout in layouts:
+        groups = layout.padded_features // layout.group
+        scales += groups * len(layout.scale_dtypes)
+        token_bytes += layout.padded_features * layout.bits // 8
+        token_bytes += groups * sum(max(dtype.itemsize, 4) for dtype in layout.scale_dtypes)
+    features = max(layout.features for layout in layouts)
+    padded = max(power_of_two(features), LEAST_SIDE)
+    max_rows = _QUERY_BYTES // (max(padded, 128) * itemsize)
+    if scales > _MAX_SCALES:
+        max_rows //= 2
+    if not gpu.has_tensor_cores or max_rows < LEAST_SIDE:
+        rows = min(rows, _MAX_SCALAR_ROWS)
+        tokens = _SCALAR_PRODUCTS * 32 * config.num_warps // (max(rows, 2) * padded)
         return _Tiles(rows, min(max(tokens, 1), config.tile), "scalar", 1)
-    # Three products of TensorFloat-32 are as exact as one of float32, and take each operand in two parts.
+    # Three products of TensorFloat-32 are as exact as one of float32, and take each operand in two halves.
     precision = "tf32x3" if gpu.has_tf32 else "ieee"
     operand_bytes = 8 if itemsize == 4 and gpu.has_tf32 else itemsize
-    rows = min(max(rows, LEAST_SIDE), most_rows)
-    tokens = max(config.tile * most_rows // (2 * rows), LEAST_SIDE)
-    if cache.features < width:  # Their masks take registers too.
+    rows = min(max(rows, LEAST_SIDE), max_rows)
+    tokens = max(config.tile * max_rows // (2 * rows), LEAST_SIDE)
+    if features < padded:  # Their masks take registers too.
         rows = LEAST_SIDE
     stages = 3 if gpu.has_tf32 else 2  # Triton's defaults, for NVIDIA and for AMD.
 
     def shared_bytes() -> int:
-        operands = (rows * width + tokens * width + rows * tokens) * operand_bytes
-        return operands + (stages - 1) * tokens * cache.loaded_bytes + rows * tokens * mask_bytes
+        operands = (rows * padded + tokens * padded + rows * tokens) * operand_bytes
+        return operands + (stages - 1) * tokens * token_bytes + rows * tokens * mask_bytes
 
     while shared_bytes() > gpu.shared_bytes and stages > 1:
         if tokens > LEAST_SIDE:
@@ -291,47 +330,110 @@ def _fit(config: Config, gpu: Gpu, itemsize: int, rows: int, cache: _Tokens, mas
     return _Tiles(rows, tokens, precision, stages)
 
 
-def attend(
-    config: Config, query: torch.Tensor, keys: Side, values: Side, mask: Any, lengths: Any, causal: bool, factor: float
-) -> torch.Tensor:
-    batch, heads, queries, _ = query.shape
-    _, shared, tokens, _ = keys.data.shape
-    rows = heads // shared * queries
-    is_masked = mask is not None
-    mask_strides = mask.stride() if is_masked else (0, 0, 0, 1)
-    if not is_masked:
-        mask = keys.data  # Bytes, as a boolean mask is. They are not read.
-    elif mask.dtype == torch.bool:
-        mask = mask.view(torch.uint8)
+def _prepare_cache(layout: Layout) -> Callable[..., tuple[tuple[Tensor, ...], tuple[tuple[int, ...], ...], int]]:
+    """A function that gives a cache as the kernel takes it, its strides, and the largest stride of a token."""
+    is_float8 = layout.format.startswith("float8")  # Not every GPU has these types, so the kernel decodes their bytes.
 
-    constants = {"KEYS": _constants(keys), "VALUES": _constants(values)}
-    cache = _Tokens.of((keys, values), (constants["KEYS"], constants["VALUES"]))
-    tiles = _fit(config, gpu_of(query.device), query.itemsize, power_of_two(rows), cache, mask.itemsize)
-    groups = batch * shared * ceil_div(rows, tiles.rows)
-    # A part has many tokens for each row, which keeps the states small.
-    parts = min(ceil_div(config.programs, groups), ceil_div(tokens, max(tiles.tokens, 32 * rows)))
-    states = tuple(
-        [query.new_empty(batch * heads * queries, parts, size, dtype=torch.float32) for size in (values.features, 2)]
-    )
-    sides = [(side.data, *side.scales) for side in (keys, values)]
-    strides = [tuple([part.stride() for part in side]) for side in sides]
-    reach = tokens * max(mask_strides[3], *[each[2] for side in strides for each in side])
-    _start_parts(
-        groups * parts,
-        *(query, *sides, mask, lengths if lengths is None else lengths.contiguous(), states),
-        *(query.stride(), *strides, mask_strides),
-        *(shared, queries, rows, tokens, parts, int(causal), int(is_masked), factor),
-        **constants,
-        ROWS=tiles.rows,
-        TILE=tiles.tokens,
+    def describe(codes: Tensor, scale: Tensor, zero_point: Tensor | None) -> Any:
+        if is_float8:
+            codes = codes.view(torch.uint8)
+        code_strides = codes.stride()
+        scale_strides = scale.stride()
+        token_stride = max(code_strides[2], scale_strides[2])
+        if zero_point is None:
+            return (codes, scale), (code_strides, scale_strides), token_stride
+        strides = (code_strides, scale_strides, zero_point.stride())
+        return (codes, scale, zero_point), strides, max(token_stride, strides[2][2])
+
+    return describe
+
+
+def prepare(
+    config: Config,
+    *,
+    device: torch.device,
+    dtype: torch.dtype,
+    rows: int,
+    key_layout: Layout,
+    value_layout: Layout,
+    mask_dtype: torch.dtype | None,
+    has_lengths: bool,
+    causal: bool,
+) -> Callable[[Tensor, Cache, Cache, Tensor | None, Tensor | None, float], Tensor]:
+    """The launcher for queries of `dtype`, with tiles for about `rows` of them on each KV head."""
+    mask_bytes = 1 if mask_dtype is None else mask_dtype.itemsize
+    tiles = _fit(config, gpu_of(device), dtype.itemsize, power_of_two(rows), (key_layout, value_layout), mask_bytes)
+    tile_rows, tile_tokens, _, _ = tiles
+    features = value_layout.features
+    describe_keys = _prepare_cache(key_layout)
+    describe_values = _prepare_cache(value_layout)
+    attend_splits = Launcher(
+        _attend_splits,
+        _DRIFTING,
+        KEYS=_layout_constants(key_layout),
+        VALUES=_layout_constants(value_layout),
+        ROWS=tile_rows,
+        TILE=tile_tokens,
         PRECISION=tiles.precision,
-        HUGE=reach >= 1 << 30,
         num_warps=config.num_warps,
         num_stages=tiles.num_stages,
         **all_registers(),
-        **assertions(lengths),
+        **({"debug": True, "sanitize_overflow": False} if has_lengths else {}),  # For the assertion.
     )
-    result = query.new_empty(batch, heads, queries, values.features)
-    sizes = {"FEATURES": values.features, "WIDTH": constants["VALUES"][3], "PARTS": _JOINED_PARTS}
-    _start_join(batch * heads * queries, result, states, parts, **sizes)
-    return result
+    combine_splits = Launcher(
+        _combine_splits,
+        FEATURES=features,
+        PADDED=value_layout.padded_features,
+        SPLITS=_SPLITS_PER_STEP,
+        # Fused into a sum's first step, a product would round otherwise in each of the threads that hold that sum.
+        enable_fp_fusion=False,
+    )
+
+    def launch(
+        query: Tensor, keys: Cache, values: Cache, mask: Tensor | None, lengths: Tensor | None, scale: float
+    ) -> Tensor:
+        batch, heads, queries, _ = query.shape
+        _, kv_heads, tokens, _ = keys[0].shape
+        rows = heads // kv_heads * queries
+        result_rows = batch * heads * queries
+        row_tiles = batch * kv_heads * ceil_div(rows, tile_rows)
+        # A split has many tokens for each row, which keeps the partial results small.
+        splits = min(ceil_div(config.programs, row_tiles), ceil_div(tokens, max(tile_tokens, 32 * rows)))
+        partials = query.new_empty(result_rows * splits * features, dtype=torch.float32)
+        statistics = partials.new_empty(result_rows * splits * 2)
+        key_tensors, key_strides, key_token_stride = describe_keys(*keys)
+        value_tensors, value_strides, value_token_stride = describe_values(*values)
+        masked = int(mask is not None)
+        mask_strides = (0, 0, 0, 1) if mask is None else mask.stride()
+        if mask is None:
+            mask = key_tensors[0]  # It is not read.
+        if mask.itemsize == 1:  # So a boolean mask and none share their compiled code.
+            mask = mask.view(torch.uint8)
+        attend_splits(
+            row_tiles * splits,
+            query,
+            key_tensors,
+            value_tensors,
+            mask,
+            None if lengths is None else lengths.contiguous(),
+            partials,
+            statistics,
+            query.stride(),
+            key_strides,
+            value_strides,
+            mask_strides,
+            kv_heads,
+            queries,
+            rows,
+            tokens,
+            splits,
+            int(causal),
+            masked,
+            scale,
+            HUGE=tokens * max(key_token_stride, value_token_stride, mask_strides[3]) >= _INT32_REACH,
+        )
+        result = query.new_empty(batch, heads, queries, features)
+        combine_splits(result_rows, result, partials, statistics, splits)
+        return result
+
+    return launch

@@ -1,47 +1,44 @@
 """Rounds floats to codes of up to 8 bits, with the bits that plain torch gives."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
-from ..launch import Launcher, any_size, ceil_div, power_of_two
+from ..launch import Launcher, any_size
 from ..numerics import divide, narrow, widen
-from . import tiling
-from .division import divisor, split
-from .tiling import Axis, locate
+from .division import split
+from .tiling import locate
 
-LONGEST_RUN = 4096
+MAX_RUN = 4096
 _TILE = 2048
-_WHOLE_NUMBERS = tl.constexpr(1.5 * 2**23)  # A float32 sum with this has no fraction, and is rounded to even.
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # A float32 sum with this has no fraction, and is rounded to even.
 
 
 @triton.jit
-def _steps(distance: tl.tensor, divisor: tl.tensor, MOST: tl.constexpr) -> tl.tensor:
+def _steps(distance: tl.tensor, divisor: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
     steps = divide(distance, divisor)
-    return tl.where(steps != steps, 0, tl.where(steps < -MOST, -MOST, tl.where(steps > MOST, MOST, steps)))
+    return tl.where(steps != steps, 0, tl.where(steps < -LIMIT, -LIMIT, tl.where(steps > LIMIT, LIMIT, steps)))
 
 
 @triton.jit
-def _whole_steps(distance: tl.tensor, divisor: tl.tensor) -> tl.tensor:
-    return (_steps(distance, divisor, 1024.0) + _WHOLE_NUMBERS - _WHOLE_NUMBERS).to(tl.int32)
+def _round_steps(distance: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    return (_steps(distance, divisor, 1024.0) + _ROUNDER - _ROUNDER).to(tl.int32)
 
 
 @triton.jit
-def _rounded_up(scale: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def _round_up(scale: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The next value that `dtype` holds, or NaN if there is none."""
     if dtype != tl.float32:
-        near = narrow(scale, dtype)
-        bits = near.to(tl.int16, bitcast=True) + (widen(near) < scale).to(tl.int16)
+        nearest = narrow(scale, dtype)
+        bits = nearest.to(tl.int16, bitcast=True) + (widen(nearest) < scale).to(tl.int16)
         above = widen(bits.to(dtype, bitcast=True))
         scale = tl.where(above < float("inf"), above, float("nan"))
     return scale
 
 
 @triton.jit
-def _quantizer(
+def _scale_and_zero_point(
     low: tl.tensor,
     high: tl.tensor,
     dtype: tl.constexpr,
@@ -51,48 +48,48 @@ def _quantizer(
     CENTRE: tl.constexpr,
     LARGEST: tl.constexpr,
 ) -> tl.tuple:
-    """The scale, what to divide by, and the zero point, for a block's range. `CENTRE` is `None` unless symmetric.
+    """For a block's range. `CENTRE` is `None` unless the scheme is symmetric.
 
     Where the furthest code would overflow `dtype`, the scale shrinks so that it stands for `LARGEST`.
     """
-    low, high = tl.minimum(widen(low), 0), tl.where(high != high, float("inf"), tl.maximum(widen(high), 0))
+    low = tl.minimum(widen(low), 0)
+    high = tl.where(high != high, float("inf"), tl.maximum(widen(high), 0))
     steps = tl.full(high.shape, HIGHEST - (LOWEST if CENTRE is None else CENTRE), tl.float32)
     if CENTRE is None:
         overflows = high - low == float("inf")
         scale = tl.where(overflows, divide(high, steps) - divide(low, steps), divide(tl.abs(high - low), steps))
     else:
         scale = divide(tl.maximum(tl.abs(low), tl.abs(high)), steps)
-    scale = _rounded_up(tl.where(scale < float("inf"), scale, float("nan")), scale_dtype)
+    scale = _round_up(tl.where(scale < float("inf"), scale, float("nan")), scale_dtype)
     if CENTRE is None:
-        zero_point = tl.minimum(LOWEST - _whole_steps(low, tl.where(scale == 0, 1, scale)), HIGHEST)
+        zero_point = tl.minimum(LOWEST - _round_steps(low, tl.where(scale == 0, 1, scale)), HIGHEST)
         steps = tl.maximum(zero_point - LOWEST, HIGHEST - zero_point).to(tl.float32)
     else:
         zero_point = tl.full(high.shape, CENTRE, tl.int32)
     overflows = widen(narrow(steps * scale, dtype)) == float("inf")
     shrunk = narrow(divide(tl.full(high.shape, LARGEST, tl.float32), steps), scale_dtype)
-    scale = tl.where(overflows, widen(shrunk), scale)
-    return scale, tl.where(scale == 0, 1, scale), zero_point
+    return tl.where(overflows, widen(shrunk), scale), zero_point
 
 
 @triton.jit
 def _float8(values: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
     """The bits of the nearest float8 to values in its range. Not every GPU has these two types."""
     BIAS: tl.constexpr = (1 << 6 - MANTISSA) - 1
-    bits, dropped = tl.abs(values).to(tl.int32, bitcast=True), 23 - MANTISSA
-    normal = ((bits + (1 << dropped - 1) - 1 + (bits >> dropped & 1)) >> dropped) - (127 - BIAS << MANTISSA)
+    DROPPED: tl.constexpr = 23 - MANTISSA
+    bits = tl.abs(values).to(tl.int32, bitcast=True)
+    normal = ((bits + (1 << DROPPED - 1) - 1 + (bits >> DROPPED & 1)) >> DROPPED) - (127 - BIAS << MANTISSA)
     subnormal = (tl.abs(values) + 2.0 ** (24 - BIAS - MANTISSA)).to(tl.int32, bitcast=True) & 0xFF
-    return (
-        tl.where(tl.abs(values) < 2.0 ** (1 - BIAS), subnormal, normal) | values.to(tl.int32, bitcast=True) >> 24 & 0x80
-    )
+    sign = values.to(tl.int32, bitcast=True) >> 24 & 0x80
+    return tl.where(tl.abs(values) < 2.0 ** (1 - BIAS), subnormal, normal) | sign
 
 
 @triton.jit
-def _offset(row: tl.tensor, outer: tl.tuple, strides: tl.tuple, start: tl.tensor) -> tl.tensor:
-    """Where a row begins. `strides` has one for each of the `outer` axes, for the outermost, and for `start`."""
+def _row_offset(row: tl.tensor, outer: tl.tuple, strides: tl.tuple, start: tl.tensor) -> tl.tensor:
+    """`strides` has one for each of the `outer` axes, one for the outermost, and one for `start`."""
     offset = start * strides[len(outer) + 1]
     for axis in tl.static_range(len(outer)):
-        row, turn = split(row, *outer[axis])
-        offset += turn * strides[axis]
+        row, index = split(row, *outer[axis])
+        offset += index * strides[axis]
     return offset + row * strides[len(outer)]
 
 
@@ -103,7 +100,7 @@ def _quantize_runs(
     outer: tl.tuple,
     strides: tl.tuple,
     ranges: tl.tuple,
-    steps: tl.tuple,
+    axes: tl.tuple,
     runs: tl.tensor,
     blocks: tl.tensor,
     length: tl.tensor,
@@ -117,100 +114,91 @@ def _quantize_runs(
     LARGEST: tl.constexpr,
     MANTISSA: tl.constexpr,
     PACKING: tl.constexpr,
-    KEEPS_REST: tl.constexpr,
+    KEEPS_PADDING: tl.constexpr,
     RUNS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    PADDED_RUN: tl.constexpr,
     HUGE: tl.constexpr,
 ) -> None:
-    """Rows of `length` are cut into runs that start on a byte, and a program owns `RUNS` of them.
+    """Rows of `length` are cut into runs that start on a byte. A program owns `RUNS` of them, and writes their codes,
+    scales and zero points to `results`. A run stays in registers between its range and its codes, so it is read once.
 
-    Without `ranges` each run is a block, and is read once. Otherwise `steps` lead each element to its block's range.
-    The results go to `count` of `size` slices from `start` on. If that is a pointer to a bad place, nothing is written.
+    Without `ranges` each run is a block. Otherwise `axes` lead each element to its block's minimum and maximum there,
+    and everything is contiguous. `outer` has the sizes of the inner axes of rows as divisors, from the inside out.
+    The results go to `count` of `size` slices from `start` on. If that points to a bad value, nothing is written.
     """
-    index: tl.constexpr = tl.int64 if HUGE else tl.int32
+    index_dtype: tl.constexpr = tl.int64 if HUGE else tl.int32
+    dtype: tl.constexpr = x.dtype.element_ty
+    scale_dtype: tl.constexpr = results[1].dtype.element_ty
     if start.dtype.is_ptr():
         given = tl.load(start).to(tl.int64)
         given += tl.where(given < 0, size, 0)
         fits = (given >= 0) & (given <= size - count)
         tl.device_assert(fits, "quantize_into: the range must fit q")
-        moved, runs, blocks = given.to(index), tl.where(fits, runs, 0), tl.where(fits, blocks, 0)
+        first_slice = given.to(index_dtype)
+        runs = tl.where(fits, runs, 0)
+        blocks = tl.where(fits, blocks, 0)
     else:
-        moved = start.to(index)
-    dtype: tl.constexpr = x.dtype.element_ty
-    scale_dtype: tl.constexpr = results[1].dtype.element_ty
-    run = tl.program_id(0).to(index) * RUNS + tl.arange(0, RUNS)[:, None]
-    row, number = run // tl.cdiv(length, run_length), run % tl.cdiv(length, run_length)
-    first, lane = number * run_length, tl.arange(0, WIDTH)[None, :]
+        first_slice = start.to(index_dtype)
+
+    run = tl.program_id(0).to(index_dtype) * RUNS + tl.arange(0, RUNS)[:, None]
+    row = run // tl.cdiv(length, run_length)
+    run_in_row = run % tl.cdiv(length, run_length)
+    first = run_in_row * run_length
+    lane = tl.arange(0, PADDED_RUN)[None, :]
     live = tl.where(run < runs, tl.minimum(run_length, length - first), 0)
-    place = _offset(row, outer, strides[0], 0 * moved) + first + lane
-    values = widen(tl.load(x + place, lane < live, 0))
+    offsets = _row_offset(row, outer, strides[0], 0 * first_slice) + first + lane
+    values = widen(tl.load(x + offsets, lane < live, 0))
+
+    # The scales that divide this program's values, and those that it stores.
     if len(ranges):
-        block, own = locate(tl.where(lane < live, place, 0), None, 0, steps, -1)[1], run * WIDTH + lane
-        low, high = tl.load(ranges[0] + block), tl.load(ranges[1] + block)
-        _, by, centre = _quantizer(low, high, dtype, scale_dtype, LOWEST, HIGHEST, CENTRE, LARGEST)
-        low, high = tl.load(ranges[0] + own, own < blocks, 0), tl.load(ranges[1] + own, own < blocks, 0)
-        scale, _by, zero_point = _quantizer(low, high, dtype, scale_dtype, LOWEST, HIGHEST, CENTRE, LARGEST)
+        block = locate(tl.where(lane < live, offsets, 0), None, 0, axes, -1)[1]
+        low = tl.load(ranges[0] + block)
+        high = tl.load(ranges[1] + block)
+        scale, zero_point = _scale_and_zero_point(low, high, dtype, scale_dtype, LOWEST, HIGHEST, CENTRE, LARGEST)
+        stored_block = run * PADDED_RUN + lane
+        low = tl.load(ranges[0] + stored_block, stored_block < blocks, 0)
+        high = tl.load(ranges[1] + stored_block, stored_block < blocks, 0)
+        stored = _scale_and_zero_point(low, high, dtype, scale_dtype, LOWEST, HIGHEST, CENTRE, LARGEST)
     else:
-        finite = tl.where(values != values, float("inf"), values)
-        own, low, high = run, tl.min(finite, 1, keep_dims=True), tl.max(finite, 1, keep_dims=True)
-        scale, by, zero_point = _quantizer(low, high, dtype, scale_dtype, LOWEST, HIGHEST, CENTRE, LARGEST)
-        centre = zero_point
+        without_nan = tl.where(values != values, float("inf"), values)
+        low = tl.min(without_nan, 1, keep_dims=True)
+        high = tl.max(without_nan, 1, keep_dims=True)
+        scale, zero_point = _scale_and_zero_point(low, high, dtype, scale_dtype, LOWEST, HIGHEST, CENTRE, LARGEST)
+        stored_block = run
+        stored = (scale, zero_point)
     for part in tl.static_range(1, len(results)):
-        where = own if len(ranges) else _offset(row, outer, strides[part + 1], moved) + number
-        tl.store(results[part] + where, narrow(scale, scale_dtype) if part == 1 else zero_point, own < blocks)
+        offset = stored_block if len(ranges) else _row_offset(row, outer, strides[part + 1], first_slice) + run_in_row
+        value = narrow(stored[0], scale_dtype) if part == 1 else stored[1]
+        tl.store(results[part] + offset, value, stored_block < blocks)
+
+    divisor = tl.where(scale == 0, 1, scale)
     if MANTISSA:
-        codes = _float8(_steps(values, by, HIGHEST * 1.0), MANTISSA)
+        codes = _float8(_steps(values, divisor, HIGHEST * 1.0), MANTISSA)
     else:
-        codes = tl.minimum(tl.maximum(_whole_steps(values, by) + centre, LOWEST), HIGHEST)
+        codes = tl.minimum(tl.maximum(_round_steps(values, divisor) + zero_point, LOWEST), HIGHEST)
     fields = tl.where(lane < live, codes & (1 << 8 // PACKING) - 1, 0) << lane % PACKING * (8 // PACKING)
-    byte = tl.arange(0, WIDTH // PACKING)[None, :]
-    target = results[0].to(tl.pointer_type(tl.uint8)) + (
-        _offset(row, outer, strides[1], moved) + first // PACKING + byte
-    )
-    packed, left = tl.sum(tl.reshape(fields, (RUNS, WIDTH // PACKING, PACKING)), 2), live - byte * PACKING
-    if KEEPS_REST:  # Of a row's last byte, which a view may share with other codes.
-        shift = (left & PACKING - 1).to(tl.int32) * (8 // PACKING)
-        packed |= tl.load(target, (left > 0) & (left < PACKING), 0).to(tl.int32) >> shift << shift
-    tl.store(target, packed, left > 0)
+    byte = tl.arange(0, PADDED_RUN // PACKING)[None, :]
+    byte_offsets = _row_offset(row, outer, strides[1], first_slice) + first // PACKING + byte
+    target = results[0].to(tl.pointer_type(tl.uint8)) + byte_offsets
+    packed = tl.sum(tl.reshape(fields, (RUNS, PADDED_RUN // PACKING, PACKING)), 2)
+    remaining = live - byte * PACKING
+    if KEEPS_PADDING:  # Of a row's last byte, which a view may share with other codes.
+        shift = (remaining & PACKING - 1).to(tl.int32) * (8 // PACKING)
+        packed |= tl.load(target, (remaining > 0) & (remaining < PACKING), 0).to(tl.int32) >> shift << shift
+    tl.store(target, packed, remaining > 0)
 
 
-def _any_room(strides: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], ...]:
-    """A result's outer strides grow with a cache's room. They stay multiples of 16 if that of a row is one."""
+def _any_capacity(strides: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], ...]:
+    """A result's outer strides grow with a cache's capacity. They stay multiples of 16 if that of a row is one."""
     of_x, *of_results = strides
     return of_x, *[each if each[0] % 16 == 0 else (each[0], *map(any_size, each[1:])) for each in of_results]
 
 
-_start = Launcher(_quantize_runs, {"strides": _any_room})
-
-
-def quantize(
-    x: torch.Tensor,
-    results: Sequence[torch.Tensor],
-    run_length: int,
-    dim: int = 0,
-    start: int | torch.Tensor = 0,
-    ranges: Any = (),
-    axes: Sequence[Axis] = (),
-    **format: Any,
-) -> None:
-    """Writes the data, scales and any zero points, from `start` on along `dim`. All rows are adjacent elements.
-
-    `ranges` is empty, or each block's minimum and maximum, by `axes`. With them, everything is contiguous.
-    """
-    length, width = x.shape[-1], max(power_of_two(run_length), 4)
-    runs, at_once = x.numel() // length * ceil_div(length, run_length), max(_TILE // width, 1)
-    outer = tuple([divisor(size) for size in x.shape[-2:0:-1]])
-    strides = tuple([(*part.stride()[-2::-1], part.stride(dim)) for part in (x, *results)])
-    sizes = (runs, results[1].numel() if ranges else runs, length, run_length, start, results[0].size(dim), x.size(dim))
-    reach = max(runs * width, *[part.untyped_storage().nbytes() for part in (x, *results)])
-    options = tiling.assertions(start if isinstance(start, torch.Tensor) else None)
-    operands = (x, tuple(results), outer, strides, ranges, tiling.steps(axes)[0], *sizes)
-    _start(
-        ceil_div(runs, at_once),
-        *operands,
-        RUNS=at_once,
-        WIDTH=width,
-        HUGE=reach >= tiling.INT32_REACH,
-        **format,
-        **options,
+def prepare(padded_run: int, *, asserts_start: bool, **constants: Any) -> tuple[Launcher, int]:
+    """The launcher of `_quantize_runs` for runs of up to `padded_run`, a power of two, and the runs of one program."""
+    runs = max(_TILE // padded_run, 1)
+    options = {"debug": True, "sanitize_overflow": False} if asserts_start else {}
+    launcher = Launcher(
+        _quantize_runs, {"strides": _any_capacity}, RUNS=runs, PADDED_RUN=padded_run, **constants, **options
     )
+    return launcher, runs

@@ -1,1 +1,74 @@
-"""Attention on Triton, on the CPU and in plain torch."""
+"""Attention on Triton, on the CPU and in plain torch, and the protocol that the three satisfy."""
+
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from autotune import Bucket
+
+from ..._core import backends
+from ...quantized.formats import Format
+
+MAX_DECODE_QUERIES = 16  # More are a prefill, which is compute-bound, and there torch's attention is the better kernel.
+
+Cache = tuple[Tensor, Tensor, Tensor | None]
+"""The codes, scales and zero points of the keys or of the values."""
+
+
+class Layout(NamedTuple):
+    """How the keys or the values are stored."""
+
+    format: Format
+    features: int
+    block_shape: tuple[int, ...]
+    scale_dtype: torch.dtype
+    zero_point_dtype: torch.dtype | None
+
+    @property
+    def padding(self) -> int:
+        """The unused codes in the last byte of a token."""
+        return -self.features % self.format.packing
+
+
+class Problem(NamedTuple):
+    """All that a launcher is specialised for. The numbers of sequences, KV heads and tokens are not among it."""
+
+    device: torch.device
+    on_host: bool  # Whether `lengths` can be read without waiting for a device.
+    dtype: torch.dtype
+    group: int  # The heads that share one KV head.
+    queries: int  # Exact for decoding. For a prefill, the power of two at or above.
+    keys: Layout
+    values: Layout
+    mask_dtype: torch.dtype | None
+    has_lengths: bool
+    causal: bool
+
+    @property
+    def rows(self) -> int:
+        """The queries of all heads that share one KV head."""
+        return self.group * self.queries
+
+
+class Launcher(Protocol):
+    def __call__(
+        self, query: Tensor, keys: Cache, values: Cache, mask: Tensor | None, lengths: Tensor | None, scale: float, /
+    ) -> Tensor:
+        """`mask` has one element for each score. A kernel needs tensors that are not empty, and adjacent codes."""
+
+
+class Backend(Protocol):
+    def supports(self, layout: Layout, /) -> bool: ...
+
+    def bind(self, bucket: Bucket, problem: Problem, /) -> Launcher: ...
+
+
+def backend(device: torch.device) -> Backend:
+    return backends.backend("ops.attention", device)
+
+
+if TYPE_CHECKING:
+    from . import cpu, gpu, portable
+
+    _IMPLEMENTATIONS: tuple[Backend, ...] = (cpu, gpu, portable)

@@ -1,154 +1,231 @@
-"""Attention over quantized keys and values in plain torch, for any device, format and block layout."""
+"""Attention over quantized keys and values in plain torch, for any device, format and block layout.
 
-from collections.abc import Iterator
-from typing import Any
+It also serves a prefill on the other back ends, and the backward.
+"""
+
+import functools
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autotune.gpus import on_host
+from autotune import Bucket
 
 from ..._core.dtypes import wide
-from ...quantized import dequantize, slices
-from ...quantized.parts import Parts
+from ...quantized import dequantize
+from ...quantized.formats import WHOLE
+from . import MAX_DECODE_QUERIES, Cache, Launcher, Layout, Problem
 
-_LEAST_CHUNK = 128
-_MOST_CHUNKS = 32  # The floats of one are an eighth of the bytes of int8 codes.
-_PROMPT_QUERIES = 1024  # For one call of torch's attention, where it needs a mask or holds all scores.
+_MIN_CHUNK = 128
+_MAX_CHUNKS = 32  # The floats of one are an eighth of the bytes of int8 codes.
+_PREFILL_QUERIES = 1024  # For one call of torch's attention, where it needs a mask or holds all scores.
 _BACKWARD_QUERIES = 128  # Whose scores exist at once.
 
+_Reader = Callable[[Cache, int, int, Tensor | None], Tensor]
 
-def trimmed(lengths: Tensor, tokens: int) -> tuple[int, Tensor | None]:
-    """How many tokens are live in any sequence, and the lengths unless they say no more. Only the host can tell."""
-    if not (on_host(lengths) and lengths.numel()):
+
+def supports(layout: Layout) -> bool:
+    return True
+
+
+def bind(bucket: Bucket, problem: Problem) -> Launcher:
+    is_decoding = problem.queries <= MAX_DECODE_QUERIES or not problem.keys.features  # SDPA needs features.
+    # Rounding a mask to 16 bits would move the scores by whole units, or make a finite entry infinite.
+    is_narrow = not is_decoding and problem.mask_dtype in (None, torch.bool, problem.dtype)
+    dtype = problem.dtype if is_narrow else wide(problem.dtype)
+    readers = (_prepare_reader(problem.keys, dtype), _prepare_reader(problem.values, dtype))
+    return functools.partial(decode if is_decoding else prefill, problem, dtype, *readers)
+
+
+def default_scale(features: int) -> float:
+    return max(features, 1) ** -0.5
+
+
+def live_tokens(lengths: Tensor, tokens: int) -> tuple[int, Tensor | None]:
+    """How many tokens are live in any sequence, and the lengths unless they say no more. It reads them on the host."""
+    values = lengths.tolist()
+    if not values:
         return tokens, lengths
-    shortest, longest = map(int, torch.aminmax(lengths))
-    return min(max(longest, 0), tokens), None if shortest == longest else lengths
+    longest = max(values)
+    return min(max(longest, 0), tokens), None if min(values) == longest else lengths
 
 
-def first_tokens(cache: Parts, count: int) -> Parts:
-    return slices.narrow(slices.Slice(cache), 2, 0, count).parts
+def first_tokens(cache: Cache, token_block: int, count: int) -> Cache:
+    codes, scale, zero_point = cache
+    blocks = 1 if token_block == WHOLE else -(-count // token_block)
+    return codes[:, :, :count], scale[:, :, :blocks], None if zero_point is None else zero_point[:, :, :blocks]
 
 
-def _floats(cache: Parts, dtype: torch.dtype, first: int, last: int, lengths: Tensor | None) -> Tensor:
-    data, padding, format, scales = slices.narrow(slices.Slice(cache), 2, first, last - first).parts
-    return _live(dequantize.repeat(data, *scales[:2], padding, format, scales[2], dtype, [1] * 4), first, lengths)
+def _prepare_reader(layout: Layout, dtype: torch.dtype) -> _Reader:
+    """A function that dequantizes the tokens `first` to `last`, with zeros where they are `dead`."""
+    padding = layout.padding
+    format = layout.format.name
+    block = layout.block_shape[2]
+    per_token = (*layout.block_shape[:2], 1, layout.block_shape[3])
+
+    def read(cache: Cache, first: int, last: int, dead: Tensor | None) -> Tensor:
+        codes, scale, zero_point = cache
+        block_shape = layout.block_shape
+        if block != WHOLE:
+            blocks: slice | Tensor = slice(first // block, -(-last // block))
+            if first % block:
+                blocks = torch.arange(first, last, device=codes.device) // block
+                block_shape = per_token
+            scale = scale[:, :, blocks]
+            zero_point = None if zero_point is None else zero_point[:, :, blocks]
+        floats = dequantize.repeat(
+            codes[:, :, first:last], scale, zero_point, padding, format, block_shape, dtype, [1] * 4
+        )
+        return floats if dead is None else floats.masked_fill_(dead, 0)  # A weight of 0 would not hide a NaN.
+
+    return read
 
 
-def _live(floats: Tensor, first: int, lengths: Tensor | None) -> Tensor:
-    """Dead tokens become zeros, as a weight of 0 would not hide a NaN."""
-    if lengths is None:
-        return floats
-    tokens = torch.arange(first, first + floats.size(2), device=floats.device)
-    return floats.masked_fill(tokens[:, None] >= lengths[:, None, None, None], 0)
+def _masks(
+    query: Tensor, tokens: int, first: int, last: int, lengths: Tensor | None, causal: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """Which of the tokens `first` to `last` are dead, and which are dead or later than a query.
 
-
-def _hidden(query: Tensor, tokens: int, first: int, last: int, lengths: Tensor | None, causal: bool) -> Tensor | None:
-    """Which of the tokens `first` to `last` are dead or later than a query, in a form that broadcasts over scores."""
+    The first broadcasts over keys and values, and the second over scores.
+    """
     if lengths is None and not causal:
-        return None
+        return None, None
+    positions = torch.arange(first, last, device=query.device)
     ends = tokens if lengths is None else lengths[:, None, None, None]
     later = torch.arange(query.size(2) - 1, -1, -1, device=query.device)[:, None] if causal else 0
-    return torch.arange(first, last, device=query.device)[None] >= ends - later
+    return None if lengths is None else positions[:, None] >= ends, positions[None] >= ends - later
 
 
 def _query_chunks(
-    queries: int, step: int, tokens: int, lengths: Tensor | None, causal: bool
-) -> Iterator[tuple[slice, int, Tensor | None]]:
-    """Ranges of queries, each with the number of tokens and the lengths that make it a call of its own."""
-    for first in range(0, queries, step):
-        later = max(queries - first - step, 0) if causal else 0
-        yield slice(first, first + step), max(tokens - later, 0), None if lengths is None else lengths - later
+    queries: int, size: int, tokens: int, lengths: Tensor | None, causal: bool
+) -> list[tuple[slice, int, Tensor | None]]:
+    """Ranges of queries that see a token, each with the number of tokens and the lengths that make it a call."""
+    chunks = []
+    for first in range(0, queries, size):
+        later = max(queries - first - size, 0) if causal else 0
+        if tokens > later:
+            chunks.append((slice(first, first + size), tokens - later, None if lengths is None else lengths - later))
+    return chunks
 
 
-def _by_shared_head(tensor: Tensor, shared: int) -> Tensor:
-    """`[batch, heads, queries, n]` as `[batch, shared, rows, n]`."""
-    batch, heads, queries, width = tensor.shape
-    return tensor.reshape(batch, shared, heads // max(shared, 1) * queries, width)
-
-
-def _scores(query: Tensor, keys: Tensor, mask: Tensor | None, hidden: Tensor | None, factor: float) -> Tensor:
-    scores = (_by_shared_head(query, keys.size(1)) @ keys.mT).view(*query.shape[:3], keys.size(2)).mul_(factor)
+def _scores(
+    rows: Tensor, keys: Tensor, shape: torch.Size, mask: Tensor | None, hidden: Tensor | None, scale: float
+) -> Tensor:
+    """`rows` is a query of `shape` as `[batch, kv_heads, rows, features]`."""
+    scores = (rows @ keys.mT).view(*shape[:3], keys.size(2)).mul_(scale)
     if mask is not None:
         scores = scores.masked_fill_(~mask, -torch.inf) if mask.dtype == torch.bool else scores.add_(mask)
     return scores if hidden is None else scores.masked_fill_(hidden, -torch.inf)
 
 
-def _weights(scores: Tensor, greatest: Tensor) -> Tensor:
-    return (scores - greatest.masked_fill(greatest == -torch.inf, 0)).exp_()
-
-
-def in_chunks(
-    query: Tensor, keys: Parts, values: Parts, mask: Tensor | None, lengths: Tensor | None, causal: bool, factor: float
+def decode(
+    problem: Problem,
+    dtype: torch.dtype,
+    read_keys: _Reader,
+    read_values: _Reader,
+    query: Tensor,
+    keys: Cache,
+    values: Cache,
+    mask: Tensor | None,
+    lengths: Tensor | None,
+    scale: float,
 ) -> Tensor:
-    """For a few queries. It dequantizes some tokens at a time, and rescales its sums as their maximum grows."""
-    (_, shared, tokens, features), rows = values.shape, query.to(dtype := wide(query.dtype))
-    greatest = rows.new_full((*query.shape[:3], 1), -torch.inf)
-    total, result = torch.zeros_like(greatest), rows.new_zeros(*query.shape[:3], features)
-    step = max(_LEAST_CHUNK, 1 << (tokens // _MOST_CHUNKS).bit_length())
-    for first in range(0, tokens, step):
-        last = min(first + step, tokens)
-        own, hidden = (
-            None if mask is None else mask[..., first:last],
-            _hidden(rows, tokens, first, last, lengths, causal),
-        )
-        scores = _scores(rows, _floats(keys, dtype, first, last, lengths), own, hidden, factor)
-        earlier, greatest = greatest, torch.maximum(greatest, scores.amax(3, keepdim=True))
-        weights, decay = _weights(scores, greatest), _weights(earlier, greatest)
-        part = _by_shared_head(weights, shared) @ _floats(values, dtype, first, last, lengths)
-        total, result = total * decay + weights.sum(3, keepdim=True), result * decay + part.view(result.shape)
+    """For a few queries: an online softmax, over chunks of tokens that are dequantized one at a time."""
+    batch, heads, queries, features = query.shape
+    _, kv_heads, tokens, _ = keys[0].shape
+    if lengths is not None and problem.on_host:
+        tokens, lengths = live_tokens(lengths, tokens)
+    grouped = (batch, kv_heads, problem.group * queries)
+    rows = query.to(dtype).reshape(*grouped, features)
+    maximum = rows.new_full((batch, heads, queries, 1), -torch.inf)
+    total = torch.zeros_like(maximum)
+    result = rows.new_zeros(batch, heads, queries, problem.values.features)
+    chunk = max(_MIN_CHUNK, 1 << (tokens // _MAX_CHUNKS).bit_length())
+    for first in range(0, tokens, chunk):
+        last = min(first + chunk, tokens)
+        dead, hidden = _masks(query, tokens, first, last, lengths, problem.causal)
+        chunk_mask = None if mask is None else mask[..., first:last]
+        scores = _scores(rows, read_keys(keys, first, last, dead), query.shape, chunk_mask, hidden, scale)
+        old_maximum = maximum
+        maximum = torch.maximum(maximum, scores.amax(3, keepdim=True))
+        shift = maximum.masked_fill(maximum == -torch.inf, 0)
+        weights = (scores - shift).exp_()
+        correction = (old_maximum - shift).exp_()
+        weighted = weights.reshape(*grouped, last - first) @ read_values(values, first, last, dead)
+        total = total * correction + weights.sum(3, keepdim=True)
+        result = result * correction + weighted.view(result.shape)
     return result.div_(total.masked_fill_(total == 0, 1)).to(query.dtype)
 
 
-def at_once(
-    query: Tensor, keys: Parts, values: Parts, mask: Tensor | None, lengths: Tensor | None, causal: bool, factor: float
+def prefill(
+    problem: Problem,
+    dtype: torch.dtype,
+    read_keys: _Reader,
+    read_values: _Reader,
+    query: Tensor,
+    keys: Cache,
+    values: Cache,
+    mask: Tensor | None,
+    lengths: Tensor | None,
+    scale: float,
 ) -> Tensor:
     """For a prompt: torch's attention on the dequantized cache."""
-    (_, _, tokens, features), query = values.shape, query.contiguous()
-    if not (query.numel() and tokens and features):
-        return in_chunks(query, keys, values, mask, lengths, causal, factor)
-    # Rounding a mask to 16 bits would move the scores by whole units, or make a finite entry infinite.
-    dtype = query.dtype if mask is None or mask.dtype in (torch.bool, query.dtype) else wide(query.dtype)
-    key_floats, value_floats = (_floats(cache, dtype, 0, tokens, lengths) for cache in (keys, values))
-    is_tiled = features == query.size(3) or not on_host(query)  # Or else torch's attention holds all scores at once.
-    if is_tiled and mask is None and lengths is None and (not causal or tokens == query.size(2)):
-        return _attend(query, key_floats, value_floats, None, is_causal=causal, scale=factor)
-    result = query.new_zeros(*query.shape[:3], features)
-    for rows, seen, live in _query_chunks(query.size(2), _PROMPT_QUERIES, tokens, lengths, causal):
-        if seen:
-            floats = (query[:, :, rows].to(dtype), key_floats[:, :, :seen], value_floats[:, :, :seen])
-            own = None if mask is None else mask[:, :, rows, :seen]
-            result[:, :, rows] = _attend_masked(*floats, own, live, causal, factor)
+    queries = query.size(2)
+    tokens = keys[0].size(2)
+    if lengths is not None and problem.on_host:
+        tokens, lengths = live_tokens(lengths, tokens)
+    shape = (*query.shape[:3], problem.values.features)
+    if not (query.numel() and tokens and problem.values.features):
+        return query.new_zeros(shape)
+    query = query.contiguous()
+    dead = (
+        None if lengths is None else torch.arange(tokens, device=query.device)[:, None] >= lengths[:, None, None, None]
+    )
+    key_floats = read_keys(keys, 0, tokens, dead)
+    value_floats = read_values(values, 0, tokens, dead)
+    is_tiled = shape[3] == query.size(3) or not problem.on_host  # Or else torch's attention holds all scores at once.
+    if is_tiled and mask is None and lengths is None and (not problem.causal or tokens == queries):
+        return _grouped_sdpa(query, key_floats, value_floats, None, problem.causal, scale)
+    result = query.new_zeros(shape)
+    for rows, visible, chunk_lengths in _query_chunks(queries, _PREFILL_QUERIES, tokens, lengths, problem.causal):
+        chunk = query[:, :, rows].to(dtype)
+        _, hidden = _masks(chunk, visible, 0, visible, chunk_lengths, problem.causal)
+        chunk_mask = _sdpa_mask(None if mask is None else mask[:, :, rows, :visible], hidden, visible, dtype)
+        floats = (key_floats[:, :, :visible], value_floats[:, :, :visible])
+        result[:, :, rows] = _grouped_sdpa(chunk, *floats, chunk_mask, False, scale)
     return result
 
 
-def _attend_masked(
-    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, lengths: Any, causal: bool, factor: float
-) -> Tensor:
-    tokens = keys.size(2)
-    hidden = _hidden(query, tokens, 0, tokens, lengths, causal)
-    if mask is not None:  # Without the copies that broadcasting has made.
-        mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
-        if mask.dtype not in (torch.bool, query.dtype):  # What is finite stays so, and hides no token.
-            limits = torch.finfo(query.dtype)
-            mask = mask.to(query.dtype).clamp(limits.min, limits.max).masked_fill_(mask == -torch.inf, -torch.inf)
+def _sdpa_mask(mask: Tensor | None, hidden: Tensor | None, tokens: int, dtype: torch.dtype) -> Tensor | None:
+    """Both masks as one of four dimensions, of bools or of `dtype`."""
+    if mask is not None:
+        for dim, stride in enumerate(mask.stride()):
+            if stride == 0:  # Without the copies that broadcasting has made.
+                mask = mask.narrow(dim, 0, 1)
+        if mask.dtype not in (torch.bool, dtype):  # What is finite stays so, and hides no token.
+            limits = torch.finfo(dtype)
+            mask = mask.to(dtype).clamp(limits.min, limits.max).masked_fill_(mask == -torch.inf, -torch.inf)
     if hidden is not None:
         mask = ~hidden if mask is None else mask.masked_fill(hidden, False if mask.dtype == torch.bool else -torch.inf)
-    if mask is None:
-        return _attend(query, keys, values, None, scale=factor)
-    mask = mask.expand(*mask.shape[:-1], tokens)[(None,) * (4 - mask.ndim)]
-    sees_none = (~mask if mask.dtype == torch.bool else mask == -torch.inf).all(3, keepdim=True)
-    return _attend(query, keys, values, mask, scale=factor).masked_fill_(sees_none, 0)
+    return None if mask is None else mask.expand(*mask.shape[:-1], tokens)[(None,) * (4 - mask.ndim)]
 
 
-def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
-    """One call for each head of a group. With `enable_gqa`, most of torch's kernels would repeat the heads."""
-    group, result = query.size(1) // keys.size(1), query.new_empty(*query.shape[:3], values.size(3))
+def _grouped_sdpa(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> Tensor:
+    """One call for each head of a group. With `enable_gqa`, most of torch's kernels would repeat the KV heads."""
+    group = query.size(1) // keys.size(1)
+    result = query.new_empty(*query.shape[:3], values.size(3))
     for member in range(group):
-        own = mask if mask is None or mask.size(1) == 1 else mask[:, member::group]
-        result[:, member::group] = F.scaled_dot_product_attention(query[:, member::group], keys, values, own, **options)
-    return result
+        member_mask = mask if mask is None or mask.size(1) == 1 else mask[:, member::group]
+        result[:, member::group] = F.scaled_dot_product_attention(
+            query[:, member::group], keys, values, member_mask, is_causal=causal, scale=scale
+        )
+    if mask is None:
+        return result
+    is_fully_masked = (~mask if mask.dtype == torch.bool else mask == -torch.inf).all(3, keepdim=True)
+    return result.masked_fill_(is_fully_masked, 0)
 
 
 def backward(
@@ -156,42 +233,56 @@ def backward(
     query: Tensor,
     keys: Tensor,
     values: Tensor,
-    mask: Any,
+    mask: Tensor | None,
     lengths: Tensor | None,
+    scale: float,
+    *,
     causal: bool,
-    factor: float,
     of_mask: bool,
-) -> tuple[Any, ...]:
-    """The gradients of the query, the keys, the values and, if asked for, the mask. Some queries go at a time."""
-    (_, shared, tokens, _), dtype = keys.shape, wide(query.dtype)
-    if lengths is not None:  # A traced backward has the floats of the whole room.
-        tokens, lengths = trimmed(lengths, tokens)
-    key_floats, value_floats = (_live(each[:, :, :tokens].to(dtype), 0, lengths) for each in (keys, values))
-    key_grad, value_grad = (each.new_zeros(each.shape, dtype=dtype) for each in (keys, values))
+    on_host: bool,
+) -> tuple[Tensor, ...]:
+    """The gradients of the query, the keys, the values and the mask, from one chunk of queries at a time."""
+    batch, heads, queries, _ = query.shape
+    _, kv_heads, tokens, _ = keys.shape
+    dtype = wide(query.dtype)
+    key_grad = keys.new_zeros(keys.shape, dtype=dtype)
+    value_grad = values.new_zeros(values.shape, dtype=dtype)
     query_grad = query.new_zeros(query.shape)
-    mask_grad: Any = mask.new_zeros(mask.shape) if of_mask else None
-    for rows, seen, live in _query_chunks(query.size(2), _BACKWARD_QUERIES, tokens, lengths, causal):
-        if not seen:
-            continue
-        own_query = query[:, :, rows].to(dtype)
-        own_grad = _by_shared_head(grad[:, :, rows].to(dtype), shared)
-        own_mask = None if mask is None else mask[:, :, rows, :seen]
-        hidden = _hidden(own_query, seen, 0, seen, live, causal)
-        scores = _scores(own_query, key_floats[:, :, :seen], own_mask, hidden, factor)
-        weights = _by_shared_head(_softmax(scores), shared)
-        score_grad = (own_grad @ value_floats[:, :, :seen].mT).mul_(weights)
+    mask_grad = mask.new_zeros(mask.shape) if of_mask and mask is not None else query.new_empty(batch, heads, 0)
+    if lengths is not None and on_host:  # A traced backward has the floats of the cache's full capacity.
+        tokens, lengths = live_tokens(lengths, tokens)
+    key_floats = keys[:, :, :tokens].to(dtype)
+    value_floats = values[:, :, :tokens].to(dtype)
+    dead, _ = _masks(query, tokens, 0, tokens, lengths, False)
+    if dead is not None:
+        key_floats = key_floats.masked_fill(dead, 0)
+        value_floats = value_floats.masked_fill(dead, 0)
+    for rows, visible, chunk_lengths in _query_chunks(queries, _BACKWARD_QUERIES, tokens, lengths, causal):
+        chunk = query[:, :, rows].to(dtype)
+        grouped = (batch, kv_heads, heads // max(kv_heads, 1) * chunk.size(2))
+        query_rows = chunk.reshape(*grouped, chunk.size(3))
+        grad_rows = grad[:, :, rows].to(dtype).reshape(*grouped, grad.size(3))
+        chunk_mask = None if mask is None else mask[:, :, rows, :visible]
+        _, hidden = _masks(chunk, visible, 0, visible, chunk_lengths, causal)
+        scores = _scores(query_rows, key_floats[:, :, :visible], chunk.shape, chunk_mask, hidden, scale)
+        weights = _softmax(scores).reshape(*grouped, visible)
+        score_grad = (grad_rows @ value_floats[:, :, :visible].mT).mul_(weights)
         score_grad.addcmul_(weights, score_grad.sum(3, keepdim=True), value=-1)
-        query_grad[:, :, rows] = (score_grad @ key_floats[:, :, :seen]).mul_(factor).view(own_query.shape)
-        key_grad[:, :, :seen] += score_grad.mT @ _by_shared_head(own_query, shared)
-        value_grad[:, :, :seen] += weights.mT @ own_grad
+        query_grad[:, :, rows] = (score_grad @ key_floats[:, :, :visible]).mul_(scale).view(chunk.shape)
+        key_grad[:, :, :visible] += score_grad.mT @ query_rows
+        value_grad[:, :, :visible] += weights.mT @ grad_rows
         if of_mask:
-            mask_grad[:, :, rows, :seen] = score_grad.view(scores.shape)
-    key_grad, value_grad = (_live(each, 0, lengths) for each in (key_grad.mul_(factor), value_grad))
+            mask_grad[:, :, rows, :visible] = score_grad.view(scores.shape)
+    key_grad[:, :, :tokens].mul_(scale)
+    if dead is not None:
+        key_grad[:, :, :tokens].masked_fill_(dead, 0)
+        value_grad[:, :, :tokens].masked_fill_(dead, 0)
     return query_grad, key_grad.to(keys.dtype), value_grad.to(values.dtype), mask_grad
 
 
 def _softmax(scores: Tensor) -> Tensor:
-    """With zeros for a query that sees no token. Beside a mask of -1e9, `logsumexp` would lose the sum."""
-    weights = _weights(scores, scores.amax(3, keepdim=True))
+    """With zeros for a fully masked query. Beside a mask of -1e9, `logsumexp` would lose the sum."""
+    maximum = scores.amax(3, keepdim=True)
+    weights = (scores - maximum.masked_fill(maximum == -torch.inf, 0)).exp_()
     total = weights.sum(3, keepdim=True)
     return weights.div_(total.masked_fill_(total == 0, 1))

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import ops
 from ops.attention import attention
 from ops.attention.backends import portable
+from ops.attention.backward import attention_backward
 from tests.ops.quantized import reference
 from tests.support.allocations import largest_allocation
 
@@ -74,10 +75,11 @@ def test_every_dtype(dtype, device):
 
 
 @pytest.mark.parametrize("layout", ["int8", "a prompt"])
-def test_additive_masks_and_a_query_that_sees_nothing(layout, device):
+def test_additive_masks_and_a_fully_masked_query(layout, device):
     query, keys, values = operands(layout, 70, device)
     mask = torch.randn(*query.shape[1:3], 70, device=device)
-    mask[0], mask[1, :, :65] = -torch.inf, -torch.inf
+    mask[0] = -torch.inf
+    mask[1, :, :65] = -torch.inf
     for dtype in (F32, BF16):
         assert not assert_right(query, keys, values, mask.to(dtype), scale=0.3)[:, 0].any()
     assert_right(query, keys, values, causal=True)
@@ -90,8 +92,8 @@ def test_it_is_torchs_attention():
     assert_close(ops.quantized_attention(query, keys, values, mask, scale=0.1), expected)
 
 
-def test_parts_are_joined_whatever_their_scores(device):
-    """The greatest score comes first in one head and last in the other, far beyond the range of `exp`."""
+def test_splits_are_combined_whatever_their_scores(device):
+    """The maximum score comes first in one head and last in the other, far beyond the range of `exp`."""
     query, keys, values = operands(tokens=1300, device=device, batch=1)
     keys.scale[0, 0, 0] *= 500
     keys.scale[0, 1, -1] *= 500
@@ -203,7 +205,7 @@ def test_a_prompt_does_not_round_a_wider_mask(dtype, without_kernels):
 
 @pytest.mark.parametrize("tokens", [3, 17, 40])
 def test_a_prompt_in_several_chunks(tokens, monkeypatch, without_kernels):
-    monkeypatch.setattr(portable, "_PROMPT_QUERIES", 5)
+    monkeypatch.setattr(portable, "_PREFILL_QUERIES", 5)
     check_options("a prompt", "cpu", tokens=tokens)
     query, keys, values = operands("a prompt", tokens)
     assert_right(query, keys, values, torch.randn(17, tokens))
@@ -237,8 +239,8 @@ def test_a_nan_or_an_overflow_stays_in_its_head_in_the_backward_too(layout, pois
         assert torch.equal(found[is_clean], expected[is_clean])
 
 
-def prompt(length, room):
-    cache = ops.QTensor.zeros((1, 1, room, 16), **INT8)
+def prompt(length, capacity):
+    cache = ops.QTensor.zeros((1, 1, capacity, 16), **INT8)
     ops.quantize_into(cache, torch.randn(1, 1, length, 16), 2, 0)
     return torch.randn(1, 2, length, 16, requires_grad=True), cache
 
@@ -248,46 +250,48 @@ def training_step(query, cache, **options):
 
 
 @pytest.mark.parametrize("length", [3, 64])
-def test_the_room_beyond_the_lengths_costs_nothing(length, without_kernels):
+def test_the_capacity_beyond_the_lengths_costs_nothing(length, without_kernels):
     query, cache = prompt(length, 32768)
-    with_room = largest_allocation(lambda: training_step(query, cache, lengths=torch.tensor([length])))
-    assert with_room == largest_allocation(training_step, query, cache[:, :, :length])
+    with_spare = largest_allocation(lambda: training_step(query, cache, lengths=torch.tensor([length])))
+    assert with_spare == largest_allocation(training_step, query, cache[:, :, :length])
 
 
-def test_the_backward_op_has_no_scores_for_the_room():
+def test_the_backward_op_has_no_scores_for_the_spare_capacity():
     query, floats = torch.randn(1, 1, 64, 16), torch.randn(1, 1, 4096, 16)
     options = (None, torch.tensor([64]), 1, False, None)
-    assert largest_allocation(attention.backward, query, query, floats, floats, *options) == floats.nbytes
-    with_room = attention.backward(query, query, floats, floats, *options)
-    without = attention.backward(query, query, floats[:, :, :64], floats[:, :, :64], *options)
-    assert_close([grad[:, :, :64] for grad in with_room[:3]], list(without[:3]))
-    assert not with_room[1][:, :, 64:].any()
+    assert largest_allocation(attention_backward, query, query, floats, floats, *options) == floats.nbytes
+    with_spare = attention_backward(query, query, floats, floats, *options)
+    without = attention_backward(query, query, floats[:, :, :64], floats[:, :, :64], *options)
+    assert_close([grad[:, :, :64] for grad in with_spare[:3]], list(without[:3]))
+    assert not with_spare[1][:, :, 64:].any()
 
 
-@pytest.mark.parametrize(("room", "features"), [(0, 16), (1, 16), (0, 8)])
-def test_a_prompts_memory_is_linear_in_its_length(room, features, monkeypatch, without_kernels):
+@pytest.mark.parametrize(("spare", "features"), [(0, 16), (1, 16), (0, 8)])
+def test_a_prompts_memory_is_linear_in_its_length(spare, features, monkeypatch, without_kernels):
     def step(query, cache):
         ops.quantized_attention(query, cache, cache[..., :features], causal=True).sum().backward()
 
-    monkeypatch.setattr(portable, "_PROMPT_QUERIES", 256)
-    short, long = (largest_allocation(step, *prompt(length, length + room)) for length in (512, 1024))
+    monkeypatch.setattr(portable, "_PREFILL_QUERIES", 256)
+    short, long = (largest_allocation(step, *prompt(length, length + spare)) for length in (512, 1024))
     assert long <= 2.1 * short
 
 
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
 def test_a_prompt_goes_to_torch_unless_its_cache_is_much_larger(device, monkeypatch):
     monkeypatch.setattr(attention, "on_host", lambda tensor: False)
-    for room, by_torch in ((68, True), (69, False), (67, True)):  # One bucket of sizes, around 4 times 17 queries.
-        query, keys, values = operands("a prompt", room, device, batch=1)
-        with mock.patch.object(portable, "at_once", wraps=portable.at_once) as at_once:
-            assert_right(query, keys, values, causal=True, lengths=torch.tensor([20], device=device))
-        assert at_once.called == by_torch
+    prefill = mock.Mock(wraps=portable.prefill)
+    monkeypatch.setattr(portable, "prefill", prefill)
+    for capacity, by_torch in ((68, True), (69, False), (67, True)):  # One bucket of sizes, around 4 times 17 queries.
+        query, keys, values = operands("a prompt", capacity, device, batch=1)
+        prefill.reset_mock()
+        assert_right(query, keys, values, causal=True, lengths=torch.tensor([20], device=device))
+        assert prefill.called == by_torch
 
 
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
 def test_a_prompt_with_lengths_that_the_host_cannot_read_goes_to_the_kernel(device, monkeypatch):
     monkeypatch.setattr(attention, "on_host", lambda tensor: False)
-    monkeypatch.delattr(portable, "at_once")
+    monkeypatch.delattr(portable, "prefill")
     query, keys, values = operands((INT4, INT8, 32, 3, 37), 300, device, batch=2)
     mask, lengths = torch.randn(37, 300, device=device), torch.tensor([70, 20], device=device)
     assert_right(query, keys, values, mask, causal=True, lengths=lengths)

@@ -1,11 +1,13 @@
-"""A few queries attend straight from the codes.
+"""Split-K decoding attention (flash decoding) that reads the codes.
 
-The *rows* of a cached head are the queries of all heads that share it. Each cached head's tokens are cut into *parts*
-of one length, which the threads share out, so that one sequence fills them all. A part is walked in tiles that stay in
-the first-level cache: their codes are read from memory once, and decoded into registers for up to four rows at a time.
-Each part leaves a row's greatest score, total weight and weighted values, and these are joined in order.
+The *rows* of a KV head are the queries of all heads that share it. Its tokens are cut into *splits* of one length, and
+a thread owns a range of splits, so one sequence fills all cores. A split is walked in tiles that stay in L1: their
+codes are read from memory once, and decoded into registers for up to four rows at a time. For each row, a split writes
+a *partial result*: the weighted values, then the maximum score and the sum of the weights. A second pass combines these
+in a fixed order, so the bits do not depend on the number of threads.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,212 +16,308 @@ from torch import Tensor
 
 from ...._cpu import floats, memory, simd, threads
 from ...._cpu.jit import inline, kernel, outline
-from ...._cpu.pointer import allocate, release
+from ...._cpu.pointer import allocate, pointer_to, release
 from ...._cpu.simd import LANES
 from ...._cpu.threads import Team, parallel
+from ...._torch_private.tensors import empty_strided_cpu
 from ....quantized.backends.cpu.bytes import bytes_at
-from ....quantized.formats import FORMATS, WHOLE
-from ....quantized.parts import Parts
-from .staging import described, offset, stage
-from .tile_products import TILE, accumulate, score, side_for
+from ....quantized.formats import WHOLE
+from .. import Cache, Launcher, Layout, Problem
+from .staging import DTYPE_IDS, ZEROS, Strided, offset, stage
+from .tile_products import MAX_ROWS, TILE, accumulate, reader_for, score
 
 _ONE_BLOCK = 1 << 62
 
 
 class Config(NamedTuple):
-    part_tokens: int = 512
+    split_tokens: int = 512
 
 
 class _Sizes(NamedTuple):
-    batch: int
-    shared: int  # The heads of the cache.
+    kv_heads: int
     queries: int
     rows: int
-    padded_rows: int  # Up to whole passes.
+    padded_rows: int  # A multiple of the rows in one pass.
     features: int  # Of the values.
-    span: int  # The tokens of a part.
+    split_tokens: int
     causal: int
 
 
-@outline
-def _stage_scales(target: Any, layout: Any, groups: int, sequence: int, head: int, first: int, count: int) -> None:
-    """For each token and group of a tile, the factor, and further on the term, that make a value of a code."""
-    _, scale, zero_point, blocks = layout
-    sequence, head, terms = sequence // blocks[0], head // blocks[1], target + groups * TILE
-    for part in range(2):
-        source, own = (zero_point, terms) if part else (scale, target)
-        start = offset(source, sequence, head, first, 0)
-        if not source[0] or (blocks[2] == 1 and (groups == 1 or source[4] == groups * source[5])):
-            stage(own, source[0], source[1], start, source[4] if groups == 1 else source[5], count * groups)
-            continue
-        for token in range(count):
-            start = offset(source, sequence, head, (first + token) // blocks[2], 0)
-            stage(own + token * groups, source[0], source[1], start, source[5], groups)
-    for place in range(0, count * groups if zero_point[0] else 0, LANES):
-        simd.store(terms + place, 0 - simd.load(terms + place, LANES) * simd.load(target + place, LANES), LANES)
+class _Cache(NamedTuple):
+    reader: Any
+    codes: Any  # Each of these three is a `Strided`. The strides of the codes count bytes.
+    scale: Any
+    zero_point: Any
+    block_shape: tuple[int, ...]
 
 
-@outline
-def _start(states: Any, queries: Any, query: Any, factor: float, place: Any, depth: int, sizes: Any) -> None:
-    """Stages the scaled queries, and empties their states. The rows that fill the last pass repeat the last one."""
-    (sequence, heads), width = place, sizes.features + LANES
-    for row in range(sizes.padded_rows):
-        member, turn = divmod(min(row, sizes.rows - 1), sizes.queries)
-        stage(
-            queries + row * depth, query[0], query[1], offset(query, sequence, heads + member, turn, 0), query[5], depth
-        )
-        for feature in range(row * depth, (row + 1) * depth, LANES):
-            simd.store(queries + feature, simd.load(queries + feature, LANES) * factor, LANES)
-        for feature in range(row * width, (row + 1) * width, LANES):
-            simd.store(states + feature, 0, LANES)
-        states[row * width + sizes.features] = -np.inf
+class _Operands(NamedTuple):
+    query: Any
+    keys: Any
+    values: Any
+    mask: Any
+    scale: float
 
 
 @inline
-def _weigh(scores: Any, biases: Any, seen: int, state: Any, features: int) -> None:
-    """Turns a row's scores into weights, of which it has `seen`, and rescales its state to the new greatest."""
-    earlier = greatest = simd.cast(state[features], scores)
+def _cache(fields: Any) -> Any:
+    reader, codes, scale, zero_point, block_shape = fields
+    return _Cache(reader, Strided(*codes), Strided(*scale), Strided(*zero_point), block_shape)
+
+
+@inline
+def _length(lengths: Any, sequence: int) -> int:
+    """A sequence's live tokens. `lengths` has an address or 0, an item size, a stride, and the number of all tokens."""
+    address, itemsize, stride, length = lengths
+    if itemsize == 8:
+        length = pointer_to(address, "int64")[sequence * stride]
+    elif itemsize == 4:
+        length = np.int64(pointer_to(address, "int32")[sequence * stride])
+    return length
+
+
+@inline
+def _splits(lengths: Any, sequence: int, sizes: Any) -> int:
+    """Of each KV head of a sequence."""
+    return (_length(lengths, sequence) + sizes.split_tokens - 1) // sizes.split_tokens
+
+
+@outline
+def _stage_scales(factors: Any, cache: Any, sequence: int, head: int, first: int, count: int) -> None:
+    """For each token and group of a tile, the factor, and behind those the bias, that turn a code into its value."""
+    groups = cache.reader.groups
+    biases = factors + groups * TILE
+    sequence_block = sequence // cache.block_shape[0]
+    head_block = head // cache.block_shape[1]
+    for is_bias in range(2):
+        source = cache.zero_point if is_bias else cache.scale
+        target = biases if is_bias else factors
+        _, _, token_stride, group_stride = source.strides
+        is_flat = cache.block_shape[2] == 1 and (groups == 1 or token_stride == groups * group_stride)
+        if not source.address or is_flat:
+            start = offset(source, sequence_block, head_block, first, 0)
+            stride = token_stride if groups == 1 else group_stride
+            stage(target, source.address, source.dtype, start, stride, count * groups)
+            continue
+        for token in range(count):
+            start = offset(source, sequence_block, head_block, (first + token) // cache.block_shape[2], 0)
+            stage(target + token * groups, source.address, source.dtype, start, group_stride, groups)
+    for index in range(0, count * groups if cache.zero_point.address else 0, LANES):
+        simd.store(biases + index, 0 - simd.load(biases + index, LANES) * simd.load(factors + index, LANES), LANES)
+
+
+@outline
+def _start_split(partials: Any, queries: Any, operands: Any, sequence: int, first_head: int, sizes: Any) -> None:
+    """Stages the scaled queries, and clears their partial results. Rows that pad the last pass repeat the last row."""
+    query = operands.query
+    key_features = operands.keys.reader.features
+    row_stride = sizes.features + LANES
+    for row in range(sizes.padded_rows):
+        head, position = divmod(min(row, sizes.rows - 1), sizes.queries)
+        start = offset(query, sequence, first_head + head, position, 0)
+        stage(queries + row * key_features, query.address, query.dtype, start, query.strides[3], key_features)
+        for index in range(row * key_features, (row + 1) * key_features, LANES):
+            simd.store(queries + index, simd.load(queries + index, LANES) * operands.scale, LANES)
+        for index in range(row * row_stride, (row + 1) * row_stride, LANES):
+            simd.store(partials + index, 0, LANES)
+        partials[row * row_stride + sizes.features] = -np.inf
+
+
+@inline
+def _online_softmax(scores: Any, biases: Any, visible: int, partial: Any, features: int) -> None:
+    """Turns the first `visible` scores of a row into weights, and rescales its partial result to the new maximum."""
+    old_maximum = simd.cast(partial[features], scores)
+    maximum = old_maximum
     for first in range(0, TILE, LANES):
-        some = simd.load(scores + first, LANES) + simd.load(biases + first, LANES)
-        some = simd.where(simd.lane_numbers(LANES) < max(seen, 0) - first, some, -np.inf)
-        simd.store(scores + first, some, LANES)
-        greatest = simd.maximum(some, greatest)
-    greatest = simd.greatest(greatest)
-    shift, total = simd.where(greatest == -np.inf, 0, greatest), simd.cast(0, scores)
+        biased = simd.load(scores + first, LANES) + simd.load(biases + first, LANES)
+        biased = simd.where(simd.lane_numbers(LANES) < max(visible, 0) - first, biased, -np.inf)
+        simd.store(scores + first, biased, LANES)
+        maximum = simd.maximum(biased, maximum)
+    maximum = simd.greatest(maximum)
+    shift = simd.where(maximum == -np.inf, 0, maximum)
+    total = simd.cast(0, scores)
     for first in range(0, TILE, LANES):
         weights = floats.exp(simd.load(scores + first, LANES) - shift)
         simd.store(scores + first, weights, LANES)
         total += weights
-    if simd.lane(greatest, 0) != state[features]:
-        decay = floats.exp(earlier - shift)
-        for feature in range(0, features + LANES, LANES):  # The values, and the total behind them.
-            simd.store(state + feature, simd.load(state + feature, LANES) * decay, LANES)
-    state[features], state[features + 1] = simd.lane(greatest, 0), state[features + 1] + simd.total(total)
+    if simd.lane(maximum, 0) != partial[features]:
+        correction = floats.exp(old_maximum - shift)
+        for index in range(0, features + LANES, LANES):  # The values, and the sum of weights behind them.
+            simd.store(partial + index, simd.load(partial + index, LANES) * correction, LANES)
+    partial[features] = simd.lane(maximum, 0)
+    partial[features + 1] = partial[features + 1] + simd.total(total)
 
 
 @inline
-def _attend_part(states: Any, rows: Any, place: Any, operands: Any, sizes: Any, scratch: Any) -> None:
-    """While one side of a tile is multiplied, the side that comes next is fetched."""
-    (sequence, head, first, live), (key_side, keys, value_side, values, query, factor, mask) = place, operands
-    biases, scores, key_scales = scratch, scratch + TILE, scratch + (len(rows) + 1) * TILE
-    value_scales = key_scales + 2 * key_side.groups * TILE
-    queries, heads = value_scales + 2 * value_side.groups * TILE, head * (sizes.rows // sizes.queries)
-    _start(states, queries, query, factor, (sequence, heads), key_side.features, sizes)
-    key_stride, value_stride, width = keys[0][4], values[0][4], value_side.features + LANES
-    for token in range(first, min(first + sizes.span, live), TILE):
-        count = min(TILE, live - token)
-        key_codes = bytes_at(keys[0][0] + offset(keys[0], sequence, head, token, 0))
-        value_codes = bytes_at(values[0][0] + offset(values[0], sequence, head, token, 0))
-        key_tile, next_keys = (key_codes, key_stride, key_scales, count), (key_codes + TILE * key_stride, key_stride)
+def _attend_split(partials: Any, rows: Any, split: Any, operands: Any, sizes: Any, scratch: Any) -> None:
+    """While a tile's keys are multiplied its values are prefetched, and while those are, the next tile's keys."""
+    sequence, kv_head, first, length = split
+    _, keys, values, mask, _ = operands
+    biases = scratch
+    scores = biases + TILE
+    key_scales = scores + len(rows) * TILE
+    value_scales = key_scales + 2 * keys.reader.groups * TILE
+    queries = value_scales + 2 * values.reader.groups * TILE
+    first_head = kv_head * (sizes.rows // sizes.queries)
+    key_stride = keys.codes.strides[2]
+    value_stride = values.codes.strides[2]
+    features = values.reader.features
+    row_stride = features + LANES
+
+    _start_split(partials, queries, operands, sequence, first_head, sizes)
+    for token in range(first, min(first + sizes.split_tokens, length), TILE):
+        count = min(TILE, length - token)
+        key_codes = bytes_at(keys.codes.address + offset(keys.codes, sequence, kv_head, token, 0))
+        value_codes = bytes_at(values.codes.address + offset(values.codes, sequence, kv_head, token, 0))
+        key_tile = (key_codes, key_stride, key_scales, count)
         value_tile = (value_codes, value_stride, value_scales, count)
-        _stage_scales(key_scales, keys, key_side.groups, sequence, head, token, count)
-        _stage_scales(value_scales, values, value_side.groups, sequence, head, token, count)
+        next_keys = (key_codes + TILE * key_stride, key_stride)
+        _stage_scales(key_scales, keys, sequence, kv_head, token, count)
+        _stage_scales(value_scales, values, sequence, kv_head, token, count)
         for top in range(0, sizes.rows, len(rows)):
-            score(scores, rows, queries + top * key_side.features, key_side, key_tile, value_tile[:2], value_side)
+            pass_queries = queries + top * keys.reader.features
+            score(scores, rows, pass_queries, keys.reader, key_tile, value_tile[:2], values.reader)
             for row in range(top, min(top + len(rows), sizes.rows)):
-                member, turn = divmod(row, sizes.queries) if sizes.queries > 1 else (row, 0)
-                if mask[0]:
-                    stage(biases, mask[0], mask[1], offset(mask, sequence, heads + member, turn, token), mask[5], count)
-                seen = min(live - token - sizes.causal * (sizes.queries - 1 - turn), count)
-                _weigh(scores + (row - top) * TILE, biases, seen, states + row * width, value_side.features)
-            accumulate(states + top * width, rows, scores, value_side, value_tile, next_keys, key_side)
+                head, position = divmod(row, sizes.queries) if sizes.queries > 1 else (row, 0)
+                if mask.address:
+                    start = offset(mask, sequence, first_head + head, position, token)
+                    stage(biases, mask.address, mask.dtype, start, mask.strides[3], count)
+                visible = min(length - token - sizes.causal * (sizes.queries - 1 - position), count)
+                _online_softmax(scores + (row - top) * TILE, biases, visible, partials + row * row_stride, features)
+            accumulate(partials + top * row_stride, rows, scores, values.reader, value_tile, next_keys, keys.reader)
 
 
 @parallel
 @inline
-def _attend_share(first: int, last: int, states: Any, lengths: Any, rows: Any, operands: Any, sizes: Any) -> None:
-    """Parts are numbered through the live tokens of all sequences, so ragged lengths leave no thread idle."""
-    room, sequence, earlier = (len(rows) + 1 + 2 * (operands[0].groups + operands[2].groups)) * TILE, 0, 0
-    scratch = allocate(room + sizes.padded_rows * operands[0].features, np.float32(0))
-    for place in range(0, room, LANES):
-        simd.store(scratch + place, 0, LANES)
-    for part in range(first, last):
-        while part >= earlier + sizes.shared * _parts(lengths[sequence], sizes):
-            sequence, earlier = sequence + 1, earlier + sizes.shared * _parts(lengths[sequence], sizes)
-        head, number = divmod(part - earlier, _parts(lengths[sequence], sizes))
-        own = states + part * sizes.padded_rows * (sizes.features + LANES)
-        _attend_part(own, rows, (sequence, head, number * sizes.span, lengths[sequence]), operands, sizes, scratch)
+def _attend_splits(first: int, last: int, partials: Any, lengths: Any, rows: Any, operands: Any, sizes: Any) -> None:
+    """Splits are numbered through the live tokens of all sequences, so ragged lengths leave no thread idle."""
+    tile_floats = (len(rows) + 1 + 2 * (operands.keys.reader.groups + operands.values.reader.groups)) * TILE
+    scratch = allocate(tile_floats + sizes.padded_rows * operands.keys.reader.features, np.float32(0))
+    for index in range(0, tile_floats, LANES):
+        simd.store(scratch + index, 0, LANES)
+    sequence = 0
+    earlier_splits = 0
+    for number in range(first, last):
+        while number >= earlier_splits + sizes.kv_heads * _splits(lengths, sequence, sizes):
+            earlier_splits += sizes.kv_heads * _splits(lengths, sequence, sizes)
+            sequence += 1
+        kv_head, index = divmod(number - earlier_splits, _splits(lengths, sequence, sizes))
+        split = (sequence, kv_head, index * sizes.split_tokens, _length(lengths, sequence))
+        target = partials + number * sizes.padded_rows * (sizes.features + LANES)
+        _attend_split(target, rows, split, operands, sizes, scratch)
     release(scratch)
 
 
-@inline
-def _parts(length: int, sizes: Any) -> int:
-    return (length + sizes.span - 1) // sizes.span
-
-
 @outline
-def _join(result: Any, states: Any, parts: int, stride: int, features: int) -> None:
-    """One row's result from its states, which are `stride` apart."""
-    greatest, total = np.float32(-np.inf), np.float32(0)
-    for part in range(parts):
-        greatest = max(greatest, states[part * stride + features])
-    shift = simd.cast(0 if greatest == -np.inf else greatest, states)
-    for part in range(parts):
-        own = states + (part * stride + features)
-        own[0] = simd.lane(floats.exp(own[0] - shift), 0)
-        total += own[0] * own[1]
+def _combine_row(result: Any, partials: Any, splits: int, stride: int, features: int) -> None:
+    """One row's result from its partial results, which are `stride` apart."""
+    maximum = np.float32(-np.inf)
+    for split in range(splits):
+        maximum = max(maximum, partials[split * stride + features])
+    shift = simd.cast(0 if maximum == -np.inf else maximum, partials)
+    total = np.float32(0)
+    for split in range(splits):
+        statistics = partials + (split * stride + features)
+        statistics[0] = simd.lane(floats.exp(statistics[0] - shift), 0)  # The split's weight replaces its maximum.
+        total += statistics[0] * statistics[1]
     for feature in range(0, features, LANES):
-        values = simd.cast(0, states)
-        for part in range(parts):
-            own = states + part * stride
-            values = simd.multiply_add(simd.load(own + feature, LANES), own[features], values)
+        values = simd.cast(0, partials)
+        for split in range(splits):
+            partial = partials + split * stride
+            values = simd.multiply_add(simd.load(partial + feature, LANES), partial[features], values)
         simd.store(result + feature, values / (1 if total == 0 else total), LANES)
 
 
 @parallel
 @inline
-def _join_share(first: int, last: int, result: Any, states: Any, lengths: Any, sizes: Any) -> None:
-    width, earlier = sizes.features + LANES, 0
-    for head in range(last):
-        parts = _parts(lengths[head // sizes.shared], sizes)
-        for row in range(sizes.rows * (head >= first)):
-            own = states + (earlier * sizes.padded_rows + row) * width
-            target = result + (head * sizes.rows + row) * sizes.features
-            _join(target, own, parts, sizes.padded_rows * width, sizes.features)
-        earlier += parts
+def _combine_heads(first: int, last: int, result: Any, partials: Any, lengths: Any, sizes: Any) -> None:
+    row_stride = sizes.features + LANES
+    earlier_splits = 0
+    for kv_head in range(last):
+        splits = _splits(lengths, kv_head // sizes.kv_heads, sizes)
+        for row in range(sizes.rows * (kv_head >= first)):
+            source = partials + (earlier_splits * sizes.padded_rows + row) * row_stride
+            target = result + (kv_head * sizes.rows + row) * sizes.features
+            _combine_row(target, source, splits, sizes.padded_rows * row_stride, sizes.features)
+        earlier_splits += splits
 
 
 @kernel
 def _attend(
-    team: Team, result: Any, states: Any, lengths: Any, tokens: int, rows: Any, operands: Any, given: Any
+    team: Team, result: Any, partials: Any, shape: Any, lengths: Any, rows: Any, inputs: Any, constants: Any
 ) -> None:
-    """`rows` is 0, 1 and so on, as many as a pass takes. If `tokens` is not negative, `lengths` is filled with it."""
-    sizes, parts = _Sizes(*given), 0
-    for sequence in range(sizes.batch):
-        lengths[sequence] = lengths[sequence] if tokens < 0 else tokens
-        parts += sizes.shared * _parts(lengths[sequence], sizes)
-    _attend_share(team, parts, (states, lengths, rows, operands, sizes))
-    _join_share(team, sizes.batch * sizes.shared, (result, states, lengths, sizes))
+    """`rows` is 0, 1 and so on, as many as one pass takes."""
+    batch, kv_heads = shape
+    sizes = _Sizes(kv_heads, *constants)
+    query, keys, values, mask, scale = inputs
+    operands = _Operands(Strided(*query), _cache(keys), _cache(values), Strided(*mask), scale)
+    splits = 0
+    for sequence in range(batch):
+        splits += sizes.kv_heads * _splits(lengths, sequence, sizes)
+    _attend_splits(team, splits, (partials, lengths, rows, operands, sizes))
+    _combine_heads(team, batch * sizes.kv_heads, (result, partials, lengths, sizes))
 
 
-def attends_to(cache: Parts) -> bool:
-    """Whether each vector of features has one scale."""
-    block, features = cache.scales.block_shape[3], cache.shape[3]
-    is_small = FORMATS[cache.format].bits <= 8 and not cache.padding
-    return is_small and features % LANES == 0 and (block == WHOLE or block >= features or block % LANES == 0)
+def _prepare_cache(layout: Layout) -> tuple[Any, Callable[[Tensor, Tensor, Any], tuple[Any, ...]]]:
+    """The reader that the kernel is compiled for, and a function that gives the fields of a `_Cache`."""
+    block_shape = tuple(_ONE_BLOCK if block == WHOLE else block for block in layout.block_shape)
+    has_zero_point = layout.zero_point_dtype is not None
+    reader = reader_for(layout.format.name, layout.features, min(block_shape[3], layout.features), has_zero_point)
+    scale_id = DTYPE_IDS[layout.scale_dtype]
+    zero_point_id = DTYPE_IDS[layout.zero_point_dtype or layout.scale_dtype]
+
+    def describe(codes: Tensor, scale: Tensor, zero_point: Tensor | None) -> tuple[Any, ...]:
+        return (
+            reader,
+            (codes.data_ptr(), 0, codes.stride()),
+            (scale.data_ptr(), scale_id, scale.stride()),
+            ZEROS if zero_point is None else (zero_point.data_ptr(), zero_point_id, zero_point.stride()),
+            block_shape,
+        )
+
+    return reader, describe
 
 
-def _side(cache: Parts) -> tuple[Any, ...]:
-    """What the kernel is compiled for, and where the cache lies. The strides of the codes count bytes."""
-    data, _, format, (scale, zero_point, block_shape) = cache
-    blocks, features = [_ONE_BLOCK if block == WHOLE else block for block in block_shape], data.size(3)
-    features *= FORMATS[format].packing
-    side = side_for(format, features, min(blocks[3], features), zero_point is not None)
-    return side, ((data.data_ptr(), 0, *data.stride()), described(scale), described(zero_point), tuple(blocks))
+def _rows_per_pass(rows: int) -> int:
+    if rows <= MAX_ROWS:
+        return rows
+    return 3 if rows % 3 == 0 and rows % MAX_ROWS else MAX_ROWS
 
 
-def attend(
-    config: Config, query: Tensor, keys: Parts, values: Parts, mask: Any, lengths: Any, causal: bool, factor: float
-) -> Tensor:
-    (batch, heads, queries, _), (_, shared, tokens, features) = query.shape, values.shape
-    rows = heads // shared * queries
-    at_once = rows if rows <= 4 else 3 if rows % 3 == 0 and rows % 4 else 4
-    padded_rows, span = -(-rows // at_once) * at_once, max(config.part_tokens, rows * TILE)  # Keeps the states small.
-    result = memory.empty((batch, heads, queries, features), torch.float32)
-    states = memory.empty((batch * shared * -(-tokens // span), padded_rows, features + LANES), torch.float32)
-    live = (memory.empty((batch,), torch.int64), tokens) if lengths is None else (lengths.long().clone(), -1)
-    operands = (*_side(keys), *_side(values), described(query), factor, described(mask))
-    sizes = (batch, shared, queries, rows, padded_rows, features, span, int(causal))
-    team = threads.team(batch * shared * tokens * features * (rows + 2))
-    _attend[operands[0], operands[2], at_once](team, result, states, *live, (*range(at_once),), operands, sizes)
-    return result if query.dtype == torch.float32 else result.to(query.dtype)
+def prepare(config: Config, problem: Problem) -> Launcher:
+    dtype = problem.dtype
+    group = problem.group
+    queries = problem.queries
+    rows = problem.rows
+    features = problem.values.features
+    pass_rows = tuple(range(_rows_per_pass(rows)))
+    padded_rows = rows + -rows % len(pass_rows)
+    split_tokens = max(config.split_tokens, rows * TILE)  # Many tokens for each row keep the partial results small.
+    sizes = (queries, rows, padded_rows, features, split_tokens, int(problem.causal))
+    key_reader, describe_keys = _prepare_cache(problem.keys)
+    value_reader, describe_values = _prepare_cache(problem.values)
+    variant = (key_reader, value_reader, len(pass_rows))
+    query_id = DTYPE_IDS[dtype]
+    mask_id = DTYPE_IDS[problem.mask_dtype or dtype]
+    new_partials = memory.allocator((), (padded_rows * (features + LANES),), torch.float32)
+
+    def launch(
+        query: Tensor, keys: Cache, values: Cache, mask: Tensor | None, lengths: Tensor | None, scale: float
+    ) -> Tensor:
+        batch, kv_heads, tokens, _ = keys[0].shape
+        result_strides = (kv_heads * rows * features, queries * features, features, 1)
+        result = empty_strided_cpu((batch, kv_heads * group, queries, features), result_strides, torch.float32)
+        partials = new_partials(batch * kv_heads * -(-tokens // split_tokens))
+        live = (0, 0, 0, tokens) if lengths is None else (lengths.data_ptr(), lengths.itemsize, lengths.stride(0), 0)
+        inputs = (
+            (query.data_ptr(), query_id, query.stride()),
+            describe_keys(*keys),
+            describe_values(*values),
+            ZEROS if mask is None else (mask.data_ptr(), mask_id, mask.stride()),
+            scale,
+        )
+        team = threads.team(batch * kv_heads * tokens * features * (rows + 2))
+        _attend[variant](team, result, partials, (batch, kv_heads), live, pass_rows, inputs, sizes)
+        return result if dtype is torch.float32 else result.to(dtype)
+
+    return launch

@@ -1,6 +1,7 @@
-"""The two products of attention on one tile of tokens, for up to four rows whose sums stay in registers.
+"""The two matmuls of attention on one tile of tokens, for up to four rows whose accumulators stay in registers.
 
-They are compiled for a `side`: a format, a number of features and of features in a block. `rows` is 0, 1 and so on.
+They are compiled for a `reader`: a format, a number of features and a block size. `rows` is the tuple 0, 1 and so on.
+Each prefetches the `upcoming` tile of codes, which the other reads next.
 """
 
 import functools
@@ -15,27 +16,38 @@ from ....quantized.backends.cpu.bytes import read_lanes
 from ....quantized.backends.cpu.formats import DECODERS
 
 TILE = 64
-_LINE = 64
-_PRODUCTS = 4 * LANES * LANES
+MAX_ROWS = 4
+_CACHE_LINE = 64
+_PRODUCTS = MAX_ROWS * LANES * LANES
 
 
 @functools.cache
-def side_for(format: str, features: int, block: int, has_zero_point: bool) -> Any:
-    """One that `is_plain` has a scale for each token and nothing else, which is then applied outside the products."""
+def reader_for(format: str, features: int, block: int, has_zero_point: bool) -> Any:
+    """One that `is_per_token` has a scale for each token and no zero point, and applies it outside the inner loops."""
     decoder = type(DECODERS[format])
-    sizes = {"bits": decoder.bits, "features": features, "block": block, "groups": -(-features // block)}
-    sizes["is_plain"] = int(block == features and not has_zero_point)
-    sizes["in_pairs"] = int(processor_has("avx512f") and features % (2 * LANES) == 0)  # With the registers for it.
-    return Strategy.make(__name__, f"{format}_{features}_{block}_{sizes['is_plain']}", decode=decoder.decode, **sizes)
+    is_per_token = int(block == features and not has_zero_point)
+    return Strategy.make(
+        __name__,
+        f"{format}_{features}_{block}_{is_per_token}",
+        decode=decoder.decode,
+        bits=decoder.bits,
+        features=features,
+        block=block,
+        groups=-(-features // block),
+        is_per_token=is_per_token,
+        in_pairs=int(processor_has("avx512f") and features % (2 * LANES) == 0),  # It has the registers for two vectors.
+    )
 
 
 @inline
-def _decode(side: Any, codes: Any, feature: int, scales: Any) -> Any:
-    """One vector of a token, whose `scales` are a factor and a term for each group."""
-    values = simd.cast(side.decode(read_lanes(codes + (feature * side.bits >> 3), side.bits), side.bits), scales)
-    if side.is_plain:
+def _decode(reader: Any, codes: Any, feature: int, scales: Any) -> Any:
+    """One SIMD vector of a token, whose `scales` are a factor and a bias for each group."""
+    fields = read_lanes(codes + (feature * reader.bits >> 3), reader.bits)
+    values = simd.cast(reader.decode(fields, reader.bits), scales)
+    if reader.is_per_token:
         return values
-    return simd.multiply_add(values, scales[feature // side.block], scales[feature // side.block + side.groups * TILE])
+    group = feature // reader.block
+    return simd.multiply_add(values, scales[group], scales[group + reader.groups * TILE])
 
 
 _load = mapped(inline(lambda row, start, stride: simd.load(start + row * stride, LANES)))
@@ -46,44 +58,52 @@ _add_weighted = mapped(inline(lambda row, total, value, weights: simd.multiply_a
 
 
 @outline
-def score(scores: Any, rows: Any, queries: Any, side: Any, tile: Any, upcoming: Any, upcoming_side: Any) -> None:
-    """The products of rows with keys. Their lanes are summed for sixteen tokens together."""
-    (codes, stride, scales, count), (ahead, ahead_stride) = tile, upcoming
+def score(scores: Any, rows: Any, queries: Any, reader: Any, tile: Any, upcoming: Any, upcoming_reader: Any) -> None:
+    """Queries times keys. The horizontal sums of sixteen tokens are made together."""
+    codes, stride, scales, count = tile
+    upcoming_codes, upcoming_stride = upcoming
     products = on_stack(_PRODUCTS, scores[0])
     for first in range(0, count, LANES):
         for lane in range(LANES):
             token = min(first + lane, count - 1)
-            for byte in range(0, upcoming_side.features * upcoming_side.bits >> 3, _LINE):
-                simd.prefetch(ahead + (token * ahead_stride + byte))
-            own_codes, own_scales = codes + token * stride, scales + token * side.groups
-            totals = _times(_load(rows, queries, side.features), _decode(side, own_codes, 0, own_scales))
-            for vector in range(1, side.features // LANES):
-                key = _decode(side, own_codes, vector * LANES, own_scales)
-                totals = _add_products(totals, _load(rows, queries + vector * LANES, side.features), key)
+            for byte in range(0, upcoming_reader.features * upcoming_reader.bits >> 3, _CACHE_LINE):
+                simd.prefetch(upcoming_codes + (token * upcoming_stride + byte))
+            token_codes = codes + token * stride
+            token_scales = scales + token * reader.groups
+            totals = _times(_load(rows, queries, reader.features), _decode(reader, token_codes, 0, token_scales))
+            for vector in range(1, reader.features // LANES):
+                key = _decode(reader, token_codes, vector * LANES, token_scales)
+                totals = _add_products(totals, _load(rows, queries + vector * LANES, reader.features), key)
             _store(rows, totals, products + lane * LANES, LANES * LANES)
         for row in range(len(rows)):
             sums = simd.totals(products + row * LANES * LANES)
-            sums = sums * simd.load(scales + first, LANES) if side.is_plain else sums
+            sums = sums * simd.load(scales + first, LANES) if reader.is_per_token else sums
             simd.store(scores + (row * TILE + first), sums, LANES)
 
 
 @outline
-def accumulate(states: Any, rows: Any, weights: Any, side: Any, tile: Any, upcoming: Any, upcoming_side: Any) -> None:
-    """Adds weighted values to the rows' states, which are a vector more than the features apart."""
-    (codes, stride, scales, count), (ahead, ahead_stride), width = tile, upcoming, side.features + LANES
-    for first in range(0, count if side.is_plain else 0, LANES):
+def accumulate(
+    partials: Any, rows: Any, weights: Any, reader: Any, tile: Any, upcoming: Any, upcoming_reader: Any
+) -> None:
+    """Adds weights times values to the rows' partial results, each of which is one vector longer than the features."""
+    codes, stride, scales, count = tile
+    upcoming_codes, upcoming_stride = upcoming
+    row_stride = reader.features + LANES
+    for first in range(0, count if reader.is_per_token else 0, LANES):
         scaled = _times(_load(rows, weights + first, TILE), simd.load(scales + first, LANES))
         _store(rows, scaled, weights + first, TILE)
-    for feature in range(0, side.features, LANES << side.in_pairs):
-        second = feature + LANES * side.in_pairs
-        totals, second_totals = _load(rows, states + feature, width), _load(rows, states + second, width)
-        hint = ahead + (feature * upcoming_side.features * upcoming_side.bits >> 3) // side.features
+    for feature in range(0, reader.features, LANES << reader.in_pairs):
+        second = feature + LANES * reader.in_pairs
+        totals = _load(rows, partials + feature, row_stride)
+        second_totals = _load(rows, partials + second, row_stride)
+        ahead = upcoming_codes + (feature * upcoming_reader.features * upcoming_reader.bits >> 3) // reader.features
         for token in range(count):
-            simd.prefetch(hint + token * ahead_stride)
-            own_codes, own_scales = codes + token * stride, scales + token * side.groups
-            totals = _add_weighted(rows, totals, _decode(side, own_codes, feature, own_scales), weights + token)
-            if side.in_pairs:
-                value = _decode(side, own_codes, second, own_scales)
+            simd.prefetch(ahead + token * upcoming_stride)
+            token_codes = codes + token * stride
+            token_scales = scales + token * reader.groups
+            totals = _add_weighted(rows, totals, _decode(reader, token_codes, feature, token_scales), weights + token)
+            if reader.in_pairs:
+                value = _decode(reader, token_codes, second, token_scales)
                 second_totals = _add_weighted(rows, second_totals, value, weights + token)
-        _store(rows, second_totals, states + second, width)
-        _store(rows, totals, states + feature, width)
+        _store(rows, second_totals, partials + second, row_stride)
+        _store(rows, totals, partials + feature, row_stride)

@@ -1,30 +1,48 @@
 """Rounds floats to codes of up to 8 bits, with the bits that plain torch gives.
 
-Rows are cut into runs that start on a byte. A run is read from memory once: for its range, and again from the cache for
-its codes. The format is an argument at run time, so one compilation serves them all.
+Rows are cut into runs that start on a byte, and a thread owns a range of runs. A run is read from memory once: for its
+minimum and maximum, and again from L1 or L2 for its codes. The format is a run-time argument, so one compilation serves
+them all.
 """
 
-import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...._core.steps import in_order, step
 from ...._cpu import simd, threads
 from ...._cpu.jit import inline, kernel
 from ...._cpu.simd import LANES
 from ...._cpu.threads import Team, parallel
-from ...formats import Scheme, empty_parts, largest
+from ...formats import Scheme, largest, scale_shape, stored_shape
 from ..portable import quantize as portable
 from ..portable.codes import by_element
 from .bytes import bytes_at, write_lanes
 
-_LONGEST_RUN = 1 << 14
-_LEAST_RUN = 4  # Below this, plain torch is quicker than a vector for each run.
-_WHOLE_NUMBERS = 1.5 * 2**23  # A float32 sum with this has no fraction, and is rounded to even.
+_MAX_RUN = 1 << 14
+_MIN_RUN = 4  # Below this, plain torch is quicker than a SIMD vector for each run.
+_ROUNDER = 1.5 * 2**23  # A float32 sum with this has no fraction, and is rounded to even.
+_COST = 16  # Of an element, in the bytes of a plain copy.
+
+
+class _Codes(NamedTuple):
+    lowest: int
+    highest: int
+    centre: int
+    symmetric: int
+    mantissa: int  # Its bits in a float8 code, and 0 for integers.
+    bits: int
+
+
+class _Limits(NamedTuple):
+    largest_value: float
+    largest_scale: float
+    scale_epsilon: float
+    smallest_scale: float
 
 
 @inline
@@ -34,53 +52,59 @@ def _clamp(values: Any, lowest: float, highest: float) -> Any:
 
 
 @inline
-def _steps(distance: Any, divisor: Any, most: float) -> Any:
+def _steps(distance: Any, divisor: Any, limit: float) -> Any:
     steps = distance / divisor
-    return _clamp(simd.where(steps == steps, steps, 0), -most, most)
+    return _clamp(simd.where(steps == steps, steps, 0), -limit, limit)
 
 
 @inline
-def _whole_steps(distance: Any, divisor: Any) -> Any:
-    return _steps(distance, divisor, 1024.0) + _WHOLE_NUMBERS - _WHOLE_NUMBERS
+def _round_steps(distance: Any, divisor: Any) -> Any:
+    return _steps(distance, divisor, 1024.0) + _ROUNDER - _ROUNDER
 
 
 @inline
 def _range(values: Any, count: int) -> Any:
-    """The least and the greatest of the values and 0, in every lane. A NaN counts as infinity."""
-    low = high = simd.cast(0, values)
-    for done in range(0, count, LANES):
-        some = simd.load(values + done, count - done)
-        if count - done < LANES:
-            some = simd.where(simd.lane_numbers(LANES) < count - done, some, 0)
-        some = simd.where(some < np.inf, some, np.inf)
-        low, high = simd.minimum(low, some), simd.maximum(high, some)
+    """The minimum and the maximum of the values and 0, in every lane. A NaN counts as infinity."""
+    low = simd.cast(0, values)
+    high = low
+    for index in range(0, count, LANES):
+        vector = simd.load(values + index, count - index)
+        if count - index < LANES:
+            vector = simd.where(simd.lane_numbers(LANES) < count - index, vector, 0)
+        vector = simd.where(vector < np.inf, vector, np.inf)
+        low = simd.minimum(low, vector)
+        high = simd.maximum(high, vector)
     return 0 - simd.greatest(0 - low), simd.greatest(high)
 
 
 @inline
-def _quantizer(low: Any, high: Any, x: Any, scales: Any, codes: Any, limits: Any) -> Any:
-    """The scale and the zero point for a range. The pointers give the dtypes that must hold the results."""
-    (lowest, highest, centre, symmetric, _, _), (largest, largest_scale, spacing, least_scale) = codes, limits
-    steps, zero_point = simd.cast(highest - (centre if symmetric else lowest), high), simd.cast(centre, high)
-    width = simd.maximum(0 - low, high) if symmetric else high - low
-    exact = width / steps
-    if not simd.lane(width, 0) < np.inf:
-        exact = width if symmetric else high / steps - low / steps
-    scale = simd.rounded(simd.where(exact > largest_scale, np.nan, exact), scales)
-    if simd.lane(scale, 0) < simd.lane(exact, 0):  # Most of a step, which rounds to a whole one.
-        scale = simd.rounded(scale + simd.maximum(scale * (0.75 * spacing), simd.cast(least_scale, scale)), scales)
-    if not symmetric:
-        zero_point = _clamp(lowest - _whole_steps(low, simd.where(scale == 0, 1, scale)), lowest, highest)
-        steps = simd.maximum(zero_point - lowest, highest - zero_point)
+def _scale_and_zero_point(low: Any, high: Any, x: Any, scales: Any, codes: Any, limits: Any) -> Any:
+    """For a block's range. The pointers `x` and `scales` give the dtypes that must hold the results."""
+    steps = simd.cast(codes.highest - (codes.centre if codes.symmetric else codes.lowest), high)
+    zero_point = simd.cast(codes.centre, high)
+    span = simd.maximum(0 - low, high) if codes.symmetric else high - low
+    exact = span / steps
+    if not simd.lane(span, 0) < np.inf:
+        exact = span if codes.symmetric else high / steps - low / steps
+    scale = simd.rounded(simd.where(exact > limits.largest_scale, np.nan, exact), scales)
+    if simd.lane(scale, 0) < simd.lane(exact, 0):  # Adds most of an ulp, which rounds to one.
+        increment = simd.maximum(scale * (0.75 * limits.scale_epsilon), simd.cast(limits.smallest_scale, scale))
+        scale = simd.rounded(scale + increment, scales)
+    if not codes.symmetric:
+        below_zero = _round_steps(low, simd.where(scale == 0, 1, scale))
+        zero_point = _clamp(codes.lowest - below_zero, codes.lowest, codes.highest)
+        steps = simd.maximum(zero_point - codes.lowest, codes.highest - zero_point)
     if simd.lane(simd.rounded(simd.cast(steps * scale, high), x), 0) == np.inf:
-        scale = simd.rounded(largest / steps, scales)
+        scale = simd.rounded(limits.largest_value / steps, scales)
     return simd.cast(scale, high), zero_point
 
 
 @inline
 def _float8(values: Any, mantissa: int) -> Any:
     """The bits of the nearest float8 to values in its range."""
-    bias, dropped, bits = (1 << 6 - mantissa) - 1, 23 - mantissa, simd.to_bits(values) & 0x7FFFFFFF
+    bias = (1 << 6 - mantissa) - 1
+    dropped = 23 - mantissa
+    bits = simd.to_bits(values) & 0x7FFFFFFF
     normal = ((bits + (1 << dropped - 1) - 1 + (bits >> dropped & 1)) >> dropped) - (127 - bias << mantissa)
     subnormal = simd.to_bits(simd.from_bits(bits) + (1 << 24 - bias - mantissa))
     return simd.where(bits < 128 - bias << 23, subnormal, normal) & 0x7F | simd.to_bits(values) >> 24 & 0x80
@@ -88,57 +112,64 @@ def _float8(values: Any, mantissa: int) -> Any:
 
 @inline
 def _encode(target: Any, values: Any, count: int, scale: Any, zero_point: Any, codes: Any) -> None:
-    (lowest, highest, _, _, mantissa, bits), divisor = codes, simd.where(scale == 0, 1, scale)
-    for done in range(0, count, LANES):
-        some = simd.load(values + done, count - done)
-        if mantissa:
-            fields = _float8(_steps(some, divisor, highest), mantissa)
+    divisor = simd.where(scale == 0, 1, scale)
+    for index in range(0, count, LANES):
+        vector = simd.load(values + index, count - index)
+        if codes.mantissa:
+            fields = _float8(_steps(vector, divisor, codes.highest), codes.mantissa)
         else:
-            fields = simd.cast(_clamp(_whole_steps(some, divisor) + zero_point, lowest, highest), np.int32(0))
-        write_lanes(target + (done * bits >> 3), fields, bits, count - done)
+            rounded = _clamp(_round_steps(vector, divisor) + zero_point, codes.lowest, codes.highest)
+            fields = simd.cast(rounded, np.int32(0))
+        write_lanes(target + (index * codes.bits >> 3), fields, codes.bits, count - index)
 
 
 @inline
-def _offset(place: Any, strides: Any) -> int:
-    return place[0] * strides[0] + place[1] * strides[1] + place[2] * strides[2]
+def _offset(index: Any, strides: Any) -> int:
+    return index[0] * strides[0] + index[1] * strides[1] + index[2] * strides[2] + index[3] * strides[3]
 
 
 @parallel
 @inline
-def _quantize_share(first: int, last: int, memory: Any, sizes: Any, ranges: Any, codes: Any, limits: Any) -> None:
-    (x, x_strides), (data, data_strides), (scales, scale_strides), (zero_points, zero_point_strides) = memory
-    (_, middle, inner, length, run, block), (has_ranges, lows, highs, owners) = sizes, ranges
+def _quantize_runs(
+    first: int, last: int, tensors: Any, start: int, strides: Any, sizes: Any, ranges: Any, codes: Any, limits: Any
+) -> None:
+    x, data, scales, zero_points = tensors
+    x_strides, data_strides, scale_strides, zero_point_strides = strides
+    _, middle, inner, length, run, block = sizes
+    has_ranges, lows, highs, first_blocks = ranges
     runs = (length + run - 1) // run
     for row in range(first // runs, (last + runs - 1) // runs):
-        place = (row // inner // middle, row // inner % middle, row % inner)
+        index = (row // inner // middle, row // inner % middle, row % inner, start)
         for number in range(max(first - row * runs, 0), min(last - row * runs, runs)):
-            values, count = x + (_offset(place, x_strides) + number * run), min(run, length - number * run)
+            values = x + (_offset(index, x_strides) + number * run)
+            count = min(run, length - number * run)
             if has_ranges:
-                own = own_zero_point = owners[row] + number * run // block
-                low, high = simd.cast(lows[own], lows), simd.cast(highs[own], highs)
+                scale_offset = first_blocks[row] + number * run // block
+                zero_point_offset = scale_offset
+                low = simd.cast(lows[scale_offset], lows)
+                high = simd.cast(highs[scale_offset], highs)
             else:
-                own, own_zero_point = (
-                    _offset(place, scale_strides) + number,
-                    _offset(place, zero_point_strides) + number,
-                )
+                scale_offset = _offset(index, scale_strides) + number
+                zero_point_offset = _offset(index, zero_point_strides) + number
                 low, high = _range(values, count)
-            scale, zero_point = _quantizer(low, high, x, scales, codes, limits)
-            scales[own] = simd.lane(scale, 0)
+            scale, zero_point = _scale_and_zero_point(low, high, x, scales, codes, limits)
+            scales[scale_offset] = simd.lane(scale, 0)
             if zero_points:
-                bytes_at(zero_points)[own_zero_point] = np.int32(simd.lane(zero_point, 0))
-            target = bytes_at(data + _offset(place, data_strides) + (number * run * codes[5] >> 3))
+                bytes_at(zero_points)[zero_point_offset] = np.int32(simd.lane(zero_point, 0))
+            target = bytes_at(data + _offset(index, data_strides) + (number * run * codes.bits >> 3))
             _encode(target, values, count, scale, zero_point, codes)
 
 
 @kernel
-def _quantize(team: Team, memory: Any, start: int, sizes: Any, ranges: Any, codes: Any, limits: Any) -> None:
-    """`memory` has the floats, codes, scales and zero points, each with three strides that lead to its rows.
+def _quantize(team: Team, tensors: Any, start: int, strides: Any, sizes: Any, ranges: Any, constants: Any) -> None:
+    """`tensors` has the floats, codes, scales and zero points. Codes and zero points are addresses, or 0 for none.
 
-    Codes and zero points are addresses, the latter 0 if there are none, and the scales begin at `start`.
+    Each has four `strides`: three that lead to its rows, and one for `start`. With `ranges`, blocks span rows.
     """
     outer, middle, inner, length, run, _ = sizes
-    moved = (memory[0], memory[1], (memory[2][0] + start, memory[2][1]), memory[3])
-    _quantize_share(team, outer * middle * inner * ((length + run - 1) // run), (moved, sizes, ranges, codes, limits))
+    codes, limits = constants
+    runs = outer * middle * inner * ((length + run - 1) // run)
+    _quantize_runs(team, runs, (tensors, start, strides, sizes, ranges, _Codes(*codes), _Limits(*limits)))
 
 
 _NO_RANGES = (
@@ -147,55 +178,72 @@ _NO_RANGES = (
 )
 
 
-@functools.cache
-def _constants(dtype: torch.dtype, format: Any, symmetric: bool, scale_dtype: torch.dtype) -> tuple[Any, Any]:
-    floats = torch.finfo(scale_dtype if scale_dtype.itemsize < 4 else torch.float32)
-    codes = (format.lowest, format.highest, format.centre, int(symmetric), format.mantissa, format.bits)
-    return codes, (largest(dtype, scale_dtype), floats.max, floats.eps, floats.smallest_normal * floats.eps)
+def _prepare(dtype: torch.dtype, scheme: Scheme) -> Callable[..., None]:
+    format = scheme.format
+    scales = torch.finfo(scheme.scale_dtype)
+    codes = _Codes(format.lowest, format.highest, format.centre, int(scheme.symmetric), format.mantissa, format.bits)
+    limits = _Limits(largest(dtype, scheme.scale_dtype), scales.max, scales.eps, scales.smallest_normal * scales.eps)
+    constants = (tuple(codes), tuple(limits))
+    variant = (dtype, scheme.scale_dtype)
+
+    def launch(
+        x: Tensor, parts: tuple[Tensor, ...], start: int, strides: Any, sizes: Any, ranges: Any, cost: int
+    ) -> None:
+        tensors = (x, parts[0].data_ptr(), parts[1], parts[2].data_ptr() if len(parts) > 2 else 0)
+        _quantize[variant](threads.team(cost), tensors, start, strides, sizes, ranges, constants)
+
+    return launch
 
 
-def _launch(
-    parts: Sequence[Tensor], x: Tensor, scheme: Scheme, dim: int, start: int, run: int, ranges: Any = _NO_RANGES
-) -> None:
-    """For tensors of two to four dimensions, whose rows are adjacent elements."""
-    fill, block = (0,) * (4 - x.ndim), scheme.run(x.size(-1))
-    strides = [fill + part.stride()[:-1] for part in (x, *parts)]
-    data, first, zero_points = (start * each[dim + len(fill)] for each in (strides[1], strides[2], strides[-1]))
-    zero_points = zero_points + parts[2].data_ptr() if len(parts) > 2 else 0
-    memory = tuple(
-        zip((x, parts[0].data_ptr() + data, parts[1], zero_points), (*strides[:3], strides[-1]), strict=True)
-    )
-    sizes = (*(1,) * len(fill), *x.shape, run, block)
-    constants = _constants(x.dtype, scheme.format, scheme.symmetric, scheme.scale_dtype)
-    _quantize[x.dtype, scheme.scale_dtype](threads.team(16 * x.numel()), memory, first, sizes, ranges, *constants)
-
-
-def rounds_rows(x: Tensor, scheme: Scheme) -> bool:
-    """Whether the kernel takes this dtype and format, and such blocks along a row."""
+def _has_kernel(x: Tensor, scheme: Scheme) -> bool:
+    """For this dtype and format, and such blocks along a row."""
+    if scheme.format.bits > 8 or torch.float64 in (x.dtype, scheme.scale_dtype):
+        return False
     run = scheme.run(x.size(-1))
-    is_on_bytes = run == x.size(-1) or (run >= _LEAST_RUN and run % scheme.format.packing == 0)
-    return is_on_bytes and scheme.format.bits <= 8 and torch.float64 not in (x.dtype, scheme.scale_dtype)
+    return run == x.size(-1) or (run >= _MIN_RUN and run % scheme.format.packing == 0)
 
 
-def write(parts: Sequence[Tensor], x: Tensor, scheme: Scheme, dim: int, start: int) -> None:
-    _launch(parts, x if x.stride(-1) == 1 else x.contiguous(), scheme, dim, start, scheme.run(x.size(-1)))
+def plan_write(write: portable.Write) -> None:
+    parts, _, x, scheme, dim, start, _ = write
+    if not (write.is_rowwise and _has_kernel(x, scheme)):
+        return portable.plan_copy(write, plan_quantize(x, scheme))
+    rows, x_strides = portable.plan_dense_rows(x)
+    missing = 4 - x.ndim
+    strides = [(*(0,) * missing, *part.stride()[:-1], part.stride(dim)) for part in parts]
+    all_strides = ((*(0,) * missing, *x_strides[:-1], 0), strides[0], strides[1], strides[-1])
+    run = scheme.run(x.size(-1))
+    sizes = (*(1,) * missing, *x.shape, run, run)
+    return step(_prepare(x.dtype, scheme), rows, parts, start, all_strides, sizes, _NO_RANGES, _COST * x.numel())
 
 
-def quantize(x: Tensor, scheme: Scheme) -> tuple[Tensor, ...]:
+def plan_quantize(x: Tensor, scheme: Scheme) -> tuple[Tensor, ...]:
     """One pass where the blocks are runs within rows. For other blocks, torch finds their ranges first."""
-    if not (x.ndim and x.numel() and rounds_rows(x, scheme)):
-        return portable.quantize(x, scheme)
-    results, length, run, ranges = empty_parts(x, scheme), x.size(-1), scheme.run(x.size(-1)), _NO_RANGES
-    counts = results[1].shape
-    if length % scheme.format.packing:
-        results[0][..., -1] = 0  # The kernel keeps what lies beyond a row's last code.
-    if counts[:-1] != x.shape[:-1] or run == length > _LONGEST_RUN:
-        low, high = (part.float().contiguous() for part in portable.ranges(portable.by_block(x, scheme.block_shape)))
-        firsts = torch.arange(0, math.prod(counts), counts[-1], device="cpu").view(counts[:-1])
-        owners = by_element(firsts, x.shape[:-1], scheme.block_shape[:-1]).expand(x.shape[:-1]).contiguous()
-        ranges = (True, low.clamp_(max=0), high.clamp_(min=0), owners)
-        run = min(run, _LONGEST_RUN) if run == length else run
-    _launch(
-        [part.view(-1, part.size(-1)) for part in results], x.contiguous().view(-1, length), scheme, 0, 0, run, ranges
-    )
-    return results
+    if not (x.ndim and x.numel() and _has_kernel(x, scheme)):
+        return portable.plan_quantize(x, scheme)
+    length = x.size(-1)
+    block = scheme.run(length)
+    counts = scale_shape(x.shape, scheme.block_shape)
+    parts = portable.plan_empty_parts(x, scheme)
+    cleared = None
+    if length % scheme.format.packing:  # The kernel keeps what lies beyond a row's last code.
+        cleared = step(Tensor.zero_, step(Tensor.select, parts[0], -1, -1))
+    run = block
+    ranges: Any = _NO_RANGES
+    if counts[:-1] != x.shape[:-1] or block == length > _MAX_RUN:
+        extremes = portable.plan_ranges(x, x.shape, scheme.block_shape)
+        ranges = step(_ranges, *extremes, x.shape, counts, scheme.block_shape)
+        run = min(block, _MAX_RUN) if block == length else block
+    row_strides = (length, stored_shape(x.shape, scheme.format.packing)[-1], counts[-1], counts[-1])
+    strides = tuple((0, 0, stride, 0) for stride in row_strides)
+    sizes = (1, 1, math.prod(x.shape[:-1]), length, run, block)
+    launch = step(_prepare(x.dtype, scheme), x.contiguous(), parts, 0, strides, sizes, ranges, _COST * x.numel())
+    return in_order(cleared, launch, parts)
+
+
+def _ranges(
+    low: Tensor, high: Tensor, shape: tuple[int, ...], counts: tuple[int, ...], block_shape: tuple[int, ...]
+) -> tuple[Any, ...]:
+    """As the kernel takes them, with the number of each row's first block."""
+    firsts = torch.arange(0, math.prod(counts), counts[-1], device="cpu").view(counts[:-1])
+    first_blocks = by_element(firsts, shape[:-1], block_shape[:-1]).expand(shape[:-1]).contiguous()
+    return True, low.float().contiguous().clamp_(max=0), high.float().contiguous().clamp_(min=0), first_blocks

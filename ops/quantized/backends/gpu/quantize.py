@@ -1,59 +1,114 @@
-"""The launchers of the Triton kernel that quantizes."""
+"""The plans of the Triton kernel that quantizes."""
 
-from collections.abc import Sequence
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...._core.dtypes import as_integers
+from autotune import size_bucket
+
 from ...._core.gpu import quantized as kernels
-from ... import index_map as moves
-from ...formats import Scheme, empty_parts, largest
+from ...._core.steps import in_order, step
+from ... import index_map
+from ...formats import Scheme, largest, scale_shape, stored_shape
 from ..portable import quantize as portable
 
+_RUN_WITH_RANGES = 1024
 
-def _takes(x: Tensor, scheme: Scheme) -> bool:
+
+def _supports(x: Tensor, scheme: Scheme) -> bool:
     return scheme.format.bits <= 8 and torch.float64 not in (x.dtype, scheme.scale_dtype)
 
 
-def rounds_rows(x: Tensor, scheme: Scheme) -> bool:
-    """Whether the kernel takes this dtype and format, and finds the ranges of such blocks along a row."""
+def _finds_ranges(x: Tensor, scheme: Scheme) -> bool:
+    """Whether the kernel itself finds the ranges of such blocks along a row."""
     run = scheme.run(x.size(-1))
-    is_on_bytes = run == x.size(-1) or run % scheme.format.packing == 0
-    return _takes(x, scheme) and is_on_bytes and run <= kernels.quantize.LONGEST_RUN
+    starts_on_bytes = run == x.size(-1) or run % scheme.format.packing == 0
+    return starts_on_bytes and run <= kernels.quantize.MAX_RUN
 
 
-def _round(parts: Sequence[Tensor], x: Tensor, scheme: Scheme, run: int, keeps_rest: bool, **where: Any) -> None:
-    format, parts = scheme.format, (as_integers(parts[0]), *parts[1:])
-    kernels.quantize.quantize(
-        *(x, parts, run),
-        **where,
+def _plan_launch(
+    write: portable.Write,
+    rows: Tensor,
+    shape: tuple[int, ...],
+    strides: list[tuple[int, ...]],
+    run: int,
+    *,
+    reach: int,
+    keeps_padding: bool = False,
+    ranges: tuple[Any, ...] = ((), None, None),
+) -> None:
+    """`rows` has `shape`, and `strides` are its own and those of the parts, whose offsets stay below `reach`."""
+    (data, *scales), target_shape, x, scheme, dim, start, is_start_on_device = write
+    format = scheme.format
+    length = shape[-1]
+    runs = math.prod(shape[:-1]) * ((length + run - 1) // run)
+    padded_run = max(size_bucket(run), 4)
+    launch, runs_per_program = kernels.quantize.prepare(
+        padded_run,
+        asserts_start=is_start_on_device,
         LOWEST=format.lowest,
         HIGHEST=format.highest,
         CENTRE=format.centre if scheme.symmetric else None,
         LARGEST=largest(x.dtype, scheme.scale_dtype),
         MANTISSA=format.mantissa,
         PACKING=format.packing,
-        KEEPS_REST=keeps_rest,
+        KEEPS_PADDING=keeps_padding,
+        HUGE=reach >= kernels.tiling.INT32_REACH or runs * padded_run >= kernels.tiling.INT32_REACH,
+    )
+    if format.dtype.is_floating_point:  # Not every GPU has the float8 types.
+        data = step(Tensor.view, data, torch.uint8)
+    extremes, axes, blocks = ranges
+    return step(
+        launch,
+        (runs + runs_per_program - 1) // runs_per_program,
+        rows,
+        (data, *scales),
+        tuple(step(kernels.division.divisor, size) for size in shape[-2:0:-1]),
+        tuple((*each[-2::-1], each[dim]) for each in strides),
+        extremes,
+        () if axes is None else step(kernels.tiling.steps, axes)[0],
+        runs,
+        runs if blocks is None else blocks,
+        length,
+        run,
+        start,
+        target_shape[dim],
+        shape[dim],
     )
 
 
-def write(parts: Sequence[Tensor], x: Tensor, scheme: Scheme, dim: int, start: int | Tensor) -> None:
-    x, length = x if x.stride(-1) == 1 else x.contiguous(), x.size(-1)
-    _round(parts, x, scheme, scheme.run(length), length % scheme.format.packing > 0, dim=dim, start=start)
+def plan_write(write: portable.Write) -> None:
+    x = write.x
+    scheme = write.scheme
+    if not (write.is_rowwise and _supports(x, scheme) and _finds_ranges(x, scheme)):
+        return portable.plan_copy(write, plan_quantize(x, scheme))
+    rows, x_strides = portable.plan_dense_rows(x)
+    strides = [x_strides, *(part.stride() for part in write.parts)]
+    reach = 0
+    for tensor, own_strides in zip((x, *write.parts), strides, strict=True):
+        reach += sum(size * stride for size, stride in zip(tensor.shape, own_strides, strict=True))
+    keeps_padding = x.size(-1) % scheme.format.packing > 0
+    return _plan_launch(write, rows, x.shape, strides, scheme.run(x.size(-1)), reach=reach, keeps_padding=keeps_padding)
 
 
-def quantize(x: Tensor, scheme: Scheme) -> tuple[Tensor, ...]:
+def plan_quantize(x: Tensor, scheme: Scheme) -> tuple[Tensor, ...]:
     """One launch where the blocks are runs within rows. For other blocks, torch finds their ranges first."""
-    if not (_takes(x, scheme) and x.ndim and x.numel()):
-        return portable.quantize(x, scheme)
-    x, results, length = x.contiguous(), empty_parts(x, scheme), x.size(-1)
-    rows, *parts = (part.view(-1, part.size(-1)) for part in (x, *results))
-    if rounds_rows(x, scheme) and results[1].shape[:-1] == x.shape[:-1]:
-        _round(parts, rows, scheme, scheme.run(length), False)
-    else:
-        ranges = tuple(part.contiguous() for part in portable.ranges(portable.by_block(x, scheme.block_shape)))
-        axes = moves.walk(moves.reshape(x.shape, x.shape), x.stride(), 1, scheme.block_shape)
-        _round(parts, rows, scheme, min(length, 1024), False, ranges=ranges, axes=axes)
-    return results
+    if not (_supports(x, scheme) and x.ndim and x.numel()):
+        return portable.plan_quantize(x, scheme)
+    rows = x.contiguous()
+    length = x.size(-1)
+    shape = (math.prod(x.shape[:-1]), length)
+    counts = scale_shape(x.shape, scheme.block_shape)
+    parts = portable.plan_empty_parts(x, scheme)
+    write = portable.Write(parts, shape, x, scheme, dim=0, start=0, is_start_on_device=False)
+    strides = [(size, 1) for size in (length, stored_shape(shape, scheme.format.packing)[-1], counts[-1], counts[-1])]
+    if _finds_ranges(x, scheme) and counts[:-1] == x.shape[:-1]:
+        return in_order(_plan_launch(write, rows, shape, strides, scheme.run(length), reach=x.numel()), parts)
+    extremes = tuple(step(Tensor.contiguous, each) for each in portable.plan_ranges(rows, x.shape, scheme.block_shape))
+    x_strides = [math.prod(x.shape[dim + 1 :]) for dim in range(x.ndim)]
+    axes = index_map.walk(index_map.reshape(x.shape, x.shape), x_strides, 1, scheme.block_shape)
+    ranges = (extremes, axes, math.prod(counts))
+    run = min(length, _RUN_WITH_RANGES)
+    return in_order(_plan_launch(write, rows, shape, strides, run, reach=x.numel(), ranges=ranges), parts)
