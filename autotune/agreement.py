@@ -17,8 +17,11 @@ def tensors(result: Any) -> list[torch.Tensor | None]:
 
 def difference(result: Any, expected: Any) -> str | None:
     """How `result` differs from `expected` by more than another order of summation explains, if it does."""
-    found, wanted = tensors(result), tensors(expected)
-    if (layout := list(map(_layout, found))) != (wanted_layout := list(map(_layout, wanted))):
+    found = tensors(result)
+    wanted = tensors(expected)
+    layout = list(map(_layout, found))
+    wanted_layout = list(map(_layout, wanted))
+    if layout != wanted_layout:
         return f"it returns {', '.join(layout)} where the default returns {', '.join(wanted_layout)}"
     for index, (one, other) in enumerate(zip(found, wanted, strict=True)):
         if one is not None and other is not None and not _agree(one, other):
@@ -33,9 +36,11 @@ def _layout(tensor: torch.Tensor | None) -> str:
 def _agree(result: torch.Tensor, expected: torch.Tensor) -> bool:
     """Integers and 8-bit floats, which are codes, must have the same bits. NaNs and infinities must coincide."""
     if result.is_complex():
-        result, expected = torch.view_as_real(result), torch.view_as_real(expected)
+        result = torch.view_as_real(result)
+        expected = torch.view_as_real(expected)
     if result.element_size() == 1:
-        result, expected = result.view(torch.uint8), expected.view(torch.uint8)
+        result = result.view(torch.uint8)
+        expected = expected.view(torch.uint8)
     if torch.equal(result, expected):
         return True
     if not result.is_floating_point():
@@ -50,13 +55,15 @@ def _tolerances(expected: torch.Tensor) -> tuple[float, float]:
 
     A sum that cancels to nearly zero has the error of its terms, for which the other elements stand in.
     """
-    largest = mean = 0.0
+    largest = 0.0
+    mean = 0.0
     for chunk in _chunks(expected):
         sizes = chunk.abs().nan_to_num_(0, 0)
-        largest, mean = max(largest, sizes.max().item()), mean + sizes.div_(expected.numel()).sum().item()
-    kind = torch.finfo(expected.dtype)
+        largest = max(largest, sizes.max().item())
+        mean = mean + sizes.div_(expected.numel()).sum().item()
+    limits = torch.finfo(expected.dtype)
     accumulation = 1e-11 if expected.dtype == torch.float64 else 1e-4
-    return 2 * kind.eps, 2 * kind.eps * (mean + kind.smallest_normal) + accumulation * largest
+    return 2 * limits.eps, 2 * limits.eps * (mean + limits.smallest_normal) + accumulation * largest
 
 
 def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -44,7 +44,9 @@ def merge(console: Console, folder: Path, sources: Sequence[Path]) -> bool:
 
     Compiled code is never copied: the copy would belong to this user, and be trusted, whoever wrote it.
     """
-    copied = kept = skipped = 0
+    copied = 0
+    kept = 0
+    skipped = 0
     for source in sources:
         entries, unread = _read_all(source)
         skipped += unread
@@ -56,7 +58,8 @@ def merge(console: Console, folder: Path, sources: Sequence[Path]) -> bool:
             except NewerFormatError as error:
                 print(f"not replacing {folder / entry.key.file_name}: {error}", file=sys.stderr)
                 is_new = False
-            copied, kept = copied + is_new, kept + (not is_new)
+            copied = copied + is_new
+            kept = kept + (not is_new)
     console.print(f"{copied} copied, {kept} already stored, {skipped} skipped, into {folder}")
     return not skipped
 
@@ -67,7 +70,8 @@ def _is_no_slower(entry: Entry, present: Entry) -> bool:
 
 def _read_all(folder: Path) -> tuple[list[Entry], int]:
     """The entries in order, and the number of files that could not be read, each of which is reported."""
-    entries, unread = [], 0
+    entries = []
+    unread = 0
     for path in store.files(folder):
         try:
             if entry := store.read(path):
@@ -96,10 +100,12 @@ def prune(console: Console, folder: Path, dry_run: bool) -> bool:
                 path.unlink()
         except FileNotFoundError:
             continue  # A writer has finished with its draft.
-        except (_UnjudgedError, NewerFormatError, code_store.UntrustedError) as error:
-            outcome, cause = "kept", str(error)
+        except (_MayBeLiveError, NewerFormatError, code_store.UntrustedError) as error:
+            outcome = "kept"
+            cause = str(error)
         except OSError as error:
-            outcome, cause = "failed on", error.strerror
+            outcome = "failed on"
+            cause = error.strerror
         else:
             outcome = removed if cause else "kept"
         counts[outcome] += 1
@@ -109,7 +115,7 @@ def prune(console: Console, folder: Path, dry_run: bool) -> bool:
     return not counts["failed on"]
 
 
-class _UnjudgedError(Exception):
+class _MayBeLiveError(Exception):
     """The entry may be live elsewhere."""
 
 
@@ -129,11 +135,11 @@ def _obsolete(path: Path) -> str | None:
         return "stale: numba no longer compiles its kernel"
     kernel = kernels().get(entry.key.kernel)
     if kernel is None:
-        raise _UnjudgedError("its kernel is not installed here")
+        raise _MayBeLiveError("its kernel is not installed here")
     if entry.key.source != kernel.source_hash:
         return "stale: its kernel has changed"
     if entry.key.candidates != kernel.candidates_hash:
         if entry.key.device not in devices.names():
-            raise _UnjudgedError("its device may have other candidates than this machine's")
+            raise _MayBeLiveError("its device may have other candidates than this machine's")
         return "stale: its kernel's candidates have changed"
     return None if entry.config in kernel.candidates else "stale: its config is not a candidate"

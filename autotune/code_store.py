@@ -97,7 +97,7 @@ def read(path: Path) -> Code:
 
 
 def write(folder: Path, code: Code) -> None:
-    """Readers see the whole file or none of it. Raises `UntrustedError` or `OSError`."""
+    """The write is atomic. Raises `UntrustedError` or `OSError`."""
     folder.mkdir(0o755, parents=True, exist_ok=True)
     _check_writers(folder, folder.stat())
     header = {field: value for field, value in code._asdict().items() if field != "content"}

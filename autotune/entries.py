@@ -82,8 +82,9 @@ class Entry:
 
 def _build(cls: Any, fields: dict[str, Any]) -> Any:
     for member in dataclasses.fields(cls):
-        value, kind = fields.get(member.name), get_origin(member.type) or member.type
+        value = fields.get(member.name)
+        annotation = get_origin(member.type) or member.type
         is_time = type(value) in (int, float) and 0 < fields[member.name] < 1e15
-        if not (is_time if kind is float else type(value) is kind):
+        if not (is_time if annotation is float else type(value) is annotation):
             raise DamagedError(f"its {member.name} is missing or invalid")
     return cls(**{member.name: fields[member.name] for member in dataclasses.fields(cls)})

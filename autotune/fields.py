@@ -11,8 +11,10 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 import torch
 
-_MOST_ITEMS, _MOST_CALLS = 64, 4096
+_MOST_ITEMS = 64
+_MOST_CALLS = 4096
 _SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+_RANGE = 'a range of sizes that rises, as in {"from": 1e3, "to": 1e6}'
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 
 
@@ -22,8 +24,12 @@ def alternatives(value: Any) -> list[Any]:
         return combinations([alternatives(item) if isinstance(item, dict) else [item] for item in value])
     if not isinstance(value, dict):
         return [value]
-    if value.keys() != {"from", "to"} or not 0 <= (low := _integer(value["from"])) <= (high := _integer(value["to"])):
-        raise _unexpected(value, 'a range of sizes that rises, as in {"from": 1e3, "to": 1e6}')
+    if value.keys() != {"from", "to"}:
+        raise _unexpected(value, _RANGE)
+    low = _integer(value["from"])
+    high = _integer(value["to"])
+    if not 0 <= low <= high:
+        raise _unexpected(value, _RANGE)
     edges = {low, high, 1, *(2**power + above for power in range(63) for above in (0, 1))}
     return [str(size) for size in sorted(edges, reverse=True) if low <= size <= high]
 
@@ -34,9 +40,10 @@ def combinations(choices: Sequence[Sequence[Any]]) -> list[list[Any]]:
     return list(map(list, itertools.product(*choices)))
 
 
-def convert(value: Any, kind: Any) -> Any:
-    """`value` as a `kind`. Numbers arrive as their text, so none has been rounded. Raises `ValueError`."""
-    origin, options = get_origin(kind), get_args(kind)
+def convert(value: Any, annotation: Any) -> Any:
+    """`value` as the type `annotation`. Numbers arrive as their text, so none has been rounded. Raises `ValueError`."""
+    origin = get_origin(annotation)
+    options = get_args(annotation)
     if origin in (Union, types.UnionType):
         (other,) = (option for option in options if option is not types.NoneType)
         return None if value is None else convert(value, other)
@@ -46,7 +53,7 @@ def convert(value: Any, kind: Any) -> Any:
         if not isinstance(value, list) or len(value) > _MOST_ITEMS:
             raise _unexpected(value, f"a list of at most {_MOST_ITEMS} integers")
         return tuple(convert(item, options[0]) for item in value)
-    return {int: _integer, bool: _truth, str: _word, torch.dtype: _dtype}[kind](value)
+    return {int: _integer, bool: _truth, str: _word, torch.dtype: _dtype}[annotation](value)
 
 
 def choose(value: Any, options: Iterable[Any]) -> Any:

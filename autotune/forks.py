@@ -23,7 +23,9 @@ from .system_files import read_text
 _WORDS = 16  # The pool's address is the 13th or 14th.
 _RTLD_DI_TLS_MODID = 9
 _PF_FORKNOEXEC = 0x40
-_FLAGS, _STACK = 6, 25  # Among the fields of /proc/PID/stat that follow the name.
+# Among the fields of /proc/PID/stat that follow the name.
+_FLAGS = 6
+_STACK = 25
 
 
 class _SymbolInfo(ctypes.Structure):

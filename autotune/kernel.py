@@ -24,7 +24,9 @@ Launcher = Callable[..., Any]
 Chooser = Callable[["Kernel", Key, Launcher, Sequence[Any]], Config]
 _Candidate = TypeVar("_Candidate", bound=NamedTuple)
 
-_FARTHEST_LOAN = 2  # In doublings. Further away, the best tiles and number of programs are others.
+_MOST_DOUBLINGS = (
+    2  # Of the sizes, for a borrowed config. Further away, the best tiles and number of programs are others.
+)
 
 # An H100's rates, and about what the host takes to queue a call. A quicker kernel ends before the next one is queued.
 _BYTES_PER_SECOND = 3e12
@@ -68,7 +70,8 @@ def kernels() -> dict[str, "Kernel"]:
 def chosen_by(chooser: Chooser) -> Iterator[None]:
     """Has each launch in the process get its config from `chooser(kernel, key, launch, args)`, as the commands do."""
     global _chooser
-    previous, _chooser = _chooser, chooser
+    previous = _chooser
+    _chooser = chooser
     outdate_launchers()
     try:
         yield
@@ -83,7 +86,7 @@ def config_first(launch: Launcher) -> Callable[..., Launcher]:
 
 
 class Kernel:
-    """Binds a launcher to the best known config for a kind of call.
+    """Binds a launcher to the best known config for a `Bucket` of calls.
 
     Args:
         name: Unique, such as `"segment_reduce"`. The compiler's name is added.
@@ -111,7 +114,9 @@ class Kernel:
         default: Callable[[Mapping[str, Any]], _Candidate] | None = None,
         variants: Callable[..., Sequence[Launcher]] = lambda *facts: (),
     ) -> None:
-        self.name, self.prepare, self.compiler = f"{name}.{compiler}", prepare, compiler
+        self.name = f"{name}.{compiler}"
+        self.prepare = prepare
+        self.compiler = compiler
         self.candidates: tuple[Config, ...] = tuple(candidate._asdict() for candidate in candidates)
         self.source_hash = _hash(b"".join(map(_text, sorted(source.glob("*.py")))))  # Now, as they were imported.
         self.candidates_hash = _hash(to_json(self.candidates, sort_keys=True).encode())
@@ -141,11 +146,12 @@ class Kernel:
 
         if self._forced is not None:
             return prepared(**self._forced)
-        if (chooser := _chooser) is not None:
+        chooser = _chooser
+        if chooser is not None:
             return functools.partial(launch_chosen, chooser)
         if _takes_defaults():
             return prepared(**self.default(bucket.values))
-        if (config := self._settled(bucket)) is not None:
+        if (config := self._known_config(bucket)) is not None:
             return prepared(**config)
         return lambda *args: launch(*args, **self._tuned(bucket, launch, args))
 
@@ -167,7 +173,8 @@ class Kernel:
     @contextlib.contextmanager
     def forced(self, config: Config) -> Iterator[None]:
         """Has every call in the process use `config`, whatever is set or stored. For tests and benchmarks."""
-        previous, self._forced = self._forced, config
+        previous = self._forced
+        self._forced = config
         outdate_launchers()
         try:
             yield
@@ -187,10 +194,12 @@ class Kernel:
             bucket=json.loads(to_json(bucket.values)),
         )
 
-    def _settled(self, bucket: Bucket) -> Config | None:
+    def _known_config(self, bucket: Bucket) -> Config | None:
         """The config for a bucket, unless that has to be tuned first."""
-        mode, key = TUNE.get(), self.key(bucket)
-        path, on_gpu = cache_dir() / key.file_name, self.compiler == "triton"
+        mode = TUNE.get()
+        key = self.key(bucket)
+        path = cache_dir() / key.file_name
+        on_gpu = self.compiler == "triton"
         if path not in self._known:
             self._read(path)
             with _surviving_faults(path):
@@ -212,37 +221,38 @@ class Kernel:
                 self._known[path] = entry
 
     def _nearest(self, folder: Path, key: Key, sizes: Mapping[str, int]) -> Entry | None:
-        """Of the entries for the same kind of call, the one whose sizes are the fewest doublings away, if few."""
+        """Of the entries that differ only in their sizes, the one that is the fewest doublings away, if few."""
 
         def doublings(entry: Entry) -> float:
             ratios = [max(entry.key.bucket[name], 1) / max(size, 1) for name, size in sizes.items()]
             return sum(abs(math.log2(ratio)) for ratio in ratios)
 
-        def is_kin(other: Key) -> bool:
+        def differs_in_sizes_only(other: Key) -> bool:
             has_sizes = all(type(other.bucket.get(name)) is int for name in sizes)
             return has_sizes and replace(other, bucket={**other.bucket, **sizes}) == key
 
         entries = [entry for path, entry in list(self._known.items()) if entry and path.parent == folder]
-        near = [entry for entry in entries if is_kin(entry.key) and doublings(entry) <= _FARTHEST_LOAN]
+        near = [entry for entry in entries if differs_in_sizes_only(entry.key) and doublings(entry) <= _MOST_DOUBLINGS]
         return min(near, key=lambda entry: (doublings(entry), entry.key.file_name), default=None)
 
     def _tuned(self, bucket: Bucket, launch: Launcher, args: Sequence[Any]) -> Config:
         if devices.is_capturing_or_tracing(bucket.device):
             return self.default(bucket.values)
         with _tuning:
-            if self._settled(bucket) is None:  # Or else another thread was first.
+            if self._known_config(bucket) is None:  # Or else another thread was first.
                 self._tune(self.key(bucket), launch, args)
                 outdate_launchers()
-            return self._settled(bucket) or self.default(bucket.values)
+            return self._known_config(bucket) or self.default(bucket.values)
 
     def _tune(self, key: Key, launch: Launcher, args: Sequence[Any]) -> None:
         path = cache_dir() / key.file_name
         try:
-            self._known[path] = entry = tuning.tune(key, launch, self.default_first(key.bucket), args)
+            entry = tuning.tune(key, launch, self.default_first(key.bucket), args)
         except tuning.InconclusiveError as error:
             warn_once((self.name, "inconclusive"), f"cannot tune {self.name} ({error}); using its default config")
             self._inconclusive.add(path)
             return
+        self._known[path] = entry
         for config, fault in entry.dropped.items():
             warn_once((self.name, config), f"dropped the config {config} of {self.name}: {fault}")
         with _surviving_faults(path):
@@ -255,7 +265,7 @@ def _takes_defaults() -> bool:
 
 @contextlib.contextmanager
 def _surviving_faults(path: Path) -> Iterator[None]:
-    """Turns each kind of fault of a store into one warning."""
+    """Turns a store's faults into one warning for each cause."""
     folder = path.parent
     try:
         yield
@@ -284,7 +294,7 @@ def _forget_choices() -> None:
     outdate_launchers()
 
 
-def _start_afresh() -> None:
+def _reset_after_fork() -> None:
     """A forked child has other threads than its parent had, and one of those may have held the lock."""
     global _tuning
     _tuning = threading.RLock()
@@ -292,4 +302,4 @@ def _start_afresh() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
+    os.register_at_fork(after_in_child=_reset_after_fork)

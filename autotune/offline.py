@@ -34,7 +34,9 @@ class _Driver:
     """As much of a GPU driver as Triton asks for. It is its own `utils`, and there is one for each target."""
 
     def __init__(self, target: Any) -> None:
-        self._target, self._device, self.utils = target, str(target), self
+        self._target = target
+        self._device = str(target)
+        self.utils = self
 
     def get_current_target(self) -> Any:
         return self._target
@@ -73,7 +75,8 @@ def stand_in(target: str, launcher: Launcher) -> Iterator[None]:
         raise RuntimeError("kernels that are defined under TRITON_INTERPRET cannot be compiled; unset it")
     backend, _, arch = check_target(target).partition(":")
     gpu = GPUTarget(backend, int(arch) if backend == "cuda" else arch, 64 if arch.startswith("gfx9") else 32)
-    real, driver._active = driver._active, _Driver(gpu)
+    real = driver._active
+    driver._active = _Driver(gpu)
     _launchers.append(launcher)
     outdate_launchers()
     try:

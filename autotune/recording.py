@@ -33,7 +33,8 @@ def record(op: str, **fields: Any) -> None:
     """Notes a call of `op`, unless any process already has. The fields are those of its `workload` class."""
     if (name := RECORD.get()) is None:
         return
-    path, line = os.path.expanduser(name), to_json({"op": op, **fields}).encode()
+    path = os.path.expanduser(name)
+    line = to_json({"op": op, **fields}).encode()
     with contextlib.suppress(KeyError, OSError):
         if line in _known[path].lines and _known[path].still_holds(os.stat(path)):
             return

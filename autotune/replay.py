@@ -36,7 +36,9 @@ def warm(console: Console, lines: Sequence[Line], device: torch.device, folder: 
             tuned.append(entry)
             is_default = entry.config == kernel.default(key.bucket)
             outcome = "the default" if is_default else f"{entry.gain:.2f}x the default"
-            console.print(f"{line.place}: {_call(key)}\n  {describe(entry.config)}: {entry.time_us:,.1f} us, {outcome}")
+            console.print(
+                f"{line.location}: {_call(key)}\n  {describe(entry.config)}: {entry.time_us:,.1f} us, {outcome}"
+            )
             for config, fault in entry.dropped.items():
                 console.print(f"  dropped {config}: {fault}", style="yellow")
         seen.add(key.file_name)
@@ -64,7 +66,7 @@ def verify(console: Console, lines: Sequence[Line], device: torch.device, folder
                 cause = f"{key.file_name} cannot be read: {error}"
             misses[key.file_name] = cause
             if cause:
-                console.print(f"{line.place}: miss: {_call(key)} on {key.device} with {key.compiler}: {cause}")
+                console.print(f"{line.location}: miss: {_call(key)} on {key.device} with {key.compiler}: {cause}")
 
     with code_store.watching(writes=False) as code:
         done = _replay(console, lines, device, visit)
@@ -92,7 +94,7 @@ def precompile(console: Console, lines: Sequence[Line], target: str) -> bool:
             except Exception as error:
                 if (candidate := (kernel.name, describe(config))) not in failed:
                     failed.add(candidate)
-                    console.print(f"{line.place}: skipped {' '.join(candidate)}: {notices.summary(error)}")
+                    console.print(f"{line.location}: skipped {' '.join(candidate)}: {notices.summary(error)}")
 
     with offline.compile_only(target) as compiled:
         done = _replay(console, lines, torch.device("cpu"), visit)
@@ -140,7 +142,7 @@ def _replay(
     failures = 0
 
     def choose(kernel: Kernel, key: Key, launch: Launcher, args: Sequence[Any]) -> Config:
-        reached.add(line.place)
+        reached.add(line.location)
         visit(line, kernel, key, launch, args)
         return kernel.default(key.bucket)
 
@@ -150,7 +152,7 @@ def _replay(
     with progress, chosen_by(choose):
         task = progress.add_task("", total=len(lines))
         for finished, line in enumerate(lines):
-            progress.update(task, completed=finished, description=f"{line.place} {line.op}", refresh=True)
+            progress.update(task, completed=finished, description=f"{line.location} {line.op}", refresh=True)
             try:
                 tuning.check_deadline(deadline)
                 _run(line, device)
@@ -162,10 +164,10 @@ def _replay(
                 raise  # A full disk would waste the work on every later line too.
             except Exception as error:
                 failures += 1
-                console.print(f"{line.place}: failed: {notices.summary(error)}", style="red")
+                console.print(f"{line.location}: failed: {notices.summary(error)}", style="red")
             else:
-                if line.place not in reached:
-                    untuned.setdefault(line.op, []).append(line.place)
+                if line.location not in reached:
+                    untuned.setdefault(line.op, []).append(line.location)
     for op, (first, *others) in untuned.items():
         console.print(f"{first}{f' and {len(others)} more' if others else ''}: {op} launches no tuned kernel here")
     return not failures

@@ -15,7 +15,8 @@ class Setting:
     """One environment variable. An empty value means unset."""
 
     def __init__(self, name: str) -> None:
-        self.name, self.key = name, os.environ.encodekey(name)
+        self.name = name
+        self.key = os.environ.encodekey(name)
 
     def get(self) -> str | None:
         return os.fsdecode(value) if (value := read_raw(self.key)) else None

@@ -39,7 +39,7 @@ def read(path: Path) -> Entry | None:
 def write(folder: Path, entry: Entry, keep: Callable[[Entry], bool]) -> Entry:
     """Stores `entry` unless `keep` accepts one that is already there, and returns whichever is stored.
 
-    Readers see the whole file or none of it. Raises `NewerFormatError` or `OSError`.
+    The write is atomic. Raises `NewerFormatError` or `OSError`.
     """
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / entry.key.file_name

@@ -76,7 +76,7 @@ def check_deadline(deadline: float) -> None:
 
 def _fault(launch: Launch, expected: Any) -> str | None:
     """Why a candidate cannot be used, if it cannot."""
-    _spoil_free_memory(expected)
+    _poison_free_memory(expected)
     try:
         result = launch()
     except Exception as error:
@@ -87,7 +87,7 @@ def _fault(launch: Launch, expected: Any) -> str | None:
     return agreement.difference(result, expected)
 
 
-def _spoil_free_memory(expected: Any) -> None:
+def _poison_free_memory(expected: Any) -> None:
     """An allocator hands out the last candidate's result again, where an unwritten element would look right."""
     sizes = [(tensor.nbytes, tensor.device) for tensor in agreement.tensors(expected) if tensor is not None]
     decoys = [torch.full((size,), 0x7B, dtype=torch.uint8, device=device) for size, device in sizes]
@@ -95,16 +95,18 @@ def _spoil_free_memory(expected: Any) -> None:
 
 
 def race(
-    entrants: Sequence[int], sample: Callable[[int], float], rounds: int, final_rounds: int
+    candidates: Sequence[int], sample: Callable[[int], float], rounds: int, final_rounds: int
 ) -> tuple[int, float, float]:
-    """The winner, its time and the time of the default, which is the first entrant.
+    """The winner, its time and the time of the default, which is the first candidate.
 
     The fastest of many is partly the luckiest, so it is timed afresh against the default. It wins only if the middle
     halves of their samples do not overlap.
     """
-    default = entrants[0]
-    medians = {entrant: statistics.median(times) for entrant, times in _interleave(entrants, sample, rounds).items()}
-    best = min(entrants, key=medians.__getitem__)
+    default = candidates[0]
+    medians = {
+        candidate: statistics.median(times) for candidate, times in _interleave(candidates, sample, rounds).items()
+    }
+    best = min(candidates, key=medians.__getitem__)
     if medians[default] > _LEAST_GAIN * medians[best]:
         final = _interleave([default, best], sample, final_rounds)
         (low, default_median, _), (_, median, high) = (
@@ -115,18 +117,19 @@ def race(
     return default, medians[default], medians[default]
 
 
-def _interleave(entrants: Sequence[int], sample: Callable[[int], float], rounds: int) -> dict[int, list[float]]:
-    """Each round starts with another entrant, so that drift and warm caches favour none."""
-    samples: dict[int, list[float]] = {entrant: [] for entrant in entrants}
+def _interleave(candidates: Sequence[int], sample: Callable[[int], float], rounds: int) -> dict[int, list[float]]:
+    """Each round starts with another candidate, so that drift and warm caches favour none."""
+    samples: dict[int, list[float]] = {candidate: [] for candidate in candidates}
     for first in range(rounds):
-        for place in range(len(entrants)):
-            entrant = entrants[(first + place) % len(entrants)]
-            samples[entrant].append(sample(entrant))
+        for turn in range(len(candidates)):
+            candidate = candidates[(first + turn) % len(candidates)]
+            samples[candidate].append(sample(candidate))
     return samples
 
 
 def _wall_time(launch: Launch) -> float:
-    calls, start = 0, time.perf_counter()
+    calls = 0
+    start = time.perf_counter()
     while True:
         launch()
         calls += 1

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import functools
+import io
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ class BadWorkloadError(Exception):
 
 @dataclass(frozen=True)
 class Line:
-    place: str
+    location: str
     op: str
     workload: Workload
 
@@ -60,20 +61,20 @@ def _texts(path: Path) -> list[tuple[int, str]]:
         content = file.read(MOST_FILE_BYTES + 1)
     if len(content) > MOST_FILE_BYTES:
         raise ValueError(f"it is larger than the limit of {MOST_FILE_BYTES >> 20} MiB; split it")
-    whole = content.decode(json.detect_encoding(content), errors="replace")
-    if "\0" in whole:
+    decoded = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), errors="replace").read()
+    if "\0" in decoded:
         raise ValueError("expected JSON Lines, got binary data")
-    stripped = (text.strip(_PADDING) for text in whole.replace("\r\n", "\n").replace("\r", "\n").split("\n"))
+    stripped = (text.strip(_PADDING) for text in decoded.split("\n"))
     texts = [(number, text) for number, text in enumerate(stripped, 1) if text and not text.startswith(_COMMENTS)]
     if not texts:
         raise ValueError("it holds no calls")
     number, first = texts[0]
     if first == "{" or first.startswith("["):
-        raise ValueError(f"line {number}: expected JSON Lines: each call whole on its own line, and no outer list")
+        raise ValueError(f"line {number}: expected JSON Lines: each call on one line, and no outer list")
     return texts
 
 
-def _parse(place: str, text: str, most_bytes: float) -> list[Line]:
+def _parse(location: str, text: str, most_bytes: float) -> list[Line]:
     try:
         given = json.loads(text.removesuffix(","), parse_int=str, parse_float=str, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
@@ -86,13 +87,13 @@ def _parse(place: str, text: str, most_bytes: float) -> list[Line]:
         op = fields.choose(given.pop("op"), sorted(CLASSES))
     except ValueError as error:
         raise ValueError(f"op: {error}") from error
-    workloads = [CLASSES[op](**arguments) for arguments in _arguments(place, op, given)]
+    workloads = [CLASSES[op](**arguments) for arguments in _arguments(location, op, given)]
     if (needed := max(workload.nbytes() for workload in workloads)) > most_bytes:
         size = f"{needed / 2**30:,.1f}" if needed < 2**80 else "over 1e15"
         raise ValueError(
             f"it needs {size} GiB of memory, and the limit (--max-memory) is {most_bytes / 2**30:,.3g} GiB"
         )
-    return [Line(place, op, workload) for workload in workloads]
+    return [Line(location, op, workload) for workload in workloads]
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -104,14 +105,14 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return given
 
 
-def _arguments(place: str, op: str, given: dict[str, Any]) -> list[dict[str, Any]]:
+def _arguments(location: str, op: str, given: dict[str, Any]) -> list[dict[str, Any]]:
     cls: Any = CLASSES[op]
     members = {member.name: member for member in dataclasses.fields(cls) if member.init}
     absent = [name for name in members if name not in given]
     for name in (name for name in given if name not in members):
         if alike := difflib.get_close_matches(name, absent, n=1, cutoff=0.7):
             raise ValueError(f"{op} has no key {name!r}; did you mean {alike[0]!r}?")
-        warn_once((op, name), f"{place}: ignoring the key {name!r}; the keys of {op} are {', '.join(members)}")
+        warn_once((op, name), f"{location}: ignoring the key {name!r}; the keys of {op} are {', '.join(members)}")
     if missing := [name for name in absent if members[name].default is dataclasses.MISSING]:
         raise ValueError(f"{op} needs {', '.join(map(repr, missing))}")
     arguments = {}

@@ -1,4 +1,4 @@
-"""The kinds of workload line, one for each op."""
+"""The registry of workload lines: one dataclass for each op."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

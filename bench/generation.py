@@ -19,7 +19,9 @@ from .case import Case, Contest, Options
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_PROMPT_TOKENS, _WINDOWS, _WINDOW_TOKENS = 2000, 8, 1024
+_PROMPT_TOKENS = 2000
+_WINDOWS = 8
+_WINDOW_TOKENS = 1024
 _TABLE = f"SmolLM2-135M, a token after {_PROMPT_TOKENS:,}"
 _MOST_DIVERGENCE = 0.2
 _TIMED = ("int8", "int4, groups of 32, asymmetric")
@@ -57,7 +59,9 @@ class _BeamSearch:
 
     @torch.no_grad()
     def __init__(self, model: Any, new_cache: Callable[[], Any], beams: int) -> None:
-        self.model, self.new_cache, self.cache = model, new_cache, new_cache()
+        self.model = model
+        self.new_cache = new_cache
+        self.cache = new_cache()
         prompt = _text()[None, :_PROMPT_TOKENS].to(model.device)
         self.scores, first = self._chances(prompt, self.cache)[0].topk(beams)
         self.tokens = torch.cat([prompt.expand(beams, -1), first[:, None]], 1)
@@ -85,7 +89,8 @@ class _BeamSearch:
 
 
 def _decoding(options: Options, scheme: str, beams: int) -> Contest:
-    ours, theirs = _model("fanout", options.device), _model("sdpa", options.device)
+    ours = _model("fanout", options.device)
+    theirs = _model("sdpa", options.device)
     search = _BeamSearch(ours, lambda: QuantizedCache(ours.config, **_SCHEMES[scheme]), beams)
     peer = _BeamSearch(theirs, lambda: DynamicCache(config=theirs.config), beams)
     note = f"{search.cache.nbytes / _float_bytes(peer.cache):.1%} of the bytes, with spare room"
@@ -102,29 +107,33 @@ def cases(options: Options) -> Iterator[Case]:
 
 @torch.no_grad()
 def _quality(model: Any, windows: Tensor) -> dict[str, tuple[float, float, float]]:
-    """For each cache the perplexity, the divergence from the float cache's predictions, and the share of its bytes."""
+    """For each cache: perplexity, divergence from the float cache's predictions, and the fraction of its bytes."""
     sums = {name: torch.zeros(3, dtype=torch.float64) for name in ("float32", *_SCHEMES)}
     for window in windows.to(model.device):
         floats = DynamicCache(config=model.config)
         exact = model(window[None, :-1], cache=floats).logits[0].log_softmax(1)
         for name in sums:
-            chances, share = exact, 1.0
+            chances = exact
+            fraction = 1.0
             if name in _SCHEMES:
                 cache = QuantizedCache(model.config, **_SCHEMES[name])
                 chances = model(window[None, :-1], cache=cache).logits[0].log_softmax(1)
-                share = cache.nbytes / _float_bytes(floats)
+                fraction = cache.nbytes / _float_bytes(floats)
             loss = nll_loss(chances, window[1:])
             divergence = kl_div(chances, exact, reduction="batchmean", log_target=True)
-            sums[name] += torch.tensor([float(loss), float(divergence), share]) / len(windows)
-    return {name: (math.exp(loss), float(divergence), float(share)) for name, (loss, divergence, share) in sums.items()}
+            sums[name] += torch.tensor([float(loss), float(divergence), fraction]) / len(windows)
+    return {
+        name: (math.exp(loss), float(divergence), float(fraction))
+        for name, (loss, divergence, fraction) in sums.items()
+    }
 
 
 def main() -> None:
     windows = _text().unfold(0, _WINDOW_TOKENS + 1, len(_text()) // _WINDOWS)[:_WINDOWS]
     model = _model("fanout", torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     table = Table("cache", "perplexity", "KL divergence", "bytes", title=f"{MODEL}, {windows[:, 1:].numel():,} tokens")
-    for name, (perplexity, divergence, share) in _quality(model, windows).items():
-        table.add_row(name, f"{perplexity:.2f}", f"{divergence:.4f}", f"{share:.1%}")
+    for name, (perplexity, divergence, fraction) in _quality(model, windows).items():
+        table.add_row(name, f"{perplexity:.2f}", f"{divergence:.4f}", f"{fraction:.1%}")
     Console().print(table)
 
 

@@ -24,10 +24,11 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 
-_NO_TESTS, _OUT_OF_TIME = 5, 124  # Exit codes: pytest's, and that of `timeout`.
+_NO_TESTS = 5  # pytest's exit code.
+_OUT_OF_TIME = 124  # That of `timeout`.
 _GRACE_SECONDS = 15
-_COMPILING_SHARE = 0.35  # Of the benchmark's time, at most.
-# For each family its share of the time that those before it have left, and the row that a short rehearsal runs.
+_COMPILING_FRACTION = 0.35  # Of the benchmark's time, at most.
+# For each family its fraction of the time that those before it have left, and the row that a short rehearsal runs.
 _FAMILIES = {
     "segments": (0.3, "reduce_backward, small sum"),
     "graphs": (0.3, "edge_dot, 1 head"),
@@ -68,9 +69,9 @@ class Stage:
     def seconds_left(self) -> float:
         return max(self.deadline - time.monotonic(), 0)
 
-    def part(self, share: float) -> "Stage":
-        """The same stage, with that share of the time that is left."""
-        return replace(self, deadline=time.monotonic() + share * self.seconds_left)
+    def part(self, fraction: float) -> "Stage":
+        """The same stage, with that fraction of the time that is left."""
+        return replace(self, deadline=time.monotonic() + fraction * self.seconds_left)
 
     def run(self, *args: Any, seconds: float | None = None, prefix: Sequence[str] = (), **environment: Any) -> int:
         """Runs Python with its output in the log. At the end of its time it gets Ctrl-C, and then is killed."""
@@ -191,15 +192,15 @@ def _benchmark(stage: Stage, path: Path, *options: str) -> bool:
         return part.run("bench/run.py", "--only", family, *sizes, *options, *more, *stage.extra, FANOUT_TUNE="off")
 
     if stage.shards > 1:  # Compiling takes most of the time, and unlike timing it can use every core.
-        compiling = stage.part(_COMPILING_SHARE)
+        compiling = stage.part(_COMPILING_FRACTION)
         with ThreadPoolExecutor(stage.shards) as pool:
             list(pool.map(lambda family: run(compiling, family), _FAMILIES))
     results = {}
     codes = []
-    for family, (share, _) in _FAMILIES.items():
+    for family, (fraction, _) in _FAMILIES.items():
         rows = path.with_suffix(f".{family}.json")  # It grows row by row, and is all that a killed stage leaves.
         rows.unlink(missing_ok=True)
-        codes.append(run(stage.part(share), family, "--json", rows))
+        codes.append(run(stage.part(fraction), family, "--json", rows))
         results[family] = json.loads(rows.read_text()) if rows.exists() else {"rows": []}
         path.write_text(json.dumps(results, indent=1) + "\n")
         rows.unlink(missing_ok=True)
@@ -223,7 +224,8 @@ def tune(stage: Stage) -> bool:
         for number, part in enumerate(parts):
             part.write_text("\n".join(lines[number :: len(parts)]))
         # Compilation takes most of the time, and unlike timing it can use every core.
-        seconds, target = stage.seconds_left / 2, "cuda:90" if stage.rehearses else _target()
+        seconds = stage.seconds_left / 2
+        target = "cuda:90" if stage.rehearses else _target()
         with ThreadPoolExecutor(len(parts)) as pool:
             for part in parts:
                 pool.submit(stage.run, "-m", "autotune", "precompile", part, "--target", target, seconds=seconds)

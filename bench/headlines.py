@@ -18,10 +18,10 @@ class Figure(NamedTuple):
     runs: int
 
     def __str__(self) -> str:
-        return times(self.middle) + (f" ({self.spread})" if self.runs > 1 else "")
+        return times(self.middle) + (f" ({self.range})" if self.runs > 1 else "")
 
     @property
-    def spread(self) -> str:
+    def range(self) -> str:
         return f"{times(self.lowest)[:-1]}–{times(self.highest)}"
 
 
@@ -56,7 +56,8 @@ def _figure(name: str, runs: Sequence[Sequence[Row]], ratio: Callable[[Row], flo
 
 
 def headlines(results: Results) -> list[Headline]:
-    runs, default = [results.rows, *results.more_runs], [results.default_heap]
+    runs = [results.rows, *results.more_runs]
+    default = [results.default_heap]
     return [
         Headline(name, _figure(name, runs, to_peer), _figure(name, runs, to_aten), _figure(name, default, to_peer))
         for name in dict.fromkeys(row.headline for row in results.rows)
@@ -69,13 +70,17 @@ def summary(results: Results) -> str:
     ratios = sorted((ratio, f"{row.table}, {row.name}") for row in results.rows if (ratio := to_peer(row)))
     if not ratios:
         return "No row had a peer."
-    terms = {heap.WARM: "On equal terms", heap.DEFAULT: "In a default process"}.get(results.machine.get("heap", ""))
-    ahead, (least, worst) = sum(ratio >= 1 for ratio, _ in ratios), ratios[0]
+    terms = {heap.WARM: "With a pre-faulted heap", heap.DEFAULT: "In a default process"}.get(
+        results.machine.get("heap", "")
+    )
+    ahead = sum(ratio >= 1 for ratio, _ in ratios)
+    (least, worst) = ratios[0]
     text = (
-        f"{terms or 'On this GPU'}, fanout-ops beat the fastest other way in {ahead} of {len(ratios)} cases, "
+        f"{terms or 'On this GPU'}, fanout-ops beat the fastest peer in {ahead} of {len(ratios)} cases, "
         f"and was {times(statistics.geometric_mean(ratio for ratio, _ in ratios))} as fast in the geometric mean. "
         f"Its worst was {times(least)}: {worst}."
     )
-    if by_default := mean(map(to_peer, again := results.default_heap)):
+    again = results.default_heap
+    if by_default := mean(map(to_peer, again)):
         text += f" In a default process, with its page faults, {len(again)} of the cases gave {times(by_default)}."
     return text

@@ -1,4 +1,4 @@
-"""Puts all implementations on equal terms: a heap that is paged in and stays so. It runs before torch is imported.
+"""Gives all implementations a pre-faulted heap, which stays paged in. It runs before torch is imported.
 
 By default glibc maps each large result afresh, and the page faults take several times as long as the op. This library
 asks for huge pages and so has fewer of them, but one environment variable gives that to any peer.
@@ -10,25 +10,26 @@ import os
 import platform
 import sys
 
-WARM, DEFAULT = "warm", "default"
+WARM = "warm"
+DEFAULT = "default"
 
 _VARIABLE = "GLIBC_TUNABLES"
 _TUNABLES = ("glibc.malloc.mmap_max=0", f"glibc.malloc.trim_threshold={1 << 34}", "glibc.malloc.hugetlb=1")
 
 OPTIONS = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
 OPTIONS.add_argument(
-    "--heap", choices=(WARM, DEFAULT), default=WARM, help="warm: nobody pays page faults; default: as in any process"
+    "--heap", choices=(WARM, DEFAULT), default=WARM, help="warm: pre-faulted; default: as in any process"
 )
 
 
 def current() -> str:
-    """The kind of this process's heap."""
+    """`WARM` or `DEFAULT`, for this process."""
     is_tuned = set(_TUNABLES) <= set(os.environ.get(_VARIABLE, "").split(":"))
     return WARM if is_tuned and platform.libc_ver()[0] == "glibc" else DEFAULT
 
 
 def arrange() -> None:
-    """Starts this command again if it asks for another kind of heap, as glibc reads its settings only at the start."""
+    """Starts this command again if it asks for the other heap, as glibc reads its settings only at the start."""
     wanted = OPTIONS.parse_known_args()[0].heap
     if wanted != current() and platform.libc_ver()[0] == "glibc":
         others = [each for each in os.environ.get(_VARIABLE, "").split(":") if each and each not in _TUNABLES]
@@ -38,7 +39,8 @@ def arrange() -> None:
 
 def release() -> bool:
     """Hands freed memory back to the system, which a warm heap never does by itself. Only glibc can."""
-    if is_glibc := platform.libc_ver()[0] == "glibc":
+    is_glibc = platform.libc_ver()[0] == "glibc"
+    if is_glibc:
         ctypes.CDLL(None).malloc_trim(0)
     return is_glibc
 

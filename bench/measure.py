@@ -11,7 +11,9 @@ import torch
 from .case import Case, Implementation
 from .timers import Sample, timer
 
-OURS, FLOOR, ATEN = "ours", "floor", "ATen"
+OURS = "ours"
+FLOOR = "floor"
+ATEN = "ATen"
 FLOAT32 = "ours in float32"
 _NO_PEERS = (OURS, FLOOR, FLOAT32)
 
@@ -94,7 +96,8 @@ def _memory_floor(read_bytes: int, written_bytes: int, device: torch.device) -> 
     """Moves as many bytes with torch's plainest kernels, in memory that is already paged in."""
     source, target = (torch.ones(size // 4, device=device) for size in (read_bytes, written_bytes))
     copied = min(len(source), len(target))
-    (copy_from, only_read), (copy_to, only_written) = source.tensor_split([copied]), target.tensor_split([copied])
+    (copy_from, only_read) = source.tensor_split([copied])
+    (copy_to, only_written) = target.tensor_split([copied])
 
     def move() -> None:
         copy_to.copy_(copy_from)
@@ -112,7 +115,8 @@ def _interleave(
     """Takes one sample of each implementation in each round, in a new order, so that drift and caches favour none."""
     samples: dict[str, list[Sample]] = {name: [] for name in implementations}
     timers = {name: timer(implementation, device) for name, implementation in implementations.items()}
-    order, shuffle = list(implementations), random.Random(0).shuffle
+    order = list(implementations)
+    shuffle = random.Random(0).shuffle
     deadline = time.perf_counter() + seconds
     gc.disable()
     try:
@@ -129,7 +133,7 @@ def _interleave(
 
 
 def _is_far_behind(name: str, samples: dict[str, list[Sample]]) -> bool:
-    """Whether a slow peer has had its share of the time: three samples, all at twice the time of another peer."""
+    """Whether a slow peer has been timed enough: three samples, all at twice the time of another peer."""
     peers = {peer: [each.seconds for each in taken] for peer, taken in samples.items() if peer not in _NO_PEERS}
     if len(peers.get(name, ())) < 3:
         return False

@@ -32,7 +32,7 @@ class Row:
     name: str
     launches: int
     time: float
-    share: float  # The time in which the least bytes would move, over `time`.
+    efficiency: float  # The time in which the least bytes would move, over `time`.
     bound: str  # Of the launch that takes longest: `memory`, `issue` or `latency`.
     traffic: float  # The bytes moved, over the least.
     alu: float  # The time of the half-rate pipe, over the memory time.
@@ -48,7 +48,8 @@ def model(case: Case, quick: bool) -> Row:
             contest.check(result)
         except AssertionError as error:
             raise WrongResultError(f"{case.table}, {case.name}: {error}") from error
-    costs, floor = [cost(launch) for launch in launches], (contest.read_bytes + contest.written_bytes) / BYTES_PER_US
+    costs = [cost(launch) for launch in launches]
+    floor = (contest.read_bytes + contest.written_bytes) / BYTES_PER_US
     time, memory, alu = (sum(getattr(each, part) for each in costs) for part in ("time", "memory_time", "alu_time"))
     longest = max(costs, key=lambda each: each.time)
     bound = max(("memory", "issue", "latency"), key=lambda part: getattr(longest, f"{part}_time"))
@@ -58,16 +59,16 @@ def model(case: Case, quick: bool) -> Row:
 def print_tables(console: Console, rows: Sequence[Row], quick: bool) -> None:
     for title, members in grouped(rows, lambda row: row.table).items():
         table = Table("case", title=f"{title} ({LABEL})", title_justify="left", box=box.SIMPLE_HEAD)
-        for heading in ("launches", "modelled µs", "modelled share", "bound by", "traffic", "ALU / memory"):
+        for heading in ("launches", "modelled µs", "modelled efficiency", "bound by", "traffic", "ALU / memory"):
             table.add_column(heading, justify="right", no_wrap=True)
         for row in members:
-            figures = (f"{row.time:.1f}", f"{row.share:.0%}", row.bound, f"{row.traffic:.2f}×", f"{row.alu:.2f}")
+            figures = (f"{row.time:.1f}", f"{row.efficiency:.0%}", row.bound, f"{row.traffic:.2f}×", f"{row.alu:.2f}")
             table.add_row(row.name, str(row.launches), *figures)
         console.print(table)
     console.print(
-        f"{LABEL}: lower bounds on our kernels' time, without launch overhead or torch's own ops. The share is of "
-        f"{BYTES_PER_US / 1e6:g} TB/s, for the least bytes that the call must move; traffic is the bytes moved over "
-        f"those. Compiled by Triton {triton.__version__}, and run {'on a sample of each grid' if quick else 'whole'}.",
+        f"{LABEL}: lower bounds on our kernels' time, without launch overhead or torch's own ops. Efficiency is "
+        f"against {BYTES_PER_US / 1e6:g} TB/s, for the least bytes of the call; traffic is the bytes moved over "
+        f"those. Compiled by Triton {triton.__version__}, run {'on a sample of each grid' if quick else 'in full'}.",
         highlight=False,
     )
 

@@ -39,14 +39,14 @@ def _ratio(ratio: float | Figure | None) -> str:
     return times(ratio.middle if isinstance(ratio, Figure) else ratio) if ratio else ""
 
 
-def _headlines(results: Results, is_whole: bool) -> str:
+def _headlines(results: Results, is_detailed: bool) -> str:
     records = [
         {
             "Op": re.sub(r"(\w*_\w+)", r"`\1`", name),
             "Against the fastest peer": _ratio(peer),
-            "Range over runs": peer.spread if peer and peer.runs > 1 else "",
+            "Range over runs": peer.range if peer and peer.runs > 1 else "",
             "Against ATen": _ratio(aten),
-            "Its range": aten.spread if is_whole and aten and aten.runs > 1 else "",
+            "Its range": aten.range if is_detailed and aten and aten.runs > 1 else "",
             "Against the fastest peer, in a default process": _ratio(by_default),
         }
         for name, peer, aten, by_default in headlines(results)
@@ -60,7 +60,7 @@ def _record(row: Row) -> dict[str, str]:
     return {
         "Case": row.name,
         "Time": duration(row.timings[OURS].median),
-        "Share of the floor": f"{floor:.0%}" if (floor := row.ratio(FLOOR)) else "",
+        "Floor / time": f"{floor:.0%}" if (floor := row.ratio(FLOOR)) else "",
         "Against ATen": _ratio(to_aten(row)),
         "Against PyG": _ratio(row.ratio("PyG")),
         "Against our float32": _ratio(row.ratio(FLOAT32)),
@@ -76,7 +76,7 @@ def _details(results: Results) -> Iterable[str]:
         ", ".join(f"{name} {value}" for name, value in results.machine.items() if name not in ("cpu", "threads")) + "."
     )
     if headlines(results):
-        yield _headlines(results, is_whole=True)
+        yield _headlines(results, is_detailed=True)
     for title, rows in grouped(results.rows, lambda row: row.table).items():
         yield f"#### {title}"
         yield _table([*map(_record, rows)])
@@ -85,7 +85,7 @@ def _details(results: Results) -> Iterable[str]:
 def pages() -> dict[Path, str]:
     """What each page should hold."""
     parts = {
-        _ROOT / "README.md": [_headlines(results, is_whole=False) for results in _machines() if headlines(results)],
+        _ROOT / "README.md": [_headlines(results, is_detailed=False) for results in _machines() if headlines(results)],
         _ROOT / "docs/benchmarks.md": [part for results in _machines() for part in _details(results)],
     }
     made = {path: "\n" + "\n\n".join(texts) + "\n\n" for path, texts in parts.items()}

@@ -60,9 +60,10 @@ def print_first_look(console: Console, results: Results) -> None:
 def print_tables(console: Console, results: Results) -> None:
     for title, members in grouped(results.rows, lambda row: row.table).items():
         host = ["host", "device"] * (members[0].timings[OURS].host is not None)
-        table = _table(title, ("median", *host, "spread", "GB/s", "of floor", "vs ATen", "vs peer"), "fastest peer")
+        table = _table(title, ("median", *host, "± IQR/2", "GB/s", "of floor", "vs ATen", "vs peer"), "fastest peer")
         for row in members:
-            ours, floor = row.timings[OURS], row.ratio(FLOOR)
+            ours = row.timings[OURS]
+            floor = row.ratio(FLOOR)
             table.add_row(
                 row.name,
                 *(duration(seconds) for seconds in (ours.median, ours.host, ours.device) if seconds is not None),
@@ -77,7 +78,8 @@ def print_tables(console: Console, results: Results) -> None:
                 table.add_row(f"geometric mean: {group}", *[""] * (4 + len(host)), *_ratios(alike), style="bold")
         console.print(table)
         for row in members:
-            against_float32 = (ratio := row.ratio(FLOAT32)) and f"{times(ratio)} our own speed in float32"
+            ratio = row.ratio(FLOAT32)
+            against_float32 = ratio and f"{times(ratio)} our own speed in float32"
             for note in filter(None, (row.note, against_float32)):
                 console.print(f"{row.name}: {note}", markup=False, highlight=False)
     if figures := headlines(results):
@@ -90,7 +92,7 @@ def print_tables(console: Console, results: Results) -> None:
     if "gpu" in results.machine:
         console.print("The median and the ratios are wall time. Host is the time until the call returns, and device")
         console.print("that of its kernels from a cold L2 cache.")
-    console.print("Spread is half the interquartile range. A ratio is the other's median over ours.")
+    console.print("IQR is the interquartile range. A ratio is the other's median over ours.")
     console.print(", ".join(f"{name}: {value}" for name, value in results.machine.items()), highlight=False)
     console.print(summary(results), markup=False, highlight=False)
 

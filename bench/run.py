@@ -91,10 +91,11 @@ def _is_first_look(options: Options, arguments: argparse.Namespace) -> bool:
 
 
 def _select(options: Options, arguments: argparse.Namespace) -> list[Case]:
-    only, match = arguments.only, arguments.match
+    only = arguments.only
+    match = arguments.match
     offered, usual = (MODELLED, MODELLED) if arguments.model else (FAMILIES, USUAL)
     families = [only] if only in offered else usual if options.lengths is None else ["segments"]
-    if only == "branching":  # The flag covers every way to branch.
+    if only == "branching":  # The flag covers the experts too.
         families = ["experts", *families]
     cases = [case for family in families for case in importlib.import_module(f"bench.{family}").cases(options)]
     cases = [case for case in cases if case.op != "accelerate" or not arguments.model]  # Much of a step is torch's.
@@ -144,15 +145,22 @@ def _run_all(
     return rows, code
 
 
-def _run_again(arguments: argparse.Namespace, kind: str) -> tuple[list[Row], int]:
-    """The rows behind the headlines, from a new process with that kind of heap, and its exit code."""
+def _run_again(arguments: argparse.Namespace, heap_mode: str) -> tuple[list[Row], int]:
+    """The rows behind the headlines, from a new process with that heap, and its exit code."""
     names = ("only", "match", "device", "lengths", "scale")
     given = [f"--{name}={value}" for name in names if (value := getattr(arguments, name))]
-    print(f"The headlines again, with a {kind} heap", file=sys.stderr)
+    print(f"The headlines again, with a {heap_mode} heap", file=sys.stderr)
     heap.release()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "run.json")
-        command = [sys.executable, __file__, *given, *["--quick"] * arguments.quick, "--headlines", f"--heap={kind}"]
+        command = [
+            sys.executable,
+            __file__,
+            *given,
+            *["--quick"] * arguments.quick,
+            "--headlines",
+            f"--heap={heap_mode}",
+        ]
         code = subprocess.run([*command, f"--json={path}"], stdout=subprocess.DEVNULL, check=False).returncode
         return Results.read(path).rows if code == 0 else [], code
 
@@ -168,12 +176,13 @@ def _measure(console: Console, cases: Sequence[Case], options: Options, argument
     )
     found = Results(facts, missing, rows)
     if any(row.headline for row in rows) and not (arguments.headlines or arguments.rehearse):
-        for kind in [arguments.heap] * (arguments.runs - 1) + [heap.DEFAULT] * (facts.get("heap") == heap.WARM):
+        for heap_mode in [arguments.heap] * (arguments.runs - 1) + [heap.DEFAULT] * (facts.get("heap") == heap.WARM):
             try:
-                rows, code = ([], code) if code else _run_again(arguments, kind)
+                rows, code = ([], code) if code else _run_again(arguments, heap_mode)
             except KeyboardInterrupt:
-                rows, code = [], 130
-            if kind != arguments.heap:
+                rows = []
+                code = 130
+            if heap_mode != arguments.heap:
                 found.default_heap = rows
             elif rows:
                 found.more_runs.append(rows)

@@ -50,7 +50,8 @@ def _cache(op: Callable[[ops.QTensor], Tensor], copies: int, device: torch.devic
 
 def _mixture(is_fused: bool, copies: int, device: torch.device) -> Implementation:
     gates, index = (_copied(tensor, copies) for tensor in torch.rand(8192, 64, device=device).topk(2))
-    x, weight = _copied(torch.randn(8192, 256, device=device), copies), torch.randn(64, 256, 256, device=device) / 16
+    x = _copied(torch.randn(8192, 256, device=device), copies)
+    weight = torch.randn(64, 256, 256, device=device) / 16
     if is_fused:
         return _input_gradient(lambda x: ops.switch_linear(index, x, weight.requires_grad_(), gates=gates), x)
     branches = [functools.partial(torch.mm, mat2=matrix) for matrix in weight]
@@ -62,8 +63,9 @@ def _graph(reduce: str, copies: int, device: torch.device) -> Implementation:
     ends = torch.cat([graph.edge_index + copy * graph.nodes for copy in range(copies)], 1)
     edges = ops.Edges(ends[0], ends[1], copies * graph.nodes, copies * graph.nodes)
     data, weights = (_copied(graph.normal(*shape), copies) for shape in ((graph.nodes, 64), (graph.edges,)))
-    if reduce == "sum":  # A hub's sum is cut at other places in each copy, and whole numbers add up alike in any order.
-        data, weights = data.round(), weights.round()
+    if reduce == "sum":  # A hub's sum is cut at other rows in each copy, and integers add up alike in any order.
+        data = data.round()
+        weights = weights.round()
     return _input_gradient(functools.partial(ops.gather_reduce, edges=edges, reduce=reduce, weights=weights), data)
 
 
@@ -118,7 +120,8 @@ def _contest(make: Maker, device: torch.device) -> Contest:
         torch.manual_seed(0)
         return make(copies, device)
 
-    small, large = seeded(1), seeded(_COPIES)
+    small = seeded(1)
+    large = seeded(_COPIES)
     expected = small()
 
     def ten_calls() -> list[Tensor]:
@@ -128,7 +131,8 @@ def _contest(make: Maker, device: torch.device) -> Contest:
         for copy in result.unflatten(0, (_COPIES, -1)) if isinstance(result, Tensor) else result:
             torch.testing.assert_close(copy, expected, rtol=1e-3, atol=1e-4)
 
-    one, ten = _peak_bytes(small, device), _peak_bytes(large, device)
+    one = _peak_bytes(small, device)
+    ten = _peak_bytes(large, device)
     note = f"peak memory {ten / 1e6:,.0f} MB, {ten / one:.1f} times that of one copy" if one and ten else ""
     return Contest(large, {"ten calls": ten_calls}, check, note=note)
 

@@ -47,14 +47,14 @@ def late_compilations(model: Any, prompts: torch.Tensor, tokens: int, target: st
     return counts[-1] - counts[2]
 
 
-def tiny_decoder(kind: str = "llama", attention: str = "fanout", **options: Any) -> Any:
+def tiny_decoder(model_type: str = "llama", attention: str = "fanout", **options: Any) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     import ops.adapters.transformers  # noqa: F401
 
     sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 64}
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 72}
-    config = AutoConfig.for_model(kind, pad_token_id=0, **sizes | heads | options)
+    config = AutoConfig.for_model(model_type, pad_token_id=0, **sizes | heads | options)
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
 
 

@@ -28,7 +28,9 @@ class WallTimer:
     """
 
     def __init__(self, implementation: Implementation, device: torch.device) -> None:
-        self._implementation, self._device, self._repeats = implementation, device, 1
+        self._implementation = implementation
+        self._device = device
+        self._repeats = 1
         self._retakes = _MOST_RETAKES if heap.current() == heap.WARM and device.type == "cpu" else 0
 
     def __call__(self) -> Sample:
@@ -72,7 +74,8 @@ class GpuTimer:
             began = time.perf_counter()
             self._implementation()
             host_seconds = time.perf_counter() - began
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start = torch.cuda.Event(enable_timing=True)
+            end = torch.cuda.Event(enable_timing=True)
             # Read and not written, so that the call does not pay for writing these lines back.
             torch.empty(_FLUSHED_BYTES // 4, device=self._device).sum()
             torch.cuda._sleep(int(min(2 * host_seconds, _LONGEST_HEAD_START) * _MOST_CYCLES_PER_SECOND))

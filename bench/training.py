@@ -19,7 +19,8 @@ from torch.utils._pytree import tree_leaves
 
 from .case import Case, Contest, Options
 
-_DOCUMENTS, _WIDTH = 256, 256
+_DOCUMENTS = 256
+_WIDTH = 256
 _TABLE = f"Training step of examples/spmd.py: {_DOCUMENTS} documents, width {_WIDTH}, compiled, fused Adam"
 _LAYOUTS = {"rows": "DTensor by rows", "features": "DTensor by features", "ddp": "DDP", "fsdp": "FSDP2"}
 
@@ -36,7 +37,8 @@ def cases(options: Options) -> Iterator[Case]:
 
 def _contest(device: str, ranks: int, layout: str) -> Contest:
     """The third step of each must have the loss of the third step of one process in eager mode."""
-    one, team = _team(device, 1), _team(device, ranks)
+    one = _team(device, 1)
+    team = _team(device, ranks)
     one("start", "whole", None)
     expected = one("step")
     team("start", layout, None)
@@ -56,7 +58,8 @@ class _Team:
     """Processes that each hold a `_Rank`, and end when this one does."""
 
     def __init__(self, device: str, ranks: int) -> None:
-        context, threads = multiprocessing.get_context("spawn"), max(torch.get_num_threads() // ranks, 1)
+        context = multiprocessing.get_context("spawn")
+        threads = max(torch.get_num_threads() // ranks, 1)
         self._folder = tempfile.TemporaryDirectory()
         self._pipes = []
         for rank in range(ranks):
@@ -70,7 +73,8 @@ class _Team:
         """Calls a method on every rank, and gives the largest result. It raises `EOFError` if a rank has died."""
         for pipe in self._pipes:
             pipe.send((method, args))
-        waiting, results = list(self._pipes), []
+        waiting = list(self._pipes)
+        results = []
         while waiting:
             ready: Any = wait(waiting)[0]
             results.append(ready.recv())
@@ -123,7 +127,7 @@ class CollectiveBytes(TorchDispatchMode):
     total = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind.__name__ == "DTensor" for kind in types):
+        if any(tensor_type.__name__ == "DTensor" for tensor_type in types):
             return NotImplemented  # Its collectives come back here.
         if func.namespace in ("c10d", "_c10d_functional", "_dtensor") and "_wrap_" not in func.__name__:
             for argument, value in zip(func._schema.arguments, args, strict=False):

@@ -1,7 +1,7 @@
 """An ordinary PyTorch Geometric script, run twice from one seed: as it is, and with the line `accelerate(model)`.
 
-The graph is New York's departures of 2013 (nycflights13, CC0): an edge each way between an aircraft and the airport
-that it flew to. The model learns each aircraft's airline from where it flies.
+The graph is New York's departures of 2013 (nycflights13, CC0): a flight is an edge in each direction between
+an aircraft and the airport that it flew to. The model learns each aircraft's airline from where it flies.
 """
 
 import argparse
@@ -59,17 +59,21 @@ def peak_bytes(function: Callable[[], Any]) -> int:
 
 
 def compare(name: str, steps: int, flights: int | None = None) -> dict[str, tuple[list[float], float, int]]:
-    """For each way its losses, the median seconds of a step, and the peak bytes of the first. They take turns."""
+    """For each variant its losses, the median seconds of a step, and the peak bytes of the first. They take turns."""
     graph = flight_graph(flights)
-    ways = {"PyG": training(name, False, *graph), "accelerate": training(name, True, *graph)}
-    peaks = {way: peak_bytes(step) for way, step in ways.items()}
-    taken: dict[str, list[tuple[float, float]]] = {way: [] for way in ways}
-    for _, (way, step) in itertools.product(range(steps), ways.items()):
+    variants = {"PyG": training(name, False, *graph), "accelerate": training(name, True, *graph)}
+    peaks = {variant: peak_bytes(step) for variant, step in variants.items()}
+    taken: dict[str, list[tuple[float, float]]] = {variant: [] for variant in variants}
+    for _, (variant, step) in itertools.product(range(steps), variants.items()):
         start = time.perf_counter()
-        taken[way].append((step(), time.perf_counter() - start))
+        taken[variant].append((step(), time.perf_counter() - start))
     return {
-        way: ([loss for loss, _ in taken[way]], statistics.median(seconds for _, seconds in taken[way]), peaks[way])
-        for way in ways
+        variant: (
+            [loss for loss, _ in taken[variant]],
+            statistics.median(seconds for _, seconds in taken[variant]),
+            peaks[variant],
+        )
+        for variant in variants
     }
 
 
@@ -79,10 +83,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10)
     arguments = parser.parse_args()
     results = compare(arguments.model, max(arguments.steps, 1))
-    for way, (losses, seconds, peak) in results.items():
-        print(
-            f"{way:>10}: loss {losses[0]:.6f} -> {losses[-1]:.6f}, {seconds * 1e3:.0f} ms a step, {peak / 1e6:.0f} MB"
-        )
+    for variant, (losses, seconds, peak) in results.items():
+        cost = f"{seconds * 1e3:.0f} ms a step, {peak / 1e6:.0f} MB"
+        print(f"{variant:>10}: loss {losses[0]:.6f} -> {losses[-1]:.6f}, {cost}")
     (theirs, their_seconds, _), (ours, our_seconds, _) = results.values()
     difference = max(abs(a - b) for a, b in zip(theirs, ours, strict=True))
     print(f"The losses differ by at most {difference:.1e}. A step is {their_seconds / our_seconds:.1f}× as fast.")

@@ -23,7 +23,8 @@ def main() -> None:
 
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     model = AutoModelForCausalLM.from_pretrained(arguments.model, attn_implementation="fanout", dtype=torch.float32)
-    model, prompt = model.to(arguments.device), tokenizer(arguments.prompt, return_tensors="pt").to(arguments.device)
+    model = model.to(arguments.device)
+    prompt = tokenizer(arguments.prompt, return_tensors="pt").to(arguments.device)
     options = {"num_beams": arguments.beams, "max_new_tokens": arguments.tokens, "do_sample": False}
     print("float32:", repr(tokenizer.decode(model.generate(**prompt, **options)[0])))
 

@@ -36,7 +36,8 @@ def make_batches(count: int, sequences: int) -> Tensor:
 def train(model: nn.Module, batches: Tensor) -> tuple[list[float], float]:
     """The loss of each step, and the median seconds that a step took."""
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3, fused=True)
-    losses, seconds = [], []
+    losses = []
+    seconds = []
     for tokens in batches:
         start = time.perf_counter()
         optimizer.zero_grad()
@@ -50,7 +51,8 @@ def train(model: nn.Module, batches: Tensor) -> tuple[list[float], float]:
 
 @torch.no_grad()
 def print_quantized(model: nn.Module, tokens: Tensor) -> None:
-    int8, int4 = quantize_experts(copy.deepcopy(model)), quantize_experts(copy.deepcopy(model), "int4", group_size=32)
+    int8 = quantize_experts(copy.deepcopy(model))
+    int4 = quantize_experts(copy.deepcopy(model), "int4", group_size=32)
     print(f"\n{'experts':>8} {'loss':>11} {'MB':>11}")
     for name, variant in {"float32": model, "int8": int8, "int4": int4}.items():
         size = sum(tensor.nbytes for key, tensor in variant.state_dict().items() if ".experts." in key)

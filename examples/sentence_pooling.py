@@ -37,15 +37,16 @@ def compare(model: Any, input_ids: Tensor, attention_mask: Tensor) -> dict[str, 
     embeddings = model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
     mask = attention_mask.bool()
     # An encoder with variable-length attention gives its tokens packed like this. Neither layout's making is timed.
-    packed, lengths = embeddings[mask], mask.sum(1)
+    packed = embeddings[mask]
+    lengths = mask.sum(1)
     results = {}
     for reduce in ("mean", "max"):
-        ways: list[Callable[[], Tensor]] = [
+        variants: list[Callable[[], Tensor]] = [
             functools.partial(padded_pool, embeddings, mask, reduce),
             functools.partial(ops.segment_reduce, packed, reduce, lengths=lengths),
         ]
-        difference = (ways[0]() - ways[1]()).abs().max().item()
-        rounds = [[timeit.timeit(way, number=1) for way in ways] for _ in range(15)]
+        difference = (variants[0]() - variants[1]()).abs().max().item()
+        rounds = [[timeit.timeit(variant, number=1) for variant in variants] for _ in range(15)]
         padded_seconds, packed_seconds = map(statistics.median, zip(*rounds, strict=True))
         results[reduce] = (difference, padded_seconds, packed_seconds)
     return results

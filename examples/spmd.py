@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/spmd.py [--layout rows fsdp] [--adam foreach]
 
-The model sends each token through the linear layer of its kind, and pools the tokens of each document. Every layout
+The model sends each token through the linear layer of its expert, and pools the tokens of each document. Every layout
 prints the losses that one process gets, which `--layout whole` shows.
 """
 
@@ -21,7 +21,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ops
 
-KINDS, HEADS, CLASSES = 4, 4, 10
+EXPERTS = 4
+HEADS = 4
+CLASSES = 10
 
 LAYOUTS = {
     "whole": "every process does all the work",
@@ -34,7 +36,7 @@ LAYOUTS = {
 
 class Batch(NamedTuple):
     tokens: Tensor  # [rows, heads, features]
-    kinds: Tensor  # [rows]
+    expert_ids: Tensor  # [rows]
     lengths: Tensor  # [documents]
     targets: Tensor  # [documents, classes]
 
@@ -42,8 +44,8 @@ class Batch(NamedTuple):
 class Model(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.randn(KINDS, width, width))
-        self.bias = nn.Parameter(torch.zeros(KINDS, width))
+        self.weight = nn.Parameter(torch.randn(EXPERTS, width, width))
+        self.bias = nn.Parameter(torch.zeros(EXPERTS, width))
         self.of_mean = nn.Parameter(torch.randn(width, CLASSES) / width)
         self.of_max = nn.Parameter(torch.randn(width, CLASSES) / width)
 
@@ -51,27 +53,31 @@ class Model(nn.Module):
         # A DTensor has the size, the number of elements and the strides of the whole tensor.
         rows = batch.tokens.size(0)
         x = batch.tokens.view(rows, batch.tokens.numel() // rows)
-        hidden = F.silu(ops.switch_linear(batch.kinds, x * x.stride(0) ** -0.5, self.weight, self.bias))
+        hidden = F.silu(ops.switch_linear(batch.expert_ids, x * x.stride(0) ** -0.5, self.weight, self.bias))
         mean = ops.segment_reduce(hidden, "mean", lengths=batch.lengths)
         peak = ops.segment_reduce(hidden, "max", lengths=batch.lengths)
         return (mean @ self.of_mean + peak @ self.of_max - batch.targets).square().mean()
 
 
 def make_batch(documents: int, width: int) -> Batch:
-    """Only the first document has tokens of the last kind, so that branch gets no rows on the other ranks."""
+    """Only the first document has tokens for the last expert, so that one gets no rows on the other ranks."""
     lengths = torch.randint(1, 128, (documents,))
-    kinds = torch.randint(KINDS - 1, (int(lengths.sum()),))
-    kinds[0] = KINDS - 1
-    return Batch(torch.randn(len(kinds), HEADS, width // HEADS), kinds, lengths, torch.randn(documents, CLASSES))
+    expert_ids = torch.randint(EXPERTS - 1, (int(lengths.sum()),))
+    expert_ids[0] = EXPERTS - 1
+    return Batch(
+        torch.randn(len(expert_ids), HEADS, width // HEADS), expert_ids, lengths, torch.randn(documents, CLASSES)
+    )
 
 
 def own_documents(batch: Batch, mesh: DeviceMesh) -> Batch:
-    """An equal share of the documents, so that the mean of the ranks' losses is the loss of the batch."""
-    rank, ranks = mesh.get_local_rank(), mesh.size()
+    """An equal slice of the documents, so that the mean of the ranks' losses is the loss of the batch."""
+    rank = mesh.get_local_rank()
+    ranks = mesh.size()
     lengths = batch.lengths.unflatten(0, (ranks, -1))
     rows = lengths.sum(1).tolist()
-    tokens, kinds = batch.tokens.split(rows)[rank], batch.kinds.split(rows)[rank]
-    return Batch(tokens, kinds, lengths[rank], batch.targets.chunk(ranks)[rank])
+    tokens = batch.tokens.split(rows)[rank]
+    expert_ids = batch.expert_ids.split(rows)[rank]
+    return Batch(tokens, expert_ids, lengths[rank], batch.targets.chunk(ranks)[rank])
 
 
 def distribute(model: Model, batch: Batch, layout: str, mesh: DeviceMesh) -> tuple[nn.Module, Batch]:
@@ -90,7 +96,7 @@ def distribute(model: Model, batch: Batch, layout: str, mesh: DeviceMesh) -> tup
 
     for name, parameter in model.named_parameters():
         model.register_parameter(name, nn.Parameter(placed(name, parameter)))
-    # The kinds and the lengths stay plain tensors.
+    # The expert ids and the lengths stay plain tensors.
     return model, batch._replace(tokens=placed("tokens", batch.tokens), targets=placed("targets", batch.targets))
 
 
@@ -101,14 +107,16 @@ class Training:
         self, layout: str, adam: str, mesh: DeviceMesh, documents: int, width: int, compiler: str | None = "inductor"
     ) -> None:
         torch.manual_seed(0)
-        model, batch = Model(width).to(mesh.device_type), make_batch(documents, width)
+        model = Model(width).to(mesh.device_type)
+        batch = make_batch(documents, width)
         if compiler is not None:  # Just the forward: DDP and FSDP2 communicate in hooks around it.
             model.forward = torch.compile(model.forward, backend=compiler, fullgraph=True, dynamic=False)  # type: ignore[method-assign]
         self.model, self.batch = distribute(model, Batch(*(part.to(mesh.device_type) for part in batch)), layout, mesh)
         self.optimizer = torch.optim.Adam(
             self.model.parameters(), 0.003, fused=adam == "fused", foreach=adam != "fused"
         )
-        self.layout, self.mesh = layout, mesh
+        self.layout = layout
+        self.mesh = mesh
 
     def step(self) -> Tensor:
         """Returns this rank's view of the loss."""

@@ -47,7 +47,8 @@ ADAPTERS = {"ops.adapters.pyg": "torch_geometric", "ops.adapters.transformers": 
 @pytest.mark.parametrize("module", ADAPTERS)
 def test_the_adapters_names_are_in_the_api_page_and_have_examples(module):
     needs(ADAPTERS[module])
-    adapter, page = importlib.import_module(module), (ROOT / "docs/api.md").read_text()
+    adapter = importlib.import_module(module)
+    page = (ROOT / "docs/api.md").read_text()
     for name in adapter.__all__:
         assert name in page
         assert_examples_run(getattr(adapter, name), name)

@@ -34,8 +34,8 @@ class Launcher:
     profiler that has hooked Triton's launches gets them from Triton's launcher.
 
     `drifting` is for arguments that change as a cache grows, where `do_not_specialize` cannot reach: inside tuples, or
-    for some layouts alone. For such a parameter it has a function that gives what to compile for in the argument's
-    place, by way of `any_size`, `any_stride` and `AnyAddress`.
+    for some layouts alone. For such a parameter it has a function that gives what to compile for instead of the
+    argument, through `any_size`, `any_stride` and `AnyAddress`.
     """
 
     def __init__(

@@ -89,5 +89,6 @@ def count_bits(bits: tl.tensor) -> tl.tensor:
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """`total + left @ right`. A `total` of None stands for zeros in float32."""
     if IS_INTERPRETED:  # The interpreter multiplies the bit patterns of bfloat16.
-        left, right = widen(left), widen(right)
+        left = widen(left)
+        right = widen(right)
     return tl.dot(left, right, total, input_precision=PRECISION, out_dtype=tl.float32 if total is None else total.dtype)

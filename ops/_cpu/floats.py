@@ -70,7 +70,8 @@ def log(x: Any) -> Any:
     """For finite `x >= 0` or NaN."""
     mantissa, exponent = split(x)
     high = mantissa > _SQRT2
-    mantissa, exponent = where(high, mantissa * 0.5, mantissa), where(high, exponent + 1, exponent)
+    mantissa = where(high, mantissa * 0.5, mantissa)
+    exponent = where(high, exponent + 1, exponent)
     ratio = (mantissa - 1) / (mantissa + 1)
     result = multiply_add(cast(exponent, x), _LN2, 2 * ratio * _polynomial(ratio * ratio, _format(x)[3]))
     return where(x > 0, result, where(x == 0, -np.inf, x))

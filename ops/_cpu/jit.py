@@ -37,7 +37,8 @@ class kernel(dict[Hashable, Callable[..., Any]]):
             with undisturbed():
                 compiled = self.get(key)  # Another thread may have been first.
                 if compiled is None:
-                    compiled = self[key] = machine.load(cache.object_code(self.function, entry.signature_of(args)))
+                    compiled = machine.load(cache.object_code(self.function, entry.signature_of(args)))
+                    self[key] = compiled
             return compiled(*args)
 
         return first_call

@@ -10,13 +10,14 @@ import torch
 from .._torch_private.tensors import contiguous_strides, empty_strided_cpu
 
 STREAM_BYTES = 24 << 20
-"""A result so large would not stay in the caches, and is written past them by default."""
+"""A result so large would not stay in the caches, and is written with non-temporal stores by default."""
 
 _HUGE_PAGE = 2 << 20
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only.
 
 if _ADVICE is not None:
-    _madvise, _mincore = ctypes.CDLL(None).madvise, ctypes.CDLL(None).mincore
+    _madvise = ctypes.CDLL(None).madvise
+    _mincore = ctypes.CDLL(None).mincore
     _mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)
     _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
@@ -30,7 +31,8 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     strides: tuple[int, ...] = ()
     elements = 1
     for size in reversed(shape):
-        strides, elements = (elements, *strides), elements * (size or 1)
+        strides = (elements, *strides)
+        elements = elements * (size or 1)
     tensor = empty_strided_cpu(tuple(shape), strides, dtype)
     if elements >= _HUGE_PAGE // 16 and tensor.nbytes >= _HUGE_PAGE and _ADVICE is not None:
         address = tensor.data_ptr()
@@ -45,8 +47,9 @@ def allocation_for(most_bytes: int) -> Callable[[tuple[int, ...], tuple[int, ...
 
 
 def is_paged_in(tensor: torch.Tensor) -> bool:
-    """Whether the middle of a result is. Only then does streaming pay: the system clears a new page into the cache."""
-    middle, status = tensor.data_ptr() + tensor.nbytes // 2, ctypes.create_string_buffer(1)
+    """Whether the middle of a result is. Only then do non-temporal stores pay: a new page is zeroed in cache."""
+    middle = tensor.data_ptr() + tensor.nbytes // 2
+    status = ctypes.create_string_buffer(1)
     return _ADVICE is not None and not _mincore(middle - middle % mmap.PAGESIZE, 1, status) and status.raw[0] & 1 == 1
 
 

@@ -24,9 +24,9 @@ LANES = 16
 @primitive
 def cast(value: Any, like: Any) -> Value:
     """`value`, a vector or a scalar for every lane, as a vector of the number type of `like`, or of what that reads."""
-    kind = type_of(like)
-    element = kind.value if isinstance(kind, Pointer) else kind
-    return convert(value, element.of(type_of(value).lanes or kind.lanes or LANES))
+    value_type = type_of(like)
+    element = value_type.value if isinstance(value_type, Pointer) else value_type
+    return convert(value, element.of(type_of(value).lanes or value_type.lanes or LANES))
 
 
 @primitive
@@ -52,8 +52,10 @@ def where(mask: Value, chosen: Any, otherwise: Any) -> Value:
 @primitive
 def multiply_add(left: Value, right: Any, addend: Any) -> Value:
     """`left * right + addend`, in one instruction where the processor has it."""
-    kind = left.type
-    return call(f"llvm.fmuladd.{kind.suffix}", kind, left, convert(right, kind), convert(addend, kind))
+    value_type = left.type
+    return call(
+        f"llvm.fmuladd.{value_type.suffix}", value_type, left, convert(right, value_type), convert(addend, value_type)
+    )
 
 
 @primitive
@@ -78,7 +80,7 @@ def look_up(table: Value, indices: Value) -> Value:
 
 @primitive
 def total(vector: Value) -> Value:
-    """The sum of the lanes, formed by halves."""
+    """The horizontal sum of the lanes, as a tree."""
     while half := vector.type.lanes // 2:
         vector = shuffled(vector, vector, range(half)) + shuffled(vector, vector, range(half, 2 * half))
     return lane(vector, 0)
@@ -128,35 +130,39 @@ def _first_lanes(count: Any, lanes: int) -> Value:
     return lane_numbers(lanes) < extreme("min", count, lanes)
 
 
-def _load_some(pointer: Value, count: Any, kind: Type) -> Value:
-    if kind.lanes == 1:
-        return load_as(pointer, kind)
-    if kind.bits == 16:  # AVX2 masks no element under 32 bits: move pairs, and the last by itself.
-        pairs = _load_some(pointer, count >> 1, I32.of(kind.lanes // 2))
-        last = load_as(pointer + (count - 1), kind.of(0))
-        return where(_first_lanes(count - 1, kind.lanes), bitcast(pairs, kind), last)
-    mask = _first_lanes(count, kind.lanes)
-    return call(f"llvm.masked.load.{kind.suffix}.p0", kind, pointer, constant(1, I32), mask, constant(0, kind))
+def _load_some(pointer: Value, count: Any, value_type: Type) -> Value:
+    if value_type.lanes == 1:
+        return load_as(pointer, value_type)
+    if value_type.bits == 16:  # AVX2 masks no element under 32 bits: move pairs, and the last by itself.
+        pairs = _load_some(pointer, count >> 1, I32.of(value_type.lanes // 2))
+        last = load_as(pointer + (count - 1), value_type.of(0))
+        return where(_first_lanes(count - 1, value_type.lanes), bitcast(pairs, value_type), last)
+    mask = _first_lanes(count, value_type.lanes)
+    return call(
+        f"llvm.masked.load.{value_type.suffix}.p0", value_type, pointer, constant(1, I32), mask, constant(0, value_type)
+    )
 
 
 def _store_some(pointer: Value, count: Any, value: Value) -> None:
-    kind = value.type
-    if kind.lanes == 1:
+    value_type = value.type
+    if value_type.lanes == 1:
         store_as(pointer, value)
-    elif kind.bits == 16:
-        _store_some(pointer, count >> 1, bitcast(value, I32.of(kind.lanes // 2)))
+    elif value_type.bits == 16:
+        _store_some(pointer, count >> 1, bitcast(value, I32.of(value_type.lanes // 2)))
         store_as(pointer + (count - 1), lane(value, count - 1))
     else:
-        mask = _first_lanes(count, kind.lanes)
-        call(f"llvm.masked.store.{kind.suffix}.p0", None, value, pointer, constant(1, I32), mask)
+        mask = _first_lanes(count, value_type.lanes)
+        call(f"llvm.masked.store.{value_type.suffix}.p0", None, value, pointer, constant(1, I32), mask)
 
 
 @primitive
 def load_lanes(pointer: Value, count: Any, lanes: int) -> Value:
     """Reads `min(count, lanes)` elements, and at least one. `lanes` is a constant, and the others hold any numbers."""
-    kind = pointer.type.stored.of(lanes)
-    is_whole = count >= lanes
-    value = choose(is_whole, lambda: load_as(pointer, kind), lambda: _load_some(pointer, count, kind), likely=True)
+    value_type = pointer.type.stored.of(lanes)
+    is_full = count >= lanes
+    value = choose(
+        is_full, lambda: load_as(pointer, value_type), lambda: _load_some(pointer, count, value_type), likely=True
+    )
     return halves.widen(value, pointer.type.element)
 
 
@@ -168,10 +174,10 @@ def load(pointer: Value, count: Any) -> Value:
 @primitive
 def encoded(value: Any, pointer: Value) -> Value:
     """`value` as `pointer` would hold it. Storing that converts nothing more, which pays if it is stored often."""
-    kind = type_of(value)
-    if kind.lanes and kind.of(0) is pointer.type.stored:
+    value_type = type_of(value)
+    if value_type.lanes and value_type.of(0) is pointer.type.stored:
         return value
-    return halves.narrow(convert(value, pointer.type.value.of(kind.lanes or LANES)), pointer.type.element)
+    return halves.narrow(convert(value, pointer.type.value.of(value_type.lanes or LANES)), pointer.type.element)
 
 
 @primitive
@@ -184,13 +190,13 @@ def rounded(value: Value, pointer: Value) -> Value:
 def store(pointer: Value, value: Any, count: Any) -> None:
     """Writes the first `count` lanes, at most all and at least one, converted to the pointer's type."""
     stored = encoded(value, pointer)
-    is_whole = count >= stored.type.lanes
-    choose(is_whole, lambda: store_as(pointer, stored), lambda: _store_some(pointer, count, stored), likely=True)
+    is_full = count >= stored.type.lanes
+    choose(is_full, lambda: store_as(pointer, stored), lambda: _store_some(pointer, count, stored), likely=True)
 
 
 @primitive
 def stream(pointer: Value, value: Value) -> None:
-    """A non-temporal store of a whole vector, so that its lines are not read first. Its address must be aligned."""
+    """A non-temporal store of a full vector, so that its lines are not read first. Its address must be aligned."""
     stored = encoded(value, pointer)
     alignment = min(stored.type.lanes * stored.type.bits // 8, 64)
     builder.add(f"store {stored}, {pointer}, align {alignment}, !nontemporal !{{i32 1}}")
@@ -198,7 +204,7 @@ def stream(pointer: Value, value: Value) -> None:
 
 @primitive
 def end_streaming() -> None:
-    """Makes what this thread has streamed visible to the others."""
+    """A store fence: it makes this thread's non-temporal stores visible to the others."""
     if processor_has("sse"):  # LLVM's own fence may be a locked instruction, which AMD does not order these by.
         call("llvm.x86.sse.sfence", None)
     else:

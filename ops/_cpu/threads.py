@@ -22,7 +22,7 @@ from .jit import inline, primitive
 from .pointer import failure_flag
 
 Team = int
-"""The number of shares that a kernel's work is cut into, one a thread."""
+"""The number of threads. A kernel's tiles are cut into one contiguous chunk for each."""
 
 ALONE: Team = 1
 
@@ -42,24 +42,24 @@ def team(moved_bytes: int) -> Team:
 
 
 @inline
-def _take_shares(body: Any, first: int, last: int, shares: int, tiles: int, args: Any) -> None:
-    """Thread `i` takes share `i`, as in torch's ops, so it finds its data in its own cache. It may be given more."""
-    for share in range(first, last):
-        body(share * tiles // shares, (share + 1) * tiles // shares, *args)
+def _run_chunks(body: Any, first: int, last: int, chunks: int, tiles: int, args: Any) -> None:
+    """Thread `i` takes chunk `i`, as in torch's ops, so it finds its data in its own cache. It may be given more."""
+    for chunk in range(first, last):
+        body(chunk * tiles // chunks, (chunk + 1) * tiles // chunks, *args)
 
 
 def parallel(body: Any) -> Callable[..., Any]:
     """Turns `body(first, last, *args)` into `run(team, tiles, args)`, for use inside a kernel.
 
-    `run` cuts `range(tiles)` into one contiguous share a thread, so that no two threads fault in the same page, and
+    `run` cuts `range(tiles)` into one contiguous chunk a thread, so that no two threads fault in the same page, and
     calls `body` on each. Results must not depend on where the cuts fall.
     `body` is an `inline` function. If it finds no memory on any thread, the kernel raises once all have ended.
     """
 
     @primitive
     def run(team: Any, tiles: Any, args: tuple[Any, ...]) -> None:
-        shares = convert(team, I64)
-        job = (failure_flag(), shares, convert(tiles, I64), args)
+        chunks = convert(team, I64)
+        job = (failure_flag(), chunks, convert(tiles, I64), args)
         values = trees.values_in(job)
         if any(value.type.lanes for value in values):
             raise TypeError("a vector cannot be passed to other threads")
@@ -67,7 +67,7 @@ def parallel(body: Any) -> Callable[..., Any]:
         def work(first: Value, last: Value, slots: Value) -> None:
             own = [access.load_as(slots + 8 * position, value.type) for position, value in enumerate(values)]
             builder.function.failure, *rest = trees.with_values(job, own)
-            _take_shares(body, first, last, *rest)
+            _run_chunks(body, first, last, *rest)
 
         worker = Definition("worker", [I64, I64, BYTES], work)
         slots = Value(BYTES, builder.reserve(f"[{len(values)} x i64]"))
@@ -77,9 +77,9 @@ def parallel(body: Any) -> Callable[..., Any]:
         one = constant(1, I64)
 
         def start_threads() -> None:
-            call(_PARALLEL_FOR, I32, zero, shares, one, Value(BYTES, f"@{worker.name}"), slots)
+            call(_PARALLEL_FOR, I32, zero, chunks, one, Value(BYTES, f"@{worker.name}"), slots)
 
-        choose(shares > 1, start_threads, lambda: worker(zero, one, slots))
+        choose(chunks > 1, start_threads, lambda: worker(zero, one, slots))
         abort_if(access.read(failure_flag()) != 0)
 
     return run

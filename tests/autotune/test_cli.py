@@ -81,7 +81,8 @@ def test_warm_records_nothing_and_leaves_the_random_state(command, workload, tmp
 
 
 def test_warm_keeps_to_its_budget_spends_it_on_new_keys_and_resumes(command, workload, toy, folder, monkeypatch):
-    start, path = time.monotonic(), workload(*range(65, 129), 1000, 10_000)
+    start = time.monotonic()
+    path = workload(*range(65, 129), 1000, 10_000)
     clock = SimpleNamespace(perf_counter=tuning.time.perf_counter, monotonic=lambda: start + len(toy.launched))
     monkeypatch.setattr(tuning, "time", clock)  # A launch takes a second, and a key 41.
     done = command("warm", path, "--budget", 100)

@@ -51,7 +51,8 @@ assert torch.equal(result, lengths[:, None].expand(-1, 64).float())
 
 
 def test_record_then_warm_then_a_server_that_measures_nothing(tmp_path, folder):
-    calls, shipped = tmp_path / "calls.jsonl", tmp_path / "shipped"
+    calls = tmp_path / "calls.jsonl"
+    shipped = tmp_path / "shipped"
     python("-c", MODEL, 20, FANOUT_RECORD=calls, FANOUT_TUNE=None)
     assert json.loads(calls.read_text()).items() >= LINE.items()
     assert "1 tuned" in python("-m", "autotune", "warm", calls, "--device", "cpu").stdout
@@ -81,7 +82,9 @@ def test_warm_resumes_after_a_kill(tmp_path, folder):
 
 def test_online_launches_a_triton_config_other_than_the_default(folder, monkeypatch):
     kernel = autotune.kernels()["segment_reduce.triton"]
-    favourite, launched, prepare = kernel.candidates[1], [], kernel.prepare
+    favourite = kernel.candidates[1]
+    launched = []
+    prepare = kernel.prepare
 
     def noting(config, *facts):
         return lambda *args: (launched.append(config._asdict()), prepare(config, *facts)(*args))[1]
@@ -118,7 +121,8 @@ def stand_alone(reduce):
 
 
 def on_edges(reduce):
-    ids, offsets = torch.arange(20), torch.tensor([0, 5, 5, 20])
+    ids = torch.arange(20)
+    offsets = torch.tensor([0, 5, 5, 20])
     graph = (offsets, ids, ids % 3) * 2
 
     def call(data):
@@ -254,7 +258,8 @@ def test_a_bad_segment_line(tmp_path, change, cause):
 
 @pytest.mark.parametrize("preset", sorted(PRESETS.iterdir()), ids=lambda path: path.stem)
 def test_a_preset_has_no_repeats_and_fits_a_device_of_8_gib(preset, tmp_path):
-    counts, alone = [], tmp_path / "line.jsonl"
+    counts = []
+    alone = tmp_path / "line.jsonl"
     for line in preset.read_text().splitlines():
         if line.startswith("{"):  # One with a range is several calls.
             alone.write_text(line)
@@ -288,7 +293,8 @@ assert hits and all(hits), hits
 
 
 def test_precompile_fills_tritons_cache_with_every_candidate(tmp_path, folder):
-    calls, cache = write(tmp_path / "calls.jsonl", LINE | {"op": "segment_reduce_backward"}), tmp_path / "triton"
+    calls = write(tmp_path / "calls.jsonl", LINE | {"op": "segment_reduce_backward"})
+    cache = tmp_path / "triton"
     python("-m", "autotune", "precompile", calls, "--target", "cuda:90", TRITON_CACHE_DIR=cache)
     warps = {json.loads(path.with_suffix(".json").read_text())["num_warps"] for path in cache.rglob("*.cubin")}
     assert warps == {config["num_warps"] for config in autotune.kernels()["segment_broadcast.triton"].candidates}

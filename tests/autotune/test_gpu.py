@@ -81,7 +81,9 @@ def test_a_gpu_that_is_not_the_current_one(folder):
 def test_after_precompile_warming_compiles_no_kernel(tmp_path):
     from triton.runtime import driver
 
-    gpu, workload, cache = driver.active.get_current_target(), tmp_path / "calls.jsonl", tmp_path / "triton"
+    gpu = driver.active.get_current_target()
+    workload = tmp_path / "calls.jsonl"
+    cache = tmp_path / "triton"
     workload.write_text(
         '{"op": "segment_reduce_backward", "reduce": "sum", "dtype": "float32", "rows": 1e5, "segments": 6000, '
         '"features": 64}'

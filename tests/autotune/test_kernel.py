@@ -135,7 +135,8 @@ def test_the_default_folder(monkeypatch):
 def test_a_changed_kernel_device_or_call_misses(toy, tmp_path, monkeypatch, change):
     source = tmp_path / "source.py"
     source.write_bytes(b"BLOCK = 1\n")
-    options, data = {"source": tmp_path}, DATA
+    options = {"source": tmp_path}
+    data = DATA
     Toy(**options)(data)
     monkeypatch.setenv("FANOUT_TUNE", "cached")
     source.write_bytes(b"BLOCK = 1\r\n")
@@ -215,7 +216,8 @@ def test_threads_that_miss_together_tune_once(toy, tmp_path, monkeypatch):
     toy.config(DATA)
     alone = len(toy.launched)
     monkeypatch.setenv("FANOUT_CACHE_DIR", str(tmp_path))
-    together, barrier = Toy(), threading.Barrier(8)
+    together = Toy()
+    barrier = threading.Barrier(8)
 
     def call(_):
         barrier.wait()

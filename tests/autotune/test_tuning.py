@@ -118,7 +118,8 @@ def test_a_gpu_is_timed_by_triton_on_the_tensors_own_device(toy, monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "device", device)
     monkeypatch.setattr("triton.testing.do_bench", do_bench)
-    key, on_gpu = Key("toy", "", "", "a GPU", "", {}), SimpleNamespace(device=torch.device("cuda", 1))
+    key = Key("toy", "", "", "a GPU", "", {})
+    on_gpu = SimpleNamespace(device=torch.device("cuda", 1))
     entry = tuning.tune(key, lambda data, pause: None, [SLOW, FAST], [on_gpu])
     assert (entry.config, entry.time_us, entry.default_time_us) == (FAST, 500, 8500)
 

@@ -9,7 +9,9 @@ import torch
 
 import autotune
 
-SLOW, FAST, MIDDLE = {"pause": 8}, {"pause": 0}, {"pause": 4}
+SLOW = {"pause": 8}
+FAST = {"pause": 0}
+MIDDLE = {"pause": 4}
 
 
 class Pause(NamedTuple):
@@ -27,7 +29,8 @@ class Toy(autotune.Kernel):
             time.sleep(config.pause / 1000)
             return data + data if compute is None else compute(data, config.pause)
 
-        configs, options = [Pause(**config) for config in candidates], {"source": Path(__file__).parent} | options
+        configs = [Pause(**config) for config in candidates]
+        options = {"source": Path(__file__).parent} | options
         super().__init__(name, autotune.config_first(launch), configs, compiler=compiler, **options)
 
     def __call__(self, data):

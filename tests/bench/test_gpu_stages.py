@@ -111,7 +111,8 @@ def test_a_crash_or_a_time_out_loses_no_other_result(tmp_path, capsys):
         "def test_comes_last(): pass\n"
     )
     stage = gpu.Stage("suite", tmp_path, time.monotonic() + 600, 1, False, True, [])
-    selection, journal = [tmp_path / "test_trouble.py", "-p", "tests.support.shards"], tmp_path / "suite.jsonl"
+    selection = [tmp_path / "test_trouble.py", "-p", "tests.support.shards"]
+    journal = tmp_path / "suite.jsonl"
     assert not gpu._tests(stage, selection, journal)
     assert list(outcomes(journal).values()) == ["passed", "unfinished", "failed", "unfinished", "passed"]
     assert "test_crashes" in capsys.readouterr().out

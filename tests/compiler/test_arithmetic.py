@@ -87,10 +87,10 @@ def test_floats(tmp_path):
 
 
 def test_an_integer_that_meets_a_float(tmp_path):
-    whole = [number for number in integers() if 0 < abs(number) < 2**53]
+    exact = [number for number in integers() if 0 < abs(number) < 2**53]
     expressions = ["a + b", "b - a", "a * b", "b / a", "a / 7", "7 / a", "a + 0.5", "float(a)", *COMPARISONS]
     dtypes = (torch.int64, torch.float64, torch.float64)
-    assert_as_python(tmp_path, expressions, itertools.product(whole, floats()), dtypes, float)
+    assert_as_python(tmp_path, expressions, itertools.product(exact, floats()), dtypes, float)
 
 
 def test_two_float32s_compute_in_float32_and_with_a_constant_in_float64(tmp_path):

@@ -98,9 +98,9 @@ CONSTRUCTS = {
             high: int
         def run(out, a, b):
             pair = Pair(a, b) if a < b else Pair(*(b, a))
-            whole = (*pair, 5, (a, None))
-            low, high, _, (first, nothing) = whole
-            out[0], out[1], out[2] = pair.high - low, len(whole[1:]), whole[-2] + first
+            joined = (*pair, 5, (a, None))
+            low, high, _, (first, nothing) = joined
+            out[0], out[1], out[2] = pair.high - low, len(joined[1:]), joined[-2] + first
             out[3], out[4] = pair == (a, b), (a, 1) != (b, 1)
             out[5], out[6] = nothing is None, pair is not None
             for i in range(b):
@@ -185,20 +185,20 @@ class RandomProgram:
         choose = self.draw.choice
         name, other = self.draw.sample("abcd", 2)
         value = self.expression()
-        kind = choose(["assign", "assign", "swap", "write", "jump", *["if", "if", "for", "for", "while"] * bool(depth)])
-        if kind == "assign":
+        form = choose(["assign", "assign", "swap", "write", "jump", *["if", "if", "for", "for", "while"] * bool(depth)])
+        if form == "assign":
             return [f"{name} = {value} % 11 - 3"]
-        if kind == "swap":
+        if form == "swap":
             return [f"{name}, {other} = {other}, {name}"]
-        if kind == "write":
+        if form == "write":
             return [f"out[{name} & 3] ^= {value} & 63"]
-        if kind == "jump":
+        if form == "jump":
             return [f"if {value} % 3 == 0:", f"    {choose(['break', 'continue']) if in_loop else 'return False'}"]
-        if kind == "if":
+        if form == "if":
             otherwise = choose([[], ["else:", *self.block(depth - 1, in_loop)]])
             return [f"if {value}:", *self.block(depth - 1, in_loop), *otherwise]
         body = self.block(depth - 1, True) + choose([[], [], [f"    if {other} == 7:", "        return False"]])
-        if kind == "for":
+        if form == "for":
             items = choose(["range(2)", "range(9)", f"range({other})", f"range({other}, -2, -2)", f"(1, {other})"])
             return [f"for {name} in {items}:", *body]
         fuel = f"fuel{next(self.counters)}"

@@ -97,7 +97,8 @@ def compile_for(name):
     kernel = sys.modules["ops._cpu.jit"].kernel
     modules = [module for name, module in sys.modules.items() if ".backends.cpu" in name]
     kernels = [value for module in modules for value in vars(module).values() if type(value) is kernel]
-    assert [each.function for each in kernels if not each] == []
+    unreached = [each.function for each in kernels if not each]
+    assert not unreached, unreached
     assert [each for each in intrinsics if not any(each in text for text in texts)] == []
     assert {"malloc", "PyEval_SaveThread"} <= symbols
     assert {symbol for symbol in symbols if not symbol.startswith("Py")} <= LINKED, symbols

@@ -15,7 +15,10 @@ from tests.support.driver import LIMITS, stand_in
 from tests.support.ptx.cost import usage
 from tests.triton_kernels.experts_cases import CASES, tf32
 
-F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
+F16 = torch.float16
+BF16 = torch.bfloat16
+F32 = torch.float32
+F64 = torch.float64
 FEW_BYTES = 64
 every_target = pytest.mark.parametrize("target", LIMITS)
 

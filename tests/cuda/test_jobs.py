@@ -54,7 +54,8 @@ def train_gat(device, flight_count, compiler):
     from ops.adapters.pyg import accelerate
 
     if flight_count is None:
-        edge_index, labels = torch.randint(60, (2, 400)), torch.randint(4, (50,))
+        edge_index = torch.randint(60, (2, 400))
+        labels = torch.randint(4, (50,))
     else:
         from examples.graph_network import flight_graph
 
@@ -104,7 +105,8 @@ def search_beams(device, name):
     from ops.adapters.transformers import QuantizedCache
 
     if name is None:
-        model, prompts = tiny_decoder(initializer_range=0.1, num_hidden_layers=2), prompts_of(20, 13)
+        model = tiny_decoder(initializer_range=0.1, num_hidden_layers=2)
+        prompts = prompts_of(20, 13)
         mask = prompts != 0
     else:
         model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="fanout", dtype=torch.float32)
@@ -116,7 +118,8 @@ def search_beams(device, name):
         steps.append((tokens.cpu().clone(), chances.cpu().clone()))
         return chances
 
-    cache, beams = QuantizedCache(model.config), 3
+    cache = QuantizedCache(model.config)
+    beams = 3
     options = {"num_beams": beams, "max_new_tokens": 4, "do_sample": False, "logits_processor": [note]}
     model.to(device).generate(prompts.to(device), attention_mask=mask.to(device), cache=cache, **options)
     assert len(steps) == 4
@@ -146,7 +149,8 @@ def experts_layer(name):
     from bench.stalls import prompts_of, tiny_decoder
 
     if name is None:
-        model, tokens = tiny_decoder("mixtral", "sdpa", hidden_size=72, initializer_range=0.1), prompts_of(5)
+        model = tiny_decoder("mixtral", "sdpa", hidden_size=72, initializer_range=0.1)
+        tokens = prompts_of(5)
     else:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, num_hidden_layers=1)
         tokens = AutoTokenizer.from_pretrained(name)("Paris is", return_tensors="pt").input_ids

@@ -41,7 +41,7 @@ GENERATIONS = {
     "a padded batch": ({}, [41, 7, 32, 40], {}),
     "rows of 20 bytes": ({"head_dim": 40}, [41, 7], {"format": "int4", "group_size": 8, "symmetric": False}),
     "attention that takes floats": ({"attention": "sdpa"}, [41, 7], {}),
-    "a window that begins to slide": ({"kind": "mistral", "sliding_window": 48}, [30], {}),
+    "a window that begins to slide": ({"model_type": "mistral", "sliding_window": 48}, [30], {}),
 }
 
 

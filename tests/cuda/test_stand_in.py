@@ -139,7 +139,8 @@ def test_first_calls_in_two_threads():
 
 @outside_interpreter
 def test_a_kept_kernel_outlives_tritons_cache():
-    start, cell = gpu.launch.Launcher(fill), torch.zeros(1)
+    start = gpu.launch.Launcher(fill)
+    cell = torch.zeros(1)
     with stand_in(execute=True):
         start(1, cell, 2.0)
         fill.device_caches.clear()

@@ -8,7 +8,7 @@ import torch
 
 import ops
 
-from .compare import PLAIN, P, R, S, compare, place
+from .compare import PLAIN, P, R, S, compare, distribute
 
 
 def _linear(index, x, weight, bias=None, gates=None):
@@ -112,7 +112,7 @@ def codes_stay_where_shards_start_on_blocks_and_bytes(mesh):
 def _makes_complex(mesh):
     """Whether DTensor has a rule for `torch.complex`. That of torch 2.11 has none."""
     try:
-        torch.complex(*[place(torch.ones(2), mesh, R)] * 2)
+        torch.complex(*[distribute(torch.ones(2), mesh, R)] * 2)
     except NotImplementedError:
         return False
     return True
@@ -135,11 +135,13 @@ def complex_data_and_autocast(mesh):
 def a_plain_weight_is_refused(mesh):
     index, x, weight = (tensor.to(mesh.device_type) for tensor in list(_calls())[1])
     with pytest.raises(RuntimeError, match="switch_linear: weight must be a DTensor, as x is"):
-        ops.switch_linear(index, place(x, mesh, S(0)), weight)
+        ops.switch_linear(index, distribute(x, mesh, S(0)), weight)
 
 
 def route_and_switch_rows_gather(mesh):
-    index, x, gates = torch.randint(-1, 2, (5, 2)), torch.randn(5, 3), torch.randn(5, 2)
+    index = torch.randint(-1, 2, (5, 2))
+    x = torch.randn(5, 3)
+    gates = torch.randn(5, 2)
     compare(mesh, lambda index: ops.route(index, 2), [index], [S(0)], gives=R)
 
     def rows(index, x, gates):

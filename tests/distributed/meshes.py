@@ -20,7 +20,8 @@ def all_families(index, x, weight, bias, lengths, codes, scale):
 
 
 def inputs_of(rows):
-    index, lengths = torch.randint(2, (rows,)), torch.tensor([1, 0, rows - 2, 1])
+    index = torch.randint(2, (rows,))
+    lengths = torch.tensor([1, 0, rows - 2, 1])
     codes = torch.randint(-9, 9, (rows, 2), dtype=torch.int8)
     x, weight, bias, scale = (torch.randn(shape).double() for shape in [(rows, 4), (2, 5, 4), (2, 5), (rows, 1)])
     return index, x, weight, bias, lengths, codes, scale

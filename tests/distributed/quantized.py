@@ -77,14 +77,17 @@ def every_placement_gives_the_right_result(mesh):
         "cat rows": lambda q, index: ops.quantized_cat([q, q], 2),
         "dequantize_repeat_interleave rows": lambda q, index: ops.dequantize_repeat_interleave(q, 3, 2),
     }
-    moves, placements = MOVES | UNFOLD | along_rows, (R, S(0), S(1), S(2))
+    moves = MOVES | UNFOLD | along_rows
+    placements = (R, S(0), S(1), S(2))
     layouts = [((3, 5, 7), "int4", (2, 1, 3)), ((3, 5, 6), "uint2", (-1, 2, 2)), ((2, 5, 8), "int8", (1, -1, 4))]
 
     def any_of(options):
         return options[torch.randint(len(options), ())]
 
     for name, codes in itertools.product(moves, placements):
-        scales, index, grads = any_of((*placements, P)), any_of((PLAIN, R, S(0))), any_of((*placements, P))
+        scales = any_of((*placements, P))
+        index = any_of((PLAIN, R, S(0)))
+        grads = any_of((*placements, P))
         _compare(mesh, name, *any_of(layouts), codes, scales, index, moves, grads=grads)
 
 

@@ -9,7 +9,7 @@ import torch
 
 import ops
 
-from .compare import PLAIN, P, R, S, compare, place
+from .compare import PLAIN, P, R, S, compare, distribute
 
 REDUCTIONS = ("sum", "max", "mean", "min", "prod")  # "max" follows "sum", whose rule it must not reuse.
 LENGTHS = torch.tensor([2, 0, 4, 1])  # The third segment lies on both ranks.
@@ -55,8 +55,10 @@ def a_sum_or_mean_of_sharded_rows_is_partial(mesh):
 
 def extrema_of_sharded_rows_share_ties_and_keep_nan(mesh):
     data = _data(7, 6)
-    data[2:6, 0], data[2:6, 1] = math.inf, -math.inf
-    data[2, 2] = data[5, 3] = data[3:6, 4] = math.nan
+    data[2:6, 0] = math.inf
+    data[2:6, 1] = -math.inf
+    for position in ((2, 2), (5, 3), (slice(3, 6), 4)):
+        data[position] = math.nan
     data[2:6, 5] = torch.tensor([1, 3, 2, 2])
     for reduce, initial in itertools.product(("max", "min"), (None, 1, 2, 3, 5)):
         function = _by("lengths", ops.segment_reduce, reduce=reduce, initial=initial)
@@ -85,7 +87,8 @@ def edges_split_by_heads_or_features(mesh):
         return ops.gather_reduce(data, edges, reduce, weights=ops.edge_dot(data, data, edges))
 
     for reduce in ("mean", "max"):
-        function, inputs = partial(attend, reduce=reduce), (_data(5, 3, 5),)
+        function = partial(attend, reduce=reduce)
+        inputs = (_data(5, 3, 5),)
         compare(mesh, function, inputs, (S(1),), gives=S(1), collectives=(0, 0))
         compare(mesh, function, inputs, (S(2),), gives=S(2))
         compare(mesh, function, inputs, (S(0),))
@@ -159,14 +162,15 @@ def every_backend_takes_a_rank_with_few_rows(mesh):
 
 
 def bad_calls_are_refused_on_every_rank(mesh):
-    data, lengths = place(_data(7, 3), mesh, S(0)), LENGTHS.to(mesh.device_type)
+    data = distribute(_data(7, 3), mesh, S(0))
+    lengths = LENGTHS.to(mesh.device_type)
     with pytest.raises(RuntimeError, match="must sum to the number of rows, 7"):
         ops.segment_reduce(data, "sum", lengths=lengths[:3])
     with pytest.raises(RuntimeError, match="segment_reduce: data must be a DTensor, as offsets is"):
-        ops.segment_reduce(data.full_tensor(), "sum", lengths=place(lengths, mesh, R))
-    wide, narrow = (place(_data(4, features), mesh, S(1)) for features in (4, 3))  # The same on the first rank.
+        ops.segment_reduce(data.full_tensor(), "sum", lengths=distribute(lengths, mesh, R))
+    wide, narrow = (distribute(_data(4, features), mesh, S(1)) for features in (4, 3))  # The same on the first rank.
     with pytest.raises(RuntimeError, match=r"grad must have shape \[4, 3\]"):
-        ops.segment_reduce_backward(wide, narrow, place(_data(7, 3), mesh, S(1)), "max", lengths=lengths)
+        ops.segment_reduce_backward(wide, narrow, distribute(_data(7, 3), mesh, S(1)), "max", lengths=lengths)
 
 
 CHECKS = {

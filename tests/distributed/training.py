@@ -10,7 +10,7 @@ import ops
 from bench.training import CollectiveBytes
 from examples import spmd
 
-from .compare import PLAIN, S, assert_equal, compare, place
+from .compare import PLAIN, S, assert_equal, compare, distribute
 from .meshes import BY_FEATURES, BY_INPUTS, BY_ROWS, all_families, inputs_of
 
 traced = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
@@ -18,7 +18,8 @@ traced = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
 
 def _run(layout, adam, mesh, compiler):
     """The losses of three steps, and the gradients of each."""
-    training, seen = spmd.Training(layout, adam, mesh, documents=4, width=12, compiler=compiler), []
+    training = spmd.Training(layout, adam, mesh, documents=4, width=12, compiler=compiler)
+    seen = []
     for _ in range(3):
         loss = training.of_batch(training.step())
         grads = [parameter.grad for parameter in training.model.parameters()]
@@ -33,7 +34,7 @@ def example_trains_as_on_one_process(mesh, layout):
         training, seen = _run(layout, adam, mesh, "inductor" if layout == "rows" else "aot_eager")
         torch.testing.assert_close(seen, expected)
     if layout in ("ddp", "fsdp"):
-        assert (spmd.KINDS - 1 in training.batch.kinds) == (mesh.get_local_rank() == 0)
+        assert (spmd.EXPERTS - 1 in training.batch.expert_ids) == (mesh.get_local_rank() == 0)
 
 
 def a_step_sends_no_tokens(mesh):
@@ -83,8 +84,10 @@ def checkpointing(mesh):
 
 def no_rank_loads_the_compiled_code_of_another(mesh):
     """Both ranks have shards of one shape, and share a cache. The second compiles once the first has."""
-    data, lengths = torch.randn(8, 3), torch.tensor([1, 5, 2])
-    sharded, bounds = place(data, mesh, S(0)), lengths.to(mesh.device_type)
+    data = torch.randn(8, 3)
+    lengths = torch.tensor([1, 5, 2])
+    sharded = distribute(data, mesh, S(0))
+    bounds = lengths.to(mesh.device_type)
     torch._dynamo.reset()
     for turn in range(mesh.size()):
         if turn == mesh.get_local_rank():

@@ -6,7 +6,8 @@ from tests.support.optional import needs
 
 
 def test_it_prints_both_texts_and_the_size(where, tmp_path, monkeypatch, capsys):
-    transformers, example = needs("transformers"), needs("examples.kv_cache")
+    transformers = needs("transformers")
+    example = needs("examples.kv_cache")
     config = transformers.GPT2Config(vocab_size=259, n_embd=64, n_layer=2, n_head=2, initializer_range=0.1)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
     transformers.ByT5Tokenizer(extra_ids=0).save_pretrained(tmp_path)

@@ -34,7 +34,8 @@ def test_slices_and_copies_have_their_values():
 def test_a_write_to_one_of_them_shows_only_in_a_view_of_whole_blocks():
     for written in saved()["values"]:
         stored = saved()
-        qs, expected = stored["relatives"], stored["values"]
+        qs = stored["relatives"]
+        expected = stored["values"]
         expected["whole blocks"] = expected["source"][2:]
         ops.quantize_into(qs[written], expected[written].fill_(150), 0, 0)
         torch.testing.assert_close({name: ops.dequantize(q) for name, q in qs.items()}, expected, rtol=0, atol=0)

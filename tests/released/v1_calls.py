@@ -25,7 +25,7 @@ def public_calls(x, weight, gates, lengths, index):
         ops.quantized_unfold(q, 1, 3, 2),
     ]
     return (
-        *(ops.segment_reduce(x, kind, lengths=lengths, initial=1.0) for kind in ("sum", "mean", "max", "prod")),
+        *(ops.segment_reduce(x, reduce, lengths=lengths, initial=1.0) for reduce in ("sum", "mean", "max", "prod")),
         ops.segment_expand(x[:4], lengths=lengths, size=9),
         ops.segment_softmax(x, lengths=lengths),
         ops.segment_logsumexp(x, lengths=lengths).clamp(min=-9),
@@ -41,8 +41,10 @@ def public_calls(x, weight, gates, lengths, index):
 
 def backward_ops(x, weight, gates, lengths, index):
     """The ops that only a backward reaches, and which an exported training step holds."""
-    fanout, (order, inverse, _) = torch.ops.fanout, ops.route(index, 3)
-    offsets, grad = fanout.segment_offsets(lengths, 0, [], 9, None, False, "op", "lengths"), x[:4]
+    fanout = torch.ops.fanout
+    (order, inverse, _) = ops.route(index, 3)
+    offsets = fanout.segment_offsets(lengths, 0, [], 9, None, False, "op", "lengths")
+    grad = x[:4]
     output, ties = fanout.segment_reduce_and_ties(x, offsets, 0, "max", None)
     return (
         fanout.segment_reduce_backward(grad, output, x, ties, offsets, 0, "max", None),

@@ -33,7 +33,8 @@ def missing_memory(state):
 def traced(trace):
     def under_a_tracer(function, tensors, valid):
         """It traces on other values: those of the valid call, as far as they fit."""
-        specs, others = [], []
+        specs = []
+        others = []
         for tensor in tensors:
             alike = (other for other in valid if (other.shape, other.dtype) == (tensor.shape, tensor.dtype))
             other = next(alike, tensor) if tensor.is_cpu else tensor

@@ -141,9 +141,14 @@ def damage_tensor(tensor, choose):
         values[choose(range(len(values)))] = odd.to(tensor.dtype)
         return values.view(tensor.shape)
 
-    ways = [lambda: tensor.to(choose(DTYPES)), lambda: tensor.to("meta"), lambda: tensor.unsqueeze(dim), tensor.flatten]
+    damages = [
+        lambda: tensor.to(choose(DTYPES)),
+        lambda: tensor.to("meta"),
+        lambda: tensor.unsqueeze(dim),
+        tensor.flatten,
+    ]
     if tensor.numel() and tensor.ndim and not tensor.is_meta and tensor.dtype not in DTYPES[5:7]:
-        ways += [
+        damages += [
             *[with_odd_value] * 4,
             lambda: tensor.flip(dim),
             lambda: tensor.select(dim, 0),
@@ -153,7 +158,7 @@ def damage_tensor(tensor, choose):
             lambda: torch.stack([tensor, tensor], -1)[..., 1],
             lambda: tensor.transpose(0, -1),
         ]
-    return choose(ways)()
+    return choose(damages)()
 
 
 def damage(value, choose):
@@ -166,24 +171,32 @@ def damage(value, choose):
         return dataclasses.replace(value, **{name: damage(getattr(value, name), choose)})
     if isinstance(value, ops.Route | ops.Edges):
         leaves, spec = tree_flatten(value)
-        place = choose(range(len(leaves)))
-        return tree_unflatten([*leaves[:place], damage_tensor(leaves[place], choose), *leaves[place + 1 :]], spec)
+        position = choose(range(len(leaves)))
+        return tree_unflatten(
+            [*leaves[:position], damage_tensor(leaves[position], choose), *leaves[position + 1 :]], spec
+        )
     if isinstance(value, tuple | list) and value:
-        place = choose(range(len(value)))
-        return (*value[:place], *choose([[], [damage(value[place], choose)], [value[place]] * 2]), *value[place + 1 :])
+        position = choose(range(len(value)))
+        return (
+            *value[:position],
+            *choose([[], [damage(value[position], choose)], [value[position]] * 2]),
+            *value[position + 1 :],
+        )
     return choose(NUMBERS if isinstance(value, int) or value is None else ODD_VALUES)
 
 
 def attempt(function, valid, draw):
     """The outcome of one call: "compared", "succeeded" or "refused"."""
-    arguments, choose = dict(valid), draw.choice
+    arguments = dict(valid)
+    choose = draw.choice
     (condition,) = draw.choices(list(CONDITIONS), list(CONDITIONS.values()))
 
     def tensors_of(tree):
         return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
     def call(*tensors):
-        given, (leaves, spec) = iter(tensors), tree_flatten(arguments)
+        given = iter(tensors)
+        (leaves, spec) = tree_flatten(arguments)
         leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         bound = inspect.BoundArguments(inspect.signature(function), tree_unflatten(leaves, spec))
         return function(*bound.args, **bound.kwargs)
@@ -211,7 +224,8 @@ def attempt(function, valid, draw):
 def main(backend, count, seed=0):
     warnings.simplefilter("ignore")
     torch.manual_seed(seed)
-    calls, outcomes = valid_calls(), collections.Counter()
+    calls = valid_calls()
+    outcomes = collections.Counter()
     by_function = collections.defaultdict(list)
     for function, arguments in calls:
         by_function[function].append(arguments)
@@ -219,7 +233,8 @@ def main(backend, count, seed=0):
     functions = sorted(by_function, key=lambda function: function.__name__)
     with ops.use_backend(backend), poisoned_memory(), audit.watch(keep=False):
         for number in range(count):
-            draw, function = random.Random(f"{seed} {number}"), functions[number % len(functions)]
+            draw = random.Random(f"{seed} {number}")
+            function = functions[number % len(functions)]
             print(f"call {number}: {function.__name__}", file=sys.stderr, flush=True)
             faulthandler.dump_traceback_later(120, exit=True)
             try:

@@ -52,7 +52,8 @@ def is_sound(route):
 
 
 def routed_op(name, given, result):
-    (order, _, offsets), axis = given["route"], int(given["axis"])
+    (order, _, offsets) = given["route"]
+    axis = int(given["axis"])
     if not is_sound(given["route"]):
         return None
     given = given | {"route": None, "offsets": offsets}
@@ -70,53 +71,68 @@ def edges_op(name, given):
         return None
     spans = list(itertools.pairwise(offsets.tolist()))
     target = segments.expand(torch.arange(1, len(offsets)), spans, len(order)) - 1
-    source, target = sources.where(target >= 0, -1)[order.argsort()], target[order.argsort()]
+    source = sources.where(target >= 0, -1)[order.argsort()]
+    target = target[order.argsort()]
     if name == "edge_dot":
         return graphs.edge_dot(data, given["target_data"], source, target) if len(data) and spans else None
-    kind, empty = given["reduce"].removeprefix("a"), float(given["empty"])
-    return graphs.gather_reduce(data, source, target, len(spans), kind, given["weights"], empty)
+    reduction = given["reduce"].removeprefix("a")
+    empty = float(given["empty"])
+    return graphs.gather_reduce(data, source, target, len(spans), reduction, given["weights"], empty)
 
 
 def scatter_op(name, given, result):
-    src, dim, kind = given["src"], int(given["dim"]), given.get("reduce", name.partition("_")[2]).replace("add", "sum")
+    src = given["src"]
+    dim = int(given["dim"])
+    reduction = given.get("reduce", name.partition("_")[2]).replace("add", "sum")
     if given.get("out") is not None or not src.isfinite().all() or given.get("eps", 0) not in (0, 1e-12):
         return None
     if not given.get("unbiased", True):
         return None
-    count = int(given["index"].max()) + 1 if "softmax" in kind else result.size(dim)
-    return scatter_loop(kind, src.double(), given["index"], dim, count)[0]
+    count = int(given["index"].max()) + 1 if "softmax" in reduction else result.size(dim)
+    return scatter_loop(reduction, src.double(), given["index"], dim, count)[0]
 
 
 def segment_op(name, given, result):
     if given.get("route") is not None:
         return routed_op(name, given, result)
-    data, axis = given["values" if name == "segment_expand" else "data"], int(given["axis"])
-    kind, initial = str(given.get("reduce")).removeprefix("a"), given.get("initial")
+    data = given["values" if name == "segment_expand" else "data"]
+    axis = int(given["axis"])
+    reduction = str(given.get("reduce")).removeprefix("a")
+    initial = given.get("initial")
     initial = None if initial is None else float(initial)
-    size, new_size = data.size(axis), result.size(axis)
+    size = data.size(axis)
+    new_size = result.size(axis)
     if name == "segment_expand":
         return by_batch(lambda spans, x: segments.expand(x, spans, new_size), given, [data], new_size, size)
     if name == "segment_reduce":
         empty = None if given["empty"] is None else float(given["empty"])
-        return by_batch(lambda spans, x: segments.reduce(x, kind, spans, initial, empty), given, [data], size, new_size)
+        return by_batch(
+            lambda spans, x: segments.reduce(x, reduction, spans, initial, empty), given, [data], size, new_size
+        )
     if name == "segment_reduce_backward":
-        output = by_batch(lambda spans, x: segments.reduce(x, kind, spans, initial), given, [data], size, None)
-        if kind not in ("sum", "mean") and not torch.equal(output.to(data.dtype), given["output"]):
+        output = by_batch(lambda spans, x: segments.reduce(x, reduction, spans, initial), given, [data], size, None)
+        if reduction not in ("sum", "mean") and not torch.equal(output.to(data.dtype), given["output"]):
             return None  # The op trusts `output`.
         tensors = [given["grad"], data]
-        return by_batch(lambda spans, *xs: segments.backward(*xs, kind, spans, initial), given, tensors, size, None)
-    family, indices = name.removeprefix("segment_"), given["indices"]
+        return by_batch(
+            lambda spans, *xs: segments.backward(*xs, reduction, spans, initial), given, tensors, size, None
+        )
+    family = name.removeprefix("segment_")
+    indices = given["indices"]
     count = new_size if family == "logsumexp" else None if indices is None else int(indices.max()) + 1
     return by_batch(lambda spans, x: segments.softmax_family(family, x, spans), given, [data], size, count)
 
 
 def compat_op(name, given, result):
-    src, bounds = given["src"], given.get("indptr", given.get("index"))
-    kind = given.get("reduce", name.split("_")[1]).replace("add", "sum")
-    if given["out"] is not None or (kind in ("min", "max") and src.isnan().any()):
+    src = given["src"]
+    bounds = given.get("indptr", given.get("index"))
+    reduction = given.get("reduce", name.split("_")[1]).replace("add", "sum")
+    if given["out"] is not None or (reduction in ("min", "max") and src.isnan().any()):
         return None
     axis = bounds.ndim - 1
-    size, new_size, is_gather = src.size(axis), result.size(axis), name.startswith("gather")
+    size = src.size(axis)
+    new_size = result.size(axis)
+    is_gather = name.startswith("gather")
     if "index" in given and not is_gather:
         bounds = bounds.expand(*bounds.shape[:-1], size)
     form = {"offsets" if "indptr" in given else "indices": bounds, "axis": axis}
@@ -124,7 +140,7 @@ def compat_op(name, given, result):
         return by_batch(lambda spans, x: segments.expand(x, spans, new_size), form, [src], new_size, size)
 
     def reduce(spans, x):
-        reduced = segments.reduce(x, kind, spans)
+        reduced = segments.reduce(x, reduction, spans)
         reduced[[segment for segment, (start, end) in enumerate(spans) if start == end]] = 0
         return reduced
 
@@ -163,7 +179,10 @@ def attention_op(given):
 
 
 def assert_written(given):
-    q, x, dim, start = given["q"], given["x"], int(given["dim"]), int(given["start"])
+    q = given["q"]
+    x = given["x"]
+    dim = int(given["dim"])
+    start = int(given["start"])
     if not -q.shape[dim] <= start <= q.shape[dim] - x.size(dim) or start < 0 < start + x.size(dim):
         raise BadBoundsError
     assert not q.read_only
@@ -205,10 +224,8 @@ def assert_right(function, given, result, tolerance):
         if name == "from_codes":
             assert_close(quantized.codes_of(result).double(), given["codes"].double(), rtol=0, atol=0, equal_nan=True)
             return True
-        step, result = (
-            quantized.by_element(result.scale, result.shape, result.block_shape),
-            quantized.dequantize(result),
-        )
+        step = quantized.by_element(result.scale, result.shape, result.block_shape)
+        result = quantized.dequantize(result)
         if name == "quantize":
             assert not ((result - given["x"]).abs() > step.maximum(given["x"].abs() / 4)).any()
             return True
@@ -227,9 +244,11 @@ def assert_right(function, given, result, tolerance):
     elif "edges" in given:
         expected = edges_op(name, given)
     elif name.startswith("scatter"):
-        result, expected = first, scatter_op(name, given, first)
+        result = first
+        expected = scatter_op(name, given, first)
     else:
-        result, expected = first, (compat_op if "src" in given else segment_op)(name, given, first)
+        result = first
+        expected = (compat_op if "src" in given else segment_op)(name, given, first)
     if expected is not None:
         tolerance *= first.element_size() > 1  # torch compares float8 only by its bits.
         assert_close(result, expected, rtol=tolerance, atol=tolerance, equal_nan=True, check_dtype=False)

@@ -28,7 +28,8 @@ def in_a_child(*steps):
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
 """
-ALL, ONE = [2, "2 threads"], [1, "1 thread"]
+ALL = [2, "2 threads"]
+ONE = [1, "1 thread"]
 
 
 def outcomes(*args):

@@ -23,7 +23,8 @@ def run(*command, cwd):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_committed_tree_installs_and_runs(source, tmp_path):
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
-    python, requirement = tmp_path / "env/bin/python", f"git+{ROOT.as_uri()}"
+    python = tmp_path / "env/bin/python"
+    requirement = f"git+{ROOT.as_uri()}"
     if source == "wheel":
         run(python, "-m", "pip", "wheel", "--no-deps", requirement, cwd=tmp_path)
         (requirement,) = tmp_path.glob("*.whl")

@@ -17,7 +17,8 @@ PER_TOKEN = (1, 1, 1, -1)
 def data():
     """Zeros, but for the first row and the last."""
     data = torch.zeros(ROWS, FEATURES, dtype=torch.bfloat16)
-    data[0], data[-1] = 1, torch.arange(FEATURES)
+    data[0] = 1
+    data[-1] = torch.arange(FEATURES)
     return data
 
 

@@ -20,12 +20,15 @@ def resident(field="VmRSS"):
 
 
 def segment_ops_need_little_beyond_their_result():
-    data, lengths = torch.randn(2_000_000, 20), torch.tensor([1_000_000] + [100] * 10_000)
+    data = torch.randn(2_000_000, 20)
+    lengths = torch.tensor([1_000_000] + [100] * 10_000)
     output = torch.zeros(len(lengths), 20)
     calls = [lambda x, n: ops.segment_softmax(x, lengths=n)]
-    for kind in ("sum", "max", "prod"):
-        calls.append(lambda x, n, kind=kind: ops.segment_reduce(x, kind, lengths=n))
-        calls.append(lambda x, n, kind=kind: ops.segment_reduce_backward(*[output[: len(n)]] * 2, x, kind, lengths=n))
+    for reduce in ("sum", "max", "prod"):
+        calls.append(lambda x, n, reduce=reduce: ops.segment_reduce(x, reduce, lengths=n))
+        calls.append(
+            lambda x, n, reduce=reduce: ops.segment_reduce_backward(*[output[: len(n)]] * 2, x, reduce, lengths=n)
+        )
     for call in calls:
         call(data[:100], lengths[1:2])
         Path("/proc/self/clear_refs").write_text("5")
@@ -48,7 +51,7 @@ def memory_stays_flat_over_graphs():
 
     from ops.adapters.pyg import accelerate
 
-    models = [accelerate(kind(16, 16, 2)) for kind in (nn.GCN, nn.GAT)]
+    models = [accelerate(model(16, 16, 2)) for model in (nn.GCN, nn.GAT)]
     for number in range(1200):
         if number == 200:
             before = resident()

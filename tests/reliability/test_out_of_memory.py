@@ -31,7 +31,9 @@ def scratch_of_a_parallel_body():
 
 
 def bad_values_that_name_a_large_size():
-    data, unsorted, q = torch.ones(3), torch.tensor([7, 3, 400_000_000]), ops.quantize(torch.ones(2))
+    data = torch.ones(3)
+    unsorted = torch.tensor([7, 3, 400_000_000])
+    q = ops.quantize(torch.ones(2))
     negative = torch.tensor([4_000_000_000, -1])
     calls = [
         (lambda: ops.segment_reduce(data, "sum", indices=unsorted), "must be sorted"),

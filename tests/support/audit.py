@@ -38,9 +38,9 @@ def writes_by_byte(launches, tensor):
     counts = np.zeros(tensor.nbytes, dtype=np.int64)
     for launch in launches:
         for (_, size), addresses in launch.stores.items():
-            places = np.concatenate(addresses).astype(np.int64) - start
-            places = places[(places >= 0) & (places < tensor.nbytes)]
-            np.add.at(counts, (places[:, None] + np.arange(size)).ravel(), 1)
+            offsets = np.concatenate(addresses).astype(np.int64) - start
+            offsets = offsets[(offsets >= 0) & (offsets < tensor.nbytes)]
+            np.add.at(counts, (offsets[:, None] + np.arange(size)).ravel(), 1)
     return counts
 
 
@@ -62,8 +62,11 @@ def watch(keep=True):
     """Yields the list of launches. An access outside the launch's tensors raises before it happens."""
     from triton.runtime import interpreter
 
-    launches, running, patched = [], {}, {}
-    execute, patch_language = interpreter.GridExecutor.__call__, interpreter._patch_lang
+    launches = []
+    running = {}
+    patched = {}
+    execute = interpreter.GridExecutor.__call__
+    patch_language = interpreter._patch_lang
 
     def record_launch(executor, *args, **kwargs):
         arguments = dict(zip(executor.arg_names, args, strict=False)) | kwargs
@@ -81,7 +84,7 @@ def watch(keep=True):
             patched[modules] = patch_language(function)
         return patched[modules]
 
-    def watched(method, kind, mask_position):
+    def watched(method, access, mask_position):
         original = getattr(interpreter.InterpreterBuilder, method)
 
         def access(builder, pointers, *args, **kwargs):
@@ -89,9 +92,11 @@ def watch(keep=True):
             size = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
             starts, ends = running["extents"].T[:, :, None]
             if not ((addresses >= starts) & (addresses + size <= ends)).any(axis=0).all():
-                raise AssertionError(f"{running['launch'].name} {kind} out of bounds in program {builder.grid_idx[0]}")
+                raise AssertionError(
+                    f"{running['launch'].name} {access} out of bounds in program {builder.grid_idx[0]}"
+                )
             if keep:
-                getattr(running["launch"], kind)[builder.grid_idx[0], size].append(addresses)
+                getattr(running["launch"], access)[builder.grid_idx[0], size].append(addresses)
             return original(builder, pointers, *args, **kwargs)
 
         return mock.patch.object(interpreter.InterpreterBuilder, method, access)

@@ -134,14 +134,15 @@ def _compile(target, function, args):
 def _describe(kernel):
     from .ptx.cost import usage
 
-    signature = {name: str(kind) for name, kind in kernel.src.signature.items()}
+    signature = {name: str(type_name) for name, type_name in kernel.src.signature.items()}
     constants = {
         kernel.src.fn.arg_names[path[0]]: value for path, value in kernel.src.constants.items() if not path[1:]
     }
     rest = signature, kernel.metadata.shared, {name: value for name, value in constants.items() if type(value) is int}
     if "amdgcn" in kernel.asm:
         assembly = kernel.asm["amdgcn"]
-        registers, spilled = _number(r"\.vgpr_count:", assembly), _number(r"\.private_segment_fixed_size:", assembly)
+        registers = _number(r"\.vgpr_count:", assembly)
+        spilled = _number(r"\.private_segment_fixed_size:", assembly)
         return Compiled(kernel.name, assembly, registers, spilled, *rest)
     return Compiled(kernel.name, kernel.asm["ptx"], *usage(kernel.asm["cubin"]), *rest)
 

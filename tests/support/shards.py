@@ -25,7 +25,8 @@ def pytest_configure(config):
 
 class _Shard:
     def __init__(self, shard, journal):
-        (self.number, self.count), self.journal = map(int, shard.split("/")), journal
+        (self.number, self.count) = map(int, shard.split("/"))
+        self.journal = journal
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items):

@@ -8,8 +8,8 @@ from .types import I64, Type, pointer
 from .values import Value, convert, emit
 
 
-def load_as(address: Value, kind: Type) -> Value:
-    return emit(kind, f"load {kind.text}, {address}, align 1")
+def load_as(address: Value, value_type: Type) -> Value:
+    return emit(value_type, f"load {value_type.text}, {address}, align 1")
 
 
 def store_as(address: Value, value: Value) -> None:
@@ -18,7 +18,10 @@ def store_as(address: Value, value: Value) -> None:
 
 def _fields(address: Value) -> list[Value]:
     start = f"getelementptr {address.type.item}, {address}, i32 0"
-    return [emit(pointer(kind), f"{start}, i32 {position}") for position, kind in enumerate(address.type.element)]
+    return [
+        emit(pointer(value_type), f"{start}, i32 {position}")
+        for position, value_type in enumerate(address.type.element)
+    ]
 
 
 def read(address: Value) -> Any:
@@ -26,7 +29,7 @@ def read(address: Value) -> Any:
     if isinstance(address.type.element, tuple):
         return tuple(map(read, _fields(address)))
     value = halves.widen(load_as(address, address.type.stored), address.type.element)
-    return value if value.type.lanes or value.type.kind == "f" else convert(value, I64)
+    return value if value.type.lanes or value.type.category == "f" else convert(value, I64)
 
 
 def write(address: Value, value: Any) -> None:

@@ -1,4 +1,4 @@
-"""Branches, the places where they meet, and functions."""
+"""Branches, the blocks where they merge, and functions."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -99,9 +99,10 @@ class Definition:
     def __init__(self, name: str, types: Sequence[Type], body: Callable[..., Any], *, is_entry: bool = False) -> None:
         self.name = name if is_entry else builder.new_name(f"{name}.")
         outer = builder.function, builder.block
-        builder.function = function = Function()
+        function = Function()
+        builder.function = function
         builder.block = builder.new_block()
-        parameters = [Value(kind, builder.new_name()) for kind in types]
+        parameters = [Value(value_type, builder.new_name()) for value_type in types]
         self._result = held(body(*parameters))
         self._returned = self._end(function)
         function.blocks[0].lines[:0] = function.stack
@@ -116,7 +117,8 @@ class Definition:
         """Returns the result's values: none, one, or several in a struct. Gives LLVM's type for that."""
         parts = values_in(self._result)
         if len(parts) == 1:
-            returned, packed = parts[0].type.text, parts[0].name
+            returned = parts[0].type.text
+            packed = parts[0].name
         else:
             returned = f"{{{', '.join(part.type.text for part in parts)}}}" if parts else "void"
             packed = "poison" if parts else ""

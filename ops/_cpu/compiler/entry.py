@@ -57,15 +57,17 @@ def _is_null(address: Value) -> Value:
 def _unpacked(signature: tuple[Any, ...], boxed: list[Value]) -> tuple[Any, ...]:
     """Each number as a value, and each tensor still as its object."""
 
-    def unpack(kind: Any, item: Value) -> Any:
-        if isinstance(kind, tuple):
-            return _unpacked(kind, [_item(item, position) for position in range(len(kind))])
-        if isinstance(kind, Pointer):
-            return Value(kind, item.name)
-        if not isinstance(kind, Type):
-            return kind
-        is_float = kind.kind == "f"
-        return convert(call("PyFloat_AsDouble", F64, item) if is_float else call("PyLong_AsLongLong", I64, item), kind)
+    def unpack(value_type: Any, item: Value) -> Any:
+        if isinstance(value_type, tuple):
+            return _unpacked(value_type, [_item(item, position) for position in range(len(value_type))])
+        if isinstance(value_type, Pointer):
+            return Value(value_type, item.name)
+        if not isinstance(value_type, Type):
+            return value_type
+        is_float = value_type.category == "f"
+        return convert(
+            call("PyFloat_AsDouble", F64, item) if is_float else call("PyLong_AsLongLong", I64, item), value_type
+        )
 
     return tuple(map(unpack, signature, boxed))
 
@@ -83,7 +85,7 @@ def _data_pointer(tensor: Value, method: Value) -> Value:
 def _run(function: FunctionType, args: tuple[Any, ...], objects: Callable[[int], Value]) -> Value:
     abort_if(negated(_is_null(call("PyErr_Occurred", _OBJECT))))
     method = objects(_METHOD)
-    values = [_data_pointer(value, method) if value.type.kind == "p" else value for value in trees.values_in(args)]
+    values = [_data_pointer(value, method) if value.type.category == "p" else value for value in trees.values_in(args)]
 
     def body(failure: Value, *parameters: Value) -> Any:
         builder.function.failure = failure
@@ -97,7 +99,8 @@ def _run(function: FunctionType, args: tuple[Any, ...], objects: Callable[[int],
     call("PyEval_RestoreThread", None, thread)
     abort_if(access.read(failure) != 0, lambda: call("PyErr_SetObject", None, objects(_ERROR), objects(_MESSAGE)))
     if result is None:
-        call("Py_IncRef", None, none := objects(_NONE))
+        none = objects(_NONE)
+        call("Py_IncRef", None, none)
         return none
     if type_of(result) is not BOOL:
         raise CompileError(function.__code__, function.__code__.co_firstlineno, "a kernel returns a bool or nothing")

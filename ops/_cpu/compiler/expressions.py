@@ -53,7 +53,7 @@ def _extreme(name: str, first: Any, second: Any, *others: Any) -> Any:
 
 
 CALLABLE: dict[Any, Callable[..., Any]] = {
-    **{name: functools.partial(convert, new=kind) for name, kind in NUMBER_TYPES.items()},
+    **{name: functools.partial(convert, new=value_type) for name, value_type in NUMBER_TYPES.items()},
     min: functools.partial(_extreme, "min"),
     max: functools.partial(_extreme, "max"),
     abs: absolute,
@@ -89,11 +89,12 @@ def _compare(op: ast.cmpop, left: Any, right: Any) -> Any:
 
 
 class Expressions:
-    """The names of one call of a function, and a method for each kind of expression."""
+    """The names of one call of a function, and a method for each class of expression."""
 
     def __init__(self, function: FunctionType, args: Sequence[Any]) -> None:
         self.function = function
-        self.code = code = function.__code__
+        code = function.__code__
+        self.code = code
         if len(args) != code.co_argcount:
             raise TypeError(f"{code.co_name} takes {code.co_argcount} arguments, got {len(args)}")
         self.names = dict(zip(code.co_varnames, args, strict=False))

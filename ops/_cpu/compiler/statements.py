@@ -16,7 +16,7 @@ MOST_UNROLLED = 8
 
 
 class _Path(NamedTuple):
-    """Where one way through the function has got to, with its variables."""
+    """Where one path through the function has got to, with its variables."""
 
     block: Block
     names: dict[str, Any]
@@ -157,7 +157,8 @@ class _Call(Expressions):
 
     def step(self, body: Sequence[ast.stmt]) -> list[_Path]:
         """One step of a loop. Gives the paths that break out of it."""
-        self.loops.append(jumps := _Jumps([], []))
+        jumps = _Jumps([], [])
+        self.loops.append(jumps)
         self.run(body)
         self.loops.pop()
         if jumps.continues:
@@ -221,20 +222,20 @@ class _Call(Expressions):
         """The variables that a step assigns are carried round. If it widens the type of one, it is traced again."""
         (entry,) = self.leave()
         steady = {name: value for name, value in entry.names.items() if name not in assigned}
-        kinds = {name: trees.types_of(entry.names[name]) for name in assigned if name in entry.names}
+        value_types = {name: trees.types_of(entry.names[name]) for name in assigned if name in entry.names}
         function = builder.function
         records: tuple[list[Any], ...] = (function.blocks, function.stack, function.aborts, self.returns)
         lengths = list(map(len, records))
         while True:
             header = builder.new_block()
-            carried = {name: trees.each(_placeholder, kinds[name]) for name in kinds}
+            carried = {name: trees.each(_placeholder, value_types[name]) for name in value_types}
             self.enter(header, steady | carried)
             exits = self.test_and_step(test, step)
             repeats = self.leave()
-            widened = _widened(kinds, repeats[0].names) if repeats else kinds
-            if widened == kinds:
+            widened = _widened(value_types, repeats[0].names) if repeats else value_types
+            if widened == value_types:
                 break
-            kinds = widened
+            value_types = widened
             for record, length in zip(records, lengths, strict=True):
                 del record[length:]
         _close(header, carried, [entry, *repeats])
@@ -251,16 +252,16 @@ class _Call(Expressions):
         return [finished, *step()]
 
 
-def _placeholder(kind: Any) -> Any:
-    return Value(kind, builder.new_name()) if isinstance(kind, Type) else kind
+def _placeholder(value_type: Any) -> Any:
+    return Value(value_type, builder.new_name()) if isinstance(value_type, Type) else value_type
 
 
-def _widened(kinds: dict[str, Any], names: dict[str, Any]) -> dict[str, Any]:
+def _widened(value_types: dict[str, Any], names: dict[str, Any]) -> dict[str, Any]:
     """The types that also hold the variables after a step. One that has none is left out."""
     widened = {}
-    for name, kind in kinds.items():
+    for name, value_type in value_types.items():
         with contextlib.suppress(KeyError, TypeError):
-            widened[name] = trees.each(control.unified, kind, trees.types_of(names[name]))
+            widened[name] = trees.each(control.unified, value_type, trees.types_of(names[name]))
     return widened
 
 

@@ -15,8 +15,8 @@ def each(function: Callable[..., Any], *trees: Any) -> Any:
         return function(*trees)
     if not all(isinstance(tree, tuple) and len(tree) == len(first) for tree in trees[1:]):
         raise TypeError("the tuples differ in length")
-    kind = type(first) if all(type(tree) is type(first) for tree in trees[1:]) else tuple
-    return tuple.__new__(kind, [each(function, *items) for items in zip(*trees, strict=True)])
+    tuple_type = type(first) if all(type(tree) is type(first) for tree in trees[1:]) else tuple
+    return tuple.__new__(tuple_type, [each(function, *items) for items in zip(*trees, strict=True)])
 
 
 def leaves(tree: Any) -> list[Any]:

@@ -6,37 +6,37 @@ from typing import Any
 HALVES = ("float16", "bfloat16")
 
 _FLOAT_TEXTS = {16: "half", 32: "float", 64: "double"}
-_KIND_NAMES = {"f": "float", "i": "int", "u": "uint", "b": "bool"}
+_CATEGORY_NAMES = {"f": "float", "i": "int", "u": "uint", "b": "bool"}
 
 
 class Type:
-    """A number, or with `lanes` a vector. `kind` is f, i, u or b, and `text` is LLVM's name."""
+    """A number, or with `lanes` a vector. `category` is f, i, u or b, and `text` is LLVM's name."""
 
-    def __init__(self, kind: str, bits: int, lanes: int) -> None:
-        self.kind = kind
+    def __init__(self, category: str, bits: int, lanes: int) -> None:
+        self.category = category
         self.bits = bits
         self.lanes = lanes
-        element = _FLOAT_TEXTS[bits] if kind == "f" else f"i{bits}"
+        element = _FLOAT_TEXTS[bits] if category == "f" else f"i{bits}"
         self.text = f"<{lanes} x {element}>" if lanes else element
 
     def __repr__(self) -> str:
-        element = "bool" if self.kind == "b" else f"{_KIND_NAMES[self.kind]}{self.bits}"
+        element = "bool" if self.category == "b" else f"{_CATEGORY_NAMES[self.category]}{self.bits}"
         return f"{element}x{self.lanes}" if self.lanes else element
 
     @property
     def suffix(self) -> str:
         """As it stands in the names of LLVM's intrinsics."""
-        element = f"{'f' if self.kind == 'f' else 'i'}{self.bits}"
+        element = f"{'f' if self.category == 'f' else 'i'}{self.bits}"
         return f"v{self.lanes}{element}" if self.lanes else element
 
     def of(self, lanes: int) -> "Type":
         """A vector of this number type, or with 0 a scalar."""
-        return number(self.kind, self.bits, lanes)
+        return number(self.category, self.bits, lanes)
 
 
 @functools.cache
-def number(kind: str, bits: int, lanes: int) -> Type:
-    return Type(kind, bits, lanes)
+def number(category: str, bits: int, lanes: int) -> Type:
+    return Type(category, bits, lanes)
 
 
 BOOL = number("b", 1, 0)
@@ -85,11 +85,11 @@ def common(left: Type, right: Type) -> Type:
     """
     if left is right and (left.lanes or left in (F32, U64, BOOL)):
         return left
-    kinds = (left.kind, right.kind)
-    if "p" not in kinds and bool(left.lanes) != bool(right.lanes):
+    categories = (left.category, right.category)
+    if "p" not in categories and bool(left.lanes) != bool(right.lanes):
         vector = left if left.lanes else right
-        if vector.kind == "f" or ("f" not in kinds and vector.kind != "b") or kinds == ("b", "b"):
+        if vector.category == "f" or ("f" not in categories and vector.category != "b") or categories == ("b", "b"):
             return vector
-    elif "p" not in kinds and not left.lanes and U64 not in (left, right):
-        return F64 if "f" in kinds else I64
+    elif "p" not in categories and not left.lanes and U64 not in (left, right):
+        return F64 if "f" in categories else I64
     raise TypeError(f"{left} does not go with {right}")

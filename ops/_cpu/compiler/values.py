@@ -46,12 +46,12 @@ def call(name: str, result: Type | None, *args: Value) -> Any:
 
 
 def _literal(number: float, element: Type) -> str:
-    if element.kind == "f":  # LLVM writes a float32 with the bits of the float64 that equals it.
+    if element.category == "f":  # LLVM writes a float32 with the bits of the float64 that equals it.
         rounded = ctypes.c_float(number).value if element.bits == 32 else float(number)
         return f"0x{struct.pack('>d', rounded).hex()}"
-    if element.kind == "b":
+    if element.category == "b":
         return "true" if number else "false"
-    least = -(1 << element.bits - 1) if element.kind == "i" else 0
+    least = -(1 << element.bits - 1) if element.category == "i" else 0
     if not least <= number < least + (1 << element.bits):
         raise OverflowError(f"{number} does not fit {element.of(0)}")
     return str(int(number))
@@ -71,7 +71,7 @@ def convert(value: Any, new: Type) -> Value:
     old = type_of(value)
     if old is new and type(value) is Value:
         return value
-    if old is None or "p" in (old.kind, new.kind) or (old.lanes and old.lanes != new.lanes):
+    if old is None or "p" in (old.category, new.category) or (old.lanes and old.lanes != new.lanes):
         raise TypeError(f"cannot convert {old or type(value).__name__} to {new}")
     if type(value) is not Value:
         return constant(value, new)
@@ -80,17 +80,17 @@ def convert(value: Any, new: Type) -> Value:
         return emit(new, f"shufflevector {single}, {single}, <{new.lanes} x i32> zeroinitializer")
     if old.text == new.text:
         return Value(new, value.name)
-    if new.kind == "b":
+    if new.category == "b":
         return value != 0
-    if old.kind == "f" and new.kind != "f":  # A float out of range gives some integer, and not LLVM's poison.
-        whole = emit(new, f"fpto{'s' if new.kind == 'i' else 'u'}i {value} to {new.text}")
-        return emit(new, f"freeze {whole}")
-    if old.kind == "f":
+    if old.category == "f" and new.category != "f":  # A float out of range gives some integer, and not LLVM's poison.
+        truncated = emit(new, f"fpto{'s' if new.category == 'i' else 'u'}i {value} to {new.text}")
+        return emit(new, f"freeze {truncated}")
+    if old.category == "f":
         how = "fpext" if new.bits > old.bits else "fptrunc"
-    elif new.kind == "f":
-        how = "sitofp" if old.kind == "i" else "uitofp"
+    elif new.category == "f":
+        how = "sitofp" if old.category == "i" else "uitofp"
     else:
-        how = "trunc" if new.bits < old.bits else "sext" if old.kind == "i" else "zext"
+        how = "trunc" if new.bits < old.bits else "sext" if old.category == "i" else "zext"
     return emit(new, f"{how} {value} to {new.text}")
 
 
@@ -115,11 +115,11 @@ def _apply(instruction: str, left: Any, right: Any, operands: Type, result: Type
     return emit(result or operands, f"{instruction} {convert(left, operands)}, {convert(right, operands).name}")
 
 
-def _number_type(left: Any, right: Any, kinds: str) -> Type:
-    """The common type, which must be of one of `kinds`. Scalar bools count as 0 and 1."""
+def _number_type(left: Any, right: Any, categories: str) -> Type:
+    """The common type, which must be of one of `categories`. Scalar bools count as 0 and 1."""
     operands = common_type(left, right)
-    operands = I64 if operands is BOOL and "b" not in kinds else operands
-    if operands.kind not in kinds:
+    operands = I64 if operands is BOOL and "b" not in categories else operands
+    if operands.category not in categories:
         raise TypeError(f"this operator does not take {operands}")
     return operands
 
@@ -129,7 +129,7 @@ def _arithmetic(name: str, neutral: int) -> _Operator:
         if name == "add" and isinstance(type_of(left), Pointer):
             return _advance(left, right)
         operands = _number_type(left, right, "fiu")
-        if operands.kind == "f":
+        if operands.category == "f":
             return _apply(f"f{name}", left, right, operands)
         is_neutral = type(right) is int and right == neutral
         return convert(left, operands) if is_neutral else _apply(name, left, right, operands)
@@ -152,7 +152,7 @@ def _bitwise(name: str) -> _Operator:
 def _shift(is_left: bool) -> _Operator:
     def apply(value: Any, count: Any) -> Value:
         operands = _number_type(value, count, "iu")
-        instruction = "shl" if is_left else "ashr" if operands.kind == "i" else "lshr"
+        instruction = "shl" if is_left else "ashr" if operands.category == "i" else "lshr"
         most = operands.bits - 1
         if type(count) is not Value:
             if not 0 <= count <= most:
@@ -190,10 +190,10 @@ def _divmod(left: Any, right: Any) -> tuple[Value, Value]:
 def _comparison(name: str) -> _Operator:
     def apply(left: Any, right: Any) -> Value:
         operands = common_type(left, right)
-        if operands.kind == "f":
+        if operands.category == "f":
             instruction = "fcmp une" if name == "ne" else f"fcmp o{name}"
         else:
-            sign = "" if name in ("eq", "ne") else "s" if operands.kind == "i" else "u"
+            sign = "" if name in ("eq", "ne") else "s" if operands.category == "i" else "u"
             instruction = f"icmp {sign}{name}"
         return _apply(instruction, left, right, operands, BOOL.of(operands.lanes))
 
@@ -223,12 +223,12 @@ class Value:
         raise TypeError("expected a constant, got a value that is known only when the kernel runs")
 
     def __neg__(self) -> Value:
-        return emit(self.type, f"fneg {self}") if self.type.kind == "f" else 0 - self
+        return emit(self.type, f"fneg {self}") if self.type.category == "f" else 0 - self
 
     def __invert__(self) -> Value:
         if not self.type.lanes and self.type is not U64:
             return self ^ -1
-        return self ^ {"b": True, "u": (1 << self.type.bits) - 1}.get(self.type.kind, -1)
+        return self ^ {"b": True, "u": (1 << self.type.bits) - 1}.get(self.type.category, -1)
 
     __add__, __radd__ = _both_ways(_arithmetic("add", 0))
     __sub__, __rsub__ = _both_ways(_arithmetic("sub", 0))
@@ -252,14 +252,14 @@ def extreme(name: str, left: Any, right: Any) -> Any:
     result = common_type(left, right)
     left = convert(left, result)
     right = convert(right, result)
-    if result.kind == "f":
+    if result.category == "f":
         return select(right < left if name == "min" else right > left, right, left, result)
-    return call(f"llvm.{'s' if result.kind == 'i' else 'u'}{name}.{result.suffix}", result, left, right)
+    return call(f"llvm.{'s' if result.category == 'i' else 'u'}{name}.{result.suffix}", result, left, right)
 
 
 def absolute(value: Any) -> Any:
     if type(value) is not Value:
         return abs(value)
-    if value.type.kind == "f":
+    if value.type.category == "f":
         return call(f"llvm.fabs.{value.type.suffix}", value.type, value)
-    return value if value.type.kind == "u" else extreme("max", value, -value)
+    return value if value.type.category == "u" else extreme("max", value, -value)

@@ -78,5 +78,5 @@ class Driver:
             kernel.src.fn.device_caches.pop(self._number, None)
 
 
-def _count_parameters(kind):
-    return sum(map(_count_parameters, kind)) if isinstance(kind, tuple) else kind != "constexpr"
+def _count_parameters(signature):
+    return sum(map(_count_parameters, signature)) if isinstance(signature, tuple) else signature != "constexpr"

@@ -14,7 +14,9 @@ from .floats import ROUNDINGS, Array, decode, encode, fused
 
 Meaning = tuple[list[str], Callable[..., Any]]  # The types of the sources, of which the last repeats, and a function.
 
-_INT, _FLOAT, _PACKED = r"([bsu](?:16|32|64))", r"(b?f16|f32|f64)", r"(b?f16(?:x2)?|f32|f64)"
+_INT = r"([bsu](?:16|32|64))"
+_FLOAT = r"(b?f16|f32|f64)"
+_PACKED = r"(b?f16(?:x2)?|f32|f64)"
 _ORDERS = {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater}
 _ORDERS |= {"ge": np.greater_equal, "lo": np.less, "ls": np.less_equal, "hi": np.greater, "hs": np.greater_equal}
 _PLAIN: dict[str, Any] = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "sqrt": np.sqrt}
@@ -33,20 +35,20 @@ def meaning(opcode: str) -> Meaning | None:
 
 
 @functools.cache
-def dtype_of(kind: str) -> np.dtype:
+def dtype_of(ptx_type: str) -> np.dtype:
     """How a register of a PTX type is handed to a rule. Floats come as their bits."""
-    if kind == "pred":
+    if ptx_type == "pred":
         return np.dtype(bool)
-    bits = int(re.findall(r"\d+", kind)[0]) * (2 if kind.endswith("x2") else 1)
-    return np.dtype(f"{'i' if kind[0] == 's' else 'u'}{bits // 8}")
+    bits = int(re.findall(r"\d+", ptx_type)[0]) * (2 if ptx_type.endswith("x2") else 1)
+    return np.dtype(f"{'i' if ptx_type[0] == 's' else 'u'}{bits // 8}")
 
 
 # Integers and bits
 
 
 @rule(r"(add|sub|min|max|neg|abs|and|or|xor|not)\.([bsu](?:16|32|64)|pred)")
-def _plain(name: str, kind: str) -> Meaning:
-    return [kind], _PLAIN[name]
+def _plain(name: str, ptx_type: str) -> Meaning:
+    return [ptx_type], _PLAIN[name]
 
 
 @rule(r"(min|max)\.relu\.s32")
@@ -55,33 +57,33 @@ def _not_negative(name: str) -> Meaning:
 
 
 @rule(r"selp\.([bsuf](?:16|32|64))")
-def _select(kind: str) -> Meaning:
-    return [kind, kind, "pred"], lambda a, b, chosen: np.where(chosen, a, b)
+def _select(ptx_type: str) -> Meaning:
+    return [ptx_type, ptx_type, "pred"], lambda a, b, chosen: np.where(chosen, a, b)
 
 
 @rule(rf"(mul|mad)\.(lo|hi|wide)\.{_INT}")
-def _multiply(name: str, part: str, kind: str) -> Meaning:
-    bits = int(kind[1:])
-    wide = object if bits == 64 else dtype_of(f"{kind[0]}{2 * bits}")
+def _multiply(name: str, part: str, ptx_type: str) -> Meaning:
+    bits = int(ptx_type[1:])
+    wide = object if bits == 64 else dtype_of(f"{ptx_type[0]}{2 * bits}")
 
     def multiply(a: Array, b: Array, *addend: Array) -> Array:
         product = a * b if part == "lo" else a.astype(wide) * b.astype(wide)
         return sum(addend, (product >> bits).astype(a.dtype) if part == "hi" else product)
 
-    return [kind, kind, f"{kind[0]}{2 * bits}" if part == "wide" else kind], multiply
+    return [ptx_type, ptx_type, f"{ptx_type[0]}{2 * bits}" if part == "wide" else ptx_type], multiply
 
 
 @rule(rf"(div|rem)\.{_INT}")
-def _divide(name: str, kind: str) -> Meaning:
+def _divide(name: str, ptx_type: str) -> Meaning:
     """A GPU does not trap on a zero divisor. Its result is unspecified, and here has all bits set."""
     exact = np.fmod if name == "rem" else lambda a, b: (a - np.fmod(a, b)) // b
-    return [kind], lambda a, b: exact(a, b) if b.all() else np.where(b == 0, ~np.zeros_like(a), exact(a, b))
+    return [ptx_type], lambda a, b: exact(a, b) if b.all() else np.where(b == 0, ~np.zeros_like(a), exact(a, b))
 
 
 @rule(rf"(shl|shr)\.{_INT}")
-def _shift(name: str, kind: str) -> Meaning:
+def _shift(name: str, ptx_type: str) -> Meaning:
     shift = np.left_shift if name == "shl" else np.right_shift  # Like PTX, numpy lets all bits be shifted out.
-    return [kind, "u32"], lambda a, by: shift(a, np.minimum(by, 64).astype(a.dtype))
+    return [ptx_type, "u32"], lambda a, by: shift(a, np.minimum(by, 64).astype(a.dtype))
 
 
 @rule(r"shf\.([lr])\.(wrap|clamp)\.b32")
@@ -94,31 +96,32 @@ def _funnel_shift(side: str, mode: str) -> Meaning:
 
 
 @rule(r"bfe\.([su](?:32|64))")
-def _extract(kind: str) -> Meaning:
+def _extract(ptx_type: str) -> Meaning:
     def extract(a: Array, start: Array, length: Array) -> Array:
         spare = np.maximum(8 * a.itemsize - (length & 255).astype(int), 0).astype(a.dtype)
         return a >> (start & 255).astype(a.dtype) << spare >> spare
 
-    return [kind, "u32"], extract
+    return [ptx_type, "u32"], extract
 
 
 @rule(r"bfi\.(b32|b64)")
-def _insert(kind: str) -> Meaning:
+def _insert(ptx_type: str) -> Meaning:
     def insert(a: Array, b: Array, start: Array, length: Array) -> Array:
         field = ~(~np.zeros_like(a) << (length & 255)) << (start & 255)
         return b & ~field | a << (start & 255) & field
 
-    return [kind, kind, "u32"], insert
+    return [ptx_type, ptx_type, "u32"], insert
 
 
 @rule(r"prmt\.b32")
 def _permute() -> Meaning:
     def permute(a: Array, b: Array, selectors: Array) -> Array:
-        both, result = b.astype(np.uint64) << 32 | a, np.zeros((), np.uint32)
-        for place in range(4):
-            selector = selectors >> 4 * place
+        both = b.astype(np.uint64) << 32 | a
+        result = np.zeros((), np.uint32)
+        for byte_index in range(4):
+            selector = selectors >> 4 * byte_index
             byte = (both >> (selector & 7) * 8).astype(np.uint32) & 255
-            result = result | np.where(selector & 8, (byte >> 7) * 255, byte) << 8 * place
+            result = result | np.where(selector & 8, (byte >> 7) * 255, byte) << 8 * byte_index
         return result
 
     return ["b32"], permute
@@ -134,25 +137,28 @@ def _truth_table() -> Meaning:
 
 
 @rule(r"(popc|clz)\.(b32|b64)")
-def _count_bits(name: str, kind: str) -> Meaning:
+def _count_bits(name: str, ptx_type: str) -> Meaning:
     def count(a: Array) -> Array:
         for by in (1, 2, 4, 8, 16, 32) if name == "clz" else ():
             a = a | a >> by
         return np.bitwise_count(~a if name == "clz" else a).astype(np.uint32)
 
-    return [kind], count
+    return [ptx_type], count
 
 
 @rule(rf"setp\.({'|'.join(_ORDERS)})\.{_INT}")
-def _compare(order: str, kind: str) -> Meaning:
-    return [kind], _ORDERS[order]
+def _compare(order: str, ptx_type: str) -> Meaning:
+    return [ptx_type], _ORDERS[order]
 
 
 # Floats
 
 
-def _on_floats(kind: str, function: Callable[..., Array], rounding: str | None = None, flush: Any = None) -> Meaning:
-    single, rounding = kind.removesuffix("x2"), rounding or "rn"
+def _on_floats(
+    ptx_type: str, function: Callable[..., Array], rounding: str | None = None, flush: Any = None
+) -> Meaning:
+    single = ptx_type.removesuffix("x2")
+    rounding = rounding or "rn"
 
     def apply(*sources: Array) -> Array:
         return encode(single, function(*(decode(single, bits, flush) for bits in sources)), rounding, flush)
@@ -161,24 +167,24 @@ def _on_floats(kind: str, function: Callable[..., Array], rounding: str | None =
         low, high = (apply(*((bits >> by).astype(np.uint16) for bits in sources)) for by in (0, 16))
         return high.astype(np.uint32) << 16 | low
 
-    return [kind], apply if kind == single else apply_twice
+    return [ptx_type], apply if ptx_type == single else apply_twice
 
 
 @rule(rf"(add|sub|mul|div|sqrt|rcp)(?:\.rn)?(\.ftz)?\.{_PACKED}")
-def _rounded(name: str, flush: str | None, kind: str) -> Meaning:
+def _rounded(name: str, flush: str | None, ptx_type: str) -> Meaning:
     """ptxas may still fuse a `mul` and an `add` that lack `.rn`. Here each is rounded."""
-    return _on_floats(kind, _PLAIN[name], None, flush)
+    return _on_floats(ptx_type, _PLAIN[name], None, flush)
 
 
 @rule(rf"fma\.(r[nzmp])(\.ftz)?\.{_PACKED}")
-def _fused(rounding: str, flush: str | None, kind: str) -> Meaning | None:
-    return None if kind == "f64" and rounding != "rn" else _on_floats(kind, fused, rounding, flush)
+def _fused(rounding: str, flush: str | None, ptx_type: str) -> Meaning | None:
+    return None if ptx_type == "f64" and rounding != "rn" else _on_floats(ptx_type, fused, rounding, flush)
 
 
 @rule(rf"(ex2|lg2|sin|cos|tanh|sqrt|rsqrt|rcp)\.approx(\.ftz)?\.{_PACKED}")
-def _approximate(name: str, flush: str | None, kind: str) -> Meaning:
+def _approximate(name: str, flush: str | None, ptx_type: str) -> Meaning:
     """Correctly rounded, so a unit or two closer than the hardware's tables."""
-    return _on_floats(kind, lambda a: _PLAIN[name](a.astype(np.float64)), None, flush)
+    return _on_floats(ptx_type, lambda a: _PLAIN[name](a.astype(np.float64)), None, flush)
 
 
 @rule(r"div\.(?:full|approx)(\.ftz)?\.f32")
@@ -191,28 +197,28 @@ def _divide_roughly(flush: str | None) -> Meaning:
 
 
 @rule(rf"(neg|abs)(\.ftz)?\.{_PACKED}")
-def _sign(name: str, flush: str | None, kind: str) -> Meaning:
-    return _on_floats(kind, _PLAIN[name], None, flush)
+def _sign(name: str, flush: str | None, ptx_type: str) -> Meaning:
+    return _on_floats(ptx_type, _PLAIN[name], None, flush)
 
 
 @rule(r"copysign\.(f32|f64)")
-def _copy_sign(kind: str) -> Meaning:
-    return _on_floats(kind, lambda sign, value: np.copysign(value, sign))
+def _copy_sign(ptx_type: str) -> Meaning:
+    return _on_floats(ptx_type, lambda sign, value: np.copysign(value, sign))
 
 
 @rule(rf"(min|max)(\.ftz)?(\.NaN)?\.{_PACKED}")
-def _extremum(name: str, flush: str | None, keeps_nan: str | None, kind: str) -> Meaning:
+def _extremum(name: str, flush: str | None, keeps_nan: str | None, ptx_type: str) -> Meaning:
     choose = _PLAIN[name] if keeps_nan else np.fmin if name == "min" else np.fmax
 
     def extremum(a: Array, b: Array) -> Array:  # -0 is less than +0.
         return np.where(a == b, np.where(np.signbit(a) == (name == "min"), a, b), choose(a, b))
 
-    return _on_floats(kind, extremum, None, flush)
+    return _on_floats(ptx_type, extremum, None, flush)
 
 
 @rule(rf"setp\.(eq|ne|lt|le|gt|ge|num|nan)(u)?(\.ftz)?\.{_PACKED}")
-def _compare_floats(order: str, unordered: str | None, flush: Any, kind: str) -> Meaning:
-    single = kind.removesuffix("x2")
+def _compare_floats(order: str, unordered: str | None, flush: Any, ptx_type: str) -> Meaning:
+    single = ptx_type.removesuffix("x2")
 
     def compare(*sources: Array) -> Array:
         a, b = (decode(single, bits, flush) for bits in sources)
@@ -224,44 +230,44 @@ def _compare_floats(order: str, unordered: str | None, flush: Any, kind: str) ->
     def compare_twice(a: Array, b: Array) -> list[Array]:
         return [compare((a >> by).astype(np.uint16), (b >> by).astype(np.uint16)) for by in (0, 16)]
 
-    return [kind], compare if kind == single else compare_twice
+    return [ptx_type], compare if ptx_type == single else compare_twice
 
 
 # Conversions
 
 
 @rule(r"cvt\.([su]\d+)\.([su]\d+)")
-def _resize(to: str, kind: str) -> Meaning:
-    return [kind], lambda a: a.astype(dtype_of(to))
+def _resize(to: str, ptx_type: str) -> Meaning:
+    return [ptx_type], lambda a: a.astype(dtype_of(to))
 
 
 @rule(rf"cvt\.(r[nzmp])\.{_FLOAT}\.([su]\d+)")
-def _from_integer(rounding: str, to: str, kind: str) -> Meaning:
+def _from_integer(rounding: str, to: str, ptx_type: str) -> Meaning:
     wide = np.float32 if (to, rounding) == ("f32", "rn") else np.float64
-    return [kind], lambda a: encode(to, a.astype(wide), rounding)
+    return [ptx_type], lambda a: encode(to, a.astype(wide), rounding)
 
 
 @rule(rf"cvt\.(r[nzmp])i(\.ftz)?\.([su]\d+)\.{_FLOAT}")
-def _to_integer(rounding: str, flush: Any, to: str, kind: str) -> Meaning:
+def _to_integer(rounding: str, flush: Any, to: str, ptx_type: str) -> Meaning:
     limits = np.iinfo(dtype_of(to))
-    for_nan = 1 << limits.bits - 1 if kind == "f64" or limits.bits == 64 else 0
+    for_nan = 1 << limits.bits - 1 if ptx_type == "f64" or limits.bits == 64 else 0
 
     def convert(a: Array) -> Array:
-        whole = ROUNDINGS[rounding](decode(kind, a, flush).astype(np.float64))
-        result = np.where(whole >= limits.max, limits.max, np.maximum(whole, limits.min).astype(limits.dtype))
-        return np.where(np.isnan(whole), np.array(for_nan, np.uint64).astype(limits.dtype), result)
+        integral = ROUNDINGS[rounding](decode(ptx_type, a, flush).astype(np.float64))
+        result = np.where(integral >= limits.max, limits.max, np.maximum(integral, limits.min).astype(limits.dtype))
+        return np.where(np.isnan(integral), np.array(for_nan, np.uint64).astype(limits.dtype), result)
 
-    return [kind], convert
+    return [ptx_type], convert
 
 
 @rule(rf"cvt(?:\.(r[nzmp])(i)?)?(\.ftz)?(\.sat)?\.{_FLOAT}\.{_FLOAT}")
-def _convert(rounding: str | None, whole: str | None, flush: Any, saturate: Any, to: str, kind: str) -> Meaning:
+def _convert(rounding: str | None, integral: str | None, flush: Any, saturate: Any, to: str, ptx_type: str) -> Meaning:
     def convert(a: Array) -> Array:
-        value = decode(kind, a, flush)
-        value = ROUNDINGS[rounding or "rn"](value) if whole else value
+        value = decode(ptx_type, a, flush)
+        value = ROUNDINGS[rounding or "rn"](value) if integral else value
         return encode(to, np.fmin(np.fmax(value, 0), 1) if saturate else value, rounding or "rn", flush)
 
-    return [kind], convert
+    return [ptx_type], convert
 
 
 @rule(r"cvt\.(r[nz])\.(b?f16)x2\.f32")

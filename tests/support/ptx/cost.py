@@ -14,8 +14,15 @@ import triton
 
 from .launch import Launch
 
-SMS, ISSUES_PER_CYCLE, CYCLES_PER_US, BYTES_PER_US = 132, 4, 1750, 3.0e6
-_REGISTERS, _SHARED, _WARPS, _BLOCKS = 65536, 228 << 10, 64, 32  # Of one SM.
+SMS = 132
+ISSUES_PER_CYCLE = 4
+CYCLES_PER_US = 1750
+BYTES_PER_US = 3.0e6
+# Of one SM.
+_REGISTERS = 65536
+_SHARED = 228 << 10
+_WARPS = 64
+_BLOCKS = 32
 _HALF_RATE = "ISETP SEL LEA LOP3 PLOP3 IADD3 SHF IABS VIMNMX IMNMX PRMT P2R FSEL FSETP FMNMX"
 
 
@@ -41,7 +48,9 @@ class Cost(NamedTuple):
 
 
 def cost(launch: Launch) -> Cost:
-    options, counts, blocks = launch.kernel.metadata, launch.counts, math.prod(launch.grid)
+    options = launch.kernel.metadata
+    counts = launch.counts
+    blocks = math.prod(launch.grid)
     scale = blocks / max(counts.blocks, 1)
     registers, stack = usage(launch.kernel.asm["cubin"])
     warps = min(_WARPS, _REGISTERS // 4 // (-(-registers // 8) * 8 * 32) * 4)
@@ -67,20 +76,23 @@ def usage(cubin: bytes) -> tuple[int, int]:
 
 
 def report(launches: Sequence[Launch], least_bytes: int | None = None) -> str:
-    """A table of launches that run one after another, and the share of copy bandwidth that they reach at best.
+    """A table of launches that run one after another, and the fraction of copy bandwidth that they reach at best.
 
-    That share is for `least_bytes`, or else for the bytes that the launches move.
+    That fraction is for `least_bytes`, or else for the bytes that the launches move.
     """
     columns = "blocks regs warps/SM PTX(k) SASS(k) bars/warp sec/load sec/store MB chain memory issue latency ALU"
-    lines, costs = [f"{'kernel':20}" + "".join(f"{name:>10}" for name in columns.split())], [*map(cost, launches)]
+    lines = [f"{'kernel':20}" + "".join(f"{name:>10}" for name in columns.split())]
+    costs = [*map(cost, launches)]
     for (kernel, grid, counts), each in zip(launches, costs, strict=True):
-        blocks, warps, ran = math.prod(grid), kernel.metadata.num_warps, max(counts.blocks, 1)
-        whole = [blocks, each.registers, each.resident_blocks * warps]
-        whole += [counts.instructions.total() * blocks // ran // 1000, each.sass.total() // 1000]
+        blocks = math.prod(grid)
+        warps = kernel.metadata.num_warps
+        ran = max(counts.blocks, 1)
+        integers = [blocks, each.registers, each.resident_blocks * warps]
+        integers += [counts.instructions.total() * blocks // ran // 1000, each.sass.total() // 1000]
         real = [counts.instructions["bar"] / ran / warps]
-        real += [counts.sectors[kind] / max(counts.requests[kind], 1) for kind in ("load", "store")]
+        real += [counts.sectors[direction] / max(counts.requests[direction], 1) for direction in ("load", "store")]
         real += [counts.unique_bytes.total() / 1e6, counts.chains[0].max(initial=0), *each[-3:], each.alu_time]
-        lines.append(f"{kernel.name:20.20}" + "".join([f"{n:10}" for n in whole] + [f"{n:10.1f}" for n in real]))
+        lines.append(f"{kernel.name:20.20}" + "".join([f"{n:10}" for n in integers] + [f"{n:10.1f}" for n in real]))
     time = sum(each.time for each in costs)
     floor = least_bytes / BYTES_PER_US if least_bytes else sum(each.memory_time for each in costs)
     lines.append(f"H100 model, not a measurement: {time:.1f} µs or more, {floor / (time or 1):.0%} of copy at best")

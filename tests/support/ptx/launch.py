@@ -50,31 +50,36 @@ def run(
     sample: int | None,
     received: list[int] | None = None,
 ) -> Launch:
-    """Executes one launch. `received` has the bits of its parameters, where a launcher has packed them already."""
-    options, blocks = kernel.metadata, math.prod(grid)
+    """Executes one launch. `received` has the bits of its parameters, as the stand-in driver got them.
+
+    Without, they are packed here: that driver cannot share a process with a real one, and `execute` must also work on
+    a machine with a GPU.
+    """
+    options = kernel.metadata
+    blocks = math.prod(grid)
     if options.num_ctas > 1 or options.global_scratch_size or options.profile_scratch_size:
         raise Unsupported("clusters and scratch memory")
     values: list[int] = []
     storages: list[Storage] = []
 
-    def add(name: str, kind: Any, value: Any) -> None:
-        if isinstance(kind, tuple):
-            for number, each in enumerate(zip(kind, value, strict=True)):
+    def add(name: str, signature: Any, value: Any) -> None:
+        if isinstance(signature, tuple):
+            for number, each in enumerate(zip(signature, value, strict=True)):
                 add(f"{name}[{number}]", *each)
-        elif kind.startswith("*"):
+        elif signature.startswith("*"):
             tensor = value if isinstance(value, torch.Tensor) else value.base  # Or else from `triton.reinterpret`.
             storage = tensor.untyped_storage()  # `Tensor.numpy` would forbid it ever to be resized.
             data = (ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr())
             storages.append(Storage(name, np.frombuffer(memoryview(data), np.uint8)))
             values.append(value.data_ptr())
-        elif kind in _FLOATS:
-            bits = torch.tensor([value], dtype=torch.float64).to(_FLOATS[kind]).view(torch.uint8)
+        elif signature in _FLOATS:
+            bits = torch.tensor([value], dtype=torch.float64).to(_FLOATS[signature]).view(torch.uint8)
             values.append(int.from_bytes(bits.tolist(), "little"))
-        elif kind != "constexpr":  # That covers `None`, and the integers that were specialised away.
+        elif signature != "constexpr":  # That covers `None`, and the integers that were specialised away.
             values.append(int(value))
 
-    for (name, kind), value in zip(kernel.src.signature.items(), arguments, strict=True):
-        add(name, kind, value)
+    for (name, signature), value in zip(kernel.src.signature.items(), arguments, strict=True):
+        add(name, signature, value)
     chosen = np.arange(blocks)
     if sample is not None and sample < blocks:
         length = -(-sample // _RUNS)

@@ -66,9 +66,12 @@ def parse(ptx: str) -> Kernel:
     labels: dict[str, Block] = {}
     widths: dict[str, int] = {}
     targets = set(re.findall(r"\bbra(?:\.uni)?\s+([\w$]+)", text))
-    depth, position, line = 1, entry.end(), text.count("\n", 0, entry.end()) + 1
+    depth = 1
+    position = entry.end()
+    line = text.count("\n", 0, entry.end()) + 1
     for found in re.compile(r"([{}])|([\w$]+):(?!:)|([^\s;][^;]*);").finditer(text, position):
-        line, position = line + text.count("\n", position, found.start()), found.start()
+        line = line + text.count("\n", position, found.start())
+        position = found.start()
         brace, label, statement = found.groups()
         if brace:
             if not (depth := depth + (1 if brace == "{" else -1)):
@@ -134,7 +137,8 @@ def _in_order(entry: Block) -> list[Block]:
     keys: dict[Block, list[float]] = {block: [] for block in rank}
     for header in rank:
         if latches := [block for block in sources[header] if rank[block] >= rank[header]]:
-            body, pending = {header}, list(latches)
+            body = {header}
+            pending = list(latches)
             while pending:
                 if (block := pending.pop()) not in body:
                     body.add(block)

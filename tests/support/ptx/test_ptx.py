@@ -16,34 +16,35 @@ from tests.support.ptx.memory import Storage
 
 @triton.jit
 def add(x, y, out, size, BLOCK: tl.constexpr):
-    place = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + place, tl.load(x + place, place < size) + tl.load(y + place, place < size), place < size)
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + index, tl.load(x + index, index < size) + tl.load(y + index, index < size), index < size)
 
 
 @triton.jit
-def softmax(x, out, width, BLOCK: tl.constexpr):
+def softmax(x, out, n, BLOCK: tl.constexpr):
     column = tl.arange(0, BLOCK)
-    row = tl.load(x + tl.program_id(0) * width + column, column < width, -float("inf"))
+    row = tl.load(x + tl.program_id(0) * n + column, column < n, -float("inf"))
     powers = tl.exp(row - tl.max(row))
-    tl.store(out + tl.program_id(0) * width + column, powers / tl.sum(powers), column < width)
+    tl.store(out + tl.program_id(0) * n + column, powers / tl.sum(powers), column < n)
 
 
 @triton.jit
-def matmul(a, b, out, width, depth, BLOCK: tl.constexpr):
+def matmul(a, b, out, n, k, BLOCK: tl.constexpr):
     side = tl.arange(0, BLOCK)
-    row, column = tl.program_id(0) * BLOCK + side[:, None], tl.program_id(1) * BLOCK + side[None, :]
+    row = tl.program_id(0) * BLOCK + side[:, None]
+    column = tl.program_id(1) * BLOCK + side[None, :]
     total = tl.zeros((BLOCK, BLOCK), out.dtype.element_ty)
-    for first in range(0, depth, BLOCK):
-        left = tl.load(a + row * depth + first + side[None, :])
-        right = tl.load(b + (first + side[:, None]) * width + column)
+    for first in range(0, k, BLOCK):
+        left = tl.load(a + row * k + first + side[None, :])
+        right = tl.load(b + (first + side[:, None]) * n + column)
         total = tl.dot(left, right, total, out_dtype=total.dtype)
-    tl.store(out + row * width + column, total)
+    tl.store(out + row * n + column, total)
 
 
 @triton.jit
 def apply(x, y, out, FUNCTION: tl.constexpr):
-    place = tl.program_id(0) * 512 + tl.arange(0, 512)
-    tl.store(out + place, FUNCTION(tl.load(x + place), tl.load(y + place)))
+    index = tl.program_id(0) * 512 + tl.arange(0, 512)
+    tl.store(out + index, FUNCTION(tl.load(x + index), tl.load(y + index)))
 
 
 @triton.jit
@@ -58,10 +59,10 @@ def divide(a, b):
 
 @triton.jit
 def chase(links, out, steps):
-    place = tl.program_id(0)
+    index = tl.program_id(0)
     for _ in range(steps + tl.program_id(0)):
-        place = tl.load(links + place)
-    tl.atomic_add(out, place)
+        index = tl.load(links + index)
+    tl.atomic_add(out, index)
 
 
 @triton.jit
@@ -122,7 +123,8 @@ def test_softmax(dtype, tolerance):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 @outside_interpreter
 def test_matmul(dtype):
-    a, b = torch.randint(-9, 9, (128, 320)).to(dtype), torch.randint(-9, 9, (320, 192)).to(dtype)
+    a = torch.randint(-9, 9, (128, 320)).to(dtype)
+    b = torch.randint(-9, 9, (320, 192)).to(dtype)
     out = torch.empty(128, 192, dtype=torch.promote_types(dtype, torch.float32))
     with ptx.execute() as launches:
         matmul[(2, 3)](a, b, out, 192, 320, 64)
@@ -143,7 +145,8 @@ def test_counts_of_add(sample):
     x, y, out = (torch.ones(1 << 22) for _ in range(3))
     with ptx.execute("cuda:90", sample) as launches:
         add[(4096,)](x, y, out, len(x), 1024)
-    counts, cost = launches[0].counts, ptx.cost(launches[0])
+    counts = launches[0].counts
+    cost = ptx.cost(launches[0])
     assert counts.requests == {"load": counts.blocks * 16, "store": counts.blocks * 8}
     assert counts.sectors == {"load": counts.blocks * 256, "store": counts.blocks * 128}
     assert counts.unique_bytes == {"load": 2 * x.nbytes, "store": x.nbytes}
@@ -154,7 +157,8 @@ def test_counts_of_add(sample):
 
 @outside_interpreter
 def test_diverging_chains():
-    links, out = torch.arange(100, 1100, dtype=torch.int32), torch.zeros(1, dtype=torch.int32)
+    links = torch.arange(100, 1100, dtype=torch.int32)
+    out = torch.zeros(1, dtype=torch.int32)
     with ptx.execute() as launches:
         chase[(3,)](links, out, 5)
     assert out.item() == 500 + 601 + 702
@@ -163,7 +167,8 @@ def test_diverging_chains():
 
 @outside_interpreter
 def test_global_faults():
-    x, out = torch.ones(1000), torch.ones(1024)
+    x = torch.ones(1000)
+    out = torch.ones(1024)
     with ptx.execute():
         with pytest.raises(ptx.Fault, match="out of bounds: 4 bytes at offset 4000 of the storage of x"):
             add[(1,)](x, out, out, 1001, 1024)
@@ -189,7 +194,8 @@ def test_faults_planted_in_ptx(old, new, error, message):
     x = torch.randn(1024)
     with ptx.execute() as launches:
         softmax[(1,)](x, x, 1024, 1024)
-    kernel, storage = launches[0].kernel, Storage("x", x.numpy().view(np.uint8))
+    kernel = launches[0].kernel
+    storage = Storage("x", x.numpy().view(np.uint8))
     launch = ([x.data_ptr(), x.data_ptr(), 1024, 0, 0], [storage], (1, 1, 1), 4, kernel.metadata.shared, np.arange(1))
     with pytest.raises(error, match=message):
         Program(re.sub(old, new, kernel.asm["ptx"])).run(*launch)
