@@ -230,12 +230,12 @@ class Attention(_Fused):
 
     def edge_updater(self: Any, edge_index: Any, size: Any = None, **kwargs: Any) -> Tensor:
         alpha = kwargs["alpha"]
-        edge_attr = kwargs.get("edge_attr")
-        of_sources = self._of_sources(alpha, 2) if self._takes(edge_index) else None
-        if of_sources is None:
+        if not self._takes(edge_index) or self._of_sources(alpha, 2) is None:
             return super().edge_updater(edge_index, size=size, **kwargs)
-        edges = self._edges(edge_index, size, alpha)
-        of_targets = alpha[1]
+        return self._weights(self._edges(edge_index, size, alpha), *_pair(alpha), kwargs.get("edge_attr"))
+
+    def _weights(self: Any, edges: Edges, of_sources: Tensor, of_targets: Tensor | None, edge_attr: Any) -> Tensor:
+        """The layer's `edge_update`, from the nodes' scores."""
         scores = segment_expand(of_sources, route=edges.by_source)
         if of_targets is not None:
             scores = scores.add_(segment_expand(of_targets, route=edges.by_target))
@@ -269,18 +269,18 @@ class Gat(Attention):
                 edge_attr = edge_values.with_loop_attributes(
                     edge_attr, plain(edge_index), edges, loops, self.fill_value
                 )
+            if self.lin is not None and _multiplies_exactly(x) and "edge_updater" not in self.__dict__:
+                return self._attend(x, edges, edge_attr)
             edge_index = _Prepared(edges)
-            if self.lin is not None and _multiplies_exactly(x):
-                return self._attend(x, edge_index, edge_attr, size)
         return super().forward(x, edge_index, edge_attr, size, return_attention_weights)
 
-    def _attend(self: Any, x: Tensor, graph: _Prepared, edge_attr: Any, size: Any) -> Tensor:
+    def _attend(self: Any, x: Tensor, edges: Edges, edge_attr: Any) -> Tensor:
         """The layer's `forward`, but for `node_scores`."""
         residual = None if getattr(self, "res", None) is None else self.res(x)
         values = self.lin(x).view(-1, self.heads, self.out_channels)
         scores = node_scores(values, torch.cat([self.att_src, self.att_dst]))
-        weights = self.edge_updater(graph, alpha=scores.unbind(1), edge_attr=edge_attr, size=size)
-        result = self.propagate(graph, x=(values, values), alpha=weights, size=size)
+        weights = self._weights(edges, *scores.unbind(1), edge_attr)
+        result = gather_reduce(values, edges, self._reduction(), weights=weights)
         result = result.flatten(1) if self.concat else result.mean(1)
         result = result if residual is None else result + residual
         return result if self.bias is None else result + self.bias
