@@ -60,9 +60,10 @@ class PlanWriter:
         return symbol if type(value) in (int, float) else symbol.pin()
 
     def _tensor(self, name: str, tensor: Tensor) -> StandIn:
-        self._trace.require(f"{self._trace.constant(dispatcher.guard(tensor))}({name})")
-        self._tensors.append(StandIn(self._trace, name, tensor))
-        return self._tensors[-1]
+        stand_in = StandIn(self._trace, name, tensor)
+        self._trace.require(f"{self._trace.constant(dispatcher.guard(tensor, stand_in.has_unit_stride))}({name})")
+        self._tensors.append(stand_in)
+        return stand_in
 
     def _entries(self, parameter: Parameter, values: Sequence[Any]) -> tuple[Any, ...]:
         trace = self._trace
@@ -85,7 +86,9 @@ class PlanWriter:
         if not dispatcher.has_own_memory(tensor.tensor):
             return
         name = tensor.name
-        if tensor.is_contiguous():
+        if tensor.has_unit_stride:
+            needed = f"({name}.storage_offset() + {self._text(tensor.numel())}) * {tensor.itemsize}"
+        elif tensor.is_contiguous():
             needed = f"{name}.storage_offset() * {tensor.itemsize} + {name}.nbytes"
         else:
             sizes = zip(tensor.shape, tensor.stride(), strict=True)

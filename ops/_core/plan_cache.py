@@ -1,7 +1,8 @@
 """Finds the plan of a call, and has one made if there is none.
 
 The cache's key holds the settings, the arguments' Python types, and the values of the options. It also holds each
-tensor's size in bits, only so that a key has few plans. Each plan's own guards decide whether it serves the call.
+tensor's `size_bucket`, only so that a key has few plans. Each plan's own guards decide whether it serves the call, and
+the one that served last is asked first.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -46,13 +47,13 @@ _CONSTANTS = _VARIABLES | {
 def _key_parts(parameter: Parameter) -> list[str]:
     name = parameter.name
     if parameter.type == "Tensor":  # Its plan's guard checks its type.
-        return [f"None if {name} is None else _bits({name}.numel())"]
+        return [f"None if {name} is None else _bits({name}.numel() - 1)"]
     if parameter.type in ("int", "bool"):  # As 0, 0.0 and False are equal.
         return [f"type({name})", name]
     if parameter.type in ("str", "ScalarType"):
         return [name]
     if parameter.type == "SymInt":
-        return [f"_bits({name}) if type({name}) is int else type({name})"]
+        return [f"_bits({name} - 1) if type({name}) is int else type({name})"]
     return [f"type({name})"]
 
 
@@ -78,16 +79,20 @@ class PlanCache:
         body = [
             *traced * skips_dispatcher,
             "try:",
-            f"    _candidates = _plans[{key}]",
+            f"    _key = {key}",
+            "    _candidates = _plans[_key]",
             "except (KeyError, AttributeError, TypeError):",
             "    _candidates = ()",
             "for _plan in _candidates:",
             f"    _results = _plan({names})",
             "    if _results is not _MISS:",
+            "        if _plan is not _candidates[0]:",
+            "            _prefer(_key, _plan)",
             "        return _results",
             f"return _miss({names})",
         ]
         constants = _CONSTANTS | {"_plans": self._plans, "_miss": self._miss, "_dispatch": self._dispatch}
+        constants["_prefer"] = self._prefer
         self.call = function_from(schema.name, [f"def call({names}):", *indented(body)], constants)
         self.call.__defaults__ = schema.defaults
         self._key = function_from(schema.name, [f"def call({names}):", f"    return {key}"], constants)
@@ -95,6 +100,12 @@ class PlanCache:
 
     def _dispatch(self, *values: Any) -> Any:
         return self._schema.op(*self._schema.converted(values))
+
+    def _prefer(self, key: Hashable, plan: Callable[..., Any]) -> None:
+        plans = self._plans.get(key, ())  # Another thread may have changed them.
+        if plan in plans:
+            position = plans.index(plan)
+            self._plans[key] = (plan, *plans[:position], *plans[position + 1 :])
 
     def _miss(self, *given: Any) -> Any:
         values = self._schema.converted(given if self._skips_dispatcher else self._with_empty_lists(given))

@@ -218,7 +218,10 @@ class StandIn:
         self.requires_grad = tensor.requires_grad
         self.is_cpu = tensor.is_cpu
         self.is_meta = tensor.is_meta
+        self.has_unit_stride = tensor.stride() == (1,)  # Its guard checks that at no cost.
         self.shape = unpacked(trace, f"{name}.shape", f"{name}__size", tensor.shape)
+        if tensor.ndim == 1:  # Quicker than making a `torch.Size`.
+            self.shape = (Symbol(trace, tensor.numel(), lambda: trace.variable(f"{name}.numel()")),)
         self._strides = unpacked(trace, f"{name}.stride()", f"{name}__stride", tensor.stride())
         self.tensor: Any = tensor  # Until the plan is made, which must keep no tensor alive.
 
@@ -245,7 +248,7 @@ class StandIn:
         return self.dtype.is_complex
 
     def is_contiguous(self) -> bool:
-        return self.trace.require(f"{self.name}.is_contiguous()", self.tensor.is_contiguous())
+        return self.has_unit_stride or self.trace.require(f"{self.name}.is_contiguous()", self.tensor.is_contiguous())
 
     def contiguous(self) -> Any:
         """Itself, or else a step."""

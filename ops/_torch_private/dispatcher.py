@@ -90,13 +90,15 @@ def has_own_memory(tensor: torch.Tensor) -> bool:
     return not _keys_of(tensor).raw_repr() & _WRAPPERS and (tensor.is_cpu or tensor.is_cuda)
 
 
-def guard(tensor: torch.Tensor) -> Callable[[torch.Tensor], bool]:
+def guard(tensor: torch.Tensor, has_unit_stride: bool = False) -> Callable[[torch.Tensor], bool]:
     """Tells a tensor with the same type, dtype, device, rank, `requires_grad` and dispatch keys, the thread's included.
 
     It is Dynamo's, and takes a fifth of the time of asking in Python. One for several tensors would refuse duplicates.
+    With `has_unit_stride`, it also tells that a vector is contiguous.
     """
     free: Any = [[None] * tensor.ndim]
-    return guards.TensorGuards(tensor, dynamic_dims_sizes=free, dynamic_dims_strides=free).check  # type: ignore
+    strides = [[1]] if has_unit_stride else free
+    return guards.TensorGuards(tensor, dynamic_dims_sizes=free, dynamic_dims_strides=strides).check  # type: ignore
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:

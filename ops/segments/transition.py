@@ -130,5 +130,3 @@ def segment_softmax(data, b, axis, log):
 
 def segment_logsumexp(data, b, axis):
     return _softmax.logsumexp_op(data, axis, *_of(b))[0]
-
-
