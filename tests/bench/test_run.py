@@ -10,14 +10,16 @@ import numpy as np
 import pytest
 import torch
 from rich.console import Console
+from torch.utils._pytree import tree_map_only
 
-from bench import experts, publish, quantized, report, segment_data, segments
+from bench import calls, experts, publish, quantized, report, segment_data, segments
 from bench.case import Case, Contest, Options
 from bench.headlines import headlines
 from bench.lengths import read_lengths
 from bench.measure import Row, Timing, WrongResultError, measure
 from bench.results import Results, machine
 from bench.timers import GpuTimer
+from tests.support.optional import needs
 from tests.support.process import python
 
 CPU = torch.device("cpu")
@@ -178,6 +180,29 @@ def test_the_segment_checks_can_fail():
         contest.check(result)
         with pytest.raises(AssertionError):
             contest.check(torch.utils._pytree.tree_map(lambda tensor: tensor.flip(0), result))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_kernels")
+def test_each_small_call_and_its_peer_pass_a_check_that_can_fail():
+    for case in calls.cases(Options(CPU, True, None)):
+        contest = case.build()
+        for implementation in (contest.ours, *contest.peers.values()):
+            result = implementation()
+            contest.check(result)
+            with pytest.raises(AssertionError):
+                contest.check(tree_map_only(torch.Tensor, torch.zeros_like, result))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-in needs a process without a GPU")
+def test_host_time_has_a_right_peer_in_each_row_and_counts_the_ops_of_a_sort(tmp_path):
+    needs("torch_geometric")
+    needs("ops.adapters.transformers")
+    python("bench/run.py", "--only", "host", "--quick", "--json", tmp_path / "host.json", TRITON_INTERPRET=None)
+    rows = Results.read(tmp_path / "host.json").rows
+    assert [bool(row.fastest_peer) for row in rows] == [True] * 6
+    assert re.match(r"sorting the graph takes [1-9]\d* torch ops", rows[-1].note)
 
 
 def test_flights():
