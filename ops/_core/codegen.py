@@ -1,24 +1,32 @@
-"""Writes a plan as one flat Python function, as `dataclasses` writes an `__init__`: its guards, and then its steps.
+"""Writes a plan as one flat Python function, as `dataclasses` writes an `__init__`.
 
-The function takes the op's arguments, and gives `MISS` for a call that it does not serve. Its `__doc__` is its source.
+The function takes the op's arguments, checks its guards, looks its constants up by the values that were pinned, and
+runs its steps. It gives `MISS` for a call that it does not serve. Plans that differ only in their constants, as those
+for other buckets do, share one function. Its `__doc__` is its source.
 """
 
+import functools
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._torch_private import dispatcher
+from .._torch_private.tensors import contiguous_strides
 from .schema import Arguments, Parameter, Schema
 from .steps import Step
 from .storage import is_backed
-from .symbols import StandIn, Symbol, Trace, unpacked
+from .symbols import Line, StandIn, Symbol, Trace
 
 MISS = object()
 
+_IN_INT64 = f"{-(2**63)} < {{}} < {2**63}"
 
-def function_from(title: str, lines: Sequence[str], constants: dict[str, Any]) -> Callable[..., Any]:
+
+def function_from(title: str, lines: Sequence[str], constants: dict[str, Any]) -> Any:
     """The function `call` that these lines define. Tracebacks name its `title`."""
     source = "\n".join(lines)
     namespace = dict(constants)
@@ -28,8 +36,35 @@ def function_from(title: str, lines: Sequence[str], constants: dict[str, Any]) -
     return function
 
 
-def indented(lines: Sequence[str]) -> list[str]:
+def indented(lines: Iterable[str]) -> list[str]:
     return [f"    {line}" for line in lines]
+
+
+class Plan(NamedTuple):
+    """The source of a plan's function, and the plan's own entry in the table of that."""
+
+    lines: list[str]
+    guard_constants: dict[str, Any]
+    tensor_guards: dict[str, tuple[Callable[..., bool], list[Tensor]]]  # Each with this call's tensors.
+    key: tuple[Any, ...]
+    constants: tuple[Any, ...]
+
+    def fits(self, function: Any) -> bool:
+        """Whether the function of an earlier plan is this one's too."""
+        if function.__doc__ != "\n".join(self.lines):
+            return False
+        known = function.__globals__
+        if any(known[name] != value for name, value in self.guard_constants.items()):
+            return False
+        return all(known[name](*tensors) for name, (_, tensors) in self.tensor_guards.items())
+
+    def new_function(self, title: str) -> Any:
+        guards = {name: guard for name, (guard, _) in self.tensor_guards.items()}
+        helpers = {"_table": {}, "_MISS": MISS, "_is_backed": is_backed, "_new": tuple.__new__}
+        return function_from(title, self.lines, self.guard_constants | guards | helpers)
+
+    def enter_into(self, function: Any) -> None:
+        function.__globals__["_table"][self.key] = self.constants
 
 
 class PlanWriter:
@@ -39,12 +74,16 @@ class PlanWriter:
         self._schema = schema
         self._trace = Trace()
         self._tensors: list[StandIn] = []
+        self._unpacking: list[str] = []
         self._done: dict[Step, str] = {}
         self._body: list[str] = []
+        self._constants: list[Any] = []
         self.args: Arguments = schema.arguments(*map(self._stand_in, schema.parameters, values))
+        if any(tensor.requires_grad for tensor in self._tensors):
+            self._trace.require(f"{self._trace.constant(torch.is_grad_enabled)}()", torch.is_grad_enabled())
 
     def _stand_in(self, parameter: Parameter, value: Any) -> Any:
-        """The cache's key holds each argument's Python type, and the values of those that are left as they are."""
+        """The cache's key holds the values that are left as they are, and the types of lists and symbolic numbers."""
         name = parameter.name
         if value is None:
             return None
@@ -52,54 +91,63 @@ class PlanWriter:
             return self._tensor(name, value)
         if parameter.type.endswith("[]"):
             return self._entries(parameter, value)
+        if parameter.type in ("int", "bool"):  # To the key, 0, 0.0 and False are one.
+            self._trace.require(f"type({name}) is {parameter.type}")
         if parameter.type not in ("SymInt", "float", "Scalar"):
             return value
-        symbol = Symbol(self._trace, value, lambda: name)
-        if type(value) is int:
-            self._trace.require(f"{-(2**63)} {'<=' if value == -(2**63) else '<'} {name} < {2**63}")
-        return symbol if type(value) in (int, float) else symbol.pin()
+        symbol = Symbol(self._trace, value, name.__str__)
+        if type(value) is int and value != -(2**63):
+            self._trace.require(_IN_INT64.format(name))
+            return symbol
+        return symbol if type(value) is float else symbol.pin()
 
     def _tensor(self, name: str, tensor: Tensor) -> StandIn:
-        stand_in = StandIn(self._trace, name, tensor)
-        self._trace.require(f"{self._trace.constant(dispatcher.guard(tensor, stand_in.has_unit_stride))}({name})")
-        self._tensors.append(stand_in)
-        return stand_in
+        self._tensors.append(StandIn(self._trace, name, tensor))
+        return self._tensors[-1]
 
     def _entries(self, parameter: Parameter, values: Sequence[Any]) -> tuple[Any, ...]:
-        trace = self._trace
-        trace.require(f"len({parameter.name}) == {len(values)}")
+        names = [f"{parameter.name}__{position}" for position in range(len(values))]
+        self._unpacking.append(f"[{', '.join(names)}] = {parameter.name}")
         entries: list[Any] = []
-        for symbol in unpacked(trace, parameter.name, f"{parameter.name}__", values):
-            trace.require(f"type({symbol.name}) is {trace.constant(type(symbol.value))}")
-            value = symbol.value
+        for name, value in zip(names, values, strict=True):
+            if isinstance(value, Tensor):
+                entries.append(self._tensor(name, value))
+                continue
+            self._trace.require(f"type({name}) is {self._trace.constant(type(value))}")
+            symbol = Symbol(self._trace, value, name.__str__)
             if parameter.type == "SymInt[]":
-                trace.require(f"{-(2**63)} < {symbol.name} < {2**63}")
-                entries.append(symbol)
-            elif parameter.type in ("int[]", "bool[]"):
-                entries.append(symbol.pin())
-            else:
-                entries.append(None if value is None else self._tensor(symbol.name, value))
+                self._trace.require(_IN_INT64.format(name))
+            entries.append(symbol if parameter.type == "SymInt[]" else symbol.pin())
         return tuple(entries)
 
-    def _require_storage(self, tensor: StandIn) -> None:
-        """Kernels take raw pointers. The sum is that of `storage.needed_bytes`, which also knows empty tensors."""
-        if not dispatcher.has_own_memory(tensor.tensor):
-            return
-        name = tensor.name
-        if tensor.has_unit_stride:
-            needed = f"({name}.storage_offset() + {self._text(tensor.numel())}) * {tensor.itemsize}"
-        elif tensor.is_contiguous():
-            needed = f"{name}.storage_offset() * {tensor.itemsize} + {name}.nbytes"
-        else:
-            sizes = zip(tensor.shape, tensor.stride(), strict=True)
-            last = " + ".join(f"({self._text(size)} - 1) * {self._text(stride)}" for size, stride in sizes)
-            needed = f"({name}.storage_offset() + {last} + 1) * {tensor.itemsize}"
-        self._trace.require(f"{name}.untyped_storage().nbytes() >= {needed} or _is_backed({name})")
+    # The steps
+
+    def write_steps(
+        self, results: Any, contexts: Sequence[Callable[[], Any]] = (), apply: Callable[..., Any] | None = None
+    ) -> None:
+        """Those that give `results`. They run inside the `contexts`, and through `apply(*args, run)`."""
+        for tensor in self._tensors:
+            tensor.is_contiguous()  # It decides how the storage is checked.
+        result = self._text(results)
+        body = [*self._body, f"return {result}"]
+        for context in contexts:
+            body = [f"with {self._constant(context)}():", *indented(body)]
+        if apply is not None:
+            call = f"{self._constant(apply)}({', '.join(self._schema.names)}, _run)"
+            body = ["def _run():", *indented(body), f"return {call}"]
+        self._body = body
+        self._trace.is_open = False
+
+    def _constant(self, value: Any) -> str:
+        if value is None:
+            return "None"
+        self._constants.append(value)
+        return f"_c{len(self._constants) - 1}"
 
     def _text(self, value: Any) -> str:
         """An expression for a step's argument."""
         if isinstance(value, Symbol):
-            return self._trace.constant(value.value) if value.is_pinned else value.name
+            return self._constant(value.value) if value.is_pinned else value.name
         if isinstance(value, StandIn):
             return value.name
         if isinstance(value, Step):
@@ -107,42 +155,136 @@ class PlanWriter:
         if type(value) is list:
             return f"[{', '.join(map(self._text, value))}]"
         if not (isinstance(value, tuple) and _varies(value)):
-            return self._trace.constant(value)
+            return self._constant(value)
         entries = f"({', '.join(map(self._text, value))},)"
-        return entries if type(value) is tuple else f"_new({self._trace.constant(type(value))}, {entries})"
+        return entries if type(value) is tuple else f"_new({self._constant(type(value))}, {entries})"
 
     def _write(self, step: Step) -> str:
+        if step.function is operator.getitem and type(step.args[1]) is int:
+            return f"{self._text(step.args[0])}[{step.args[1]}]"
         texts = [*map(self._text, step.args), *(f"{name}={self._text(each)}" for name, each in step.keywords.items())]
-        if step.function is None:
-            name = texts[-1]
-        elif step.function is operator.getitem and type(step.args[1]) is int:
-            name = f"{texts[0]}[{texts[1]}]"
-        else:
-            name = f"_r{len(self._body)}"
-            self._body.append(f"{name} = {self._trace.constant(step.function)}({', '.join(texts)})")
+        name = texts[-1] if step.function is None else f"_r{len(self._body)}"
+        if step.function is not None:
+            self._body.append(f"{name} = {self._constant(step.function)}({', '.join(texts)})")
         self._done[step] = name
         return name
 
-    def function(
-        self, results: Any, contexts: Sequence[Callable[[], Any]], apply: Callable[..., Any] | None
-    ) -> Callable[..., Any]:
-        """The plan that gives `results`. Its steps run inside the `contexts`, and through `apply(*args, run)`."""
-        trace = self._trace
-        names = ", ".join(self._schema.names)
-        for tensor in self._tensors:
-            self._require_storage(tensor)
-        result = self._text(results)
-        body = [*self._body, f"return {result}"]
-        for context in contexts:
-            body = [f"with {trace.constant(context)}():", *indented(body)]
-        if apply is not None:
-            body = ["def _run():", *indented(body), f"return {trace.constant(apply)}({names}, _run)"]
-        trace.is_open = False
+    # The guards
+
+    def plan(self, has_static_sizes: bool) -> Plan:
+        """With `has_static_sizes`, Dynamo's tensor guard checks the pinned ones. That is quicker than a key of them."""
+        static = self._static_sizes() if has_static_sizes else {}
+        layouts = [_TensorLayout(tensor, static) for tensor in self._tensors]
+        checked = {name for layout in layouts for name in layout.checked_names}
+        pins = {line.expression: value for line, value in self._trace.pins.items() if not line.sources <= checked}
+        lines = [
+            *(line for layout in layouts for line in layout.assignments),
+            *(line for line in self._trace.lines if line.targets or not line.sources <= checked),
+            *(Line((), layout.storage_guard, frozenset()) for layout in layouts if layout.storage_guard),
+        ]
+        constants = ", ".join(f"_c{position}" for position in range(len(self._constants)))
+        lookup = f"[{constants}] = _table[({''.join(f'{pin}, ' for pin in pins)})]"
+        before = _needed(lines, [lookup], with_guards=True)
+        taken = set(before)
+        after = _needed([line for line in lines if line not in taken], self._body, with_guards=False)
+        groups = _guard_groups(layouts)
+        checks = [f"if not {name}({', '.join(each.name for each in group)}): return _MISS" for name, group in groups]
+        source = [
+            f"def call({', '.join(self._schema.names)}):",
+            *(f"    # {layout.name}: {layout.sizes}, {layout.strides}" for layout in layouts),
+            "    try:",  # Other calls may have lists of other lengths, or zeros where this one divides.
+            *indented(indented([*self._unpacking, *checks, *map(_statement, before), lookup])),
+            "    except (KeyError, ValueError, ArithmeticError):",
+            "        return _MISS",
+            *indented([*map(_statement, after), *self._body]),
+        ]
+        guards = {name: (_guard(group), [layout.tensor for layout in group]) for name, group in groups}
+        return Plan(source, self._trace.constants, guards, tuple(pins.values()), tuple(self._constants))
+
+    def _static_sizes(self) -> dict[str, int]:
+        """Those that are pinned, or equal to one that is."""
+        sizes = {id(size): size for tensor in self._tensors for size in tensor.shape}
+        static = {key for key, size in sizes.items() if size.is_pinned}
+        count = -1
+        while count < len(static):
+            count = len(static)
+            for pair in self._trace.equalities:
+                if any(id(symbol) in static or symbol.is_pinned for symbol in pair):
+                    static.update(map(id, pair))
+        return {size.name: size.value for key, size in sizes.items() if key in static}
+
+    def release(self) -> None:
+        """A launcher may have kept a stand-in."""
         for tensor in self._tensors:
             tensor.tensor = None
-        constants = trace.constants | {"_MISS": MISS, "_is_backed": is_backed, "_new": tuple.__new__}
-        lines = [f"def call({names}):", *indented([*trace.lines, *body])]
-        return function_from(f"{self._schema.name} plan", lines, constants)
+
+
+class _TensorLayout:
+    """How a plan's function learns a tensor's sizes and strides, and checks its storage."""
+
+    def __init__(self, stand_in: StandIn, static: dict[str, int]) -> None:
+        name = stand_in.name
+        tensor = stand_in.tensor
+        size_names = tuple(size.name for size in stand_in.shape)
+        stride_names = tuple(stride.name for stride in stand_in.stride())
+        self.name = name
+        self.tensor = tensor
+        self.sizes = [static.get(size) for size in size_names]
+        self.checked_names = [size for size in size_names if size in static]
+        assign = functools.partial(Line, sources=frozenset())
+        is_dense = tensor.stride() == contiguous_strides(tensor.shape) and all(self.sizes[1:])
+        self.strides = list(tensor.stride()) if is_dense else [None] * tensor.ndim
+        if is_dense:  # Only the first size can change, and `nbytes` tells it sooner than `shape`.
+            self.checked_names += [name, *stride_names]
+            known = zip((*size_names, *stride_names), (*self.sizes, *self.strides), strict=True)
+            self.assignments = [assign((f"{name}__bytes",), f"{name}.nbytes")]
+            for target, value in known:
+                first = f"{name}__bytes // {tensor.stride(0) * tensor.itemsize}"
+                self.assignments.append(assign((target,), first if value is None else str(value)))
+        else:
+            self.assignments = [
+                assign((f"{name}__bytes",), f"{name}.nbytes"),
+                assign(size_names, f"{name}.shape"),
+                assign(stride_names, f"{name}.stride()"),
+            ]
+        if tensor.is_contiguous():
+            needed = f"{name}.storage_offset() * {tensor.itemsize} + {name}__bytes"
+        else:
+            last = " + ".join(f"({size} - 1) * {stride}" for size, stride in zip(size_names, stride_names, strict=True))
+            needed = f"({name}.storage_offset() + {last} + 1) * {tensor.itemsize}"
+        # Kernels take raw pointers. `is_backed` has the same sums, and also knows empty tensors.
+        guard = f"{name}.untyped_storage().nbytes() >= {needed} or _is_backed({name})"
+        self.storage_guard = guard if dispatcher.has_own_memory(tensor) else ""
+
+
+def _guard_groups(layouts: list[_TensorLayout]) -> list[tuple[str, list[_TensorLayout]]]:
+    """One guard for several tensors is quicker, but refuses a tensor that is given twice."""
+    are_distinct = len({id(layout.tensor) for layout in layouts}) == len(layouts) > 0
+    groups = [layouts] if are_distinct else [[layout] for layout in layouts]
+    return [(f"_tensors{position}", group) for position, group in enumerate(groups)]
+
+
+def _guard(group: list[_TensorLayout]) -> Callable[..., bool]:
+    tensors = [layout.tensor for layout in group]
+    return dispatcher.guard(tensors, [layout.sizes for layout in group], [layout.strides for layout in group])
+
+
+def _needed(lines: list[Line], users: Iterable[str], with_guards: bool) -> list[Line]:
+    """The assignments that `users` read, directly or not, and perhaps the guards with theirs."""
+    names = set(re.findall(r"\w+", " ".join(users)))
+    kept = []
+    for line in reversed(lines):
+        if names.intersection(line.targets) or (with_guards and not line.targets):
+            kept.append(line)
+            names.update(re.findall(r"\w+", line.expression))
+    return kept[::-1]
+
+
+def _statement(line: Line) -> str:
+    if not line.targets:
+        return f"if not ({line.expression}): return _MISS"
+    is_unpacked = line.expression.endswith((".shape", ".stride()"))
+    return f"{', '.join(line.targets)}{',' * is_unpacked} = {line.expression}"
 
 
 def _varies(value: Any) -> bool:

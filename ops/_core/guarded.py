@@ -22,9 +22,8 @@ def guarded(parameters: str, declare: Callable[[Arguments], _Sizes]) -> Callable
     def run(*values: Any) -> _Sizes:
         return declare(schema.arguments(*values))
 
-    def make_plan(values: Sequence[Any]) -> Callable[..., Any]:
-        writer = PlanWriter(schema, values)
-        return writer.function(declare(writer.args), (), None)
+    def write_plan(writer: PlanWriter, values: Sequence[Any]) -> None:
+        writer.write_steps(declare(writer.args))
 
     schema = Schema(parameters, run, "", {})
-    return PlanCache(schema, make_plan, skips_dispatcher=True).call
+    return PlanCache(schema, write_plan, skips_dispatcher=True).call

@@ -7,6 +7,7 @@ a call would hold for one size only.
 import functools
 import inspect
 import json
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from .._torch_private.dispatcher import is_jit_tracing, jit_trace_paused
 from .._torch_private.tensors import pytree
+from .codegen import function_from
 from .op import LIBRARY
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -24,17 +26,33 @@ TRACED: dict[str, Callable[..., Any]] = {}
 def traced_whole(function: _Function) -> _Function:
     """For a function that makes a whole public call, and takes no callable. Saved traces hold its name."""
     TRACED[function.__qualname__] = function
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return _record(function, args, kwargs) if is_jit_tracing() else function(*args, **kwargs)
-
-    # Dynamo counts recompilations by code object.
-    call.__code__ = call.__code__.replace(co_name=function.__name__, co_qualname=function.__qualname__)
+    # A wrapper of `*args` and `**kwargs` would take half a microsecond. This one has the function's own parameters,
+    # and passes them all by position to a copy that takes them so.
+    code = function.__code__
+    count = code.co_argcount + code.co_kwonlyargcount
+    positional = list(code.co_varnames[: code.co_argcount])
+    keywords = code.co_varnames[code.co_argcount : count]
+    rest = [f"*{code.co_varnames[count]}"] if code.co_flags & inspect.CO_VARARGS else []
+    body = types.FunctionType(
+        code.replace(co_argcount=count, co_kwonlyargcount=0), function.__globals__, closure=function.__closure__
+    )
+    by_name = ", ".join(f"{name}={name}" for name in keywords)
+    lines = [
+        f"def call({', '.join([*positional, *(rest or ['*'] * bool(keywords)), *keywords])}):",
+        "    if _is_jit_tracing():",
+        f"        return _record(_function, [{', '.join(positional + rest)}], dict({by_name}))",
+        f"    return _body({', '.join([*positional, *keywords, *rest])})",
+    ]
+    constants = {"_is_jit_tracing": is_jit_tracing, "_record": _record, "_function": function, "_body": body}
+    call = function_from(function.__name__, lines, constants)
+    call.__defaults__ = function.__defaults__
+    call.__kwdefaults__ = function.__kwdefaults__
     return cast(_Function, functools.wraps(function)(call))
 
 
 def _record(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    call, tensors = inspect.signature(function).bind(*args, **kwargs), []  # type: Any, list[Tensor]
+    call: Any = inspect.signature(function).bind(*args, **kwargs)
+    tensors: list[Tensor] = []
     rehearsal = inspect.BoundArguments(call.signature, call.arguments | {"out": None})  # It must write nothing.
     with jit_trace_paused():
         structure = pytree.tree_structure(function(*rehearsal.args, **rehearsal.kwargs))
@@ -63,8 +81,8 @@ def _encode(tensors: list[Tensor], value: Any) -> Any:
 
 def _decode(tensors: Sequence[Tensor], fields: dict[str, Any]) -> Any:
     match fields:
-        case {"tensor": place}:
-            return tensors[place]
+        case {"tensor": position}:
+            return tensors[position]
         case {"torch": name}:
             return getattr(torch, name)
         case {"complex": parts}:

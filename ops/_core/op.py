@@ -76,8 +76,7 @@ def define(
     family = getattr(declare, "func", declare).__module__.rpartition(".")[0]
     differentiated: Any = backward and autograd.function_of(parsed, save, backward)
 
-    def make_plan(values: Sequence[Any], skips_dispatcher: bool) -> Callable[..., Any]:
-        writer = PlanWriter(parsed, values)
+    def write_plan(writer: PlanWriter, values: Sequence[Any], skips_dispatcher: bool) -> None:
         is_recorded_by_autograd = skips_dispatcher and differentiated and dispatcher.needs_autograd(values)
         args = autograd.for_backward(writer.args) if is_recorded_by_autograd else writer.args
         results = plan(args, declare(args))
@@ -88,7 +87,7 @@ def define(
             contexts.append(dispatcher.without_autocast)
         if skips_dispatcher and dispatcher.is_profiling():
             contexts.append(functools.partial(dispatcher.profiled_as, f"fanout::{name}"))
-        return writer.function(results, contexts, differentiated.apply if is_recorded_by_autograd else None)
+        writer.write_steps(results, contexts, differentiated.apply if is_recorded_by_autograd else None)
 
     def declared_for(*values: Any) -> Any:
         return declare(parsed.arguments(*values))
@@ -102,7 +101,7 @@ def define(
         named_dims = parsed.arguments(*dims, *[None] * (len(parsed.names) - len(dims)))
         return (vmap or functools.partial(batching.by_loop, op))(info, named_dims, parsed.arguments(*values))
 
-    run_on_device = PlanCache(parsed, functools.partial(make_plan, skips_dispatcher=False), False).call
+    run_on_device = PlanCache(parsed, functools.partial(write_plan, skips_dispatcher=False), False).call
     LIBRARY.impl(op, run_on_device, "CompositeExplicitAutograd")
     if differentiated:
         LIBRARY.impl(op, autograd.kernel_of(parsed, differentiated, run_on_device), "Autograd", with_keyset=True)
@@ -111,7 +110,7 @@ def define(
     torch.library.register_fake(op, fake, lib=LIBRARY)
     torch.library.register_vmap(op, batched, lib=LIBRARY)
     register_on_first_use(LIBRARY, op, declared_for, fake, family, sharding)
-    return PlanCache(parsed, functools.partial(make_plan, skips_dispatcher=True), True).call
+    return PlanCache(parsed, functools.partial(write_plan, skips_dispatcher=True), True).call
 
 
 def _allocated(results: Any, like: Tensor) -> Any:

@@ -1,8 +1,7 @@
 """Finds the plan of a call, and has one made if there is none.
 
-The cache's key holds the settings, the arguments' Python types, and the values of the options. It also holds each
-tensor's `size_bucket`, only so that a key has few plans. Each plan's own guards decide whether it serves the call, and
-the one that served last is asked first.
+The cache's key holds the settings, the values of the options, and which arguments are given. Under it are a few of the
+functions of `codegen.py`, whose guards tell tensors and sizes apart.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -14,10 +13,13 @@ from autotune import settings
 
 from .._torch_private import dispatcher
 from . import backends
-from .codegen import MISS, function_from, indented
+from .codegen import MISS, PlanWriter, function_from, indented
 from .schema import Parameter, Schema
 
 MOST_PLANS = 512
+_MOST_WITH_STATIC_SIZES = (
+    8  # Functions under one key. Each costs a call that it does not serve a third of a microsecond.
+)
 
 _VARIABLES = {f"_variable{number}": each.key for number, each in enumerate((backends.SETTING, *settings.VARIABLES))}
 _SETTINGS = (
@@ -27,16 +29,14 @@ _SETTINGS = (
     "_threads()",
     "_is_deterministic()",
 )
-_DISPATCHER_STATE = ("_is_grad_enabled()", "_is_profiling()", "_forward_ad._current_level")
+_DISPATCHER_STATE = ("_is_profiling()", "_forward_ad._current_level")
 _CONSTANTS = _VARIABLES | {
     "_MISS": MISS,
-    "_bits": int.bit_length,  # It refuses a symbolic size, where the method would specialise that.
     "_read": settings.read_raw,
     "_epoch": settings.epoch,
     "_forced": backends.forced,
     "_threads": torch.get_num_threads,
     "_is_deterministic": dispatcher.is_deterministic,
-    "_is_grad_enabled": torch.is_grad_enabled,
     "_is_profiling": dispatcher.is_profiling,
     "_forward_ad": dispatcher.forward_ad,
     "_is_dynamo_compiling": torch.compiler.is_dynamo_compiling,
@@ -47,13 +47,9 @@ _CONSTANTS = _VARIABLES | {
 def _key_parts(parameter: Parameter) -> list[str]:
     name = parameter.name
     if parameter.type == "Tensor":  # Its plan's guard checks its type.
-        return [f"None if {name} is None else _bits({name}.numel() - 1)"]
-    if parameter.type in ("int", "bool"):  # As 0, 0.0 and False are equal.
-        return [f"type({name})", name]
-    if parameter.type in ("str", "ScalarType"):
+        return [f"{name} is None"] * parameter.is_optional
+    if parameter.type in ("int", "bool", "str", "ScalarType"):
         return [name]
-    if parameter.type == "SymInt":
-        return [f"_bits({name} - 1) if type({name}) is int else type({name})"]
     return [f"type({name})"]
 
 
@@ -61,14 +57,16 @@ class PlanCache:
     """An op's plans. `call(*args)` runs the right one.
 
     Args:
-        make: Checks a call's converted arguments, and gives a plan that serves it.
+        write: Checks a call's stand-ins, and writes its steps. It also gets the real arguments.
         skips_dispatcher: Whether the plans also do the dispatcher's work for autograd and the profiler. Calls that need
             more of it then go to the op.
     """
 
-    def __init__(self, schema: Schema, make: Callable[[Sequence[Any]], Any], skips_dispatcher: bool) -> None:
+    def __init__(
+        self, schema: Schema, write: Callable[[PlanWriter, Sequence[Any]], None], skips_dispatcher: bool
+    ) -> None:
         self._schema = schema
-        self._make = make
+        self._write = write
         self._skips_dispatcher = skips_dispatcher
         self._plans: dict[Hashable, tuple[Callable[..., Any], ...]] = {}
         self._count = 0
@@ -79,20 +77,16 @@ class PlanCache:
         body = [
             *traced * skips_dispatcher,
             "try:",
-            f"    _key = {key}",
-            "    _candidates = _plans[_key]",
-            "except (KeyError, AttributeError, TypeError):",
+            f"    _candidates = _plans[{key}]",
+            "except (KeyError, TypeError):",
             "    _candidates = ()",
             "for _plan in _candidates:",
             f"    _results = _plan({names})",
             "    if _results is not _MISS:",
-            "        if _plan is not _candidates[0]:",
-            "            _prefer(_key, _plan)",
             "        return _results",
             f"return _miss({names})",
         ]
         constants = _CONSTANTS | {"_plans": self._plans, "_miss": self._miss, "_dispatch": self._dispatch}
-        constants["_prefer"] = self._prefer
         self.call = function_from(schema.name, [f"def call({names}):", *indented(body)], constants)
         self.call.__defaults__ = schema.defaults
         self._key = function_from(schema.name, [f"def call({names}):", f"    return {key}"], constants)
@@ -101,28 +95,34 @@ class PlanCache:
     def _dispatch(self, *values: Any) -> Any:
         return self._schema.op(*self._schema.converted(values))
 
-    def _prefer(self, key: Hashable, plan: Callable[..., Any]) -> None:
-        plans = self._plans.get(key, ())  # Another thread may have changed them.
-        if plan in plans:
-            position = plans.index(plan)
-            self._plans[key] = (plan, *plans[:position], *plans[position + 1 :])
-
     def _miss(self, *given: Any) -> Any:
         values = self._schema.converted(given if self._skips_dispatcher else self._with_empty_lists(given))
         if self._skips_dispatcher and not dispatcher.is_idle(_flattened(values)):
             return self._schema.op(*values)
         if not all(map(_is_unconverted, given, values)):
             return self.call(*values)
-        key = self._key(*given)
-        plan = self._make(given)
-        if key == self._key(*given):  # Or else another thread has changed a setting meanwhile.
-            if self._count >= MOST_PLANS:
-                self._plans.clear()
-                self._count = 0
-            self._plans[key] = (plan, *self._plans.get(key, ()))
-            self._count += 1
-        results = plan(*given)
+        results = self._new_plan(given)(*given)
         return self.call(*given) if results is MISS else results
+
+    def _new_plan(self, values: Sequence[Any]) -> Callable[..., Any]:
+        key = self._key(*values)
+        writer = PlanWriter(self._schema, values)
+        self._write(writer, values)
+        if self._count >= MOST_PLANS:
+            self._plans.clear()
+            self._count = 0
+        is_kept = key == self._key(*values)  # Or else another thread has changed a setting meanwhile.
+        functions = self._plans.get(key, ()) if is_kept else ()
+        plan = writer.plan(has_static_sizes=True)
+        if len(functions) >= _MOST_WITH_STATIC_SIZES and not any(map(plan.fits, functions)):
+            plan = writer.plan(has_static_sizes=False)
+        writer.release()
+        function = next(filter(plan.fits, functions), None) or plan.new_function(f"{self._schema.name} plan")
+        plan.enter_into(function)
+        if is_kept and function not in functions:
+            self._plans[key] = (*self._plans.get(key, ()), function)
+        self._count += 1
+        return function
 
     def _with_empty_lists(self, values: Sequence[Any]) -> list[Any]:
         """AOTInductor passes `None` for an empty list."""

@@ -112,7 +112,11 @@ class Plans:
             return plan
         if self._count >= _MOST_PLANS:
             self._table, self._count = {}, 0
-        guards = [(place, dispatcher.guard(arg)) for place, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
+        guards = [
+            (place, dispatcher.guard([arg], *[[[None] * arg.ndim]] * 2))
+            for place, arg in enumerate(args)
+            if isinstance(arg, torch.Tensor)
+        ]
         with contextlib.suppress(*_MALFORMED):
             kinds, kind = self._table.setdefault(setting, {}), self._kind(*args)
             kinds[kind] = (*kinds.get(kind, ()), (guards, plan))

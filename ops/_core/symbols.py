@@ -1,54 +1,71 @@
 """Stand-ins for a call's tensors and numbers, which record what a declaration or a plan asks of them.
 
-This is Dynamo's idea of guards, for sizes alone. Arithmetic on a `Symbol` builds an expression. Whatever turns one into
-a plain value, such as a comparison, records that the answer must be the same for a later call to share the plan. So no
-plan can rely on a size that nothing checks.
+This is Dynamo's idea of guards, for sizes alone. Arithmetic on a `Symbol` builds an expression. A comparison records a
+*guard*, which a later call must pass to share the plan. Taking a symbol's value or bucket *pins* it: that becomes part
+of the plan's key. So no plan can rely on a size that nothing checks.
 """
 
 import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .steps import step
 
 
+class Line(NamedTuple):
+    """An assignment to `targets`, or without any a guard. `sources` names the sizes and strides that decide it."""
+
+    targets: tuple[str, ...]
+    expression: str
+    sources: frozenset[str]
+
+
+_ARGUMENTS = frozenset({"arguments"})  # As sources: something else than a tensor's layout.
+
+
 class Trace:
-    """The lines of a plan's function so far, and the constants that they name."""
+    """What has been asked so far, as Python."""
 
     def __init__(self) -> None:
-        self.lines: list[str] = []
+        self.lines: dict[Line, None] = {}  # In order, and each once.
+        self.pins: dict[Line, Any] = {}
+        self.equalities: list[tuple[Symbol, Symbol]] = []
         self.constants: dict[str, Any] = {}
         self.is_open = True
-        self._seen: set[str] = set()
-        self._names: dict[str, str] = {}
+        self._variables: dict[str, str] = {}
 
     def constant(self, value: Any) -> str:
         """Only integers are written out, so no text of a user's ever becomes code."""
         if value is None or type(value) in (bool, int):
             return f"({value})" if value is not None and value < 0 else str(value)
-        name = f"_c{len(self.constants)}"
+        name = f"_g{len(self.constants)}"
         self.constants[name] = value
         return name
 
-    def write(self, line: str) -> None:
+    def check_open(self) -> None:
         if not self.is_open:
             raise RuntimeError("fanout-ops: a plan kept a symbolic size; pin it with int(), or pass it to a step")
-        if line not in self._seen:
-            self._seen.add(line)
-            self.lines.append(line)
 
     def variable(self, expression: str) -> str:
-        name = self._names.setdefault(expression, f"_v{len(self._names)}")
-        self.write(f"{name} = {expression}")
+        name = self._variables.setdefault(expression, f"_v{len(self._variables)}")
+        self.lines[Line((name,), expression, frozenset())] = None
         return name
 
-    def require(self, condition: str, outcome: bool = True) -> bool:
-        self.write(f"if {'not ' * outcome}({condition}): return _MISS")
+    def require(self, condition: str, outcome: bool = True, sources: frozenset[str] = _ARGUMENTS) -> bool:
+        self.check_open()
+        self.lines[Line((), condition if outcome else f"not ({condition})", sources)] = None
         return outcome
+
+    def pin(self, expression: str, value: Any, sources: frozenset[str]) -> None:
+        self.check_open()
+        self.pins[Line((), expression, sources)] = value
+
+
+_IDENTITIES = (("+", 0), ("*", 1), ("-", 0), ("//", 1))
 
 
 def _arithmetic(sign: str, apply: Callable[[Any, Any], Any], is_reflected: bool = False) -> Callable[..., Any]:
@@ -63,13 +80,19 @@ def _arithmetic(sign: str, apply: Callable[[Any, Any], Any], is_reflected: bool 
         if type(left) is int and (sign, left) in _IDENTITIES[:2] and type(right.value) is int:
             return right
         trace = self.trace
-        value = apply(_value(left), _value(right))
-        return Symbol(trace, value, lambda: trace.variable(f"{_text(trace, left)} {sign} {_text(trace, right)}"))
+        result = Symbol(
+            trace,
+            apply(_value(left), _value(right)),
+            lambda: trace.variable(f"{_text(trace, left)} {sign} {_text(trace, right)}"),
+            _sources(left) | _sources(right),
+        )
+        if sign in "+-" and type(right) is int:
+            result.least = apply(left.least, right)
+        elif sign in "+*" and min(_least(left), _least(right)) >= 0:
+            result.least = apply(_least(left), _least(right))
+        return result
 
     return method
-
-
-_IDENTITIES = (("+", 0), ("*", 1), ("-", 0), ("//", 1))
 
 
 def _comparison(sign: str, apply: Callable[[Any, Any], bool]) -> Callable[..., Any]:
@@ -78,52 +101,70 @@ def _comparison(sign: str, apply: Callable[[Any, Any], bool]) -> Callable[..., A
             return NotImplemented
         left, right = map(_resolved, (self, other))
         outcome = apply(_value(left), _value(right))
-        if isinstance(left, Symbol) or isinstance(right, Symbol):
-            left_text = _text(self.trace, left)
-            right_text = _text(self.trace, right)
-            if left_text != right_text or type(self.value) is not int:  # An int equals itself in every call.
-                self.trace.require(f"{left_text} {sign} {right_text}", outcome)
-            if type(self.value) is int and type(right) is int and sign in ("==", "!=") and self.value == right:
-                self.is_pinned = True
+        if not isinstance(left, Symbol) and not isinstance(right, Symbol):
+            return outcome
+        is_int = type(self.value) is type(_value(right)) is int
+        if is_int and type(right) is int and right < self.least + (sign in ("<", ">=")):
+            return outcome  # Every value from `least` on gives it.
+        left_text = _text(self.trace, left)
+        right_text = _text(self.trace, right)
+        if is_int and left_text == right_text:
+            return outcome
+        self.trace.require(f"{left_text} {sign} {right_text}", outcome, _sources(left) | _sources(right))
+        if is_int:
+            _learn(left, right, sign)
         return outcome
 
     return method
 
 
+def _learn(left: Any, right: Any, sign: str) -> None:
+    """What a guard on two integers has made certain."""
+    if sign in ("==", "!=") and _value(left) == _value(right):
+        if isinstance(left, Symbol) and isinstance(right, Symbol):
+            left.trace.equalities.append((left, right))
+        else:
+            (left if isinstance(left, Symbol) else right).is_pinned = True
+    elif (
+        isinstance(left, Symbol) and type(right) is int and right == left.least < left.value and sign not in ("<", ">=")
+    ):
+        left.least += 1
+
+
 class Symbol:
     """A size, stride, address or scalar of the call at hand."""
 
-    def __init__(self, trace: Trace, value: Any, name: Callable[[], str]) -> None:
+    def __init__(
+        self, trace: Trace, value: Any, name: Callable[[], str], sources: frozenset[str] = _ARGUMENTS, least: Any = None
+    ) -> None:
         """`name()` gives its variable, and writes the lines that compute that. Unused symbols so cost nothing."""
         self.trace = trace
         self.value = value
+        self.sources = sources
+        self.least = -math.inf if least is None else least  # It spares guards that cannot fail.
         self.is_pinned = False
         self._write = name
-        self._name: str | None = None
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
-        if self._name is None:
-            self._name = self._write()
-        return self._name
+        return self._write()
 
     def pin(self) -> Any:
         """Its value, which every call of the plan then has."""
         if not self.is_pinned:
-            is_nan = self.value != self.value
-            other = self.name if is_nan else self.trace.constant(self.value)
-            self.trace.require(f"{self.name} == {other}", not is_nan)
+            if type(self.value) is int:
+                self.trace.pin(self.name, self.value, self.sources)
+            else:  # Equality tells neither −0.0 nor NaN.
+                self.trace.pin(f"repr({self.name})", repr(self.value), self.sources)
             self.is_pinned = True
         return self.value
 
     def bit_length(self) -> int:
         """Pins the range between two powers of two, which is how `size_bucket` pins a bucket."""
-        bits = self.value.bit_length()
-        if self.value <= 0:
-            self.pin()
-        elif not self.is_pinned:
-            self.trace.require(f"{1 << bits - 1} <= {self.name} < {1 << bits}")
-        return bits
+        if self.is_pinned or self < 0:
+            return self.pin().bit_length()
+        self.trace.pin(f"{self.name}.bit_length()", self.value.bit_length(), self.sources)
+        return self.value.bit_length()
 
     def __index__(self) -> int:
         return operator.index(self.pin())
@@ -144,7 +185,7 @@ class Symbol:
         return self * -1
 
     def __abs__(self) -> Any:
-        return Symbol(self.trace, abs(self.value), lambda: self.trace.variable(f"abs({self.name})"))
+        return Symbol(self.trace, abs(self.value), lambda: self.trace.variable(f"abs({self.name})"), self.sources)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
@@ -187,22 +228,16 @@ def _value(number: Any) -> Any:
     return number.value if isinstance(number, Symbol) else number
 
 
+def _least(number: Any) -> Any:
+    return number.least if isinstance(number, Symbol) else number
+
+
+def _sources(number: Any) -> frozenset[str]:
+    return number.sources if isinstance(number, Symbol) else frozenset()
+
+
 def _text(trace: Trace, number: Any) -> str:
-    number = _resolved(number)
     return number.name if isinstance(number, Symbol) else trace.constant(number)
-
-
-def unpacked(trace: Trace, expression: str, prefix: str, values: Sequence[Any]) -> tuple[Any, ...]:
-    """A symbol for each entry of a sequence."""
-    names = [f"{prefix}{position}" for position in range(len(values))]
-
-    def unpack(name: str) -> str:
-        trace.write(f"{', '.join(names)}, = {expression}")
-        return name
-
-    return tuple(
-        Symbol(trace, value, functools.partial(unpack, name)) for name, value in zip(names, values, strict=True)
-    )
 
 
 class StandIn:
@@ -218,12 +253,16 @@ class StandIn:
         self.requires_grad = tensor.requires_grad
         self.is_cpu = tensor.is_cpu
         self.is_meta = tensor.is_meta
-        self.has_unit_stride = tensor.stride() == (1,)  # Its guard checks that at no cost.
-        self.shape = unpacked(trace, f"{name}.shape", f"{name}__size", tensor.shape)
-        if tensor.ndim == 1:  # Quicker than making a `torch.Size`.
-            self.shape = (Symbol(trace, tensor.numel(), lambda: trace.variable(f"{name}.numel()")),)
-        self._strides = unpacked(trace, f"{name}.stride()", f"{name}__stride", tensor.stride())
+        self.shape = self._symbols("size", tensor.shape)
+        self._strides = self._symbols("stride", tensor.stride())
         self.tensor: Any = tensor  # Until the plan is made, which must keep no tensor alive.
+
+    def _symbols(self, what: str, values: Sequence[int]) -> tuple[Any, ...]:
+        names = [f"{self.name}__{what}{dim}" for dim in range(len(values))]
+        return tuple(
+            Symbol(self.trace, value, name.__str__, frozenset({name}), 0)
+            for name, value in zip(names, values, strict=True)
+        )
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
@@ -248,7 +287,7 @@ class StandIn:
         return self.dtype.is_complex
 
     def is_contiguous(self) -> bool:
-        return self.has_unit_stride or self.trace.require(f"{self.name}.is_contiguous()", self.tensor.is_contiguous())
+        return self.trace.require(f"{self.name}.is_contiguous()", self.tensor.is_contiguous(), frozenset({self.name}))
 
     def contiguous(self) -> Any:
         """Itself, or else a step."""

@@ -90,15 +90,13 @@ def has_own_memory(tensor: torch.Tensor) -> bool:
     return not _keys_of(tensor).raw_repr() & _WRAPPERS and (tensor.is_cpu or tensor.is_cuda)
 
 
-def guard(tensor: torch.Tensor, has_unit_stride: bool = False) -> Callable[[torch.Tensor], bool]:
-    """Tells a tensor with the same type, dtype, device, rank, `requires_grad` and dispatch keys, the thread's included.
+def guard(tensors: Sequence[torch.Tensor], sizes: Any, strides: Any) -> Callable[..., bool]:
+    """Tells distinct tensors with the same types, dtypes, devices, `requires_grad` and dispatch keys, the thread's
+    included, and with each of these sizes and strides that is not `None`.
 
-    It is Dynamo's, and takes a fifth of the time of asking in Python. One for several tensors would refuse duplicates.
-    With `has_unit_stride`, it also tells that a vector is contiguous.
+    It is Dynamo's, and takes a fifth of the time of asking in Python.
     """
-    free: Any = [[None] * tensor.ndim]
-    strides = [[1]] if has_unit_stride else free
-    return guards.TensorGuards(tensor, dynamic_dims_sizes=free, dynamic_dims_strides=strides).check  # type: ignore
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:

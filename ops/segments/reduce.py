@@ -74,8 +74,10 @@ def segment_reduce(
         >>> ops.segment_reduce(torch.tensor([1.0, 2.0, 3.0, 4.0]), "max", route=route, empty=0)
         tensor([2., 0., 3.])
     """
-    routed = NO_ROUTE if route is None else route_arguments("segment_reduce", route)
-    return reduce_op(data, reduce, initial, empty, axis, *routed, lengths, offsets, indices, unsafe, num_segments)[0]
+    trusted, order, inverse = NO_ROUTE if route is None else route_arguments("segment_reduce", route)
+    return reduce_op(
+        data, reduce, initial, empty, axis, trusted, order, inverse, lengths, offsets, indices, unsafe, num_segments
+    )[0]
 
 
 def _check_reduction(op: str, args: Arguments) -> str:
@@ -194,7 +196,7 @@ def segment_reduce_backward(
     """
     if output is None:  # The op's own derivatives may leave it out.
         checks.tensor("segment_reduce_backward", "output", output)
-    return backward_op(grad, output, data, None, reduce, initial, axis, *NO_ROUTE, lengths, offsets)[0]
+    return backward_op(grad, output, data, None, reduce, initial, axis, None, None, None, lengths, offsets)[0]
 
 
 def _declare_backward(args: Arguments) -> Call:
@@ -303,8 +305,8 @@ def segment_expand(
         >>> ops.segment_expand(torch.tensor([7.0, 8.0]), offsets=torch.tensor([0, 2, 3]), size=4)
         tensor([7., 7., 8., 0.])
     """
-    routed = NO_ROUTE if route is None else route_arguments("segment_expand", route)
-    return expand_op(values, size, False, axis, *routed, lengths, offsets, indices, unsafe)[0]
+    trusted, order, inverse = NO_ROUTE if route is None else route_arguments("segment_expand", route)
+    return expand_op(values, size, False, axis, trusted, order, inverse, lengths, offsets, indices, unsafe)[0]
 
 
 def _declare_expand(args: Arguments) -> Call:

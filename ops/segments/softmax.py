@@ -38,8 +38,8 @@ def segment_softmax(
         >>> ops.segment_softmax(torch.tensor([1.0, 1.0, 9.0]), indices=torch.tensor([0, 0, 1]))
         tensor([0.5000, 0.5000, 1.0000])
     """
-    routed = NO_ROUTE if route is None else route_arguments("segment_softmax", route)
-    return softmax_op(data, axis, *routed, lengths, offsets, indices, unsafe, num_segments)[0]
+    trusted, order, inverse = NO_ROUTE if route is None else route_arguments("segment_softmax", route)
+    return softmax_op(data, axis, trusted, order, inverse, lengths, offsets, indices, unsafe, num_segments)[0]
 
 
 @traced_whole
@@ -62,8 +62,8 @@ def segment_log_softmax(
         >>> ops.segment_log_softmax(torch.tensor([1.0, 1.0, 9.0]), offsets=torch.tensor([0, 2]))
         tensor([-0.6931, -0.6931,    -inf])
     """
-    routed = NO_ROUTE if route is None else route_arguments("segment_log_softmax", route)
-    return log_softmax_op(data, axis, *routed, lengths, offsets, indices, unsafe, num_segments)[0]
+    trusted, order, inverse = NO_ROUTE if route is None else route_arguments("segment_log_softmax", route)
+    return log_softmax_op(data, axis, trusted, order, inverse, lengths, offsets, indices, unsafe, num_segments)[0]
 
 
 @traced_whole
@@ -86,8 +86,8 @@ def segment_logsumexp(
         >>> ops.segment_logsumexp(torch.tensor([0.0, 0.0, 9.0]), lengths=torch.tensor([2, 1, 0]))
         tensor([0.6931, 9.0000,   -inf])
     """
-    routed = NO_ROUTE if route is None else route_arguments("segment_logsumexp", route)
-    return logsumexp_op(data, axis, *routed, lengths, offsets, indices, unsafe, num_segments)[0]
+    trusted, order, inverse = NO_ROUTE if route is None else route_arguments("segment_logsumexp", route)
+    return logsumexp_op(data, axis, trusted, order, inverse, lengths, offsets, indices, unsafe, num_segments)[0]
 
 
 def _declare(op: str, args: Arguments, reduction: passes.Reduction, broadcast: passes.Broadcast | None) -> Call:

@@ -102,41 +102,61 @@ def _prepare(
     allocators = [memory.allocator(leading, trailing, each) for each in reduction.dtypes(dtype)] if reduction else []
     reducing = reduction and formulas.named(reduction.name)
     broadcasting = broadcast and formulas.named(broadcast.name)
+    neutral = reduction.neutral if reduction and reduction.only_if_empty else None
+    outside = broadcast and broadcast.outside
     row_bytes = batches * features * dtype.itemsize
     row_cost = row_bytes * config.byte_cost // 4 + (_LEAST_ROW_COST if table_rows is None else _INDEXED_COST) * batches
     splits_lines = table_rows is not None and features * dtype.itemsize % 64
     streamed_rows = math.inf if features % packing.lanes or splits_lines else config.stream_bytes / row_bytes
 
-    def launch(
+    # What the buckets rule out, no call has to ask.
+    may_use_threads = threads.team((most_rows + layout.segments) * row_cost) > threads.ALONE
+    may_stream = layout.segments >= streamed_rows and table_rows is not None
+
+    def reduce(
         given: Tensor, rows: int, segments: int, per_row: Tensors, per_segment: Tensors, initial: float, links: Tensors
     ) -> Tensors:
-        table = per_row[0].shape[axis] if links and per_row else rows
-        team = threads.team((rows + segments) * row_cost)
-        call = (team, given, rows, segments, facts, reader, table, links + of_heads)
+        team = threads.team((rows + segments) * row_cost) if may_use_threads else threads.ALONE
+        call = (team, given, rows, segments, facts, reader, per_row[0].shape[axis] if links else rows, links + of_heads)
         results: Tensors = ()
-        if reduction:
-            for allocate in allocators:
-                results += (allocate(segments),)
-            included = reduction.neutral if reduction.only_if_empty else initial
-            streams = segments >= streamed_rows and bool(links) and not broadcast and memory.is_paged_in(results[0])
-            of_rows = per_row[: reduction.row_inputs]
-            first = (reducing, of_rows, per_segment[: reduction.segment_inputs], results, included, initial, streams)
-        if broadcast:
-            result = new_rows(rows)
-            streams = rows >= streamed_rows and memory.is_paged_in(result)
-            last = (broadcasting, per_row, per_segment + results, result, broadcast.outside, streams)
-            results = (result,)
-        if not broadcast:
-            is_valid = kernels.reduce[key](call, first)
-        elif reduction:
-            is_valid = kernels.reduce_and_broadcast[key](call, first, last)
-        else:
-            is_valid = kernels.broadcast[key](call, last)
-        if not is_valid:
+        for allocate in allocators:
+            results += (allocate(segments),)
+        streams = may_stream and segments >= streamed_rows and memory.is_paged_in(results[0])
+        included = initial if neutral is None else neutral
+        if not kernels.reduce[key](call, (reducing, per_row, per_segment, results, included, initial, streams)):
             raise fault(bounds, given, rows, segments)
         return results
 
-    return launch
+    def broadcast_alone(
+        given: Tensor, rows: int, segments: int, per_row: Tensors, per_segment: Tensors, initial: float, links: Tensors
+    ) -> Tensors:
+        team = threads.team((rows + segments) * row_cost) if may_use_threads else threads.ALONE
+        result = new_rows(rows)
+        streams = rows >= streamed_rows and memory.is_paged_in(result)
+        call = (team, given, rows, segments, facts, reader, rows, links)
+        if not kernels.broadcast[key](call, (broadcasting, per_row, per_segment, result, outside, streams)):
+            raise fault(bounds, given, rows, segments)
+        return (result,)
+
+    def reduce_and_broadcast(
+        given: Tensor, rows: int, segments: int, per_row: Tensors, per_segment: Tensors, initial: float, links: Tensors
+    ) -> Tensors:
+        team = threads.team((rows + segments) * row_cost) if may_use_threads else threads.ALONE
+        reduced: Tensors = ()
+        for allocate in allocators:
+            reduced += (allocate(segments),)
+        result = new_rows(rows)
+        streams = rows >= streamed_rows and memory.is_paged_in(result)
+        inputs = (per_row[: reduction.row_inputs], per_segment[: reduction.segment_inputs])
+        first = (reducing, *inputs, reduced, initial, initial, False)
+        last = (broadcasting, per_row, per_segment + reduced, result, outside, streams)
+        if not kernels.reduce_and_broadcast[key](
+            (team, given, rows, segments, facts, reader, rows, links), first, last
+        ):
+            raise fault(bounds, given, rows, segments)
+        return (result,)
+
+    return reduce_and_broadcast if reduction and broadcast else reduce if reduction else broadcast_alone
 
 
 def _for_any_bounds(layout: Layout, reduction: Any, broadcast: Any, bounds: Bounds = TRUSTED) -> list[Launcher]:
