@@ -1,10 +1,9 @@
 """An op's autograd function, its kernel for the Autograd key, and the usual way to save a call for its backward."""
 
+import contextlib
 import functools
-import itertools
-import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,63 +35,82 @@ def saved_arguments(ctx: Any) -> Arguments:
     return ctx.arguments(*values)
 
 
-def function_of(schema: Schema, save: Save, backward: Backward) -> Any:
-    """Its `apply` takes the op's arguments, and then a function of none that runs the op below autograd."""
-    arguments = schema.arguments
-    names = (*schema.names, None)
-    count = len(schema.names)
-    has_extras = FOR_BACKWARD in names
-    lists = [position for position, parameter in enumerate(schema.parameters) if parameter.type == "Tensor[]"]
+class Inputs(NamedTuple):
+    """Which of a call's tensors autograd gets. It takes a tenth of a microsecond for each argument, so no others."""
 
-    def forward(ctx: Any, *values: Any) -> Any:
-        results = values[count]()
-        args: Arguments = tuple.__new__(arguments, values[:count])
-        if lists:
-            ctx.list_lengths = list(map(len, map(args.__getitem__, lists)))
+    needs: Arguments  # For each argument whether it is among them, or for a list that for each entry.
+    names: tuple[str, ...]
+    positions: tuple[int | None, ...]  # In a list.
+    hides_extras: bool  # Whether the op's further results are only for its backward, and the caller gets `None`s.
+
+    def of(self, args: Arguments) -> list[Tensor]:
+        return _picked(args._asdict(), self)
+
+
+def _picked(by_name: Mapping[str, Any], inputs: Inputs) -> list[Any]:
+    values = map(by_name.get, inputs.names)
+    return [
+        value if at is None or value is None else value[at] for value, at in zip(values, inputs.positions, strict=True)
+    ]
+
+
+def inputs_of(args: Arguments) -> Inputs:
+    """In forward mode any tensor may carry a tangent, which `requires_grad` does not tell."""
+    takes_all = dispatcher.in_forward_mode()
+    needs = []
+    taken: list[tuple[str, int | None]] = []
+    for name, value in args._asdict().items():
+        is_list = isinstance(value, tuple | list)
+        entries = value if is_list else [value]
+        flags = [isinstance(entry, Tensor) and entry.requires_grad for entry in entries]
+        needs.append(flags if is_list and any(isinstance(entry, Tensor) for entry in entries) else any(flags))
+        for position, entry in enumerate(entries):
+            if flags[position] or (takes_all and isinstance(entry, Tensor)):
+                taken.append((name, position if is_list else None))
+    names = tuple(name for name, _ in taken)
+    positions = tuple(position for _, position in taken)
+    return Inputs(type(args)(*needs), names, positions, getattr(args, FOR_BACKWARD, True) is False)
+
+
+def function_of(schema: Schema, save: Save, backward: Backward) -> Any:
+    """Its `apply` takes `(inputs, args, run)` as one tuple, and then those inputs. `run()` is the op below autograd."""
+    has_extras = FOR_BACKWARD in schema.names
+    has_lists = any(parameter.type in ("Tensor[]", "Tensor?[]") for parameter in schema.parameters)
+
+    def forward(ctx: Any, call: tuple[Inputs, Arguments, Callable[[], Any]], *tensors: Tensor) -> Any:
+        inputs, args, run = call
+        results = run()
+        ctx.inputs = inputs
         save(ctx, args, results)
         if not has_extras:
             return results
         ctx.set_materialize_grads(False)
-        if not args.for_backward:
-            return results[:1] + (None,) * (len(results) - 1)
+        if inputs.hides_extras:
+            return results[0]
         ctx.mark_non_differentiable(*(extra for extra in results[1:] if extra is not None))
         return results
 
-    def named_backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        if has_extras and grads[0] is None:
-            return (None,) * len(names)
-        found: Any = backward(ctx, arguments(*ctx.needs_input_grad[:-1]), *(grads[:1] if has_extras else grads))
-        return tuple(map(found.get, names))
-
-    def backward_with_lists(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        needs = list(ctx.needs_input_grad[:count])
-        entries = iter(ctx.needs_input_grad[count + 1 :])
-        for position, length in zip(lists, ctx.list_lengths, strict=True):
-            needs[position] = list(itertools.islice(entries, length))
-        found: Any = dict(backward(ctx, arguments(*needs), *grads))
-        listed = [grad for position in lists for grad in found.pop(names[position], [None] * len(needs[position]))]
-        return (*map(found.get, names), *listed)
+    def named_backward(ctx: Any, grad: Any, *others: Any) -> tuple[Tensor | None, ...]:
+        inputs = ctx.inputs
+        if has_extras:
+            found: Any = {} if grad is None else backward(ctx, inputs.needs, grad)
+        else:
+            found = backward(ctx, inputs.needs, grad, *others)
+        return None, *(_picked(found, inputs) if has_lists else map(found.get, inputs.names))
 
     def jvp(ctx: Any, *tangents: Tensor) -> None:
         raise NotImplementedError(f"{schema.function}: forward-mode differentiation is not supported; use reverse mode")
 
     dispatcher.hide_from_dynamo(forward)
-    chosen = backward_with_lists if lists else named_backward
-    dispatcher.hide_from_dynamo(chosen)
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(chosen), "jvp": staticmethod(jvp)}
-    function: Any = type(schema.name.title().replace("_", ""), (dispatcher.SingleLevelFunction,), methods)
-
-    def apply_with_lists(*values: Any) -> Any:
-        """Autograd sees no tensor inside a list, so the entries follow the other arguments."""
-        return function.apply(*values, *itertools.chain.from_iterable(map(values.__getitem__, lists)))
-
-    return types.SimpleNamespace(apply=apply_with_lists) if lists else function
+    dispatcher.hide_from_dynamo(named_backward)
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(named_backward), "jvp": staticmethod(jvp)}
+    return type(schema.name.title().replace("_", ""), (dispatcher.SingleLevelFunction,), methods)
 
 
 def kernel_of(schema: Schema, function: Any, run_on_device: Callable[..., Any]) -> Callable[..., Any]:
     def call_below(keys: Any, *values: Any) -> Any:
         with dispatcher.below_autograd():
-            if keys.raw_repr() in dispatcher.ORDINARY_KEYS:
+            if dispatcher.only_device_is_left(keys):
                 return run_on_device(*values)
             return schema.op.redispatch(keys & dispatcher.KEYS_BELOW_AUTOGRAD, *values)
 
@@ -103,13 +121,14 @@ def kernel_of(schema: Schema, function: Any, run_on_device: Callable[..., Any]) 
 
     def kernel(keys: Any, *values: Any) -> Any:
         if not dispatcher.needs_autograd(values):
-            return run_on_device(*values) if keys.raw_repr() in dispatcher.ORDINARY_KEYS else call_below(keys, *values)
+            return call_below(keys, *values)
         args = schema.arguments(*values)
-        below = for_backward(args)
-        if not dispatcher.in_transform():
-            return function.apply(*args, functools.partial(call_below, keys, *below))
-        with dispatcher.allow_single_level_functions():
-            return function.apply(*args, functools.partial(call_outer_transforms, keys, *below))
+        inputs = inputs_of(args)
+        is_transformed = dispatcher.in_transform()
+        run = functools.partial(call_outer_transforms if is_transformed else call_below, keys, *for_backward(args))
+        with dispatcher.allow_single_level_functions() if is_transformed else contextlib.nullcontext():
+            results = function.apply((inputs, args, run), *inputs.of(args))
+        return with_hidden_extras(schema, results) if inputs.hides_extras else results
 
     dispatcher.hide_from_dynamo(kernel)
     return kernel
@@ -118,3 +137,7 @@ def kernel_of(schema: Schema, function: Any, run_on_device: Callable[..., Any]) 
 def for_backward(args: Arguments) -> Arguments:
     """The call as autograd makes it."""
     return args._replace(for_backward=True) if FOR_BACKWARD in args._fields else args
+
+
+def with_hidden_extras(schema: Schema, result: Any) -> tuple[Any, ...]:
+    return result, *[None] * (schema.results - 1)

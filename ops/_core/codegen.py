@@ -6,6 +6,7 @@ for other buckets do, share one function. Its `__doc__` is its source.
 """
 
 import functools
+import itertools
 import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -17,7 +18,7 @@ from torch import Tensor
 from .._torch_private import dispatcher
 from .._torch_private.tensors import contiguous_strides
 from .schema import Arguments, Parameter, Schema
-from .steps import Step
+from .steps import Block, Constant, Step
 from .storage import is_backed
 from .symbols import Line, StandIn, Symbol, Trace
 
@@ -77,6 +78,7 @@ class PlanWriter:
         self._unpacking: list[str] = []
         self._done: dict[Step, str] = {}
         self._body: list[str] = []
+        self._numbers = itertools.count()
         self._constants: list[Any] = []
         self.args: Arguments = schema.arguments(*map(self._stand_in, schema.parameters, values))
         if any(tensor.requires_grad for tensor in self._tensors):
@@ -122,21 +124,25 @@ class PlanWriter:
 
     # The steps
 
-    def write_steps(
-        self, results: Any, contexts: Sequence[Callable[[], Any]] = (), apply: Callable[..., Any] | None = None
-    ) -> None:
-        """Those that give `results`. They run inside the `contexts`, and through `apply(*args, run)`."""
+    def write_steps(self, results: Any) -> None:
+        """Those that give `results`."""
         for tensor in self._tensors:
             tensor.is_contiguous()  # It decides how the storage is checked.
         result = self._text(results)
-        body = [*self._body, f"return {result}"]
-        for context in contexts:
-            body = [f"with {self._constant(context)}():", *indented(body)]
-        if apply is not None:
-            call = f"{self._constant(apply)}({', '.join(self._schema.names)}, _run)"
-            body = ["def _run():", *indented(body), f"return {call}"]
-        self._body = body
+        self._body.append(f"return {result}")
         self._trace.is_open = False
+
+    def _write_block(self, block: Block) -> str:
+        outer = self._body
+        self._body = []
+        result = self._text(block.value)
+        name = f"_r{next(self._numbers)}"
+        if block.context is None:
+            outer += [f"def {name}():", *indented([*self._body, f"return {result}"])]
+        else:
+            outer += [f"with {self._constant(block.context)}():", *indented([*self._body, f"{name} = {result}"])]
+        self._body = outer
+        return name
 
     def _constant(self, value: Any) -> str:
         if value is None:
@@ -152,6 +158,10 @@ class PlanWriter:
             return value.name
         if isinstance(value, Step):
             return self._done.get(value) or self._write(value)
+        if isinstance(value, Block):
+            return self._write_block(value)
+        if isinstance(value, Constant):
+            return self._constant(value.value)
         if type(value) is list:
             return f"[{', '.join(map(self._text, value))}]"
         if not (isinstance(value, tuple) and _varies(value)):
@@ -163,7 +173,7 @@ class PlanWriter:
         if step.function is operator.getitem and type(step.args[1]) is int:
             return f"{self._text(step.args[0])}[{step.args[1]}]"
         texts = [*map(self._text, step.args), *(f"{name}={self._text(each)}" for name, each in step.keywords.items())]
-        name = texts[-1] if step.function is None else f"_r{len(self._body)}"
+        name = texts[-1] if step.function is None else f"_r{next(self._numbers)}"
         if step.function is not None:
             self._body.append(f"{name} = {self._constant(step.function)}({', '.join(texts)})")
         self._done[step] = name
@@ -288,4 +298,6 @@ def _statement(line: Line) -> str:
 
 
 def _varies(value: Any) -> bool:
-    return any(map(_varies, value)) if isinstance(value, tuple) else isinstance(value, Symbol | StandIn | Step | list)
+    if isinstance(value, Symbol | StandIn | Step | Block | Constant | list):
+        return True
+    return isinstance(value, tuple) and any(map(_varies, value))

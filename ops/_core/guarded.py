@@ -1,9 +1,8 @@
 """Checks of tensors that no op can make, since the call returns views of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .codegen import PlanWriter
 from .plan_cache import PlanCache
 from .schema import Arguments, Schema
 
@@ -22,8 +21,5 @@ def guarded(parameters: str, declare: Callable[[Arguments], _Sizes]) -> Callable
     def run(*values: Any) -> _Sizes:
         return declare(schema.arguments(*values))
 
-    def write_plan(writer: PlanWriter, values: Sequence[Any]) -> None:
-        writer.write_steps(declare(writer.args))
-
     schema = Schema(parameters, run, "", {})
-    return PlanCache(schema, write_plan, skips_dispatcher=True).call
+    return PlanCache(schema, lambda args, values: declare(args), skips_dispatcher=True).call

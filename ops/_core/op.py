@@ -16,11 +16,10 @@ from autotune.workloads import CLASSES
 from .._torch_private import dispatcher
 from .._torch_private.tensors import pytree
 from . import autograd, batching
-from .codegen import PlanWriter
 from .plan_cache import PlanCache
 from .schema import Arguments, Schema
 from .sharding import register_on_first_use
-from .steps import in_order, step
+from .steps import Constant, deferred, in_order, step, within
 
 __all__ = ["LIBRARY", "Arguments", "Result", "define"]
 
@@ -76,18 +75,22 @@ def define(
     family = getattr(declare, "func", declare).__module__.rpartition(".")[0]
     differentiated: Any = backward and autograd.function_of(parsed, save, backward)
 
-    def write_plan(writer: PlanWriter, values: Sequence[Any], skips_dispatcher: bool) -> None:
-        is_recorded_by_autograd = skips_dispatcher and differentiated and dispatcher.needs_autograd(values)
-        args = autograd.for_backward(writer.args) if is_recorded_by_autograd else writer.args
+    def make_plan(given: Arguments, values: Sequence[Any], skips_dispatcher: bool) -> Any:
+        is_differentiated = skips_dispatcher and differentiated and dispatcher.records_autograd(values)
+        args = autograd.for_backward(given) if is_differentiated else given
         results = plan(args, declare(args))
         if RECORD.get():
             results = in_order(results, step(_record, family, declare, args), results)
-        contexts: list[Any] = []
         if dispatcher.is_autocasting():  # It would reach the torch ops inside a plan.
-            contexts.append(dispatcher.without_autocast)
+            results = within(dispatcher.without_autocast, results)
         if skips_dispatcher and dispatcher.is_profiling():
-            contexts.append(functools.partial(dispatcher.profiled_as, f"fanout::{name}"))
-        writer.write_steps(results, contexts, differentiated.apply if is_recorded_by_autograd else None)
+            results = within(functools.partial(dispatcher.profiled_as, f"fanout::{name}"), results)
+        if not is_differentiated:
+            return results
+        inputs = autograd.inputs_of(parsed.arguments(*values))
+        call = (Constant(inputs), given, deferred(results))
+        results = step(differentiated.apply, call, *inputs.of(given))
+        return autograd.with_hidden_extras(parsed, results) if inputs.hides_extras else results
 
     def declared_for(*values: Any) -> Any:
         return declare(parsed.arguments(*values))
@@ -101,7 +104,9 @@ def define(
         named_dims = parsed.arguments(*dims, *[None] * (len(parsed.names) - len(dims)))
         return (vmap or functools.partial(batching.by_loop, op))(info, named_dims, parsed.arguments(*values))
 
-    run_on_device = PlanCache(parsed, functools.partial(write_plan, skips_dispatcher=False), False).call
+    eager = PlanCache(parsed, functools.partial(make_plan, skips_dispatcher=True), True)
+    dispatcher.put_in_front(op, eager.in_front_of)
+    run_on_device = PlanCache(parsed, functools.partial(make_plan, skips_dispatcher=False), False).call
     LIBRARY.impl(op, run_on_device, "CompositeExplicitAutograd")
     if differentiated:
         LIBRARY.impl(op, autograd.kernel_of(parsed, differentiated, run_on_device), "Autograd", with_keyset=True)
@@ -110,7 +115,7 @@ def define(
     torch.library.register_fake(op, fake, lib=LIBRARY)
     torch.library.register_vmap(op, batched, lib=LIBRARY)
     register_on_first_use(LIBRARY, op, declared_for, fake, family, sharding)
-    return PlanCache(parsed, functools.partial(write_plan, skips_dispatcher=True), True).call
+    return eager.call
 
 
 def _allocated(results: Any, like: Tensor) -> Any:

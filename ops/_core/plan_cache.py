@@ -14,7 +14,7 @@ from autotune import settings
 from .._torch_private import dispatcher
 from . import backends
 from .codegen import MISS, PlanWriter, function_from, indented
-from .schema import Parameter, Schema
+from .schema import Arguments, Parameter, Schema
 
 MOST_PLANS = 512
 _MOST_WITH_STATIC_SIZES = (
@@ -57,40 +57,53 @@ class PlanCache:
     """An op's plans. `call(*args)` runs the right one.
 
     Args:
-        write: Checks a call's stand-ins, and writes its steps. It also gets the real arguments.
+        plan: Checks a call's stand-ins, and gives its results as steps. It also gets the real arguments.
         skips_dispatcher: Whether the plans also do the dispatcher's work for autograd and the profiler. Calls that need
             more of it then go to the op.
     """
 
-    def __init__(
-        self, schema: Schema, write: Callable[[PlanWriter, Sequence[Any]], None], skips_dispatcher: bool
-    ) -> None:
+    def __init__(self, schema: Schema, plan: Callable[[Arguments, Sequence[Any]], Any], skips_dispatcher: bool) -> None:
         self._schema = schema
-        self._write = write
+        self._plan = plan
         self._skips_dispatcher = skips_dispatcher
         self._plans: dict[Hashable, tuple[Callable[..., Any], ...]] = {}
         self._count = 0
+        self._dispatcher = schema.op
+        self._names = ", ".join(schema.names)
         parts = [part for parameter in schema.parameters for part in _key_parts(parameter)]
-        key = f"({', '.join([*parts, *_SETTINGS, *_DISPATCHER_STATE * skips_dispatcher])})"
-        names = ", ".join(schema.names)
+        self._key_text = f"({', '.join([*parts, *_SETTINGS, *_DISPATCHER_STATE * skips_dispatcher])})"
+        self._key = function_from(schema.name, [f"def call({self._names}): return {self._key_text}"], _CONSTANTS)
+        self.call = self._entry(self._dispatch, self._miss)
+
+    def _entry(self, dispatch: Callable[..., Any], miss: Callable[..., Any]) -> Callable[..., Any]:
+        names = self._names
         traced = ["if _is_dynamo_compiling() or _has_function_mode():", f"    return _dispatch({names})"]
         body = [
-            *traced * skips_dispatcher,
+            *traced * self._skips_dispatcher,
             "try:",
-            f"    _candidates = _plans[{key}]",
+            f"    _functions = _plans[{self._key_text}]",
             "except (KeyError, TypeError):",
-            "    _candidates = ()",
-            "for _plan in _candidates:",
-            f"    _results = _plan({names})",
+            "    _functions = ()",
+            "for _function in _functions:",
+            f"    _results = _function({names})",
             "    if _results is not _MISS:",
             "        return _results",
             f"return _miss({names})",
         ]
-        constants = _CONSTANTS | {"_plans": self._plans, "_miss": self._miss, "_dispatch": self._dispatch}
-        self.call = function_from(schema.name, [f"def call({names}):", *indented(body)], constants)
-        self.call.__defaults__ = schema.defaults
-        self._key = function_from(schema.name, [f"def call({names}):", f"    return {key}"], constants)
-        dispatcher.hide_from_dynamo(self.call)
+        constants = _CONSTANTS | {"_plans": self._plans, "_miss": miss, "_dispatch": dispatch}
+        entry = function_from(self._schema.name, [f"def call({names}):", *indented(body)], constants)
+        entry.__defaults__ = self._schema.defaults
+        dispatcher.hide_from_dynamo(entry)
+        return entry
+
+    def in_front_of(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """What the op itself calls in place of `original`, the dispatcher. Tracers' proxies pass as they are."""
+        self._dispatcher = original
+
+        def miss(*values: Any) -> Any:
+            return self._miss(*values) if dispatcher.is_idle(_flattened(values)) else original(*values)
+
+        return self._entry(original, miss)
 
     def _dispatch(self, *values: Any) -> Any:
         return self._schema.op(*self._schema.converted(values))
@@ -98,7 +111,7 @@ class PlanCache:
     def _miss(self, *given: Any) -> Any:
         values = self._schema.converted(given if self._skips_dispatcher else self._with_empty_lists(given))
         if self._skips_dispatcher and not dispatcher.is_idle(_flattened(values)):
-            return self._schema.op(*values)
+            return self._dispatcher(*values)
         if not all(map(_is_unconverted, given, values)):
             return self.call(*values)
         results = self._new_plan(given)(*given)
@@ -107,7 +120,7 @@ class PlanCache:
     def _new_plan(self, values: Sequence[Any]) -> Callable[..., Any]:
         key = self._key(*values)
         writer = PlanWriter(self._schema, values)
-        self._write(writer, values)
+        writer.write_steps(self._plan(writer.args, values))
         if self._count >= MOST_PLANS:
             self._plans.clear()
             self._count = 0

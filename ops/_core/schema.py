@@ -76,6 +76,7 @@ class Schema:
         self.name = re.split(r"[.(]", text)[0]
         self.function = function or self.name
         self.defaults = dispatcher.argument_defaults(op) if self.name else ()
+        self.results = text.partition(" ->")[2].count("Tensor")
         self.parameters = []
         listed = re.sub(r"\(\w!?\)", "", text.partition(" ->")[0]).partition("(")[2]
         for declared, name in re.findall(r"(?:^|, )([\w?\[\]]+) (\w+)", listed):

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, NoReturn, ParamSpec, TypeVar, cast
+from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeVar, cast
 
 from .._torch_private import dispatcher
 
@@ -40,6 +40,29 @@ def step(function: Callable[_Parameters, _Value], /, *args: _Parameters.args, **
 def in_order(*values: Any) -> Any:
     """The last of the values, once all their steps have run in this order. It is for checks and writes."""
     return Step(None, values, {})
+
+
+class Block(NamedTuple):
+    """Steps that run inside a context, or without one inside a function of their own."""
+
+    value: Any
+    context: Callable[[], Any] | None
+
+
+def within(context: Callable[[], Any], value: Any) -> Any:
+    """The value, whose steps run in `with context():`."""
+    return Block(value, context)
+
+
+def deferred(value: Any) -> Any:
+    """A function of no arguments that runs the value's steps. No step outside it may be one of them."""
+    return Block(value, None)
+
+
+class Constant(NamedTuple):
+    """An argument that is passed as it is, whatever it holds."""
+
+    value: Any
 
 
 def untracked(function: Callable[_Parameters, _Value]) -> Callable[_Parameters, _Value]:

@@ -31,7 +31,7 @@ below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 KEYS_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
 _any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
 
-ORDINARY_KEYS = frozenset(
+_ORDINARY_KEYS = frozenset(
     (DispatchKeySet(device) | DispatchKeySet(autograd)).raw_repr()
     for device, autograd in ((DispatchKey.CPU, DispatchKey.AutogradCPU), (DispatchKey.CUDA, DispatchKey.AutogradCUDA))
 )
@@ -39,7 +39,7 @@ ORDINARY_KEYS = frozenset(
 
 def only_device_is_left(keys: DispatchKeySet) -> bool:
     """Whether no mode, subclass or transform lies between the Autograd kernel and the device's own."""
-    return keys.raw_repr() in ORDINARY_KEYS
+    return keys.raw_repr() in _ORDINARY_KEYS
 
 
 _keys_of, _switched_on = torch._C._dispatch_keys, torch._C._dispatch_tls_local_include_set
@@ -66,7 +66,8 @@ def is_idle(args: Sequence[Any]) -> bool:
     Every mode, transform and tracer switches a key on for the thread, and every subclass, lazy conjugate and sparse
     layout adds one to its tensor. Only `__torch_function__` works otherwise.
     """
-    return not _is_overridden(args) and has_plain_keys(args)
+    is_symbolic = any(isinstance(arg, torch.SymInt | torch.SymFloat) for arg in args)
+    return not (is_symbolic or _is_overridden(args)) and has_plain_keys(args)
 
 
 def has_plain_keys(args: Sequence[Any]) -> bool:
@@ -111,6 +112,21 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
 def needs_autograd(args: Sequence[Any]) -> bool:
     """Whether a call has to be recorded. In forward mode tensors may carry tangents, which `requires_grad` hides."""
     return (torch.is_grad_enabled() and _any_requires_grad(*args)) or forward_ad._current_level >= 0
+
+
+def records_autograd(args: Sequence[Any]) -> bool:
+    """The same for a call that skips the dispatcher, which may be below its Autograd key, as inside a mode."""
+    return needs_autograd(args) and not torch._C._dispatch_tls_is_dispatch_key_excluded(
+        DispatchKey.AutogradFunctionality
+    )
+
+
+def put_in_front(op: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Has calls of `op`, as Inductor's code and exported programs make them, run `wrap(the dispatcher's entry)`.
+
+    torch swaps this attribute too, for a dispatcher of its own. In 2.11 it is the op's hash, so do this first.
+    """
+    op._op = wrap(op._op)
 
 
 def in_forward_mode() -> bool:

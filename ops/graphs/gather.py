@@ -84,7 +84,7 @@ def _save_spmm(ctx: Any, args: Arguments, results: tuple[Tensor, Tensor | None])
     if ties is not None:
         ctx.save_for_backward(args.data, args.weights, output, ties, *graph_in(args))
     else:
-        trains_weights = args.weights is not None and ctx.needs_input_grad[1]
+        trains_weights = args.weights is not None and args.weights.requires_grad
         ctx.save_for_backward(args.data if trains_weights else None, args.weights, None, None, *graph_in(args))
 
 
