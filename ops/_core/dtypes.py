@@ -2,6 +2,8 @@
 
 import torch
 
+from .._torch_private.dispatcher import is_autocasting
+
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 COMPLEX = (torch.complex64, torch.complex128)
 INEXACT = (*FLOATS, *COMPLEX)
@@ -25,6 +27,8 @@ def as_integers(tensor: torch.Tensor) -> torch.Tensor:
 
 def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
     """That of the autocast that is on for the tensor's device, if one is."""
+    if not (is_autocasting() or tensor.is_mps):  # A tenth of the time of asking by name, but it overlooks MPS.
+        return None
     if tensor.is_meta or not torch.is_autocast_enabled(device := tensor.device.type):
         return None
     return torch.get_autocast_dtype(device)

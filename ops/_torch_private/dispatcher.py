@@ -144,8 +144,7 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
-def is_autocasting() -> bool:
-    return torch._C._is_any_autocast_enabled()
+is_autocasting = torch._C._is_any_autocast_enabled
 
 
 without_autocast = torch._C._DisableAutocast  # For all devices, and quicker than `torch.autocast(enabled=False)`.
