@@ -25,10 +25,11 @@ from ..quantized.arguments import as_qtensor
 from ..quantized.formats import FORMATS
 from ..quantized.parts import Parts, Scales
 from ..quantized.qtensor import QTensor
-from .backends import MAX_DECODE_QUERIES, Backend, Cache, Layout, Problem, backend, portable
+from .backends import MAX_DECODE_QUERIES, Backend, Cache, Layout, Operands, Problem, backend, portable
 from .backward import attention_backward
 
 _OP = "quantized_attention"
+_MIN_BUCKET = 64  # Tokens. One tile is one split under any config.
 _MAX_CAPACITY = 4  # Tokens for each query, up to which torch's attention wastes little on those beyond a prompt.
 
 
@@ -237,7 +238,7 @@ def _bucket(call: _Call, problem: Problem) -> Bucket:
         "block": call.keys.block_shape[3],
         "zero_point": call.keys.zero_point_dtype is not None,
     }
-    sizes = {"sequences": size_bucket(batch * kv_heads), "tokens": size_bucket(tokens)}
+    sizes = {"sequences": size_bucket(batch * kv_heads), "tokens": size_bucket(max(tokens, _MIN_BUCKET))}
     # A cache grows with each token, so tuning it once it is large would stall a generation in the middle.
     return Bucket(problem.device, exact, sizes, is_large=False)
 
@@ -264,17 +265,12 @@ def _plan(args: Arguments, call: _Call) -> Tensor:
         keys=call.keys.layout(),
         values=call.values.layout(),
         mask_dtype=None if args.mask is None else args.mask.dtype,
-        has_lengths=args.lengths is not None,
         causal=bool(args.causal),
     )
     chosen = _choose_backend(args, problem)
-    mask = args.mask
-    scores = (*query.shape[:3], tokens)
-    if mask is not None and checks.differ(mask.shape, scores):
-        mask = step(Tensor.expand, mask, scores)
     scale = portable.default_scale(problem.keys.features) if args.scale is None else args.scale
-    launch = chosen.bind(_bucket(call, problem), problem)
-    result = step(launch, query, _keys(args), _values(args), mask, args.lengths, scale)
+    operands = Operands(query, _keys(args), _values(args), args.mask, args.lengths, scale)
+    result = chosen.plan(_bucket(call, problem), problem, operands)
     if args.lengths is None or (chosen is not portable and not problem.on_host):  # The GPU's kernel asserts them.
         return result
     return in_order(step(_check_lengths if problem.on_host else _assert_lengths, args.lengths, tokens), result)

@@ -4,7 +4,7 @@ A kernel's `LAYOUT` is a tuple of constants, which `_layout_constants` makes.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import triton
@@ -22,10 +22,6 @@ _MAX_SCALES = 64  # And zero points, of a token. More take half of those registe
 _SPLITS_PER_STEP = 64
 _MAX_SCALAR_ROWS = 4
 _SCALAR_PRODUCTS = 32  # That a thread holds at once, without tensor cores.
-_INT32_REACH = 1 << 30
-
-Cache = tuple[Tensor, Tensor, Tensor | None]
-"""Codes, whose features are adjacent, with their scales and zero points."""
 
 
 class Config(NamedTuple):
@@ -330,22 +326,25 @@ def _fit(config: Config, gpu: Gpu, itemsize: int, rows: int, layouts: tuple[Layo
     return _Tiles(rows, tokens, precision, stages)
 
 
-def _prepare_cache(layout: Layout) -> Callable[..., tuple[tuple[Tensor, ...], tuple[tuple[int, ...], ...], int]]:
-    """A function that gives a cache as the kernel takes it, its strides, and the largest stride of a token."""
-    is_float8 = layout.format.startswith("float8")  # Not every GPU has these types, so the kernel decodes their bytes.
+class Attend(Protocol):
+    def __call__(
+        self,
+        query: Tensor,
+        tensors: tuple[tuple[Tensor, ...], tuple[Tensor, ...], Tensor, Tensor | None],
+        strides: tuple[tuple[Any, ...], ...],
+        sizes: tuple[int, ...],
+        masked: int,
+        scale: float,
+        /,
+    ) -> Tensor:
+        """Gives `[batch, heads, queries, features of the values]`.
 
-    def describe(codes: Tensor, scale: Tensor, zero_point: Tensor | None) -> Any:
-        if is_float8:
-            codes = codes.view(torch.uint8)
-        code_strides = codes.stride()
-        scale_strides = scale.stride()
-        token_stride = max(code_strides[2], scale_strides[2])
-        if zero_point is None:
-            return (codes, scale), (code_strides, scale_strides), token_stride
-        strides = (code_strides, scale_strides, zero_point.stride())
-        return (codes, scale, zero_point), strides, max(token_stride, strides[2][2])
-
-    return describe
+        Args:
+            tensors: The keys and the values, each as integer codes with adjacent features, scales and any zero points.
+                Then the mask, which is read only if `masked`, and contiguous lengths.
+            strides: Of the query, the keys, the values and the mask.
+            sizes: The batch, heads, queries, KV heads and tokens.
+        """
 
 
 def prepare(
@@ -357,16 +356,17 @@ def prepare(
     key_layout: Layout,
     value_layout: Layout,
     mask_dtype: torch.dtype | None,
-    has_lengths: bool,
     causal: bool,
-) -> Callable[[Tensor, Cache, Cache, Tensor | None, Tensor | None, float], Tensor]:
-    """The launcher for queries of `dtype`, with tiles for about `rows` of them on each KV head."""
+    has_lengths: bool,
+    is_huge: bool,
+) -> Attend:
+    """The launcher, with tiles for about `rows` queries on each KV head. If `is_huge`, token offsets take 64 bits."""
     mask_bytes = 1 if mask_dtype is None else mask_dtype.itemsize
     tiles = _fit(config, gpu_of(device), dtype.itemsize, power_of_two(rows), (key_layout, value_layout), mask_bytes)
     tile_rows, tile_tokens, _, _ = tiles
     features = value_layout.features
-    describe_keys = _prepare_cache(key_layout)
-    describe_values = _prepare_cache(value_layout)
+    programs = config.programs
+    is_causal = int(causal)
     attend_splits = Launcher(
         _attend_splits,
         _DRIFTING,
@@ -375,6 +375,7 @@ def prepare(
         ROWS=tile_rows,
         TILE=tile_tokens,
         PRECISION=tiles.precision,
+        HUGE=is_huge,
         num_warps=config.num_warps,
         num_stages=tiles.num_stages,
         **all_registers(),
@@ -389,49 +390,17 @@ def prepare(
         enable_fp_fusion=False,
     )
 
-    def launch(
-        query: Tensor, keys: Cache, values: Cache, mask: Tensor | None, lengths: Tensor | None, scale: float
-    ) -> Tensor:
-        batch, heads, queries, _ = query.shape
-        _, kv_heads, tokens, _ = keys[0].shape
+    def launch(query: Tensor, tensors: Any, strides: Any, sizes: tuple[int, ...], masked: int, scale: float) -> Tensor:
+        batch, heads, queries, kv_heads, tokens = sizes
         rows = heads // kv_heads * queries
         result_rows = batch * heads * queries
         row_tiles = batch * kv_heads * ceil_div(rows, tile_rows)
         # A split has many tokens for each row, which keeps the partial results small.
-        splits = min(ceil_div(config.programs, row_tiles), ceil_div(tokens, max(tile_tokens, 32 * rows)))
+        splits = min(ceil_div(programs, row_tiles), ceil_div(tokens, max(tile_tokens, 32 * rows)))
         partials = query.new_empty(result_rows * splits * features, dtype=torch.float32)
         statistics = partials.new_empty(result_rows * splits * 2)
-        key_tensors, key_strides, key_token_stride = describe_keys(*keys)
-        value_tensors, value_strides, value_token_stride = describe_values(*values)
-        masked = int(mask is not None)
-        mask_strides = (0, 0, 0, 1) if mask is None else mask.stride()
-        if mask is None:
-            mask = key_tensors[0]  # It is not read.
-        if mask.itemsize == 1:  # So a boolean mask and none share their compiled code.
-            mask = mask.view(torch.uint8)
-        attend_splits(
-            row_tiles * splits,
-            query,
-            key_tensors,
-            value_tensors,
-            mask,
-            None if lengths is None else lengths.contiguous(),
-            partials,
-            statistics,
-            query.stride(),
-            key_strides,
-            value_strides,
-            mask_strides,
-            kv_heads,
-            queries,
-            rows,
-            tokens,
-            splits,
-            int(causal),
-            masked,
-            scale,
-            HUGE=tokens * max(key_token_stride, value_token_stride, mask_strides[3]) >= _INT32_REACH,
-        )
+        scalars = (kv_heads, queries, rows, tokens, splits, is_causal, masked, scale)
+        attend_splits(row_tiles * splits, query, *tensors, partials, statistics, *strides, *scalars)
         result = query.new_empty(batch, heads, queries, features)
         combine_splits(result_rows, result, partials, statistics, splits)
         return result

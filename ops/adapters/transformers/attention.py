@@ -11,12 +11,12 @@ from transformers.masking_utils import sdpa_mask
 from ...attention.attention import quantized_attention
 from .layers import notice_reader
 from .options import NAME
-from .states import Coded, as_floats
+from .states import LazyStates, as_floats
 from .support import is_served
 
 _REFUSED = {"softcap": "soft caps", "s_aux": "attention sinks", "sinks": "attention sinks"}
 # The options that "sdpa" takes and the codes' kernel does not: `position_bias`, and any that transformers adds.
-_NEED_FLOATS = tuple(
+_NEED_FLOATS = frozenset(
     inspect.signature(sdpa_attention_forward).parameters.keys()
     - {"module", "query", "key", "value", "attention_mask", "dropout", "scaling", "is_causal", "kwargs"}
 )
@@ -33,15 +33,16 @@ def attend(
     is_causal: bool | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
+    options = {name for name, option in kwargs.items() if option is not None}
     for name, feature in _REFUSED.items():
-        if kwargs.get(name) is not None:
+        if name in options:
             raise NotImplementedError(
                 f'attn_implementation="{NAME}" has no {feature}, but {type(module).__name__} passes `{name}`; '
                 'load this model with attn_implementation="eager", which works with a QuantizedCache too'
             )
-    if not (isinstance(key, Coded) and isinstance(value, Coded)):
+    if not (isinstance(key, LazyStates) and isinstance(value, LazyStates)):
         notice_reader(module, key, value)
-    elif key.is_unread and value.is_unread and not dropout and all(kwargs.get(name) is None for name in _NEED_FLOATS):
+    elif key.is_unread and value.is_unread and not dropout and options.isdisjoint(_NEED_FLOATS):
         # Without a mask, a model expects what `is_causal` says.
         causal = attention_mask is None and bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
         result = quantized_attention(query, key.codes, value.codes, attention_mask, causal=causal, scale=scaling)

@@ -13,7 +13,7 @@ from ..._torch_private.tensors import pytree
 from .layers import QuantizedLayer, read_beams
 from .options import grouped
 
-_QUANTIZED_KINDS = ("full_attention", "sliding_attention", "chunked_attention")
+_QUANTIZED_LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
 
 
 class QuantizedCache(DynamicCache):
@@ -33,7 +33,7 @@ class QuantizedCache(DynamicCache):
     Raises:
         TypeError: `config` is no model's config.
         RuntimeError: The format is unknown, `group_size` is not positive, or a float8 format is not symmetric.
-        NotImplementedError: The model takes no cache, or only one of its own kind.
+        NotImplementedError: The model takes no cache, or only one of its own class.
 
     Example:
         >>> from ops.adapters.transformers import QuantizedCache
@@ -58,11 +58,12 @@ class QuantizedCache(DynamicCache):
             raise NotImplementedError(f"{op}: {config.model_type} takes no cache, or only one of its own kind")
         if _attends_to_encoder(config) and not isinstance(self, EncoderDecoderCache):
             raise NotImplementedError(f"{op}: the subclass {type(self).__name__} has no room for cross-attention")
+        layer_types, layer_options = get_layer_types_and_kwargs(config.get_text_config(decoder=True))
         layers = [
             QuantizedLayer(scheme, options.get("sliding_window"))
-            if kind in _QUANTIZED_KINDS
-            else DYNAMIC_LAYER_TYPE_MAPPING[kind](**options)
-            for kind, options in zip(*get_layer_types_and_kwargs(config.get_text_config(decoder=True)), strict=True)
+            if layer_type in _QUANTIZED_LAYER_TYPES
+            else DYNAMIC_LAYER_TYPE_MAPPING[layer_type](**options)
+            for layer_type, options in zip(layer_types, layer_options, strict=True)
         ]
         Cache.__init__(self, layers=layers)
 
@@ -84,7 +85,7 @@ class QuantizedCache(DynamicCache):
 
     @property
     def nbytes(self) -> int:
-        """Of all layers, with their spare room."""
+        """Of all layers, with their spare capacity."""
         return _bytes_of(self.layers)
 
 

@@ -80,7 +80,8 @@ def _notice_experts_later(original: Any, model: Any, experts_implementation: Any
 def _save(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     """A config may be shared or be that of a part, so only the modules know what is quantized."""
     with checkpoints.described(model):
-        if not (stubs := checkpoints.stubs(model)):
+        stubs = checkpoints.stubs(model)
+        if not stubs:
             return original(model, *args, **kwargs)
         call = inspect.signature(original).bind(model, *args, **kwargs)
         state = call.arguments.get("state_dict")
@@ -89,7 +90,7 @@ def _save(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @_around(modeling_utils, "revert_weight_conversion")
-def _keep_stubs_whole(original: Any, model: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
+def _keep_stubs_unsplit(original: Any, model: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
     """Saving cuts whatever has the name of an experts' weight into one tensor for each expert."""
     stubs = {name: state_dict[name] for name in checkpoints.stubs(model) if name in state_dict}
     if not stubs:

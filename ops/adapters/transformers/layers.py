@@ -14,15 +14,15 @@ from ...quantized.qtensor import QTensor
 from ...quantized.quantize import quantize_into
 from .beams import Prefixes
 from .options import NAME
-from .states import READ_ONLY, Coded, ReadOnly, dequantized, gradient_guard
+from .states import READ_ONLY, LazyStates, ReadOnly, dequantized, gradient_guard
 
-# A short cache grows by up to so many tokens, so that it seldom moves, as far as they fit into so many bytes.
+# A short cache grows by up to so many tokens, as far as they fit into so many bytes, so that it is seldom reallocated.
 _SPARE_TOKENS = 16
 _SPARE_BYTES = 32 * 1024
 
 
 def _tokens_of(q: QTensor, first: int, count: int) -> QTensor:
-    """`q.narrow(2, first, count)` of our own storage, in a third of the time."""
+    """`q.narrow(2, first, count)`, without the checks that our own storage does not need."""
     zero_point = None if q.zero_point is None else q.zero_point.narrow(2, first, count)
     data = q.data.narrow(2, first, count)
     scale = q.scale.narrow(2, first, count)
@@ -39,8 +39,8 @@ def notice_reader(module: Any, keys: Tensor, values: Tensor) -> None:
 
     Some models compute on what the cache gives them before they attend, and so may as well go on getting floats.
     """
-    layer, other = (getattr(states, "_fanout_layer", None) for states in (keys, values))
-    if layer is other and layer is not None:
+    layer = getattr(keys, "_fanout_layer", None)
+    if layer is not None and layer is getattr(values, "_fanout_layer", None):
         layer.reader = getattr(module, "config", None)
 
 
@@ -51,13 +51,14 @@ def read_beams(beam_idx: Tensor, batch: int) -> np.ndarray:
             f"reorder_cache: got {beam_idx.dtype} of shape {list(beam_idx.shape)}, expected a vector of int32 or int64"
         )
     parents = np.array(beam_idx.tolist(), dtype=np.int64)
-    if len(outside := parents[(parents < 0) | (parents >= batch)]):
+    outside = parents[(parents < 0) | (parents >= batch)]
+    if len(outside):
         raise IndexError(f"reorder_cache: index {outside[0]} is out of range for {batch} sequences")
     return parents
 
 
 class QuantizedLayer(CacheLayerMixin):
-    """`stored` has the keys and the values, each `[batch, heads, room, features]`. Tokens `first` to `end` are live."""
+    """`stored` has the keys and the values, each `[batch, heads, capacity, features]`, live from `first` to `end`."""
 
     is_croppable = True
     prefixes: Prefixes | None = None  # What reordering has made the sequences share.
@@ -75,7 +76,9 @@ class QuantizedLayer(CacheLayerMixin):
         self.reader: Any = None  # The config of the model whose attention takes the codes.
         self.prefixes = None
         self.owes_gradient = False
-        self.first = self.end = self.cumulative_length = 0
+        self.first = 0
+        self.end = 0
+        self.cumulative_length = 0
         self.is_initialized = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -110,20 +113,20 @@ class QuantizedLayer(CacheLayerMixin):
         affordable = _SPARE_BYTES // max(token_bytes * sequences, 1)
         return max(tokens // 10, min(tokens, _SPARE_TOKENS, affordable))
 
-    def _zeros(self, like: Sequence[int], room: int) -> QTensor:
+    def _zeros(self, like: Sequence[int], capacity: int) -> QTensor:
         with torch.inference_mode(False):  # Or else no later call outside that mode could write.
-            return QTensor.zeros((*like[:2], room, like[3]), **self.scheme, device=self.device)
+            return QTensor.zeros((*like[:2], capacity, like[3]), **self.scheme, device=self.device)
 
-    def _move(self, tokens: int, index: Tensor | None = None) -> None:
+    def _reallocate(self, tokens: int, index: Tensor | None = None) -> None:
         """Copies the live tokens, of all sequences or of those in `index`, to new storage that is made for `tokens`."""
         count = self.end - self.first
         sequences = self.sequences if index is None else len(index)
-        room = tokens + self._spare(tokens, sequences)
-        moved = [self._zeros((sequences, *q.shape[1:]), room) for q in self.stored]
-        for new, old in zip(_parts(moved), _parts(self.stored), strict=True):
+        capacity = tokens + self._spare(tokens, sequences)
+        resized = [self._zeros((sequences, *q.shape[1:]), capacity) for q in self.stored]
+        for new, old in zip(_parts(resized), _parts(self.stored), strict=True):
             live = old[:, :, self.first : self.end]
             new[:, :, :count] = live if index is None else live.index_select(0, index)
-        self.stored = moved
+        self.stored = resized
         self.first = 0
         self.end = count
 
@@ -136,12 +139,14 @@ class QuantizedLayer(CacheLayerMixin):
             self.lazy_initialization(key_states, value_states)
         visible, _ = self.get_mask_sizes(count)
         if self.end + count > self.stored[0].data.size(2):
-            self._move(self.end - self.first + count)
-        for q, states in zip(self.stored, (key_states, value_states), strict=True):
-            quantize_into(q, states, 2, self.end)
+            self._reallocate(self.end - self.first + count)
+        stored_keys, stored_values = self.stored
+        quantize_into(stored_keys, key_states, 2, self.end)
+        quantize_into(stored_values, value_states, 2, self.end)
         self.end += count
         self.cumulative_length += count
-        keys, values = (_tokens_of(q, self.end - visible, visible) for q in self.stored)
+        keys = _tokens_of(stored_keys, self.end - visible, visible)
+        values = _tokens_of(stored_values, self.end - visible, visible)
         if self.is_sliding and not self.record_past:
             self._trim()
         guard = None
@@ -149,18 +154,20 @@ class QuantizedLayer(CacheLayerMixin):
             self.owes_gradient = True
             guard = gradient_guard(key_states, value_states)
         if self.reader is not None and self.reader._attn_implementation == NAME:
-            return Coded(keys, key_states.dtype, guard), Coded(values, value_states.dtype, guard)
-        floats: Any = dequantized(keys, key_states.dtype, guard), dequantized(values, value_states.dtype, guard)
-        floats[0]._fanout_layer = floats[1]._fanout_layer = self
-        return floats
+            return LazyStates(keys, key_states.dtype, guard), LazyStates(values, value_states.dtype, guard)
+        key_floats: Any = dequantized(keys, key_states.dtype, guard)
+        value_floats: Any = dequantized(values, value_states.dtype, guard)
+        key_floats._fanout_layer = self
+        value_floats._fanout_layer = self
+        return key_floats, value_floats
 
     def _trim(self) -> None:
-        """Forgets what no later query can see, and frees room that is out of proportion to the rest."""
+        """Forgets what no later query can see, and frees capacity that is out of proportion to the rest."""
         if self.sliding_window is not None:
             self.first = max(self.first, self.end - self.sliding_window + 1)
         live = self.end - self.first
         if self.stored and self.stored[0].data.size(2) > live + 2 * self._spare(live, self.sequences):
-            self._move(live)
+            self._reallocate(live)
 
     def _live(self, side: int) -> Tensor | None:
         return ReadOnly.of(self.stored[side][:, :, self.first : self.end], self.dtype) if self.stored else None
@@ -178,12 +185,12 @@ class QuantizedLayer(CacheLayerMixin):
         return self.sliding_window or -1
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        """How many tokens the next update gives, and the place of the first in the sequence."""
+        """How many tokens the next update gives, and the position of the first in the sequence."""
         hidden = max(self.cumulative_length - self.sliding_window + 1, 0) if self.sliding_window else 0
         return self.cumulative_length - hidden + query_length, hidden
 
     def activate_past_recording(self, **kwargs: Any) -> None:
-        """A window then slides only at `crop`, so that guessed tokens can be taken back."""
+        """A window then slides only at `crop`, so that draft tokens can be taken back."""
         self.record_past = self.is_sliding
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -217,7 +224,7 @@ class QuantizedLayer(CacheLayerMixin):
                 tail = part.narrow(2, first, self.end - first)
                 tail.copy_(tail.index_select(0, index))
         else:
-            self._move(self.end - self.first, index)
+            self._reallocate(self.end - self.first, index)
         self.prefixes = prefixes.selected(parents, length)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
@@ -227,5 +234,5 @@ class QuantizedLayer(CacheLayerMixin):
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.stored:
-            self._move(self.end - self.first, torch.arange(self.sequences, device=self.device)[indices])
+            self._reallocate(self.end - self.first, torch.arange(self.sequences, device=self.device)[indices])
             self.prefixes = None

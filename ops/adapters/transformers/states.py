@@ -1,4 +1,4 @@
-"""The keys and values that a layer of the cache hands out. Each kind acts as the floats would, or raises."""
+"""The keys and values that a layer of the cache hands out. Each type acts as the floats would, or raises."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -41,7 +41,7 @@ def dequantized(codes: QTensor, dtype: torch.dtype, guard: Tensor | None) -> Ten
     return floats if guard is None else floats + guard
 
 
-class Coded:
+class LazyStates:
     """Codes on their way to our attention. To any other code they are their floats, which are made on first use."""
 
     def __init__(self, codes: QTensor, dtype: torch.dtype, guard: Tensor | None) -> None:
@@ -86,7 +86,7 @@ class Coded:
 
 
 def as_floats(states: Any) -> Any:
-    return states.floats() if isinstance(states, Coded) else states
+    return states.floats() if isinstance(states, LazyStates) else states
 
 
 def _operator(name: str) -> Callable[..., Any]:
@@ -95,7 +95,7 @@ def _operator(name: str) -> Callable[..., Any]:
 
 _ARITHMETIC = [side + name for name in ("add", "sub", "mul", "truediv", "matmul", "pow") for side in ("", "r")]
 for _name in (*_ARITHMETIC, "eq", "ne", "lt", "le", "gt", "ge", "neg", "len", "getitem", "setitem"):
-    setattr(Coded, f"__{_name}__", _operator(f"__{_name}__"))
+    setattr(LazyStates, f"__{_name}__", _operator(f"__{_name}__"))
 
 
 class ReadOnly(Tensor):

@@ -42,7 +42,6 @@ class Problem(NamedTuple):
     keys: Layout
     values: Layout
     mask_dtype: torch.dtype | None
-    has_lengths: bool
     causal: bool
 
     @property
@@ -51,17 +50,33 @@ class Problem(NamedTuple):
         return self.group * self.queries
 
 
-class Launcher(Protocol):
-    def __call__(
-        self, query: Tensor, keys: Cache, values: Cache, mask: Tensor | None, lengths: Tensor | None, scale: float, /
-    ) -> Tensor:
-        """`mask` has one element for each score. A kernel needs tensors that are not empty, and adjacent codes."""
+class Operands(NamedTuple):
+    """A checked call, as a plan's stand-ins. A kernel needs tensors that are not empty, and adjacent codes."""
+
+    query: Tensor
+    keys: Cache
+    values: Cache
+    mask: Tensor | None
+    lengths: Tensor | None
+    scale: float
+
+    @property
+    def scores_shape(self) -> tuple[int, ...]:
+        return *self.query.shape[:3], self.keys[0].size(2)
+
+    def mask_strides(self) -> tuple[int, ...]:
+        """Those of the mask once it is broadcast over the scores."""
+        assert self.mask is not None
+        missing = 4 - self.mask.ndim
+        dims = zip(self.mask.shape, self.scores_shape[missing:], self.mask.stride(), strict=True)
+        return *(0,) * missing, *(stride if size == full else 0 for size, full, stride in dims)
 
 
 class Backend(Protocol):
     def supports(self, layout: Layout, /) -> bool: ...
 
-    def bind(self, bucket: Bucket, problem: Problem, /) -> Launcher: ...
+    def plan(self, bucket: Bucket, problem: Problem, operands: Operands, /) -> Tensor:
+        """The step that gives the result."""
 
 
 def backend(device: torch.device) -> Backend:

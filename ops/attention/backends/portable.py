@@ -3,7 +3,6 @@
 It also serves a prefill on the other back ends, and the backward.
 """
 
-import functools
 from collections.abc import Callable
 
 import torch
@@ -13,9 +12,10 @@ from torch import Tensor
 from autotune import Bucket
 
 from ..._core.dtypes import wide
+from ..._core.steps import step
 from ...quantized import dequantize
 from ...quantized.formats import WHOLE
-from . import MAX_DECODE_QUERIES, Cache, Launcher, Layout, Problem
+from . import MAX_DECODE_QUERIES, Cache, Layout, Operands, Problem
 
 _MIN_CHUNK = 128
 _MAX_CHUNKS = 32  # The floats of one are an eighth of the bytes of int8 codes.
@@ -29,13 +29,16 @@ def supports(layout: Layout) -> bool:
     return True
 
 
-def bind(bucket: Bucket, problem: Problem) -> Launcher:
+def plan(bucket: Bucket, problem: Problem, operands: Operands) -> Tensor:
+    query, keys, values, mask, lengths, scale = operands
+    if mask is not None:
+        mask = step(Tensor.expand, mask, operands.scores_shape)
     is_decoding = problem.queries <= MAX_DECODE_QUERIES or not problem.keys.features  # SDPA needs features.
     # Rounding a mask to 16 bits would move the scores by whole units, or make a finite entry infinite.
     is_narrow = not is_decoding and problem.mask_dtype in (None, torch.bool, problem.dtype)
     dtype = problem.dtype if is_narrow else wide(problem.dtype)
     readers = (_prepare_reader(problem.keys, dtype), _prepare_reader(problem.values, dtype))
-    return functools.partial(decode if is_decoding else prefill, problem, dtype, *readers)
+    return step(decode if is_decoding else prefill, problem, dtype, *readers, query, keys, values, mask, lengths, scale)
 
 
 def default_scale(features: int) -> float:

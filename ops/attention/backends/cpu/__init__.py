@@ -1,13 +1,22 @@
 """The CPU back end: the decoding kernel with its candidate configs."""
 
+from typing import Any
+
+import torch
+from torch import Tensor
+
 from autotune import Bucket
 
 from ...._core.backends import tuned_by
+from ...._core.steps import step
 from ...._cpu.simd import LANES
 from ....quantized.formats import WHOLE
-from .. import Launcher, Layout, Problem
+from .. import Cache, Layout, Operands, Problem
 from . import decode
+from .staging import DTYPE_IDS, ZEROS
+from .tile_products import reader_for
 
+_ONE_BLOCK = 1 << 62
 _CANDIDATES = tuple(map(decode.Config, (512, 128, 2048)))
 _KERNEL = tuned_by("llvmlite", decode)("quantized_attention", decode.prepare, _CANDIDATES)
 
@@ -19,5 +28,32 @@ def supports(layout: Layout) -> bool:
     return layout.format.bits <= 8 and layout.features % LANES == 0 and has_whole_vectors
 
 
-def bind(bucket: Bucket, problem: Problem) -> Launcher:
-    return _KERNEL.bind(bucket, problem)
+def _strided(tensor: Tensor | None, strides: tuple[int, ...] = ()) -> tuple[Any, ...]:
+    """The fields of a `Strided`."""
+    return ZEROS if tensor is None else (tensor.data_ptr(), DTYPE_IDS[tensor.dtype], strides or tensor.stride())
+
+
+def _cache(cache: Cache, layout: Layout) -> tuple[Any, ...]:
+    codes, scale, zero_point = cache
+    block_shape = tuple(_ONE_BLOCK if block == WHOLE else block for block in layout.block_shape)
+    reader = reader_for(
+        layout.format.name, layout.features, min(block_shape[3], layout.features), zero_point is not None
+    )
+    return reader, (codes.data_ptr(), 0, codes.stride()), _strided(scale), _strided(zero_point), block_shape
+
+
+def plan(bucket: Bucket, problem: Problem, operands: Operands) -> Tensor:
+    query, keys, values, mask, lengths, scale = operands
+    batch, kv_heads, tokens, _ = keys[0].shape
+    features = problem.values.features
+    caches = (_cache(keys, problem.keys), _cache(values, problem.values))
+    result = step(
+        _KERNEL.bind(bucket, problem, (caches[0][0], caches[1][0])),
+        query,
+        (batch, query.size(1), problem.queries, features),
+        (kv_heads * (problem.rows * features), problem.queries * features, features, 1),
+        (0, 0, 0, tokens) if lengths is None else (lengths.data_ptr(), lengths.itemsize, lengths.stride(0), tokens),
+        (_strided(query), *caches, ZEROS if mask is None else _strided(mask, operands.mask_strides()), scale),
+        batch * kv_heads * tokens * (features * (problem.rows + 2)),
+    )
+    return result if problem.dtype == torch.float32 else step(Tensor.to, result, problem.dtype)

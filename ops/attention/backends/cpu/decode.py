@@ -14,19 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...._cpu import floats, memory, simd, threads
+from ...._cpu import floats, simd, threads
 from ...._cpu.jit import inline, kernel, outline
 from ...._cpu.pointer import allocate, pointer_to, release
 from ...._cpu.simd import LANES
 from ...._cpu.threads import Team, parallel
 from ...._torch_private.tensors import empty_strided_cpu
 from ....quantized.backends.cpu.bytes import bytes_at
-from ....quantized.formats import WHOLE
-from .. import Cache, Launcher, Layout, Problem
-from .staging import DTYPE_IDS, ZEROS, Strided, offset, stage
-from .tile_products import MAX_ROWS, TILE, accumulate, reader_for, score
-
-_ONE_BLOCK = 1 << 62
+from .. import Problem
+from .staging import Strided, offset, stage
+from .tile_products import MAX_ROWS, TILE, accumulate, score
 
 
 class Config(NamedTuple):
@@ -35,6 +32,7 @@ class Config(NamedTuple):
 
 class _Sizes(NamedTuple):
     kv_heads: int
+    group: int
     queries: int
     rows: int
     padded_rows: int  # A multiple of the rows in one pass.
@@ -124,11 +122,11 @@ def _start_split(partials: Any, queries: Any, operands: Any, sequence: int, firs
 
 
 @inline
-def _online_softmax(scores: Any, biases: Any, visible: int, partial: Any, features: int) -> None:
-    """Turns the first `visible` scores of a row into weights, and rescales its partial result to the new maximum."""
+def _online_softmax(scores: Any, biases: Any, count: int, visible: int, partial: Any, features: int) -> None:
+    """Turns `count` scores, of which a row sees `visible`, into weights, and rescales its partial result."""
     old_maximum = simd.cast(partial[features], scores)
     maximum = old_maximum
-    for first in range(0, TILE, LANES):
+    for first in range(0, count, LANES):
         biased = simd.load(scores + first, LANES) + simd.load(biases + first, LANES)
         biased = simd.where(simd.lane_numbers(LANES) < max(visible, 0) - first, biased, -np.inf)
         simd.store(scores + first, biased, LANES)
@@ -136,7 +134,7 @@ def _online_softmax(scores: Any, biases: Any, visible: int, partial: Any, featur
     maximum = simd.greatest(maximum)
     shift = simd.where(maximum == -np.inf, 0, maximum)
     total = simd.cast(0, scores)
-    for first in range(0, TILE, LANES):
+    for first in range(0, count, LANES):
         weights = floats.exp(simd.load(scores + first, LANES) - shift)
         simd.store(scores + first, weights, LANES)
         total += weights
@@ -158,7 +156,7 @@ def _attend_split(partials: Any, rows: Any, split: Any, operands: Any, sizes: An
     key_scales = scores + len(rows) * TILE
     value_scales = key_scales + 2 * keys.reader.groups * TILE
     queries = value_scales + 2 * values.reader.groups * TILE
-    first_head = kv_head * (sizes.rows // sizes.queries)
+    first_head = kv_head * sizes.group
     key_stride = keys.codes.strides[2]
     value_stride = values.codes.strides[2]
     features = values.reader.features
@@ -183,7 +181,8 @@ def _attend_split(partials: Any, rows: Any, split: Any, operands: Any, sizes: An
                     start = offset(mask, sequence, first_head + head, position, token)
                     stage(biases, mask.address, mask.dtype, start, mask.strides[3], count)
                 visible = min(length - token - sizes.causal * (sizes.queries - 1 - position), count)
-                _online_softmax(scores + (row - top) * TILE, biases, visible, partials + row * row_stride, features)
+                partial = partials + row * row_stride
+                _online_softmax(scores + (row - top) * TILE, biases, count, visible, partial, features)
             accumulate(partials + top * row_stride, rows, scores, values.reader, value_tile, next_keys, keys.reader)
 
 
@@ -243,39 +242,19 @@ def _combine_heads(first: int, last: int, result: Any, partials: Any, lengths: A
 
 
 @kernel
-def _attend(
-    team: Team, result: Any, partials: Any, shape: Any, lengths: Any, rows: Any, inputs: Any, constants: Any
-) -> None:
+def _attend(team: Team, result: Any, shape: Any, lengths: Any, inputs: Any, rows: Any, constants: Any) -> None:
     """`rows` is 0, 1 and so on, as many as one pass takes."""
-    batch, kv_heads = shape
-    sizes = _Sizes(kv_heads, *constants)
+    batch, heads, _, _ = shape
+    sizes = _Sizes(heads // constants[0], *constants)
     query, keys, values, mask, scale = inputs
     operands = _Operands(Strided(*query), _cache(keys), _cache(values), Strided(*mask), scale)
     splits = 0
     for sequence in range(batch):
         splits += sizes.kv_heads * _splits(lengths, sequence, sizes)
+    partials = allocate(splits * sizes.padded_rows * (sizes.features + LANES), np.float32(0))
     _attend_splits(team, splits, (partials, lengths, rows, operands, sizes))
     _combine_heads(team, batch * sizes.kv_heads, (result, partials, lengths, sizes))
-
-
-def _prepare_cache(layout: Layout) -> tuple[Any, Callable[[Tensor, Tensor, Any], tuple[Any, ...]]]:
-    """The reader that the kernel is compiled for, and a function that gives the fields of a `_Cache`."""
-    block_shape = tuple(_ONE_BLOCK if block == WHOLE else block for block in layout.block_shape)
-    has_zero_point = layout.zero_point_dtype is not None
-    reader = reader_for(layout.format.name, layout.features, min(block_shape[3], layout.features), has_zero_point)
-    scale_id = DTYPE_IDS[layout.scale_dtype]
-    zero_point_id = DTYPE_IDS[layout.zero_point_dtype or layout.scale_dtype]
-
-    def describe(codes: Tensor, scale: Tensor, zero_point: Tensor | None) -> tuple[Any, ...]:
-        return (
-            reader,
-            (codes.data_ptr(), 0, codes.stride()),
-            (scale.data_ptr(), scale_id, scale.stride()),
-            ZEROS if zero_point is None else (zero_point.data_ptr(), zero_point_id, zero_point.stride()),
-            block_shape,
-        )
-
-    return reader, describe
+    release(partials)
 
 
 def _rows_per_pass(rows: int) -> int:
@@ -284,40 +263,28 @@ def _rows_per_pass(rows: int) -> int:
     return 3 if rows % 3 == 0 and rows % MAX_ROWS else MAX_ROWS
 
 
-def prepare(config: Config, problem: Problem) -> Launcher:
-    dtype = problem.dtype
-    group = problem.group
-    queries = problem.queries
+def prepare(config: Config, problem: Problem, readers: tuple[Any, Any]) -> Callable[..., Tensor]:
     rows = problem.rows
-    features = problem.values.features
     pass_rows = tuple(range(_rows_per_pass(rows)))
     padded_rows = rows + -rows % len(pass_rows)
     split_tokens = max(config.split_tokens, rows * TILE)  # Many tokens for each row keep the partial results small.
-    sizes = (queries, rows, padded_rows, features, split_tokens, int(problem.causal))
-    key_reader, describe_keys = _prepare_cache(problem.keys)
-    value_reader, describe_values = _prepare_cache(problem.values)
-    variant = (key_reader, value_reader, len(pass_rows))
-    query_id = DTYPE_IDS[dtype]
-    mask_id = DTYPE_IDS[problem.mask_dtype or dtype]
-    new_partials = memory.allocator((), (padded_rows * (features + LANES),), torch.float32)
+    sizes = (
+        problem.group,
+        problem.queries,
+        rows,
+        padded_rows,
+        problem.values.features,
+        split_tokens,
+        int(problem.causal),
+    )
+    variant = (*readers, len(pass_rows))
 
     def launch(
-        query: Tensor, keys: Cache, values: Cache, mask: Tensor | None, lengths: Tensor | None, scale: float
+        query: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], lengths: Any, inputs: Any, cost: int
     ) -> Tensor:
-        batch, kv_heads, tokens, _ = keys[0].shape
-        result_strides = (kv_heads * rows * features, queries * features, features, 1)
-        result = empty_strided_cpu((batch, kv_heads * group, queries, features), result_strides, torch.float32)
-        partials = new_partials(batch * kv_heads * -(-tokens // split_tokens))
-        live = (0, 0, 0, tokens) if lengths is None else (lengths.data_ptr(), lengths.itemsize, lengths.stride(0), 0)
-        inputs = (
-            (query.data_ptr(), query_id, query.stride()),
-            describe_keys(*keys),
-            describe_values(*values),
-            ZEROS if mask is None else (mask.data_ptr(), mask_id, mask.stride()),
-            scale,
-        )
-        team = threads.team(batch * kv_heads * tokens * features * (rows + 2))
-        _attend[variant](team, result, partials, (batch, kv_heads), live, pass_rows, inputs, sizes)
-        return result if dtype is torch.float32 else result.to(dtype)
+        """Gives float32 of `shape`. `inputs` has the fields of `_Operands`, with tensors as their addresses."""
+        result = empty_strided_cpu(shape, strides, torch.float32)
+        _attend[variant](threads.team(cost), result, shape, lengths, inputs, pass_rows, sizes)
+        return result
 
     return launch
