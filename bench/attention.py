@@ -13,9 +13,12 @@ import ops
 
 from .case import Case, Contest, Implementation, Options, compiled
 
-_HEADS, _SHARED, _FEATURES = 32, 8, 128
+_HEADS = 32
+_KV_HEADS = 8
+_FEATURES = 128
 _LENGTHS = 16
-_ATTENTION, _WRITING = "One query attends to a quantized cache", "Quantize keys to int8 per token"
+_ATTENTION = "One query attends to a quantized cache"
+_WRITING = "Quantize keys to int8 per token"
 _PER_TOKEN = (1, 1, 1, -1)
 _SCHEMES: dict[str, dict[str, Any]] = {
     "int8 per token": {"format": "int8", "block_shape": _PER_TOKEN},
@@ -33,20 +36,21 @@ def _shrinking(attend: Callable[..., Tensor], query: Tensor, keys: Any, values: 
 
 
 def _in_floats(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """The heads that share a cached one are its queries, which is faster than `enable_gqa`."""
-    by_shared_head = query.view(len(query), _SHARED, -1, _FEATURES)
-    return F.scaled_dot_product_attention(by_shared_head, keys, values).view(query.shape)
+    """The heads that share a KV head are its queries, which is faster than `enable_gqa`."""
+    by_kv_head = query.view(len(query), _KV_HEADS, -1, _FEATURES)
+    return F.scaled_dot_product_attention(by_kv_head, keys, values).view(query.shape)
 
 
 def _attention(options: Options, scheme: str, batch: int, tokens: int, dtype: torch.dtype) -> Contest:
-    shape = (batch * options.scale, _SHARED, tokens, _FEATURES)
+    shape = (batch * options.scale, _KV_HEADS, tokens, _FEATURES)
     query = torch.randn(shape[0], _HEADS, 1, _FEATURES, device=options.device).to(dtype)
     caches = [ops.quantize(torch.randn(shape, device=options.device), **_SCHEMES[scheme]) for _ in range(2)]
     floats = [ops.dequantize(q) for q in caches]
     expected = _in_floats(query.float(), *floats)
 
     def check(result: Tensor) -> None:
-        error, size = float((result - expected).abs().max()), float(expected.abs().max())
+        error = float((result - expected).abs().max())
+        size = float(expected.abs().max())
         assert error <= (1e-4 if result.itemsize == 4 else 3e-2) * size, f"it is off by {error:.3g} in {size:.3g}"
 
     peers = {
@@ -58,12 +62,14 @@ def _attention(options: Options, scheme: str, batch: int, tokens: int, dtype: to
 
 
 def _plain_write(data: Tensor, scale: Tensor, x: Tensor, start: int) -> None:
-    step, count = x.abs().amax(3, keepdim=True) / 127, x.size(2)
-    data[:, :, start : start + count], scale[:, :, start : start + count] = (x / step).round().to(data.dtype), step
+    step = x.abs().amax(3, keepdim=True) / 127
+    count = x.size(2)
+    data[:, :, start : start + count] = (x / step).round().to(data.dtype)
+    scale[:, :, start : start + count] = step
 
 
 def _writing(options: Options, tokens: int) -> Contest:
-    x = torch.randn(options.scale, _SHARED, tokens, _FEATURES, device=options.device)
+    x = torch.randn(options.scale, _KV_HEADS, tokens, _FEATURES, device=options.device)
 
     def into_own_cache(write: Callable[[ops.QTensor], None]) -> Callable[[], ops.QTensor]:
         shape = (*x.shape[:2], tokens + _LENGTHS, _FEATURES)

@@ -18,6 +18,9 @@ assert_on_device = torch._assert_async
 # What Inductor's code allocates with: `(shape, strides, dtype)`. It takes a third of the time of `torch.empty`.
 empty_strided_cpu = guards._empty_strided_cpu  # type: ignore[attr-defined]
 
+# `torch.autograd.graph.increment_version` of a tuple of tensors, in half the time.
+increment_versions = torch._C._increment_version
+
 # The public ways to make a quantized tensor start from floats.
 empty_per_tensor_quantized = torch._empty_affine_quantized
 empty_per_channel_quantized = torch._empty_per_channel_affine_quantized

@@ -19,6 +19,7 @@ from .._core.jit_trace import refuse, traced_whole
 from .._core.op import Arguments, Result, define
 from .._core.steps import in_order, step
 from .._torch_private.symbolic import holds
+from .._torch_private.tensors import increment_versions
 from . import checks, slices
 from .backends.portable.quantize import Write
 from .formats import FORMATS, WHOLE, Format, Scheme, scale_shape, stored_shape
@@ -265,7 +266,7 @@ def _plan_into(args: Arguments, call: _Call) -> None:
     if 0 in x.shape:
         return in_order(start, None)
     write = _backend(x.device).plan_write(Write(parts, call.shape, x, call.scheme, call.dim, start, is_on_device))
-    return in_order(start, write, step(torch.autograd.graph.increment_version, parts), None)
+    return in_order(start, write, step(increment_versions, parts), None)
 
 
 def _vmap_into(info: Any, dims: Arguments, args: Arguments) -> tuple[None, None]:

@@ -16,7 +16,8 @@ import ops
 from tests.support.optional import needs
 from tests.support.process import python
 
-INT8, INT4 = {"format": "int8"}, {"format": "int4", "group_size": 16, "symmetric": False}
+INT8 = {"format": "int8"}
+INT4 = {"format": "int4", "group_size": 16, "symmetric": False}
 SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "eos_token_id": None}
 GROUPED = {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 32, "initializer_range": 0.2}
 MODELS = {
@@ -28,14 +29,15 @@ MODELS = {
 }
 PROMPT = torch.arange(3, 21).view(2, 9)
 PADDED = {"attention_mask": torch.tensor([[1] * 9, [0] * 4 + [1] * 5])}
-WAYS = {
+STRATEGIES = {
     "greedy": {},
     "sampling": {"do_sample": True, **PADDED},
     "beams": {"num_beams": 3, **PADDED},
-    "guessed tokens": {"prompt_lookup_num_tokens": 3, "inputs": torch.tensor([[*range(50), *range(9)]])},
+    "draft tokens": {"prompt_lookup_num_tokens": 3, "inputs": torch.tensor([[*range(50), *range(9)]])},
 }
 
-transformers, adapter = needs("transformers"), needs("ops.adapters.transformers")
+transformers = needs("transformers")
+adapter = needs("ops.adapters.transformers")
 pytestmark = pytest.mark.usefixtures("without_kernels")
 
 
@@ -72,14 +74,17 @@ def generated(model, cache, **options):
 
 def assert_generates_alike(name, scheme, options, attention="fanout"):
     """Gives the number of times that attention read codes."""
-    model, plain = model_of(name, attention), model_of(name, attention.replace("fanout", "sdpa"))
-    cache, floats = adapter.QuantizedCache(model.config, **scheme), rounding_cache(plain.config, **scheme)
+    model = model_of(name, attention)
+    plain = model_of(name, attention.replace("fanout", "sdpa"))
+    cache = adapter.QuantizedCache(model.config, **scheme)
+    floats = rounding_cache(plain.config, **scheme)
     with (
         mock.patch.object(adapter.attention, "quantized_attention", wraps=ops.quantized_attention) as on_codes,
         mock.patch.object(cache, "update", wraps=cache.update) as written,
     ):
         result = generated(model, cache, **options)
-    calls, round_and_store = iter(written.call_args_list), floats.update
+    calls = iter(written.call_args_list)
+    round_and_store = floats.update
 
     def update(keys, values, *args, **kwargs):
         """A value between two codes may round either way, so both caches round the very same ones."""
@@ -92,24 +97,24 @@ def assert_generates_alike(name, scheme, options, attention="fanout"):
     return on_codes.call_count
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize(("name", "scheme"), [("llama", INT8), ("gemma3_text", INT4)], ids=["llama", "gemma3"])
-def test_generate(name, scheme, way):
-    assert assert_generates_alike(name, scheme, WAYS[way]) >= 10
+def test_generate(name, scheme, strategy):
+    assert assert_generates_alike(name, scheme, STRATEGIES[strategy]) >= 10
 
 
 @pytest.mark.parametrize("name", ["mistral", "gpt2"])
 def test_other_models(name):
-    assert assert_generates_alike(name, INT8, WAYS["beams"]) == 2 * 19
+    assert assert_generates_alike(name, INT8, STRATEGIES["beams"]) == 2 * 19
 
 
 def test_on_the_cpus_kernels():
     with ops.use_backend("cpu"):
-        assert assert_generates_alike("llama", INT8, WAYS["beams"]) == 2 * 19
+        assert assert_generates_alike("llama", INT8, STRATEGIES["beams"]) == 2 * 19
 
 
 def test_another_attention_gets_floats_and_ours_refuses_a_soft_cap():
-    assert assert_generates_alike("gemma2", INT8, WAYS["beams"], "eager") == 0
+    assert assert_generates_alike("gemma2", INT8, STRATEGIES["beams"], "eager") == 0
     with pytest.raises(NotImplementedError, match=r"has no soft caps.*Gemma2ForCausalLM"):
         model_of("gemma2")
 
@@ -121,12 +126,12 @@ def test_with_a_float_cache_our_attention_is_sdpa():
 def test_a_cache_is_continued_copied_and_reset():
     model = model_of("gemma3_text")
     cache = adapter.QuantizedCache(model.config)
-    whole, _ = generated(model, cache)
+    full, _ = generated(model, cache)
     cache.reset()
     assert (cache.get_seq_length(), cache.nbytes) == (0, 0)
     start, _ = generated(model, cache, max_new_tokens=4)
     for each in (copy.deepcopy(cache), cache):
-        assert torch.equal(generated(model, each, inputs=start, max_new_tokens=16)[0], whole)
+        assert torch.equal(generated(model, each, inputs=start, max_new_tokens=16)[0], full)
 
 
 def test_a_prompt_from_inference_mode_goes_on_in_beams_and_a_copy_under_another_attention():
@@ -135,14 +140,16 @@ def test_a_prompt_from_inference_mode_goes_on_in_beams_and_a_copy_under_another_
     with torch.inference_mode():
         for cache in caches:
             model(PROMPT.repeat_interleave(2, 0)[:, :-1], cache=cache)
-    copied, expected = copy.deepcopy(caches[0]), generated(model, caches[1], num_beams=2, max_new_tokens=2)[0]
+    copied = copy.deepcopy(caches[0])
+    expected = generated(model, caches[1], num_beams=2, max_new_tokens=2)[0]
     assert torch.equal(generated(model, caches[0], num_beams=2, max_new_tokens=2)[0], expected)
     model.set_attn_implementation("eager")
     assert torch.equal(generated(model, copied, num_beams=2, max_new_tokens=2)[0], expected)
 
 
 def test_it_iterates_and_offloads_as_a_float_cache():
-    config, states = transformers.MistralConfig(num_hidden_layers=1, sliding_window=6), torch.randn(2, 1, 1, 9, 8)
+    config = transformers.MistralConfig(num_hidden_layers=1, sliding_window=6)
+    states = torch.randn(2, 1, 1, 9, 8)
     caches = [adapter.QuantizedCache(config), rounding_cache(config, "int8")]
     for cache in caches:
         cache.update(*states, 0)
@@ -164,7 +171,8 @@ STEPS = st.one_of(
 @given(st.sampled_from([None, 6]), st.lists(STEPS, max_size=14))
 def test_any_steps_leave_the_same_tokens(window, steps):
     config = transformers.MistralConfig(num_hidden_layers=1, sliding_window=window)
-    caches, batch = [adapter.QuantizedCache(config, **INT4), rounding_cache(config, **INT4)], 3
+    caches = [adapter.QuantizedCache(config, **INT4), rounding_cache(config, **INT4)]
+    batch = 3
     for name, argument in [("update", 6), *steps, ("update", 1)]:
         if name == "update":
             states = torch.randn(2, batch, 2, argument, 18)
@@ -181,14 +189,15 @@ def test_any_steps_leave_the_same_tokens(window, steps):
 
 
 def test_storage_grows_in_steps_and_beams_move_in_place():
-    cache, places = adapter.QuantizedCache(transformers.LlamaConfig(num_hidden_layers=1)), []
+    cache = adapter.QuantizedCache(transformers.LlamaConfig(num_hidden_layers=1))
+    storages = []
     cache.update(*torch.randn(2, 2, 1, 500, 64), 0)
     for tokens in range(501, 700):
         cache.update(*torch.randn(2, 2, 1, 1, 64), 0)
         cache.reorder_cache(torch.tensor([1, 0]))
-        places.append(cache.layers[0].stored[0].data)
+        storages.append(cache.layers[0].stored[0].data)
         assert cache.nbytes < 0.3 * (2 * 2 * tokens * 64 * 4)
-    assert len({data.data_ptr() for data in places}) == 4
+    assert len({data.data_ptr() for data in storages}) == 4
 
 
 @pytest.mark.parametrize("tokens", [1, 4, 30])
@@ -202,7 +211,7 @@ def test_many_short_sequences_stay_in_proportion(tokens):
 
 
 @pytest.mark.parametrize("window", [None, 16])
-def test_cropping_frees_the_room(window):
+def test_cropping_frees_the_capacity(window):
     cache = adapter.QuantizedCache(transformers.MistralConfig(num_hidden_layers=1, sliding_window=window))
     cache.activate_past_recording()
     keys, _ = cache.update(*torch.randn(2, 1, 1, 20_000, 64), 0)
@@ -212,7 +221,7 @@ def test_cropping_frees_the_room(window):
 
 
 @given(st.lists(st.lists(st.integers(0, 4), min_size=5, max_size=5), max_size=8))
-def test_beams_know_exactly_what_they_share(steps):
+def test_beams_know_exactly_their_common_prefix(steps):
     prefixes = adapter.beams.Prefixes.unrelated(5)
     texts = [[row] for row in range(5)]
     for parents in steps:
@@ -324,7 +333,8 @@ def test_bad_input_leaves_the_cache_as_it_was():
     for arguments in (("int3",), ("int8", 0), ("float8_e5m2", None, False)):
         with pytest.raises(RuntimeError, match="QuantizedCache"):
             adapter.QuantizedCache(config, *arguments)
-    cache, states = adapter.QuantizedCache(config), torch.randn(2, 1, 5, 8)
+    cache = adapter.QuantizedCache(config)
+    states = torch.randn(2, 1, 5, 8)
     before = cache.update(states, states, 0)
     with pytest.raises(RuntimeError, match="x has shape"):
         cache.update(states, states[..., 1:], 0)

@@ -168,7 +168,8 @@ def test_every_mixture_has_the_eager_gradients_and_stores_its_codes(tmp_path):
             yield "notice"
             return
         yield "right"
-        adapter.quantize_experts(model).save_pretrained(folder := tmp_path / task / model_type)
+        folder = tmp_path / task / model_type
+        adapter.quantize_experts(model).save_pretrained(folder)
         loaded = type(model).from_pretrained(folder)
         with torch.no_grad():
             assert_alike(logits(loaded, task, padded=False), logits(model, task, padded=False))

@@ -103,11 +103,12 @@ def _options(config_class):
     with contextlib.suppress(Exception):  # Some have no defaults.
         full_size = config_class()
     if "layer_types" in defaults and "num_hidden_layers" in options and getattr(full_size, "layer_types", None):
-        kinds = list(dict.fromkeys(full_size.layer_types))
-        options["num_hidden_layers"] = max(_LAYERS, len(kinds))
-        options["layer_types"] = (kinds * _LAYERS)[: options["num_hidden_layers"]]
+        layer_types = list(dict.fromkeys(full_size.layer_types))
+        options["num_hidden_layers"] = max(_LAYERS, len(layer_types))
+        options["layer_types"] = (layer_types * _LAYERS)[: options["num_hidden_layers"]]
     for name in config_class.sub_configs:
-        if (part := getattr(full_size, name, None)) is not None:
+        part = getattr(full_size, name, None)
+        if part is not None:
             options[name] = type(part)(**_options(type(part)))
     return options | _EXCEPTIONS.get(config_class.model_type, {})
 

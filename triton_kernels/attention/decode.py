@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import AnyAddress, Launcher, all_registers, any_stride, ceil_div, power_of_two
+from ..launch import AnyAddress, Launcher, all_registers, any_stride, power_of_two
 from ..numerics import dot, narrow, steps, widen
 from ..quantized.dequantize import decode
 from ..targets import LEAST_SIDE, Gpu, gpu_of
@@ -128,7 +128,6 @@ def _attend_splits(
     mask: tl.tensor,
     lengths: tl.tensor,
     partials: tl.tensor,
-    statistics: tl.tensor,
     query_strides: tl.tuple,
     key_strides: tl.tuple,
     value_strides: tl.tuple,
@@ -151,9 +150,9 @@ def _attend_splits(
     """The rows of a KV head are the queries of all heads that share it. A program owns `ROWS` of them and one of
     `splits` equal ranges of the live tokens, so one sequence fills the device, and each code is read once.
 
-    For each row it writes the weighted values to `partials`, and the maximum score and the sum of the weights to
-    `statistics`. Whether it is `masked` is not compiled in, as a model with a sliding window begins to pass a mask in
-    the middle of a generation.
+    For each row it fills a slot of `partials` with the weighted values. Behind all slots lie their statistics: the
+    maximum score and the sum of the weights. Whether it is `masked` is not compiled in, as a model with a sliding
+    window begins to pass a mask in the middle of a generation.
     """
     KEY_FEATURES: tl.constexpr = KEYS[2]
     KEY_PADDED: tl.constexpr = KEYS[3]
@@ -210,6 +209,7 @@ def _attend_splits(
         total = total * correction + tl.sum(weights, 1)
         weighted = _matmul(narrow(weights, query_tile.dtype), value_tile, weighted * correction[:, None], PRECISION)
 
+    statistics = partials + (tl.num_programs(0) // row_tiles).to(tl.int64) * rows * VALUE_FEATURES
     slot = (batch_head * rows + row) * splits + split
     column = tl.arange(0, VALUE_PADDED)[None, :]
     tl.store(
@@ -225,7 +225,6 @@ def _attend_splits(
 def _combine_splits(
     result: tl.tensor,
     partials: tl.tensor,
-    statistics: tl.tensor,
     splits: tl.tensor,
     FEATURES: tl.constexpr,
     PADDED: tl.constexpr,
@@ -234,6 +233,7 @@ def _combine_splits(
     """A program owns one row of the result. It reads `SPLITS` of the row's partial results at a time, always in the
     same order, so the bits are reproducible."""
     row = tl.program_id(0).to(tl.int64)
+    statistics = partials + tl.num_programs(0).to(tl.int64) * splits * FEATURES
     column = tl.arange(0, PADDED)
     maximum = tl.full((), -float("inf"), tl.float32)
     total = tl.zeros((), tl.float32)
@@ -394,15 +394,14 @@ def prepare(
         batch, heads, queries, kv_heads, tokens = sizes
         rows = heads // kv_heads * queries
         result_rows = batch * heads * queries
-        row_tiles = batch * kv_heads * ceil_div(rows, tile_rows)
+        row_tiles = batch * kv_heads * -(-rows // tile_rows)
         # A split has many tokens for each row, which keeps the partial results small.
-        splits = min(ceil_div(programs, row_tiles), ceil_div(tokens, max(tile_tokens, 32 * rows)))
-        partials = query.new_empty(result_rows * splits * features, dtype=torch.float32)
-        statistics = partials.new_empty(result_rows * splits * 2)
+        splits = min(-(-programs // row_tiles), -(-tokens // max(tile_tokens, 32 * rows)))
+        partials = query.new_empty(result_rows * splits * (features + 2), dtype=torch.float32)
         scalars = (kv_heads, queries, rows, tokens, splits, is_causal, masked, scale)
-        attend_splits(row_tiles * splits, query, *tensors, partials, statistics, *strides, *scalars)
+        attend_splits(row_tiles * splits, query, *tensors, partials, *strides, *scalars)
         result = query.new_empty(batch, heads, queries, features)
-        combine_splits(result_rows, result, partials, statistics, splits)
+        combine_splits(result_rows, result, partials, splits)
         return result
 
     return launch

@@ -1,7 +1,6 @@
 """One layer of a `QuantizedCache`."""
 
 import copy
-from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -98,7 +97,9 @@ class QuantizedLayer(CacheLayerMixin):
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         self.dtype = key_states.dtype
         self.device = key_states.device
-        self.stored = [self._zeros(states.shape, 0) for states in (key_states, value_states)]
+        shapes = [(*states.shape[:2], 0, states.size(3)) for states in (key_states, value_states)]
+        with torch.inference_mode(False):
+            self.stored = [QTensor.zeros(shape, **self.scheme, device=self.device) for shape in shapes]
         self.is_initialized = True
 
     @property
@@ -109,24 +110,27 @@ class QuantizedLayer(CacheLayerMixin):
         """A tenth more keeps int8 under 30% of float32, and copies each token about ten times in all."""
         if tokens // 10 >= _SPARE_TOKENS:
             return tokens // 10
-        token_bytes = sum(part.size(1) * part.size(3) * part.element_size() for part in _parts(self.stored))
+        token_bytes = sum(part.size(1) * part.size(3) * part.itemsize for part in _parts(self.stored))
         affordable = _SPARE_BYTES // max(token_bytes * sequences, 1)
         return max(tokens // 10, min(tokens, _SPARE_TOKENS, affordable))
-
-    def _zeros(self, like: Sequence[int], capacity: int) -> QTensor:
-        with torch.inference_mode(False):  # Or else no later call outside that mode could write.
-            return QTensor.zeros((*like[:2], capacity, like[3]), **self.scheme, device=self.device)
 
     def _reallocate(self, tokens: int, index: Tensor | None = None) -> None:
         """Copies the live tokens, of all sequences or of those in `index`, to new storage that is made for `tokens`."""
         count = self.end - self.first
         sequences = self.sequences if index is None else len(index)
         capacity = tokens + self._spare(tokens, sequences)
-        resized = [self._zeros((sequences, *q.shape[1:]), capacity) for q in self.stored]
-        for new, old in zip(_parts(resized), _parts(self.stored), strict=True):
-            live = old[:, :, self.first : self.end]
-            new[:, :, :count] = live if index is None else live.index_select(0, index)
-        self.stored = resized
+
+        def resized(part: Tensor) -> Tensor:
+            _, heads, _, features = part.shape
+            with torch.inference_mode(False):  # Or else no later call outside that mode could write.
+                new = torch.zeros(sequences, heads, capacity, features, dtype=part.dtype, device=self.device)
+            live = part.narrow(2, self.first, count)
+            if index is not None:
+                live = as_integers(live).index_select(0, index).view(part.dtype)
+            new.narrow(2, 0, count).copy_(live)
+            return new
+
+        self.stored = [q._map(resized) for q in self.stored]
         self.first = 0
         self.end = count
 
@@ -153,7 +157,7 @@ class QuantizedLayer(CacheLayerMixin):
         if torch.is_grad_enabled() and (self.owes_gradient or key_states.requires_grad or value_states.requires_grad):
             self.owes_gradient = True
             guard = gradient_guard(key_states, value_states)
-        if self.reader is not None and self.reader._attn_implementation == NAME:
+        if self.reader is not None and self.reader._attn_implementation_internal == NAME:  # The property is slower.
             return LazyStates(keys, key_states.dtype, guard), LazyStates(values, value_states.dtype, guard)
         key_floats: Any = dequantized(keys, key_states.dtype, guard)
         value_floats: Any = dequantized(values, value_states.dtype, guard)

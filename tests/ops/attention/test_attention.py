@@ -15,7 +15,10 @@ from ops.attention.backward import attention_backward
 from tests.ops.quantized import reference
 from tests.support.allocations import largest_allocation
 
-F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
+F16 = torch.float16
+BF16 = torch.bfloat16
+F32 = torch.float32
+F64 = torch.float64
 PER_TOKEN = (1, 1, 1, -1)
 INT8 = {"format": "int8", "block_shape": PER_TOKEN}
 INT4 = {"format": "int4", "block_shape": (1, 1, 1, 16), "symmetric": False, "scale_dtype": F16}
@@ -87,7 +90,8 @@ def test_additive_masks_and_a_fully_masked_query(layout, device):
 
 def test_it_is_torchs_attention():
     query, keys, values = operands("int4 keys, float8 values", 9)
-    mask, floats = torch.randn(3, 9), [ops.dequantize(q, F32) for q in (keys, values)]
+    mask = torch.randn(3, 9)
+    floats = [ops.dequantize(q, F32) for q in (keys, values)]
     expected = F.scaled_dot_product_attention(query, *floats, mask, scale=0.1, enable_gqa=True)
     assert_close(ops.quantized_attention(query, keys, values, mask, scale=0.1), expected)
 
@@ -101,7 +105,8 @@ def test_splits_are_combined_whatever_their_scores(device):
 
 
 def test_any_number_of_threads_gives_the_same_bits(request):
-    given, lengths = operands(tokens=1300), torch.tensor([1300, 3, 600], dtype=torch.int32)
+    given = operands(tokens=1300)
+    lengths = torch.tensor([1300, 3, 600], dtype=torch.int32)
     alone = ops.quantized_attention(*given, lengths=lengths)
     request.getfixturevalue("shares")
     assert torch.equal(assert_right(*given, lengths=lengths), alone)
@@ -111,13 +116,16 @@ def test_any_number_of_threads_gives_the_same_bits(request):
 def test_what_lies_beyond_the_lengths_has_no_effect(layout, device):
     query, keys, values = operands(layout, 70, device)
     for q in (keys, values):
-        q.scale[:, :, 66:], q.data.view(torch.uint8)[:, :, 66:] = torch.nan, 255
+        q.scale[:, :, 66:] = torch.nan
+        q.data.view(torch.uint8)[:, :, 66:] = 255
     assert assert_right(query, keys, values, lengths=torch.tensor([66, 64, 1], device=device)).isfinite().all()
 
 
 def test_a_nan_reaches_the_heads_that_see_it_and_no_others(device):
     query, keys, values = operands(tokens=70, device=device)
-    keys.scale[0, 0, 3] = values.scale[1, 1, 69] = query[2, 1, 0, 5] = torch.nan
+    keys.scale[0, 0, 3] = torch.nan
+    values.scale[1, 1, 69] = torch.nan
+    query[2, 1, 0, 5] = torch.nan
     assert int(assert_right(query, keys, values).isnan().all(3).sum()) == 4 + 4 + 1
 
 
@@ -146,9 +154,11 @@ def test_gradients(causal, lengths, monkeypatch, without_kernels):
     monkeypatch.setattr(portable, "_BACKWARD_QUERIES", 2)
     query, keys, values = operands("int4 keys, float8 values", 9, dtype=F64)
     keys = dataclasses.replace(keys, scale=keys.scale.double(), zero_point=keys.zero_point.double())
-    values, mask = dataclasses.replace(values, scale=values.scale.double()), torch.randn(3, 9, dtype=F64)
+    values = dataclasses.replace(values, scale=values.scale.double())
+    mask = torch.randn(3, 9, dtype=F64)
     leaves = [leaf.requires_grad_() for leaf in (query, mask, keys.scale, keys.zero_point, values.scale)]
-    options, grad = {"causal": causal, "lengths": lengths and torch.tensor(lengths)}, torch.randn_like(query)
+    options = {"causal": causal, "lengths": lengths and torch.tensor(lengths)}
+    grad = torch.randn_like(query)
     expected = reference.attention(query, reference.dequantize(keys), reference.dequantize(values), mask, **options)
     result = ops.quantized_attention(query, keys, values, mask, **options)
     assert_close(torch.autograd.grad(result, leaves, grad), torch.autograd.grad(expected, leaves, grad))
@@ -191,7 +201,8 @@ def test_a_part_of_a_cache_that_is_no_tensor(part):
 
 @pytest.mark.parametrize("dtype", [F16, BF16])
 def test_a_finite_mask_hides_no_token_from_a_prompt_of_a_narrower_dtype(dtype, without_kernels):
-    ones, mask = ops.quantize(torch.ones(1, 1, 3, 16), **INT8), torch.full((17, 3), torch.finfo(F32).min)
+    ones = ops.quantize(torch.ones(1, 1, 3, 16), **INT8)
+    mask = torch.full((17, 3), torch.finfo(F32).min)
     mask[0] = -torch.inf
     attended = ops.quantized_attention(torch.zeros(1, 1, 17, 16, dtype=dtype), ones, ones, mask)
     assert attended[0, 0, :, 0].tolist() == [0] + [1] * 16
@@ -233,7 +244,9 @@ def test_a_nan_or_an_overflow_stays_in_its_head_in_the_backward_too(layout, pois
     keys = dataclasses.replace(keys, scale=keys.scale.float())
     lengths = torch.tensor([69, 5, 66], device=device)
     clean = run(query.clone(), keys.clone(), values.clone())
-    keys.scale[0, 0] = values.scale[1, 1] = query[2, 0] = poison
+    keys.scale[0, 0] = poison
+    values.scale[1, 1] = poison
+    query[2, 0] = poison
     is_clean = torch.tensor([[False, True], [True, False], [False, True]])
     for found, expected in zip(run(query, keys, values), clean, strict=True):
         assert torch.equal(found[is_clean], expected[is_clean])
@@ -257,7 +270,8 @@ def test_the_capacity_beyond_the_lengths_costs_nothing(length, without_kernels):
 
 
 def test_the_backward_op_has_no_scores_for_the_spare_capacity():
-    query, floats = torch.randn(1, 1, 64, 16), torch.randn(1, 1, 4096, 16)
+    query = torch.randn(1, 1, 64, 16)
+    floats = torch.randn(1, 1, 4096, 16)
     options = (None, torch.tensor([64]), 1, False, None)
     assert largest_allocation(attention_backward, query, query, floats, floats, *options) == floats.nbytes
     with_spare = attention_backward(query, query, floats, floats, *options)
@@ -293,5 +307,6 @@ def test_a_prompt_with_lengths_that_the_host_cannot_read_goes_to_the_kernel(devi
     monkeypatch.setattr(attention, "on_host", lambda tensor: False)
     monkeypatch.delattr(portable, "prefill")
     query, keys, values = operands((INT4, INT8, 32, 3, 37), 300, device, batch=2)
-    mask, lengths = torch.randn(37, 300, device=device), torch.tensor([70, 20], device=device)
+    mask = torch.randn(37, 300, device=device)
+    lengths = torch.tensor([70, 20], device=device)
     assert_right(query, keys, values, mask, causal=True, lengths=lengths)

@@ -22,7 +22,8 @@ def quantize_block(values, format, symmetric):
         zero_point = 0 if low else (high + 1) // 2
         scale = values.abs().max() / (high - zero_point)
     else:
-        least, most = values.min().clamp(max=0), values.max().clamp(min=0)
+        least = values.min().clamp(max=0)
+        most = values.max().clamp(min=0)
         scale = (most - least) / (high - low)
         zero_point = min(low - int((least / scale).round()), high)
     return ((values / scale).round().double() + zero_point).clamp(low, high), scale, zero_point
@@ -38,18 +39,19 @@ def test_codes_scales_and_zero_points(format, symmetric, dtype, device):
         assert (q.zero_point is None) == (symmetric and not format.startswith("u"))
         assert q.zero_point is None or not q.zero_point.is_floating_point()
         found = reference.codes_of(q).double()
-        for place, block in reference.each_block(shape, q.block_shape):
+        for index, block in reference.each_block(shape, q.block_shape):
             codes, scale, zero_point = quantize_block(x[block].to(q.scale.dtype), format, symmetric)
             assert torch.equal(found[block], codes)
-            assert q.scale[place] == scale
-            assert q.zero_point is None or q.zero_point[place] == zero_point
+            assert q.scale[index] == scale
+            assert q.zero_point is None or q.zero_point[index] == zero_point
 
 
 @pytest.mark.parametrize("scale_dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_a_narrow_scale_is_rounded_up_so_that_no_value_is_clipped(scale_dtype, device):
     x = torch.randn(40, 64) * torch.logspace(-9, 3, 40)[:, None]
     q = ops.quantize(x.to(device), block_shape=(1, -1), scale_dtype=scale_dtype).to("cpu")
-    exact, below = x.abs().amax(1, keepdim=True) / 127, q.scale.nextafter(torch.zeros_like(q.scale))
+    exact = x.abs().amax(1, keepdim=True) / 127
+    below = q.scale.nextafter(torch.zeros_like(q.scale))
     assert q.scale.dtype == scale_dtype
     assert ((below < exact) & (exact <= q.scale)).all()
     assert torch.equal(q.codes(), (x / q.scale).round().char())

@@ -30,9 +30,11 @@ WRITES = {
 
 def check_write(name, device, as_tensor, dtype=torch.float32):
     scheme, shape, dim, start, length = WRITES[name]
-    old, new = torch.randn(shape).to(dtype), torch.randn(shape).to(dtype)
+    old = torch.randn(shape).to(dtype)
+    new = torch.randn(shape).to(dtype)
     with ops.use_backend("portable"):
-        q, x = ops.quantize(old, **scheme).to(device), new.narrow(dim, start, length)
+        q = ops.quantize(old, **scheme).to(device)
+        x = new.narrow(dim, start, length)
         old.narrow(dim, start, length).copy_(x)
         expected = ops.quantize(old, **scheme)
     ops.quantize_into(q, x.to(device), dim, torch.tensor(start, device=device) if as_tensor else start)
@@ -47,14 +49,16 @@ def assert_same(q, expected):
 
 @pytest.mark.parametrize("as_tensor", [False, True])
 @pytest.mark.parametrize("name", WRITES)
-def test_a_write_equals_quantizing_the_whole(name, as_tensor, device):
+def test_a_write_equals_quantizing_the_edited_floats(name, as_tensor, device):
     check_write(name, device, as_tensor)
 
 
 @pytest.mark.parametrize("name", ["a token", "groups", "centred", "float8"])
 def test_zeros_have_the_scheme_of_quantize_and_keep_it_through_files_and_copies(name):
-    (scheme, shape, *_), file = WRITES[name], io.BytesIO()
-    zeros, x = ops.QTensor.zeros(shape, **scheme), torch.randn(shape)
+    scheme, shape, *_ = WRITES[name]
+    file = io.BytesIO()
+    zeros = ops.QTensor.zeros(shape, **scheme)
+    x = torch.randn(shape)
     assert not ops.dequantize(zeros).any()
     torch.save(zeros, file)
     file.seek(0)
@@ -66,7 +70,9 @@ def test_zeros_have_the_scheme_of_quantize_and_keep_it_through_files_and_copies(
 
 def test_the_write_shows_in_views_and_not_in_clones(device):
     q = ops.QTensor.zeros((2, 9, 64), **PER_TOKEN, device=device)
-    view, clone, x = q[1:, 2:], q.clone(), torch.randn(1, 3, 64, device=device)
+    view = q[1:, 2:]
+    clone = q.clone()
+    x = torch.randn(1, 3, 64, device=device)
     ops.quantize_into(view, x, 1, 1)
     assert_same(q[1:, 3:6], ops.quantize(x, **PER_TOKEN))
     assert int(ops.dequantize(q).any(2).sum()) == 3
@@ -97,7 +103,8 @@ def test_a_refused_write_changes_nothing(shape, dim, start, message, as_tensor):
 
 
 def test_a_target_that_cannot_take_a_write_is_refused():
-    q, x = ops.quantize(torch.randn(2, 1, 8), **PER_TOKEN), torch.randn(2, 1, 8)
+    q = ops.quantize(torch.randn(2, 1, 8), **PER_TOKEN)
+    x = torch.randn(2, 1, 8)
     for target, message in (
         (dataclasses.replace(q, data=q.data[:1].expand(2, 1, 8)), "share one place"),
         (dataclasses.replace(q, scale=q.scale.clone().requires_grad_()), "a write has none"),
@@ -108,7 +115,8 @@ def test_a_target_that_cannot_take_a_write_is_refused():
 
 
 def test_autograd_notices_a_write_to_what_it_has_saved():
-    keys, query = ops.quantize(torch.randn(1, 1, 3, 8), block_shape=(1, 1, 1, -1)), torch.ones(1, 1, 1, 8)
+    keys = ops.quantize(torch.randn(1, 1, 3, 8), block_shape=(1, 1, 1, -1))
+    query = torch.ones(1, 1, 1, 8)
     result = ops.quantized_attention(query.requires_grad_(), keys, keys)
     ops.quantize_into(keys, query, 2, 0)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -134,7 +142,8 @@ def test_a_compiled_step_is_one_graph_and_does_not_copy_the_cache(as_tensor):
 
 
 def test_under_vmap_each_cache_gets_its_own_write():
-    q, x = ops.QTensor.zeros((3, 5, 8), **PER_TOKEN), torch.randn(3, 1, 8)
+    q = ops.QTensor.zeros((3, 5, 8), **PER_TOKEN)
+    x = torch.randn(3, 1, 8)
 
     def write(data, scale, x, start):
         ops.quantize_into(ops.QTensor(data, scale, None, "int8", (1, -1)), x, 0, start)
