@@ -29,7 +29,6 @@ from .backends import MAX_DECODE_QUERIES, Backend, Cache, Layout, Operands, Prob
 from .backward import attention_backward
 
 _OP = "quantized_attention"
-_MIN_BUCKET = 64  # Tokens. One tile is one split under any config.
 _MAX_CAPACITY = 4  # Tokens for each query, up to which torch's attention wastes little on those beyond a prompt.
 
 
@@ -238,7 +237,7 @@ def _bucket(call: _Call, problem: Problem) -> Bucket:
         "block": call.keys.block_shape[3],
         "zero_point": call.keys.zero_point_dtype is not None,
     }
-    sizes = {"sequences": size_bucket(batch * kv_heads), "tokens": size_bucket(max(tokens, _MIN_BUCKET))}
+    sizes = {"sequences": size_bucket(batch * kv_heads), "tokens": size_bucket(tokens)}
     # A cache grows with each token, so tuning it once it is large would stall a generation in the middle.
     return Bucket(problem.device, exact, sizes, is_large=False)
 

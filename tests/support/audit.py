@@ -84,7 +84,7 @@ def watch(keep=True):
             patched[modules] = patch_language(function)
         return patched[modules]
 
-    def watched(method, access, mask_position):
+    def watched(method, direction, mask_position):
         original = getattr(interpreter.InterpreterBuilder, method)
 
         def access(builder, pointers, *args, **kwargs):
@@ -93,10 +93,10 @@ def watch(keep=True):
             starts, ends = running["extents"].T[:, :, None]
             if not ((addresses >= starts) & (addresses + size <= ends)).any(axis=0).all():
                 raise AssertionError(
-                    f"{running['launch'].name} {access} out of bounds in program {builder.grid_idx[0]}"
+                    f"{running['launch'].name} {direction} out of bounds in program {builder.grid_idx[0]}"
                 )
             if keep:
-                getattr(running["launch"], access)[builder.grid_idx[0], size].append(addresses)
+                getattr(running["launch"], direction)[builder.grid_idx[0], size].append(addresses)
             return original(builder, pointers, *args, **kwargs)
 
         return mock.patch.object(interpreter.InterpreterBuilder, method, access)
