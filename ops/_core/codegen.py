@@ -127,7 +127,8 @@ class PlanWriter:
     def write_steps(self, results: Any) -> None:
         """Those that give `results`."""
         for tensor in self._tensors:
-            tensor.is_contiguous()  # It decides how the storage is checked.
+            if tensor.tensor.is_contiguous():  # Its storage has a quicker check. That of the others serves any strides.
+                tensor.is_contiguous()
         result = self._text(results)
         self._body.append(f"return {result}")
         self._trace.is_open = False
@@ -260,8 +261,9 @@ class _TensorLayout:
         if tensor.is_contiguous():
             needed = f"{name}.storage_offset() * {tensor.itemsize} + {name}__bytes"
         else:
-            last = " + ".join(f"({size} - 1) * {stride}" for size, stride in zip(size_names, stride_names, strict=True))
-            needed = f"({name}.storage_offset() + {last} + 1) * {tensor.itemsize}"
+            dims = zip(size_names, stride_names, self.sizes, strict=True)
+            last = "".join(f" + ({size} - 1) * {stride}" for size, stride, known in dims if known != 1)
+            needed = f"({name}.storage_offset(){last} + 1) * {tensor.itemsize}"
         # Kernels take raw pointers. `is_backed` has the same sums, and also knows empty tensors.
         guard = f"{name}.untyped_storage().nbytes() >= {needed} or _is_backed({name})"
         self.storage_guard = guard if dispatcher.has_own_memory(tensor) else ""

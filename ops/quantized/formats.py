@@ -90,4 +90,6 @@ def block_count(size: int, block: int) -> int:
 
 
 def scale_shape(shape: Sequence[int], block_shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple([1 if block == WHOLE else (shape[dim] + block - 1) // block for dim, block in enumerate(block_shape)])
+    return tuple(
+        [1 if block == WHOLE else (shape[dim] + (block - 1)) // block for dim, block in enumerate(block_shape)]
+    )
