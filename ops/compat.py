@@ -3,8 +3,8 @@
 The `scatter` functions reduce along `dim`, by an index in any order that broadcasts against `src`. In the others, the
 rows lie along the last dimension of `indptr` or of a sorted `index`, whose other dimensions broadcast. An empty segment
 gives 0, and the arg `src.size(dim)`. The first of tied rows takes the gradient. `out=` is overwritten by the `csr`
-functions, and joins the reduction in the others. `segment_csr`, `segment_coo` and `scatter` give the shapes and the
-errors of their relatives.
+functions, and included in the reduction by the others. `segment_csr`, `segment_coo` and `scatter` give the shapes and
+the errors of their relatives.
 """
 
 from torch import Tensor
@@ -12,6 +12,8 @@ from torch import Tensor
 from .adapters.torch_scatter import any_order as _any_order
 from .adapters.torch_scatter import in_order as _in_order
 from .adapters.torch_scatter import modules as _modules
+from .adapters.torch_scatter.formulas import EPS as _EPS
+from .adapters.torch_scatter.formulas import with_own_arg as _with_own_arg
 from .adapters.torch_scatter.scripted import public as _public
 
 __all__ = [
@@ -94,7 +96,7 @@ def segment_min_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> t
         >>> ops.compat.segment_min_csr(torch.tensor([1.0, 3.0, 6.0]), torch.tensor([0, 2, 3]))
         (tensor([1., 6.]), tensor([0, 2]))
     """
-    return _in_order.with_own_arg(_in_order.reduce_csr("segment_min_csr", src, indptr, out, "min"))
+    return _with_own_arg(_in_order.reduce_csr("segment_min_csr", src, indptr, out, "min"))
 
 
 @_public
@@ -105,7 +107,7 @@ def segment_max_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> t
         >>> ops.compat.segment_max_csr(torch.tensor([1.0, 3.0, 6.0]), torch.tensor([0, 3, 3]))
         (tensor([6., 0.]), tensor([2, 3]))
     """
-    return _in_order.with_own_arg(_in_order.reduce_csr("segment_max_csr", src, indptr, out, "max"))
+    return _with_own_arg(_in_order.reduce_csr("segment_max_csr", src, indptr, out, "max"))
 
 
 @_public
@@ -131,7 +133,7 @@ def segment_coo(
     Args:
         src: `[*batch, rows, *features]`.
         index: `[*batch, rows]`, whose batch dimensions broadcast.
-        out: If given, it joins the reduction and gets the result, `[*batch, dim_size, *features]`.
+        out: If given, it is included in the reduction and gets the result, `[*batch, dim_size, *features]`.
         dim_size: By default that of `out`, or the greatest index + 1.
 
     Raises:
@@ -177,7 +179,7 @@ def segment_min_coo(
         >>> ops.compat.segment_min_coo(torch.tensor([1.0, 3.0, 6.0]), torch.tensor([0, 0, 1]))
         (tensor([1., 6.]), tensor([0, 2]))
     """
-    return _in_order.with_own_arg(_in_order.reduce_coo("segment_min_coo", src, index, out, dim_size, "min"))
+    return _with_own_arg(_in_order.reduce_coo("segment_min_coo", src, index, out, dim_size, "min"))
 
 
 @_public
@@ -190,7 +192,7 @@ def segment_max_coo(
         >>> ops.compat.segment_max_coo(torch.tensor([1.0, 3.0, 6.0]), torch.tensor([0, 0, 1]))
         (tensor([3., 6.]), tensor([1, 2]))
     """
-    return _in_order.with_own_arg(_in_order.reduce_coo("segment_max_coo", src, index, out, dim_size, "max"))
+    return _with_own_arg(_in_order.reduce_coo("segment_max_coo", src, index, out, dim_size, "max"))
 
 
 @_public
@@ -222,7 +224,7 @@ def scatter(
         src: Of any shape.
         index: In any order. It broadcasts against `src`, and a vector lies along `dim`.
         dim: The last by default. For rows of features it is 0.
-        out: If given, it joins the reduction and gets the result, which is like `src` with `dim_size` along `dim`.
+        out: If given, it is included in the reduction and gets the result: like `src` with `dim_size` along `dim`.
         dim_size: By default that of `out`, or the greatest index + 1.
 
     Raises:
@@ -279,26 +281,26 @@ def scatter_mean(
 def scatter_min(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Each segment's minimum, and the first place along `dim` that has it.
+    """Each segment's minimum, and the first position along `dim` that has it.
 
     Example:
         >>> ops.compat.scatter_min(torch.tensor([1.0, 3.0, 6.0]), torch.tensor([1, 1, 0]))
         (tensor([6., 1.]), tensor([2, 0]))
     """
-    return _in_order.with_own_arg(_any_order.reduce("scatter_min", src, index, dim, out, dim_size, "min"))
+    return _with_own_arg(_any_order.reduce("scatter_min", src, index, dim, out, dim_size, "min"))
 
 
 @_public
 def scatter_max(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Each segment's maximum, and the first place along `dim` that has it.
+    """Each segment's maximum, and the first position along `dim` that has it.
 
     Example:
         >>> ops.compat.scatter_max(torch.tensor([1.0, 3.0, 6.0]), torch.tensor([1, 1, 0]))
         (tensor([6., 3.]), tensor([2, 1]))
     """
-    return _in_order.with_own_arg(_any_order.reduce("scatter_max", src, index, dim, out, dim_size, "max"))
+    return _with_own_arg(_any_order.reduce("scatter_max", src, index, dim, out, dim_size, "max"))
 
 
 @_public
@@ -310,7 +312,7 @@ def scatter_std(
     dim_size: int | None = None,
     unbiased: bool = True,
 ) -> Tensor:
-    """Each segment's standard deviation. `out` joins, and is left holding, the sums of squared deviations.
+    """Each segment's standard deviation. The sums of squared deviations are added to `out`, and taken from there.
 
     With `unbiased`, the divisor is one less than the segment's size, and at least 1.
 
@@ -328,9 +330,9 @@ def scatter_logsumexp(
     dim: int = -1,
     out: Tensor | None = None,
     dim_size: int | None = None,
-    eps: float = _any_order.EPS,
+    eps: float = _EPS,
 ) -> Tensor:
-    """`torch.logsumexp` of each segment, with 0 in place of −inf. `eps` joins its sum of `exp(row - maximum)`.
+    """`torch.logsumexp` of each segment, with 0 in place of −inf. `eps` is added to its sum of `exp(row - maximum)`.
 
     Example:
         >>> ops.compat.scatter_logsumexp(torch.zeros(3), torch.tensor([1, 1, 0]))
@@ -347,12 +349,12 @@ def scatter_softmax(src: Tensor, index: Tensor, dim: int = -1, dim_size: int | N
         >>> ops.compat.scatter_softmax(torch.zeros(3), torch.tensor([1, 1, 0]))
         tensor([0.5000, 0.5000, 1.0000])
     """
-    return _any_order.softmax("scatter_softmax", src, index, dim, dim_size, False, 0.0)
+    return _any_order.softmax("scatter_softmax", src, index, dim, dim_size, 0.0)
 
 
 @_public
 def scatter_log_softmax(
-    src: Tensor, index: Tensor, dim: int = -1, eps: float = _any_order.EPS, dim_size: int | None = None
+    src: Tensor, index: Tensor, dim: int = -1, eps: float = _EPS, dim_size: int | None = None
 ) -> Tensor:
     """`torch.log_softmax` over each segment, in the shape of `src`. `eps` is as in `scatter_logsumexp`.
 
@@ -360,7 +362,7 @@ def scatter_log_softmax(
         >>> ops.compat.scatter_log_softmax(torch.zeros(3), torch.tensor([1, 1, 0]))
         tensor([-0.6931, -0.6931,  0.0000])
     """
-    return _any_order.softmax("scatter_log_softmax", src, index, dim, dim_size, True, eps)
+    return _any_order.softmax("scatter_log_softmax", src, index, dim, dim_size, eps)
 
 
 def install() -> None:

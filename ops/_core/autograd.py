@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._torch_private import dispatcher
 from .schema import FOR_BACKWARD, Arguments, Schema
+from .sharding import is_sharded
 
 Gradients = Mapping[str, Tensor | Sequence[Tensor | None] | None]
 """By the names of the arguments, with a list for a `Tensor[]`. Those that are left out get none."""
@@ -107,7 +108,9 @@ def function_of(schema: Schema, save: Save, backward: Backward) -> Any:
     return type(schema.name.title().replace("_", ""), (dispatcher.SingleLevelFunction,), methods)
 
 
-def kernel_of(schema: Schema, function: Any, run_on_device: Callable[..., Any]) -> Callable[..., Any]:
+def kernel_of(
+    schema: Schema, function: Any, run_on_device: Callable[..., Any], composed: Callable[..., Any] | None
+) -> Callable[..., Any]:
     def call_below(keys: Any, *values: Any) -> Any:
         with dispatcher.below_autograd():
             if dispatcher.only_device_is_left(keys):
@@ -120,6 +123,8 @@ def kernel_of(schema: Schema, function: Any, run_on_device: Callable[..., Any]) 
             return call_below(keys, *values)
 
     def kernel(keys: Any, *values: Any) -> Any:
+        if composed and (dispatcher.in_forward_mode() or any(map(is_sharded, values))):
+            return composed(*values)
         if not dispatcher.needs_autograd(values):
             return call_below(keys, *values)
         args = schema.arguments(*values)

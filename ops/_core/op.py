@@ -19,7 +19,7 @@ from . import autograd, batching
 from .plan_cache import PlanCache
 from .schema import Arguments, Schema
 from .sharding import register_on_first_use
-from .steps import Constant, deferred, in_order, step, within
+from .steps import Constant, deferred, in_order, step, untracked, within
 
 __all__ = ["LIBRARY", "Arguments", "Result", "define"]
 
@@ -41,6 +41,7 @@ def define(
     declare: Callable[[Arguments], _Declared],
     plan: Callable[[Arguments, _Declared], Any],
     sharding: str,
+    composite: Callable[[_Declared], Any] | None = None,
     save: autograd.Save = autograd.save_arguments,
     backward: autograd.Backward | None = None,
     vmap: Callable[[Any, Arguments, Arguments], tuple[Any, Any]] | None = None,
@@ -59,6 +60,8 @@ def define(
         plan: Gives the results as steps. It and `declare` get the stand-ins of `symbols.py`, once for all calls that
             would answer them alike.
         sharding: The name of its `Rule` in the `sharding.py` beside `declare`, which is slow to import.
+        composite: For a plan that chains the steps of other ops: its results by calls of those. It stands for the op
+            in forward mode, on DTensors and while calls are recorded, where each of them has its own rule or line.
         save: `save(ctx, args, results)`.
         backward: `backward(ctx, needs, *grads)`, where `needs` has the fields of `args`. Leave it out only if no
             result is differentiable.
@@ -76,10 +79,14 @@ def define(
     differentiated: Any = backward and autograd.function_of(parsed, save, backward)
 
     def make_plan(given: Arguments, values: Sequence[Any], skips_dispatcher: bool) -> Any:
+        if composite and skips_dispatcher and dispatcher.in_forward_mode():
+            return step(composed, *given)
         is_differentiated = skips_dispatcher and differentiated and dispatcher.records_autograd(values)
         args = autograd.for_backward(given) if is_differentiated else given
         results = plan(args, declare(args))
-        if RECORD.get():
+        if RECORD.get() and composite:
+            results = step(untracked(composed), *args)
+        elif RECORD.get():
             results = in_order(results, step(_record, family, declare, args), results)
         if dispatcher.is_autocasting():  # It would reach the torch ops inside a plan.
             results = within(dispatcher.without_autocast, results)
@@ -95,6 +102,9 @@ def define(
     def declared_for(*values: Any) -> Any:
         return declare(parsed.arguments(*values))
 
+    def composed(*values: Any) -> Any:
+        return composite and composite(declared_for(*values))
+
     def fake(*values: Any) -> Any:
         declared = declared_for(*values)
         like = next(value for value in pytree.tree_leaves(values) if isinstance(value, Tensor))
@@ -109,7 +119,8 @@ def define(
     run_on_device = PlanCache(parsed, functools.partial(make_plan, skips_dispatcher=False), False).call
     LIBRARY.impl(op, run_on_device, "CompositeExplicitAutograd")
     if differentiated:
-        LIBRARY.impl(op, autograd.kernel_of(parsed, differentiated, run_on_device), "Autograd", with_keyset=True)
+        kernel = autograd.kernel_of(parsed, differentiated, run_on_device, composed if composite else None)
+        LIBRARY.impl(op, kernel, "Autograd", with_keyset=True)
     else:
         LIBRARY.impl(op, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(op, fake, lib=LIBRARY)

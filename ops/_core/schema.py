@@ -68,7 +68,7 @@ class Parameter(NamedTuple):
 class Schema:
     """Parses `text`, the schema of `op`. Errors start with `function`, and call arguments by their `labels`.
 
-    A text without a name is that of a plain function, whose first argument is what errors start with.
+    If the first argument is called `op`, errors start with that. A text without a name is that of a plain function.
     """
 
     def __init__(self, text: str, op: Any, function: str, labels: Mapping[str, str]) -> None:
@@ -89,7 +89,7 @@ class Schema:
 
     def converted(self, values: Sequence[Any]) -> list[Any]:
         """A user's arguments as the dispatcher takes them. Raises `TypeError` for those that cannot be."""
-        function = self.function or values[0]
+        function = values[0] if self.names[0] == "op" else self.function
         return [
             value if value is None and is_optional else convert(function, label, value)
             for (convert, label, is_optional), value in zip(self._conversions, values, strict=True)

@@ -19,7 +19,7 @@ WHOLE = Replicate()
 
 _OF_EDGES = ("sources", "targets", "back_offsets", "back_order")
 _OF_SEGMENTS = ("bounds", "lengths", "offsets", "indices", "trusted_offsets", "order", "inverse")
-_MAY_BE_PLAIN = frozenset({"index", "repeats", *_OF_SEGMENTS, *_OF_EDGES})
+_MAY_BE_PLAIN = frozenset({"index", "indptr", "repeats", *_OF_SEGMENTS, *_OF_EDGES})
 
 
 class Split(NamedTuple):

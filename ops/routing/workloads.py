@@ -6,6 +6,7 @@ from torch import Tensor
 import autotune
 
 from .._core.dtypes import INDICES
+from .ids import ids_in_range
 from .route import route
 
 
@@ -37,4 +38,5 @@ class Route:
         return 8 * (5 * self.rows * self.k + 2 * self.branches)
 
     def run(self, device: torch.device) -> None:
+        ids_in_range(torch.zeros(1, dtype=torch.int64, device=device), 0, 1, "route", "index")  # Scatters check first.
         route(skewed_index(self.rows, self.k, self.branches, device).to(self.index_dtype), self.branches)

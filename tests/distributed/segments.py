@@ -151,6 +151,11 @@ def compat(mesh):
     for name, dim in itertools.product(("std", "softmax", "logsumexp"), (0, 1)):
         compare(mesh, partial(getattr(ops.compat, f"scatter_{name}"), dim=0), (_data(7, 3), index), (S(dim), PLAIN))
     compare(mesh, partial(ops.compat.scatter_mean, dim=0), (_data(7, 3).long(), index), (S(1), PLAIN))
+    compare(mesh, partial(ops.compat.scatter_max, dim=0), (_data(7, 3), index), (S(1), S(0)))
+    sorted_index = index.sort().values
+    compare(mesh, ops.compat.segment_sum_coo, (_data(7, 3), sorted_index), (S(0), PLAIN), gives=P, collectives=(0, 0))
+    with torch.inference_mode():
+        compare(mesh, partial(ops.compat.scatter_mean, dim=0), (_data(7, 3).long(), index), (S(1), PLAIN))
 
 
 def every_backend_takes_a_rank_with_few_rows(mesh):

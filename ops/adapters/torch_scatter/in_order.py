@@ -1,5 +1,6 @@
 """The `csr` and `coo` functions, whose rows are sorted."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,123 +9,179 @@ from torch.nn import functional
 
 from autotune.gpus import on_host
 
-from ..._core import checks
-from ..._core.dtypes import INEXACT, wide
+from ..._core import batching, checks
+from ..._core.dtypes import INEXACT
+from ..._core.op import Arguments, define
 from ..._core.sharding import replicated_like
 from ..._torch_private.symbolic import holds
-from ...routing.ids import ids_in_range
-from ...segments import transition as arguments
-from ...segments.bounds import segment_offsets
-from ...segments.layout import MOST_ROWS, MOST_SEGMENTS, along_axis, companion
+from ...segments.bounds import check_segments, declare_given
+from ...segments.layout import MOST_ROWS, MOST_SEGMENTS, Bounds, along_axis, check_count
 from ...segments.reduce import ORDERED
-from ...segments.transition import counts_of
-from .primitives import segment_expand, segment_extremum, segment_reduce
+from . import formulas
+from .call import COMPOSITES, EXTREMA, REDUCTIONS, Call, check_rank_of_out, dtype_for
+from .evaluators import Evaluator, Planner, TensorLike, composer_for
 
-_REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean", "min": "min", "max": "max"}
+_REDUCTIONS = [reduce for reduce in REDUCTIONS if reduce != "mul"]
 
 
 def reduce_csr(op: str, src: Tensor, indptr: Tensor, out: Tensor | None, reduce: str) -> tuple[Tensor, Any]:
     """The result, and for a minimum or maximum its rows."""
-    reduce, axis = arguments.reduction(op, reduce, _REDUCTIONS), _axis(op, src, indptr, "indptr", out)
-    result, rows = reduce_rows(src, _offsets(op, src, indptr, "indptr", axis, src.size(axis), None), axis, reduce)
-    if out is None:
-        return result, rows
-    companion(op, "out", out, result.shape, src.dtype, src)
-    return out.copy_(result), rows
+    output, _, _, integers, _ = _csr(op, src, indptr, out, reduce)
+    if reduce == "mean" and integers is not None:
+        output = formulas.mean_of(output, integers, None, src.dtype, "trunc")
+        integers = None
+    return output if out is None else out.copy_(output), integers
 
 
 def reduce_coo(
     op: str, src: Tensor, index: Tensor, out: Tensor | None, dim_size: int | None, reduce: str
 ) -> tuple[Tensor, Any]:
-    """As `reduce_csr`, but what `out` holds joins the reduction."""
-    reduce, axis = arguments.reduction(op, reduce, _REDUCTIONS), _axis(op, src, index, "index", out)
-    segments = arguments.count(op, "dim_size", dim_size, MOST_SEGMENTS) if out is None else out.size(axis)
-    offsets = _offsets(op, src, index, "index", axis, src.size(axis), segments)
+    """As `reduce_csr`, but what `out` holds is included in the reduction."""
+    output, _, _, integers, _ = _coo(op, src, index, out, dim_size, reduce)
+    if reduce == "mean" and integers is not None:
+        mean = formulas.mean_of(output, integers, out, src.dtype, "trunc")
+        return mean if out is None else out.copy_(mean), None
     if out is None:
-        return reduce_rows(src, offsets, axis, reduce)
-    companion(op, "out", out, (*src.shape[:axis], out.size(axis), *src.shape[axis + 1 :]), src.dtype, src)
-    if reduce in ("sum", "mean"):
-        return out.copy_(reduce_rows(src, offsets, axis, reduce, out)[0]), None
-    return join_extremum(out, *reduce_rows(src, offsets, axis, reduce), src.size(axis), reduce)
-
-
-def with_own_arg(pair: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    """An extremum and an arg that the caller may edit, as the backward keeps another."""
-    result, arg = pair
-    return result, arg.clone() if result.requires_grad else arg
-
-
-def join_extremum(out: Tensor, result: Tensor, rows: Tensor, no_row: int, reduce: str) -> tuple[Tensor, Tensor]:
-    wins = (result > out if reduce == "max" else result < out) & (rows < no_row)
-    return out.copy_(torch.where(wins, result, out)), torch.where(wins, rows, no_row)
+        return output, integers
+    return formulas.into_out(out, output, integers, reduce, src.size(index.ndim - 1))
 
 
 def gather(op: str, src: Tensor, bounds: Tensor, name: str, out: Tensor | None) -> Tensor:
-    axis = _axis(op, src, bounds, name, out)
-    size = bounds.size(-1) if name == "index" else None if out is None else out.size(axis)
-    offsets = _offsets(op, src, bounds, name, axis, size, src.size(axis) if name == "index" else None)
-    if holds(offsets.size(-1) - 1 != src.size(axis)):
-        raise RuntimeError(
-            f"{op}: src must have one entry for each of the {offsets.size(-1) - 1} segments, got {src.size(axis)}"
-        )
-    result = segment_expand(src, offsets, axis, size)
+    output, offsets, *_ = (_csr if name == "indptr" else _coo)(op, src, bounds, out)
     if out is None:
-        return result
-    companion(op, "out", out, result.shape, src.dtype, src)
-    row = torch.arange(out.size(axis), device=src.device)
+        return output
+    axis = bounds.ndim - 1
+    row = replicated_like(torch.arange(out.size(axis), device=src.device), offsets)
     is_inside = along_axis((row >= offsets[..., :1]) & (row < offsets[..., -1:]), src, axis)
-    return out.copy_(torch.where(is_inside, result, out))
+    return out.copy_(torch.where(replicated_like(is_inside, output), output, out))
 
 
-def _axis(op: str, src: Tensor, bounds: Tensor, name: str, out: Tensor | None) -> int:
-    checks.tensor(op, "src", src)
-    checks.tensor(op, name, bounds)
+def _bounds(args: Arguments) -> tuple[Tensor, Bounds]:
+    """A GPU syncs to check an `index`, which may well be unsorted. An `indptr` it asserts, apart from these."""
+    if "indptr" in args._fields:
+        return args.indptr, Bounds("offsets", args.indptr.dtype, True, args.op, "indptr")
+    return args.index, Bounds("indices", args.index.dtype, False, args.op, "index")
+
+
+def _broadcast_shape(given: Tensor, bounds: Bounds, src: Tensor, rows: Any) -> tuple[int, ...]:
+    """Bounds that all batches share are a vector. An empty `indptr` stands for `[0]`."""
+    *batch, entries = given.shape
+    if bounds.form == "offsets" and holds(entries == 0):
+        return (1,)
+    if bounds.form == "indices" and holds(entries == 1):
+        entries = rows
+    if all(holds(size == 1) for size in batch):
+        return (entries,)
+    return *(full if holds(size == 1) else size for size, full in zip(batch, src.shape, strict=False)), entries
+
+
+def _declare(args: Arguments) -> Call:
+    op, src, _, out, *_ = args
+    given, bounds = _bounds(args)
+    checks.one_of(op, "reduce", args.reduce, _REDUCTIONS)
     checks.dtype(op, "src", src, ORDERED)
-    if not 1 <= bounds.ndim <= src.ndim:
-        raise RuntimeError(f"{op}: {name} must have from 1 to the {src.ndim} dimensions of src, got {bounds.ndim}")
-    if out is not None:
-        check_out(op, out, src)
-    return bounds.ndim - 1
+    if not 1 <= given.ndim <= src.ndim:
+        expected = f"from 1 to the {src.ndim} dimensions of src"
+        raise RuntimeError(f"{op}: {bounds.name} must have {expected}, got {given.ndim}")
+    check_rank_of_out(args)
+    axis = given.ndim - 1
+    is_coo = bounds.form == "indices"
+    size_of_out = None if out is None else out.size(axis)
+    formula = "gather" if COMPOSITES.get(op) == "gather" else REDUCTIONS[args.reduce]
+    rows = src.size(axis)
+    segments = None
+    if formula == "gather":
+        rows = given.size(-1) if is_coo else size_of_out
+        segments = src.size(axis) if is_coo else None
+    elif is_coo and out is None:
+        check_count(op, "dim_size", args.dim_size, MOST_SEGMENTS)
+        segments = args.dim_size
+    elif is_coo:
+        segments = size_of_out
+    if formula == "mean" and (src.dtype not in INEXACT or (is_coo and out is not None)):
+        formula = "total"
+    like: Any = TensorLike(_broadcast_shape(given, bounds, src, rows), given.dtype, given.device)
+    layout = declare_given(src, axis, like, bounds, rows, segments).layout
+    if formula == "gather":
+        check_segments(op, "src", src, layout)
+    sizes = (axis, axis, axis + 1, rows, layout.segments, like.shape[:-1])
+    call = Call(args, formula, dtype_for(formula, src), *sizes, is_sorted=True)
+    call.check_out()
+    return call
 
 
-def check_out(op: str, out: Tensor, src: Tensor) -> None:
-    checks.tensor(op, "out", out)
-    if out.ndim != src.ndim:
-        raise RuntimeError(f"{op}: out must have the {src.ndim} dimensions of src, got {out.ndim}")
+def _broadcast(given: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if holds(given.numel() == 0):
+        return given.new_zeros(shape)
+    return (given.flatten() if len(shape) == 1 else given).expand(shape).contiguous()
 
 
-def _offsets(
-    op: str, src: Tensor, bounds: Tensor, name: str, axis: int, rows: int | None, segments: int | None
-) -> Tensor:
-    """Broadcasts the bounds. A GPU syncs to check an `index`, which may well be unsorted, and asserts `indptr`."""
-    if axis > 0 and all(size == 1 for size in bounds.shape[:-1]):
-        bounds = bounds[(0,) * axis]
-    elif axis > 0:
-        bounds = bounds.expand(
-            *[full if size == 1 else size for size, full in zip(bounds.shape[:-1], src.shape, strict=False)], -1
-        )
-    if name == "index":
-        index = bounds.expand(*bounds.shape[:-1], rows) if holds(bounds.size(-1) == 1) else bounds  # type: ignore[arg-type]
-        return segment_offsets(*arguments.bounds(op, src, axis, (None, None, index), rows, segments, False, name))
-    indptr = bounds.new_zeros(1) if holds(bounds.size(-1) == 0) else bounds
-    if not on_host(indptr):  # An entry that is less than the one before becomes one that is out of range.
-        marked = indptr.masked_fill(indptr < functional.pad(indptr, (1, -1)), -1)
-        indptr = ids_in_range(marked, 0, MOST_ROWS if rows is None else rows + 1, op, name)
-    return segment_offsets(*arguments.bounds(op, src, axis, (None, indptr, None), rows, segments, True, name))
+def _with_falls_out_of_range(indptr: Tensor) -> Tensor:
+    return indptr.long().masked_fill(indptr < functional.pad(indptr, (1, -1)), -1)
 
 
-def reduce_rows(
-    src: Tensor, offsets: Any, axis: int, reduce: str, start: Tensor | None = None, rounding: str = "trunc"
-) -> tuple[Tensor, Any]:
-    """`start` is added to a sum, also that of a mean. `rounding` is that of a mean of integers."""
-    if reduce in ("min", "max"):
-        return segment_extremum(src, offsets, axis, reduce)
-    if reduce == "sum":
-        total = segment_reduce(src, offsets, axis, "sum")
-        return total if start is None else total + start, None
-    is_inexact = src.dtype in INEXACT
-    if is_inexact and start is None:
-        return segment_reduce(src, offsets, axis, "mean"), None
-    total = reduce_rows(src.to(wide(src.dtype) if is_inexact else torch.int64), offsets, axis, "sum", start)[0]
-    counts = replicated_like(counts_of(offsets, src, axis), total)
-    return total.div(counts, rounding_mode=None if is_inexact else rounding).to(src.dtype), None
+def _evaluate(evaluator: Evaluator, call: Call) -> tuple[Any, ...]:
+    given, bounds = _bounds(call.args)
+    shape = _broadcast_shape(given, bounds, call.args.src, call.rows)
+    is_asserted = bounds.form == "offsets" and not on_host(given)
+    given = evaluator.apply(_broadcast, given, shape) if checks.differ(given.shape, shape) else given.contiguous()
+    if is_asserted:
+        end = MOST_ROWS if call.rows is None else call.rows + 1
+        given = evaluator.in_range(evaluator.apply(_with_falls_out_of_range, given), end, bounds.op, bounds.name)
+        bounds = bounds._replace(dtype=torch.int64)
+    return formulas.evaluate(evaluator, call, evaluator.offsets(given, shape, bounds))
+
+
+def _plan(args: Arguments, call: Call) -> tuple[Any, ...]:
+    return _evaluate(Planner(call.layout), call)
+
+
+def compose(call: Call) -> tuple[Any, ...]:
+    return formulas.placed_alike(_evaluate(composer_for(call.layout), call))
+
+
+def _vmap(op: Callable[..., Any], name: str, info: Any, dims: Arguments, args: Arguments) -> tuple[Any, Any]:
+    """The mapped dimension becomes one more batch."""
+    given = getattr(args, name)
+    dim = getattr(dims, name)
+    is_gather = args.op in COMPOSITES
+    if dim is not None and args.out is None:
+        if name == "indptr" and is_gather:
+            raise RuntimeError(f"{args.op}: under vmap over indptr, give out")
+        if name == "index" and not is_gather and args.dim_size is None:
+            raise RuntimeError(f"{args.op}: under vmap over the index, give dim_size")
+    if given.ndim == (dim is not None):
+        raise RuntimeError(f"{args.op}: {name} must have at least one dimension, got a scalar tensor")
+    changes = {
+        "src": batching.in_front(info, dims.src, args.src),
+        name: given[None] if dim is None else given.movedim(dim, 0),
+        "out": batching.in_front(info, dims.out, args.out),
+    }
+    results = op(*args._replace(**changes))
+    of_bounds = 0 if results[1].ndim > 1 else None
+    of_integers = None if results[3] is None else 0 if args.reduce in EXTREMA else of_bounds
+    return results, (0, of_bounds, None, of_integers, None)
+
+
+_csr = define(
+    "segment_csr(str op, Tensor src, Tensor indptr, Tensor? out, str reduce='sum') "
+    "-> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)",
+    declare=_declare,
+    plan=_plan,
+    composite=compose,
+    save=formulas.save,
+    backward=formulas.backward,
+    vmap=lambda *call: _vmap(_csr, "indptr", *call),
+    sharding="IN_ORDER",
+)
+_coo = define(
+    "segment_coo(str op, Tensor src, Tensor index, Tensor? out, SymInt? dim_size=None, str reduce='sum') "
+    "-> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)",
+    declare=_declare,
+    plan=_plan,
+    composite=compose,
+    save=formulas.save,
+    backward=formulas.backward,
+    vmap=lambda *call: _vmap(_coo, "index", *call),
+    sharding="IN_ORDER",
+)

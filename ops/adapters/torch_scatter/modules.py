@@ -9,16 +9,19 @@ from typing import Any
 
 from torch import Tensor
 
-from .any_order import aligned
-
 _VERSION = "2.1.2"  # The one whose interface this is.
 _COMPOSITE = ("composite", "composite.logsumexp", "composite.softmax", "composite.std")
 _SUBMODULES = (*_COMPOSITE, "scatter", "segment_coo", "segment_csr", "utils")
 
 
 def broadcast(src: Tensor, other: Tensor, dim: int) -> Tensor:
-    """The index `src` in the shape of `other`."""
-    return aligned(src, other.dim(), dim + other.dim() if dim < 0 else dim).expand(other.shape)
+    """The index `src` in the shape of `other`. A vector lies along `dim`, and any other lacks its last dimensions."""
+    if src.dim() == 1:
+        for _ in range(dim + other.dim() if dim < 0 else dim):
+            src = src.unsqueeze(0)
+    for _ in range(src.dim(), other.dim()):
+        src = src.unsqueeze(-1)
+    return src.expand(other.shape)
 
 
 def module_of(name: str, functions: Mapping[str, Callable[..., Any]]) -> ModuleType:

@@ -86,7 +86,7 @@ def _logsumexp(src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_siz
 
 @_op(
     any_order.softmax,
-    "compat_softmax(str op, Tensor src, Tensor index, int dim, int? dim_size, bool log, float eps) -> Tensor",
+    "compat_softmax(str op, Tensor src, Tensor index, int dim, int? dim_size, float eps) -> Tensor",
 )
-def _softmax(op: str, src: Tensor, index: Tensor, dim: int, dim_size: int | None, log: bool, eps: float) -> Tensor:
-    return torch.ops.fanout.compat_softmax(op, src, index, dim, dim_size, log, eps)
+def _softmax(op: str, src: Tensor, index: Tensor, dim: int, dim_size: int | None, eps: float) -> Tensor:
+    return torch.ops.fanout.compat_softmax(op, src, index, dim, dim_size, eps)

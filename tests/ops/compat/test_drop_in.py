@@ -2,15 +2,19 @@
 
 import io
 import math
+from functools import partial
 
 import pytest
 import torch
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
+import ops
+from autotune import workload_files
 from ops import compat
 from tests.support.compiled import outside_interpreter
 from tests.support.driver import stand_in
+from tests.support.keys import keys_of
 from tests.support.optional import needs
 from tests.support.process import python
 
@@ -126,6 +130,37 @@ def test_a_gpu_asserts_indptr_with_no_sync(indptr):
         with pytest.raises(RuntimeError, match="segment_csr: indptr is out of range"):
             compat.segment_csr(src, torch.tensor(indptr))
     assert device.syncs == 0
+
+
+@pytest.mark.parametrize("name", ["scatter_std", "scatter_max", "segment_mean_coo", "gather_csr"])
+def test_a_recorded_call_gives_the_same_bits_and_lines_that_reach_its_kernels(name, monkeypatch, tmp_path):
+    function = partial(outcome, getattr(compat, name), *arguments(name), edit=lambda leaf: leaf.mul_(2))
+    with ops.use_backend("cpu"):
+        expected = function()
+        keys = keys_of(function)
+        with monkeypatch.context() as patch:
+            patch.setenv("FANOUT_RECORD", str(tmp_path / "calls.jsonl"))
+            assert_close(function(), expected, rtol=0, atol=0)
+        lines = workload_files.read([tmp_path / "calls.jsonl"], 2**30)
+        assert keys == set().union(*(keys_of(line.workload.run, torch.device("cpu")) for line in lines)) != set()
+
+
+@every_function
+def test_vmap_over_the_data_and_over_the_bounds(name):
+    src, bounds, *dim = arguments(name)
+    options = {} if "csr" in name or "gather" in name else {"dim_size": 5}
+
+    def loss(src, bounds):
+        if name == "gather_csr":
+            options["out"] = src.new_zeros(6, 2) * src.sum()
+        leaves = tree_leaves(getattr(compat, name)(src, bounds, *dim, **options))
+        return leaves[0].sin().sum(), leaves
+
+    function = torch.func.grad(loss, has_aux=True)
+    sources = torch.stack([src, src.flip(0)]).detach()
+    for dims, other in (((0, None), bounds), ((0, 0), bounds // 2)):
+        found = torch.vmap(function, dims)(sources, bounds if dims[1] is None else torch.stack([bounds, other]))
+        assert_close([leaf[1] for leaf in tree_leaves(found)], tree_leaves(function(sources[1], other)))
 
 
 @every_function

@@ -120,9 +120,35 @@ def test_conventions():
 def test_an_expanded_index_is_sorted_as_a_vector():
     src = torch.randn(6, 3)
     index = torch.tensor([1, 0, 1, 2, 2, 0])
-    with torch.profiler.profile(record_shapes=True) as profile:
-        compat.scatter_sum(src, index[:, None].expand_as(src), 0)
-    assert [event.input_shapes[0] for event in profile.events() if event.name == "aten::aminmax"] == [[6, 1]]
+    order = torch.ops.fanout.scatter("scatter_sum", src, index[:, None].expand_as(src), 0, None, None)[2]
+    assert order.tolist() == [1, 5, 0, 2, 3, 4]
+
+
+@pytest.mark.usefixtures("portable")
+@pytest.mark.parametrize("shape", [(6,), (1, 6, 3)], ids=str)
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("std", {}), ("max", {}), ("logsumexp", {"eps": 0.5}), ("log_softmax", {"eps": 0.5})],
+    ids=str,
+)
+def test_first_and_second_derivatives(name, options, shape):
+    src = torch.randn(SHAPE, dtype=torch.float64, requires_grad=True)
+    index = torch.randint(2, shape)
+
+    def function(src):
+        return getattr(compat, f"scatter_{name}")(src, index, 1, dim_size=3, **options)
+
+    assert torch.autograd.gradcheck(function, src, fast_mode=True)
+    assert torch.autograd.gradgradcheck(function, src, fast_mode=True)
+
+
+@pytest.mark.usefixtures("portable")
+def test_the_index_may_be_edited_before_the_backward():
+    src = torch.ones(3, requires_grad=True)
+    index = torch.tensor([1, 0, 1])
+    result = compat.scatter_sum(src, index)
+    index.zero_()
+    assert torch.autograd.grad(result, src, torch.tensor([2.0, 3.0]))[0].tolist() == [3, 2, 3]
 
 
 @pytest.mark.usefixtures("fresh_compiler")
@@ -144,6 +170,8 @@ def test_compiles_as_one_graph_without_dim_size():
     [
         ({"index": torch.tensor([0, -1])}, IndexError, r"index must lie in \[0, 1\), got index\[1\] = -1"),
         ({"dim_size": 1}, IndexError, r"index\[1\] = 1"),
+        ({"src": torch.ones(2, 3), "dim": 0, "dim_size": 1}, IndexError, r"got index\[1\] = 1"),
+        ({"index": [0, 1]}, TypeError, "^scatter: index must be a Tensor, got list"),
         ({"index": torch.tensor([0, 2**62])}, IndexError, "must lie in"),
         ({"index": torch.tensor([0, 1, 1])}, RuntimeError, "must broadcast"),
         ({"index": torch.zeros(2, 1).long()}, RuntimeError, "must broadcast"),

@@ -53,11 +53,6 @@ def routed(data, ids):
 
 CALLS = [
     Call("segment_softmax-segment_reduce-routed", routed, by_ids),
-    Call(
-        "compat-scatter_max",
-        lambda data, ids: ops.compat.scatter_max(data, ids, 0, dim_size=data.shape[0] + 1),
-        lambda size: (torch.randn(2 * size, 3), ids(size) + 1),
-    ),
     Call("segment_reduce-sum", lambda data, lengths: ops.segment_reduce(data, "sum", lengths=lengths), by_lengths),
     Call("segment_reduce-max", lambda data, offsets: ops.segment_reduce(data, "max", offsets=offsets), by_offsets),
     Call(
@@ -75,17 +70,6 @@ CALLS = [
         "segment_expand",
         lambda values, offsets: ops.segment_expand(values, offsets=offsets, size=2 * values.shape[0] + 3),
         lambda size: (torch.randn(size, 3), offsets(size)),
-    ),
-    Call("compat-segment_max_csr", ops.compat.segment_max_csr, by_offsets),
-    Call(
-        "compat-segment_coo",
-        lambda data, index: ops.compat.segment_coo(data, index, dim_size=data.shape[0] + 1, reduce="mean"),
-        by_indices,
-    ),
-    Call(
-        "compat-gather_coo",
-        ops.compat.gather_coo,
-        lambda size: (torch.randn(size, 3), torch.repeat_interleave(lengths(size))),
     ),
     Call("segment_softmax", lambda data, lengths: ops.segment_softmax(data, lengths=lengths), by_lengths),
     Call("segment_log_softmax", lambda data, offsets: ops.segment_log_softmax(data, offsets=offsets), by_offsets),
