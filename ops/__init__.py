@@ -7,6 +7,7 @@ from . import (  # noqa: F401
     _migrations,
     _migrations_attention,
     _migrations_compat,
+    _migrations_experts,
     _migrations_graphs,
     compat,
 )
@@ -14,7 +15,8 @@ from ._core.backends import use_backend
 from .adapters.aten import replace_aten
 from .attention.attention import quantized_attention
 from .branching.switch import switch
-from .experts.api import switch_linear, switch_rows
+from .experts.switch_linear import switch_linear
+from .experts.switch_rows import switch_rows
 from .graphs.edges import Edges
 from .graphs.gather import edge_dot, gather_reduce
 from .quantized.api import (

@@ -17,6 +17,7 @@ class _Moved(ModuleType):
 for _name in (
     "ops.segments.api",
     "ops.routing.api",
+    "ops.experts.api",
     "ops.branching.api",
 ):
     sys.modules[_name] = _Moved(_name)

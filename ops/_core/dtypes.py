@@ -12,7 +12,7 @@ INTEGERS = (*INDICES, torch.int16, torch.int8, torch.uint8)
 CHOICES = (*INTEGERS, torch.uint64, torch.uint32, torch.uint16, torch.bool)  # Of an index that chooses branches.
 
 _WIDE = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
-_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -22,7 +22,7 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
     """The same bits in a dtype that every device can copy, which float8 is not."""
-    return tensor.view(_INTEGER_OF_SIZE[tensor.element_size()])
+    return tensor.view(INTEGER_OF_SIZE[tensor.element_size()])
 
 
 def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:

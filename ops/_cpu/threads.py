@@ -41,6 +41,11 @@ def team(moved_bytes: int) -> Team:
     return min(usable_threads(), moved_bytes // _BYTES_PER_THREAD)
 
 
+def team_for(most_bytes: int) -> Callable[[int], Team]:
+    """`team`, for a launcher that never moves more than so many bytes. Where that is always 1, it costs no frame."""
+    return team if team(most_bytes) > ALONE else ALONE.__pow__
+
+
 @inline
 def _run_chunks(body: Any, first: int, last: int, chunks: int, tiles: int, args: Any) -> None:
     """Thread `i` takes chunk `i`, as in torch's ops, so it finds its data in its own cache. It may be given more."""

@@ -46,7 +46,7 @@ _keys_of, _switched_on = torch._C._dispatch_keys, torch._C._dispatch_tls_local_i
 is_profiling, _is_overridden = torch._C._autograd._profiler_enabled, torch._C._has_torch_function
 _USUALLY_ON = DispatchKeySet(DispatchKey.BackendSelect), DispatchKeySet(DispatchKey.ADInplaceOrView)
 _PLAIN_THREADS = frozenset(keys.raw_repr() for keys in (_USUALLY_ON[0], _USUALLY_ON[0] | _USUALLY_ON[1]))
-_PLAIN_TENSORS = frozenset(
+PLAIN_TENSORS = frozenset(
     keys.raw_repr()
     for device in ("CPU", "CUDA")
     for inference in [
@@ -74,7 +74,7 @@ def has_plain_keys(args: Sequence[Any]) -> bool:
     """`is_idle`, but for `__torch_function__`, whose mode `torch.set_default_device` leaves on."""
     if _switched_on().raw_repr() not in _PLAIN_THREADS:
         return False
-    return all(_keys_of(arg).raw_repr() in _PLAIN_TENSORS for arg in args if isinstance(arg, torch.Tensor))
+    return all(_keys_of(arg).raw_repr() in PLAIN_TENSORS for arg in args if isinstance(arg, torch.Tensor))
 
 
 _WRAPPERS = functools.reduce(
@@ -134,9 +134,8 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def in_transform() -> bool:
-    """Whether the call is inside `vmap`, `grad` or another `torch.func` transform."""
-    return torch._C._are_functorch_transforms_active()
+in_transform = torch._C._are_functorch_transforms_active  # Inside `vmap`, `grad` or another of `torch.func`.
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def is_exporting() -> bool:

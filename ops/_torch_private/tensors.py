@@ -1,6 +1,7 @@
 """What torch has no public way to ask of a tensor, or to do with one."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch._C._dynamo import guards
 # Pytrees have no public module that Dynamo, export and `torch.func` all share.
 from torch.utils import _pytree as pytree
 
-from .dispatcher import in_transform
+from .dispatcher import PLAIN_TENSORS, in_transform
 
 # A device-side assertion, which needs no sync.
 assert_on_device = torch._assert_async
@@ -46,15 +47,30 @@ def name_for_export(named_tuple: type, name: str) -> None:
     pytree._register_namedtuple(named_tuple, serialized_type_name=name)
 
 
-def split_for_editing(fresh: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]:
+def splitter_for_editing(lengths: Sequence[int]) -> Callable[[Tensor], Sequence[Tensor]]:
     """Splits a tensor that nothing else refers to into pieces that may be edited in place, as by `ReLU(inplace=True)`.
 
     Autograd forbids that for the views of `split`. The undocumented variant shares memory without making views, but has
-    no rule for `vmap`. A compiler removes the copies.
+    no rule for `vmap`.
     """
-    if torch.compiler.is_compiling() or in_transform():
-        return [piece.clone() for piece in fresh.split_with_sizes(lengths)]
-    return fresh.unsafe_split_with_sizes(lengths)
+    return operator.methodcaller("unsafe_split_with_sizes", lengths)
+
+
+def are_in_memory(values: Iterable[Any]) -> bool:
+    """Whether all are plain dense tensors whose elements lie in their storages. It takes one frame for any number.
+
+    Under a compiler, and for a subclass or a wrapper, it says no.
+    """
+    if torch.compiler.is_compiling():
+        return False
+    for value in values:
+        if not isinstance(value, Tensor) or torch._C._dispatch_keys(value).raw_repr() not in PLAIN_TENSORS:
+            return False
+        strides = value.stride()
+        last = value.storage_offset() + sum(map(operator.mul, value.shape, strides)) - sum(strides)
+        if value.untyped_storage().nbytes() < (last + 1) * value.itemsize and value.numel():
+            return False
+    return True
 
 
 def version_of(tensor: Tensor) -> int:

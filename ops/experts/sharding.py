@@ -9,25 +9,24 @@ from torch.distributed.tensor import Partial, Placement, Shard
 from .._core.sharded_call import WHOLE, Call, Rule, Split
 from .._torch_private.symbolic import holds
 from ..quantized import formats
-from .operands import DIFFERENTIABLE, ROUTE, TRANSPOSED, Operands
+from ..routing.route import Route
+from .layer import DIFFERENTIABLE
 
-_DIMS = ("branches", "out", "in")  # Of the weight.
-
-
-def _operands(call: Call) -> Operands:
-    return Operands(**{name: arg for name, arg in call.args.items() if name in Operands._fields})
+_DIMS = ("experts", "out", "in")  # Of the weight.
 
 
 def _blocks(call: Call) -> list[int]:
-    """Of a quantized weight. A dimension with one scale has it on every rank, whatever its share of the codes."""
+    """Of a quantized weight. A dimension with one scale has it on every rank, whatever its shard of the codes."""
     pairs = zip(call["scale"].shape, call["block_shape"], strict=False)
     return [formats.WHOLE if holds(count == 1) else block for count, block in pairs]
 
 
 def _of_weight(call: Call, dim: int, others: dict[str, Placement], result: Placement) -> Split:
     """Codes are cut where their bytes and their blocks are."""
-    inputs, grains = {"weight": Shard(dim), **others}, []
-    if "scale" in call.args and call["weight"].ndim == len(blocks := _blocks(call)) == len(_DIMS):
+    inputs = {"weight": Shard(dim), **others}
+    grains = []
+    blocks = [] if call["scale"] is None else _blocks(call)
+    if call["weight"].ndim == len(blocks) == len(_DIMS):
         packing = formats.FORMATS[call["format"]].packing if dim == 2 else 1
         size = call["weight"].size(dim) * packing - (call["padding"] if dim == 2 else 0)
         grains.append((size, packing))
@@ -50,17 +49,15 @@ def _backward_splits(call: Call) -> Iterator[Split]:
     for split in _splits(call):
         (result,) = split.outputs
         inputs = {**split.inputs, "grad": WHOLE if result.is_partial() else result}
-        gradients = [_gradient(call, split, name) for name in DIFFERENTIABLE if name in call.args]
+        gradients = [_gradient(call, split, name) for name in DIFFERENTIABLE]
         yield split._replace(inputs=inputs, outputs=gradients)
 
 
 def _gradient(call: Call, split: Split, name: str) -> Placement:
-    """That of a shard is a shard. To that of a replicated operand each rank adds the part for its share of the work."""
-    if name not in _operands(call).wanted(call["wanted"]):
-        return WHOLE  # An empty stand-in.
+    """That of a shard is a shard. To that of a replicated operand each rank adds the part for its own work."""
     if (split.name, name) == ("in", "bias"):
         return WHOLE  # It is a sum of `grad`, which every rank has.
-    if name == "weight" and call["wanted"] & TRANSPOSED and split.name in _DIMS[1:]:
+    if name == "weight" and call["transposed"] and split.name in _DIMS[1:]:
         return Shard(2 if split.name == "out" else 1)
     return split.inputs.get(name, Partial())
 
@@ -70,13 +67,13 @@ def _run(call: Call) -> Any:
     if call["bias"] is not None and call.mesh_dims("in"):
         bias = call.local("bias")
         replaced["bias"] = bias if call.is_first("in") else torch.zeros_like(bias)
-    if call.mesh_dims("branches"):  # Another rank's branch falls out of range, which means none.
+    if call.mesh_dims("experts"):  # Another rank's expert falls out of range, which means none.
         replaced["index"] = call.local("index").long() - call.span("weight", 0)[0]
-    if call.mesh_dims("rows", "branches"):  # A route is that of the whole index, so each rank sorts its own.
-        replaced |= dict.fromkeys(ROUTE)
-    if "scale" in call.args and call.mesh_dims(*_DIMS):
-        places = call.span("weight", 2)[1] * formats.FORMATS[call["format"]].packing
-        replaced |= {"block_shape": _blocks(call), "padding": places - call.span("x", call["x"].ndim - 1)[1]}
+    if call.mesh_dims("rows", "experts"):  # A route is that of the whole index, so each rank sorts its own.
+        replaced |= dict.fromkeys(Route._fields)
+    if call["scale"] is not None and call.mesh_dims(*_DIMS):
+        capacity = call.span("weight", 2)[1] * formats.FORMATS[call["format"]].packing
+        replaced |= {"block_shape": _blocks(call), "padding": capacity - call.span("x", call["x"].ndim - 1)[1]}
     return call.run(**replaced)
 
 

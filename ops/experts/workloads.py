@@ -16,8 +16,8 @@ from ..quantized.formats import WHOLE
 from ..quantized.qtensor import QTensor
 from ..quantized.quantize import quantize
 from ..routing.workloads import Route, check, skewed_index
-from . import api, linear
 from . import rows as row_ops
+from .switch_linear import linear, switch_linear
 
 
 @autotune.workload("switch_rows")
@@ -38,21 +38,22 @@ class SwitchRows:
         return self.rows * (self.k + 1) * (4 * self.features * self.dtype.itemsize + 64) + 16 * (self.branches or 0)
 
     def run(self, device: torch.device) -> None:
-        rows, k = self.rows, self.k
+        rows = self.rows
+        k = self.k
         if self.branches is not None:
             Route(rows=rows, k=k, branches=self.branches).run(device)
         order = skewed_index(rows, k, self.branches or 8, device).flatten().argsort(stable=True)
         inverse = order.argsort().view(rows, k)
         by_row = torch.rand(rows, self.features, device=device).to(self.dtype)
-        by_place = row_ops.gather(by_row, None, order, inverse)
-        row_ops.gather(by_place, None, inverse.flatten(), order.unsqueeze(1))
+        by_position = row_ops.gather(by_row, None, order, inverse)
+        row_ops.gather(by_position, None, inverse.flatten(), order.unsqueeze(1))
         if self.dtype in INEXACT:
             gates = torch.rand(rows, k, device=device).to(self.gates_dtype or self.dtype.to_real())
             row_ops.gather(by_row, gates, order, inverse)
-            row_ops.combine(by_place, gates, order, inverse)
-            row_ops.combine(by_place, None, order, inverse)
-            row_ops.combine(by_place, None, inverse.flatten(), order.unsqueeze(1))
-            row_ops.dot(by_row, by_place, order, inverse)
+            row_ops.combine(by_position, gates, order, inverse)
+            row_ops.combine(by_position, None, order, inverse)
+            row_ops.combine(by_position, None, inverse.flatten(), order.unsqueeze(1))
+            row_ops.dot(by_row, by_position, order, inverse)
 
 
 @contextlib.contextmanager
@@ -115,7 +116,8 @@ class SwitchLinear:
         return 4 * (self.dtype.itemsize * by_entry + (self.weight_dtype or self.dtype).itemsize * weight)
 
     def _laid_out(self, data: Tensor) -> Tensor:
-        lines, skipped = data.mT if self.transposed else data, int(self.misaligned)
+        lines = data.mT if self.transposed else data
+        skipped = int(self.misaligned)
         lines = data.new_empty(skipped + data.numel())[skipped:].view(lines.shape).copy_(lines)
         return lines.mT if self.transposed else lines
 
@@ -133,7 +135,8 @@ class SwitchLinear:
         def random(*shape: int, dtype: torch.dtype | None = None) -> Tensor:
             return torch.randn(shape, dtype=dtype or self.dtype, device=device, requires_grad=self.backward)
 
-        rows, k = self.rows, self.k
+        rows = self.rows
+        k = self.k
         index = skewed_index(rows, k, self.branches, device).to(self.index_dtype)
         weight = self._weight(device)
         bias = random(self.branches, self.out_features) if self.bias else None
@@ -143,8 +146,8 @@ class SwitchLinear:
             gates = random(rows, k, dtype=self.gates_dtype) if gated else None
             with torch.set_grad_enabled(self.backward), _tf32(self.tf32):
                 if isinstance(weight, Tensor):  # The op itself, which takes floats of any dtype without autocast.
-                    result = linear.plain(index, x, weight, bias, gates)
+                    result = linear(index, x, weight, bias, gates)
                 else:
-                    result = api.switch_linear(index, x, weight, bias, gates=gates)
+                    result = switch_linear(index, x, weight, bias, gates=gates)
                 if self.backward:
                     result.backward(torch.randn_like(result))

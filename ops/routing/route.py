@@ -115,12 +115,3 @@ sort = define(
     plan=lambda args, call: plan_sort(args.index.device, plan_index(args.index), call.rows, call.branches),
     sharding="GATHERED",
 )
-
-
-# For the families that are not yet converted.
-def plain_index(index: Tensor) -> Tensor:
-    return (index if index.dtype in INDICES else index.long()).contiguous()
-
-
-def bind(device: torch.device, entries: int, branches: int):  # type: ignore[no-untyped-def]  # noqa: ANN201
-    return plan_sort(device, None, entries, branches).function  # type: ignore[arg-type, attr-defined]

@@ -94,7 +94,7 @@ def test_a_prompts_tiles_are_not_lent_to_a_long_batch():
         with stand_in() as device:
             ops.switch_linear(torch.zeros(tokens, 2, dtype=torch.int64), untouched(tokens, 64), untouched(8, 64, 64))
         (source,) = [kernel.src for kernel in device.kernels if kernel.name == "multiply_rows"]
-        return source.constants[source.fn.arg_names.index("BLOCK_ROWS"),]
+        return source.constants[source.fn.arg_names.index("BLOCK_M"),]
 
     def low_tiles_win(key, launch, candidates, args):
         is_product = key.kernel == "switch_linear.triton"

@@ -18,7 +18,7 @@ class Case(NamedTuple):
     dtype: torch.dtype = BF16
     widths: tuple = (512, 256)
     scheme: tuple = ()  # A format and a block shape. The unsigned formats get zero points.
-    is_turned: bool = False
+    is_transposed: bool = False
     is_misaligned: bool = False
     is_tf32: bool = False
     is_autocast: bool = False
@@ -43,9 +43,9 @@ class Case(NamedTuple):
         return index.to(device), x.requires_grad_(), weight, bias.requires_grad_(), gates.requires_grad_()
 
     def _laid_out(self, data):
-        lines = data.mT.contiguous() if self.is_turned else data
+        lines = data.mT.contiguous() if self.is_transposed else data
         lines = misaligned(lines) if self.is_misaligned else lines
-        return lines.mT if self.is_turned else lines
+        return lines.mT if self.is_transposed else lines
 
     def call(self, index, x, weight, bias, gates):
         with torch.autocast(x.device.type, BF16, enabled=self.is_autocast):
@@ -72,7 +72,7 @@ CASES = {
     "float32": Case(F32),
     "tf32": Case(F32, is_tf32=True),
     "float64 with bfloat16 gates": Case(F64, gates_dtype=BF16),
-    "transposed": Case(is_turned=True),
+    "transposed": Case(is_transposed=True),
     "multiples of 8": Case(widths=(328, 264)),
     "odd widths": Case(widths=(333, 131)),
     "misaligned": Case(is_misaligned=True),
@@ -83,7 +83,7 @@ CASES = {
     "uint2 in ragged blocks": Case(widths=(333, 131), scheme=("uint2", (2, 5, 24))),
     "uint8 per element": Case(scheme=("uint8", (1, 1, 1))),
     "float8 in squares": Case(scheme=("float8_e4m3fn", (1, 128, 128))),
-    "transposed float8 per input": Case(scheme=("float8_e5m2", (1, -1, 1)), is_turned=True),
+    "transposed float8 per input": Case(scheme=("float8_e5m2", (1, -1, 1)), is_transposed=True),
     "uint4 for float32": Case(F32, scheme=("uint4", (1, 1, 64))),
     "int32 per tensor for float32": Case(F32, scheme=("int32", (-1, -1, -1))),
     "int8 for float64": Case(F64, scheme=("int8", (1, 1, -1))),

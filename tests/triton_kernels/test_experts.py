@@ -1,4 +1,4 @@
-"""The Triton kernels of experts: values at the extremes, memory accesses, and what the moves compile to."""
+"""The Triton kernels of experts: values at the extremes, memory accesses, and what the permutations compile to."""
 
 import contextlib
 
@@ -122,7 +122,7 @@ def test_linear_reads_a_weight_once_for_each_tile_of_rows(launches):
     linear_step(index, x, weight, bias, gates)
     assert_results_written_once(launches)
     forward = launches[1]
-    tiles = (index[index >= 0].bincount() / forward.arguments["BLOCK_ROWS"]).ceil().sum()
+    tiles = (index[index >= 0].bincount() / forward.arguments["BLOCK_M"]).ceil().sum()
     assert audit.bytes_moved([forward]) <= 1.05 * (4 * x.nbytes + tiles * weight[0].nbytes)
     moved = forward.bytes_by_program()
     assert moved.max() <= 4 * moved.mean()
@@ -166,9 +166,9 @@ def test_linear_and_route_read_nothing_on_the_host(launches, monkeypatch):
 
 def launch_rows_and_route(dtype):
     x, gates, order = torch.zeros(64, 512, dtype=dtype), torch.zeros(64, 2, dtype=dtype), torch.arange(128)
-    by_place = torch.ops.fanout.gather_rows(x, gates, order, order.view(64, 2))
-    torch.ops.fanout.combine_rows(by_place, gates, order, order.view(64, 2))
-    torch.ops.fanout.dot_rows(x, by_place, order, order.view(64, 2))
+    by_position = torch.ops.fanout.gather_rows(x, gates, order, order.view(64, 2))
+    torch.ops.fanout.combine_rows(by_position, gates, order, order.view(64, 2))
+    torch.ops.fanout.dot_rows(x, by_position, order, order.view(64, 2))
     for branches in (8, 1024):
         ops.route(torch.zeros(16384, dtype=torch.int64), branches)
 

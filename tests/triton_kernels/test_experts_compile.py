@@ -60,14 +60,14 @@ def test_other_weights_fit(name):
 
 def test_two_programs_of_the_default_share_a_multiprocessor_of_hopper():
     (product,) = fitting_products("cuda:90", "bfloat16", backward=False)
-    assert (product.constants["BLOCK_ROWS"], product.constants["BLOCK_WIDTH"]) == (128, 128)
+    assert (product.constants["BLOCK_M"], product.constants["BLOCK_N"]) == (128, 128)
     assert 2 * 256 * product.registers <= 65536
     assert 2 * (product.shared_bytes + 1024) <= 228 << 10
 
 
 def test_the_persistent_candidate_has_large_tiles_on_hopper():
     (product,) = fitting_products("cuda:90", "bfloat16", PERSISTENT, backward=False)
-    assert (product.constants["BLOCK_ROWS"], product.constants["BLOCK_WIDTH"]) == (128, 256)
+    assert (product.constants["BLOCK_M"], product.constants["BLOCK_N"]) == (128, 256)
 
 
 def launch_with_each_precision():

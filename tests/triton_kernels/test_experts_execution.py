@@ -16,8 +16,8 @@ BRANCHES = 2
 
 
 def dense(index, x, weight, bias, gates):
-    shares = [(gates * (index.cpu() == number)).sum(1, keepdim=True) for number in range(len(weight))]
-    return sum(share * (x @ weight[number].T + bias[number]) for number, share in enumerate(shares))
+    weights = [(gates * (index.cpu() == number)).sum(1, keepdim=True) for number in range(len(weight))]
+    return sum(gate * (x @ weight[number].T + bias[number]) for number, gate in enumerate(weights))
 
 
 def layer(device, name, rows):

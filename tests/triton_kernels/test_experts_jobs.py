@@ -1,4 +1,4 @@
-"""How the grouped matmul shares its work, in the interpreter, and what its config is chosen by."""
+"""How the grouped GEMM schedules its work, in the interpreter, and what its config is chosen by."""
 
 import json
 
@@ -63,7 +63,7 @@ def test_persistent_programs_give_every_gradient(device):
 
 
 @on_triton
-def test_a_split_adds_the_bias_once_and_takes_a_ragged_depth(device):
+def test_a_split_adds_the_bias_once_and_takes_a_ragged_k(device):
     _, *floats = operands(rows=2, widths=(520, 530), dtype=F16, device=device)
     with forced(SPLIT, *LINEAR_KERNELS):
         check(
@@ -126,4 +126,4 @@ def test_an_entry_from_before_the_persistent_configs_is_a_miss(launches, tmp_pat
     monkeypatch.setenv("FANOUT_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("FANOUT_TUNE", "cached")
     layer(*operands(rows=128, branches=2, widths=(16, 16)))
-    assert products(launches)[0].arguments["BLOCK_ROWS"] == 64  # The default's, for float32.
+    assert products(launches)[0].arguments["BLOCK_M"] == 64  # The default's, for float32.

@@ -1,24 +1,24 @@
-"""The grouped matrix multiply that gives the result of `switch_linear`, and the gradients of its input and gates."""
+"""The grouped GEMM that gives the result of `switch_linear`, and the gradients of its input and gates."""
 
-import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from ..launch import VECTOR_BYTES, Launcher, ceil_div, power_of_two
+from ..launch import VECTOR_BYTES, Launcher, ceil_div
 from ..numerics import steps, widen
-from ..targets import Gpu, gpu_of
-from .jobs import count_slots, count_tiles, find_job, in_range, load_entries
-from .matmul import add_parts, dtype_of_parts, multiply_add, set_aside
+from ..targets import gpu_of
+from .jobs import clamp_entries, count_m_tiles, find_job, load_entries, max_m_tiles
+from .matmul import flush, multiply_add
 from .rows import aligned, alignment, apply_gates, load_rows, store_rows
 from .tiles import Operands, Tiles, fit, register_limit
-from .weights import Layout, Lines, load_lines
+from .weights import Layout, load_tile
 
-_LEAST_PART = 256  # Of the depth. Below this, a partial sum costs as much to store and add as to make.
-_WIDEST_PARTNER = 128  # Its tile needs registers beside the result's.
-_SIZES = ["entries", "branches", "slots", "parts", "width", "depth", "branch_stride", "line_stride", "length"]
+_LEAST_SPLIT = 256  # Of K. Below this, a partial sum costs as much to store and add as to make.
+_MOST_N_WITH_PARTNER = 128  # Its tile needs registers beside the accumulator.
+_SIZES = ["entries", "experts", "m_tiles", "splits", "N", "K", "expert_stride", "line_stride", "length"]
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -34,174 +34,210 @@ def multiply_rows(
     out_ptr: tl.tensor,
     dots_ptr: tl.tensor,
     entries: tl.tensor,
-    branches: tl.tensor,
-    slots: tl.tensor,
-    parts: tl.tensor,
-    width: tl.tensor,
-    depth: tl.tensor,
-    branch_stride: tl.tensor,
+    experts: tl.tensor,
+    m_tiles: tl.tensor,
+    splits: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    expert_stride: tl.tensor,
     line_stride: tl.tensor,
     length: tl.tensor,
     scale_strides: tl.tuple,
-    LINES_ARE_DEEP: tl.constexpr,
+    K_MAJOR: tl.constexpr,
     ALIGNMENT: tl.constexpr,
     WEIGHT_ALIGNMENT: tl.constexpr,
     CODING: tl.constexpr,
-    SOURCE_K: tl.constexpr,
-    PARTNER_K: tl.constexpr,
+    SOURCE_TOP_K: tl.constexpr,
+    PARTNER_TOP_K: tl.constexpr,
     PRECISION: tl.constexpr,
     IS_PERSISTENT: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_WIDTH: tl.constexpr,
-    BLOCK_DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    """A job is a block of columns for a tile of places, all of one branch, over one of `parts` parts of the depth.
+    """A job is `BLOCK_M` entries of one expert by `BLOCK_N` columns, over one of the `splits` of split-K.
 
-    It reads its rows of `source` through `order` and writes each product to its entry's own row, so nothing is ever
-    stored in branch order. Codes are decoded in registers, once for the whole tile of places. The entries of no branch
-    form a last run, whose jobs skip the product and write zeros.
+    It gathers its rows of `source` through `order`, and scatters each product to its entry's own row of `out`, so
+    nothing is ever stored in expert order. With a `partner`, the epilogue also writes each product's dot with that
+    row of it to `dots`. A tile has one expert so that its weights are loaded, and codes decoded in registers, once for
+    all its entries. The jobs of entries with no expert skip the product and write zeros.
+
     A program owns one job. A persistent one owns every so many, and loads the next one's entries before it multiplies.
     Its two loops are not flattened into one pipeline, as that spills with large tiles.
     """
     DTYPE: tl.constexpr = source_ptr.dtype.element_ty
-    IN_CHAINS: tl.constexpr = tl.float32 == DTYPE and PRECISION == "ieee"
-    width, depth, length = aligned(width, ALIGNMENT), aligned(depth, ALIGNMENT), aligned(length, WEIGHT_ALIGNMENT)
-    branch_stride = aligned(branch_stride, WEIGHT_ALIGNMENT)
+    FLUSHES: tl.constexpr = tl.float32 == DTYPE and PRECISION == "ieee"
+    N = aligned(N, ALIGNMENT)
+    K = aligned(K, ALIGNMENT)
+    length = aligned(length, WEIGHT_ALIGNMENT)
+    expert_stride = aligned(expert_stride, WEIGHT_ALIGNMENT)
     line_stride = aligned(line_stride, WEIGHT_ALIGNMENT).to(tl.int64)
-    across, all_steps = tl.cdiv(width, BLOCK_WIDTH), tl.cdiv(depth, BLOCK_DEPTH)
-    route = (order_ptr, offsets_ptr, entries, branches)
-    if IS_PERSISTENT:  # Without the empty slots, the programs' numbers of jobs differ by at most one.
-        slots = tl.minimum(count_tiles(route, BLOCK_ROWS), slots).to(tl.int32)
-    grid, job, jump = (slots, across * parts), tl.program_id(0), tl.num_programs(0)
-    piece, branch, start, count = find_job(job, grid, route, BLOCK_ROWS)
-    entry = load_entries(route, start, count, BLOCK_ROWS)
-    for turn in steps(0, tl.cdiv(slots * across * parts - job, jump) if IS_PERSISTENT else 1):
+    n_tiles = tl.cdiv(N, BLOCK_N)
+    k_tiles = tl.cdiv(K, BLOCK_K)
+    route = (order_ptr, offsets_ptr, entries, experts)
+    if IS_PERSISTENT:  # With the true number of tiles, the programs' numbers of jobs differ by at most one.
+        m_tiles = tl.minimum(count_m_tiles(route, BLOCK_M), m_tiles).to(tl.int32)
+    grid = (m_tiles, n_tiles * splits)
+    job = tl.program_id(0)
+    programs = tl.num_programs(0)
+    in_tile, expert, start, count = find_job(job, grid, route, BLOCK_M)
+    entry = load_entries(route, start, count, BLOCK_M)
+    for turn in steps(0, tl.cdiv(m_tiles * n_tiles * splits - job, programs) if IS_PERSISTENT else 1):
         if IS_PERSISTENT:
-            upcoming = find_job(job + (turn + 1) * jump, grid, route, BLOCK_ROWS)
-            upcoming_entry = load_entries(route, upcoming[2], upcoming[3], BLOCK_ROWS)
+            next_job = find_job(job + (turn + 1) * programs, grid, route, BLOCK_M)
+            next_entry = load_entries(route, next_job[2], next_job[3], BLOCK_M)
         if count > 0:
-            stripe, part, row = piece % across, piece // across, tl.arange(0, BLOCK_ROWS)
-            is_entry, is_routed = row < count, row < tl.where(branch < branches, count, 0)
-            weight = (weight_ptr + branch * branch_stride, scales, line_stride, length, scale_strides)
-            share = tl.where(branch < branches, tl.cdiv(all_steps, parts), 0)
-            source_row = (in_range(entry, entries) // SOURCE_K).to(tl.int64)
-            total = widen(tl.zeros([BLOCK_ROWS, BLOCK_WIDTH], DTYPE))
-            earlier = total
-            for step in steps(part * share, tl.minimum(part * share + share, all_steps)):
-                inner = step * BLOCK_DEPTH + tl.arange(0, BLOCK_DEPTH)
-                rows = load_rows(source_ptr, source_row, is_entry, inner, depth)
-                if LINES_ARE_DEEP:
-                    corner = (branch, stripe, step)
-                    tile = tl.trans(load_lines(weight, corner, (width, depth), BLOCK_WIDTH, BLOCK_DEPTH, DTYPE, CODING))
+            n_tile = in_tile % n_tiles
+            split = in_tile // n_tiles
+            row = tl.arange(0, BLOCK_M)
+            is_entry = row < count
+            is_routed = row < tl.where(expert < experts, count, 0)
+            weight = (weight_ptr + expert * expert_stride, scales, line_stride, length, scale_strides)
+            per_split = tl.where(expert < experts, tl.cdiv(k_tiles, splits), 0)
+            source_row = (clamp_entries(entry, entries) // SOURCE_TOP_K).to(tl.int64)
+            total = widen(tl.zeros([BLOCK_M, BLOCK_N], DTYPE))
+            flushed = total
+            for k_tile in steps(split * per_split, tl.minimum(split * per_split + per_split, k_tiles)):
+                rows = load_rows(source_ptr, source_row, is_entry, k_tile * BLOCK_K + tl.arange(0, BLOCK_K), K)
+                if K_MAJOR:
+                    tile = load_tile(weight, (expert, n_tile, k_tile), (N, K), BLOCK_N, BLOCK_K, DTYPE, CODING)
+                    tile = tl.trans(tile)
                 else:
-                    corner = (branch, step, stripe)
-                    tile = load_lines(weight, corner, (depth, width), BLOCK_DEPTH, BLOCK_WIDTH, DTYPE, CODING)
+                    tile = load_tile(weight, (expert, k_tile, n_tile), (K, N), BLOCK_K, BLOCK_N, DTYPE, CODING)
                 total = multiply_add(rows, tile, total, PRECISION)
-                if IN_CHAINS:
-                    total, earlier = set_aside(total, earlier, (step + 1) * BLOCK_DEPTH)
-            if IN_CHAINS:
-                total += earlier
+                if FLUSHES:
+                    total, flushed = flush(total, flushed, (k_tile + 1) * BLOCK_K)
+            if FLUSHES:
+                total += flushed
 
             # Loaded again, as the result is laid out otherwise, and the loop has no registers to keep them in.
-            own = in_range(load_entries(route, start, count, BLOCK_ROWS), entries).to(tl.int64)
-            column = stripe * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)
+            out_row = clamp_entries(load_entries(route, start, count, BLOCK_M), entries).to(tl.int64)
+            column = n_tile * BLOCK_N + tl.arange(0, BLOCK_N)
             if bias_ptr is not None:
-                is_biased = column < tl.where((branch < branches) & (part == 0), width, 0)
-                total += widen(tl.load(bias_ptr + branch * width + column, is_biased, 0.0))[None, :]
+                is_biased = column < tl.where((expert < experts) & (split == 0), N, 0)
+                total += widen(tl.load(bias_ptr + expert * N + column, is_biased, 0.0))[None, :]
             if partner_ptr is not None:
-                partner = load_rows(partner_ptr, own // PARTNER_K, is_routed, column, width)
-                # An infinity in the source makes NaN of the columns beyond the width.
-                dots = tl.sum(tl.where((column < width)[None, :], total * widen(partner), 0.0), 1)
-                tl.store(dots_ptr + own * (across * parts) + piece, dots, mask=is_entry)
-            gated = apply_gates(total, gates_ptr, own, is_routed)
-            store_rows(out_ptr, own * parts + part, is_entry, column, width, gated)
+                partner = load_rows(partner_ptr, out_row // PARTNER_TOP_K, is_routed, column, N)
+                # An infinity in the source makes NaN of the columns beyond N.
+                dots = tl.sum(tl.where((column < N)[None, :], total * widen(partner), 0.0), 1)
+                tl.store(dots_ptr + out_row * (n_tiles * splits) + in_tile, dots, mask=is_entry)
+            gated = apply_gates(total, gates_ptr, out_row, is_routed)
+            store_rows(out_ptr, out_row * splits + split, is_entry, column, N, gated)
         if IS_PERSISTENT:
-            piece, branch, start, count = upcoming
-            entry = upcoming_entry
+            in_tile, expert, start, count = next_job
+            entry = next_entry
 
 
 class Config(NamedTuple):
-    """The tiles that are wanted, and how the jobs are shared.
+    """The tiles that are wanted, and how the jobs are scheduled.
 
     Attributes:
         resident: If not 0, the kernel is persistent, with so many programs on each multiprocessor. That is for
             16-bit floats: the tiles of wider ones are small, and leave no registers for the next job.
-        programs: The depth is cut into parts to reach so many jobs, which a few rows would not give.
+        programs: Split-K aims for so many jobs, which a few rows would not give.
     """
 
-    block_rows: int
-    block_width: int
-    block_depth: int
+    block_m: int
+    block_n: int
+    block_k: int
     num_warps: int
     num_stages: int
     resident: int = 0
     programs: int = 0
 
 
-_start = Launcher(multiply_rows)
+class Problem(NamedTuple):
+    """What the calls of one launcher have in common.
 
-
-@functools.lru_cache(maxsize=1024)
-def _constants(
-    config: Config, gpu: Gpu, dtype: torch.dtype, precision: str, weight: Layout, run: int, has_partner: bool
-) -> dict[str, Any]:
-    """With the launch options, for runs of up to about `run` entries."""
-    width, depth = weight.shape[1:] if weight.are_deep else weight.shape[:0:-1]
-    vector = alignment(dtype, width, depth)
-    is_wide = vector * dtype.itemsize == VECTOR_BYTES and weight.has_wide_accesses()
-    operands = Operands(dtype.itemsize, precision, is_wide, 0 if weight.dtype == dtype else weight.loaded_bytes())
-    tiles = fit(Tiles(*config[:5]), (run, min(width, _WIDEST_PARTNER) if has_partner else width, depth), operands, gpu)
-    is_persistent = config.resident > 0 and dtype.itemsize == 2
-    return {
-        "LINES_ARE_DEEP": weight.are_deep,
-        "ALIGNMENT": vector,
-        "WEIGHT_ALIGNMENT": weight.vector,
-        "CODING": weight.coding(*((tiles.across, tiles.deep) if weight.are_deep else (tiles.deep, tiles.across))),
-        "PRECISION": precision,
-        "IS_PERSISTENT": is_persistent,
-        "BLOCK_ROWS": tiles.down,
-        "BLOCK_WIDTH": tiles.across,
-        "BLOCK_DEPTH": tiles.deep,
-        "num_warps": tiles.num_warps,
-        "num_stages": tiles.num_stages,
-        **register_limit(tiles, operands, gpu, is_lean=not (has_partner or is_persistent)),
-    }
-
-
-def multiply(
-    config: Config,
-    source: torch.Tensor,
-    weight: Lines,
-    bias: torch.Tensor | None,
-    gates: torch.Tensor | None,
-    partner: torch.Tensor | None,
-    order: torch.Tensor,
-    offsets: torch.Tensor,
-    precision: str,
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """For each entry, its gate times `weight[branch] @ row + bias[branch]`; and that, ungated, dotted with `partner`.
-
-    `source` and `partner` have one row for each entry, or for each `k` of them, and start on 16 bytes. There is at
-    least one entry.
+    Attributes:
+        run_length: About the mean number of entries of an expert.
+        source_top_k: The entries for each row of the source.
+        partner_top_k: The same for the partner, or 0 without one.
     """
-    (data, layout), entries, dtype, gpu = weight.laid_out(), order.shape[0], source.dtype, gpu_of(source.device)
-    branches, *sides = layout.shape
-    width, depth = sides if weight.are_deep else reversed(sides)
-    run = power_of_two(2 * ceil_div(entries, branches))
-    constants = _constants(config, gpu, dtype, precision, layout, run, partner is not None)
-    across, slots = ceil_div(width, constants["BLOCK_WIDTH"]), count_slots(entries, branches, constants["BLOCK_ROWS"])
-    parts = max(min(config.programs // max(slots * across, 1), depth // _LEAST_PART), 1)
-    jobs = slots * across * parts
-    out = source.new_empty((entries, parts, width), dtype=dtype_of_parts(parts, dtype))
-    wide = torch.promote_types(dtype, torch.float32)
-    dots = None if partner is None else source.new_empty((entries, across * parts), dtype=wide)
-    _start(
-        min(jobs, config.resident * gpu.multiprocessors) if constants["IS_PERSISTENT"] else jobs,
-        *(source, data, weight.scales, bias, gates, partner, order, offsets, out, dots),
-        *(entries, branches, slots, parts, width, depth, *data.stride()[:2], data.shape[2]),
-        weight.scales[0].stride() if weight.scales else (),
-        SOURCE_K=entries // source.shape[0],
-        PARTNER_K=1 if partner is None else entries // partner.shape[0],
-        **constants,
+
+    device: torch.device
+    dtype: torch.dtype
+    precision: str
+    weight: Layout
+    run_length: int
+    source_top_k: int
+    partner_top_k: int = 0
+
+
+class Multiply(Protocol):
+    def __call__(
+        self,
+        source: Tensor,
+        data: Tensor,
+        scales: tuple[Tensor, ...],
+        bias: Tensor | None,
+        gates: Tensor | None,
+        partner: Tensor | None,
+        order: Tensor,
+        offsets: Tensor,
+        /,
+    ) -> tuple[Tensor, Tensor | None]:
+        """For each entry, its gate times `weight[expert] @ row + bias[expert]`; and that, ungated, dot `partner`.
+
+        `source` and `partner` start on 16 bytes. `scales` has any scales and zero points. There is at least one entry.
+        """
+
+
+def prepare(config: Config, problem: Problem) -> Multiply:
+    device, dtype, precision, weight, run_length, source_top_k, partner_top_k = problem
+    gpu = gpu_of(device)
+    experts = weight.shape[0]
+    N, K = weight.shape[1:] if weight.k_major else weight.shape[:0:-1]
+    vector = alignment(dtype, N, K)
+    is_vectorized = vector * dtype.itemsize == VECTOR_BYTES and weight.is_vectorized
+    operands = Operands(dtype.itemsize, precision, is_vectorized, 0 if weight.dtype == dtype else weight.loaded_bytes)
+    usable_n = min(N, _MOST_N_WITH_PARTNER) if partner_top_k else N
+    tiles = fit(Tiles(*config[:5]), (2 * run_length, usable_n, K), operands, gpu)
+    is_persistent = config.resident > 0 and dtype.itemsize == 2
+    launch = Launcher(
+        multiply_rows,
+        K_MAJOR=weight.k_major,
+        ALIGNMENT=vector,
+        WEIGHT_ALIGNMENT=weight.vector,
+        CODING=weight.coding(tiles.n, tiles.k) if weight.k_major else weight.coding(tiles.k, tiles.n),
+        SOURCE_TOP_K=source_top_k,
+        PARTNER_TOP_K=partner_top_k or 1,
+        PRECISION=precision,
+        IS_PERSISTENT=is_persistent,
+        BLOCK_M=tiles.m,
+        BLOCK_N=tiles.n,
+        BLOCK_K=tiles.k,
+        num_warps=tiles.num_warps,
+        num_stages=tiles.num_stages,
+        **register_limit(tiles, operands, gpu, is_lean=not (partner_top_k or is_persistent)),
     )
-    return add_parts(out, 1, dtype), None if dots is None else dots.sum(1)
+    n_tiles = ceil_div(N, tiles.n)
+    wanted_m_tiles = config.programs // max(n_tiles, 1)
+    most_splits = K // _LEAST_SPLIT
+    resident = config.resident * gpu.multiprocessors
+    layout = (N, K, *weight.strides, weight.stored_length, weight.scale_strides)
+    wide = torch.promote_types(dtype, torch.float32)
+
+    def multiply(
+        source: Tensor,
+        data: Tensor,
+        scales: tuple[Tensor, ...],
+        bias: Tensor | None,
+        gates: Tensor | None,
+        partner: Tensor | None,
+        order: Tensor,
+        offsets: Tensor,
+    ) -> tuple[Tensor, Tensor | None]:
+        entries = order.numel()
+        m_tiles = max_m_tiles(entries, experts, tiles.m)
+        splits = min(wanted_m_tiles // m_tiles, most_splits) or 1
+        jobs = m_tiles * n_tiles * splits
+        out = source.new_empty(entries, N) if splits == 1 else source.new_empty(entries, splits, N, dtype=wide)
+        dots = None if partner is None else source.new_empty(entries, n_tiles * splits, dtype=wide)
+        pointers = (source, data, scales, bias, gates, partner, order, offsets, out, dots)
+        launch(min(jobs, resident) if is_persistent else jobs, *pointers, entries, experts, m_tiles, splits, *layout)
+        if splits > 1:  # Partial sums are added in a fixed order.
+            out = out.sum(1).to(dtype)
+        return out, None if dots is None else dots.sum(1)
+
+    return multiply

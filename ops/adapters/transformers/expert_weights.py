@@ -25,20 +25,21 @@ def experts_in(model: torch.nn.Module) -> list[Any]:
     return [module for module in model.modules() if hasattr(module, "has_gate") and hasattr(module, "is_transposed")]
 
 
-def _names(experts: Any) -> tuple[str, str]:
+def weight_names(experts: Any) -> tuple[str, str]:
     return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 
 
 def weight_of(experts: Any, name: str) -> Any:
     """`[experts, out, in]`: a tensor or a `QTensor`."""
-    if hasattr(experts, _PREFIX + name):
-        return getattr(experts, _PREFIX + name).q
+    codes = experts._modules.get(_PREFIX + name)  # A module's `hasattr` takes microseconds to say no.
+    if codes is not None:
+        return codes.q
     return getattr(experts, name).mT if experts.is_transposed else getattr(experts, name)
 
 
 def quantized_names(experts: Any) -> list[str]:
     """Of the float weights that have become codes."""
-    return [name for name in _names(experts) if hasattr(experts, _PREFIX + name)]
+    return [name for name in weight_names(experts) if hasattr(experts, _PREFIX + name)]
 
 
 def is_key_of_codes(key: str) -> bool:
@@ -56,19 +57,19 @@ def scheme_of(experts: Any) -> Options | None:
 
 
 def float_weights(op: str, experts: Any) -> list[Tensor]:
-    weights = [weight_of(experts, name) for name in _names(experts)]
+    weights = [weight_of(experts, name) for name in weight_names(experts)]
     if not all(getattr(weight, "dtype", None) in FLOATS for weight in weights):
         raise RuntimeError(f"{op}: the model is quantized already, expected experts with weights of floats")
-    if not all(name in experts._parameters for name in _names(experts)):
+    if not all(name in experts._parameters for name in weight_names(experts)):
         raise RuntimeError(f"{op}: the weights of {type(experts).__name__} are parametrized, expected plain parameters")
     return weights
 
 
 def replace_weights(experts: Any, encode: Callable[[Tensor], QTensor]) -> None:
     """Both weights become codes or neither does, wherever an exception or Ctrl-C comes."""
-    buffers = {_PREFIX + name: QBuffer(encode(weight_of(experts, name).detach())) for name in _names(experts)}
-    others = {name: parameter for name, parameter in experts._parameters.items() if name not in _names(experts)}
-    placeholders = {name: torch.empty(0) for name in _names(experts)}  # A model initialises its weights by name.
+    buffers = {_PREFIX + name: QBuffer(encode(weight_of(experts, name).detach())) for name in weight_names(experts)}
+    others = {name: parameter for name, parameter in experts._parameters.items() if name not in weight_names(experts)}
+    placeholders = {name: torch.empty(0) for name in weight_names(experts)}  # A model initialises its weights by name.
     experts.config._experts_implementation = NAME
     experts.register_forward_pre_hook(_refuse_other_implementations)
     experts.register_load_state_dict_pre_hook(_check_state)
@@ -133,7 +134,8 @@ class _Loader(HfQuantizer):
     """Gives `from_pretrained` room for the codes, so that it never makes the floats."""
 
     requires_calibration = True  # Which is to say that it only loads what is quantized already.
-    is_trainable = is_compileable = True
+    is_trainable = True
+    is_compileable = True
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> Any:
         modules = experts_in(model)

@@ -10,10 +10,19 @@ from transformers.integrations.moe import ExpertsInterface, use_experts_implemen
 
 from ..._core import checks
 from ..._core.dtypes import autocast_dtype
-from ...experts.api import switch_linear
+from ...experts.switch_linear import switch_linear
 from ...quantized.quantize import quantize
 from ...routing.route import Route, route
-from .expert_weights import Scheme, experts_in, float_weights, note_scheme, replace_weights, scheme_of, weight_of
+from .expert_weights import (
+    Scheme,
+    experts_in,
+    float_weights,
+    note_scheme,
+    replace_weights,
+    scheme_of,
+    weight_names,
+    weight_of,
+)
 from .options import NAME
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
@@ -34,11 +43,12 @@ def _refuse_unknown_flags(experts: Any) -> None:
             )
 
 
-def _project(experts: Any, name: str, index: Tensor, x: Tensor, gates: Tensor | None, routing: Route) -> Tensor:
-    weight = weight_of(experts, name)
-    bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
+def _project(
+    experts: Any, name: str, weight: Any, index: Tensor, x: Tensor, gates: Tensor | None, routing: Route
+) -> Tensor:
     if isinstance(weight, Tensor) and x.dtype != weight.dtype and autocast_dtype(x) is None:
         x = x.to(weight.dtype)  # As transformers' own implementations do.
+    bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
     return switch_linear(index, x, weight, None if bias is None else bias.to(x.dtype), gates=gates, route=routing)
 
 
@@ -47,16 +57,21 @@ def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_wei
     _refuse_unknown_flags(experts)
     index = top_k_index
     gates = top_k_weights
-    count = weight_of(experts, "down_proj").shape[0]
+    up_name, down_name = weight_names(experts)
+    down_weight = weight_of(experts, down_name)
+    count = (down_weight if isinstance(down_weight, Tensor) else down_weight.data).shape[0]
     routing = route(index, count)
-    up = _project(experts, "gate_up_proj" if experts.has_gate else "up_proj", index, hidden_states, None, routing)
-    hidden = (experts._apply_gate if experts.has_gate else experts.act_fn)(up.flatten(0, 1)).unflatten(0, index.shape)
-    if not experts.has_post_expert_norm:
-        return _project(experts, "down_proj", index, hidden, gates, routing).to(hidden_states.dtype)
-    down = _project(experts, "down_proj", index, hidden, None, routing)
-    ids = index.clamp(0, count - 1)
-    normed = experts._apply_post_expert_norm(down.flatten(0, 1), ids.flatten()).unflatten(0, index.shape)
-    return (normed * gates.where(ids == index, 0).unsqueeze(2)).sum(1).to(hidden_states.dtype)
+    up = _project(experts, up_name, weight_of(experts, up_name), index, hidden_states, None, routing)
+    activation = experts._apply_gate if experts.has_gate else experts.act_fn
+    hidden = torch.unflatten(activation(up.flatten(0, 1)), 0, index.shape)
+    if experts.has_post_expert_norm:
+        down = _project(experts, down_name, down_weight, index, hidden, None, routing)
+        ids = index.clamp(0, count - 1)
+        normed = experts._apply_post_expert_norm(down.flatten(0, 1), ids.flatten()).unflatten(0, index.shape)
+        result = (normed * gates.where(ids == index, 0).unsqueeze(2)).sum(1)
+    else:
+        result = _project(experts, down_name, down_weight, index, hidden, gates, routing)
+    return result if result.dtype == hidden_states.dtype else result.to(hidden_states.dtype)
 
 
 ExpertsInterface.register(NAME, _forward)

@@ -1,133 +1,209 @@
 """The Triton back end: the launchers with their candidate configs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from autotune import Launcher, config_first
+from autotune import Kernel, size_bucket
 
 from ..._core.backends import tuned_by
-from ..._core.dtypes import as_integers
 from ..._core.gpu import experts as kernels
 from ..._core.gpu import launch
+from ..._torch_private.tensors import contiguous_strides
 from ...quantized.formats import FORMATS
-from .tuning import Layer
-from .weight import Weight, scales_of
+from . import Combine, Dot, Gather, Linear, LinearBackward, Needs, RouteParts
+from .problems import Layer, Rows
+from .weight import Weight
 
-_CAST_FROM = 64  # Entries for each branch. From here on a weight is read so often that it is cast first, as a whole.
-_SHORT_RUN = 8  # Entries for each branch, on average. Few runs then need a second tile of 16.
+_CAST_FROM = 64  # Entries for each expert. From here on a weight is read so often that all of it is cast first.
+_SHORT_RUN = 8  # Entries for each expert, on average. Few runs then need a second tile of 16.
+_VECTOR_BYTES = launch.VECTOR_BYTES
 
-_Rows, _Product = kernels.rows.Config, kernels.linear.Config
-_Weight, _Bias = kernels.parameter_grads.WeightConfig, kernels.parameter_grads.BiasConfig
+_RowsConfig = kernels.rows.Config
+_GemmConfig = kernels.linear.Config
+_WeightConfig = kernels.parameter_grads.WeightConfig
+_BiasConfig = kernels.parameter_grads.BiasConfig
 
-_ROWS = [_Rows(tile_bytes=2048 * warps, num_warps=warps) for warps in (4, 8)]
-_ROWS += [_Rows(tile_bytes=1024 * warps, num_warps=warps) for warps in (4, 2)]
-_PRODUCTS = (
-    _Product(block_rows=128, block_width=128, block_depth=64, num_warps=8, num_stages=3),
-    _Product(block_rows=64, block_width=128, block_depth=64, num_warps=4, num_stages=4),
-    _Product(block_rows=128, block_width=64, block_depth=64, num_warps=4, num_stages=4),
-    _Product(block_rows=64, block_width=64, block_depth=64, num_warps=4, num_stages=4),
-    _Product(block_rows=32, block_width=64, block_depth=128, num_warps=4, num_stages=3),
-    _Product(block_rows=128, block_width=256, block_depth=64, num_warps=8, num_stages=3, resident=1),
-    _Product(block_rows=16, block_width=64, block_depth=128, num_warps=4, num_stages=3, programs=1024),
+_ROWS = (
+    _RowsConfig(tile_bytes=8192, num_warps=4),
+    _RowsConfig(tile_bytes=16384, num_warps=8),
+    _RowsConfig(tile_bytes=4096, num_warps=4),
+    _RowsConfig(tile_bytes=2048, num_warps=2),
+)
+_GEMMS = (
+    _GemmConfig(block_m=128, block_n=128, block_k=64, num_warps=8, num_stages=3),
+    _GemmConfig(block_m=64, block_n=128, block_k=64, num_warps=4, num_stages=4),
+    _GemmConfig(block_m=128, block_n=64, block_k=64, num_warps=4, num_stages=4),
+    _GemmConfig(block_m=64, block_n=64, block_k=64, num_warps=4, num_stages=4),
+    _GemmConfig(block_m=32, block_n=64, block_k=128, num_warps=4, num_stages=3),
+    _GemmConfig(block_m=128, block_n=256, block_k=64, num_warps=8, num_stages=3, resident=1),
+    _GemmConfig(block_m=16, block_n=64, block_k=128, num_warps=4, num_stages=3, programs=1024),
 )
 _WEIGHTS = (  # Rows are found through the route, which takes about half of the stages.
-    _Weight(block_rows=32, block_out=128, block_in=128, programs=256, num_warps=8, num_stages=5),
-    _Weight(block_rows=64, block_out=128, block_in=128, programs=128, num_warps=8, num_stages=5),
-    _Weight(block_rows=64, block_out=64, block_in=128, programs=256, num_warps=4, num_stages=5),
-    _Weight(block_rows=64, block_out=64, block_in=64, programs=1024, num_warps=4, num_stages=5),
-    _Weight(block_rows=32, block_out=128, block_in=256, programs=128, num_warps=8, num_stages=7),
+    _WeightConfig(block_m=128, block_n=128, block_k=32, num_warps=8, num_stages=5, programs=256),
+    _WeightConfig(block_m=128, block_n=128, block_k=64, num_warps=8, num_stages=5, programs=128),
+    _WeightConfig(block_m=64, block_n=128, block_k=64, num_warps=4, num_stages=5, programs=256),
+    _WeightConfig(block_m=64, block_n=64, block_k=64, num_warps=4, num_stages=5, programs=1024),
+    _WeightConfig(block_m=128, block_n=256, block_k=32, num_warps=8, num_stages=7, programs=128),
 )
 _BIASES = (
-    _Bias(block_rows=64, block_features=64, programs=512, num_warps=4),
-    _Bias(block_rows=32, block_features=128, programs=1024, num_warps=4),
-    _Bias(block_rows=128, block_features=64, programs=128, num_warps=8),
+    _BiasConfig(block_rows=64, block_features=64, programs=512, num_warps=4),
+    _BiasConfig(block_rows=32, block_features=128, programs=1024, num_warps=4),
+    _BiasConfig(block_rows=128, block_features=64, programs=128, num_warps=8),
 )
 
 
-def _default_product(call: Mapping[str, Any]) -> Any:
+def _default_gemm(call: Mapping[str, Any]) -> Any:
     """Short runs, as in decoding, give too few large tiles to fill a GPU. They get low ones, and split-K."""
-    return _PRODUCTS[-1 if call["entries"] <= _SHORT_RUN * call["branches"] else 0]
+    return _GEMMS[-1 if call["entries"] <= _SHORT_RUN * call["experts"] else 0]
 
 
 _tuned = tuned_by("triton", kernels)
-bind_gather = _tuned("gather_rows", config_first(kernels.rows.gather), _ROWS).bind
-bind_combine = _tuned("combine_rows", config_first(kernels.rows.combine), _ROWS).bind
-bind_dot = _tuned("dot_rows", config_first(kernels.rows.dot), _ROWS).bind
-_multiply = _tuned("switch_linear", config_first(kernels.linear.multiply), _PRODUCTS, default=_default_product)
-_multiply_back = _tuned(
-    "switch_linear_x_grad", config_first(kernels.linear.multiply), _PRODUCTS, default=_default_product
-)
-_weight_grad = _tuned("switch_linear_weight_grad", config_first(kernels.parameter_grads.weight_grad), _WEIGHTS)
-_bias_grad = _tuned("switch_linear_bias_grad", config_first(kernels.parameter_grads.bias_grad), _BIASES)
+_gather = _tuned("gather_rows", kernels.rows.prepare_gather, _ROWS)
+_combine = _tuned("combine_rows", kernels.rows.prepare_combine, _ROWS)
+_dot = _tuned("dot_rows", kernels.rows.prepare_dot, _ROWS)
+_forward = _tuned("switch_linear", kernels.linear.prepare, _GEMMS, default=_default_gemm)
+_x_grad = _tuned("switch_linear_x_grad", kernels.linear.prepare, _GEMMS, default=_default_gemm)
+_weight_grad = _tuned("switch_linear_weight_grad", kernels.parameter_grads.prepare_weight_grad, _WEIGHTS)
+_bias_grad = _tuned("switch_linear_bias_grad", kernels.parameter_grads.prepare_bias_grad, _BIASES)
 
 
-def _sum_choices(by_entry: Tensor, rows: int) -> Tensor:
-    return by_entry if len(by_entry) == rows else by_entry.unflatten(0, (rows, -1)).sum(1, dtype=by_entry.dtype)
+def bind_gather(rows: Rows) -> Gather:
+    return _gather.bind(rows.bucket(), rows.dtype, rows.features, rows.top_k)
 
 
-def _aligned(rows: Tensor) -> Tensor:
-    """A copy of rows costs far less than a product without wide accesses."""
-    return rows.clone() if rows.data_ptr() % launch.VECTOR_BYTES else rows
+def bind_combine(rows: Rows) -> Combine:
+    return _combine.bind(rows.bucket(), rows.dtype, rows.features, rows.top_k)
 
 
-def _lines(weight: Weight, dtype: torch.dtype, entries: int) -> Any:
-    lines, Lines = weight.lines, kernels.weights.Lines
-    if isinstance(lines, Tensor):
-        return Lines(lines.to(dtype) if entries >= _CAST_FROM * len(lines) else lines, lines.shape, weight.is_deep)
-    scale, zero_point, blocks = scales_of(lines)
-    scales = (scale,) if zero_point is None else (scale, zero_point)
-    data = as_integers(lines.data)
-    return Lines(data, lines.shape, weight.is_deep, scales, lines.format, FORMATS[lines.format].bits, tuple(blocks))
+def bind_dot(rows: Rows) -> Dot:
+    return _dot.bind(rows.bucket(), rows.dtype, rows.features, rows.top_k)
 
 
-def bind_linear(layer: Layer) -> Launcher:
-    precision = kernels.tiles.precision(layer.device, layer.allows_tf32)
-    multiply = _multiply.bind(layer.of_product(False, aligned=layer.is_aligned, precision=precision))
+def _precision(layer: Layer) -> str:
+    return kernels.tiles.precision(layer.device, layer.allows_tf32)
 
-    def forward(route: Any, index: Tensor, x: Tensor, weight: Weight, bias: Any, gates: Any) -> Tensor:
-        lines = _lines(weight, x.dtype, index.numel())
-        by_entry, _ = multiply(_aligned(x), lines, bias, gates, None, route[0], route[2], precision)
-        return by_entry if gates is None else _sum_choices(by_entry, len(index))
+
+def _run_length(layer: Layer) -> int:
+    return size_bucket((layer.entries + layer.experts - 1) // layer.experts)
+
+
+def _bind_gemm(
+    kernel: Kernel, layer: Layer, weight: Weight, source_top_k: int, partner_top_k: int = 0
+) -> "tuple[kernels.linear.Multiply, torch.dtype | None]":
+    """The launcher; and if it needs a contiguous copy of the weight's data, the dtype of that."""
+    precision = _precision(layer)
+    bucket = layer.gemm_bucket(weight, aligned=weight.is_aligned, precision=precision)
+    format = None if weight.format is None else FORMATS[weight.format]
+    is_cast = format is None and weight.dtype != layer.dtype and layer.entries >= _CAST_FROM * layer.experts
+    is_copied = is_cast or weight.strides[2] != 1
+    layout = kernels.weights.Layout(
+        weight.shape,
+        weight.k_major,
+        layer.dtype if is_cast else weight.dtype,
+        weight.strides[:2],
+        weight.starts_aligned or is_copied,
+        weight.format,
+        8 if format is None else format.bits,
+        weight.blocks,
+        weight.scale_strides,
+        sum(dtype.itemsize for dtype in weight.scale_dtypes),
+    )
+    if is_copied:
+        layout = layout._replace(strides=contiguous_strides((*weight.shape[:2], layout.stored_length))[:2])
+    run_length = _run_length(layer)
+    problem = kernels.linear.Problem(
+        layer.device, layer.dtype, precision, layout, run_length, source_top_k, partner_top_k
+    )
+    return kernel.bind(bucket, problem), layout.dtype if is_copied else None
+
+
+def _copied(data: Tensor, dtype: torch.dtype) -> Tensor:
+    return data.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def bind_linear(layer: Layer) -> Linear:
+    multiply, copy_dtype = _bind_gemm(_forward, layer, layer.weight, layer.x_top_k)
+    scales = slice(1, 1 + len(layer.weight.scale_dtypes))
+    top_k = layer.out_top_k
+    by_choice = (-1, top_k, layer.weight.N)
+
+    def forward(x: Tensor, weight: Any, bias: Tensor | None, gates: Tensor | None, route: RouteParts) -> Tensor:
+        if x.data_ptr() % _VECTOR_BYTES:  # A copy of the rows costs far less than a GEMM without vector loads.
+            x = x.clone()
+        data = weight.data if copy_dtype is None else _copied(weight.data, copy_dtype)
+        by_entry, _ = multiply(x, data, weight[scales], bias, gates, None, route[0], route[2])
+        return by_entry if top_k == 1 else by_entry.view(*by_choice).sum(1)
 
     return forward
 
 
-def _bind_weight_grad(layer: Layer, precision: str) -> Launcher:
-    """Gates are applied first, to the narrower operand."""
-    outer = _weight_grad.bind(layer.of_outer(precision=precision))
-    gather = bind_gather(layer.of_rows(min(layer.out_features, layer.in_features)))
-    narrower, step = int(layer.in_features < layer.out_features), 1 if layer.is_deep else -1
+def _bind_weight_grad(layer: Layer) -> Callable[[Tensor, Tensor, Tensor | None, Tensor, Tensor], Tensor]:
+    """Gates are applied first, to the narrower operand, which is then in expert order."""
+    weight = layer.weight
+    gates_x = layer.has_gates and 0 < weight.K < weight.N
+    gates_grad = layer.has_gates and weight.N <= weight.K
+    gather = bind_gather(layer.rows(weight.K, layer.x_top_k) if gates_x else layer.rows(weight.N, layer.out_top_k))
+    x_top_k = 0 if gates_x else layer.x_top_k
+    grad_top_k = 0 if gates_grad else layer.out_top_k
+    top_ks = (grad_top_k, x_top_k) if weight.k_major else (x_top_k, grad_top_k)
+    _, M, N = weight.shape
+    precision = _precision(layer)
+    problem = kernels.parameter_grads.OuterProblem(
+        layer.device, layer.dtype, precision, (M, N), top_ks, _run_length(layer)
+    )
+    outer = _weight_grad.bind(layer.bucket(M, N, precision=precision), problem)
 
-    def weight_grad(grad: Tensor, x: Tensor, gates: Any, order: Tensor, offsets: Tensor) -> Tensor:
-        operands, ks = [grad, x], [len(order) // len(grad), len(order) // len(x)]
-        if gates is not None and layer.in_features:
-            operands[narrower], ks[narrower] = gather(operands[narrower], gates, order, ks[narrower]), 0
-        return outer(*operands[::step], tuple(ks[::step]), order, offsets, precision)
+    def weight_grad(grad: Tensor, x: Tensor, gates: Tensor | None, order: Tensor, offsets: Tensor) -> Tensor:
+        if gates_x:
+            x = gather(x, gates, order)
+        if gates_grad:
+            grad = gather(grad, gates, order)
+        return outer(grad, x, order, offsets) if weight.k_major else outer(x, grad, order, offsets)
 
     return weight_grad
 
 
-def bind_linear_backward(layer: Layer) -> Launcher:
+def bind_linear_backward(layer: Layer, needs: Needs) -> LinearBackward:
     """A gate's gradient, `grad @ (weight @ x + bias)`, is taken as `(grad @ weight) @ x`: no product is redone."""
-    precision = kernels.tiles.precision(layer.device, layer.allows_tf32)
-    multiply = _multiply_back.bind(layer.of_product(True, aligned=layer.is_aligned, precision=precision))
-    weight_grad, bias_grad = _bind_weight_grad(layer, precision), _bias_grad.bind(layer.of_runs(layer.out_features))
-    dot = bind_dot(layer.of_rows(layer.out_features))
+    N = layer.weight.N
+    K = layer.weight.K
+    top_k = layer.x_top_k
+    partner_top_k = top_k if needs.gates else 0
+    multiply, copy_dtype = _bind_gemm(_x_grad, layer, layer.weight.transposed(), layer.out_top_k, partner_top_k)
+    scales = slice(1, 1 + len(layer.weight.scale_dtypes))
+    dot = bind_dot(layer.rows(N, layer.out_top_k))
+    weight_grad = _bind_weight_grad(layer)
+    bias_grad = _bias_grad.bind(layer.bucket(N), layer.dtype, N, layer.out_top_k)
 
-    def backward(grad: Tensor, wanted: Sequence[bool], route: Any, *operands: Any) -> tuple[Tensor | None, ...]:
-        (order, _, offsets), (index, x, weight, bias, gates) = route, operands
-        wants_x, wants_weight, wants_bias, wants_gates = wanted
-        grad, x, grad_x, grad_gates = _aligned(grad), _aligned(x), None, None
-        if wants_x or wants_gates:
-            lines, partner = _lines(weight.mT, x.dtype, index.numel()), x if wants_gates else None
-            by_entry, grad_gates = multiply(grad, lines, None, gates, partner, order, offsets, precision)
-            grad_x = _sum_choices(by_entry, len(x)) if wants_x else None
-            if wants_gates and bias is not None:
-                grad_gates += dot(grad, bias, index).flatten()
-        grad_lines = weight_grad(grad, x, gates, order, offsets) if wants_weight else None
-        return grad_x, grad_lines, bias_grad(grad, gates, order, offsets) if wants_bias else None, grad_gates
+    def backward(
+        grad: Tensor,
+        index: Tensor,
+        x: Tensor,
+        weight: Any,
+        bias: Tensor | None,
+        gates: Tensor | None,
+        route: RouteParts,
+    ) -> tuple[Tensor | None, ...]:
+        order, _, offsets = route
+        if grad.data_ptr() % _VECTOR_BYTES:
+            grad = grad.clone()
+        if x.data_ptr() % _VECTOR_BYTES:
+            x = x.clone()
+        grad_x = None
+        grad_gates = None
+        if needs.x or needs.gates:
+            data = weight.data if copy_dtype is None else _copied(weight.data, copy_dtype)
+            partner = x if needs.gates else None
+            grad_x, grad_gates = multiply(grad, data, weight[scales], None, gates, partner, order, offsets)
+            if needs.x and top_k > 1:
+                grad_x = grad_x.view(x.shape[0], top_k, K).sum(1)
+            if grad_gates is not None and bias is not None:
+                grad_gates += dot(grad, bias, index).view(-1)
+        grad_weight = weight_grad(grad, x, gates, order, offsets) if needs.weight else None
+        grad_bias = bias_grad(grad, gates, order, offsets) if needs.bias else None
+        return grad_x if needs.x else None, grad_weight, grad_bias, grad_gates
 
     return backward

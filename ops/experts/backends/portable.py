@@ -1,13 +1,16 @@
-"""The back end in plain torch. `linear` and its backward read the runs' lengths on the host."""
+"""The back end in plain torch. `switch_linear` and its backward read the offsets on the host."""
+
+import functools
+import itertools
 
 import torch
 from torch import Tensor
 
 from ..._core.dtypes import wide
-from ..._core.plans import unplanned
-from . import in_order
-from .in_order import Runs
-from .weight import Weight
+from . import Combine, Dot, Gather
+from .in_order import Gemm, Launchers, Outer, Runs, multiply_with_torch
+from .problems import Rows
+from .weight import WeightTensors
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -20,53 +23,75 @@ def _select(source: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     return source.index_select(0, clamped), (clamped != positions).unsqueeze(1)
 
 
-def gather(source: Tensor, gates: Tensor | None, order: Tensor, k: int) -> Tensor:
-    rows, is_missing = _select(source, order // k)
+def _gather(top_k: int, source: Tensor, gates: Tensor | None, order: Tensor) -> Tensor:
+    rows, is_missing = _select(source, order // top_k)
     if gates is not None:
         rows = _wide(rows).mul_(_select(gates.view(-1, 1), order)[0]).to(source.dtype)
     return rows.masked_fill_(is_missing, 0)
 
 
-def combine(source: Tensor, gates: Tensor | None, inverse: Tensor) -> Tensor:
-    total = _wide(source.new_zeros((len(inverse), source.shape[1])))
-    for choice, places in enumerate(inverse.unbind(1) if len(source) else ()):
-        rows, is_missing = _select(source, places)
+def _combine(top_k: int, source: Tensor, gates: Tensor | None, inverse: Tensor) -> Tensor:
+    total = _wide(source.new_zeros((inverse.numel() // top_k, source.shape[1])))
+    for choice in range(top_k if len(source) else 0):
+        rows, is_missing = _select(source, inverse.view(-1, top_k)[:, choice])
         if gates is not None:
-            rows = _wide(rows).mul_(gates.view(inverse.shape)[:, choice, None])
+            rows = _wide(rows).mul_(gates.view(-1, top_k)[:, choice, None])
         total += rows.masked_fill_(is_missing, 0)
     return total.to(source.dtype)
 
 
-def dot(left: Tensor, right: Tensor, inverse: Tensor) -> Tensor:
+def _dot(top_k: int, left: Tensor, right: Tensor, inverse: Tensor) -> Tensor:
     dots = _wide(left.new_zeros(inverse.shape))
-    for choice, places in enumerate(inverse.unbind(1) if len(right) else ()):
-        rows, is_missing = _select(right, places)
-        dots[:, choice, None] = _wide(rows).mul_(left).sum(1, keepdim=True).masked_fill_(is_missing, 0)
+    for choice in range(top_k if len(right) else 0):
+        rows, is_missing = _select(right, inverse.view(-1, top_k)[:, choice])
+        dots.view(-1, top_k)[:, choice, None] = _wide(rows).mul_(left).sum(1, keepdim=True).masked_fill_(is_missing, 0)
     return dots
 
 
-def multiply(source: Tensor, weight: Weight, bias: Tensor | None, k: int, runs: Runs, by_entry: bool) -> Tensor:
-    rows = gather(source, None, runs.routed(), k)
-    out = source.new_empty((len(rows), weight.shape[1]))
-    for branch, (run, product) in enumerate(zip(rows.split(runs.lengths), out.split(runs.lengths), strict=True)):
-        if len(run):
-            in_order.multiply_run(run, weight, bias, branch, product)
-    return combine(out, None, runs.inverse.view(-1, 1)) if by_entry else out
-
-
-def outer(left: Tensor, right: Tensor, gates: Tensor | None, ks: tuple[int, int], runs: Runs) -> Tensor:
-    out, order = left.new_empty((len(runs.lengths), left.shape[1], right.shape[1])), runs.routed()
-    lefts, rights = gather(left, gates, order, ks[0]), gather(right, None, order, ks[1])
-    for columns, rows, total in zip(lefts.T.split(runs.lengths, 1), rights.split(runs.lengths), out, strict=True):
-        torch.mm(columns, rows, out=total)
+def _multiply(gemm: Gemm, source: Tensor, weight: WeightTensors, bias: Tensor | None, runs: Runs) -> Tensor:
+    order, _, bounds = runs
+    out = source.new_zeros((len(order) if gemm.by_entry else bounds[-1], gemm.weight.N))
+    multiply_with_torch(gemm, source, weight, bias, runs, 1, out)
     return out
 
 
-def sum_runs(source: Tensor, gates: Tensor | None, k: int, runs: Runs) -> Tensor:
-    return outer(source.new_ones((len(source), 1)), source, gates, (k, k), runs).squeeze(1)
+def _sum_outer(outer: Outer, left: Tensor, right: Tensor, gates: Tensor | None, runs: Runs) -> Tensor:
+    order, _, bounds = runs
+    out = left.new_empty((outer.experts, outer.M, outer.N))
+    for total, (start, end) in zip(out, itertools.pairwise(bounds), strict=True):
+        entries = order[start:end]
+        lefts = _gather(outer.left_top_k, left, gates, entries)
+        torch.mm(lefts.T, _gather(outer.right_top_k, right, None, entries), out=total)
+    return out
 
 
-bind_gather, bind_combine, bind_dot = unplanned(gather), unplanned(combine), unplanned(dot)
-_bind_multiply = unplanned(multiply)
-_PARTS = in_order.Parts(bind_combine, bind_dot, _bind_multiply, _bind_multiply, unplanned(outer), unplanned(sum_runs))
-bind_linear, bind_linear_backward = _PARTS.bind_forward, _PARTS.bind_backward
+def _sum_runs(top_k: int, source: Tensor, gates: Tensor | None, runs: Runs) -> Tensor:
+    order, _, bounds = runs
+    experts = len(bounds) - 1
+    features = source.shape[1]
+    outer = Outer(source.dtype, experts, 1, features, top_k, top_k, len(order))
+    return _sum_outer(outer, source.new_ones((len(source), 1)), source, gates, runs).resize_(experts, features)
+
+
+def bind_gather(rows: Rows) -> Gather:
+    return functools.partial(_gather, rows.top_k)
+
+
+def bind_combine(rows: Rows) -> Combine:
+    return functools.partial(_combine, rows.top_k)
+
+
+def bind_dot(rows: Rows) -> Dot:
+    return functools.partial(_dot, rows.top_k)
+
+
+_LAUNCHERS = Launchers(
+    bind_combine,
+    bind_dot,
+    forward=lambda bucket, gemm: functools.partial(_multiply, gemm),
+    x_grad=lambda bucket, gemm: functools.partial(_multiply, gemm),
+    weight_grad=lambda bucket, outer: functools.partial(_sum_outer, outer),
+    bias_grad=lambda rows: functools.partial(_sum_runs, rows.top_k),
+)
+bind_linear = _LAUNCHERS.bind_linear
+bind_linear_backward = _LAUNCHERS.bind_linear_backward

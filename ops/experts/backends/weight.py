@@ -1,4 +1,8 @@
-"""A weight as the back ends see it: floats or codes, in lines that run along its depth or along its width."""
+"""A weight as the back ends see it: floats or codes, as `[experts, lines, length]`.
+
+Each expert's matrix takes rows of K numbers to rows of N. Its lines run along K, as those of `torch.nn.Linear` do, or
+along N. If the matrices are contiguous along either side, the lines are.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,64 +14,73 @@ from ...quantized.api import dequantize
 from ...quantized.formats import FORMATS, WHOLE
 from ...quantized.qtensor import QTensor
 
-_SLAB, _SLAB_COLUMNS = 1 << 21, 256  # A slab has about so many elements, in a multiple of so many columns.
+ALIGNMENT = 16  # Bytes: the widest access of a GPU's thread.
+_SLAB_ELEMENTS = 1 << 21  # About so many codes are decoded at once for torch's matmul.
+_SLAB_COLUMNS = 256  # A slab has a multiple of so many.
+
+
+class WeightTensors(NamedTuple):
+    """Codes are viewed as integers, which every kernel can load. Scales and zero points have one set of strides."""
+
+    data: Tensor
+    scale: Tensor | None = None
+    zero_point: Tensor | None = None
 
 
 class Weight(NamedTuple):
-    """Each branch's matrix takes rows of `depth` numbers to rows of `width`.
+    """All about a weight but its tensors.
 
     Attributes:
-        lines: `[branches, lines, length]`. If the matrices are contiguous along either side, the lines are.
-        is_deep: Whether the lines run along the depth, as those of `torch.nn.Linear` do.
+        shape: It counts codes, also where they are packed.
+        dtype: Of the data. So are the `strides`.
+        starts_aligned: Whether the data starts on 16 bytes.
+        scale_dtypes: Of the scales, and of any zero points.
     """
 
-    lines: Tensor | QTensor
-    is_deep: bool
-
-    @staticmethod
-    def of(weight: Tensor | QTensor) -> "Weight":
-        """From `[branches, width, depth]`."""
-        if isinstance(weight, Tensor):
-            return Weight(weight.mT, False) if _is_turned(weight) else Weight(weight, True)
-        if FORMATS[weight.format].packing > 1 or not _is_turned(weight.data):
-            return Weight(weight, True)
-        zero_point = None if weight.zero_point is None else weight.zero_point.mT
-        first, second, third = weight.block_shape
-        return Weight(
-            QTensor(weight.data.mT, weight.scale.mT, zero_point, weight.format, (first, third, second)), False
-        )
+    shape: tuple[int, ...]
+    k_major: bool
+    dtype: torch.dtype
+    strides: tuple[int, ...]
+    starts_aligned: bool
+    format: str | None = None
+    block_shape: tuple[int, ...] = ()
+    scale_strides: tuple[int, ...] = ()
+    scale_dtypes: tuple[torch.dtype, ...] = ()
 
     @property
-    def mT(self) -> "Weight":
-        return Weight(self.lines, not self.is_deep)
+    def N(self) -> int:
+        return self.shape[1 if self.k_major else 2]
 
     @property
-    def shape(self) -> tuple[int, int, int]:
-        """The branches, the width and the depth."""
-        branches, lines, length = self.lines.shape
-        return (branches, lines, length) if self.is_deep else (branches, length, lines)
+    def K(self) -> int:
+        return self.shape[2 if self.k_major else 1]
 
-    def slabs(self, branch: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
-        """Columns of a branch, and their `[depth, columns]` floats. Codes are decoded a slab at a time."""
-        _, width, depth = self.shape
-        if isinstance(self.lines, Tensor):
-            matrix = self.lines[branch].to(dtype)
-            yield slice(None), matrix.T if self.is_deep else matrix
-            return
-        step = max(_SLAB // (max(depth, 1) * _SLAB_COLUMNS), 1) * _SLAB_COLUMNS
-        for columns in (slice(first, first + step) for first in range(0, width, step)):
-            slab = dequantize(self.lines[branch, columns] if self.is_deep else self.lines[branch, :, columns], dtype)
-            yield columns, slab.T if self.is_deep else slab
+    @property
+    def blocks(self) -> tuple[int, ...]:
+        """The block shape, as sizes that fit the shape."""
+        sizes = zip(self.shape, self.block_shape, strict=False)
+        return tuple(max(size if block == WHOLE else min(block, size), 1) for size, block in sizes)
 
+    @property
+    def is_aligned(self) -> bool:
+        """Whether each line starts on 16 bytes."""
+        strides = [stride * self.dtype.itemsize for stride in self.strides if stride != 1]
+        return self.starts_aligned and not any(stride % ALIGNMENT for stride in strides)
 
-def _is_turned(data: Tensor) -> bool:
-    return data.stride(1) == 1 != data.stride(2)
+    def transposed(self) -> "Weight":
+        """The same tensors, for the product that gives the gradient of `x`."""
+        return self._replace(k_major=not self.k_major)
 
-
-def scales_of(q: QTensor) -> tuple[Tensor, Tensor | None, list[int]]:
-    """The scales and zero points with one set of strides, and the blocks as sizes that fit the shape."""
-    scale, zero_point = q.scale, q.zero_point
-    if zero_point is not None and zero_point.stride() != scale.stride():
-        scale, zero_point = scale.contiguous(), zero_point.contiguous()
-    sizes = zip(q.shape, q.block_shape, strict=True)
-    return scale, zero_point, [max(size if block == WHOLE else min(block, size), 1) for size, block in sizes]
+    def slabs(self, tensors: WeightTensors, expert: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+        """Decodes an expert's codes piece by piece. Gives columns, and their `[K, columns]` floats."""
+        assert self.format is not None
+        assert tensors.scale is not None
+        format = FORMATS[self.format]
+        data = tensors.data.view(format.stored_dtype)
+        padding = -self.shape[2] % format.packing
+        q = QTensor(data, tensors.scale, tensors.zero_point, self.format, self.block_shape, padding)
+        width = max(_SLAB_ELEMENTS // (max(self.K, 1) * _SLAB_COLUMNS), 1) * _SLAB_COLUMNS
+        for first in range(0, self.N, width):
+            columns = slice(first, first + width)
+            slab = dequantize(q[expert, columns] if self.k_major else q[expert, :, columns], dtype)
+            yield columns, slab.T if self.k_major else slab

@@ -21,7 +21,7 @@ LAYOUTS = [(1, 1, -1), (1, 1, 64), (-1, -1, -1), (1, -1, -1), (2, 5, 24), (1, -1
 
 
 @pytest.fixture(autouse=True)
-def short_runs_take_their_own_way(monkeypatch):
+def short_runs_take_the_gemv(monkeypatch):
     monkeypatch.setattr("ops.experts.backends.cpu._WORTH_A_PASS", 0)
 
 
@@ -32,14 +32,14 @@ def short_and_long_runs(form="gated choices", **options):
     return entries[torch.randperm(24)].view(12, 2), *floats
 
 
-def turned(tensor):
+def transposed(tensor):
     return tensor.detach().mT.contiguous().mT.requires_grad_(tensor.requires_grad)
 
 
 def quantized(weight, format, block_shape, symmetric=True):
     """Blocks differ in size, so that a wrong scale shows."""
-    spread = 2 ** torch.linspace(-2, 1, weight.numel(), device=weight.device).view(weight.shape)
-    return ops.quantize(weight.detach() * spread, format, block_shape=block_shape, symmetric=symmetric)
+    sizes = 2 ** torch.linspace(-2, 1, weight.numel(), device=weight.device).view(weight.shape)
+    return ops.quantize(weight.detach() * sizes, format, block_shape=block_shape, symmetric=symmetric)
 
 
 def check_codes(index, x, q, bias, gates, of_scales=False):
@@ -52,10 +52,10 @@ def check_codes(index, x, q, bias, gates, of_scales=False):
         return layer(index, x, dataclasses.replace(q, **dict(zip(names, scales, strict=False))), bias, gates)
 
     def exact(x, bias, gates, scale, zero_point=q.zero_point):
-        def spread(part):
+        def broadcast(part):
             return 0 if part is None else quantized_reference.by_element(part.cpu(), q.shape, q.block_shape)
 
-        return reference.switch_linear(index, x, (codes.cpu() - spread(zero_point)) * spread(scale), bias, gates)
+        return reference.switch_linear(index, x, (codes.cpu() - broadcast(zero_point)) * broadcast(scale), bias, gates)
 
     reference.assert_matches(ours, exact, x, bias, gates, *scales)
 
@@ -73,12 +73,12 @@ def largest_allocation(function):
 @pytest.mark.parametrize("form", ["gated choices", "choices of own x"])
 def test_transposed_weights_for_runs_of_any_length(device, form, widths):
     index, x, weight, bias, gates = short_and_long_runs(form, widths=widths, device=device)
-    check(index, x, turned(weight), bias, gates)
+    check(index, x, transposed(weight), bias, gates)
 
 
 def test_the_gradient_of_a_transposed_weight_is_laid_out_like_it(device):
     index, x, weight, _, _ = operands(device=device)
-    weight = turned(weight)
+    weight = transposed(weight)
     (grad,) = torch.autograd.grad(layer(index, x, weight).sum(), weight)
     assert grad.stride() == weight.stride()
 
@@ -90,7 +90,7 @@ def test_second_derivatives_of_a_transposed_weight():
         assert torch.autograd.gradgradcheck(lambda x, w, *rest: layer(index, x, w.mT, *rest), floats, fast_mode=True)
 
 
-@pytest.mark.parametrize("lay_out", [torch.clone, turned])
+@pytest.mark.parametrize("lay_out", [torch.clone, transposed])
 def test_an_infinite_weight_reaches_only_its_own_column(device, lay_out):
     index, x, weight, _, _ = short_and_long_runs(widths=(7, 5), device=device)
     weight.detach()[:, 4, 6] = math.inf
@@ -99,7 +99,7 @@ def test_an_infinite_weight_reaches_only_its_own_column(device, lay_out):
     assert result[:, 4].isinf().all()
 
 
-@pytest.mark.parametrize("lay_out", [torch.clone, turned])
+@pytest.mark.parametrize("lay_out", [torch.clone, transposed])
 @pytest.mark.parametrize(("rows", "widths"), [(21, (1, 3)), (31, (67, 131)), (801, (529, 277))], ids=str)
 def test_bfloat16_is_exact_on_small_integers_for_odd_sizes_across_blocks(shares, lay_out, rows, widths):
     """A processor may multiply it in pairs, of features or of rows. No sum here needs more than one rounding."""
@@ -159,7 +159,7 @@ def test_codes_and_scales_with_any_strides(device, format):
     index, x, weight, bias, gates = short_and_long_runs("choices of own x", widths=(64, 40), device=device)
     q = quantized(weight, format, (1, 3, 32), format[0] != "u")
     apart = torch.stack([q.data, q.data], -1)[..., 1]
-    for change in ({"data": turned(q.data)}, {"data": apart}, {"scale": turned(q.scale)}):
+    for change in ({"data": transposed(q.data)}, {"data": apart}, {"scale": transposed(q.scale)}):
         check_codes(index, x, dataclasses.replace(q, **change), bias, gates, of_scales=True)
 
 
@@ -177,7 +177,7 @@ def test_zero_sizes(device, empty):
 
 
 def test_torchs_matmul_takes_codes_a_slab_at_a_time(monkeypatch):
-    monkeypatch.setattr(weights, "_SLAB", 1)
+    monkeypatch.setattr(weights, "_SLAB_ELEMENTS", 1)
     index, x, weight, bias, gates = short_and_long_runs(widths=(301, 290))
     q = quantized(weight, "uint4", (1, 7, 24), False)
     kernels = [autotune.kernels()[f"{name}.llvmlite"] for name in ("switch_linear", "switch_linear_x_grad")]

@@ -1,26 +1,27 @@
 """The CPU back end: launchers of the kernels, each with its candidate configs."""
 
-import functools
+import bisect
+import itertools
+import operator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from autotune import Launcher, config_first
-
 from ...._core.backends import tuned_by
-from ...._core.dtypes import as_integers, wide
-from ...._core.plans import unplanned
-from ...._cpu import threads
-from ...._cpu.memory import empty
+from ...._core.dtypes import wide
+from ...._cpu.memory import allocation_for, empty
 from ...._cpu.simd import LANES
-from .. import in_order
-from ..in_order import Runs
-from ..weight import Weight, scales_of
-from . import matmul, outer, readers, short_runs
+from ...._cpu.threads import team_for
+from .. import Combine, Dot, Gather
+from ..in_order import Gemm, Launchers, Multiply, Outer, Runs, SumOuter, SumRuns, multiply_with_torch
+from ..problems import Rows
+from ..weight import Weight, WeightTensors
+from . import matmul, readers, short_runs
+from . import outer as outer_kernels
 from . import rows as row_kernels
 from .blas import BY_PROCESSOR, NEVER, shortest_for_torch
-from .tiles import TALL, WIDE
+from .tiles import TILE_M, TILE_N
 
 _MULTIPLICATIONS_PER_BYTE = 4  # They take as long as moving a byte.
 _WORTH_A_PASS = 1 << 19  # Elements of weights. Short runs with fewer join the long ones, which spares a kernel.
@@ -30,152 +31,259 @@ class RowsConfig(NamedTuple):
     byte_cost: int = 4  # In quarters of a plain copy's. The higher, the sooner another thread joins.
 
 
-class ProductConfig(NamedTuple):
-    block_rows: int = 1536
-    block_width: int = 256
+class GemmConfig(NamedTuple):
+    block_m: int = 1536
+    block_n: int = 256
     few_rows: int = 6  # Runs up to this length read the weight where it lies.
     blas_from: int = BY_PROCESSOR  # Runs from this length go to torch.
 
 
 class OuterConfig(NamedTuple):
-    block_entries: int = 384  # In words: twice as many entries where those hold pairs.
-    block_height: int = 516
-    block_width: int = 256
+    block_m: int = 516
+    block_n: int = 256
+    block_k: int = 384  # In words: twice as many entries where those hold pairs.
     blas_from: int = BY_PROCESSOR  # For the mean length.
 
 
-def _gather(config: RowsConfig, source: Tensor, gates: Tensor | None, order: Tensor, k: int) -> Tensor:
-    places, (rows, features) = order.shape[0], source.shape
-    out, sizes = empty((places, features), source.dtype), (rows * k, features, k)
-    row_kernels.gather(threads.team(out.nbytes * config.byte_cost // 2), places, source, gates, order, out, sizes)
-    return out
+def _prepare_gather(config: RowsConfig, rows: Rows) -> Gather:
+    _, dtype, features, top_k, _, most_positions = rows
+    row_bytes = features * dtype.itemsize
+    strides = (max(features, 1), 1)
+    new = allocation_for(most_positions * row_bytes)
+    team = team_for(most_positions * row_bytes * config.byte_cost // 2)
+
+    def gather(source: Tensor, gates: Tensor | None, order: Tensor) -> Tensor:
+        positions = order.numel()
+        out = new((positions, features), strides, dtype)
+        kernel = row_kernels.gather[dtype, None if gates is None else gates.dtype]
+        sizes = (source.shape[0] * top_k, features, top_k)
+        kernel(team(positions * row_bytes * config.byte_cost // 2), positions, source, gates, order, out, sizes)
+        return out
+
+    return gather
 
 
-def _combine(config: RowsConfig, source: Tensor, gates: Tensor | None, inverse: Tensor) -> Tensor:
-    (places, features), (rows, k) = source.shape, inverse.shape
-    out, sizes = empty((rows, features), source.dtype), (places, features, k)
-    team = threads.team((source.nbytes + out.nbytes) * config.byte_cost // 4)
-    row_kernels.combine(team, rows, source, gates, inverse, out, sizes)
-    return out
+def _prepare_combine(config: RowsConfig, rows: Rows) -> Combine:
+    _, dtype, features, top_k, most_rows, most_positions = rows
+    row_cost = features * dtype.itemsize * config.byte_cost
+    strides = (max(features, 1), 1)
+    new = allocation_for(most_rows * features * dtype.itemsize)
+    team = team_for((most_positions + most_rows) * row_cost // 4)
+
+    def combine(source: Tensor, gates: Tensor | None, inverse: Tensor) -> Tensor:
+        positions = source.shape[0]
+        count = inverse.numel() // top_k
+        out = new((count, features), strides, dtype)
+        kernel = row_kernels.combine[dtype, None if gates is None else gates.dtype]
+        sizes = (positions, features, top_k)
+        kernel(team((positions + count) * row_cost // 4), count, source, gates, inverse, out, sizes)
+        return out
+
+    return combine
 
 
-def _dot(config: RowsConfig, left: Tensor, right: Tensor, inverse: Tensor) -> Tensor:
-    out = empty(inverse.shape, wide(left.dtype))
-    sizes = (*right.shape, inverse.shape[1])
-    team = threads.team((left.nbytes + right.nbytes) * config.byte_cost // 4)
-    row_kernels.dot(team, inverse.numel(), left, right, inverse, out, sizes)
-    return out
+def _prepare_dot(config: RowsConfig, rows: Rows) -> Dot:
+    _, dtype, features, top_k, most_rows, most_positions = rows
+    result_dtype = wide(dtype)
+    row_cost = features * dtype.itemsize * config.byte_cost
+    team = team_for((most_positions + most_rows) * row_cost // 4)
+
+    def dot(left: Tensor, right: Tensor, inverse: Tensor) -> Tensor:
+        positions = right.shape[0]
+        out = torch.empty_like(inverse, dtype=result_dtype)
+        kernel = row_kernels.dot[dtype, inverse.dtype]
+        sizes = (positions, features, top_k)
+        kernel(team((positions + left.shape[0]) * row_cost // 4), inverse.numel(), left, right, inverse, out, sizes)
+        return out
+
+    return dot
 
 
-def _whole(size: int, unit: int) -> int:
+def _round_up(size: int, unit: int) -> int:
     return max(-(-size // unit), 1) * unit
 
 
-def _for_kernel(weight: Weight, dtype: torch.dtype) -> tuple[tuple[Any, ...], Any]:
-    """The weight as `readers.py` has it, and the way with short runs that suits it, if one does."""
-    lines, way = weight.lines, short_runs.DOTS if weight.is_deep else short_runs.LINES
-    if isinstance(lines, Tensor):
-        reader, layout = readers.FLOATS if lines.dtype == dtype else readers.ROUNDED, (*lines.shape, 0, 0, 0)
-        return (reader, lines, None, None, (*lines.stride(), *layout)), way if lines.stride(2) == 1 else None
-    (scale, zero_point, blocks), reader, data = scales_of(lines), readers.CODES[lines.format], lines.data
+def _reader(weight: Weight, dtype: torch.dtype) -> tuple[Any, tuple[int, ...], Any]:
+    """A weight's reader and layout, and the strategy for short runs that suits it, if one does."""
+    if weight.format is None:
+        reader = readers.FLOATS if weight.dtype == dtype else readers.ROUNDED
+        gemv = short_runs.DOTS if weight.k_major else short_runs.AXPY
+        return reader, (*weight.strides, *weight.shape, 0, 0, 0), gemv if weight.strides[2] == 1 else None
+    reader = readers.CODES[weight.format]
     codes = LANES * reader.packing
-    is_plain = weight.is_deep and data.stride(2) == 1 and lines.shape[2] % codes == blocks[2] % codes == 0
-    layout = (*data.stride(), *blocks, *scale.stride())
-    return (reader, as_integers(data), scale, zero_point, layout), way if is_plain else None
+    fills_vectors = weight.strides[2] == 1 and weight.shape[2] % codes == weight.blocks[2] % codes == 0
+    layout = (*weight.strides, *weight.blocks, *weight.scale_strides)
+    return reader, layout, short_runs.DOTS if weight.k_major and fills_vectors else None
 
 
-def _multiply(
-    config: ProductConfig, source: Tensor, weight: Weight, bias: Tensor | None, k: int, runs: Runs, by_entry: bool
-) -> Tensor:
-    """Each run takes one of three ways, by its length."""
-    (order, _, offsets, lengths, first), (branches, width, depth), dtype = runs, weight.shape, source.dtype
-    places, longest, blas_from = first + sum(lengths), max(lengths), shortest_for_torch(config.blas_from, dtype)
-    out = empty((len(order) if by_entry else places, width), dtype)
-    if by_entry and places < len(order):
-        out.index_fill_(0, order[places:], 0)
+def _prepare_multiply(config: GemmConfig, gemm: Gemm) -> Multiply:
+    """Each run takes one of three strategies, by its length: a GEMV, packed tiles, or torch's matmul."""
+    dtype, weight, top_k, by_entry, most_entries = gemm
+    experts = weight.shape[0]
+    N = weight.N
+    K = weight.K
+    reader, layout, gemv = _reader(weight, dtype)
+    types = (dtype, reader, weight.dtype, *weight.scale_dtypes)
+    blas_from = shortest_for_torch(config.blas_from, dtype)
+    few_rows = 0 if gemv is None else min(config.few_rows, blas_from - 1)
+    block_n = _round_up(min(config.block_n, N), TILE_N)
+    strides = (max(N, 1), 1)
+    most_bytes = most_entries * N * dtype.itemsize
+    new = allocation_for(most_bytes)
+    most_cost = most_entries + matmul.COST_OF_RUN * min(most_entries, experts)
+    team = team_for(most_cost * N * K // _MULTIPLICATIONS_PER_BYTE + most_bytes)
 
-    parts, short_way = _for_kernel(weight, dtype)
-    few = 0 if short_way is None else min(config.few_rows, blas_from - 1)
-    if few < longest < blas_from and sum(0 < length <= few for length in lengths) * width * depth < _WORTH_A_PASS:
-        few = 0
-    rows = (source, source if bias is None else bias, order, out)  # A stand-in spares a compilation.
-    key = (dtype, parts[0], *[getattr(part, "dtype", None) for part in parts[1:4]])
-    for way, shortest, most in ((short_way, 1, few), (matmul.TILES, few + 1, blas_from - 1)):
-        if shortest <= longest and (taken := [length for length in lengths if shortest <= length <= most]):
-            work = (sum(taken) + 16 * len(taken)) * width * depth // _MULTIPLICATIONS_PER_BYTE + out.nbytes
-            block = _whole(min(config.block_rows, longest), TALL), _whole(min(config.block_width, width), WIDE)
-            sizes = (branches, width, depth, k, int(bias is not None), int(by_entry), int(weight.is_deep))
-            matmul.multiply[way, key](
-                threads.team(work), way, rows, parts, offsets, (*sizes, shortest, max(taken), *block)
-            )
-    for branch, start in enumerate(offsets.tolist()[:-1] if longest >= blas_from else ()):
-        if (length := lengths[branch]) >= blas_from:
-            entries = order.narrow(0, start, length)
-            product = empty((length, width), dtype) if by_entry else out.narrow(0, start, length)
-            in_order.multiply_run(_gather(RowsConfig(), source, None, entries, k), weight, bias, branch, product)
-            if by_entry:
-                out.index_copy_(0, entries, product)
-    return out
+    def multiply(source: Tensor, tensors: WeightTensors, bias: Tensor | None, runs: Runs) -> Tensor:
+        order, offsets, bounds = runs
+        entries = order.numel()
+        routed = bounds[-1]
+        out = new((entries if by_entry else routed, N), strides, dtype)
+        if by_entry and routed < entries:
+            out.index_fill_(0, order[routed:], 0)
 
+        lengths = sorted(map(operator.sub, bounds[1:], bounds))
+        longest = lengths[-1]
+        first_short = bisect.bisect_right(lengths, 0)
+        first_long = bisect.bisect_right(lengths, few_rows)
+        if few_rows < longest < blas_from and (first_long - first_short) * N * K < _WORTH_A_PASS:
+            first_long = first_short
+        short = lengths[first_short:first_long]
+        long = lengths[first_long : bisect.bisect_left(lengths, blas_from)]
 
-def _outer(config: OuterConfig, left: Tensor, right: Tensor, gates: Tensor | None, ks: Any, runs: Runs) -> Tensor:
-    block_entries, block_height, block_width, blas_from = config
-    (order, _, offsets, lengths, _), height, width = runs, left.shape[1], right.shape[1]
-    out, places = empty((len(lengths), height, width), left.dtype), sum(lengths)
-    if places >= shortest_for_torch(blas_from, left.dtype) * len(lengths):
-        for entries, total in zip(runs.routed().split(lengths), out, strict=True):
-            columns = _gather(RowsConfig(), left, gates, entries, ks[0]).T
-            torch.mm(columns, _gather(RowsConfig(), right, None, entries, ks[1]), out=total)
+        rows = (source, source if bias is None else bias, order, out)  # A placeholder spares a compilation.
+        block_m = -(-min(config.block_m, longest) // TILE_M) * TILE_M
+        for strategy, taken in ((gemv, short), (matmul.TILES, long)):
+            if taken:
+                cost = (sum(taken) + matmul.COST_OF_RUN * len(taken)) * N * K // _MULTIPLICATIONS_PER_BYTE + out.nbytes
+                sizes = (
+                    experts,
+                    N,
+                    K,
+                    top_k,
+                    bias is not None,
+                    by_entry,
+                    weight.k_major,
+                    taken[0],
+                    taken[-1],
+                    block_m,
+                    block_n,
+                )
+                matmul.multiply[strategy, types](team(cost), strategy, rows, reader, tensors, layout, offsets, sizes)
+        if longest >= blas_from:
+            multiply_with_torch(gemm, source, tensors, bias, runs, blas_from, out)
         return out
-    block = _whole(min(block_height, height), outer.STRIP), _whole(min(block_width, width), WIDE)
-    team = threads.team(places * max(height, 16) * width // _MULTIPLICATIONS_PER_BYTE + out.nbytes)
-    outer.outer(
-        team, left, right, gates, order, offsets, out, (len(lengths), height, width, *ks, block_entries, *block)
-    )
-    return out
+
+    return multiply
 
 
-def _sum_runs(source: Tensor, gates: Tensor | None, k: int, runs: Runs) -> Tensor:
-    out = empty((len(runs.lengths), source.shape[1]), source.dtype)
-    row_kernels.sum_runs(threads.team(k * source.nbytes), source, gates, runs.order, runs.offsets, out, (*out.shape, k))
-    return out
+def _prepare_sum_outer(config: OuterConfig, outer: Outer) -> SumOuter:
+    dtype, experts, M, N, left_top_k, right_top_k, most_entries = outer
+    blas_from = shortest_for_torch(config.blas_from, dtype)
+    block_m = _round_up(min(config.block_m, M), outer_kernels.STRIP)
+    block_n = _round_up(min(config.block_n, N), TILE_N)
+    sizes = (experts, M, N, left_top_k, right_top_k, block_m, block_n, config.block_k)
+    strides = (max(M, 1) * max(N, 1), max(N, 1), 1)
+    result_bytes = experts * M * N * dtype.itemsize
+    entry_cost = max(M, 16) * N
+    new = allocation_for(result_bytes)
+    team = team_for(most_entries * entry_cost // _MULTIPLICATIONS_PER_BYTE + result_bytes)
+    gather_team = team_for(2 * most_entries * max(M, N) * dtype.itemsize)
+
+    def sum_with_torch(left: Tensor, right: Tensor, gates: Tensor | None, runs: Runs, out: Tensor) -> None:
+        order, _, bounds = runs
+        longest = max(map(operator.sub, bounds[1:], bounds))
+        lefts = empty((longest, M), dtype)
+        rights = empty((longest, N), dtype)
+        threads = gather_team(2 * (bounds[-1] - bounds[0]) // experts * max(M, N) * dtype.itemsize)
+        gather_left = row_kernels.gather[dtype, None if gates is None else gates.dtype]
+        gather_right = row_kernels.gather[dtype, None]
+        for total, (start, end) in zip(out, itertools.pairwise(bounds), strict=True):
+            count = end - start
+            gather_left(threads, count, left, gates, order[start:], lefts, (len(order), M, left_top_k))
+            gather_right(threads, count, right, None, order[start:], rights, (len(order), N, right_top_k))
+            torch.mm(lefts[:count].T, rights[:count], out=total)
+
+    def sum_outer(left: Tensor, right: Tensor, gates: Tensor | None, runs: Runs) -> Tensor:
+        order, offsets, bounds = runs
+        routed = bounds[-1] - bounds[0]
+        out = new((experts, M, N), strides, dtype)
+        if routed >= blas_from * experts:
+            sum_with_torch(left, right, gates, runs, out)
+        else:
+            kernel = outer_kernels.outer[dtype, None if gates is None else gates.dtype]
+            cost = routed * entry_cost // _MULTIPLICATIONS_PER_BYTE + result_bytes
+            kernel(team(cost), left, right, gates, order, offsets, out, sizes)
+        return out
+
+    return sum_outer
+
+
+def _bind_sum_runs(rows: Rows) -> SumRuns:
+    _, dtype, features, top_k, _, most_positions = rows
+    row_bytes = features * dtype.itemsize
+    team = team_for(most_positions * row_bytes)
+
+    def sum_runs(source: Tensor, gates: Tensor | None, runs: Runs) -> Tensor:
+        order, offsets, bounds = runs
+        experts = len(bounds) - 1
+        out = source.new_empty(experts, features)
+        kernel = row_kernels.sum_runs[dtype, None if gates is None else gates.dtype]
+        kernel(team(order.numel() * row_bytes), source, gates, order, offsets, out, (experts, features, top_k))
+        return out
+
+    return sum_runs
 
 
 _ROWS = (RowsConfig(), RowsConfig(byte_cost=1), RowsConfig(byte_cost=16))
-_PRODUCTS = (
-    ProductConfig(),
-    ProductConfig(block_rows=384, block_width=192, few_rows=3, blas_from=NEVER),
-    ProductConfig(block_width=768, few_rows=12, blas_from=NEVER),
-    ProductConfig(blas_from=32),
+_GEMMS = (
+    GemmConfig(),
+    GemmConfig(block_m=384, block_n=192, few_rows=3, blas_from=NEVER),
+    GemmConfig(block_n=768, few_rows=12, blas_from=NEVER),
+    GemmConfig(blas_from=32),
 )
 _OUTERS = (
     OuterConfig(),
-    OuterConfig(block_entries=128, block_width=512, blas_from=NEVER),
-    OuterConfig(block_entries=192, block_height=264, blas_from=NEVER),
+    OuterConfig(block_n=512, block_k=128, blas_from=NEVER),
+    OuterConfig(block_m=264, block_k=192, blas_from=NEVER),
     OuterConfig(blas_from=32),
 )
 
 
-def _each_product() -> list[Launcher]:
-    """The way of a run follows from its length, which a workload line does not tell."""
-    ways = (ProductConfig(few_rows=NEVER, blas_from=NEVER), ProductConfig(few_rows=0, blas_from=NEVER))
-    return [functools.partial(_multiply, config) for config in (*ways, ProductConfig(blas_from=1))]
+def _each_strategy(gemm: Gemm) -> list[Multiply]:
+    """The strategy of a run follows from its length, which a workload line does not tell."""
+    configs = (GemmConfig(few_rows=NEVER, blas_from=NEVER), GemmConfig(few_rows=0, blas_from=NEVER))
+    return [_prepare_multiply(config, gemm) for config in (*configs, GemmConfig(blas_from=1))]
 
 
-def _each_outer() -> list[Launcher]:
-    return [functools.partial(_outer, OuterConfig(blas_from=length)) for length in (NEVER, -1)]
+def _each_outer_strategy(outer: Outer) -> list[SumOuter]:
+    return [_prepare_sum_outer(OuterConfig(blas_from=length), outer) for length in (NEVER, -1)]
 
 
 _tuned = tuned_by("llvmlite", matmul)
-bind_gather = _tuned("gather_rows", config_first(_gather), _ROWS).bind
-bind_combine = _tuned("combine_rows", config_first(_combine), _ROWS).bind
-bind_dot = _tuned("dot_rows", config_first(_dot), _ROWS).bind
-_PARTS = in_order.Parts(
+_gather = _tuned("gather_rows", _prepare_gather, _ROWS)
+_combine = _tuned("combine_rows", _prepare_combine, _ROWS)
+_dot = _tuned("dot_rows", _prepare_dot, _ROWS)
+
+
+def bind_gather(rows: Rows) -> Gather:
+    return _gather.bind(rows.bucket(), rows)
+
+
+def bind_combine(rows: Rows) -> Combine:
+    return _combine.bind(rows.bucket(), rows)
+
+
+def bind_dot(rows: Rows) -> Dot:
+    return _dot.bind(rows.bucket(), rows)
+
+
+_LAUNCHERS = Launchers(
     bind_combine,
     bind_dot,
-    _tuned("switch_linear", config_first(_multiply), _PRODUCTS, variants=_each_product).bind,
-    _tuned("switch_linear_x_grad", config_first(_multiply), _PRODUCTS, variants=_each_product).bind,
-    _tuned("switch_linear_weight_grad", config_first(_outer), _OUTERS, variants=_each_outer).bind,
-    unplanned(_sum_runs),
+    forward=_tuned("switch_linear", _prepare_multiply, _GEMMS, variants=_each_strategy).bind,
+    x_grad=_tuned("switch_linear_x_grad", _prepare_multiply, _GEMMS, variants=_each_strategy).bind,
+    weight_grad=_tuned("switch_linear_weight_grad", _prepare_sum_outer, _OUTERS, variants=_each_outer_strategy).bind,
+    bias_grad=_bind_sum_runs,
 )
-bind_linear, bind_linear_backward = _PARTS.bind_forward, _PARTS.bind_backward
+bind_linear = _LAUNCHERS.bind_linear
+bind_linear_backward = _LAUNCHERS.bind_linear_backward

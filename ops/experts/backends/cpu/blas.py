@@ -6,7 +6,8 @@ import torch
 
 from ...._cpu.jit import processor_has
 
-BY_PROCESSOR, NEVER = 0, 1 << 40
+BY_PROCESSOR = 0
+NEVER = 1 << 40
 
 
 @functools.cache

@@ -1,7 +1,7 @@
-"""The kernel that multiplies each run of rows with its branch's weight, and its way with long runs.
+"""The grouped GEMM, which multiplies each run of rows with its expert's weight, and its strategy for long runs.
 
-A BLAS needs the rows gathered and the weight decoded first, and its threads meet again after each branch. This kernel
-gathers, widens and decodes while it packs a block for the cache, and gives each thread a share of all runs at once.
+A BLAS needs the rows gathered and the weight decoded first, and its threads meet again after each expert. This kernel
+gathers, widens and decodes while it packs a block for the cache, and gives each thread a slice of all runs at once.
 """
 
 from typing import Any, NamedTuple
@@ -13,180 +13,250 @@ from ...._cpu.pointer import allocate, on_stack, per_line, release
 from ...._cpu.simd import LANES
 from ...._cpu.threads import Team, parallel
 from ....quantized.backends.cpu.loop_nest import divide
-from .readers import line_of
-from .tiles import DEEP, TALL, WIDE, WISHES, ceil_div, load, multiply_tile, my_share, wish, write_row, zeros
+from .readers import Layout, Weight, line_of
+from .tiles import (
+    BLOCK_K,
+    QUEUE_LENGTH,
+    TILE_M,
+    TILE_N,
+    ceil_div,
+    jobs_in_range,
+    load,
+    multiply_tile,
+    queue_prefetch,
+    write_row,
+    zeros,
+)
 from .words import interleave, narrowed, numbers_in, per_word
 
-_STRIDE = DEEP + LANES  # Between packed rows, so that they use other sets of the cache.
-_COST_OF_RUN = 16  # Reading a weight takes as long as multiplying so many rows with it.
-_AHEAD = 4  # How many lines of a weight ahead its packing prefetches.
+_STRIDE = BLOCK_K + LANES  # Between packed rows, so that they use other sets of the cache.
+COST_OF_RUN = 16  # Reading a weight takes as long as multiplying so many rows with it.
+_PREFETCH_DISTANCE = 4  # In lines of a weight, while it is packed.
+
+
+class Rows(NamedTuple):
+    source: Any
+    bias: Any
+    order: Any
+    out: Any
 
 
 class Sizes(NamedTuple):
-    branches: int
-    width: int
-    depth: int
-    k: int  # Entries for each row of the source.
+    experts: int
+    N: int
+    K: int
+    top_k: int  # Entries for each row of the source.
     has_bias: int
-    by_entry: int  # Whether a product goes to its entry's row, or stays in branch order.
-    is_deep: int
+    by_entry: int  # Whether a product goes to its entry's row, or stays in expert order.
+    k_major: int
     shortest: int  # Runs of other lengths are left alone.
     longest: int
-    block_rows: int
-    block_width: int
+    block_m: int
+    block_n: int
+
+
+class Job(NamedTuple):
+    """Positions of one expert's run, by columns of the result."""
+
+    expert: int
+    start: int
+    end: int
+    first_column: int
+    last_column: int
+
+
+class _Block(NamedTuple):
+    """Of an expert's weight."""
+
+    n_start: int
+    n_count: int
+    k_start: int
+    k_count: int
 
 
 @inline
-def source_row(rows: Any, place: int, sizes: Sizes) -> Any:
-    source, _, order, _ = rows
-    return source + divide(order[place], sizes.k)[0] * sizes.depth
+def source_row(rows: Rows, position: int, sizes: Sizes) -> Any:
+    return rows.source + divide(rows.order[position], sizes.top_k)[0] * sizes.K
 
 
 @inline
-def result_row(rows: Any, place: int, sizes: Sizes) -> Any:
-    _, _, order, out = rows
-    return out + (order[place] if sizes.by_entry else place) * sizes.width
+def result_row(rows: Rows, position: int, sizes: Sizes) -> Any:
+    return rows.out + (rows.order[position] if sizes.by_entry else position) * sizes.N
 
 
 @inline
-def _pack_weight(panels: Any, staged: Any, weight: Any, branch: int, block: Any, is_deep: int, like: Any) -> None:
-    """Lays a block of a weight out as `[panel, word, WIDE]`. Deep lines are turned, `LANES` at a time."""
-    reader, (left, wide, done, deep), together = weight[0], block, per_word(like)
-    words = ceil_div(deep, together)
-    for word in range(words if wide % WIDE else 0):
-        simd.store(panels + (wide // WIDE * DEEP + word) * WIDE, zeros(panels), WIDE)
-    first, lines, start, count = (left, wide, done, deep) if is_deep else (done, deep, left, wide)
+def _in_lines(block: _Block, k_major: int) -> tuple[int, int, int, int]:
+    """A block's first line, its number of lines, and its start and length along them."""
+    n_start, n_count, k_start, k_count = block
+    return (n_start, n_count, k_start, k_count) if k_major else (k_start, k_count, n_start, n_count)
+
+
+@inline
+def _pack_weight(panels: Any, staged: Any, weight: Weight, expert: int, block: _Block, k_major: int, like: Any) -> None:
+    """Lays a block of a weight out as `[panel, word, TILE_N]`. K-major lines are transposed, `LANES` at a time."""
+    reader = weight.reader
+    words = ceil_div(block.k_count, per_word(like))
+    for word in range(words if block.n_count % TILE_N else 0):
+        simd.store(panels + (block.n_count // TILE_N * BLOCK_K + word) * TILE_N, zeros(panels), TILE_N)
+    first, lines, start, count = _in_lines(block, k_major)
     for line in range(lines):
-        upcoming = line_of(weight, branch, first + line + _AHEAD) + start // reader.packing
-        for at in range(0, count // reader.packing, per_line(upcoming)):
-            simd.prefetch(upcoming + at)
-        target = (
-            numbers_in(staged + line % LANES * _STRIDE, like) if is_deep else numbers_in(panels, like) + line * WIDE
-        )
-        gap, is_last = WIDE if is_deep else together * DEEP * WIDE, line == lines - 1
-        reader.copy(target, gap, weight, branch, first + line, start, count, like)
-        if is_deep:
-            target[deep] = 0  # It fills the last word of an odd depth.
-            corner = panels + (line // WIDE * DEEP * WIDE + (line & -LANES) % WIDE)
+        upcoming = line_of(weight, expert, first + line + _PREFETCH_DISTANCE) + start // reader.packing
+        for offset in range(0, count // reader.packing, per_line(upcoming)):
+            simd.prefetch(upcoming + offset)
+        if k_major:
+            target = numbers_in(staged + line % LANES * _STRIDE, like)
+        else:
+            target = numbers_in(panels, like) + line * TILE_N
+        gap = TILE_N if k_major else per_word(like) * BLOCK_K * TILE_N
+        is_last = line == lines - 1
+        reader.copy(target, gap, weight, expert, first + line, start, count, like)
+        if k_major:
+            target[block.k_count] = 0  # It fills the last word of an odd K.
+            corner = panels + (line // TILE_N * BLOCK_K * TILE_N + (line & -LANES) % TILE_N)
             for word in range(0, words if line % LANES == LANES - 1 or is_last else 0, LANES):
-                simd.transpose(corner + word * WIDE, WIDE, staged + word, _STRIDE)
-        elif together == 2 and (line % 2 or is_last):
-            for panel in range(ceil_div(wide, WIDE)):
-                pair = target + (panel * gap - line % 2 * WIDE)
+                simd.transpose(corner + word * TILE_N, TILE_N, staged + word, _STRIDE)
+        elif per_word(like) == 2 and (line % 2 or is_last):
+            for panel in range(ceil_div(block.n_count, TILE_N)):
+                pair = target + (panel * gap - line % 2 * TILE_N)
                 if line % 2 == 0:
-                    simd.store(pair + WIDE, zeros(like), WIDE)
-                interleave(pair, WIDE)
+                    simd.store(pair + TILE_N, zeros(like), TILE_N)
+                interleave(pair, TILE_N)
 
 
 @inline
-def _pack_rows(packed: Any, rows: Any, top: int, end: int, done: int, deep: int, sizes: Sizes) -> None:
+def _pack_rows(packed: Any, rows: Rows, top: int, end: int, block: _Block, sizes: Sizes) -> None:
     """Gathers a tile's rows, and repeats the last of a run to fill it."""
-    for row in range(TALL):
-        source = source_row(rows, min(top + row, end - 1), sizes) + done
+    for row in range(TILE_M):
+        source = source_row(rows, min(top + row, end - 1), sizes) + block.k_start
         target = numbers_in(packed + row * _STRIDE, source)
-        for at in range(0, deep, LANES):
-            simd.store(target + at, narrowed(simd.load(source + at, deep - at), target), LANES)
-        target[deep] = 0
+        for offset in range(0, block.k_count, LANES):
+            simd.store(target + offset, narrowed(simd.load(source + offset, block.k_count - offset), target), LANES)
+        target[block.k_count] = 0
 
 
 @inline
-def _next_block(weight: Any, branch: int, block: Any, span: Any, sizes: Sizes, most: int) -> tuple[Any, int, int]:
-    """Where the block after this one starts, its number of lines, and their length. `most` is its greatest depth."""
-    left, wide, done, deep = block
-    left, done = (left, done + deep) if done + deep < sizes.depth else (left + wide, 0)
-    if left >= span[3]:
-        branch, left = branch + 1, 0
-    wide, deep = min(sizes.block_width, sizes.width - left), min(most, sizes.depth - done)
-    first, lines, start, count = (left, wide, done, deep) if sizes.is_deep else (done, deep, left, wide)
-    return line_of(weight, branch, first) + start // weight[0].packing, lines, count // weight[0].packing
+def _next_block(weight: Weight, job: Job, block: _Block, block_k: int, sizes: Sizes) -> tuple[Any, int, int]:
+    """Where the block after this one starts, its number of lines, and their length."""
+    expert = job.expert
+    n_start = block.n_start
+    k_start = block.k_start + block.k_count
+    if k_start >= sizes.K:
+        n_start += block.n_count
+        k_start = 0
+    if n_start >= job.last_column:
+        expert += 1
+        n_start = 0
+    following = _Block(n_start, min(sizes.block_n, sizes.N - n_start), k_start, min(block_k, sizes.K - k_start))
+    first, lines, start, count = _in_lines(following, sizes.k_major)
+    return line_of(weight, expert, first) + start // weight.reader.packing, lines, count // weight.reader.packing
 
 
 @inline
-def _room_for_tiles(sizes: Sizes) -> int:
-    return (LANES + TALL) * _STRIDE + (1 + DEEP + sizes.block_rows) * sizes.block_width
+def _scratch_for_tiles(sizes: Sizes) -> int:
+    return (LANES + TILE_M) * _STRIDE + (1 + BLOCK_K + sizes.block_m) * sizes.block_n
 
 
 @inline
-def _by_tiles(scratch: Any, rows: Any, weight: Any, branch: int, span: Any, sizes: Sizes) -> None:
-    """A packed block of the weight stays in the second cache, and a tile's rows in the first while they cross it.
+def _by_tiles(scratch: Any, rows: Rows, weight: Weight, job: Job, sizes: Sizes) -> None:
+    """A packed block of the weight stays in L2, and a tile's rows in L1 while they cross it.
 
     Between them, the tiles of one set of rows prefetch the next rows, and those of a block the next block.
     """
-    (source, bias, _, _), (start, end, first_column, last_column) = rows, span
-    staged, packed, biases = scratch, scratch + LANES * _STRIDE, scratch + (LANES + TALL) * _STRIDE
-    panels, all_totals = biases + sizes.block_width, biases + (1 + DEEP) * sizes.block_width
-    wishes, most = on_stack(WISHES, start), DEEP * per_word(source)
-    for at in range(0, LANES * _STRIDE, LANES):
-        simd.store(staged + at, 0, LANES)
-    for left in range(first_column, last_column, sizes.block_width):
-        wide = min(sizes.block_width, last_column - left)
-        across = ceil_div(wide, WIDE)
-        for at in range(0, across * WIDE, LANES):
-            is_bias = sizes.has_bias and at < wide
-            vector = load(bias + (branch * sizes.width + left + at), wide - at) if is_bias else simd.cast(0, source)
-            simd.store(biases + at, vector, LANES)
-        for done in range(0, max(sizes.depth, 1), most):
-            deep, totals = min(most, sizes.depth - done), all_totals
-            block, is_last, words = (
-                (left, wide, done, deep),
-                done + deep == sizes.depth,
-                ceil_div(deep, per_word(source)),
-            )
-            _pack_weight(panels, staged, weight, branch, block, sizes.is_deep, source)
-            upcoming, lines, length = _next_block(weight, branch, block, span, sizes, most)
-            lines_a_tile, rows_a_tile = ceil_div(lines, across * ceil_div(end - start, TALL)), ceil_div(TALL, across)
-            for top in range(start, end, TALL):
-                _pack_rows(packed, rows, top, end, done, deep, sizes)
-                ahead = top + TALL
-                for at in range(0, wide, WIDE):
-                    count, stop = 0, min(ahead + rows_a_tile, top + 2 * TALL, end)
-                    while ahead < stop:
-                        count = wish(wishes, count, source_row(rows, ahead, sizes) + done, deep)
-                        count = wish(wishes, count, result_row(rows, ahead, sizes) + left, wide if is_last else 0)
-                        ahead += 1
-                    for _ in range(min(lines_a_tile, lines)):
-                        count = wish(wishes, count, upcoming, length)
-                        upcoming, lines = upcoming + weight[4][1], lines - 1
-                    earlier = (totals, WIDE) if done else (biases + at, 0)
-                    multiply_tile(
-                        totals, earlier, (packed, _STRIDE, 1), panels + at * DEEP, words, (wishes, count), source
-                    )
-                    for row in range(min(TALL, end - top) if is_last else 0):
-                        write_row(result_row(rows, top + row, sizes) + (left + at), totals + row * WIDE, wide - at)
-                    totals = totals + (TALL * WIDE if sizes.depth > most else 0)
+    expert, start, end, first_column, last_column = job
+    source = rows.source
+    staged = scratch
+    packed = staged + LANES * _STRIDE
+    biases = packed + TILE_M * _STRIDE
+    panels = biases + sizes.block_n
+    all_totals = panels + BLOCK_K * sizes.block_n
+    queue = on_stack(QUEUE_LENGTH, start)
+    block_k = BLOCK_K * per_word(source)
+    for offset in range(0, LANES * _STRIDE, LANES):
+        simd.store(staged + offset, 0, LANES)
+    for n_start in range(first_column, last_column, sizes.block_n):
+        n_count = min(sizes.block_n, last_column - n_start)
+        n_tiles = ceil_div(n_count, TILE_N)
+        for column in range(0, n_tiles * TILE_N, LANES):
+            bias = simd.cast(0, source)
+            if sizes.has_bias and column < n_count:
+                bias = load(rows.bias + (expert * sizes.N + n_start + column), n_count - column)
+            simd.store(biases + column, bias, LANES)
+        for k_start in range(0, max(sizes.K, 1), block_k):
+            k_count = min(block_k, sizes.K - k_start)
+            block = _Block(n_start, n_count, k_start, k_count)
+            is_last = k_start + k_count == sizes.K
+            words = ceil_div(k_count, per_word(source))
+            totals = all_totals
+            _pack_weight(panels, staged, weight, expert, block, sizes.k_major, source)
+            next_line, lines, length = _next_block(weight, job, block, block_k, sizes)
+            lines_per_tile = ceil_div(lines, n_tiles * ceil_div(end - start, TILE_M))
+            rows_per_tile = ceil_div(TILE_M, n_tiles)
+            written = n_count if is_last else 0
+            for top in range(start, end, TILE_M):
+                _pack_rows(packed, rows, top, end, block, sizes)
+                next_row = top + TILE_M
+                for column in range(0, n_count, TILE_N):
+                    queued = 0
+                    stop = min(next_row + rows_per_tile, top + 2 * TILE_M, end)
+                    while next_row < stop:
+                        queued = queue_prefetch(queue, queued, source_row(rows, next_row, sizes) + k_start, k_count)
+                        queued = queue_prefetch(queue, queued, result_row(rows, next_row, sizes) + n_start, written)
+                        next_row += 1
+                    for _ in range(min(lines_per_tile, lines)):
+                        queued = queue_prefetch(queue, queued, next_line, length)
+                        next_line = next_line + weight.layout.line_stride
+                        lines -= 1
+                    initial = (totals, TILE_N) if k_start else (biases + column, 0)
+                    panel = panels + column * BLOCK_K
+                    multiply_tile(totals, initial, (packed, _STRIDE, 1), panel, words, (queue, queued), source)
+                    for row in range(min(TILE_M, end - top) if is_last else 0):
+                        target = result_row(rows, top + row, sizes) + (n_start + column)
+                        write_row(target, totals + row * TILE_N, n_count - column)
+                    totals = totals + (TILE_M * TILE_N if block_k < sizes.K else 0)
 
 
-TILES = Strategy.make(__name__, "Tiles", room=_room_for_tiles, run=_by_tiles)
+TILES = Strategy.make(__name__, "Tiles", scratch=_scratch_for_tiles, run=_by_tiles)
 
 
 @inline
-def _is_taken(offsets: Any, branch: int, sizes: Sizes) -> bool:
-    return sizes.shortest <= offsets[branch + 1] - offsets[branch] <= sizes.longest
+def _is_taken(offsets: Any, expert: int, sizes: Sizes) -> bool:
+    return sizes.shortest <= offsets[expert + 1] - offsets[expert] <= sizes.longest
 
 
 @parallel
 @inline
-def _multiply(first: int, last: int, way: Any, rows: Any, weight: Any, offsets: Any, sizes: Sizes) -> None:
-    """A job is one panel of columns for one piece of a run. Each piece has to read the weight again."""
-    scratch, across, before = allocate(way.room(sizes), simd.lane(zeros(rows[0]), 0)), ceil_div(sizes.width, WIDE), 0
-    for branch in range(sizes.branches):
-        if not _is_taken(offsets, branch, sizes):
+def _multiply(first: int, last: int, strategy: Any, rows: Rows, weight: Weight, offsets: Any, sizes: Sizes) -> None:
+    """A thread owns a range of the panels of columns of all runs, each of which costs in proportion to its rows.
+
+    It reads only its columns of each weight, and alone writes them in the result. A run of more than `block_m` rows is
+    cut into pieces, each of which reads the weight again.
+    """
+    scratch = allocate(strategy.scratch(sizes), simd.lane(zeros(rows.source), 0))
+    panels = ceil_div(sizes.N, TILE_N)
+    before = 0
+    for expert in range(sizes.experts):
+        if not _is_taken(offsets, expert, sizes):
             continue
-        for start in range(offsets[branch], offsets[branch + 1], sizes.block_rows):
-            end = min(start + sizes.block_rows, offsets[branch + 1])
-            cost = end - start + (_COST_OF_RUN if start == offsets[branch] else 0)
-            left, right = my_share(first, last, before, cost, across)
+        for start in range(offsets[expert], offsets[expert + 1], sizes.block_m):
+            end = min(start + sizes.block_m, offsets[expert + 1])
+            cost = end - start + (COST_OF_RUN if start == offsets[expert] else 0)
+            left, right = jobs_in_range(first, last, before, cost, panels)
             if left < right:
-                way.run(scratch, rows, weight, branch, (start, end, left * WIDE, min(right * WIDE, sizes.width)), sizes)
-            before += cost * across
+                job = Job(expert, start, end, left * TILE_N, min(right * TILE_N, sizes.N))
+                strategy.run(scratch, rows, weight, job, sizes)
+            before += cost * panels
     release(scratch)
 
 
 @kernel
-def multiply(team: Team, way: Any, rows: Any, weight: Any, offsets: Any, numbers: tuple[int, ...]) -> None:
-    """`rows` is the source, the bias, the order and the result. `readers.py` explains `weight`."""
-    sizes, cost = Sizes(*numbers), 0
-    for branch in range(sizes.branches):
-        if _is_taken(offsets, branch, sizes):
-            cost += offsets[branch + 1] - offsets[branch] + _COST_OF_RUN
-    _multiply(team, cost * ceil_div(sizes.width, WIDE), (way, rows, weight, offsets, sizes))
+def multiply(
+    team: Team, strategy: Any, rows: Any, reader: Any, tensors: Any, layout: Any, offsets: Any, numbers: Any
+) -> None:
+    """The tuples have the fields of `Rows`, of a weight's three tensors, of its `Layout`, and of `Sizes`."""
+    sizes = Sizes(*numbers)
+    weight = Weight(reader, *tensors, Layout(*layout))
+    cost = 0
+    for expert in range(sizes.experts):
+        if _is_taken(offsets, expert, sizes):
+            cost += offsets[expert + 1] - offsets[expert] + COST_OF_RUN
+    _multiply(team, cost * ceil_div(sizes.N, TILE_N), (strategy, Rows(*rows), weight, offsets, sizes))

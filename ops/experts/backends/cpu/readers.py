@@ -1,15 +1,12 @@
-"""How the kernels read a weight's lines, whether it holds floats or codes.
+"""How the kernels read a weight's lines, whether it holds floats or codes. A reader is a strategy with
 
-A kernel's `weight` is its reader, data, scales and zero points, and its layout: the data's three strides, and for codes
-the three blocks and the scales' three strides. A reader has
-
-- `copy(target, gap, weight, branch, line, start, count, like)`, which writes `count` values of a line to `target`, in
-  stretches of `WIDE` that start `gap` apart, for a product with rows that `like` points to;
-- `value(line, at, part, count, centre, like)`, one vector of a contiguous line before its scale. Of packed codes it
+- `copy(target, gap, weight, expert, line, start, count, like)`, which writes `count` values of a line to `target`, in
+  pieces of `TILE_N` that start `gap` apart, for a product with rows that `like` points to;
+- `value(line, offset, part, count, centre, like)`, one vector of a contiguous line before its scale. Of packed codes it
   takes one from each of `LANES` bytes, the one at `part`.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,38 +21,64 @@ from ....quantized.backends.cpu.bytes import bytes_at, read_lanes
 from ....quantized.backends.cpu.formats import DECODERS
 from ....quantized.backends.cpu.loop_nest import divide
 from ....quantized.formats import FORMATS
-from .tiles import WIDE, load
+from .tiles import TILE_N, load
 from .words import narrowed
 
 
-@inline
-def line_of(weight: Any, branch: int, line: int) -> Any:
-    layout = weight[4]
-    return weight[1] + (branch * layout[0] + line * layout[1])
+class Layout(NamedTuple):
+    """The strides of `[experts, lines, length]` data. For codes, also the blocks and the scales' strides."""
+
+    expert_stride: int
+    line_stride: int
+    stride: int
+    expert_block: int
+    line_block: int
+    length_block: int
+    scale_expert_stride: int
+    scale_line_stride: int
+    scale_stride: int
+
+
+class Weight(NamedTuple):
+    reader: Any
+    data: Any
+    scale: Any
+    zero_point: Any
+    layout: Layout
 
 
 @inline
-def scales_of_line(layout: Any, branch: int, line: int) -> int:
-    """The position of its first scale."""
-    return divide(branch, layout[3])[0] * layout[6] + divide(line, layout[4])[0] * layout[7]
+def line_of(weight: Weight, expert: int, line: int) -> Any:
+    return weight.data + (expert * weight.layout.expert_stride + line * weight.layout.line_stride)
 
 
 @inline
-def _place(at: int, gap: int) -> int:
-    return at // WIDE * gap + at % WIDE
+def scales_of_line(layout: Layout, expert: int, line: int) -> int:
+    """The offset of its first scale."""
+    of_expert = divide(expert, layout.expert_block)[0] * layout.scale_expert_stride
+    return of_expert + divide(line, layout.line_block)[0] * layout.scale_line_stride
 
 
 @inline
-def _copy_floats(target: Any, gap: int, weight: Any, branch: int, line: int, start: int, count: int, like: Any) -> None:
-    reader, step = weight[0], weight[4][2]
-    source = line_of(weight, branch, line) + start * step
-    if step == 1:
-        for at in range(0, count, LANES):
-            vector = reader.value(source, at, 0, count - at, 0, like)
-            simd.store(target + _place(at, gap), narrowed(vector, target), LANES)
+def _packed_offset(index: int, gap: int) -> int:
+    return index // TILE_N * gap + index % TILE_N
+
+
+@inline
+def _copy_floats(
+    target: Any, gap: int, weight: Weight, expert: int, line: int, start: int, count: int, like: Any
+) -> None:
+    stride = weight.layout.stride
+    source = line_of(weight, expert, line) + start * stride
+    if stride == 1:
+        for index in range(0, count, LANES):
+            vector = weight.reader.value(source, index, 0, count - index, 0, like)
+            simd.store(target + _packed_offset(index, gap), narrowed(vector, target), LANES)
     else:
-        for at in range(count):
-            target[_place(at, gap)] = simd.lane(reader.value(source, at * step, 0, 1, 0, like), 0)
+        for index in range(count):
+            target[_packed_offset(index, gap)] = simd.lane(
+                weight.reader.value(source, index * stride, 0, 1, 0, like), 0
+            )
 
 
 @inline
@@ -75,32 +98,38 @@ def _of_blocks(values: Any, first: int, stride: int, block: int, within: int, co
 
 
 @inline
-def _copy_codes(target: Any, gap: int, weight: Any, branch: int, line: int, start: int, count: int, like: Any) -> None:
+def _copy_codes(
+    target: Any, gap: int, weight: Weight, expert: int, line: int, start: int, count: int, like: Any
+) -> None:
     """`start` is a multiple of `LANES`, so each vector begins on a byte."""
     reader, _, scale, zero_point, layout = weight
-    source, step, block, stride = line_of(weight, branch, line), layout[2], layout[5], layout[8]
-    number, within = divide(start, block)
-    first, spare = scales_of_line(layout, branch, line) + number * stride, on_stack(LANES, np.int32(0))
-    at = 0
-    while at < count:
-        centre = _of_blocks(zero_point, first, stride, block, within, count - at, like)
-        factor = _of_blocks(scale, first, stride, block, within, count - at, like)
-        alike = max(min(block - within, count - at) & -LANES, LANES)  # So many codes have these two vectors.
-        end, within = at + alike, within + alike
-        while at < end:
-            if step == 1 and count - at >= LANES:
-                fields = read_lanes(bytes_at(source) + ((start + at) * reader.bits >> 3), reader.bits)
+    source = line_of(weight, expert, line)
+    block = layout.length_block
+    blocks, within = divide(start, block)
+    first = scales_of_line(layout, expert, line) + blocks * layout.scale_stride
+    gathered = on_stack(LANES, np.int32(0))
+    index = 0
+    while index < count:
+        centre = _of_blocks(zero_point, first, layout.scale_stride, block, within, count - index, like)
+        factor = _of_blocks(scale, first, layout.scale_stride, block, within, count - index, like)
+        alike = max(min(block - within, count - index) & -LANES, LANES)  # So many codes have these two vectors.
+        end = index + alike
+        within += alike
+        while index < end:
+            if layout.stride == 1 and count - index >= LANES:
+                fields = read_lanes(bytes_at(source) + ((start + index) * reader.bits >> 3), reader.bits)
             else:
                 for lane in range(LANES):
-                    code = start + min(at + lane, count - 1)
-                    spare[lane] = source[code // reader.packing * step] >> code % reader.packing * reader.bits
-                fields = simd.load(spare, LANES)
+                    code = start + min(index + lane, count - 1)
+                    stored = source[code // reader.packing * layout.stride]
+                    gathered[lane] = stored >> code % reader.packing * reader.bits
+                fields = simd.load(gathered, LANES)
             values = (reader.codes(fields, like) - centre) * factor
-            simd.store(target + _place(at, gap), narrowed(values, target), LANES)
-            at += LANES
+            simd.store(target + _packed_offset(index, gap), narrowed(values, target), LANES)
+            index += LANES
         if within >= block:
-            number, within = (1, 0) if within == block else divide(within, block)
-            first += number * stride
+            blocks, within = (1, 0) if within == block else divide(within, block)
+            first += blocks * layout.scale_stride
 
 
 @primitive
@@ -112,23 +141,32 @@ def _looked_up(table: Value, fields: Value) -> Value:
 
 
 def _of_codes(name: str) -> Any:
-    bits, packing, decode = FORMATS[name].bits, FORMATS[name].packing, type(DECODERS[name]).decode
-    lane_bits, computed = max(bits, 8), inline(lambda fields, like: simd.cast(decode(fields, bits), like))
+    bits = FORMATS[name].bits
+    packing = FORMATS[name].packing
+    lane_bits = max(bits, 8)
+    decode = type(DECODERS[name]).decode
+    computed = inline(lambda fields, like: simd.cast(decode(fields, bits), like))
     looked_up = inline(lambda fields, like: _looked_up(computed(simd.lane_numbers(LANES), like), fields))
     codes = looked_up if bits <= 4 and processor_has("avx512f") else computed
 
     @inline
-    def value(line: Any, at: int, part: int, count: int, centre: Any, like: Any) -> Any:
-        return codes(read_lanes(bytes_at(line + at), lane_bits) >> part * bits, like) - centre
+    def value(line: Any, offset: int, part: int, count: int, centre: Any, like: Any) -> Any:
+        return codes(read_lanes(bytes_at(line + offset), lane_bits) >> part * bits, like) - centre
 
     return Strategy.make(__name__, name, bits=bits, packing=packing, codes=codes, copy=_copy_codes, value=value)
 
 
-def _of_floats(name: str, value: Any) -> Any:
-    return Strategy.make(__name__, name, packing=1, copy=_copy_floats, value=inline(value))
+@inline
+def _float(line: Any, offset: int, part: int, count: int, centre: Any, like: Any) -> Any:
+    return load(line + offset, count)
+
+
+@inline
+def _rounded_float(line: Any, offset: int, part: int, count: int, centre: Any, like: Any) -> Any:
+    """For a weight of another dtype than the rows, as under autocast."""
+    return simd.rounded(load(line + offset, count), like)
 
 
 CODES = {name: _of_codes(name) for name in FORMATS}
-FLOATS = _of_floats("floats", lambda line, at, part, count, centre, like: load(line + at, count))
-# For a weight of another dtype than the rows, as under autocast.
-ROUNDED = _of_floats("rounded", lambda line, at, part, count, centre, like: simd.rounded(load(line + at, count), like))
+FLOATS = Strategy.make(__name__, "floats", packing=1, copy=_copy_floats, value=_float)
+ROUNDED = Strategy.make(__name__, "rounded", packing=1, copy=_copy_floats, value=_rounded_float)

@@ -1,4 +1,7 @@
-"""Kernels that move rows into branch order and back. `experts/rows.py` explains the terms."""
+"""Kernels that permute rows into expert order and back. `experts/rows.py` explains the terms.
+
+A thread owns a range of each result's rows, which it writes once, and prefetches the scattered rows that it reads.
+"""
 
 from typing import Any
 
@@ -9,12 +12,12 @@ from ...._cpu.simd import LANES
 from ...._cpu.sums import compensated_add
 from ...._cpu.threads import Team, parallel
 
-_AHEAD = 2  # The rows between a prefetch and its use.
+_PREFETCH_DISTANCE = 2  # In rows.
 
-# The error of a sum grows with the additions that follow one another, so a long one is made of short ones.
-_CHAIN = 32
-LANE_CHAIN = _CHAIN * LANES  # For a dot product that is summed in all lanes of a vector.
-STRETCH = 16 * LANES  # The features of a job of `sum_runs`.
+# Hierarchical summation keeps long sums accurate: so many terms are added one after another.
+_SUM_BLOCK = 32
+DOT_BLOCK = _SUM_BLOCK * LANES  # For a dot product that is summed in all SIMD lanes.
+_STRIP = 16 * LANES  # The features of a job of `sum_runs`.
 
 
 @inline
@@ -25,54 +28,58 @@ def gated(vector: Any, gates: Any, entry: int) -> Any:
 @parallel
 @inline
 def _gather(first: int, last: int, source: Any, gates: Any, order: Any, out: Any, sizes: Any) -> None:
-    entries, features, k = sizes
-    for place in range(first, last):
-        entry, target = order[place], out + place * features
+    entries, features, top_k = sizes
+    for position in range(first, last):
+        entry = order[position]
+        target = out + position * features
         if 0 <= entry < entries:
-            row, upcoming = (
-                source + entry // k * features,
-                source + order[min(place + _AHEAD, last - 1)] // k * features,
-            )
-            for at in range(0, features, LANES):
-                simd.prefetch(upcoming + at)
-                simd.store(target + at, gated(simd.load(row + at, features - at), gates, entry), features - at)
+            row = source + entry // top_k * features
+            upcoming = source + order[min(position + _PREFETCH_DISTANCE, last - 1)] // top_k * features
+            for feature in range(0, features, LANES):
+                simd.prefetch(upcoming + feature)
+                vector = gated(simd.load(row + feature, features - feature), gates, entry)
+                simd.store(target + feature, vector, features - feature)
         else:
-            for at in range(features):
-                target[at] = 0
+            for feature in range(features):
+                target[feature] = 0
 
 
 @parallel
 @inline
 def _combine(first: int, last: int, source: Any, gates: Any, inverse: Any, out: Any, sizes: Any) -> None:
-    places, features, k = sizes
+    positions, features, top_k = sizes
     for row in range(first, last):
-        upcoming = (min(row + _AHEAD, last - 1) - row) * k
-        for at in range(0, features, LANES):
+        ahead = (min(row + _PREFETCH_DISTANCE, last - 1) - row) * top_k
+        for feature in range(0, features, LANES):
             total = simd.cast(0, source)
-            for entry in range(row * k, row * k + k):
-                place = inverse[entry]
-                simd.prefetch(source + (inverse[entry + upcoming] * features + at))
-                if 0 <= place < places:
-                    total += gated(simd.load(source + (place * features + at), features - at), gates, entry)
-            simd.store(out + (row * features + at), total, features - at)
+            for entry in range(row * top_k, row * top_k + top_k):
+                position = inverse[entry]
+                simd.prefetch(source + (inverse[entry + ahead] * features + feature))
+                if 0 <= position < positions:
+                    vector = simd.load(source + (position * features + feature), features - feature)
+                    total += gated(vector, gates, entry)
+            simd.store(out + (row * features + feature), total, features - feature)
 
 
 @parallel
 @inline
 def _dot(first: int, last: int, left: Any, right: Any, inverse: Any, out: Any, sizes: Any) -> None:
-    places, features, k = sizes
+    positions, features, top_k = sizes
     for entry in range(first, last):
-        place, total = inverse[entry], simd.cast(0, left)
-        if 0 <= place < places:
-            row, other = left + entry // k * features, right + place * features
-            upcoming = right + inverse[min(entry + _AHEAD, last - 1)] * features
+        position = inverse[entry]
+        total = simd.cast(0, left)
+        if 0 <= position < positions:
+            row = left + entry // top_k * features
+            other = right + position * features
+            upcoming = right + inverse[min(entry + _PREFETCH_DISTANCE, last - 1)] * features
             excess = total
-            for done in range(0, features, LANE_CHAIN):
+            for start in range(0, features, DOT_BLOCK):
                 part = simd.cast(0, left)
-                for at in range(done, min(done + LANE_CHAIN, features), LANES):
-                    simd.prefetch(upcoming + at)
-                    products = simd.load(row + at, features - at) * simd.load(other + at, features - at)
-                    part += simd.where(simd.lane_numbers(LANES) < min(features - at, LANES), products, 0)
+                for feature in range(start, min(start + DOT_BLOCK, features), LANES):
+                    count = features - feature
+                    simd.prefetch(upcoming + feature)
+                    products = simd.load(row + feature, count) * simd.load(other + feature, count)
+                    part += simd.where(simd.lane_numbers(LANES) < min(count, LANES), products, 0)
                 total, excess = compensated_add(total, excess, part)
         out[entry] = simd.total(total)
 
@@ -80,30 +87,35 @@ def _dot(first: int, last: int, left: Any, right: Any, inverse: Any, out: Any, s
 @parallel
 @inline
 def _sum_runs(first: int, last: int, source: Any, gates: Any, order: Any, offsets: Any, out: Any, sizes: Any) -> None:
-    """A job is a stretch of the features of one run. It takes a few rows at a time, which are then in the cache."""
-    (branches, features, k), zero = sizes, simd.cast(0, source)
-    totals, starts = on_stack(STRETCH, simd.lane(zero, 0)), on_stack(_CHAIN, first)
+    """A job is a strip of the features of one run. It takes a few rows at a time, which are then in the cache."""
+    experts, features, top_k = sizes
+    zero = simd.cast(0, source)
+    totals = on_stack(_STRIP, simd.lane(zero, 0))
+    starts = on_stack(_SUM_BLOCK, first)
     for job in range(first, last):
-        branch, left = job % branches, job // branches * STRETCH
-        wide, end = min(features - left, STRETCH), offsets[branch + 1]
-        for at in range(0, wide, LANES):
-            simd.store(totals + at, zero, LANES)
-        for top in range(offsets[branch], end, _CHAIN):
-            for row in range(min(end - top, _CHAIN)):
-                starts[row] = order[top + row] // k * features + left
-            for at in range(0, wide, LANES):
+        expert = job % experts
+        left = job // experts * _STRIP
+        columns = min(features - left, _STRIP)
+        end = offsets[expert + 1]
+        for column in range(0, columns, LANES):
+            simd.store(totals + column, zero, LANES)
+        for top in range(offsets[expert], end, _SUM_BLOCK):
+            for row in range(min(end - top, _SUM_BLOCK)):
+                starts[row] = order[top + row] // top_k * features + left
+            for column in range(0, columns, LANES):
                 part = zero
-                for row in range(min(end - top, _CHAIN)):
-                    simd.prefetch(source + (starts[row] + at + 2 * LANES))
-                    part += gated(simd.load(source + (starts[row] + at), wide - at), gates, order[top + row])
-                simd.store(totals + at, simd.load(totals + at, LANES) + part, LANES)
-        for at in range(0, wide, LANES):
-            simd.store(out + (branch * features + left + at), simd.load(totals + at, LANES), wide - at)
+                for row in range(min(end - top, _SUM_BLOCK)):
+                    pointer = source + (starts[row] + column)
+                    simd.prefetch(pointer + 2 * LANES)
+                    part += gated(simd.load(pointer, columns - column), gates, order[top + row])
+                simd.store(totals + column, simd.load(totals + column, LANES) + part, LANES)
+        for column in range(0, columns, LANES):
+            simd.store(out + (expert * features + left + column), simd.load(totals + column, LANES), columns - column)
 
 
 @kernel
-def gather(team: Team, places: int, source: Any, gates: Any, order: Any, out: Any, sizes: tuple[int, ...]) -> None:
-    _gather(team, places, (source, gates, order, out, sizes))
+def gather(team: Team, positions: int, source: Any, gates: Any, order: Any, out: Any, sizes: tuple[int, ...]) -> None:
+    _gather(team, positions, (source, gates, order, out, sizes))
 
 
 @kernel
@@ -118,4 +130,4 @@ def dot(team: Team, entries: int, left: Any, right: Any, inverse: Any, out: Any,
 
 @kernel
 def sum_runs(team: Team, source: Any, gates: Any, order: Any, offsets: Any, out: Any, sizes: tuple[int, ...]) -> None:
-    _sum_runs(team, sizes[0] * ((sizes[1] + STRETCH - 1) // STRETCH), (source, gates, order, offsets, out, sizes))
+    _sum_runs(team, sizes[0] * ((sizes[1] + _STRIP - 1) // _STRIP), (source, gates, order, offsets, out, sizes))

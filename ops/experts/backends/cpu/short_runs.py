@@ -1,4 +1,4 @@
-"""The two ways of `matmul.multiply` with runs too short to repay packing, as in decoding.
+"""The two GEMV strategies of `matmul.multiply`, for runs too short to repay packing, as in decoding.
 
 They read the weight once, where it lies, in four streams that are far apart: a processor prefetches one to a page.
 """
@@ -11,14 +11,14 @@ from ...._cpu.jit import inline
 from ...._cpu.pointer import per_line
 from ...._cpu.simd import LANES
 from ....quantized.backends.cpu.loop_nest import divide
-from .matmul import Sizes, result_row, source_row
-from .readers import line_of, scales_of_line
-from .rows import LANE_CHAIN
-from .tiles import DEEP, ceil_div, each, load
+from .matmul import Job, Rows, Sizes, result_row, source_row
+from .readers import Weight, line_of, scales_of_line
+from .rows import DOT_BLOCK
+from .tiles import BLOCK_K, ceil_div, load, repeated
 
 _STREAMS = 4
 _NUMBERS = tuple(range(_STREAMS))
-_AHEAD = 8  # Cache lines between a prefetch and its use.
+_PREFETCH_DISTANCE = 8  # In cache lines.
 
 
 @mapped
@@ -36,25 +36,31 @@ def _advanced(line: int, data: Any, stride: int) -> Any:
 
 @mapped
 @inline
-def _prefetch(line: Any, at: int) -> None:
-    simd.prefetch(line + (at + _AHEAD * per_line(line)))
+def _prefetch(line: Any, offset: int) -> None:
+    simd.prefetch(line + (offset + _PREFETCH_DISTANCE * per_line(line)))
 
 
-# Lines along the depth: dot products
-
-
-@mapped
-@inline
-def _of_block(first: int, values: Any, place: int, otherwise: int, like: Any) -> Any:
-    return simd.cast(otherwise, like) if values is None else simd.cast(values[first + place], like)
+# K-major weights: dot products
 
 
 @mapped
 @inline
-def _add_products(total: Any, line: Any, centre: Any, reader: Any, row: Any, at: int, count: int, like: Any) -> Any:
+def _first_scale(line: int, first: int, block: int, stride: int) -> int:
+    return first + divide(line, block)[0] * stride
+
+
+@mapped
+@inline
+def _of_block(first: int, values: Any, offset: int, otherwise: int, like: Any) -> Any:
+    return simd.cast(otherwise, like) if values is None else simd.cast(values[first + offset], like)
+
+
+@mapped
+@inline
+def _add_products(total: Any, line: Any, centre: Any, reader: Any, row: Any, offset: int, count: int, like: Any) -> Any:
     for part in range(reader.packing):
-        vector = simd.load(row + (at * reader.packing + part * LANES), LANES)
-        total = simd.multiply_add(reader.value(line, at, part, count, centre, like), vector, total)
+        vector = simd.load(row + (offset * reader.packing + part * LANES), LANES)
+        total = simd.multiply_add(reader.value(line, offset, part, count, centre, like), vector, total)
     return total
 
 
@@ -63,69 +69,83 @@ _total = mapped(simd.total)
 
 
 @inline
-def _dots(row: Any, weight: Any, lines: Any, scales: Any, depth: int, like: Any) -> Any:
+def _dots(row: Any, weight: Weight, lines: Any, first_scales: Any, K: int, like: Any) -> Any:
     """The products of a packed row with a line of each stream. A block's scale multiplies its sum."""
-    reader, _, scale, zero_point, layout = weight
-    length, block, place = depth // reader.packing, layout[5] // reader.packing, 0
-    totals = zeros = each(_NUMBERS, simd.cast(0, like))
-    first = 0
-    while first < length:
-        last = min(first + block, length)
-        centres, factors = _of_block(scales, zero_point, place, 0, like), _of_block(scales, scale, place, 1, like)
-        while first < last:
-            sums, end = zeros, min(first + LANE_CHAIN, last)
-            while first + LANES <= end:
-                _prefetch(lines, first)
-                sums = _add_products(sums, lines, centres, reader, row, first, LANES, like)
-                first += LANES
-            if first < end:
-                sums = _add_products(sums, lines, centres, reader, row, first, end - first, like)
-            totals, first = _scaled(sums, factors, totals), end
-        place += layout[8]
+    reader = weight.reader
+    length = K // reader.packing
+    block = weight.layout.length_block // reader.packing
+    scale_offset = 0
+    zeros = repeated(_NUMBERS, simd.cast(0, like))
+    totals = zeros
+    offset = 0
+    while offset < length:
+        block_end = min(offset + block, length)
+        centres = _of_block(first_scales, weight.zero_point, scale_offset, 0, like)
+        factors = _of_block(first_scales, weight.scale, scale_offset, 1, like)
+        while offset < block_end:
+            sums = zeros
+            end = min(offset + DOT_BLOCK, block_end)
+            while offset + LANES <= end:
+                _prefetch(lines, offset)
+                sums = _add_products(sums, lines, centres, reader, row, offset, LANES, like)
+                offset += LANES
+            if offset < end:
+                sums = _add_products(sums, lines, centres, reader, row, offset, end - offset, like)
+            totals = _scaled(sums, factors, totals)
+            offset = end
+        scale_offset += weight.layout.scale_stride
     return _total(totals)
 
 
 @inline
-def _stride(depth: int) -> int:
-    return (ceil_div(depth, LANES) | 1) * LANES  # Odd, so that rows use other sets of the cache.
+def _stride(K: int) -> int:
+    return (ceil_div(K, LANES) | 1) * LANES  # Odd, so that rows use other sets of the cache.
 
 
 @inline
-def _by_dots(scratch: Any, rows: Any, weight: Any, branch: int, span: Any, sizes: Sizes) -> None:
-    """Codes must fill whole vectors of bytes in each block. The rows are dealt out in the order of their parts."""
-    (source, bias, _, _), (start, end, left, right), reader, layout = rows, span, weight[0], weight[4]
-    stride, depth = _stride(sizes.depth), sizes.depth
-    for place in range(start, end):
-        row, packed = source_row(rows, place, sizes), scratch + (place - start) * stride
-        for at in range(0, depth, LANES * reader.packing):
-            if reader.packing == 1:
-                simd.store(packed + at, load(row + at, depth - at), LANES)
+def _scratch_for_dots(sizes: Sizes) -> int:
+    return sizes.longest * _stride(sizes.K)
+
+
+@inline
+def _by_dots(scratch: Any, rows: Rows, weight: Weight, job: Job, sizes: Sizes) -> None:
+    """Codes must fill whole vectors of bytes in each block. The rows are permuted to the order in which they unpack."""
+    expert, start, end, left, right = job
+    packing = weight.reader.packing
+    layout = weight.layout
+    stride = _stride(sizes.K)
+    for position in range(start, end):
+        row = source_row(rows, position, sizes)
+        packed = scratch + (position - start) * stride
+        for offset in range(0, sizes.K, LANES * packing):
+            if packing == 1:
+                simd.store(packed + offset, load(row + offset, sizes.K - offset), LANES)
                 continue
-            for part in range(reader.packing):
+            for part in range(packing):
                 for lane in range(LANES):
-                    packed[at + part * LANES + lane] = row[at + lane * reader.packing + part]
+                    packed[offset + part * LANES + lane] = row[offset + lane * packing + part]
     apart = ceil_div(right - left, _STREAMS)
     for first in range(left, left + apart):
         columns = _in_stream(_NUMBERS, first, apart, right)
-        lines = _advanced(columns, line_of(weight, branch, 0), layout[1])
-        scales = _first_scales(columns, scales_of_line(layout, branch, 0), layout[4], layout[7])
-        for place in range(start, end):
-            dots = _dots(scratch + (place - start) * stride, weight, lines, scales, depth, source)
-            out = result_row(rows, place, sizes)
+        lines = _advanced(columns, line_of(weight, expert, 0), layout.line_stride)
+        scales = _first_scale(columns, scales_of_line(layout, expert, 0), layout.line_block, layout.scale_line_stride)
+        for position in range(start, end):
+            dots = _dots(scratch + (position - start) * stride, weight, lines, scales, sizes.K, rows.source)
+            out = result_row(rows, position, sizes)
             for stream in range(_STREAMS):
                 column = columns[stream]
-                out[column] = dots[stream] + bias[branch * sizes.width + column] if sizes.has_bias else dots[stream]
+                out[column] = dots[stream] + rows.bias[expert * sizes.N + column] if sizes.has_bias else dots[stream]
 
 
-_first_scales = mapped(inline(lambda line, first, block, stride: first + divide(line, block)[0] * stride))
+DOTS = Strategy.make(__name__, "Dots", scratch=_scratch_for_dots, run=_by_dots)
 
-# Lines along the width: sums of scaled lines
+# N-major weights: sums of scaled lines, as by AXPY
 
 
 @mapped
 @inline
-def _values(line: Any, stream: int, live: int, reader: Any, at: int, count: int, like: Any) -> Any:
-    return reader.value(line, at, 0, count, 0, like) if stream < live else simd.cast(0, like)
+def _values(line: Any, stream: int, live: int, reader: Any, offset: int, count: int, like: Any) -> Any:
+    return reader.value(line, offset, 0, count, 0, like) if stream < live else simd.cast(0, like)
 
 
 @inline
@@ -138,46 +158,53 @@ def _add_lines(sums: Any, factors: Any, count: int, vectors: Any) -> None:
 
 
 @inline
-def _by_lines(scratch: Any, rows: Any, weight: Any, branch: int, span: Any, sizes: Sizes) -> None:
-    """For floats. The sums, `[vector, row, LANES]`, stay in the cache, and are set aside after each chain of lines."""
-    (source, bias, _, _), (start, end, left, right), reader = rows, span, weight[0]
-    count, wide = end - start, right - left
-    size, corner = count * ceil_div(wide, LANES) * LANES, line_of(weight, branch, 0) + left
-    sums, totals, factors = scratch, scratch + size, scratch + 2 * size
-    for at in range(0, 2 * size, LANES):
-        simd.store(sums + at, 0, LANES)
-    for done in range(0, sizes.depth, DEEP):
-        stop = min(done + DEEP, sizes.depth)
-        apart = ceil_div(stop - done, _STREAMS)
-        for first in range(done, done + apart):
-            inners = _in_stream(_NUMBERS, first, apart, stop)
-            live = _STREAMS if first + (_STREAMS - 1) * apart < stop else ceil_div(stop - first, apart)
-            lines = _advanced(inners, corner, weight[4][1])
-            for place in range(count):
-                row = source_row(rows, start + place, sizes)
+def _scratch_for_axpy(sizes: Sizes) -> int:
+    return sizes.longest * (2 * (sizes.N + LANES) + _STREAMS)
+
+
+@inline
+def _by_axpy(scratch: Any, rows: Rows, weight: Weight, job: Job, sizes: Sizes) -> None:
+    """For floats. The sums, `[vector, row, LANES]`, stay in the cache, and go into the totals after each block of K."""
+    expert, start, end, left, right = job
+    reader = weight.reader
+    count = end - start
+    columns = right - left
+    size = count * ceil_div(columns, LANES) * LANES
+    corner = line_of(weight, expert, 0) + left
+    sums = scratch
+    totals = sums + size
+    factors = totals + size
+    for offset in range(0, 2 * size, LANES):
+        simd.store(sums + offset, 0, LANES)
+    for k_start in range(0, sizes.K, BLOCK_K):
+        k_end = min(k_start + BLOCK_K, sizes.K)
+        apart = ceil_div(k_end - k_start, _STREAMS)
+        for first in range(k_start, k_start + apart):
+            ks = _in_stream(_NUMBERS, first, apart, k_end)
+            live = _STREAMS if first + (_STREAMS - 1) * apart < k_end else ceil_div(k_end - first, apart)
+            lines = _advanced(ks, corner, weight.layout.line_stride)
+            for row in range(count):
+                source = source_row(rows, start + row, sizes)
                 for stream in range(_STREAMS):
-                    factors[place * _STREAMS + stream] = row[inners[stream]] if stream < live else 0
-            plain = wide & -LANES if count == 1 and live == _STREAMS else 0  # One token gets a loop with no branch.
-            for at in range(0, plain, LANES):
-                _prefetch(lines, at)
-                _add_lines(sums + at, factors, 1, _values(lines, _NUMBERS, _STREAMS, reader, at, LANES, source))
-            for at in range(plain, wide, LANES):
-                _prefetch(lines, at)
-                _add_lines(
-                    sums + at * count, factors, count, _values(lines, _NUMBERS, live, reader, at, wide - at, source)
-                )
-        for at in range(0, size, LANES):
-            simd.store(totals + at, simd.load(totals + at, LANES) + simd.load(sums + at, LANES), LANES)
-            simd.store(sums + at, 0, LANES)
-    for place in range(count):
-        for at in range(0, wide, LANES):
-            total = simd.load(totals + (at * count + place * LANES), LANES)
+                    factors[row * _STREAMS + stream] = source[ks[stream]] if stream < live else 0
+            unmasked = columns & -LANES if count == 1 and live == _STREAMS else 0  # One token's loop has no branch.
+            for column in range(0, unmasked, LANES):
+                _prefetch(lines, column)
+                vectors = _values(lines, _NUMBERS, _STREAMS, reader, column, LANES, rows.source)
+                _add_lines(sums + column, factors, 1, vectors)
+            for column in range(unmasked, columns, LANES):
+                _prefetch(lines, column)
+                vectors = _values(lines, _NUMBERS, live, reader, column, columns - column, rows.source)
+                _add_lines(sums + column * count, factors, count, vectors)
+        for offset in range(0, size, LANES):
+            simd.store(totals + offset, simd.load(totals + offset, LANES) + simd.load(sums + offset, LANES), LANES)
+            simd.store(sums + offset, 0, LANES)
+    for row in range(count):
+        for column in range(0, columns, LANES):
+            total = simd.load(totals + (column * count + row * LANES), LANES)
             if sizes.has_bias:
-                total += simd.load(bias + (branch * sizes.width + left + at), wide - at)
-            simd.store(result_row(rows, start + place, sizes) + (left + at), total, wide - at)
+                total += simd.load(rows.bias + (expert * sizes.N + left + column), columns - column)
+            simd.store(result_row(rows, start + row, sizes) + (left + column), total, columns - column)
 
 
-DOTS = Strategy.make(__name__, "Dots", room=inline(lambda sizes: sizes.longest * _stride(sizes.depth)), run=_by_dots)
-LINES = Strategy.make(
-    __name__, "Lines", room=inline(lambda sizes: sizes.longest * (2 * (sizes.width + LANES) + _STREAMS)), run=_by_lines
-)
+AXPY = Strategy.make(__name__, "Axpy", scratch=_scratch_for_axpy, run=_by_axpy)
