@@ -17,6 +17,7 @@ from .attention.attention import quantized_attention
 from .branching.switch import switch
 from .experts.switch_linear import switch_linear
 from .experts.switch_rows import switch_rows
+from .graphs import gat  # noqa: F401  # Exported PyG models hold its op.
 from .graphs.edges import Edges
 from .graphs.gather import edge_dot, gather_reduce
 from .quantized.api import (

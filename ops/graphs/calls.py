@@ -21,7 +21,7 @@ from .._torch_private.symbolic import holds
 from ..segments.backends import backend as segment_backend
 from ..segments.layout import Layout, vector
 from ..segments.passes import Reduction, Tensors
-from .backends import backend
+from .backends import Formula, backend
 
 GRAPH = ("offsets", "order", "sources", "back_offsets", "back_order", "targets")
 LABELS = dict.fromkeys(GRAPH, "each part of edges")
@@ -126,13 +126,13 @@ def plan_spmm(
     return step(launch, offsets.contiguous(), call.rows, call.segments, of_sources, of_targets, empty, links)
 
 
-def plan_sddmm(call: Call, graph: Tensors, data: Tensors, is_chosen: bool) -> Tensor:
-    """The call's result, for the `data` of `backends.Sddmm`."""
+def plan_sddmm(call: Call, formula: Formula, graph: Tensors, data: Tensors, head_shape: Sequence[int]) -> Tensor:
+    """`[edges, *head_shape]`, from the `data` of `backends.Sddmm`."""
     offsets, order, sources = graph[:3]
-    shape = tuple(call.results.shape)
+    shape = (call.rows, *head_shape)
     if not call.has_work:
         return step(_filled, offsets, shape, 0.0, call.dtype)
-    launch = backend(call.device).bind_sddmm(call.layout(), is_chosen)
+    launch = backend(call.device).bind_sddmm(call.layout(), formula)
     return step(launch, offsets.contiguous(), sources.contiguous(), order.contiguous(), data, shape)
 
 

@@ -47,7 +47,8 @@ def _plan(args: Arguments, call: Call) -> Tensor:
     data = plan_floats(call, args.data)
     output = plan_floats(call, args.output)
     if args.of_weights:
-        return calls.plan_sddmm(call, graph_in(args), (data, grad, output, plan_floats(call, args.weights)), True)
+        inputs = (data, grad, output, plan_floats(call, args.weights))
+        return calls.plan_sddmm(call, "chosen", graph_in(args), inputs, args.weights.shape[1:])
     against = call._replace(sources=call.segments, segments=call.sources)
     graph = calls.reversed_graph(graph_in(args))
     return calls.plan_spmm(against, passes.CHOSEN, graph, args.weights, (output, grad), (data,), 0.0)[0]

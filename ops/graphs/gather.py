@@ -166,7 +166,7 @@ def _declare_sddmm(args: Arguments) -> Call:
 
 def _plan_sddmm(args: Arguments, call: Call) -> Tensor:
     data = (plan_floats(call, args.source_data), plan_floats(call, args.target_data))
-    return calls.plan_sddmm(call, graph_in(args), data, False)
+    return calls.plan_sddmm(call, "dot", graph_in(args), data, call.results.shape[1:])
 
 
 def _save_sddmm(ctx: Any, args: Arguments, result: Tensor) -> None:

@@ -6,6 +6,7 @@ from torch.distributed.tensor import Partial, Shard
 
 from .._core.sharded_call import Call, Rule, Split
 from .calls import head_dims
+from .gat import SCORES
 from .gather import sddmm_heads
 
 _OF_NODES = ("data", "source_data", "target_data", "grad", "output", "ties")
@@ -31,6 +32,12 @@ def _extremum_backward_splits(call: Call) -> Iterator[Split]:
     return _splits(call, 0 if call["weights"] is None else call["weights"].ndim - 1, call["of_weights"])
 
 
+def _gat_splits(call: Call) -> Iterator[Split]:
+    for dim in range(1, call["source_scores"].ndim):
+        yield Split("independent", dict.fromkeys(SCORES, Shard(dim)), (Shard(dim),) * 2)
+
+
+GAT_WEIGHTS = Rule(_gat_splits)
 SPMM = Rule(_spmm_splits, heavy=_OF_NODES)
 SDDMM = Rule(_sddmm_splits, heavy=_OF_NODES)
 EXTREMUM_BACKWARD = Rule(_extremum_backward_splits, heavy=_OF_NODES)

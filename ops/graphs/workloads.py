@@ -11,6 +11,7 @@ from .._core.dtypes import INDICES, wide
 from ..segments.workloads import Sizes
 from . import sort
 from .extremum import extremum_backward
+from .gat import gat_weights
 from .gather import sddmm, spmm
 
 
@@ -71,6 +72,15 @@ class GatherReduce(_Graph):
 class EdgeDot(_Graph):
     def run(self, device: torch.device) -> None:
         sddmm(self.nodes(self.sources, device), self.nodes(self.segments, device), *self.graph(device), 1)
+
+
+@autotune.workload("gat_weights")
+class GatWeights(_Graph):
+    """Each of the `features` is a head."""
+
+    def run(self, device: torch.device) -> None:
+        scores = (self.nodes(self.sources, device), self.nodes(self.segments, device), None)
+        gat_weights(*scores, *self.graph(device), 0.2)
 
 
 @autotune.workload("sort_edges")

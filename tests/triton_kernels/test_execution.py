@@ -142,6 +142,10 @@ def dotted(device, shape):
     edges.check_dot(shape, device, 300)
 
 
+def gat(device, heads):
+    edges.check_gat(heads, device, 300)
+
+
 def hostile_route(device):
     routes.test_wrong_values_make_no_stray_access(device)
 
@@ -273,6 +277,7 @@ CHECKS = [
     (gathered, "min", (4, 8), (4,), BF16),
     (dotted, (3, 700)),
     (dotted, (3,)),
+    (gat, 4),
     (test_sort.check_edges, 1100, 2500, 5),
     (test_sort.check_edge_index, True, 7),
     *((move, name) for name in CASES),

@@ -1,4 +1,4 @@
-"""The SDDMM of `edge_dot`: for each edge and head, the dot product of its source's and its target's features."""
+"""The SDDMM: for each edge and head, a sum of terms of its source's and its target's features."""
 
 import math
 from collections.abc import Callable
@@ -29,6 +29,7 @@ def _dot_tiles(
     edges: tl.tensor,
     num_sources: tl.tensor,
     num_targets: tl.tensor,
+    FORMULA: tl.constexpr,
     HEADS: tl.constexpr,
     FEATURES: tl.constexpr,
     EDGES: tl.constexpr,
@@ -39,8 +40,8 @@ def _dot_tiles(
     """A program owns `EDGES` edges, which are sorted by target, and one block of heads. It walks the features.
 
     It writes their results in the edges' own order. Neighbouring edges have the same target, so only the sources' rows
-    come from memory once for each edge. If `data` ends with the output of a maximum or minimum and its weights, only
-    the features that won it count.
+    come from memory once for each edge. The terms are products for `dot`, and sums for `add`. For `chosen`, `data` ends
+    with the output of a maximum or minimum and its weights, and only the products of the features that won it count.
     """
     BLOCKS: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
     edges = tl.cast(edges, INDEX)
@@ -56,7 +57,7 @@ def _dot_tiles(
     exists = (edge < edges)[:, None] & (head < HEADS)
     is_live = (exists & (target < num_targets))[:, :, None]
     target = target * HEADS + head
-    if len(data) > 2:
+    if FORMULA == "chosen":
         weight = widen(tl.load(data[3] + offset, mask=exists, other=0))[:, :, None]
 
     sums = widen(tl.zeros((EDGES, BLOCK_HEADS, BLOCK_FEATURES), result.dtype.element_ty))
@@ -67,8 +68,9 @@ def _dot_tiles(
         mask = is_live & (feature < FEATURES)
         of_target = target[:, :, None] * FEATURES + feature
         values = widen(tl.load(data[0] + source[:, :, None] * FEATURES + feature, mask=mask, other=0))
-        terms = values * widen(tl.load(data[1] + of_target, mask=mask, other=0))
-        if len(data) > 2:
+        others = widen(tl.load(data[1] + of_target, mask=mask, other=0))
+        terms = values + others if FORMULA == "add" else values * others
+        if FORMULA == "chosen":
             output = widen(tl.load(data[2] + of_target, mask=mask, other=0))
             terms = tl.where(attains(rounded_product(values, weight, result.dtype.element_ty), output), terms, 0)
         if IS_LONG:
@@ -83,7 +85,9 @@ class Config(NamedTuple):
     num_warps: int
 
 
-def prepare(config: Config, dtype: torch.dtype, most_rows: int, heads: int, features: int) -> Callable[..., Tensor]:
+def prepare(
+    config: Config, formula: str, dtype: torch.dtype, most_rows: int, heads: int, features: int
+) -> Callable[..., Tensor]:
     """The launcher for `[nodes, heads, features]`, where neither the nodes nor the edges exceed `most_rows`."""
     block_features = min(power_of_two(features), _WIDEST_BLOCK)
     block_heads = min(power_of_two(heads), _WIDEST_BLOCK // block_features)
@@ -92,7 +96,7 @@ def prepare(config: Config, dtype: torch.dtype, most_rows: int, heads: int, feat
     fits = (most_rows + edges) * heads * features < 2**30
     blocks = {"EDGES": edges, "BLOCK_HEADS": block_heads, "BLOCK_FEATURES": block_features}
     options = {"INDEX": tl.int32 if fits else tl.int64, "num_warps": config.num_warps, **all_registers()}
-    start = Launcher(_dot_tiles, HEADS=heads, FEATURES=features, **blocks, **options)
+    start = Launcher(_dot_tiles, FORMULA=formula, HEADS=heads, FEATURES=features, **blocks, **options)
     head_blocks = ceil_div(heads, block_heads)
 
     def dots(

@@ -17,9 +17,10 @@ from torch_geometric import nn
 from ..._core import checks
 from ..._core.dtypes import FLOATS, INDICES, autocast_dtype
 from ..._torch_private.dispatcher import in_forward_mode, is_jit_tracing
-from ...graphs.edges import Edges
+from ...graphs.edges import Edges, graph_of
+from ...graphs.gat import gat_weights
 from ...graphs.gather import edge_dot, gather_reduce
-from ...segments.reduce import segment_expand, segment_reduce
+from ...segments.reduce import segment_reduce
 from ...segments.softmax import segment_softmax
 from . import edge_values
 from .graphs import edges_of, for_edges, plain, route_of
@@ -236,13 +237,14 @@ class Attention(_Fused):
 
     def _weights(self: Any, edges: Edges, of_sources: Tensor, of_targets: Tensor | None, edge_attr: Any) -> Tensor:
         """The layer's `edge_update`, from the nodes' scores."""
-        scores = segment_expand(of_sources, route=edges.by_source)
-        if of_targets is not None:
-            scores = scores.add_(segment_expand(of_targets, route=edges.by_target))
+        if of_targets is None:
+            of_targets = of_sources.new_zeros(edges.by_target.offsets.size(0) - 1, of_sources.size(1))
+        of_edges = None
         if edge_attr is not None and self.lin_edge is not None:
             features = self.lin_edge(edge_attr[:, None] if edge_attr.ndim == 1 else edge_attr)
-            scores = scores + (features.view(-1, self.heads, self.out_channels) * self.att_edge).sum(-1)
-        weights = segment_softmax(functional.leaky_relu(scores, self.negative_slope), route=edges.by_target)
+            of_edges = (features.view(-1, self.heads, self.out_channels) * self.att_edge).sum(-1)
+            of_edges = of_edges.expand(edges.by_target.order.size(0), -1)
+        weights = gat_weights(of_sources, of_targets, of_edges, *graph_of("accelerate", edges), self.negative_slope)[0]
         return edge_values.dropout(weights, edges, self.dropout) if self.training else weights
 
     def _fused(self, edge_index: Any, size: Any, x: Any, alpha: Tensor, **_: Any) -> Tensor | None:

@@ -1,6 +1,6 @@
 """The SDDMM and the sort of a graph on Triton, on the CPU and in plain torch. The SpMM is a segment reduction."""
 
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -8,10 +8,13 @@ from torch import Tensor
 from autotune import Bucket
 
 from ..._core import backends
-from ...segments import passes
 from ...segments.backends import tuning
 from ...segments.layout import Layout
-from ...segments.passes import Tensors
+from ...segments.passes import Reduction, Tensors
+
+Formula = Literal["dot", "chosen", "add"]
+"""What an SDDMM sums over a head's features: the products of a source's and a target's, only those of the features
+that won a maximum or minimum, or their sums."""
 
 Pair = tuple[Tensor, Tensor]
 """Of the sources, and of the targets."""
@@ -33,15 +36,15 @@ class Sddmm(Protocol):
     def __call__(
         self, offsets: Tensor, sources: Tensor, order: Tensor, data: Tensors, shape: tuple[int, ...], /
     ) -> Tensor:
-        """The dot products, for each edge and head. No tensor is empty, and all are contiguous.
+        """One number for each edge and head, and 0 for padding. No tensor is empty, and all are contiguous.
 
-        `data` is the rows of the sources and of the targets. If it was bound with `is_chosen`, the output of a maximum
-        or minimum and its weights follow, and only the features that won it count.
+        `data` is the rows of the sources and of the targets. For `chosen`, the output of the maximum or minimum and its
+        weights follow.
         """
 
 
 class Backend(Protocol):
-    def bind_sddmm(self, layout: Layout, is_chosen: bool) -> Sddmm: ...
+    def bind_sddmm(self, layout: Layout, formula: Formula) -> Sddmm: ...
 
     def sort_keys(self, ids: Ids) -> Pair:
         """Both ends of each edge as new int64 vectors, with −1 in both for padding. It checks the ids' range."""
@@ -54,8 +57,8 @@ def backend(device: torch.device) -> Backend:
     return backends.backend("ops.graphs", device)
 
 
-def sddmm_bucket(layout: Layout, is_chosen: bool) -> Bucket:
-    return tuning.bucket(layout, passes.CHOSEN if is_chosen else passes.DOT, None)
+def sddmm_bucket(layout: Layout, formula: Formula) -> Bucket:
+    return tuning.bucket(layout, Reduction(formula), None)
 
 
 if TYPE_CHECKING:

@@ -8,20 +8,21 @@ from autotune.gpus import on_host
 from ..._core.backends import tuned_by
 from ..._core.gpu import graphs as kernels
 from ...segments.layout import Layout
-from . import Ids, Pair, Sddmm, portable, sddmm_bucket
+from . import Formula, Ids, Pair, Sddmm, portable, sddmm_bucket
 
 
-def _prepare_sddmm(config: kernels.sddmm.Config, layout: Layout) -> Sddmm:
+def _prepare_sddmm(config: kernels.sddmm.Config, layout: Layout, formula: Formula) -> Sddmm:
     most_rows = max(layout.rows, layout.segments, layout.table_rows or 0)
-    return kernels.sddmm.prepare(config, layout.dtype, most_rows, layout.heads, layout.features // layout.heads)
+    features = layout.features // layout.heads
+    return kernels.sddmm.prepare(config, formula, layout.dtype, most_rows, layout.heads, features)
 
 
 _CANDIDATES = [kernels.sddmm.Config(vectors, num_warps) for vectors, num_warps in ((8, 4), (4, 4), (4, 8), (8, 2))]
 _SDDMM = tuned_by("triton", kernels)("edge_dot", _prepare_sddmm, _CANDIDATES)
 
 
-def bind_sddmm(layout: Layout, is_chosen: bool) -> Sddmm:
-    return _SDDMM.bind(sddmm_bucket(layout, is_chosen), layout)
+def bind_sddmm(layout: Layout, formula: Formula) -> Sddmm:
+    return _SDDMM.bind(sddmm_bucket(layout, formula), layout, formula)
 
 
 def _sizes(ids: Ids) -> tuple[int, int, int, int]:

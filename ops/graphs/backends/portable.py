@@ -10,17 +10,17 @@ from ...segments.backends.portable.formulas import attains, rounded_product
 from ...segments.backends.portable.rows import Rows
 from ...segments.layout import Layout
 from ...segments.passes import Tensors
-from . import Ids, Pair, Sddmm
+from . import Formula, Ids, Pair, Sddmm
 
 
-def bind_sddmm(layout: Layout, is_chosen: bool) -> Sddmm:
+def bind_sddmm(layout: Layout, formula: Formula) -> Sddmm:
     def launch(offsets: Tensor, sources: Tensor, order: Tensor, data: Tensors, shape: tuple[int, ...]) -> Tensor:
         rows = Rows(offsets, layout._replace(rows=shape[0], segments=len(data[1])))
         order = order.clamp(0, shape[0] - 1)
         values, *of_targets = (each.view(len(each), layout.heads, -1).to(wide(layout.dtype)) for each in data[:3])
         values = values[sources.clamp(0, len(values) - 1)]
-        terms = values * rows.expand(of_targets[0])
-        if is_chosen:
+        terms = (torch.add if formula == "add" else torch.mul)(values, rows.expand(of_targets[0]))
+        if formula == "chosen":
             products = rounded_product(data[3].view(-1, layout.heads, 1)[order], values)
             terms = torch.where(attains(products, rows.expand(of_targets[1])), terms, 0)
         return terms.sum(-1).masked_fill(rows.is_outside, 0).to(layout.dtype)[order.argsort()].view(shape)

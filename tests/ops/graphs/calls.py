@@ -1,6 +1,8 @@
 import torch
 
 import ops
+from ops.graphs.edges import graph_of
+from ops.graphs.gat import gat_weights
 from tests.ops.segments.calls import ids
 from tests.support.calls import Call
 
@@ -19,7 +21,13 @@ def attended(data, other, source, target):
     return ops.gather_reduce(data, edges, "mean", weights=ops.edge_dot(data, other, edges))
 
 
+def gat(source_scores, target_scores, source, target):
+    edges = ops.Edges(source, target, source_scores.shape[0], target_scores.shape[0])
+    return gat_weights(source_scores, target_scores, None, *graph_of("gat", edges), 0.2)[0]
+
+
 CALLS = [
+    Call("gat_weights", gat, lambda size: on_edges(size, (size + 1, 3))),
     Call("gather_reduce-max", gathered, lambda size: on_edges(size, 2 * size)),
     Call("edge_dot-gather_reduce-mean", attended, lambda size: on_edges(size, (size + 1, 3))),
 ]

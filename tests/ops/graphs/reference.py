@@ -24,6 +24,15 @@ def edge_dot(source_data, target_data, source, target):
     return dots.masked_fill(((source < 0) | (target < 0)).view(-1, *[1] * (dots.ndim - 1)), 0)
 
 
+def gat_weights(source_scores, target_scores, edge_scores, source, target, negative_slope):
+    scores = source_scores.double()[source] + target_scores.double()[target] + edge_scores.double()
+    weights = torch.zeros_like(scores)
+    for node in range(len(target_scores)):
+        own = (target == node) & (source >= 0)
+        weights[own] = torch.nn.functional.leaky_relu(scores[own], negative_slope).softmax(0)
+    return weights
+
+
 def sorted_edges(source, target, num_sources, num_targets):
     """The tensors of an `Edges` as lists, from lists."""
     pairs = [pair if min(pair) >= 0 else (-1, -1) for pair in zip(source, target, strict=True)]

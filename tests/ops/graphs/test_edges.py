@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import ops
+from ops.graphs.edges import graph_of
+from ops.graphs.gat import gat_weights
 from tests.ops.segments.reference import assert_rounded
 from tests.ops.test_contract import Module
 
@@ -64,6 +66,23 @@ def check_dot(shape, device, count=40):
         device,
         shape[-1],
     )
+
+
+def check_gat(heads, device, count=40):
+    source, target = some_edges(count)
+    graph = graph_of("test", ops.Edges(source.to(device), target.to(device), SOURCES, TARGETS))
+    assert_with_gradients(
+        lambda *scores: gat_weights(*scores, *graph, 0.25)[0],
+        lambda *scores: reference.gat_weights(*scores, source, target, 0.25),
+        [torch.randn(size, heads) for size in (SOURCES, TARGETS, count)],
+        device,
+        count,
+    )
+
+
+@pytest.mark.parametrize("heads", [1, 3])
+def test_gat_weights(heads, device):
+    check_gat(heads, device)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from ...._core.backends import tuned_by
 from ...._cpu import memory, threads
 from ....segments.layout import Layout
 from ....segments.passes import Tensors
-from .. import Ids, Pair, Sddmm, portable, sddmm_bucket
+from .. import Formula, Ids, Pair, Sddmm, portable, sddmm_bucket
 from . import sddmm, sort
 
 _INDEXED_COST = 32  # A row that is found through an index takes as long as so many more bytes.
@@ -20,12 +20,12 @@ class Config(NamedTuple):
     lookahead_bytes: int
 
 
-def _prepare_sddmm(config: Config, layout: Layout, is_chosen: bool) -> Sddmm:
+def _prepare_sddmm(config: Config, layout: Layout, formula: Formula) -> Sddmm:
     dtype = layout.dtype
     features = layout.features // layout.heads
-    formula = sddmm.Chosen() if is_chosen else sddmm.Plain()
+    terms = sddmm.FORMULAS[formula]
     vector = sddmm.vector_for(features)
-    key = repr((is_chosen, type(vector), dtype))
+    key = repr((formula, type(vector), dtype))
     row_bytes = layout.features * dtype.itemsize
     row = (layout.heads, features, row_bytes, config.lookahead_bytes)
 
@@ -33,7 +33,7 @@ def _prepare_sddmm(config: Config, layout: Layout, is_chosen: bool) -> Sddmm:
         result = memory.empty(shape, dtype)
         team = threads.team(shape[0] * (row_bytes + _INDEXED_COST))
         sizes = (shape[0], data[0].shape[0], data[1].shape[0], *row)
-        sddmm.dots[key](team, formula, vector, data, (offsets, sources, order), result, sizes)
+        sddmm.dots[key](team, terms, vector, data, (offsets, sources, order), result, sizes)
         return result
 
     return launch
@@ -43,8 +43,8 @@ _SDDMM = tuned_by("llvmlite", sddmm)("edge_dot", _prepare_sddmm, [Config(size) f
 _new_keys = memory.allocator((), (), torch.int64)
 
 
-def bind_sddmm(layout: Layout, is_chosen: bool) -> Sddmm:
-    return _SDDMM.bind(sddmm_bucket(layout, is_chosen), layout, is_chosen)
+def bind_sddmm(layout: Layout, formula: Formula) -> Sddmm:
+    return _SDDMM.bind(sddmm_bucket(layout, formula), layout, formula)
 
 
 def sort_keys(ids: Ids) -> Pair:

@@ -1,4 +1,4 @@
-"""The SDDMM of `edge_dot`: for each edge and head, the dot product of its source's and its target's features."""
+"""The SDDMM: for each edge and head, a sum of terms of its source's and its target's features."""
 
 from typing import Any
 
@@ -33,9 +33,15 @@ def _load(vector: Any, pointer: Any) -> Any:
     return simd.load_lanes(pointer, vector.lanes, vector.lanes)
 
 
-class Plain(Strategy):
+class Dot(Strategy):
     terms = inline(
         lambda vector, data, source, target, _: _load(vector, data[0] + source) * _load(vector, data[1] + target)
+    )
+
+
+class Add(Strategy):
+    terms = inline(
+        lambda vector, data, source, target, _: _load(vector, data[0] + source) + _load(vector, data[1] + target)
     )
 
 
@@ -47,6 +53,9 @@ class Chosen(Strategy):
         values = _load(vector, data[0] + source)
         wins = attains(simd.rounded(values * data[3][weight], data[3]), _load(vector, data[2] + target))
         return simd.where(wins, values * _load(vector, data[1] + target), 0)
+
+
+FORMULAS = {"dot": Dot(), "chosen": Chosen(), "add": Add()}
 
 
 @inline
