@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import SECTOR_BYTES, VECTOR_BYTES, Launcher, all_registers, ceil_div, power_of_two
+from ..launch import SECTOR_BYTES, VECTOR_BYTES, Launcher, all_registers, power_of_two
 from ..numerics import count_bits
 from . import fixup
 from .bounds import bisect, bracket, span
@@ -79,7 +79,8 @@ def _reduce_tiles(
     Each lane walks its own run of items, one a round: it adds the item's rows to its state, and stores the result if
     they were the segment's last. A round waits for memory once, as it reads the next segment's bounds beside the rows.
     Lanes never talk while they walk. Only the first segment that a lane closes may have begun in other lanes; it waits
-    for one scan across them at the end. What crosses the tile's borders goes to `scratch`, for the fix-up.
+    for one scan across them at the end. What crosses the tile's borders goes to `scratch`, for the fix-up, so a
+    call of one tile needs neither.
 
     `links` is empty, or `(index,)` for rows that are found through it, or `(index, order, weights)` with `HEADS`.
     `marks`, if given, is `[items, features]` and gets a bit for each row whose lifted state is 1 and not 0.
@@ -171,9 +172,9 @@ def _reduce_tiles(
 
     partials, first_segments = partials_in(scratch, state, tiles, features)
     offset = tl.broadcast_to(tile * features + column, zeros.shape)
-    store_each(partials, offset, tails, (lane == LANES - 1) & in_row)
+    store_each(partials, offset, tails, (lane == tl.where(tile + 1 < tiles, LANES - 1, -1)) & in_row)
     store_each(partials, offset + tiles * features, head, has_head & needs_fix_up)
-    tl.store(first_segments + tile, first, mask=tl.min(column) == 0)
+    tl.store(first_segments + tile, first, mask=(tl.min(column) == 0) & (tile > 0))
 
 
 @triton.jit
@@ -235,10 +236,12 @@ def prepare(config: Config, sizes: Sizes, formula: str, neutral: float | None) -
     ) -> None:
         offsets, _, batches, rows, segments = bounds
         items = batches * rows // chunk + batches * segments
-        rounds = min(max(ceil_div(items * blocks, all_lanes), _LEAST_ROUNDS), ceil_div(items, lanes), most_rounds)
-        tiles = ceil_div(items, rounds * lanes)
-        operands = (offsets.new_empty(tiles * per_tile), tiles, rounds, initial, results, per_segment)
+        rounds = min(max(-(-items * blocks // all_lanes), _LEAST_ROUNDS), -(-items // lanes), most_rounds)
+        tiles = -(-items // (rounds * lanes))
+        scratch = offsets.new_empty(tiles * per_tile) if tiles > 1 else offsets
+        operands = (scratch, tiles, rounds, initial, results, per_segment)
         start(tiles * blocks, *bounds, row_vectors, *operands, per_row, *reading, marks, *validation)
-        fix_up(tiles, bounds, operands)
+        if tiles > 1:
+            fix_up(tiles, bounds, operands)
 
     return reduce
