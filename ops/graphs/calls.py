@@ -24,7 +24,8 @@ from ..segments.passes import Reduction, Tensors
 from .backends import Formula, backend
 
 GRAPH = ("offsets", "order", "sources", "back_offsets", "back_order", "targets")
-LABELS = dict.fromkeys(GRAPH, "each part of edges")
+PART = "each part of edges"  # What errors call them.
+LABELS = dict.fromkeys(GRAPH, PART)
 
 graph_in = operator.attrgetter(*GRAPH)
 reversed_graph = operator.itemgetter(3, 4, 5, 0, 1, 2)
@@ -69,7 +70,7 @@ def declare(op: str, name: str, data: Tensor, args: Arguments) -> Call:
     checks.dtype(op, name, data, FLOATS)
     edges = args.order.numel()
     for part, tensor in zip(GRAPH, graph_in(args), strict=True):
-        vector(op, LABELS[part], tensor, data, None if part in ("offsets", "back_offsets") else edges)
+        vector(op, PART, tensor, data, None if part in ("offsets", "back_offsets") else edges)
     sources = args.back_offsets.size(0) - 1
     if data.ndim == 0 or holds(data.size(0) != sources):
         raise RuntimeError(f"{op}: {name} must have a row for each of the {sources} sources, got {list(data.shape)}")
@@ -144,7 +145,7 @@ def vmap_as_heads(
     op: Callable[..., Any], floats: Sequence[str], info: Any, dims: Arguments, args: Arguments, **options: Any
 ) -> tuple[Any, Any]:
     """The mapped dimension of the `floats` becomes their first of heads. A mapped graph takes a loop."""
-    if any(dim is not None for dim in graph_in(dims)):
+    if any(getattr(dims, name, None) is not None for name in GRAPH):
         return batching.by_loop(op, info, dims, args)
     for name in floats:
         tensor = batching.in_front(info, getattr(dims, name), getattr(args, name))

@@ -1,24 +1,29 @@
 """A graph attention layer's weights as one op, since on a GPU small graphs wait for the host and not for kernels."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._core.autograd import Gradients
+from .._core import checks
+from .._core.autograd import Gradients, saved_arguments
+from .._core.dtypes import FLOATS
 from .._core.op import Arguments, Result, define
 from .._core.steps import step
 from ..segments import launches, passes
-from ..segments.layout import TRUSTED, Layout, Segments
-from ..segments.reduce import summed
+from ..segments.layout import TRUSTED, Layout, Segments, companion, vector
+from ..segments.passes import Broadcast, Reduction, Tensors, Work
+from ..segments.reduce import expanded, summed
 from ..segments.softmax import softmax_backward_op
 from . import calls
 from .calls import Call, graph_in, plan_floats
 
 _OP = "gat_weights"
 SCORES = ("source_scores", "target_scores", "edge_scores")
+OF_EDGES = ("grad", "weights", "scores")
+
+_leaky_relu_backward = torch.ops.aten.leaky_relu_backward.default
 
 
 def _declare(args: Arguments) -> Call:
@@ -30,7 +35,7 @@ def _declare(args: Arguments) -> Call:
         dtype = torch.promote_types(dtype, calls.promoted(_OP, "edge_scores", args.edge_scores, args.source_scores))
         calls.check_shape(_OP, "edge_scores", args.edge_scores.shape, shape, dtype)
     results = (Result(shape, dtype), Result(shape, dtype) if args.for_backward else None)
-    return call._replace(dtype=dtype, heads=math.prod(call.feature_shape), results=results, workload=_OP)
+    return call._replace(dtype=dtype, heads=call.features, results=results, workload=_OP)
 
 
 def _plan(args: Arguments, call: Call) -> tuple[Tensor, Tensor | None]:
@@ -39,9 +44,16 @@ def _plan(args: Arguments, call: Call) -> tuple[Tensor, Tensor | None]:
     if args.edge_scores is not None:
         scores = step(Tensor.add_, scores, args.edge_scores)
     logits = step(functional.leaky_relu, scores, args.negative_slope)
-    layout = Layout(call.device, call.dtype, (), call.rows, call.segments, call.feature_shape, True, call.rows)
-    softmax = passes.Work(layout, TRUSTED, args.offsets, (args.order,), passes.EXP_SUM, passes.SOFTMAX, (logits,))
+    softmax = _work(call, args.offsets, args.order, (logits,), passes.EXP_SUM, passes.SOFTMAX)
     return launches.plan(softmax)[0][0], scores if args.for_backward else None
+
+
+def _work(
+    call: Call, offsets: Tensor, order: Tensor, per_edge: Tensors, reduction: Reduction, broadcast: Broadcast | None
+) -> Work:
+    """Segment passes over one side's route."""
+    layout = Layout(call.device, call.dtype, (), call.rows, offsets.size(0) - 1, call.feature_shape, True, call.rows)
+    return Work(layout, TRUSTED, offsets, (order,), reduction, broadcast, per_edge)
 
 
 def _save(ctx: Any, args: Arguments, results: tuple[Tensor, Tensor]) -> None:
@@ -50,14 +62,8 @@ def _save(ctx: Any, args: Arguments, results: tuple[Tensor, Tensor]) -> None:
 
 
 def _backward(ctx: Any, needs: Arguments, grad: Tensor) -> Gradients:
-    weights, scores, offsets, order, back_offsets, back_order = ctx.saved_tensors
-    of_logits = softmax_backward_op(grad, weights, offsets, 0, False, order)
-    of_scores = torch.ops.aten.leaky_relu_backward.default(of_logits, scores, ctx.negative_slope, False)
-    return {
-        "source_scores": summed(of_scores, Segments(0, back_offsets, back_order)) if needs.source_scores else None,
-        "target_scores": summed(of_scores, Segments(0, offsets, order)) if needs.target_scores else None,
-        "edge_scores": of_scores if needs.edge_scores else None,
-    }
+    of_sources, of_targets, of_edges = gat_weights_backward(grad, *ctx.saved_tensors, ctx.negative_slope)
+    return dict(zip(SCORES, (of_sources, of_targets, of_edges if needs.edge_scores else None), strict=True))
 
 
 def _vmap(info: Any, dims: Arguments, args: Arguments) -> tuple[Any, Any]:
@@ -80,3 +86,62 @@ gat_weights = define(
 
 The scores are `[sources, *heads]`, `[targets, *heads]` and `[edges, *heads]`. Its second result is their sum.
 """
+
+
+def _declare_backward(args: Arguments) -> Call:
+    weights = args.weights
+    checks.dtype(_OP, "weights", weights, FLOATS)
+    edges = args.order.numel()
+    companion(_OP, "weights", weights, (edges, *weights.shape[1:]), weights.dtype, weights)
+    companion(_OP, "grad", args.grad, weights.shape, weights.dtype, weights)
+    companion(_OP, "scores", args.scores, weights.shape, weights.dtype, weights)
+    for offsets, order in ((args.offsets, args.order), (args.back_offsets, args.back_order)):
+        vector(_OP, calls.PART, offsets, weights)
+        vector(_OP, calls.PART, order, weights, edges)
+    sources = args.back_offsets.size(0) - 1
+    call = Call(weights.device, weights.dtype, edges, sources, args.offsets.size(0) - 1, tuple(weights.shape[1:]))
+    results = tuple(Result((size, *call.feature_shape), call.dtype) for size in (sources, call.segments, edges))
+    return call._replace(heads=call.features, results=results, workload=_OP, backward="data")
+
+
+def _plan_backward(args: Arguments, call: Call) -> Tensors:
+    softmax = _work(call, args.offsets, args.order, (args.grad, args.weights), passes.DOT, passes.SOFTMAX_GRAD)
+    of_logits = launches.plan(softmax)[0][0]
+    of_edges = step(_leaky_relu_backward, of_logits, plan_floats(call, args.scores), args.negative_slope, False)
+    of_sources = launches.plan(_work(call, args.back_offsets, args.back_order, (of_edges,), passes.SUM, None))[0][0]
+    of_targets = launches.plan(_work(call, args.offsets, args.order, (of_edges,), passes.SUM, None))[0][0]
+    return of_sources, of_targets, of_edges
+
+
+def _second_derivative(
+    ctx: Any, needs: Arguments, of_sources: Tensor, of_targets: Tensor, of_edges: Tensor
+) -> Gradients:
+    grad, weights, scores, offsets, order, back_offsets, back_order, negative_slope = saved_arguments(ctx)
+    edges = order.size(0)
+    by_target = Segments(0, offsets, order)
+
+    def total(data: Tensor) -> Tensor:
+        return expanded(summed(data, by_target), by_target, edges)
+
+    outer = expanded(of_sources, Segments(0, back_offsets, back_order), edges) + expanded(of_targets, by_target, edges)
+    outer = _leaky_relu_backward(outer + of_edges, scores, negative_slope, False)
+    of_weights = outer * (grad - total(grad * weights)) - grad * total(outer * weights)
+    return {"grad": softmax_backward_op(outer, weights, offsets, 0, False, order), "weights": of_weights}
+
+
+def _vmap_backward(info: Any, dims: Arguments, args: Arguments) -> tuple[Any, Any]:
+    return calls.vmap_as_heads(gat_weights_backward, OF_EDGES, info, dims, args)
+
+
+gat_weights_backward = define(
+    "gat_weights_backward(Tensor grad, Tensor weights, Tensor scores, Tensor offsets, Tensor order, "
+    "Tensor back_offsets, Tensor back_order, float negative_slope) -> (Tensor, Tensor, Tensor)",
+    declare=_declare_backward,
+    plan=_plan_backward,
+    backward=_second_derivative,
+    vmap=_vmap_backward,
+    sharding="GAT_WEIGHTS_BACKWARD",
+    function=_OP,
+    labels=calls.LABELS,
+)
+"""The gradients of the three scores."""

@@ -1,12 +1,13 @@
 """How the ops on graphs run on DTensors. They split by heads or features, and every rank has the whole graph."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 
 from torch.distributed.tensor import Partial, Shard
 
 from .._core.sharded_call import Call, Rule, Split
 from .calls import head_dims
-from .gat import SCORES
+from .gat import OF_EDGES, SCORES
 from .gather import sddmm_heads
 
 _OF_NODES = ("data", "source_data", "target_data", "grad", "output", "ties")
@@ -32,12 +33,13 @@ def _extremum_backward_splits(call: Call) -> Iterator[Split]:
     return _splits(call, 0 if call["weights"] is None else call["weights"].ndim - 1, call["of_weights"])
 
 
-def _gat_splits(call: Call) -> Iterator[Split]:
-    for dim in range(1, call["source_scores"].ndim):
-        yield Split("independent", dict.fromkeys(SCORES, Shard(dim)), (Shard(dim),) * 2)
+def _by_heads(names: Sequence[str], call: Call) -> Iterator[Split]:
+    for dim in range(1, call[names[0]].ndim):
+        yield Split("independent", dict.fromkeys(names, Shard(dim)), (Shard(dim),) * 3)
 
 
-GAT_WEIGHTS = Rule(_gat_splits)
+GAT_WEIGHTS = Rule(functools.partial(_by_heads, SCORES))
+GAT_WEIGHTS_BACKWARD = Rule(functools.partial(_by_heads, OF_EDGES))
 SPMM = Rule(_spmm_splits, heavy=_OF_NODES)
 SDDMM = Rule(_sddmm_splits, heavy=_OF_NODES)
 EXTREMUM_BACKWARD = Rule(_extremum_backward_splits, heavy=_OF_NODES)

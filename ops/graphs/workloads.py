@@ -11,7 +11,7 @@ from .._core.dtypes import INDICES, wide
 from ..segments.workloads import Sizes
 from . import sort
 from .extremum import extremum_backward
-from .gat import gat_weights
+from .gat import gat_weights, gat_weights_backward
 from .gather import sddmm, spmm
 
 
@@ -78,9 +78,18 @@ class EdgeDot(_Graph):
 class GatWeights(_Graph):
     """Each of the `features` is a head."""
 
+    backward: Literal["no", "data"] = "no"
+
+    def nbytes(self) -> int:
+        return super().nbytes() + 32 * self.rows * self.features
+
     def run(self, device: torch.device) -> None:
-        scores = (self.nodes(self.sources, device), self.nodes(self.segments, device), None)
-        gat_weights(*scores, *self.graph(device), 0.2)
+        graph = self.graph(device)
+        if self.backward == "no":
+            gat_weights(self.nodes(self.sources, device), self.nodes(self.segments, device), None, *graph, 0.2)
+        else:
+            grad = self.nodes(self.rows, device)
+            gat_weights_backward(grad, grad.sigmoid(), grad, *graph[:2], *graph[3:5], 0.2)
 
 
 @autotune.workload("sort_edges")

@@ -280,8 +280,8 @@ class Gat(Attention):
         """The layer's `forward`, but for `node_scores`."""
         residual = None if getattr(self, "res", None) is None else self.res(x)
         values = self.lin(x).view(-1, self.heads, self.out_channels)
-        scores = node_scores(values, torch.cat([self.att_src, self.att_dst]))
-        weights = self._weights(edges, *scores.unbind(1), edge_attr)
+        of_sources, of_targets = node_scores(values, torch.cat([self.att_src, self.att_dst]))
+        weights = self._weights(edges, of_sources, of_targets, edge_attr)
         result = gather_reduce(values, edges, self._reduction(), weights=weights)
         result = result.flatten(1) if self.concat else result.mean(1)
         result = result if residual is None else result + residual

@@ -1,6 +1,7 @@
 """A `GATConv`'s scores of its nodes by matmuls, where PyG makes six products of the nodes' size in a training step."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,15 +10,17 @@ from torch import Tensor
 from .edge_values import is_readable
 
 
-def node_scores(values: Tensor, vectors: Tensor) -> Tensor:
-    """`(values[:, None] * vectors).sum(-1)`, for `[nodes, heads, features]` and `[sides, heads, features]`."""
+def node_scores(values: Tensor, vectors: Tensor) -> Sequence[Tensor]:
+    """`(values * vector).sum(-1)` for each side, of `[nodes, heads, features]` and `[sides, heads, features]`."""
     if is_readable(values) and is_readable(vectors):
-        return _InOnePass.apply(values, vectors)
-    return _head_by_head(values, vectors)
+        return _InOnePass.apply(values, vectors).unbind(1)
+    # Split before the transposition, so that the gradient reaches the matmuls in a layout that they need not copy.
+    return [scores.T for scores in _head_by_head(values, vectors).unbind(1)]
 
 
 def _head_by_head(values: Tensor, vectors: Tensor) -> Tensor:
-    return torch.bmm(vectors.transpose(0, 1), values.permute(1, 2, 0)).permute(2, 1, 0)
+    """`[heads, sides, nodes]`"""
+    return torch.bmm(vectors.transpose(0, 1), values.permute(1, 2, 0))
 
 
 def _block_diagonal(vectors: Tensor) -> Tensor:
@@ -35,7 +38,9 @@ class _InOnePass(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor, vectors: Tensor) -> Tensor:
         ctx.save_for_backward(values, vectors)
         scores = values.flatten(1) @ _block_diagonal(vectors).T
-        return scores.unflatten(1, vectors.shape[:2]) if math.isfinite(scores.sum()) else _head_by_head(values, vectors)
+        if math.isfinite(scores.sum()):
+            return scores.unflatten(1, vectors.shape[:2])
+        return _head_by_head(values, vectors).permute(2, 1, 0)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:

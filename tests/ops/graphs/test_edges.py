@@ -179,6 +179,12 @@ def test_second_derivatives(reduce):
         assert torch.autograd.gradgradcheck(function, (data, other), fast_mode=True)
 
 
+def test_second_derivatives_of_gat_weights(without_kernels):
+    graph = graph_of("test", ops.Edges(*some_edges(12), SOURCES, TARGETS))
+    scores = [torch.randn(size, 2).double().requires_grad_() for size in (SOURCES, TARGETS, 12)]
+    assert torch.autograd.gradgradcheck(lambda *given: gat_weights(*given, *graph, 0.25)[0], scores, fast_mode=True)
+
+
 @pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
 def test_no_pass_makes_a_tensor_of_edges_by_features(reduce):
     class Largest(TorchDispatchMode):
