@@ -147,7 +147,7 @@ def test_other_layers_aggregate_through_one_route(aggr):
     x = features()
     edge_index = graph()
     ours = assert_kept(nn.EdgeConv(torch.nn.Linear(2 * WIDTH, 3), aggr=aggr), x, edge_index, fused=False)
-    assert {name.partition("_and")[0] for name in ops_of(ours, x, edge_index)} == {"routed_segment_reduce"}
+    assert set(ops_of(ours, x, edge_index)) == {"segment_reduce"}
 
 
 class Doubled(nn.GCNConv):

@@ -82,7 +82,7 @@ def test_a_nan_gradient_stays_in_its_head(name):
 def test_the_derivatives_of_node_scores():
     values = torch.randn(5, 3, 4, dtype=torch.float64, requires_grad=True)
     vectors = torch.randn(2, 3, 4, dtype=torch.float64, requires_grad=True)
-    assert_close(node_scores.node_scores(values, vectors), (values[:, None] * vectors).sum(-1))
+    assert_close(node_scores.node_scores(values, vectors), (values[:, None] * vectors).sum(-1).unbind(1))
     assert torch.autograd.gradcheck(node_scores.node_scores, (values, vectors), check_batched_grad=True)
     assert torch.autograd.gradgradcheck(node_scores.node_scores, (values, vectors), fast_mode=True)
     assert node_scores.node_scores(values[:0], vectors).shape == (0, 2, 3)

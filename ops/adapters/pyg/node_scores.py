@@ -1,7 +1,6 @@
 """A `GATConv`'s scores of its nodes by matmuls, where PyG makes six products of the nodes' size in a training step."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,12 +9,12 @@ from torch import Tensor
 from .edge_values import is_readable
 
 
-def node_scores(values: Tensor, vectors: Tensor) -> Sequence[Tensor]:
+def node_scores(values: Tensor, vectors: Tensor) -> tuple[Tensor, ...]:
     """`(values * vector).sum(-1)` for each side, of `[nodes, heads, features]` and `[sides, heads, features]`."""
     if is_readable(values) and is_readable(vectors):
         return _InOnePass.apply(values, vectors).unbind(1)
     # Split before the transposition, so that the gradient reaches the matmuls in a layout that they need not copy.
-    return [scores.T for scores in _head_by_head(values, vectors).unbind(1)]
+    return tuple(scores.T for scores in _head_by_head(values, vectors).unbind(1))
 
 
 def _head_by_head(values: Tensor, vectors: Tensor) -> Tensor:
