@@ -175,7 +175,9 @@ class PlanWriter:
             return f"{self._text(step.args[0])}[{step.args[1]}]"
         texts = [*map(self._text, step.args), *(f"{name}={self._text(each)}" for name, each in step.keywords.items())]
         name = texts[-1] if step.function is None else f"_r{next(self._numbers)}"
-        if step.function is not None:
+        if step.function is operator.call:
+            self._body.append(f"{name} = {texts[0]}({', '.join(texts[1:])})")
+        elif step.function is not None:
             self._body.append(f"{name} = {self._constant(step.function)}({', '.join(texts)})")
         self._done[step] = name
         return name
@@ -190,8 +192,8 @@ class PlanWriter:
         pins = {line.expression: value for line, value in self._trace.pins.items() if not line.sources <= checked}
         lines = [
             *(line for layout in layouts for line in layout.assignments),
-            *(line for line in self._trace.lines if line.targets or not line.sources <= checked),
             *(Line((), layout.storage_guard, frozenset()) for layout in layouts if layout.storage_guard),
+            *(line for line in self._trace.lines if line.targets or not line.sources <= checked),
         ]
         constants = ", ".join(f"_c{position}" for position in range(len(self._constants)))
         lookup = f"[{constants}] = _table[({''.join(f'{pin}, ' for pin in pins)})]"
@@ -258,7 +260,7 @@ class _TensorLayout:
                 assign(size_names, f"{name}.shape"),
                 assign(stride_names, f"{name}.stride()"),
             ]
-        if tensor.is_contiguous():
+        if tensor.is_contiguous():  # Another guard says so.
             needed = f"{name}.storage_offset() * {tensor.itemsize} + {name}__bytes"
         else:
             dims = zip(size_names, stride_names, self.sizes, strict=True)

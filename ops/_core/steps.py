@@ -1,13 +1,16 @@
 """What a plan is made of: calls that are noted now, and made at each call of the op."""
 
+import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeVar, cast
+from typing import Any, Concatenate, NamedTuple, NoReturn, ParamSpec, TypeVar, cast
 
 from .._torch_private import dispatcher
 
 _Parameters = ParamSpec("_Parameters")
 _Value = TypeVar("_Value")
+
+Run = Callable[..., Any]
 
 
 class Step:
@@ -34,7 +37,22 @@ def step(function: Callable[_Parameters, _Value], /, *args: _Parameters.args, **
     These may be the op's tensors and sizes, other steps, constants, and tuples, named tuples and lists of any of them.
     A step runs once, after its arguments, however often it is used. One that nothing uses does not run.
     """
+    if type(function) is _Inlined:
+        return function.func(step, *args, **keywords)
     return cast(_Value, Step(function, args, keywords))
+
+
+class _Inlined(functools.partial[Any]):
+    pass
+
+
+def inlined(launch: Callable[Concatenate[Run, _Parameters], _Value]) -> Callable[_Parameters, _Value]:
+    """Makes a launcher of `launch(run, *args)`, which does all its work by `run(function, *args)`.
+
+    As a step it is replaced by those calls, so a plan spends nothing on its frame and its branches. Called as it is,
+    as by the tuner, it makes them at once.
+    """
+    return _Inlined(launch, operator.call)
 
 
 def in_order(*values: Any) -> Any:

@@ -304,6 +304,18 @@ def ask(question: Callable[[Tensor], Any], tensor: Tensor) -> Any:
     return answer
 
 
+def read(function: Callable[..., int], *args: Any) -> Any:
+    """`function(*args)` as a symbol, for a size that the host can read from a tensor's values with no sync.
+
+    Each call runs it among the guards, once the tensors' storages have passed.
+    """
+    trace = next(arg.trace for arg in args if isinstance(arg, StandIn))
+    value = function(*(arg.tensor if isinstance(arg, StandIn) else _value(arg) for arg in args))
+    texts = ", ".join(arg.name if isinstance(arg, StandIn) else _text(trace, arg) for arg in args)
+    name = trace.variable(f"{trace.constant(function)}({texts})")
+    return Symbol(trace, value, name.__str__)
+
+
 def pinned(sizes: Sequence[int]) -> tuple[int, ...]:
     """Sizes as plain ints, which a launcher may keep."""
     return tuple(map(int, sizes))

@@ -1,11 +1,13 @@
 """Compiles each CPU kernel at its first call, once for each combination of argument types."""
 
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from autotune import code_store
 
 from .._core.startup import undisturbed
+from .._core.steps import Run
 from . import cache
 from .compiler import entry, machine, source
 from .compiler.functions import inline, outline, primitive
@@ -31,6 +33,10 @@ class kernel(dict[Hashable, Callable[..., Any]]):
         """For arguments whose tuples hold only ints."""
         key: list[Any] = [len(arg) if type(arg) is tuple else getattr(arg, "dtype", type(arg)) for arg in args]
         return self[tuple(key)](*args)
+
+    def launch(self, run: Run, key: Hashable, *args: Any) -> Any:
+        """`self[key](*args)`, inside an `inlined` launcher. The code is looked up at each call, as it comes later."""
+        return run(operator.call, run(self.__getitem__, key), *args)
 
     def __missing__(self, key: Hashable) -> Callable[..., Any]:
         def first_call(*args: Any) -> Any:

@@ -1,14 +1,17 @@
 """Turns the passes of a call into steps. Empty calls end here, and complex ones become real."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from autotune import size_bucket
+
 from .._core.dtypes import FLOATS
 from .._core.steps import step, untracked
-from .backends import Launch, backend, tuning
+from .backends import Launch, backend
 from .backends.offsets import last_end
 from .layout import TRUSTED, Bounds, Layout
 from .passes import COPY, MEAN, MEAN_GRAD, SUM, Broadcast, Reduction, Tensors, Work
@@ -40,8 +43,21 @@ def plan(work: Work, keeps_offsets: bool = False) -> tuple[Tensors, Tensor]:
     offsets = _contiguous(given) if bounds is TRUSTED else plan_offsets(given, bounds, layout.rows, layout.segments)
     rows = step(last_end, offsets) if layout.rows is None else layout.rows
     segments = step(_count_segments, offsets) if layout.segments is None else layout.segments
-    launch = tuning.for_buckets(functools.partial(_bind, reduction, broadcast, has_initial), layout)
+    launch = _for_buckets(functools.partial(_bind, reduction, broadcast, has_initial), layout)
     return step(launch, offsets, rows, segments, per_row, per_segment, initial, links), offsets
+
+
+def _for_buckets(bind: Callable[[Layout], Launch], layout: Layout) -> Launch:
+    """`bind` for the buckets of the layout. Where values decide a size, each launch finds that one's bucket."""
+    buckets = layout.in_buckets()
+    if buckets.rows is not None and buckets.segments is not None:
+        return bind(buckets)
+    bound = functools.cache(lambda rows, segments: bind(buckets._replace(rows=rows, segments=segments)))
+
+    def launch(offsets: Any, rows: int, segments: int, *inputs: Any) -> Tensors:
+        return bound(size_bucket(rows), size_bucket(segments))(offsets, rows, segments, *inputs)
+
+    return launch
 
 
 def _contiguous(tensor: Any) -> Tensor:

@@ -1,14 +1,9 @@
 """How the launchers of the passes are found in the tuning cache."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
 from autotune import Bucket, is_worth_tuning, size_bucket
 
 from ..layout import Layout
-from ..passes import Broadcast, Reduction, Tensors
-from . import Launch
+from ..passes import Broadcast, Reduction
 
 KERNEL_NAMES = ("segment_reduce", "segment_broadcast", "segment_reduce_and_broadcast")
 
@@ -31,16 +26,3 @@ def bucket(layout: Layout, reduction: Reduction | None, broadcast: Broadcast | N
         exact["heads"] = min(layout.heads, 2)
     sizes = {"rows": rows, "mean_length": length << (1 - length.bit_length() % 2)}
     return Bucket(layout.device, exact, sizes, is_worth_tuning(rows * features * layout.dtype.itemsize))
-
-
-def for_buckets(bind: Callable[[Layout], Launch], layout: Layout) -> Launch:
-    """`bind` for the buckets of the layout. Where values decide a size, each launch finds that one's bucket."""
-    buckets = layout.in_buckets()
-    if buckets.rows is not None and buckets.segments is not None:
-        return bind(buckets)
-    bound = functools.cache(lambda rows, segments: bind(buckets._replace(rows=rows, segments=segments)))
-
-    def launch(offsets: Any, rows: int, segments: int, *inputs: Any) -> Tensors:
-        return bound(size_bucket(rows), size_bucket(segments))(offsets, rows, segments, *inputs)
-
-    return launch

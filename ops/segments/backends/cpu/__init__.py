@@ -2,19 +2,22 @@
 
 import ctypes
 import math
+import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from autotune import Launcher
+from autotune import Launcher, size_bucket
 
 from ...._core.backends import tuned_by
 from ...._core.dtypes import INDICES
-from ...._core.steps import step
-from ...._core.symbols import pinned
+from ...._core.steps import Run, inlined, step
+from ...._core.symbols import StandIn, pinned, read
 from ...._cpu import memory, threads
+from ...._torch_private.tensors import contiguous_strides
 from ...layout import MOST_ROWS, MOST_SEGMENTS, TRUSTED, Bounds, Layout
 from ...passes import Broadcast, Reduction, Tensors, Work
 from .. import Launch, ToOffsets, tuning
@@ -24,6 +27,7 @@ from . import formulas, kernels, readers
 from .rows import indexed_packing_for, packing_for
 
 _LEAST_ROW_COST = 4  # A narrow row takes as long as so many more bytes.
+_SEGMENT_COST = 16  # Bytes that the prefix sum moves.
 _INDEXED_COST = 32  # The same through an index.
 _INDEXED = (readers.Indexed(), readers.Weighted(), readers.Headed())
 _LEAST_ENDS = {
@@ -55,22 +59,52 @@ def _count_segments(bounds: Bounds, indices: Tensor, rows: int) -> int:
     return segments
 
 
+def _if_valid(is_valid: bool, results: Any, bounds: Bounds, given: Tensor, rows: Any, segments: Any) -> Any:
+    if not is_valid:
+        raise fault(bounds, given, rows, segments)
+    return results
+
+
+def _allocation(
+    leading: tuple[int, ...], trailing: tuple[int, ...], dtype: torch.dtype, most: int
+) -> Callable[..., Any]:
+    """`allocate(run, size)` for the shapes `(*leading, size, *trailing)`, where `size` is at most `most`."""
+    new = memory.allocation_for(math.prod((*leading, most, *trailing)) * dtype.itemsize)
+    if leading:
+        return lambda run, size: run(memory.empty, (*leading, size, *trailing), dtype)
+    strides = contiguous_strides((1, *trailing))
+    return lambda run, size: run(new, (size, *trailing), strides, dtype)
+
+
 def bind_offsets(given: Tensor, bounds: Bounds) -> ToOffsets:
-    dtype = bounds.dtype
     batch = pinned(given.shape[:-1])
     batches = math.prod(batch)
     least_end, covered = _least_end(bounds)
-    new_offsets = memory.allocator(batch, (), torch.int64)
+    most = MOST_SEGMENTS if bounds.form == "indices" else size_bucket(given.shape[-1])
+    allocate = _allocation(batch, (), torch.int64, most + 1)
+    may_use_threads = threads.team(_SEGMENT_COST * most) > threads.ALONE
 
-    def convert(given: Tensor, rows: Any, segments: int | None) -> Tensor:
-        count = _count_segments(bounds, given, rows) if segments is None else segments
-        offsets = new_offsets(count + 1)
-        limits = (least_end, MOST_ROWS) if rows is None else (least_end + covered * rows, rows)
-        if not conversions.write_offsets[dtype](threads.team(16 * count), given, offsets, batches, count, *limits):
-            raise fault(bounds, given, rows, segments)
-        return offsets
+    def convert(run: Run, given: Tensor, rows: Any, segments: int | None) -> Tensor:
+        count = run(_count_segments, bounds, given, rows) if segments is None else segments
+        offsets = allocate(run, run(operator.add, count, 1) if segments is None else segments + 1)
+        team = run(_team, count, 0, _SEGMENT_COST) if may_use_threads else threads.ALONE
+        limits = (least_end, MOST_ROWS) if rows is None else (least_end + rows if covered else least_end, rows)
+        is_valid = conversions.write_offsets.launch(run, bounds.dtype, team, given, offsets, batches, count, *limits)
+        return run(_if_valid, is_valid, offsets, bounds, given, rows, segments)
 
-    return convert
+    return inlined(convert)
+
+
+def _team(rows: int, segments: int, cost: int) -> int:
+    return threads.team((rows + segments) * cost)
+
+
+def _streams(size: int, least: float, result: Tensor) -> bool:
+    return size >= least and memory.is_paged_in(result)
+
+
+def _rows_of(tensor: Tensor, axis: int) -> int:
+    return tensor.shape[axis]
 
 
 class Config(NamedTuple):
@@ -88,7 +122,7 @@ def _prepare(
     bounds: Bounds = TRUSTED,
 ) -> Launch:
     """With `bounds`, the launcher takes those in place of trusted offsets."""
-    _, dtype, leading, most_rows, _, trailing, shares_offsets, table_rows, heads = layout
+    _, dtype, leading, most_rows, most_segments, trailing, shares_offsets, table_rows, heads = layout
     batches = layout.batches
     features = layout.features
     axis = len(leading)
@@ -98,65 +132,50 @@ def _prepare(
     index_type = (np.int32 if most_rows < 2**31 else np.int64)(0)
     key = repr((reduction, broadcast, dtype, *map(type, (packing, reader, index_type)), bounds.dtype))
     facts = (packing, batches, shares_offsets, features, dtype.itemsize, index_type, *_least_end(bounds), *config[:2])
-    new_rows = memory.allocator(leading, trailing, dtype)
-    allocators = [memory.allocator(leading, trailing, each) for each in reduction.dtypes(dtype)] if reduction else []
-    reducing = reduction and formulas.named(reduction.name)
-    broadcasting = broadcast and formulas.named(broadcast.name)
-    neutral = reduction.neutral if reduction and reduction.only_if_empty else None
-    outside = broadcast and broadcast.outside
     row_bytes = batches * features * dtype.itemsize
     row_cost = row_bytes * config.byte_cost // 4 + (_LEAST_ROW_COST if table_rows is None else _INDEXED_COST) * batches
+    may_use_threads = _team(most_rows, most_segments, row_cost) > threads.ALONE
     splits_lines = table_rows is not None and features * dtype.itemsize % 64
-    streamed_rows = math.inf if features % packing.lanes or splits_lines else config.stream_bytes / row_bytes
+    streamed = math.inf if features % packing.lanes or splits_lines else config.stream_bytes / row_bytes
+    kernel = kernels.broadcast
+    if reduction:
+        kernel = kernels.reduce_and_broadcast if broadcast else kernels.reduce
+        reducing = formulas.named(reduction.name)
+        allocations = [_allocation(leading, trailing, each, most_segments) for each in reduction.dtypes(dtype)]
+        may_stream_segments = most_segments >= streamed and table_rows is not None and not broadcast
+    if broadcast:
+        broadcasting = formulas.named(broadcast.name)
+        allocate_rows = _allocation(leading, trailing, dtype, most_rows)
 
-    # What the buckets rule out, no call has to ask.
-    may_use_threads = threads.team((most_rows + layout.segments) * row_cost) > threads.ALONE
-    may_stream = layout.segments >= streamed_rows and table_rows is not None
-
-    def reduce(
-        given: Tensor, rows: int, segments: int, per_row: Tensors, per_segment: Tensors, initial: float, links: Tensors
+    def launch(
+        run: Run,
+        given: Tensor,
+        rows: int,
+        segments: int,
+        per_row: Tensors,
+        per_segment: Tensors,
+        initial: float,
+        links: Tensors,
     ) -> Tensors:
-        team = threads.team((rows + segments) * row_cost) if may_use_threads else threads.ALONE
-        call = (team, given, rows, segments, facts, reader, per_row[0].shape[axis] if links else rows, links + of_heads)
+        team = run(_team, rows, segments, row_cost) if may_use_threads else threads.ALONE
+        table = run(_rows_of, per_row[0], axis) if links and not broadcast else rows
+        operands: list[Any] = [(team, given, rows, segments, facts, reader, table, links + of_heads)]
         results: Tensors = ()
-        for allocate in allocators:
-            results += (allocate(segments),)
-        streams = may_stream and segments >= streamed_rows and memory.is_paged_in(results[0])
-        included = initial if neutral is None else neutral
-        if not kernels.reduce[key](call, (reducing, per_row, per_segment, results, included, initial, streams)):
-            raise fault(bounds, given, rows, segments)
-        return results
+        if reduction:
+            for allocate in allocations:
+                results += (allocate(run, segments),)
+            inputs = (per_row[: reduction.row_inputs], per_segment[: reduction.segment_inputs])
+            included = reduction.neutral if reduction.only_if_empty else initial
+            streams = may_stream_segments and run(_streams, segments, streamed, results[0])
+            operands.append((reducing, *inputs, results, included, initial, streams))
+        if broadcast:
+            result = allocate_rows(run, rows)
+            streams = most_rows >= streamed and run(_streams, rows, streamed, result)
+            operands.append((broadcasting, per_row, per_segment + results, result, broadcast.outside, streams))
+            results = (result,)
+        return run(_if_valid, kernel.launch(run, key, *operands), results, bounds, given, rows, segments)
 
-    def broadcast_alone(
-        given: Tensor, rows: int, segments: int, per_row: Tensors, per_segment: Tensors, initial: float, links: Tensors
-    ) -> Tensors:
-        team = threads.team((rows + segments) * row_cost) if may_use_threads else threads.ALONE
-        result = new_rows(rows)
-        streams = rows >= streamed_rows and memory.is_paged_in(result)
-        call = (team, given, rows, segments, facts, reader, rows, links)
-        if not kernels.broadcast[key](call, (broadcasting, per_row, per_segment, result, outside, streams)):
-            raise fault(bounds, given, rows, segments)
-        return (result,)
-
-    def reduce_and_broadcast(
-        given: Tensor, rows: int, segments: int, per_row: Tensors, per_segment: Tensors, initial: float, links: Tensors
-    ) -> Tensors:
-        team = threads.team((rows + segments) * row_cost) if may_use_threads else threads.ALONE
-        reduced: Tensors = ()
-        for allocate in allocators:
-            reduced += (allocate(segments),)
-        result = new_rows(rows)
-        streams = rows >= streamed_rows and memory.is_paged_in(result)
-        inputs = (per_row[: reduction.row_inputs], per_segment[: reduction.segment_inputs])
-        first = (reducing, *inputs, reduced, initial, initial, False)
-        last = (broadcasting, per_row, per_segment + reduced, result, outside, streams)
-        if not kernels.reduce_and_broadcast[key](
-            (team, given, rows, segments, facts, reader, rows, links), first, last
-        ):
-            raise fault(bounds, given, rows, segments)
-        return (result,)
-
-    return reduce_and_broadcast if reduction and broadcast else reduce if reduction else broadcast_alone
+    return inlined(launch)
 
 
 def _for_any_bounds(layout: Layout, reduction: Any, broadcast: Any, bounds: Bounds = TRUSTED) -> list[Launcher]:
@@ -196,8 +215,9 @@ def bind(layout: Layout, reduction: Reduction | None, broadcast: Broadcast | Non
 def plan_fused(work: Work, keeps_offsets: bool) -> tuple[Tensors, None] | None:
     """A kernel makes the offsets itself, in scratch memory."""
     layout, bounds, given, _, reduction, broadcast, per_row, per_segment, initial = work
-    if keeps_offsets:
+    if keeps_offsets or (layout.segments is None and not isinstance(given, StandIn)):
         return None
-    launch = tuning.for_buckets(lambda buckets: bind(buckets, reduction, broadcast, bounds), layout)
-    segments = step(_count_segments, bounds, given, layout.rows) if layout.segments is None else layout.segments
-    return step(launch, given, layout.rows, segments, per_row, per_segment, initial, ()), None
+    if layout.segments is None:
+        layout = layout._replace(segments=read(_count_segments, bounds, given, layout.rows))
+    launch = bind(layout.in_buckets(), reduction, broadcast, bounds)
+    return step(launch, given, layout.rows, layout.segments, per_row, per_segment, initial, ()), None
