@@ -144,5 +144,6 @@ def backend(family: str, device: torch.device) -> Any:
 
 def tuned_by(compiler: Literal["triton", "llvmlite"], module: ModuleType) -> Callable[..., Kernel]:
     """`Kernel`, for the launchers whose code lies in the folder of `module`."""
-    source, interpreted = Path(str(module.__file__)).parent, compiler == "triton" and gpu.launch.INTERPRETED
+    source = Path(str(module.__file__)).parent
+    interpreted = compiler == "triton" and gpu.launch.INTERPRETED
     return functools.partial(Kernel, compiler=compiler, source=source, interpreted=interpreted)

@@ -50,7 +50,9 @@ class Op(Plans):
     ) -> None:
         name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag, *[torch.Tag.cudagraph_unsafe] * syncs])
         op = getattr(torch.ops.fanout, name).default
-        self._name, self._unrecorded, self._line = f"fanout::{name}", plan, line
+        self._name = f"fanout::{name}"
+        self._unrecorded = plan
+        self._line = line
         self._function = backward and _autograd_function(name, save, backward)
         self._arguments = dispatcher.argument_names(op)
         run = dispatcher.with_empty_lists(op, Plans(self._recorded, kind).__call__)
@@ -66,7 +68,8 @@ class Op(Plans):
 
     def eager_plan(self, *args: Any) -> Plan:
         """The plan, together with what the dispatcher would do for the profiler and for autograd."""
-        plan, profiled = self._recorded(*args), functools.partial(dispatcher.profiled_as, self._name)
+        plan = self._recorded(*args)
+        profiled = functools.partial(dispatcher.profiled_as, self._name)
         below = within(profiled, plan) if dispatcher.is_profiling() else plan
         if self._function is None or not dispatcher.needs_autograd(args):
             return below
@@ -82,7 +85,8 @@ class Op(Plans):
         for name, arg in zip(self._arguments, args, strict=True):
             if isinstance(arg, torch.Tensor):
                 checks.tensor(self._name.removeprefix("fanout::"), name, arg)
-        plan, line = self._unrecorded(*args), self._line
+        plan = self._unrecorded(*args)
+        line = self._line
         if dispatcher.is_autocasting():  # It would reach the torch ops inside a plan.
             plan = within(dispatcher.without_autocast, plan)
         if line is None or not RECORD.get():

@@ -88,7 +88,7 @@ def define(
             results = step(untracked(composed), *args)
         elif RECORD.get():
             results = in_order(results, step(_record, family, declare, args), results)
-        if dispatcher.is_autocasting():  # It would reach the torch ops inside a plan.
+        if dispatcher.is_autocasting() or torch.is_autocast_enabled("mps"):  # It would reach the ops inside a plan.
             results = within(dispatcher.without_autocast, results)
         if skips_dispatcher and dispatcher.is_profiling():
             results = within(functools.partial(dispatcher.profiled_as, f"fanout::{name}"), results)
@@ -110,9 +110,9 @@ def define(
         like = next(value for value in pytree.tree_leaves(values) if isinstance(value, Tensor))
         return _allocated(declared if isinstance(declared, Result) else declared.results, like)
 
-    def batched(info: Any, dims: Sequence[Any], *values: Any) -> tuple[Any, Any]:
+    def batched(rule: Callable[..., Any], info: Any, dims: Sequence[Any], *values: Any) -> tuple[Any, Any]:
         named_dims = parsed.arguments(*dims, *[None] * (len(parsed.names) - len(dims)))
-        return (vmap or functools.partial(batching.by_loop, op))(info, named_dims, parsed.arguments(*values))
+        return rule(info, named_dims, parsed.arguments(*values))
 
     eager = PlanCache(parsed, functools.partial(make_plan, skips_dispatcher=True), True)
     dispatcher.put_in_front(op, eager.in_front_of)
@@ -124,7 +124,12 @@ def define(
     else:
         LIBRARY.impl(op, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(op, fake, lib=LIBRARY)
-    torch.library.register_vmap(op, batched, lib=LIBRARY)
+    by_loop = functools.partial(batching.by_loop, op)
+    torch.library.register_vmap(op, functools.partial(batched, vmap or by_loop), lib=LIBRARY)
+    if parsed.results:
+        LIBRARY.impl(
+            op, functools.partial(dispatcher.under_legacy_vmap, functools.partial(batched, by_loop)), "Batched"
+        )
     register_on_first_use(LIBRARY, op, declared_for, fake, family, sharding)
     return eager.call
 

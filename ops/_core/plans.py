@@ -29,7 +29,9 @@ Plan = Callable[..., Any]
 _BACKEND, _TUNE, _RECORD, _CACHE, _HOME = (each.key for each in (backends.SETTING, *settings.VARIABLES))
 _MOST_PLANS = 512
 _MALFORMED = (AttributeError, LookupError, TypeError, ValueError, RuntimeError)  # From the `kind` of a bad call.
-_is_compiling, _is_jit_tracing, _read = torch.compiler.is_compiling, dispatcher.is_jit_tracing, settings.read_raw
+_is_compiling = torch.compiler.is_compiling
+_is_jit_tracing = dispatcher.is_jit_tracing
+_read = settings.read_raw
 
 
 def _setting(args: Sequence[Any]) -> Hashable:
@@ -83,7 +85,10 @@ class Plans:
     """
 
     def __init__(self, make: Callable[..., Plan], kind: Callable[..., Hashable], otherwise: Any = None) -> None:
-        self.otherwise, self._make, self._kind, self._count = otherwise, make, kind, 0
+        self.otherwise = otherwise
+        self._make = make
+        self._kind = kind
+        self._count = 0
         self._table: dict[Hashable, dict[Hashable, tuple[Any, ...]]] = {}
 
     def __call__(self, *args: Any) -> Any:
@@ -111,14 +116,16 @@ class Plans:
         if setting != _setting(args):  # Another thread has changed one meanwhile.
             return plan
         if self._count >= _MOST_PLANS:
-            self._table, self._count = {}, 0
+            self._table = {}
+            self._count = 0
         guards = [
             (place, dispatcher.guard([arg], *[[[None] * arg.ndim]] * 2))
             for place, arg in enumerate(args)
             if isinstance(arg, torch.Tensor)
         ]
         with contextlib.suppress(*_MALFORMED):
-            kinds, kind = self._table.setdefault(setting, {}), self._kind(*args)
+            kinds = self._table.setdefault(setting, {})
+            kind = self._kind(*args)
             kinds[kind] = (*kinds.get(kind, ()), (guards, plan))
         self._count += 1
         return plan

@@ -146,14 +146,17 @@ class Call:
         first = 0
         for mesh_dim, placement in enumerate(placements):
             if placement == Shard(dim):
-                chunk, rank = _ceil_div(size, self.mesh.size(mesh_dim)), self.mesh.get_local_rank(mesh_dim)
+                chunk = _ceil_div(size, self.mesh.size(mesh_dim))
+                rank = self.mesh.get_local_rank(mesh_dim)
                 start, end = (torch.sym_min(chunk * number, size) for number in (rank, rank + 1))
-                first, size = first + start, end - start
+                first = first + start
+                size = end - start
         return first, size
 
     def local(self, name: str) -> Any:
         """This rank's part of an argument. Each call may communicate."""
-        arg, placements = self[name], self.placements(name)
+        arg = self[name]
+        placements = self.placements(name)
         if isinstance(arg, (list, tuple)):
             return [self._part(value, placements) for value in arg]
         return self._part(arg, placements)
@@ -188,7 +191,8 @@ def dispatch(
     call.choose(list(rule.splits(call)), rule.heavy)
     is_member = call.mesh.get_coordinate() is not None
     if is_member and all(split is _UNSPLIT for split in call.chosen):
-        results = wholes = rule.run(call)
+        results = rule.run(call)
+        wholes = results
     else:
         # The fake checks the whole call, so that all ranks refuse a bad one, and gives the shapes of the whole results.
         wholes = fake(*map(_on_meta, call.args.values()))

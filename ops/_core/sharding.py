@@ -70,8 +70,10 @@ def unfold(tensor: torch.Tensor, dim: int, size: int, step: int) -> torch.Tensor
     if not is_sharded(tensor):
         return tensor.unfold(dim, size, step)
     whole = _whole_along(tensor, dim, keep_partial=False)
-    shape, strides = [*whole.shape, size], [*whole.stride(), whole.stride(dim)]
-    shape[dim], strides[dim] = (shape[dim] - size) // step + 1, strides[dim] * step
+    shape = [*whole.shape, size]
+    strides = [*whole.stride(), whole.stride(dim)]
+    shape[dim] = (shape[dim] - size) // step + 1
+    strides[dim] = strides[dim] * step
     shard = whole.to_local().unfold(dim, size, step)
     return type(whole).from_local(shard, whole.device_mesh, whole.placements, shape=tuple(shape), stride=tuple(strides))
 

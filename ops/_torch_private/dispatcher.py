@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import operator
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +12,7 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch._C._dynamo import eval_frame, guards
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 
 class SingleLevelFunction(torch.autograd.function._SingleLevelFunction):
@@ -42,8 +45,10 @@ def only_device_is_left(keys: DispatchKeySet) -> bool:
     return keys.raw_repr() in _ORDINARY_KEYS
 
 
-_keys_of, _switched_on = torch._C._dispatch_keys, torch._C._dispatch_tls_local_include_set
-is_profiling, _is_overridden = torch._C._autograd._profiler_enabled, torch._C._has_torch_function
+_keys_of = torch._C._dispatch_keys
+_switched_on = torch._C._dispatch_tls_local_include_set
+is_profiling = torch._C._autograd._profiler_enabled
+_is_overridden = torch._C._has_torch_function
 _USUALLY_ON = DispatchKeySet(DispatchKey.BackendSelect), DispatchKeySet(DispatchKey.ADInplaceOrView)
 _PLAIN_THREADS = frozenset(keys.raw_repr() for keys in (_USUALLY_ON[0], _USUALLY_ON[0] | _USUALLY_ON[1]))
 PLAIN_TENSORS = frozenset(
@@ -56,7 +61,8 @@ PLAIN_TENSORS = frozenset(
 )
 
 
-has_function_mode, is_deterministic = torch._C._is_torch_function_mode_enabled, torch._C._get_deterministic_algorithms
+has_function_mode = torch._C._is_torch_function_mode_enabled
+is_deterministic = torch._C._get_deterministic_algorithms
 profiled_as = torch._C._profiler._RecordFunctionFast  # Shows in a profile as the dispatcher's own range does.
 
 
@@ -136,6 +142,25 @@ def in_forward_mode() -> bool:
 
 in_transform = torch._C._are_functorch_transforms_active  # Inside `vmap`, `grad` or another of `torch.func`.
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+def under_legacy_vmap(rule: Callable[..., tuple[Any, Any]], *args: Any) -> Any:
+    """Runs a `torch.library.register_vmap` rule for the older vmap, that of `jacobian(vectorize=True)`.
+
+    Its own fallback refuses optional results and lists. No function tells a tensor's levels, but a level that it lacks
+    comes off as a dimension of the size that is asked for.
+    """
+    remove = torch._remove_batch_dim
+    is_batched = torch._C._functorch.is_legacy_batchedtensor
+    batched = [leaf for leaf in _pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor) and is_batched(leaf)]
+    for level in itertools.count():
+        size = remove(batched[0], level, 0, 0).size(0)
+        if size == remove(batched[0], level, 1, 0).size(0):
+            break
+    dims = _pytree.tree_map(lambda leaf: 0 if any(leaf is each for each in batched) else None, args)
+    physical = _pytree.tree_map(lambda leaf, dim: leaf if dim is None else remove(leaf, level, size, 0), args, dims)
+    results, _ = rule(types.SimpleNamespace(batch_size=size), dims, *physical)
+    return _pytree.tree_map_only(torch.Tensor, lambda result: torch._add_batch_dim(result, 0, level), results)
 
 
 def is_exporting() -> bool:

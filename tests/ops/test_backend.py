@@ -11,7 +11,8 @@ from ops._core.backends import backend_for
 from ops.segments.backends import cpu
 from tests.support.process import python
 
-DATA, LENGTHS = torch.ones(3), torch.tensor([1, 2])
+DATA = torch.ones(3)
+LENGTHS = torch.tensor([1, 2])
 
 
 def reduce(data=DATA):

@@ -118,8 +118,10 @@ def test_forward_and_backward_ops_export_on_fake_cuda_tensors(call):
 
 @every_call
 def test_meta_tensors(call):
-    on_meta, on_cpu = inputs_of(call, device="meta", requires_grad=True), inputs_of(call, requires_grad=True)
-    result, expected = call.function(*on_meta), call.function(*on_cpu)
+    on_meta = inputs_of(call, device="meta", requires_grad=True)
+    on_cpu = inputs_of(call, requires_grad=True)
+    result = call.function(*on_meta)
+    expected = call.function(*on_cpu)
     assert all(leaf.is_meta for leaf in tree_leaves(result))
     assert layouts(result) == layouts(expected)
     assert layouts(gradients(result, on_meta)) == layouts(gradients(expected, on_cpu))
@@ -149,7 +151,8 @@ def test_compiles_once_for_all_sizes(call):
     with torch.fx.experimental._config.patch(use_duck_shape=False):
         for size in (SIZE, 12, 29):
             inputs = inputs_of(call, size, requires_grad=True)
-            result, expected = compiled(*inputs), call.function(*inputs)
+            result = compiled(*inputs)
+            expected = call.function(*inputs)
             assert_same(result, expected)
             assert_same(gradients(result, inputs), gradients(expected, inputs))
     assert counter.frame_count == 1
@@ -159,7 +162,8 @@ def test_compiles_once_for_all_sizes(call):
 @pytest.mark.usefixtures("fresh_compiler")
 def test_compiled_autograd(call):
     inputs = inputs_of(call, requires_grad=True)
-    expected, total = gradients(call.function(*inputs), inputs), loss(call.function(*inputs))
+    expected = gradients(call.function(*inputs), inputs)
+    total = loss(call.function(*inputs))
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
         total.backward()
     assert_same([torch.zeros_like(t) if t.grad is None else t.grad for t in inputs if t.requires_grad], expected)
@@ -171,7 +175,8 @@ def test_vmap(call, dim):
     inputs = inputs_of(call)
     function, floats = of_floats(call, inputs)
     if not floats:
-        function, floats = call.function, inputs
+        function = call.function
+        floats = inputs
     elements = [
         [tensor / (1 + index) if tensor.is_floating_point() else tensor for tensor in floats] for index in range(3)
     ]
@@ -217,8 +222,10 @@ def scattered(tensor):
 @every_call
 def test_any_strides_give_the_same_bits_and_inputs_stay_as_they_are(call, device):
     inputs = inputs_of(call, device=device, requires_grad=True)
-    strided, copies = [scattered(tensor) for tensor in inputs], [tensor.detach().clone() for tensor in inputs]
-    result, expected = call.function(*strided), call.function(*inputs)
+    strided = [scattered(tensor) for tensor in inputs]
+    copies = [tensor.detach().clone() for tensor in inputs]
+    result = call.function(*strided)
+    expected = call.function(*inputs)
     assert_same(call.function(*inputs), expected, rtol=0, atol=0)
     assert_same(result, expected)
     assert_same(gradients(result, strided), gradients(expected, inputs))
@@ -228,7 +235,8 @@ def test_any_strides_give_the_same_bits_and_inputs_stay_as_they_are(call, device
 
 @every_call
 def test_size_zero(call, device):
-    inputs, on_meta = inputs_of(call, 0, device, requires_grad=True), inputs_of(call, 0, "meta")
+    inputs = inputs_of(call, 0, device, requires_grad=True)
+    on_meta = inputs_of(call, 0, "meta")
     result = call.function(*inputs)
     assert layouts(result) == layouts(call.function(*on_meta))
     assert [grad.shape for grad in gradients(result, inputs)] == [t.shape for t in inputs if t.requires_grad]

@@ -46,7 +46,8 @@ def test_inductor_with_cuda_graphs(call, device):
     for _ in range(4):  # The second is recorded, and the others replay it on new values.
         torch.compiler.cudagraph_mark_step_begin()
         inputs = inputs_of(call, device=device, requires_grad=True)
-        result, expected = compiled(*inputs), call.function(*inputs)
+        result = compiled(*inputs)
+        expected = call.function(*inputs)
         assert_same(result, expected, rtol=1e-4, atol=1e-4)
         assert_same(gradients(result, inputs), gradients(expected, inputs), rtol=1e-4, atol=1e-4)
 

@@ -58,7 +58,8 @@ class Model(nn.Module):
 
 
 def batch(head, rows=12, dtype=torch.float32):
-    words, kinds = torch.randint(5, (rows,)), torch.randint(3, (rows,))
+    words = torch.randint(5, (rows,))
+    kinds = torch.randint(3, (rows,))
     return torch.tensor(head), torch.randn(rows, WIDTH, dtype=dtype), words, kinds, torch.tensor([2, rows - 5, 3])
 
 
@@ -86,7 +87,8 @@ def test_with_dynamic_shapes():
 
 @pytest.mark.parametrize("inside", [False, True], ids=["around", "inside"])
 def test_under_bfloat16_autocast(inside):
-    model, autocast = Model(), torch.autocast("cpu", torch.bfloat16)
+    model = Model()
+    autocast = torch.autocast("cpu", torch.bfloat16)
     inputs = batch(0)
     with autocast:
         assert model.pool(*inputs[1:]).dtype == torch.bfloat16
@@ -105,7 +107,8 @@ def test_with_complex_data():
 
 
 def test_with_activation_checkpointing():
-    model, inputs = Model(checkpointed=True), batch(1)
+    model = Model(checkpointed=True)
+    inputs = batch(1)
     assert_one_graph(model, model, [batch(0), inputs])
     plain = copy.deepcopy(model)
     plain.checkpointed = False
@@ -114,14 +117,17 @@ def test_with_activation_checkpointing():
 
 def test_with_the_backward_and_the_update_in_the_graph():
     def step(model, *inputs):
-        loss, parameters = model(*inputs), list(model.parameters())
+        loss = model(*inputs)
+        parameters = list(model.parameters())
         gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
         with torch.no_grad():
             torch._foreach_add_(parameters, gradients, alpha=-0.01)
         return loss.detach()
 
-    model, counter = Model(), CompileCounterWithBackend("aot_eager")
-    twin, compiled = copy.deepcopy(model), torch.compile(step, backend=counter, fullgraph=True)
+    model = Model()
+    counter = CompileCounterWithBackend("aot_eager")
+    twin = copy.deepcopy(model)
+    compiled = torch.compile(step, backend=counter, fullgraph=True)
     with torch._dynamo.config.patch(trace_autograd_ops=True):
         for inputs in (batch(0), batch(1)):
             assert_close(compiled(model, *inputs), step(twin, *inputs))
@@ -131,7 +137,9 @@ def test_with_the_backward_and_the_update_in_the_graph():
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_saves_loads_and_trains(strict):
-    model, file, rows = Model(), io.BytesIO(), torch.export.Dim("rows", min=2)
+    model = Model()
+    file = io.BytesIO()
+    rows = torch.export.Dim("rows", min=2)
     shapes = (None, ({0: rows}, {0: rows}, {0: rows}, None))
     torch.export.save(torch.export.export(model, batch(0), dynamic_shapes=shapes, strict=strict), file)
     file.seek(0)

@@ -33,8 +33,10 @@ def reduce(data, kind, spans, initial=None, empty=None):
 
 
 def backward(grad, data, kind, spans, initial=None):
-    grad, data = grad.double(), data.double()
-    output, result = reduce(data, kind, spans, initial), torch.zeros_like(data)
+    grad = grad.double()
+    data = data.double()
+    output = reduce(data, kind, spans, initial)
+    result = torch.zeros_like(data)
     for segment, (start, end) in enumerate(spans):
         rows = data[start:end]
         if kind in ("sum", "mean"):

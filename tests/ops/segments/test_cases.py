@@ -8,7 +8,8 @@ from torch.testing import assert_close
 
 import ops
 
-inf, nan = math.inf, math.nan
+inf = math.inf
+nan = math.nan
 
 
 def one_segment(values, kind, device, upstream=1.0, dtype=torch.float32, **options):
@@ -67,7 +68,8 @@ def test_a_long_float32_sum_does_not_stall(device, backend):
     data = torch.ones(rows, device=device)
     if backend == "triton" and device.type == "cpu":
         # The interpreter would take an hour. A running sum stalls as soon as it meets 2**24, so start it there.
-        rows, data = 20_001, data[:20_001].index_fill(0, torch.tensor(0), 2**24)
+        rows = 20_001
+        data = data[:20_001].index_fill(0, torch.tensor(0), 2**24)
         assert ops.segment_reduce(data, "sum", lengths=torch.tensor([rows])).item() == pytest.approx(
             2**24 + 20_000, abs=64
         )
@@ -95,14 +97,16 @@ def test_hessian(device):
     def function(data):
         return ops.segment_reduce(data, "sum", offsets=torch.tensor([0, 2, 3], device=device)).square().sum()
 
-    data, expected = torch.randn(3, device=device), torch.tensor([[2.0, 2, 0], [2, 2, 0], [0, 0, 2]])
+    data = torch.randn(3, device=device)
+    expected = torch.tensor([[2.0, 2, 0], [2, 2, 0], [0, 0, 2]])
     assert_close(torch.autograd.functional.hessian(function, data).cpu(), expected)
     assert_close(torch.func.jacrev(torch.func.grad(function))(data).cpu(), expected)
 
 
 @pytest.mark.parametrize(("kind", "empty"), [("sum", 0), ("mean", nan), ("prod", 1), ("max", -inf), ("min", inf)])
 def test_no_rows_or_no_segments(device, kind, empty):
-    data, lengths = torch.empty(0, 3, device=device), torch.zeros(2, dtype=torch.int64, device=device)
+    data = torch.empty(0, 3, device=device)
+    lengths = torch.zeros(2, dtype=torch.int64, device=device)
     assert ops.segment_reduce(data, kind, lengths=lengths[:0]).shape == (0, 3)
     assert ops.segment_reduce(data, kind, indices=lengths[:0]).shape == (0, 3)
     assert_close(ops.segment_reduce(data, kind, lengths=lengths), data.new_full((2, 3), empty), equal_nan=True)
@@ -141,7 +145,8 @@ def test_compiled_negative_axis_and_offsets_that_win(device):
 @pytest.mark.parametrize("kind", ["sum", "max", "prod"])
 def test_the_backward_on_meta_tensors_has_the_real_layout(device, kind):
     def backward(device):
-        data, lengths = torch.ones(16, 2, device=device)[:, 1], torch.tensor([9, 7], device=device)
+        data = torch.ones(16, 2, device=device)[:, 1]
+        lengths = torch.tensor([9, 7], device=device)
         output = ops.segment_reduce(data, kind, lengths=lengths)
         result = ops.segment_reduce_backward(output, output, data, kind, lengths=lengths)
         return result.shape, result.dtype, result.stride()
@@ -159,6 +164,8 @@ def test_autocast_keeps_the_dtype(device):
 
 
 def test_the_manuals_recipe_for_a_jagged_tensor_with_holes():
-    padded, starts, lengths = torch.arange(12.0).view(3, 4, 1), torch.tensor([1, 0, 2]), torch.tensor([2, 1, 2])
+    padded = torch.arange(12.0).view(3, 4, 1)
+    starts = torch.tensor([1, 0, 2])
+    lengths = torch.tensor([2, 1, 2])
     nested = torch.nested.narrow(padded, 1, starts, lengths, layout=torch.jagged).contiguous()
     assert ops.segment_reduce(nested.values(), "sum", offsets=nested.offsets()).flatten().tolist() == [3, 4, 21]

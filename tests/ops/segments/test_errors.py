@@ -106,7 +106,8 @@ def test_bad_softmax(device, function):
 
 
 def test_tensors_on_different_devices():
-    data, lengths = torch.ones(2), torch.tensor([1, 1])
+    data = torch.ones(2)
+    lengths = torch.tensor([1, 1])
     with pytest.raises(RuntimeError, match="lengths is on meta, expected the device of the data, cpu"):
         ops.segment_reduce(data, "sum", lengths=lengths.to("meta"))
     with pytest.raises(RuntimeError, match="grad is on meta, expected the device of the data, cpu"):

@@ -11,7 +11,8 @@ from tests.support.optional import needs
 def test_graph_network_trains_to_the_same_losses_in_less_memory():
     needs("torch_geometric"), needs("pandas")
     results = importlib.import_module("examples.graph_network").compare("GraphSAGE", steps=3, flights=20_000)
-    (theirs, _, their_peak), (ours, _, our_peak) = results["PyG"], results["accelerate"]
+    (theirs, _, their_peak) = results["PyG"]
+    (ours, _, our_peak) = results["accelerate"]
     assert ours == pytest.approx(theirs, rel=1e-5)
     assert ours[-1] < ours[0]
     assert 0 < our_peak < their_peak

@@ -27,7 +27,8 @@ def some_ids(rows):
 
 def assert_as_sorted(name, data, ids, device, axis=0):
     order, inverse, offsets = (part.cpu() for part in ops.route(ids, SEGMENTS))
-    exact, given = data.double().requires_grad_(), data.to(device).requires_grad_()
+    exact = data.double().requires_grad_()
+    given = data.to(device).requires_grad_()
     with ops.use_backend("portable"):
         expected = FUNCTIONS[name](exact.index_select(axis, order), offsets=offsets, axis=axis)
         expected = expected.index_select(axis, inverse) if "softmax" in name else expected
@@ -53,7 +54,8 @@ def test_any_width_with_a_hub_that_crosses_tiles(features, shares):
 
 
 def test_expand(device):
-    ids, values = some_ids(30).to(device), torch.randn(SEGMENTS, 3, device=device)
+    ids = some_ids(30).to(device)
+    values = torch.randn(SEGMENTS, 3, device=device)
     is_inside = (ids >= 0) & (ids < SEGMENTS)
     expected = torch.where(is_inside[:, None], values[ids.clamp(0, SEGMENTS - 1)], 0)
     assert torch.equal(ops.segment_expand(values, route=ops.route(ids, SEGMENTS)), expected)
@@ -61,7 +63,8 @@ def test_expand(device):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_second_derivatives(name):
-    route, data = ops.route(torch.tensor([1, 0, -1, 1, 2, 0, 1]), 3), torch.randn(7, 2).double().requires_grad_()
+    route = ops.route(torch.tensor([1, 0, -1, 1, 2, 0, 1]), 3)
+    data = torch.randn(7, 2).double().requires_grad_()
     with ops.use_backend("portable"):
         assert torch.autograd.gradgradcheck(lambda x: FUNCTIONS[name](x, route=route).nan_to_num(0, 0, 0), data)
 

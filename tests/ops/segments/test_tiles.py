@@ -83,7 +83,8 @@ def test_every_width_of_the_cpu_with_and_without_streaming(features, monkeypatch
 @pytest.mark.parametrize("needs_grad", [False, True])
 def test_bounds_that_several_threads_check(form, needs_grad):
     lengths = torch.arange(200_001) % 3
-    data, offsets = torch.ones(int(lengths.sum()), requires_grad=needs_grad), F.pad(lengths.cumsum(0), (1, 0))
+    data = torch.ones(int(lengths.sum()), requires_grad=needs_grad)
+    offsets = F.pad(lengths.cumsum(0), (1, 0))
     bounds = {"lengths": lengths, "offsets": offsets}[form]
     assert torch.equal(ops.segment_reduce(data, "sum", **{form: bounds}), lengths.float())
     for place in (1, 100_000, 100_001, 199_998):
@@ -110,8 +111,10 @@ def test_two_part_states_cross_tiles(device, backend):
 
 
 def test_cpu_results_do_not_depend_on_the_number_of_threads():
-    data, lengths = torch.randn(50_000, 20), torch.tensor([5, 49_000, 995])
-    threads, results = torch.get_num_threads(), []
+    data = torch.randn(50_000, 20)
+    lengths = torch.tensor([5, 49_000, 995])
+    threads = torch.get_num_threads()
+    results = []
     try:
         for count in (1, 2, 5):
             torch.set_num_threads(count)

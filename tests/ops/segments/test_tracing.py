@@ -15,7 +15,8 @@ def test_meta_and_symbolic_shapes(form, extra):
         output = ops.segment_reduce(data, "max", axis=1, **{form: bounds})
         return output, ops.segment_reduce_backward(output, output, data, "max", axis=1, **{form: bounds})
 
-    data, bounds = torch.empty(3, 11, 4), torch.empty(3, 6 + extra, dtype=torch.int32)
+    data = torch.empty(3, 11, 4)
+    bounds = torch.empty(3, 6 + extra, dtype=torch.int32)
     assert [result.shape for result in function(data.to("meta"), bounds.to("meta"))] == [(3, 6, 4), (3, 11, 4)]
     graph = make_fx(function, tracing_mode="symbolic")(data, bounds).graph
     data, bounds = (node.meta["val"] for node in graph.find_nodes(op="placeholder"))
@@ -27,7 +28,8 @@ def test_meta_and_symbolic_shapes(form, extra):
 
 
 def test_meta_tensors_need_the_size():
-    values, bounds = torch.empty(3, device="meta"), torch.empty(3, dtype=torch.int64, device="meta")
+    values = torch.empty(3, device="meta")
+    bounds = torch.empty(3, dtype=torch.int64, device="meta")
     with pytest.raises(RuntimeError, match="give num_segments"):
         ops.segment_reduce(values, "sum", indices=bounds)
     with pytest.raises(RuntimeError, match="give size"):
@@ -42,7 +44,8 @@ def test_inductor_with_sizes_that_depend_on_values():
     torch.compiler.reset()
     compiled = torch.compile(function, fullgraph=True, dynamic=True)
     for call, lengths in enumerate([torch.tensor([2, 1, 4, 2]), torch.tensor([5, 1, 1, 3, 2, 1])]):
-        data, indices = torch.randn(int(lengths.sum()), 3, requires_grad=True), torch.repeat_interleave(lengths)
+        data = torch.randn(int(lengths.sum()), 3, requires_grad=True)
+        indices = torch.repeat_interleave(lengths)
         with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
             result = compiled(data, indices, lengths)
         expected = function(data, indices, lengths)
@@ -74,7 +77,8 @@ def test_vmap_over_the_bounds(axis, data_dim):
             ops.segment_reduce(data, "max", lengths=lengths, axis=axis), lengths=lengths, axis=axis, size=5
         )
 
-    data, lengths = torch.randn(3, 5, 5), torch.tensor([[1, 4], [3, 2], [5, 0]])
+    data = torch.randn(3, 5, 5)
+    lengths = torch.tensor([[1, 4], [3, 2], [5, 0]])
     expected = torch.stack([function(data[0 if data_dim is None else i], lengths[i]) for i in range(3)])
     assert_close(torch.vmap(function, (data_dim, 1))(data[0] if data_dim is None else data, lengths.T), expected)
 
@@ -92,7 +96,8 @@ def test_backward_inside_a_compiled_function_is_not_traced():
         ops.segment_reduce(data, "max", lengths=lengths).sum().backward()
 
     torch.compiler.reset()
-    data, counter = torch.tensor([1.0, 3, 2], requires_grad=True), CompileCounter()
+    data = torch.tensor([1.0, 3, 2], requires_grad=True)
+    counter = CompileCounter()
     torch.compile(step, backend=counter)(data, torch.tensor([2, 1]))
     assert data.grad.tolist() == [0, 1, 1]
     assert counter.frame_count == 1

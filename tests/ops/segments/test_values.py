@@ -13,7 +13,10 @@ import ops
 from . import reference
 
 KINDS = ("sum", "mean", "prod", "max", "min")
-F32, BF16, F16, F64 = torch.float32, torch.bfloat16, torch.float16, torch.float64
+F32 = torch.float32
+BF16 = torch.bfloat16
+F16 = torch.float16
+F64 = torch.float64
 
 # Each kind in each dtype. The features also vary, as each of 1, 2, 4, 8 and "other" has its own CPU kernel to compile.
 CELLS = [(kind, F32, shapes) for kind in KINDS for shapes in ([(), (1,)], [(3,), (2, 8), (37,)])] + [
@@ -122,17 +125,16 @@ def test_softmax_family(backend, device, name, dtype, feature_shapes):
     def check(problem, shift):
         shape, batch_dims, spans, form, bounds, axis = problem
         data = (torch.randn(shape) * 3 + shift).to(dtype)
-        leaf, exact = data.to(device).detach().requires_grad_(), data.double().detach().requires_grad_()
+        leaf = data.to(device).detach().requires_grad_()
+        exact = data.double().detach().requires_grad_()
         output = getattr(ops, f"segment_{name}")(
             leaf, axis=axis, num_segments=len(spans[0]), **{form: bounds.to(device)}
         )
         expected = by_batch(lambda own, x: reference.softmax_family(name, x, own), batch_dims, spans, exact)
         reference.assert_rounded(output, expected.detach(), 40, magnitude=name != "softmax")
         grad = torch.randn(output.shape).to(dtype)
-        (gradient,), (right,) = (
-            torch.autograd.grad(output, leaf, grad.to(device)),
-            torch.autograd.grad(expected, exact, grad.double()),
-        )
+        (gradient,) = torch.autograd.grad(output, leaf, grad.to(device))
+        (right,) = torch.autograd.grad(expected, exact, grad.double())
         if dtype == BF16 and name != "logsumexp":  # These two start from the output, which was rounded.
             assert_close(gradient.cpu().double(), right, rtol=2**-7, atol=2**-7 * 8)
         else:
@@ -145,7 +147,8 @@ def test_softmax_family(backend, device, name, dtype, feature_shapes):
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp"])
 def test_softmax_family_treats_infinities_and_nan_as_torch_does(device, name):
-    inf, nan = math.inf, math.nan
+    inf = math.inf
+    nan = math.nan
     segments = [[-inf, 1, 2], [-inf, -inf], [inf, 1], [inf, inf], [nan, 1], [1, inf, nan], [], [-200, 0], [3e38, -3e38]]
     lengths = [len(segment) for segment in segments]
     data = torch.tensor([value for segment in segments for value in segment])
@@ -159,11 +162,14 @@ def test_softmax_family_treats_infinities_and_nan_as_torch_does(device, name):
 def test_agrees_with_aten(device, kind, form, initial):
     lengths = torch.tensor([[3, 0, 5, 1], [2, 2, 0, 5]])
     bounds = lengths if form == "lengths" else torch.nn.functional.pad(lengths.cumsum(1), (1, 0))
-    data, grad = torch.randn(2, 9, 3), torch.randn(2, 4, 3)
+    data = torch.randn(2, 9, 3)
+    grad = torch.randn(2, 4, 3)
     options = {"axis": 1, "initial": initial}
     output = torch.segment_reduce(data, kind, **{form: bounds}, **options)
     gradient = torch.ops.aten._segment_reduce_backward(grad, output, data, kind, **{form: bounds}, **options)
-    grad, data, options[form] = grad.to(device), data.to(device), bounds.to(device)
+    grad = grad.to(device)
+    data = data.to(device)
+    options[form] = bounds.to(device)
     ours = ops.segment_reduce(data, kind, **options)
     assert_close(ours.cpu(), output, equal_nan=True, check_stride=True)
     assert_close(ops.segment_reduce_backward(grad, ours, data, kind, **options).cpu(), gradient, check_stride=True)
@@ -171,8 +177,10 @@ def test_agrees_with_aten(device, kind, form, initial):
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64], ids=str)
 def test_integers_are_exact_and_wrap(device, dtype):
-    low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
-    data, lengths = torch.tensor([high, 2, low + 1, high - 1, 3], dtype=dtype), torch.tensor([2, 0, 3])
+    low = torch.iinfo(dtype).min
+    high = torch.iinfo(dtype).max
+    data = torch.tensor([high, 2, low + 1, high - 1, 3], dtype=dtype)
+    lengths = torch.tensor([2, 0, 3])
     pieces = data.split(lengths.tolist())
     expected = {
         "sum": [int(piece.sum(dtype=dtype)) for piece in pieces],
@@ -193,7 +201,8 @@ def test_integers_are_exact_and_wrap(device, dtype):
 def test_complex(device, kind, initial):
     data = torch.randn(6, 3, dtype=torch.complex64)
     data[1, 0] = 0
-    leaf, exact = data.to(device).detach().requires_grad_(), data.to(torch.complex128).requires_grad_()
+    leaf = data.to(device).detach().requires_grad_()
+    exact = data.to(torch.complex128).requires_grad_()
     output = ops.segment_reduce(leaf.conj(), kind, offsets=torch.tensor([0, 3, 5], device=device), initial=initial)
     pieces = exact.conj()[:5].split([3, 2])
     if kind == "prod":
