@@ -20,6 +20,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 import ops  # noqa: E402
 from autotune import code_store  # noqa: E402
+from autotune.settings import outdate_launchers  # noqa: E402
 from tests.support import audit, compiled  # noqa: E402
 from tests.support.poison import poisoned_memory  # noqa: E402
 from tests.support.shards import pytest_addoption, pytest_configure  # noqa: E402, F401
@@ -88,6 +89,7 @@ def shares(monkeypatch):
     from ops._cpu import threads
 
     monkeypatch.setattr(threads, "team", lambda moved_bytes: 7)
+    outdate_launchers()  # One that was bound for small sizes would not ask.
     with ops.use_backend("cpu"), poisoned_memory():
         yield
 

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autotune import size_bucket
+
 from .._core import checks
 from .._core.dtypes import INDICES
 from .._core.op import Arguments, Result, define
@@ -19,12 +21,15 @@ def _declare(args: Arguments) -> Result:
 
 def _plan(args: Arguments, _: Result) -> Tensor:
     copy = step(Tensor.to, args.index, torch.int64, copy=True, memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-    return plan_range_check(args.index.device, copy, args.lowest, args.end, args.op, args.name)
+    return plan_range_check(args.index.device, copy, args.index.numel(), args.lowest, args.end, args.op, args.name)
 
 
-def plan_range_check(device: torch.device, ids: Tensor, lowest: int, end: int, op: str, name: str) -> Tensor:
-    """Contiguous int32 or int64 ids, once a step has checked them as `ids_in_range` does. Other ops' plans use it."""
-    return in_order(step(backend(device).check_range, ids, lowest, end, op, name), ids)
+def plan_range_check(
+    device: torch.device, ids: Tensor, entries: int, lowest: int, end: int, op: str, name: str
+) -> Tensor:
+    """At most so many contiguous int64 ids, once a step has checked them as `ids_in_range` does."""
+    check = backend(device).bind_range_check(size_bucket(entries))
+    return in_order(step(check, ids, lowest, end, op, name), ids)
 
 
 def _vmap(info: Any, dims: Arguments, args: Arguments) -> tuple[Tensor, int]:

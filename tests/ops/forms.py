@@ -158,6 +158,10 @@ def _compat_forms(name):
         forms["expanded index"] = lambda x: (x.data(), x.ids[:, None].expand(-1, 4), 0)
         forms["an index for each element"] = lambda x: (x.data(), x.ids[:, None].repeat(1, 4), 0)
         forms["last dimension"] = lambda x: (x.floats(4, x.rows), x.ids)
+    if name in ("scatter_max", "scatter_std", "scatter_softmax"):
+        forms["an index for each element"] = lambda x: (x.data(), x.ids[:, None].repeat(1, 4), 0)
+    if name in ("scatter_logsumexp", "scatter_log_softmax"):
+        forms["eps"] = lambda x: (*arguments(x), {"eps": 0.5, "dim_size": x.size})
     return forms
 
 

@@ -144,7 +144,7 @@ def _count(evaluator: Evaluator, index: Tensor, dim: int) -> Any:
 def _evaluate(evaluator: Evaluator, call: Call, index: Tensor) -> tuple[Any, ...]:
     ids = _distinct_ids(evaluator, index, call.dim)
     if not holds(call.rows == 0):
-        ids = evaluator.in_range(ids, call.segments, call.args.op, "index")
+        ids = evaluator.in_range(ids, index.numel(), call.segments, call.args.op, "index")
     is_broadcast = not holds(_aligned_shape(index.shape, call.args.src.ndim, call.dim)[call.dim] == call.rows)
     if call.is_flattened or is_broadcast:
         ids = evaluator.apply(_keys, ids, call.shape_with(call.segments), call.dim, call.first, call.end, call.rows)

@@ -55,8 +55,8 @@ class Evaluator(Protocol):
     def reshape(self, output: Tensor, shape: tuple[int, ...]) -> Tensor:
         """The caller may edit the result in place."""
 
-    def in_range(self, ids: Tensor, end: int, op: str, name: str) -> Tensor:
-        """int64 ids, once they are known to lie in `[0, end)`."""
+    def in_range(self, ids: Tensor, entries: int, end: int, op: str, name: str) -> Tensor:
+        """At most so many int64 ids, once they are known to lie in `[0, end)`."""
 
     def sort(self, ids: Tensor) -> Segments: ...
 
@@ -84,8 +84,8 @@ class Planner:
     def reshape(self, output: Tensor, shape: tuple[int, ...]) -> Tensor:
         return self.apply(untracked(torch.reshape), output, shape)
 
-    def in_range(self, ids: Tensor, end: int, op: str, name: str) -> Tensor:
-        return plan_range_check(self.layout.device, ids, 0, end, op, name)
+    def in_range(self, ids: Tensor, entries: int, end: int, op: str, name: str) -> Tensor:
+        return plan_range_check(self.layout.device, ids, entries, 0, end, op, name)
 
     def sort(self, ids: Tensor) -> Segments:
         route = plan_sort(self.layout.device, ids, self.layout.rows, self.layout.segments)
@@ -130,7 +130,7 @@ class Composer:
     def reshape(self, output: Tensor, shape: tuple[int, ...]) -> Tensor:
         return output.reshape(shape)
 
-    def in_range(self, ids: Tensor, end: int, op: str, name: str) -> Tensor:
+    def in_range(self, ids: Tensor, entries: int, end: int, op: str, name: str) -> Tensor:
         return ids_in_range(ids, 0, end, op, name)
 
     def sort(self, ids: Tensor) -> Segments:

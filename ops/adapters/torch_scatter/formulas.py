@@ -137,7 +137,7 @@ def save(ctx: Any, args: Arguments, results: tuple[Any, ...]) -> None:
     ctx.save_for_backward(offsets, order, saved)
 
 
-def backward(ctx: Any, needs: Arguments, grad: Tensor | None, *grads: Tensor | None) -> Gradients:
+def backward(ctx: Any, needs: Arguments, grad: Tensor | None, *grads: Any) -> Gradients:
     """Written with the segment ops, so it has a derivative too. Only that one gives the deviations a gradient."""
     of_deviations = grads[-1]
     if not needs.src or (grad is None and of_deviations is None):

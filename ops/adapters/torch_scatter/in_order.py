@@ -1,5 +1,6 @@
 """The `csr` and `coo` functions, whose rows are sorted."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -57,7 +58,7 @@ def gather(op: str, src: Tensor, bounds: Tensor, name: str, out: Tensor | None) 
 
 
 def _bounds(args: Arguments) -> tuple[Tensor, Bounds]:
-    """A GPU syncs to check an `index`, which may well be unsorted. An `indptr` it asserts, apart from these."""
+    """A GPU syncs to check an `index`, which may well be unsorted. It only asserts an `indptr`."""
     if "indptr" in args._fields:
         return args.indptr, Bounds("offsets", args.indptr.dtype, True, args.op, "indptr")
     return args.index, Bounds("indices", args.index.dtype, False, args.op, "index")
@@ -117,6 +118,7 @@ def _broadcast(given: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def _with_falls_out_of_range(indptr: Tensor) -> Tensor:
+    """An entry that is less than the one before becomes −1, so that one assertion finds both faults."""
     return indptr.long().masked_fill(indptr < functional.pad(indptr, (1, -1)), -1)
 
 
@@ -127,7 +129,8 @@ def _evaluate(evaluator: Evaluator, call: Call) -> tuple[Any, ...]:
     given = evaluator.apply(_broadcast, given, shape) if checks.differ(given.shape, shape) else given.contiguous()
     if is_asserted:
         end = MOST_ROWS if call.rows is None else call.rows + 1
-        given = evaluator.in_range(evaluator.apply(_with_falls_out_of_range, given), end, bounds.op, bounds.name)
+        marked = evaluator.apply(_with_falls_out_of_range, given)
+        given = evaluator.in_range(marked, math.prod(shape), end, bounds.op, bounds.name)
         bounds = bounds._replace(dtype=torch.int64)
     return formulas.evaluate(evaluator, call, evaluator.offsets(given, shape, bounds))
 
@@ -163,7 +166,7 @@ def _vmap(op: Callable[..., Any], name: str, info: Any, dims: Arguments, args: A
     return results, (0, of_bounds, None, of_integers, None)
 
 
-_csr = define(
+_csr: Callable[..., Any] = define(
     "segment_csr(str op, Tensor src, Tensor indptr, Tensor? out, str reduce='sum') "
     "-> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)",
     declare=_declare,
@@ -174,7 +177,7 @@ _csr = define(
     vmap=lambda *call: _vmap(_csr, "indptr", *call),
     sharding="IN_ORDER",
 )
-_coo = define(
+_coo: Callable[..., Any] = define(
     "segment_coo(str op, Tensor src, Tensor index, Tensor? out, SymInt? dim_size=None, str reduce='sum') "
     "-> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)",
     declare=_declare,

@@ -15,11 +15,15 @@ class Sort(Protocol):
         """The parts of a `Route`, for a contiguous int32 or int64 index."""
 
 
+class RangeCheck(Protocol):
+    def __call__(self, ids: Tensor, lowest: int, end: int, op: str, name: str, /) -> None:
+        """That contiguous int64 ids lie in `[lowest, end)`: an `IndexError`, or a device-side assertion."""
+
+
 class Backend(Protocol):
     def bind(self, bucket: Bucket) -> Sort: ...
 
-    def check_range(self, ids: Tensor, lowest: int, end: int, op: str, name: str) -> None:
-        """That contiguous int32 or int64 ids lie in `[lowest, end)`: an `IndexError`, or a device-side assertion."""
+    def bind_range_check(self, most_entries: int) -> RangeCheck: ...
 
 
 def backend(device: torch.device) -> Backend:

@@ -16,9 +16,10 @@ from ..._cpu.jit import inline, kernel
 from ..._cpu.memory import allocation_for
 from ..._cpu.pointer import on_stack
 from ..._cpu.threads import Team, parallel
-from . import Sort, portable
+from . import RangeCheck, Sort, portable
 
 _UNROLLED = 8
+_BYTES_PER_ENTRY = 24
 
 
 @inline
@@ -91,11 +92,12 @@ def _sort(team: Team, chunks: int, index: Any, counts: Any, order: Any, inverse:
 
 def bind(bucket: Bucket) -> Sort:
     new = allocation_for(8 * max(bucket.sizes["entries"], bucket.exact["branches"]))
+    may_use_threads = threads.team(_BYTES_PER_ENTRY * bucket.sizes["entries"]) > threads.ALONE
 
     def sort(index: Tensor, branches: int) -> tuple[Tensor, Tensor, Tensor]:
         entries = index.numel()
-        # With fewer entries, most of the work is to add up counters.
-        team = threads.team(24 * entries if entries > 8 * branches else 0)
+        is_parallel = may_use_threads and entries > 8 * branches  # Else most of the work is to add up counters.
+        team = threads.team(_BYTES_PER_ENTRY * entries) if is_parallel else threads.ALONE
         stride = branches + 8  # No two chunks count in one cache line.
         order = new((entries,), (1,), torch.int64)
         inverse = new((entries,), (1,), torch.int64)
@@ -125,6 +127,12 @@ def _are_in_range(team: Team, ids: Any, entries: int, lowest: int, end: int) -> 
     return error_flag[0] == 0
 
 
-def check_range(ids: Tensor, lowest: int, end: int, op: str, name: str) -> None:
-    if not _are_in_range[ids.dtype](threads.team(ids.nbytes), ids, ids.numel(), lowest, end):
-        portable.check_range(ids, lowest, end, op, name)  # It finds the entry to name in the error.
+def bind_range_check(most_entries: int) -> RangeCheck:
+    may_use_threads = threads.team(8 * most_entries) > threads.ALONE
+
+    def check_range(ids: Tensor, lowest: int, end: int, op: str, name: str) -> None:
+        team = threads.team(ids.nbytes) if may_use_threads else threads.ALONE
+        if not _are_in_range[torch.int64](team, ids, ids.numel(), lowest, end):
+            portable.check_range(ids, lowest, end, op, name)  # It finds the entry to name in the error.
+
+    return check_range

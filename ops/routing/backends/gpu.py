@@ -21,4 +21,4 @@ def bind(bucket: Bucket) -> Sort:
     return _sort.bind(bucket, most_keys) if most_keys <= kernels.route.MOST_BRANCHES + 1 else kernels.radix.route
 
 
-check_range = portable.check_range
+bind_range_check = portable.bind_range_check

@@ -8,7 +8,7 @@ from autotune.gpus import on_host
 
 from ..._core.steps import untracked
 from ..._torch_private.tensors import assert_on_device
-from . import Sort
+from . import RangeCheck, Sort
 
 
 def _sort(index: Tensor, branches: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -25,10 +25,13 @@ def bind(bucket: Bucket) -> Sort:
 def check_range(ids: Tensor, lowest: int, end: int, op: str, name: str) -> None:
     if not ids.numel():
         return
-    ids = ids.long()  # A bound need not fit int32.
     least, most = ids.aminmax()
     if not on_host(ids):
         assert_on_device((least >= lowest) & (most < end), f"{op}: {name} is out of range")
     elif int(least) < lowest or int(most) >= end:
         where = ((ids < lowest) | (ids >= end)).nonzero()[0].tolist()
         raise IndexError(f"{op}: {name} must lie in [{lowest}, {end}), got {name}{where} = {int(ids[*where])}")
+
+
+def bind_range_check(most_entries: int) -> RangeCheck:
+    return check_range

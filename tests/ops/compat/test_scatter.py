@@ -165,6 +165,18 @@ def test_compiles_as_one_graph_without_dim_size():
         assert_close(compiled(src, index, 0, dim_size=2), compat.scatter_max(src, index, 0, dim_size=2))
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("fresh_compiler")
+def test_inductor_keeps_an_expanded_index_expanded():
+    def function(src, index):
+        return compat.scatter_max(src, (index + 1)[:, None].expand_as(src), 0, dim_size=4)[0]
+
+    src = torch.randn(6, 3, requires_grad=True)
+    index = torch.tensor([1, 0, 1, 2, 2, 0])
+    results = [run(src, index) for run in (torch.compile(function, fullgraph=True), function)]
+    assert_close(*([result, torch.autograd.grad(result.square().sum(), src)] for result in results))
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
