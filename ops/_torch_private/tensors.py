@@ -1,7 +1,7 @@
 """What torch has no public way to ask of a tensor, or to do with one."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -47,13 +47,9 @@ def name_for_export(named_tuple: type, name: str) -> None:
     pytree._register_namedtuple(named_tuple, serialized_type_name=name)
 
 
-def splitter_for_editing(lengths: Sequence[int]) -> Callable[[Tensor], Sequence[Tensor]]:
-    """Splits a tensor that nothing else refers to into pieces that may be edited in place, as by `ReLU(inplace=True)`.
-
-    Autograd forbids that for the views of `split`. The undocumented variant shares memory without making views, but has
-    no rule for `vmap`.
-    """
-    return operator.methodcaller("unsafe_split_with_sizes", lengths)
+# Splits a tensor that nothing else refers to into pieces that may be edited in place, as by `ReLU(inplace=True)`.
+# Autograd forbids that for the views of `split`. This undocumented variant makes no views, but has no rule for `vmap`.
+split_for_editing = torch.unsafe_split_with_sizes
 
 
 def are_in_memory(values: Iterable[Any]) -> bool:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._core.backends import backend_for
 from .._core.dtypes import wide
 from .._core.op import Arguments, Result
 from .._core.steps import step
@@ -67,8 +68,11 @@ def _part(function: Any, gates: Tensor) -> Tensor:
 # The operands
 
 
-def _matrix(rows: Tensor, call: Call, ndim: int) -> Tensor:
-    rows = _step(Tensor.contiguous, _side_by_side(rows)) if call.is_complex else rows.contiguous()
+def _real_rows(rows: Tensor, call: Call) -> Tensor:
+    return _step(Tensor.contiguous, _side_by_side(rows)) if call.is_complex else rows.contiguous()
+
+
+def _matrix(rows: Tensor, ndim: int) -> Tensor:
     return rows if ndim == 2 else _step(Tensor.flatten, rows, 0, 1)
 
 
@@ -101,7 +105,7 @@ def _operands(args: Arguments, call: Call) -> tuple[Layer, _Operands]:
         out_top_k=top_k if call.gates else 1,
         has_gates=call.gates,
         is_route_given=is_route_given,
-        allows_tf32=call.tf32,
+        allows_tf32=backend_for(device) == "triton" and call.tf32,
     )
     choices = plan_index(args.index)
     if args.index.ndim == 0:
@@ -110,8 +114,8 @@ def _operands(args: Arguments, call: Call) -> tuple[Layer, _Operands]:
         route = (args.order.contiguous(), args.inverse.contiguous(), args.offsets.contiguous())
     else:
         route = plan_sort(device, choices, entries, experts)
-    x = _matrix(args.x, call, args.x.ndim)
-    bias = _matrix(args.bias, call, 2) if call.bias else None
+    x = _real_rows(args.x, call)
+    bias = _real_rows(args.bias, call) if call.bias else None
     gates = None
     if call.gates:
         gates = _part(torch.real, args.gates) if args.gates.is_complex() else args.gates.contiguous()
@@ -176,7 +180,7 @@ def _complex_gradients(args: Arguments, launch: LinearBackward, grad: Tensor, op
     real: Any = step(launch, grad, *operands)
     x, weight, bias, gates = (real[position] for position in range(4))
     if call.gates and args.gates.is_complex():
-        rotated = _matrix(_step(torch.mul, args.grad, -1j), call, args.grad.ndim)
+        rotated = _matrix(_real_rows(_step(torch.mul, args.grad, -1j), call), args.grad.ndim)
         imaginary: Any = step(launch, rotated, *operands._replace(gates=_part(torch.imag, args.gates)))
         x, weight, bias = (_step(torch.add, real[position], imaginary[position]) for position in range(3))
         gates = _step(torch.complex, gates, imaginary[3])
@@ -191,7 +195,8 @@ def plan_backward(args: Arguments, call: Call) -> tuple[Tensor | None, ...]:
     needs = [result is not None for result in results]
     bind = backend(layer.device).bind_linear_backward
     launch = bind(layer, Needs(*needs[:4]))
-    grad = _matrix(args.grad, call, args.grad.ndim)
+    grad = _matrix(_real_rows(args.grad, call), args.grad.ndim)
+    operands = operands._replace(x=_matrix(operands.x, args.x.ndim))
     if call.is_complex:
         grads = _complex_gradients(args, launch, grad, operands, call)
     else:

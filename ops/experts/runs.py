@@ -17,7 +17,7 @@ from .._core.checks import may_size_by_values
 from .._core.op import Arguments, Result, define
 from .._core.steps import step
 from .._torch_private import dispatcher, symbolic
-from .._torch_private.tensors import splitter_for_editing
+from .._torch_private.tensors import split_for_editing
 from .checks import read_offsets
 from .rows import gather
 
@@ -47,7 +47,7 @@ def measure(offsets: Tensor, entries: int) -> Runs:
     if is_readable:
         bounds = read_offsets("switch_rows", offsets, entries)
         lengths = list(map(operator.sub, bounds[1:], bounds))
-        return Runs(lengths, sum(lengths), splitter_for_editing(lengths), torch.cat)
+        return Runs(lengths, sum(lengths), functools.partial(split_for_editing, split_sizes=lengths), torch.cat)
 
     counts = [offsets.shape[0] - 1]
     edges = offsets

@@ -44,7 +44,7 @@ class Linear(Protocol):
     def __call__(
         self, x: Tensor, weight: WeightTensors, bias: Tensor | None, gates: Tensor | None, route: RouteParts, /
     ) -> Tensor:
-        """One row for each entry, or with gates for each `top_k` of them."""
+        """One row for each entry, or with gates for each `top_k` of them. `x` may also be `[rows, top_k, K]`."""
 
 
 class LinearBackward(Protocol):

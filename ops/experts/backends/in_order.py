@@ -65,6 +65,7 @@ def multiply_with_torch(
     """Writes the products of the runs of at least `shortest` rows, by torch's matmul."""
     order, _, bounds = runs
     weight = gemm.weight
+    source = source.flatten(0, -2)
     for expert, (start, end) in enumerate(itertools.pairwise(bounds)):
         if end - start < shortest:
             continue
