@@ -122,7 +122,8 @@ def _gated_layer(tokens: int, count: int, k: int, width: int, hidden: int, devic
 
 def _rows(rows: int, count: int, width: int, hidden: int, device: torch.device) -> Contest:
     index, gates = _choices(rows, count, device, torch.float32)
-    x, upstream = torch.randn(rows, width, device=device, requires_grad=True), torch.randn(rows, width, device=device)
+    x = torch.randn(rows, width, device=device, requires_grad=True)
+    upstream = torch.randn(rows, width, device=device)
     nn = torch.nn
     experts = nn.ModuleList(
         nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width)) for _ in range(count)
@@ -155,7 +156,8 @@ def _route(rows: int, count: int, device: torch.device) -> Contest:
 
 
 def cases(options: Options) -> Iterator[Case]:
-    device, partial = options.device, functools.partial
+    device = options.device
+    partial = functools.partial
     dtype = torch.bfloat16 if is_gpu(device) else torch.float32
     other = torch.float32 if is_gpu(device) else torch.bfloat16
 

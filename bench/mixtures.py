@@ -17,14 +17,16 @@ from .case import Case, Contest, Options, is_gpu
 from .segment_peers import is_installed
 
 HEADLINE = "transformers' experts, forward + backward"
-WIDTH, TOKENS = 512, 2048
+WIDTH = 512
+TOKENS = 2048
 MODELS = {  # The module, the experts, how many a token takes, and their hidden size over the width, as published.
     "Mixtral-8x7B": ("Mixtral", 8, 2, 3.5),
     "Qwen3-30B-A3B": ("Qwen3Moe", 128, 8, 0.375),
     "OLMoE-1B-7B": ("Olmoe", 64, 8, 0.5),
     "gpt-oss-20b": ("GptOss", 32, 4, 1),
 }
-SERVED, SERVED_K = (64, 1536, 2048), 8  # Half of a Qwen3-30B-A3B layer's first weight: 100 MB even in 4 bits.
+SERVED = (64, 1536, 2048)  # Half of a Qwen3-30B-A3B layer's first weight: 100 MB even in 4 bits.
+SERVED_K = 8
 RUNS = ((32, 64, 1024, 512), (64, 256, 512, 512), (8, 512, 2048, 512), (4, 1024, 2048, 2048))  # Runs, rows, out, in.
 
 
@@ -54,8 +56,10 @@ def _block(model: str, tokens: int, dtype: torch.dtype, device: torch.device) ->
     importlib.import_module("ops.adapters.transformers")
     name, count, k, ratio = MODELS[model]
     config = getattr(transformers, f"{name}Config")(hidden_size=WIDTH)
-    config.num_local_experts = config.num_experts = count
-    config.intermediate_size = config.moe_intermediate_size = int(ratio * WIDTH)
+    config.num_local_experts = count
+    config.num_experts = count
+    config.intermediate_size = int(ratio * WIDTH)
+    config.moe_intermediate_size = config.intermediate_size
     source = importlib.import_module(type(config).__module__.replace("configuration_", "modeling_"))
     experts = getattr(source, f"{name}Experts")(config).to(device, dtype)
     for parameter in experts.parameters():
@@ -65,10 +69,8 @@ def _block(model: str, tokens: int, dtype: torch.dtype, device: torch.device) ->
     gates = gates.to(dtype)
 
     def step(implementation: str, dtype: torch.dtype = dtype) -> Callable[[], Any]:
-        module, floats = (
-            copy.deepcopy(experts).to(dtype),
-            [each.detach().to(dtype).requires_grad_() for each in (x, gates)],
-        )
+        module = copy.deepcopy(experts).to(dtype)
+        floats = [each.detach().to(dtype).requires_grad_() for each in (x, gates)]
         module.config._experts_implementation = implementation
         inputs = [*floats, *module.parameters()]
         return with_gradients(lambda: module(floats[0], index, floats[1]), inputs, upstream.to(dtype))
@@ -90,9 +92,10 @@ class _Serving:
     """Tokens for a weight that is too large for the caches. Each call takes other experts than the last."""
 
     def __init__(self, tokens: int, dtype: torch.dtype, device: torch.device) -> None:
-        count, _, depth = SERVED
-        self.weight = torch.empty(SERVED, device=device, dtype=dtype).uniform_(-(depth**-0.5), depth**-0.5)
-        self.x = torch.randn(tokens, depth, device=device, dtype=dtype)
+        count, _, in_features = SERVED
+        bound = in_features**-0.5
+        self.weight = torch.empty(SERVED, device=device, dtype=dtype).uniform_(-bound, bound)
+        self.x = torch.randn(tokens, in_features, device=device, dtype=dtype)
         index = torch.rand(tokens, count, device=device).topk(SERVED_K if tokens > 1 else count).indices
         self._indices = itertools.cycle([index] if tokens > 1 else index.split(SERVED_K, 1))
 
@@ -100,31 +103,34 @@ class _Serving:
         return lambda: (index := next(self._indices), function(index, self.x, weight))
 
     def check(self, result: tuple[Tensor, Tensor], dtype: torch.dtype | None = None) -> None:
-        x, weight = self.x[:4].to(dtype), self.weight[result[0][:4]].to(dtype)
+        x = self.x[:4].to(dtype)
+        weight = self.weight[result[0][:4]].to(dtype)
         agrees_with([torch.einsum("nkoi,ni->nko", weight.float(), x.float())])([result[1][:4]])
 
 
 def _run_by_run(index: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """One of torch's matmuls for each expert that is chosen."""
     if len(x) == 1:
-        return torch.stack([F.linear(x, weight[branch]) for branch in index[0].tolist()], 1)
+        return torch.stack([F.linear(x, weight[expert]) for expert in index[0].tolist()], 1)
     keys, order = index.flatten().sort()
-    branches, lengths = (part.tolist() for part in keys.unique_consecutive(return_counts=True))
-    runs = zip(x[order // index.shape[1]].split(lengths), branches, strict=True)
-    return torch.cat([F.linear(rows, weight[branch]) for rows, branch in runs])[order.argsort()].unflatten(
+    experts, lengths = (part.tolist() for part in keys.unique_consecutive(return_counts=True))
+    runs = zip(x[order // index.shape[1]].split(lengths), experts, strict=True)
+    return torch.cat([F.linear(rows, weight[expert]) for rows, expert in runs])[order.argsort()].unflatten(
         0, index.shape
     )
 
 
 def _transposed(tokens: int, dtype: torch.dtype, device: torch.device) -> Contest:
     serving = _Serving(tokens, dtype, device)
-    turned = serving.weight.mT.contiguous().mT
-    peers, plain = {"F.linear": serving.call(_run_by_run, turned)}, serving.call(ops.switch_linear, serving.weight)
-    return Contest(serving.call(ops.switch_linear, turned), peers, serving.check, floor=plain)
+    transposed = serving.weight.mT.contiguous().mT
+    peers = {"F.linear": serving.call(_run_by_run, transposed)}
+    plain = serving.call(ops.switch_linear, serving.weight)
+    return Contest(serving.call(ops.switch_linear, transposed), peers, serving.check, floor=plain)
 
 
 def _autocast(device: torch.device) -> Contest:
-    serving, autocast = _Serving(1, torch.float32, device), torch.autocast(device.type, torch.bfloat16)
+    serving = _Serving(1, torch.float32, device)
+    autocast = torch.autocast(device.type, torch.bfloat16)
     plain, loop = (serving.call(function, serving.weight) for function in (ops.switch_linear, _run_by_run))
     check = functools.partial(serving.check, dtype=torch.bfloat16)
     return Contest(autocast(plain), {"F.linear": autocast(loop)}, check, floor=plain)
@@ -134,14 +140,16 @@ def _quantized(tokens: int, format: str, group: int, device: torch.device) -> Co
     serving = _Serving(tokens, torch.bfloat16, device)
     q = ops.quantize(serving.weight, format, block_shape=(1, 1, group))
     serving.weight = ops.dequantize(q, torch.bfloat16)
-    ways = {"ours in bfloat16": ops.switch_linear, "F.linear in bfloat16": _run_by_run}
-    peers = {name: serving.call(function, serving.weight) for name, function in ways.items()}
+    functions = {"ours in bfloat16": ops.switch_linear, "F.linear in bfloat16": _run_by_run}
+    peers = {name: serving.call(function, serving.weight) for name, function in functions.items()}
     return Contest(serving.call(ops.switch_linear, q), peers, serving.check)
 
 
 def _matmuls(count: int, rows: int, outs: int, ins: int, dtype: torch.dtype) -> Contest:
-    weight, x = (torch.randn(count, outs, ins) * ins**-0.5).to(dtype), torch.randn(count * rows, ins).to(dtype)
-    index, runs = torch.arange(count).repeat_interleave(rows), list(zip(x.split(rows), weight, strict=True))
+    weight = (torch.randn(count, outs, ins) * ins**-0.5).to(dtype)
+    x = torch.randn(count * rows, ins).to(dtype)
+    index = torch.arange(count).repeat_interleave(rows)
+    runs = list(zip(x.split(rows), weight, strict=True))
     peers = {"torch.mm": lambda: [F.linear(*run) for run in runs]}
     if torch.backends.mkldnn.is_available():  # The op by which Inductor calls it.
         peers["oneDNN"] = lambda: [torch.ops.mkldnn._linear_pointwise(*run, None, "none", [], "") for run in runs]
@@ -150,7 +158,9 @@ def _matmuls(count: int, rows: int, outs: int, ins: int, dtype: torch.dtype) -> 
 
 
 def cases(options: Options) -> Iterator[Case]:
-    device, partial, op = options.device, functools.partial, "switch_linear"
+    device = options.device
+    partial = functools.partial
+    op = "switch_linear"
     dtypes = {"float32": torch.float32, "bfloat16": torch.bfloat16}
     batch = TOKENS * options.scale
     table = f"transformers' experts, width {WIDTH}, {batch} tokens, forward + backward"

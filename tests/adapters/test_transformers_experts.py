@@ -27,7 +27,8 @@ LAYOUTS = {  # One module for each way in which transformers declares them.
 }
 TOKENS = torch.arange(3, 21).view(2, 9)
 
-transformers, adapter = needs("transformers"), needs("ops.adapters.transformers")
+transformers = needs("transformers")
+adapter = needs("ops.adapters.transformers")
 pytestmark = pytest.mark.usefixtures("without_kernels")
 
 
@@ -93,7 +94,8 @@ def test_under_inductor_with_the_cpu_kernels(name, fresh_compiler):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_with_an_idle_expert_and_a_dropped_token(layout):
-    experts, (index, x, gates) = experts_of(layout), tokens_for_experts()
+    experts = experts_of(layout)
+    (index, x, gates) = tokens_for_experts()
     actual = run(experts, "fanout", index, x, gates)
     assert_close(actual, run(experts, "eager", index, x, gates), rtol=1e-4, atol=1e-4)
     assert not any(tensor[-1].any() for tensor in actual[:3])
@@ -106,7 +108,8 @@ def test_a_layer_sorts_once():
 
 @pytest.mark.parametrize("layout", ["gated", "interleaved, with bias"])
 def test_mixed_dtypes_give_the_dtype_of_the_hidden_states(layout):
-    experts, (index, x, gates) = experts_of(layout), tokens_for_experts()
+    experts = experts_of(layout)
+    (index, x, gates) = tokens_for_experts()
     expected = run(experts, "fanout", index, x, gates)[0]
     with torch.autocast("cpu", torch.bfloat16):
         results = [experts(x, index, gates)]
@@ -119,7 +122,8 @@ def test_mixed_dtypes_give_the_dtype_of_the_hidden_states(layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_quantized_experts_act_as_their_rounded_weights(layout):
-    experts, given = experts_of(layout), tokens_for_experts()
+    experts = experts_of(layout)
+    given = tokens_for_experts()
     quantized = adapter.quantize_experts(copy.deepcopy(experts), "uint4", group_size=16, symmetric=False)
     for name in ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj"):
         weight = getattr(experts, name).detach()

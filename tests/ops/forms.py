@@ -293,6 +293,13 @@ def _layer(x, weight=None):
     return _choices(x), x.floats(x.size, 32), x.floats(3, 16, 32) if weight is None else weight
 
 
+def _gated_layer(dtype, x):
+    rows, weight, bias, gates = (
+        x.floats(*shape, dtype=dtype) for shape in ((x.size, 32), (3, 16, 32), (3, 16), (x.size, 2))
+    )
+    return _choices(x), rows, weight, bias, {"gates": gates}
+
+
 def _quantized_layer(scheme, x):
     options = SCHEMES[scheme] | {"block_shape": SCHEMES[scheme]["block_shape"][1:]}
     return *_layer(x, ops.quantize(torch.randn(3, 16, 32), **options)), {"gates": x.floats(x.size, 2)}
@@ -308,6 +315,8 @@ add(
         "bias and gates": lambda x: (*_layer(x), x.floats(3, 16), {"gates": x.floats(x.size, 2)}),
         "route": lambda x: (*_layer(x), {"route": ops.route(_choices(x), 3)}),
         "transposed": lambda x: _layer(x, x.floats(3, 32, 16).mT),
+        "own rows": lambda x: (_choices(x), x.floats(x.size, 2, 32), x.floats(3, 16, 32)),
+        **each((torch.bfloat16, torch.float64, torch.complex64), _gated_layer),
         **each(("float8_e4m3fn", "uint2", *FEW_SCHEMES), _quantized_layer),
     },
 )
@@ -315,6 +324,7 @@ add(
     ops.switch_rows,
     {
         "one choice": lambda x: (x.ids % 3, BRANCHES, (x.data(),)),
+        "many branches": lambda x: (x.ids, BRANCHES * 20, (x.data(),)),
         "gates": lambda x: (_choices(x), BRANCHES, (x.values(),), {"gates": x.floats(x.size, 2)}),
         "route": lambda x: (x.ids % 3, BRANCHES, (x.data(),), {"route": ops.route(x.ids % 3, 3)}),
     },

@@ -1,4 +1,4 @@
-"""Layers that differ in what the grouped matmul is compiled for."""
+"""Layers that differ in what the grouped GEMM is compiled for."""
 
 import contextlib
 from typing import NamedTuple
@@ -8,9 +8,15 @@ import torch
 import ops
 from tests.ops.experts.test_switch_linear import operands
 
-F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
+F16 = torch.float16
+BF16 = torch.bfloat16
+F32 = torch.float32
+F64 = torch.float64
 PRODUCTS = ("multiply_rows", "sum_outer_products")
-DEFAULT, PERSISTENT, SPLIT = 0, 5, 6  # Among the candidates of `switch_linear`.
+# Among the candidates of `switch_linear`.
+DEFAULT = 0
+PERSISTENT = 5
+SPLIT = 6
 CANDIDATES = 7
 
 
@@ -59,7 +65,8 @@ def misaligned(tensor):
 @contextlib.contextmanager
 def tf32(is_allowed=True):
     matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "tf32" if is_allowed else "ieee"
+    before = matmul.fp32_precision
+    matmul.fp32_precision = "tf32" if is_allowed else "ieee"
     try:
         yield
     finally:

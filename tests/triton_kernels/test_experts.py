@@ -105,7 +105,8 @@ def test_a_short_index_is_routed_in_one_launch(launches):
 
 
 def test_rows_move_once_for_each_entry(launches):
-    x, gates = torch.randn(256, 64, requires_grad=True), torch.rand(256, 2, requires_grad=True)
+    x = torch.randn(256, 64, requires_grad=True)
+    gates = torch.rand(256, 2, requires_grad=True)
     rows_step(skewed(256, 3), x, gates)
     assert_results_written_once(launches)
     assert sorted(launch.name for launch in launches[1:]) == sorted([*ROW_KERNELS, "gather_rows", "combine_rows"])
@@ -130,7 +131,9 @@ def test_linear_reads_a_weight_once_for_each_tile_of_rows(launches):
 
 @pytest.mark.parametrize("step", [linear_step, rows_step])
 def test_no_buffer_grows_with_rows_times_branches(launches, step):
-    rows, branches, width = 64, 40, 8
+    rows = 64
+    branches = 40
+    width = 8
     index, x, weight, _, gates = operands(rows=rows, branches=branches, widths=(width, width))
     step(index, x, *([weight, None] if step is linear_step else []), gates)
     tensors = [value for launch in launches for value in launch.arguments.values() if isinstance(value, torch.Tensor)]
@@ -141,7 +144,8 @@ def test_no_buffer_grows_with_rows_times_branches(launches, step):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_linear_replays_from_a_cuda_graph_with_a_new_index():
     index, *floats = operands(rows=300, widths=(64, 48), dtype=torch.bfloat16, device="cuda")
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    graph = torch.cuda.CUDAGraph()
+    stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         linear_step_on_device = lambda: reference.with_gradients(layer(index, *floats).sum(), floats, None)  # noqa: E731
@@ -165,7 +169,9 @@ def test_linear_and_route_read_nothing_on_the_host(launches, monkeypatch):
 
 
 def launch_rows_and_route(dtype):
-    x, gates, order = torch.zeros(64, 512, dtype=dtype), torch.zeros(64, 2, dtype=dtype), torch.arange(128)
+    x = torch.zeros(64, 512, dtype=dtype)
+    gates = torch.zeros(64, 2, dtype=dtype)
+    order = torch.arange(128)
     by_position = torch.ops.fanout.gather_rows(x, gates, order, order.view(64, 2))
     torch.ops.fanout.combine_rows(by_position, gates, order, order.view(64, 2))
     torch.ops.fanout.dot_rows(x, by_position, order, order.view(64, 2))

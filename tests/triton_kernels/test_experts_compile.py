@@ -28,7 +28,8 @@ def launch(name, candidate, rows, backward):
 
 def fitting_products(target, name, candidate=0, rows=200, backward=True):
     """Those of the result, of the gradient of `x`, and of that of the weight."""
-    kernels, case = compile_for(target, launch, name, candidate, rows, backward), CASES[name]
+    kernels = compile_for(target, launch, name, candidate, rows, backward)
+    case = CASES[name]
     assert [(kernel.name, kernel.spilled_bytes) for kernel in kernels if kernel.spilled_bytes] == []
     assert max(kernel.shared_bytes for kernel in kernels) <= SHARED_KIB[target] << 10
     products = [kernel for kernel in kernels if kernel.name in PRODUCTS]

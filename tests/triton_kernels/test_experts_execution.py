@@ -24,13 +24,16 @@ def layer(device, name, rows):
     """Branch 0 has more than half of the entries, so with 128 rows a whole tile and a part of another."""
     case = CASES[name]
     index, x, weight, bias, gates = case.operands(rows, BRANCHES, device)
-    index[:, 0], index[0, 1] = 0, 1
+    index[:, 0] = 0
+    index[0, 1] = 1
     if case.scheme:
         values = quantized.dequantize(weight, F32).cpu().double()
-        ours, exact = (lambda x, *rest: case.call(index, x, weight, *rest)), (lambda x, *r: dense(index, x, values, *r))
+        ours = lambda x, *rest: case.call(index, x, weight, *rest)
+        exact = lambda x, *r: dense(index, x, values, *r)
         reference.assert_matches(ours, exact, x, bias, gates)
     else:
-        ours, exact = (lambda *given: case.call(index, *given)), (lambda *given: dense(index, *given))
+        ours = lambda *given: case.call(index, *given)
+        exact = lambda *given: dense(index, *given)
         reference.assert_matches(ours, exact, x, weight, bias, gates)
 
 
@@ -48,11 +51,11 @@ def tf32_products(device):
         bits[..., ::2] = bits[..., ::2] & ~0x1FFF | 0x1000
         return bits.view(F32).to(device).requires_grad_()
 
-    x, weight, grad = numbers(64, 64), numbers(1, 64, 64), numbers(64, 64)
-    index, (rows, lines, grads) = (
-        torch.zeros(64, dtype=torch.int64, device=device),
-        map(rounded_to_tf32, (x, weight[0], grad)),
-    )
+    x = numbers(64, 64)
+    weight = numbers(1, 64, 64)
+    grad = numbers(64, 64)
+    index = torch.zeros(64, dtype=torch.int64, device=device)
+    (rows, lines, grads) = map(rounded_to_tf32, (x, weight[0], grad))
     with tf32():
         actual = reference.with_gradients(ops.switch_linear(index, x, weight), [x, weight], grad)
         x.detach()[:2, 0] = torch.tensor([0x7F800001, -1], dtype=torch.int32).view(F32)  # NaNs that a carry would end.

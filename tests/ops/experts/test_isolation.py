@@ -5,7 +5,9 @@ import torch
 
 import ops
 
-BRANCHES, OUT, IN = 3, 21, 48
+BRANCHES = 3
+OUT = 21
+IN = 48
 
 
 def operands(rows, format, device):
@@ -20,9 +22,8 @@ def operands(rows, format, device):
 
 def run(index, given, format):
     """By row, the result and the gradients of `x` and the gates. By branch, the other gradients."""
-    x, gates, weight, bias = leaves = [
-        given[name].clone().requires_grad_() for name in ("x", "gates", "weight", "bias")
-    ]
+    leaves = [given[name].clone().requires_grad_() for name in ("x", "gates", "weight", "bias")]
+    x, gates, weight, bias = leaves
     if format:
         layout = {"format": format, "block_shape": (1, 1, 16), "shape": (BRANCHES, OUT, IN)}
         weight = ops.QTensor.from_packed(given["data"], weight, **layout)
@@ -34,11 +35,13 @@ def run(index, given, format):
 @pytest.mark.parametrize("format", [None, "int4"])
 @pytest.mark.parametrize("rows", [5, 70])
 def test_it_stays_in_its_branch(rows, format, device):
-    index, clean = torch.arange(rows, device=device) % (BRANCHES + 1), operands(rows, format, device)
+    index = torch.arange(rows, device=device) % (BRANCHES + 1)
+    clean = operands(rows, format, device)
     by_row, by_branch = run(index, clean, format)
     for poison in (torch.nan, 3e38):
         given = {name: tensor.clone() for name, tensor in clean.items()}
-        given["weight"][1] = given["bias"][1] = poison
+        given["weight"][1] = poison
+        given["bias"][1] = poison
         for name in ("x", "gates", "grad"):
             given[name][index % 2 == 1] = poison  # Those of branch 1, and those without a branch.
         found = run(index, given, format)

@@ -7,7 +7,8 @@ import ops
 
 pytestmark = pytest.mark.slow
 
-ROWS, FEATURES = (1 << 21) + 8, 1024
+ROWS = (1 << 21) + 8
+FEATURES = 1024
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -40,7 +41,8 @@ def test_switch_linear(device):
 def test_quantized_experts_through_a_route(device, rows):
     experts = ROWS // FEATURES + 1
     codes = torch.zeros(experts, FEATURES, FEATURES, dtype=torch.int8, device=device)
-    codes[0, 0, 0], codes[-1, -1, -1] = 3, 5
+    codes[0, 0, 0] = 3
+    codes[-1, -1, -1] = 5
     scale = torch.full((experts, FEATURES, 1), 2.0, device=device)
     weight = ops.QTensor.from_packed(codes, scale, format="int8", block_shape=(1, 1, -1), shape=codes.shape)
     index = torch.arange(rows, device=device) % 2 * (experts - 1)

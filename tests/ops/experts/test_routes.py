@@ -60,7 +60,8 @@ def test_no_rows(form):
 
 
 def test_one_branch_for_all_rows():
-    index, (_, *floats) = torch.tensor(1), operands("rows")
+    index = torch.tensor(1)
+    (_, *floats) = operands("rows")
     assert_close(results(linear, index, floats, ops.route(index, 3)), results(linear, index, floats, None))
 
 
@@ -96,7 +97,8 @@ def test_a_route_that_does_not_fit_is_an_error(function, change, error, message)
 def test_wrong_values_stay_in_bounds(device, function, form):
     """The interpreter's accesses are audited. On the CPU, ones so far out would end the process."""
     index, *floats = operands(form, rows=20, device=device)
-    route, far = ops.route(index, 3), 1 << 40
+    route = ops.route(index, 3)
+    far = 1 << 40
     damaged = [
         route._replace(order=route.order * far),
         route._replace(order=route.order - far),

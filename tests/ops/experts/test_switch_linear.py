@@ -92,7 +92,10 @@ def test_padded_rows_give_zeros_and_no_gradient_whatever_they_hold(device):
     index, x, weight, bias, gates = operands(rows=4, device=device)
     index = torch.tensor([[-1, 3], [1, -1], [3, 3], [1, 1]], device=device)
     with torch.no_grad():
-        x[0::2], gates[index != 1], weight[0::2], bias[0::2] = math.nan, math.inf, math.nan, math.nan
+        x[0::2] = math.nan
+        gates[index != 1] = math.inf
+        weight[0::2] = math.nan
+        bias[0::2] = math.nan
     result = layer(index, x, weight, bias, gates)
     upstream = torch.ones_like(result)
     upstream[0::2] = math.nan
@@ -150,7 +153,8 @@ def test_long_runs_in_16_bits_do_not_stall(device):
 @pytest.mark.parametrize("rows", [1, 32])
 def test_long_dot_products_are_as_accurate_as_linears(backend, device, rows):
     """The kernels keep within 4 times `F.linear`'s error at its best, 2e-6. The portable path is that function."""
-    x, weight = torch.full((rows, 16384), 0.1, device=device), torch.ones(1, 4, 16384, device=device)
+    x = torch.full((rows, 16384), 0.1, device=device)
+    weight = torch.ones(1, 4, 16384, device=device)
 
     def error(result):
         return (result / (x.double() @ weight[0].double().t()) - 1).abs().max()
@@ -165,8 +169,10 @@ def test_very_wide_rows_on_the_cpu():
 
 def test_every_cpu_config_across_blocks_pieces_and_threads():
     index, *floats = operands(rows=1200, branches=4, widths=(530, 540))
-    index[:, 0], index[:900, 1] = 0, 0
-    index[index == 2], index[-1, 0] = 1, 2
+    index[:, 0] = 0
+    index[:900, 1] = 0
+    index[index == 2] = 1
+    index[-1, 0] = 2
     upstream = torch.randn(1200, 540)
 
     def run(floats, upstream):

@@ -58,7 +58,8 @@ def test_equals_a_loop_over_rows(device, shape, features, count, gated):
     ids=str,
 )
 def test_dtypes(device, dtype, gates_dtype):
-    x, gates = torch.randn(20, 19, dtype=dtype, device=device), torch.rand(20, 2, dtype=gates_dtype, device=device)
+    x = torch.randn(20, 19, dtype=dtype, device=device)
+    gates = torch.rand(20, 2, dtype=gates_dtype, device=device)
     check(torch.randint(-1, 5, (20, 2)).to(device), BRANCHES, x.requires_grad_(), gates.requires_grad_())
 
 
@@ -68,7 +69,9 @@ def test_conjugate_views(device):
 
 
 def test_every_cpu_config_on_several_threads():
-    index, x, gates = torch.randint(-1, 4, (300, 2)), torch.randn(300, 300), torch.rand(300, 2)
+    index = torch.randint(-1, 4, (300, 2))
+    x = torch.randn(300, 300)
+    gates = torch.rand(300, 2)
     ops.route(index, 1)
     for name in ("gather_rows", "combine_rows", "dot_rows"):
         kernel = autotune.kernels()[f"{name}.llvmlite"]
@@ -78,7 +81,8 @@ def test_every_cpu_config_on_several_threads():
 
 
 def test_pytrees_of_any_dtype(device):
-    ids, flags = torch.tensor([2**62 + 1, 5, 7], device=device), torch.tensor([True, True, False], device=device)
+    ids = torch.tensor([2**62 + 1, 5, 7], device=device)
+    flags = torch.tensor([True, True, False], device=device)
     branches = [
         lambda given, flags: {"ids": given["ids"] + 1, "rest": (None, ~flags)},
         lambda given, flags: {"ids": -given["ids"], "rest": (None, flags)},
@@ -116,7 +120,8 @@ def test_branches_may_edit_their_rows_in_place(compiled):
     def function(index, x):
         return ops.switch_rows(index, [torch.square, torch.relu_, torch.exp_], (x,)).mul_(2)
 
-    index, x = torch.arange(9) % 3, torch.randn(9, 4, requires_grad=True)
+    index = torch.arange(9) % 3
+    x = torch.randn(9, 4, requires_grad=True)
     reference.assert_matches(
         lambda x: (torch.compile(function, backend="aot_eager", fullgraph=True) if compiled else function)(index, x),
         lambda x: 2 * reference.switch_rows(index, [torch.square, torch.relu, torch.exp], x),
@@ -144,11 +149,14 @@ class Mixture(nn.Module):
 )
 def test_one_graph_for_all_routings(compiler, fullgraph, checkpointed):
     torch.compiler.reset()
-    model, counter = Mixture(), CompileCounterWithBackend(compiler)
+    model = Mixture()
+    counter = CompileCounterWithBackend(compiler)
     function = (lambda *inputs: checkpoint(model, *inputs, use_reentrant=False)) if checkpointed else model
     compiled = torch.compile(function, backend=counter, fullgraph=fullgraph)
-    x, gates = torch.randn(5, 4, requires_grad=True), torch.rand(5, 2, requires_grad=True)
-    inputs, upstream = [x, gates, *model.parameters()], torch.randn(5, 3)
+    x = torch.randn(5, 4, requires_grad=True)
+    gates = torch.rand(5, 2, requires_grad=True)
+    inputs = [x, gates, *model.parameters()]
+    upstream = torch.randn(5, 3)
     for index in (
         torch.randint(3, (5, 2)),
         torch.zeros(5, 2).long(),
@@ -164,16 +172,15 @@ def test_a_trace_cuts_many_runs_in_groups(compiler, monkeypatch):
     """No size is then a sum over all branches, which would make the time to compile grow faster than they do."""
     monkeypatch.setattr(runs, "_GROUP", 2)
     torch.compiler.reset()
-    branches, counter = (
-        [torch.neg, torch.square, torch.sin, torch.relu_, torch.exp],
-        CompileCounterWithBackend(compiler),
-    )
+    branches = [torch.neg, torch.square, torch.sin, torch.relu_, torch.exp]
+    counter = CompileCounterWithBackend(compiler)
 
     def function(index, x, gates):
         return ops.switch_rows(index, branches, (x,), gates=gates)
 
     compiled = torch.compile(function, backend=counter, fullgraph=True)
-    inputs, upstream = [torch.randn(9, size, requires_grad=True) for size in (4, 2)], torch.randn(9, 4)
+    inputs = [torch.randn(9, size, requires_grad=True) for size in (4, 2)]
+    upstream = torch.randn(9, 4)
     for index in (torch.arange(-1, 17).view(9, 2) % 7, torch.full((9, 2), 4), torch.full((9, 2), -1)):
         assert_close(*(reference.with_gradients(run(index, *inputs), inputs, upstream) for run in (compiled, function)))
     (graph,) = counter.graphs
@@ -194,8 +201,10 @@ def test_compiled_dropout_uses_one_mask_for_values_and_gradients():
 
 
 def test_export_saves_and_loads():
-    model, file = Mixture(), io.BytesIO()
-    x, gates = torch.randn(5, 4), torch.rand(5, 2)
+    model = Mixture()
+    file = io.BytesIO()
+    x = torch.randn(5, 4)
+    gates = torch.rand(5, 2)
     torch.export.save(torch.export.export(model, (torch.zeros(5, 2).long(), x, gates)), file)
     index = torch.randint(-1, 3, (5, 2))
     assert_close(torch.export.load(io.BytesIO(file.getvalue())).module()(index, x, gates), model(index, x, gates))
@@ -211,8 +220,10 @@ def test_vmap_refuses_a_batched_index():
 
 
 def test_the_ops_never_follow_a_position_out_of_range(device):
-    data, wild = torch.ones(3, 5, device=device), torch.tensor([2**60, -1, 3], device=device)
-    fanout, gates = torch.ops.fanout, torch.ones(3, 1, device=device)
+    data = torch.ones(3, 5, device=device)
+    wild = torch.tensor([2**60, -1, 3], device=device)
+    fanout = torch.ops.fanout
+    gates = torch.ones(3, 1, device=device)
     assert not fanout.gather_rows(data, gates, wild, wild[:, None]).any()
     assert not fanout.combine_rows(data, gates, wild, wild[:, None]).any()
     assert not fanout.dot_rows(data, data, wild, wild[:, None]).any()

@@ -44,7 +44,8 @@ def quantized(weight, format, block_shape, symmetric=True):
 
 def check_codes(index, x, q, bias, gates, of_scales=False):
     """Against the loop over rows, with values that are worked out from the codes in float64."""
-    codes, names = quantized_reference.codes_of(q).double(), ["scale", "zero_point"][: 1 + (q.zero_point is not None)]
+    codes = quantized_reference.codes_of(q).double()
+    names = ["scale", "zero_point"][: 1 + (q.zero_point is not None)]
     scales = [getattr(q, name).detach() for name in names]
     scales = [part.requires_grad_(of_scales) for part in scales if part.is_floating_point()]
 
@@ -105,7 +106,8 @@ def test_bfloat16_is_exact_on_small_integers_for_odd_sizes_across_blocks(shares,
     """A processor may multiply it in pairs, of features or of rows. No sum here needs more than one rounding."""
     index, *floats = operands("rows", rows=rows, branches=2, widths=widths, dtype=torch.bfloat16)
     x, weight, bias, upstream = (each.detach().round() for each in (*floats[:3], torch.randn(rows, widths[1])))
-    index, floats = torch.arange(rows) // (rows - 2), [each.requires_grad_() for each in (x, lay_out(weight), bias)]
+    index = torch.arange(rows) // (rows - 2)
+    floats = [each.requires_grad_() for each in (x, lay_out(weight), bias)]
     exact = [reference.wide(tensor) for tensor in floats]
     with ops.use_backend("portable"):
         expected = reference.with_gradients(layer(index, *exact), exact, upstream.double())
@@ -128,7 +130,9 @@ def test_autocast_rounds_the_weight_as_a_cast_does(device):
 
 @pytest.mark.parametrize("backend", ["portable", "cpu"], indirect=True)
 def test_autocast_casts_no_weight_that_is_not_chosen(backend):
-    index, x, weight = torch.tensor([[3, 9]]), torch.randn(1, 64), torch.randn(16, 64, 64)
+    index = torch.tensor([[3, 9]])
+    x = torch.randn(1, 64)
+    weight = torch.randn(16, 64, 64)
     with torch.autocast("cpu", torch.bfloat16):
         assert largest_allocation(lambda: layer(index, x, weight)) <= weight[0].nbytes
 

@@ -27,7 +27,8 @@ def test_replay_reaches_the_same_keys(device, tmp_path, monkeypatch):
         for form, rows in (("gated choices", 9), ("choices of own x", 3)):
             layer(*operands(form, rows=rows, device=device)).sum().backward()
         index, x, weight, _, gates = operands(rows=17, device=device)
-        weight, route = weight.detach(), ops.route(index, 3)
+        weight = weight.detach()
+        route = ops.route(index, 3)
         for given in (weight.mT.contiguous().mT.requires_grad_(), codes):
             ops.switch_linear(index, x, given, route=route).sum().backward()
         with torch.autocast(device.type, torch.bfloat16), torch.no_grad():
