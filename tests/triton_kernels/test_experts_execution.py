@@ -1,4 +1,6 @@
-"""The compiled grouped matmul with the tiles of real layers: in the PTX executor, and on a GPU if there is one."""
+"""The compiled grouped GEMM with the tiles of real layers: in the PTX executor, and on a GPU if there is one."""
+
+from functools import partial
 
 import pytest
 import torch
@@ -28,13 +30,13 @@ def layer(device, name, rows):
     index[0, 1] = 1
     if case.scheme:
         values = quantized.dequantize(weight, F32).cpu().double()
-        ours = lambda x, *rest: case.call(index, x, weight, *rest)
-        exact = lambda x, *r: dense(index, x, values, *r)
-        reference.assert_matches(ours, exact, x, bias, gates)
+        reference.assert_matches(
+            lambda x, *rest: case.call(index, x, weight, *rest),
+            lambda x, *rest: dense(index, x, values, *rest),
+            *(x, bias, gates),
+        )
     else:
-        ours = lambda *given: case.call(index, *given)
-        exact = lambda *given: dense(index, *given)
-        reference.assert_matches(ours, exact, x, weight, bias, gates)
+        reference.assert_matches(partial(case.call, index), partial(dense, index), x, weight, bias, gates)
 
 
 def rounded_to_tf32(tensor):

@@ -1,7 +1,7 @@
 """`switch_linear` for the back ends that may read the offsets on the host: multiply run by run, then combine."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
 import torch
@@ -60,21 +60,26 @@ class SumRuns(Protocol):
 
 
 def multiply_with_torch(
-    gemm: Gemm, source: Tensor, tensors: WeightTensors, bias: Tensor | None, runs: Runs, shortest: int, out: Tensor
+    gemm: Gemm,
+    source: Tensor,
+    tensors: WeightTensors,
+    bias: Tensor | None,
+    order: Tensor | None,
+    bounds: list[int],
+    shortest: int,
+    out: Tensor,
 ) -> None:
-    """Writes the products of the runs of at least `shortest` rows, by torch's matmul."""
-    order, _, bounds = runs
+    """Writes the products of the runs of at least `shortest` rows. Without `order`, all rows are in expert order."""
     weight = gemm.weight
-    source = source.flatten(0, -2)
     for expert, (start, end) in enumerate(itertools.pairwise(bounds)):
         if end - start < shortest:
             continue
-        entries = order[start:end]
-        rows = source.index_select(0, entries // gemm.top_k)
-        product = out.new_empty(end - start, out.shape[1]) if gemm.by_entry else out[start:end]
+        rows = source[start:end] if order is None else source.index_select(0, order[start:end] // gemm.top_k)
+        product = out.new_empty(end - start, out.shape[1]) if gemm.by_entry and order is not None else out[start:end]
+        slabs: Iterable[tuple[slice, Tensor]]
         if weight.format is None:
             matrix = tensors.data[expert].to(gemm.dtype)
-            slabs = iter([(slice(None), matrix.T if weight.k_major else matrix)])
+            slabs = [(slice(None), matrix.T if weight.k_major else matrix)]
         else:
             slabs = weight.slabs(tensors, expert, gemm.dtype)
         for columns, slab in slabs:
@@ -82,8 +87,8 @@ def multiply_with_torch(
                 torch.mm(rows, slab, out=product[:, columns])
             else:
                 torch.addmm(bias[expert, columns], rows, slab, out=product[:, columns])
-        if gemm.by_entry:
-            out.index_copy_(0, entries, product)
+        if gemm.by_entry and order is not None:
+            out.index_copy_(0, order[start:end], product)
 
 
 class Launchers(NamedTuple):

@@ -50,18 +50,22 @@ def _dot(top_k: int, left: Tensor, right: Tensor, inverse: Tensor) -> Tensor:
 
 def _multiply(gemm: Gemm, source: Tensor, weight: WeightTensors, bias: Tensor | None, runs: Runs) -> Tensor:
     order, _, bounds = runs
-    out = source.new_zeros((len(order) if gemm.by_entry else bounds[-1], gemm.weight.N))
-    multiply_with_torch(gemm, source, weight, bias, runs, 1, out)
-    return out
+    routed = order[: bounds[-1]]
+    rows = _gather(gemm.top_k, source.flatten(0, -2), None, routed)
+    out = source.new_empty((len(routed), gemm.weight.N))
+    multiply_with_torch(gemm, rows, weight, bias, None, bounds, 1, out)
+    return out.new_zeros((len(order), gemm.weight.N)).index_copy_(0, routed, out) if gemm.by_entry else out
 
 
 def _sum_outer(outer: Outer, left: Tensor, right: Tensor, gates: Tensor | None, runs: Runs) -> Tensor:
     order, _, bounds = runs
     out = left.new_empty((outer.experts, outer.M, outer.N))
-    for total, (start, end) in zip(out, itertools.pairwise(bounds), strict=True):
-        entries = order[start:end]
-        lefts = _gather(outer.left_top_k, left, gates, entries)
-        torch.mm(lefts.T, _gather(outer.right_top_k, right, None, entries), out=total)
+    routed = order[bounds[0] : bounds[-1]]
+    lengths = [end - start for start, end in itertools.pairwise(bounds)]
+    lefts = _gather(outer.left_top_k, left, gates, routed).split(lengths)
+    rights = _gather(outer.right_top_k, right, None, routed).split(lengths)
+    for total, left_run, right_run in zip(out, lefts, rights, strict=True):
+        torch.mm(left_run.T, right_run, out=total)
     return out
 
 

@@ -170,7 +170,7 @@ def _prepare_multiply(config: GemmConfig, gemm: Gemm) -> Multiply:
                 )
                 matmul.multiply[strategy, types](team(cost), strategy, rows, reader, tensors, layout, offsets, sizes)
         if longest >= blas_from:
-            multiply_with_torch(gemm, source, tensors, bias, runs, blas_from, out)
+            multiply_with_torch(gemm, source.flatten(0, -2), tensors, bias, order, bounds, blas_from, out)
         return out
 
     return multiply
