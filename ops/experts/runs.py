@@ -33,7 +33,7 @@ class Runs(NamedTuple):
     """`split` gives pieces that a branch may edit in place, as `ReLU(inplace=True)` does."""
 
     lengths: list[int]
-    total: int
+    total: Any
     split: Callable[[Tensor], Sequence[Tensor]]
     join: Callable[[Any], Tensor]
 

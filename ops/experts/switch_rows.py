@@ -67,7 +67,7 @@ def switch_rows(
     order = order.narrow(0, 0, routed)
     inverse = inverse.reshape(index.shape[0], index.shape[1] if index.ndim == 2 else 1)
     refused = _REFUSED_BY_CAT.get(autocast_dtype(index))
-    pieces = []
+    pieces: list[Sequence[Tensor]] = []
     for leaf in leaves:
         by_position = rows.gather(leaf, None, order, inverse)
         if leaf.dtype == refused:
@@ -79,6 +79,7 @@ def switch_rows(
     is_flat = len(leaves) == len(operands) and all(map(operator.is_, leaves, operands))
     results = []
     specs = []
+    branch: Any
     for branch, given in zip(branches, zip(*pieces, strict=True), strict=True):
         result = branch(*(given if is_flat else pytree.tree_unflatten(given, operand_spec)))
         is_leaf = isinstance(result, Tensor) or pytree.tree_is_leaf(result)

@@ -254,7 +254,8 @@ def multiply(
 ) -> None:
     """The tuples have the fields of `Rows`, of a weight's three tensors, of its `Layout`, and of `Sizes`."""
     sizes = Sizes(*numbers)
-    weight = Weight(reader, *tensors, Layout(*layout))
+    data, scale, zero_point = tensors
+    weight = Weight(reader, data, scale, zero_point, Layout(*layout))
     cost = 0
     for expert in range(sizes.experts):
         if _is_taken(offsets, expert, sizes):
