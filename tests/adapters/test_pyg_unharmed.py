@@ -85,7 +85,7 @@ def test_the_derivatives_of_node_scores():
     assert_close(node_scores.node_scores(values, vectors), (values[:, None] * vectors).sum(-1).unbind(1))
     assert torch.autograd.gradcheck(node_scores.node_scores, (values, vectors), check_batched_grad=True)
     assert torch.autograd.gradgradcheck(node_scores.node_scores, (values, vectors), fast_mode=True)
-    assert node_scores.node_scores(values[:0], vectors).shape == (0, 2, 3)
+    assert [side.shape for side in node_scores.node_scores(values[:0], vectors)] == [(0, 3)] * 2
 
 
 @pytest.mark.usefixtures("on_any_device")
