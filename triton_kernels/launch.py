@@ -23,7 +23,8 @@ class _Loaded(NamedTuple):
     compiled: Any  # Its module is unloaded when the last reference to it goes, whoever holds the handles.
     run: Callable[..., None]
     handles: tuple[Any, ...]
-    constants: list[Any]
+    constants: tuple[Any, ...]
+    takes_tuple: bool  # Whether `run` takes the kernel's arguments as one.
 
 
 class Launcher:
@@ -61,9 +62,12 @@ class Launcher:
                 self(programs, *args, **constants)
             return
         key = (driver, device, native_specialize_impl(_backend(driver), args, False, True, True), *constants.items())
-        compiled, run, handles, tail = self._kept.get(key) or self._load(key, args, constants | self._constants)
+        loaded = self._kept.get(key) or self._load(key, args, constants | self._constants)
+        compiled, run, handles, tail, takes_tuple = loaded
         if getattr(_runtime.launch_enter_hook, "calls", True):
             compiled[programs, 1, 1](*args, *tail)
+        elif takes_tuple:
+            run(programs, 1, 1, driver.get_current_stream(device), *handles, args + tail)
         else:
             run(programs, 1, 1, driver.get_current_stream(device), *handles, *args, *tail)
 
@@ -76,12 +80,25 @@ class Launcher:
         ]
         options = {name: _wrapped(value) for name, value in constants.items()}
         options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns unless it is told.
-        tail = [constants.get(each.name, each.default) for each in parameters if each.is_constexpr]
+        tail = tuple(constants.get(each.name, each.default) for each in parameters if each.is_constexpr)
         with _loading:
             compiled = self._kernel.run(*general, grid=None, warmup=True, **options)
-            run = compiled.run  # Asking for it loads the module.
-            handles = (compiled.function, compiled.packed_metadata, None, None, None)
-            return self._kept.setdefault(key, _Loaded(compiled, run, handles, tail))
+            return self._kept.setdefault(key, _loaded(compiled, tail))
+
+
+def _loaded(compiled: Any, constants: tuple[Any, ...]) -> _Loaded:
+    """Around its C function, NVIDIA's launcher looks for scratch memory at each call, which takes 5 µs.
+
+    A kernel that needs none goes straight to that function, on the versions whose arguments are known to be these.
+    """
+    run = compiled.run  # Asking for it loads the module.
+    described = (compiled.packed_metadata, None, None, None)  # Without metadata for hooks, and without hooks.
+    is_known = type(run).__name__ == "CudaLauncher" and triton.__version__.startswith(("3.8.", "3.9."))
+    if not is_known or run.global_scratch_size or run.profile_scratch_size or run.gsan_enabled:
+        return _Loaded(compiled, run, (compiled.function, *described), constants, False)
+    modes = (run.launch_cooperative_grid, run.launch_pdl)
+    handles = (compiled.function, *modes, *described, None, None, run.arg_annotations, run.kernel_signature)
+    return _Loaded(compiled, run.launch, handles, constants, True)
 
 
 def any_size(size: int) -> int:

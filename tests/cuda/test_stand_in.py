@@ -1,5 +1,7 @@
 """The stand-in itself, and the faults of the launch path that only a driver shows."""
 
+import ctypes
+import functools
 import gc
 import os
 import re
@@ -135,6 +137,29 @@ def test_first_calls_in_two_threads():
             results = list(pool.map(call, (0, 0.05)))
         gc.collect()
         assert_close([*results, summed()], [SUMS] * 3)
+
+
+@triton.jit
+def mixed(pointer, one, small, large, others, value, FLAG: tl.constexpr):
+    tl.store(pointer + one + small + large + others[1], tl.load(others[0]) + value + FLAG)
+
+
+@outside_interpreter
+def test_the_driver_gets_what_tritons_own_launcher_gives_it():
+    data = torch.zeros(8)
+    args = (data, 1, 7, 2**40, (data[3:], 9), 0.5)
+    widths = (64, 32, 64, 64, 32, 32, 64, 64)  # A 1 is compiled in. The last two point to scratch memory.
+
+    def received(launch):
+        parameters = libcuda.library().keep_parameters(len(widths))
+        ctypes.memset(parameters, 0xFF, 8 * len(widths))
+        launch(*args, FLAG=2)
+        return [parameters[position] % 2**bits for position, bits in enumerate(widths)]
+
+    with stand_in():
+        ours = received(functools.partial(gpu.launch.Launcher(mixed), 1))
+        assert ours == received(functools.partial(mixed[(1,)], enable_fp_fusion=True))
+    assert ours[:5] == [data.data_ptr(), 7, 2**40, data[3:].data_ptr(), 9]
 
 
 @outside_interpreter
