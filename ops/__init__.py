@@ -9,6 +9,7 @@ from . import (  # noqa: F401
     _migrations_compat,
     _migrations_experts,
     _migrations_graphs,
+    _migrations_quantized,
     compat,
 )
 from ._core.backends import use_backend
@@ -20,20 +21,14 @@ from .experts.switch_rows import switch_rows
 from .graphs import gat  # noqa: F401  # Exported PyG models hold its op.
 from .graphs.edges import Edges
 from .graphs.gather import edge_dot, gather_reduce
-from .quantized.api import (
-    dequantize,
-    dequantize_repeat,
-    dequantize_repeat_interleave,
-    empty_quantized,
-    quantized_cat,
-    quantized_index_select,
-    quantized_repeat,
-    quantized_repeat_interleave,
-    quantized_unfold,
-)
 from .quantized.buffer import QBuffer
+from .quantized.cat import quantized_cat
+from .quantized.dequantize import dequantize, dequantize_repeat, dequantize_repeat_interleave
+from .quantized.empty import empty_quantized
 from .quantized.qtensor import QTensor
 from .quantized.quantize import quantize, quantize_into
+from .quantized.repeat import quantized_index_select, quantized_repeat, quantized_repeat_interleave
+from .quantized.unfold import quantized_unfold
 from .routing.route import Route, route
 from .segments.reduce import segment_expand, segment_reduce, segment_reduce_backward
 from .segments.softmax import segment_log_softmax, segment_logsumexp, segment_softmax

@@ -18,6 +18,7 @@ for _name in (
     "ops.segments.api",
     "ops.routing.api",
     "ops.experts.api",
+    "ops.quantized.api",
     "ops.branching.api",
 ):
     sys.modules[_name] = _Moved(_name)

@@ -1,4 +1,4 @@
-"""Gives an op its sharding rule when it first meets a DTensor, and supplies two views that DTensor lacks.
+"""Gives an op its sharding rule when it first meets a DTensor, and supplies three ops that DTensor lacks.
 
 `torch.distributed.tensor` is slow to import, so `import ops` cannot register the rules. Instead each op has a kernel
 for the `Python` dispatch key, which a call reaches only on its way to a tensor subclass or a mode. Plain tensors never
@@ -76,6 +76,11 @@ def unfold(tensor: torch.Tensor, dim: int, size: int, step: int) -> torch.Tensor
     strides[dim] = strides[dim] * step
     shard = whole.to_local().unfold(dim, size, step)
     return type(whole).from_local(shard, whole.device_mesh, whole.placements, shape=tuple(shape), stride=tuple(strides))
+
+
+def repeat_interleave(tensor: torch.Tensor, repeats: int, dim: int) -> torch.Tensor:
+    """`Tensor.repeat_interleave`. A DTensor is gathered along `dim` first."""
+    return (_whole_along(tensor, dim) if is_sharded(tensor) else tensor).repeat_interleave(repeats, dim)
 
 
 def _whole_along(tensor: Any, dim: int, keep_partial: bool = True) -> Any:

@@ -21,10 +21,8 @@ from .._torch_private.symbolic import holds
 from .._torch_private.tensors import assert_on_device, is_batched, is_traced
 from ..quantized import checks as quantized_checks
 from ..quantized import dequantize
-from ..quantized.arguments import as_qtensor
 from ..quantized.formats import FORMATS
-from ..quantized.parts import Parts, Scales
-from ..quantized.qtensor import QTensor
+from ..quantized.qtensor import QTensor, as_qtensor
 from .backends import MAX_DECODE_QUERIES, Backend, Cache, Layout, Operands, Problem, backend, portable
 from .backward import attention_backward
 
@@ -72,9 +70,9 @@ def quantized_attention(
     if not isinstance(query, Tensor):
         raise checks.wrong_type(_OP, "query", query, "a Tensor")
     if not isinstance(keys, QTensor):
-        keys = as_qtensor(_OP, "keys", keys)
+        keys = as_qtensor(_OP, keys, "keys")
     if not isinstance(values, QTensor):
-        values = as_qtensor(_OP, "values", values)
+        values = as_qtensor(_OP, values, "values")
     if not isinstance(causal, bool):
         raise checks.wrong_type(_OP, "causal", causal, "a bool")
     cast = autocast_dtype(query)
@@ -289,14 +287,9 @@ def _backward(ctx: Any, needs: Arguments, grad: Tensor) -> Gradients:
         keys = portable.first_tokens(keys, args.key_blocks[2], tokens)
         values = portable.first_tokens(values, args.value_blocks[2], tokens)
         mask = None if mask is None else mask[..., :tokens]
-    key_parts = Parts(keys[0], args.key_padding, args.key_format, Scales(keys[1], keys[2], tuple(args.key_blocks)))
-    value_parts = Parts(
-        values[0], args.value_padding, args.value_format, Scales(values[1], values[2], tuple(args.value_blocks))
-    )
-    floats = [
-        dequantize.repeat(data, *scales[:2], padding, format, scales[2], wide(scales.scale.dtype), [1] * 4)
-        for data, padding, format, scales in (key_parts, value_parts)
-    ]
+    key_parts = (*keys, args.key_padding, args.key_format, args.key_blocks)
+    value_parts = (*values, args.value_padding, args.value_format, args.value_blocks)
+    floats = [dequantize.dequantize_op(*parts, wide(parts[1].dtype)) for parts in (key_parts, value_parts)]
     query_grad, key_grad, value_grad, mask_grad = attention_backward(
         grad, args.query, *floats, mask, lengths, args.causal, needs.mask, args.scale
     )

@@ -9,7 +9,7 @@ from .._core.backends import backend_for
 from .._core.dtypes import wide
 from .._core.op import Arguments, Result
 from .._core.steps import step
-from ..quantized.api import dequantize
+from ..quantized.dequantize import dequantize
 from ..quantized.formats import WHOLE
 from ..quantized.gradients import block_sum
 from ..quantized.qtensor import QTensor

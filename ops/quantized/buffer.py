@@ -11,8 +11,7 @@ from .._core import checks as _checks
 from .._core.dtypes import FLOATS, INTEGERS
 from .._torch_private.modules import FixedDtypeModule
 from .formats import FORMATS
-from .parts import own_copy
-from .qtensor import QTensor
+from .qtensor import QTensor, mapped, own_copy
 
 _NAMES = ("data", "scale", "zero_point", "layout")
 
@@ -45,9 +44,10 @@ class QBuffer(FixedDtypeModule):
         super().__init__()
         if not isinstance(q, QTensor):
             raise _checks.wrong_type("QBuffer", "q", q, "a QTensor")
-        q._check("QBuffer")
-        is_whole = not q.read_only and all(map(_fills_its_storage, (q.data, q.scale, q.zero_point)))
-        q = q._map(lambda part: part.detach() if is_whole else own_copy(part.detach()))  # Loading writes.
+        read_only = q.read_only
+        q = mapped("QBuffer", Tensor.detach, q)
+        if read_only or not all(map(_fills_its_storage, (q.data, q.scale, q.zero_point))):  # Loading writes.
+            q = mapped("QBuffer", own_copy, q)
         self._options = (q.format, q.block_shape, q.padding, q.is_centred)
         layout = {"format": q.format, "block_shape": q.block_shape, "shape": q.shape}
         self._layout = json.dumps(layout | {"symmetric": q.zero_point is None or q.is_centred})

@@ -1,4 +1,4 @@
-"""Argument checks. They read shapes and dtypes only, so real and fake tensors share them, but for the last two."""
+"""Argument checks. All but the last two read only shapes and dtypes, so they serve plans and fake tensors alike."""
 
 import math
 from collections.abc import Sequence
@@ -6,22 +6,12 @@ from typing import Any
 
 import torch
 
-from autotune.gpus import on_host
-
 from .._core import checks as _checks
 from .._core.dtypes import FLOATS, INDICES, INTEGERS
-from .._core.symbols import StandIn
 from .._torch_private.symbolic import holds
 from .formats import FORMATS, WHOLE, Format, code_shape, scale_shape
 
 # Python types
-
-
-def integers(op: str, name: str, values: Any) -> tuple[int, ...]:
-    if not isinstance(values, (tuple, list)):
-        raise _checks.wrong_type(op, name, values, "a tuple or list of ints")
-    name = f"each entry of {name}"
-    return tuple([_checks.integer(op, name, value) for value in values])
 
 
 def known_format(op: str, format: Any) -> Format:
@@ -41,14 +31,20 @@ def result_dtype(op: str, dtype: Any, name: str = "dtype") -> None:
 
 def not_negative(op: str, name: str, sizes: Sequence[int]) -> None:
     for size in sizes:
-        if size < 0:
+        if holds(size < 0):
             raise RuntimeError(f"{op}: {name} must not be negative, got {size}")
 
 
-def countable(op: str, shape: Sequence[int]) -> None:
-    """Sizes of 0 count as 1, as they do in strides. An element may take 8 bytes."""
-    if not torch.compiler.is_compiling() and holds(math.prod(filter(None, shape)) >= _checks.INT64_END // 8):
-        raise RuntimeError(f"{op}: a result of shape {list(shape)} would overflow, expected fewer than 2**60 elements")
+def countable(op: str, shape: Sequence[int]) -> int:
+    """Gives the number of elements. One may take 8 bytes, and sizes of 0 count as 1, as they do in strides."""
+    elements = math.prod(shape)
+    if not torch.compiler.is_compiling():
+        counted = math.prod(filter(None, shape)) if holds(elements == 0) else elements
+        if holds(counted >= _checks.INT64_END // 8):
+            raise RuntimeError(
+                f"{op}: a result of shape {list(shape)} would overflow, expected fewer than 2**60 elements"
+            )
+    return elements
 
 
 def packable(op: str, ndim: int, packing: int) -> None:
@@ -89,27 +85,36 @@ def layout(
 ) -> tuple[int, ...]:
     """Checks that the parts of a quantized tensor fit together, and gives its shape."""
     known = known_format(op, format)
-    if not isinstance(data, StandIn):
-        for name, part in (("data", data), ("scale", scale), ("zero_point", zero_point)):
-            if part is not None or name != "zero_point":
-                _checks.tensor(op, name, part)
     _checks.dtype(op, "data", data, (known.stored_dtype,))
     shape = packed_shape(op, data, known.packing, padding)
-    blocks(op, block_shape, len(shape))
-    expected = scale_shape(shape, block_shape)
-    _checks.dtype(op, "scale", scale, FLOATS)
-    if zero_point is not None:
-        _checks.dtype(op, "zero_point", zero_point, INTEGERS + FLOATS)
-    for name, value in (("scale", scale), ("zero_point", zero_point)):
-        if value is None:
-            continue
-        _checks.same_device(op, name, value, "the codes", data)
-        if _checks.differ(value.shape, expected):
-            raise RuntimeError(
-                f"{op}: {name} has shape {list(value.shape)}, expected {list(expected)}: "
-                f"one element for each block of {list(block_shape)} in {list(shape)}"
-            )
+    scales(op, data, shape, scale, zero_point, block_shape)
     return shape
+
+
+def scales(
+    op: str,
+    codes: torch.Tensor,
+    shape: Sequence[int],
+    scale: torch.Tensor,
+    zero_point: torch.Tensor | None,
+    block_shape: Sequence[int],
+) -> None:
+    """That they fit codes of `shape`."""
+    blocks(op, block_shape, len(shape))
+    for name, part, dtypes in (("scale", scale, FLOATS), ("zero_point", zero_point, INTEGERS + FLOATS)):
+        if part is not None:
+            _checks.dtype(op, name, part, dtypes)
+            _checks.same_device(op, name, part, "the codes", codes)
+            block_counts(op, name, part.shape, shape, block_shape)
+
+
+def block_counts(op: str, name: str, counts: Sequence[int], shape: Sequence[int], block_shape: Sequence[int]) -> None:
+    expected = scale_shape(shape, block_shape)
+    if _checks.differ(counts, expected):
+        raise RuntimeError(
+            f"{op}: {name} has shape {list(counts)}, expected {list(expected)}: "
+            f"one element for each block of {list(block_shape)} in {list(shape)}"
+        )
 
 
 # Arguments of the single ops
@@ -121,8 +126,16 @@ def repeats(op: str, counts: Sequence[int], ndim: int) -> None:
     not_negative(op, "repeats", counts)
 
 
+def interleaving(op: str, size: int, repeats: int, output_size: int | None) -> None:
+    if output_size is not None:
+        not_negative(op, "output_size", (output_size,))
+    not_negative(op, "repeats", (repeats,))
+    if output_size is not None and output_size != size * repeats:
+        raise RuntimeError(f"{op}: output_size is {output_size}, expected {size * repeats}")
+
+
 def index_vector(op: str, name: str, index: torch.Tensor, data: torch.Tensor) -> None:
-    _checks.tensor(op, name, index, INDICES)
+    _checks.dtype(op, name, index, INDICES)
     _checks.same_device(op, name, index, "the codes", data)
     if index.ndim > 1:
         raise RuntimeError(f"{op}: {name} has shape {list(index.shape)}, expected at most one dimension")
@@ -133,16 +146,6 @@ def window(op: str, length: int, size: int, step: int) -> None:
         raise RuntimeError(f"{op}: size is {size}, expected 0 to {length}, the size of the dimension")
     if step <= 0:
         raise RuntimeError(f"{op}: step is {step}, expected at least 1")
-
-
-def joined_shape(op: str, shapes: Sequence[Sequence[int]], dim: int) -> tuple[int, ...]:
-    first = shapes[0]
-    for number, shape in enumerate(shapes):
-        if len(shape) != len(first) or shape[:dim] != first[:dim] or shape[dim + 1 :] != first[dim + 1 :]:
-            raise RuntimeError(
-                f"{op}: qs[{number}] has shape {list(shape)}, expected {list(first)} but for dimension {dim}"
-            )
-    return (*first[:dim], sum([shape[dim] for shape in shapes]), *first[dim + 1 :])
 
 
 def scheme(op: str, ndim: int, symmetric: int, format: str, block_shape: Sequence[int], scale_dtype: Any) -> Format:
@@ -159,12 +162,7 @@ def scheme(op: str, ndim: int, symmetric: int, format: str, block_shape: Sequenc
 
 
 def index_values(op: str, index: torch.Tensor, dim: int, size: int) -> None:
-    """On a GPU the kernel that reads the index asserts this, as reading it here would wait for the device."""
-    if not index.numel():
-        return
-    if not size:
-        raise IndexError(f"{op}: dimension {dim} has size 0, expected an empty index")
-    if on_host(index):
+    if index.numel():
         low, high = map(int, torch.aminmax(index))
         if low < 0 or high >= size:
             bad = low if low < 0 else high

@@ -1,152 +1,206 @@
-"""The ops that copy codes.
+"""What the copy ops share. Each obeys one law: `dequantize(op(q))` is `op(dequantize(q))`, bit for bit.
 
-Each moves one plain tensor, be it codes, scales or zero points. No schema holds a shape, so a shard of a tensor takes
-the same arguments as the whole: the length of a packed row is told by `packing`, the codes in a byte, and `padding`,
-the empty places at its end.
+A copy op takes the codes, scales and zero points of a `QTensor`, and gives those of its result: contiguous, and sharing
+no memory with the source. Packed rows are told by `padding`, the empty slots at their end, so no schema holds a shape
+and a shard takes the same arguments as the whole tensor.
+
+The public function chooses the result's blocks, and the op is told them as `result_blocks`. The best blocks depend on
+the sizes, while a trace holds for one block layout: an op that chose by itself would, for a size of 1, give other
+scales than an exported program expects.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from autotune import Bucket, is_worth_tuning, size_bucket
-
 from .._core import checks as _checks
-from .._core.backends import backend
-from .._core.define import Op
+from .._core.autograd import Backward, Gradients
 from .._core.dtypes import wide
-from .._core.plans import Plan, buckets
-from . import checks, ways
-from . import index_map as moves
-from .formats import stored_shape
-from .index_map import Move
+from .._core.op import Arguments, Result
+from .._core.steps import in_order, step
+from .._torch_private.symbolic import holds
+from . import checks, index_map
+from .backends import backend
+from .backends.source import Source
+from .formats import FORMATS, WHOLE, code_shape, scale_shape, stored_shape
+from .index_map import IndexMap
 
-_FORMATS = {1: "int8", 2: "uint4", 4: "uint2"}  # In a workload line, a copy is one of codes of the same width.
+
+@dataclass
+class Call:
+    """A checked call that moves the codes of a quantized tensor. Its attributes and `args` make its workload line."""
+
+    op: str
+    args: Arguments
+    codes: IndexMap
+    dim: int | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.args, name)
+
+    @property
+    def workload(self) -> str | None:
+        return None if 0 in self.codes.result else self.op
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.source
+
+    @property
+    def indices(self) -> int:
+        return self.args.index.numel()
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return self.args.scale.dtype
+
+    @property
+    def zero_point_dtype(self) -> torch.dtype | None:
+        return None if self.args.zero_point is None else self.args.zero_point.dtype
 
 
-def _define(name: str, way: ways.Way) -> Op:
-    def check(data: Tensor, packing: int, padding: int, *how: Any) -> Move:
-        way.check(name, data, shape := checks.packed_shape(name, data, packing, padding), *how)
-        return way.move(shape, *how)
+@dataclass(kw_only=True)
+class Copy(Call):
+    """The scales are refined to the blocks `finer`, and then moved by `scales`."""
 
-    def kind(data: Tensor, packing: int, padding: int, *how: Any) -> Any:
-        return packing, padding, buckets(data.shape), way.kind(data, *how)
+    finer: Sequence[int]
+    scales: IndexMap
 
-    def plan(data: Tensor, packing: int, *rest: Any) -> Plan:
-        facts = (check(data, packing, *rest), 8 * data.itemsize // packing, data.device)
-        chosen, bucket = backend(__package__, data.device), moves.bucket(*facts)
-        copy_packed: Any = packing > 1 and chosen.bind_copy_packed(moves.bucket(*facts, packing=packing))
-        copy, may_overflow = chosen.bind_copy(bucket), bucket.sizes["bytes"] >= 2**50
+    @property
+    def results(self) -> tuple[Result | None, ...]:
+        return results(self.args, self.codes.result, self.scales.result)
 
-        def run(data: Tensor, packing: int, padding: int, *how: Any) -> Tensor:
-            move = way.move(data.shape if packing == 1 else checks.packed_shape(name, data, packing, padding), *how)
-            index = ways.checked_index(name, move, *how) if way is ways.SELECT else None
-            if may_overflow:
-                checks.countable(name, move.result)
-            if 0 in move.result:
-                return data.new_empty(stored_shape(move.result, packing))
-            of_bytes = move if packing == 1 else moves.of_whole_bytes(move, packing)
-            return copy(data, of_bytes, index) if of_bytes else copy_packed(data, move, index, packing)
 
-        return run
+def source_shape(op: str, args: Arguments) -> tuple[int, ...]:
+    """Checks the quantized tensor among an op's arguments."""
+    return checks.layout(op, args.data, args.scale, args.zero_point, args.padding, args.format, args.block_shape)
 
-    def save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-        ctx.shape = inputs[0].shape
-        ways.save(ctx, (), inputs[3:])
 
-    def derivative(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-        assert way.adjoint is not None
-        return (way.adjoint(grad.to(wide(grad.dtype)), ctx.shape, *ways.restore(ctx)[1]).to(grad.dtype),)
+def results(args: Arguments, shape: Sequence[int], counts: Sequence[int]) -> tuple[Result | None, ...]:
+    """For codes of `shape` with so many scales along each dimension."""
+    data = Result(stored_shape(shape, FORMATS[args.format].packing), args.data.dtype)
+    zero_point = None if args.zero_point is None else Result(counts, args.zero_point.dtype)
+    return data, Result(counts, args.scale.dtype), zero_point
 
-    def line(data: Tensor, packing: int, padding: int, *how: Any) -> dict[str, Any] | None:
-        (shape, result, _), fields = check(data, packing, padding, *how), way.fields(data.ndim, *how)
-        if data.itemsize > 1:  # The bytes of an element make one more dimension, along which nothing moves.
-            shape = (*shape, data.itemsize)
-            fields |= {"repeats": (*how[0], 1)} if way is ways.REPEAT else {}
-        return None if 0 in result else {"op": name, "format": _FORMATS[packing], "shape": shape, **fields}
 
-    return Op(
-        f"{name}(Tensor data, int packing, SymInt padding, {way.schema}) -> Tensor",
-        kind=kind,
-        plan=plan,
-        fake=lambda data, packing, *rest: data.new_empty(stored_shape(check(data, packing, *rest).result, packing)),
-        save=save,
-        backward=derivative if way.adjoint else None,
-        sharding="COPY",
-        line=line,
+def finer_shape(args: Arguments, shape: Sequence[int], finer: Sequence[int]) -> tuple[int, ...]:
+    """That of the scales in other blocks. Along the dimensions that keep theirs, a trace keeps its symbols."""
+    sizes = zip(args.scale.shape, scale_shape(shape, finer), args.block_shape, finer, strict=True)
+    return tuple(old if block == new else refined for old, refined, block, new in sizes)
+
+
+def unfit_blocks(op: str, blocks: Sequence[int]) -> RuntimeError:
+    return RuntimeError(f"{op}: the result's values do not fit blocks of {list(blocks)}; trace again for these sizes")
+
+
+def check_finer(op: str, counts: Sequence[int], block_shape: Sequence[int], finer: Sequence[int]) -> None:
+    """That scales of shape `counts` can be refined to other blocks."""
+    checks.blocks(op, finer, len(block_shape))
+    for count, block, new in zip(counts, block_shape, finer, strict=True):
+        if new != block and holds(count != 1) and (new == WHOLE or (block % new and holds(count != 0))):
+            raise unfit_blocks(op, finer)
+
+
+# Plans
+
+
+def plan_index(op: str, index: Tensor, dim: int, size: int) -> Tensor:
+    """The index as the back end's kernels read it."""
+    if not size and index.numel():
+        raise IndexError(f"{op}: dimension {dim} has size 0, expected an empty index")
+    return backend(index.device).plan_index(op, index, dim, size)
+
+
+def plan_copy(
+    op: str, source: Source, moves: IndexMap, index: Tensor | None = None, packing: int = 1, is_tuned: bool = False
+) -> Tensor:
+    """Moves the elements of one tensor, or the codes that are packed in it."""
+    if not checks.countable(op, moves.result):
+        return step(Tensor.new_empty, source.tensor, stored_shape(moves.result, packing))
+    chosen = backend(source.device)
+    bits = 8 * source.dtype.itemsize // packing
+    of_bytes = moves if packing == 1 else index_map.of_bytes(moves, packing)
+    if of_bytes is None:
+        bucket = index_map.bucket(moves, bits, source.device, packing=packing) if is_tuned else None
+        return chosen.plan_packed_copy(source, moves, index, packing, bucket)
+    bucket = index_map.bucket(moves, bits, source.device) if is_tuned else None
+    return chosen.plan_copy(source, of_bytes, index, bucket)
+
+
+def plan_finer(op: str, part: Source, shape: Sequence[int], block_shape: Sequence[int], finer: Sequence[int]) -> Source:
+    """The same scales or zero points in blocks that `check_finer` has passed. It takes at most one copy."""
+    dims = [dim for dim, block in enumerate(block_shape) if finer[dim] not in (block, WHOLE)]
+    factors = {dim: block_shape[dim] // finer[dim] for dim in dims if part.shape[dim] > 1}
+    if factors:
+        moves = index_map.interleave(part.shape, factors)
+        part = Source.fresh(plan_copy(op, part, moves), part.dtype, part.device, moves.result)
+    counts = scale_shape(shape, finer)
+    for dim in dims:
+        part = part.resized(dim, counts[dim], part.strides[dim] if dim in factors else 0)
+    return part
+
+
+def plan(args: Arguments, copy: Copy) -> tuple[Tensor | None, ...]:
+    op = copy.op
+    if _checks.differ(copy.scales.result, scale_shape(copy.codes.result, args.result_blocks)):
+        raise unfit_blocks(op, args.result_blocks)
+    index = None
+    block_index = None
+    if (dim := copy.codes.indexed_dim) is not None:
+        index = plan_index(op, args.index, dim, copy.shape[dim])
+        if copy.scales.indexed_dim is not None:
+            block = args.block_shape[dim]
+            block_index = index if block == 1 else step(torch.floor_divide, step(Tensor.long, index), block)
+
+    def plan_scales(part: Tensor | None) -> Tensor | None:
+        if part is None:
+            return None
+        finer = plan_finer(op, Source.of(part), copy.shape, args.block_shape, copy.finer)
+        return plan_copy(op, finer, copy.scales, block_index)
+
+    data = plan_copy(op, Source.of(args.data), copy.codes, index, FORMATS[args.format].packing, is_tuned=True)
+    return in_order(index, (data, plan_scales(args.scale), plan_scales(args.zero_point)))
+
+
+# Derivatives
+
+
+def mark_constants(ctx: Any, results: Sequence[Any], needs_scale: bool, needs_zero_point: bool) -> None:
+    """Codes have no gradient, although float8 ones are floats. Nor has a part that comes from one without."""
+    data, scale, zero_point = results
+    constants = [data]
+    if not needs_scale:
+        constants.append(scale)
+    if zero_point is not None and not needs_zero_point:
+        constants.append(zero_point)
+    ctx.mark_non_differentiable(*constants)
+    ctx.set_materialize_grads(False)
+
+
+def save(ctx: Any, args: Arguments, results: Sequence[Any]) -> None:
+    """A copy's derivative needs no tensor but an index."""
+    mark_constants(
+        ctx, results, args.scale.requires_grad, args.zero_point is not None and args.zero_point.requires_grad
     )
+    ctx.shape = code_shape(args.data, FORMATS[args.format].packing, args.padding)
+    ctx.args = args._replace(data=None, scale=None, zero_point=None)
+    if "index" in args._fields:
+        ctx.save_for_backward(args.index)
+        ctx.args = ctx.args._replace(index=None)
 
 
-repeat = _define("quantized_repeat", ways.REPEAT)
-repeat_interleave = _define("quantized_repeat_interleave", ways.INTERLEAVE)
-index_select = _define("quantized_index_select", ways.SELECT)
-unfold = _define("quantized_unfold", ways.UNFOLD)
+def backward_by(adjoint: Callable[[Tensor, Arguments, Sequence[int]], Tensor]) -> Backward:
+    """`adjoint(grad, args, shape)` sums the gradient of a result's scales back to those of the codes of `shape`."""
 
-# quantized_cat. A kind says nothing of the tensors in a list, so each call is checked in full.
+    def backward(ctx: Any, needs: Arguments, _: None, *grads: Tensor | None) -> Gradients:
+        args = ctx.args._replace(index=ctx.saved_tensors[0]) if "index" in ctx.args._fields else ctx.args
+        found = {}
+        for name, grad in zip(("scale", "zero_point"), grads, strict=True):
+            if grad is not None:
+                found[name] = adjoint(grad.to(wide(grad.dtype)), args, ctx.shape).to(grad.dtype)
+        return found
 
-
-def _joined(parts: Sequence[Tensor], packing: int, paddings: Sequence[int], dim: int) -> tuple[list[int], list[int]]:
-    """The shape of the codes together, and the length of each part's rows."""
-    op = "quantized_cat"
-    if not parts or len(paddings) != len(parts):
-        raise RuntimeError(f"{op}: got {len(parts)} parts and {len(paddings)} paddings, expected as many and not 0")
-    for number, part in enumerate(parts):
-        _checks.tensor(op, f"qs[{number}]", part, (parts[0].dtype,))
-        _checks.same_device(op, f"qs[{number}]", part, "the codes", parts[0])
-    shapes = [checks.packed_shape(op, part, packing, padding) for part, padding in zip(parts, paddings, strict=True)]
-    dim = _checks.dimension(op, "dim", dim, len(shapes[0]))
-    return list(checks.joined_shape(op, shapes, dim)), [shape[-1] for shape in shapes]
-
-
-def _repacks(shape: Sequence[int], packing: int, paddings: Sequence[int], dim: int) -> bool:
-    return packing > 1 and dim % len(shape) == len(shape) - 1 and any(paddings[:-1]) and 0 not in shape
-
-
-def _kind_cat(parts: Sequence[Tensor], *_: Any) -> Any:
-    return parts[0].device, size_bucket(sum(map(Tensor.numel, parts)))
-
-
-def _plan_cat(parts: Sequence[Tensor], packing: int, *rest: Any) -> Plan:
-    _joined(parts, packing, *rest)
-    device, size = _kind_cat(parts)
-    chosen, kind = backend(__package__, device), {"packing": packing}
-    cat_packed: Any = packing > 1 and chosen.bind_cat_packed(
-        Bucket(device, kind, {"bytes": size}, is_worth_tuning(size))
-    )
-
-    def run(parts: Sequence[Tensor], packing: int, paddings: Sequence[int], dim: int) -> Tensor:
-        shape, lengths = _joined(parts, packing, paddings, dim)
-        if _repacks(shape, packing, paddings, dim):
-            return cat_packed(parts[0], parts, lengths, packing)
-        stored = stored_shape(shape, packing)
-        return parts[0].new_empty(stored) if 0 in shape else chosen.cat(parts, dim % len(shape), stored)
-
-    return run
-
-
-def _line_cat(parts: Sequence[Tensor], packing: int, paddings: Sequence[int], dim: int) -> dict[str, Any] | None:
-    shape, (first, *later) = _joined(parts, packing, paddings, dim)
-    fields = {"format": _FORMATS[packing], "shape": (*shape[:-1], first), "dim": len(shape) - 1, "sizes": later}
-    return {"op": "quantized_cat", **fields} if _repacks(shape, packing, paddings, dim) else None
-
-
-def _vmap_cat(
-    info: Any, dims: Sequence[Any], parts: Sequence[Tensor], packing: int, paddings: Sequence[int], dim: int
-) -> tuple[Tensor, int]:
-    batched = [
-        part.expand(info.batch_size, *part.shape) if batch is None else part.movedim(batch, 0)
-        for part, batch in zip(parts, dims[0], strict=True)
-    ]
-    return cat(batched, packing, paddings, dim + (dim >= 0)), 0
-
-
-cat = Op(
-    "quantized_cat(Tensor[] parts, int packing, SymInt[] paddings, int dim) -> Tensor",
-    kind=lambda parts, packing, *_: (packing, _kind_cat(parts)),
-    plan=_plan_cat,
-    fake=lambda parts, packing, *rest: parts[0].new_empty(stored_shape(_joined(parts, packing, *rest)[0], packing)),
-    vmap=_vmap_cat,
-    sharding="CAT",
-    line=_line_cat,
-).otherwise
+    return backward

@@ -1,102 +1,207 @@
-"""The ops that dequantize while they repeat or gather."""
+"""`dequantize`, and the ops that repeat or gather while they dequantize."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core.backends import backend
-from .._core.define import Op
+from .._core import checks as _checks
+from .._core.autograd import Backward, Gradients, saved_arguments
 from .._core.dtypes import wide
-from .._core.plans import Plan, buckets
-from . import checks, ways
-from . import index_map as moves
-from .formats import FORMATS, scale_shape
-from .gradients import block_sum
-from .index_map import Move
-from .parts import Parts, Scales
+from .._core.jit_trace import traced_whole
+from .._core.op import Arguments, Result, define
+from .._core.steps import in_order, step
+from . import checks, copy, gradients, index_map, native
+from .backends import backend
+from .backends.source import Scales, Source
+from .counts import index_of_counts
+from .formats import FORMATS, code_shape
+from .qtensor import QTensor, as_qtensor
 
-_PARTS = "Tensor data, Tensor scale, Tensor? zero_point, SymInt padding, str format, int[] block_shape"
+Parts = tuple[Tensor, Tensor, Tensor | None, int, str, Sequence[int]]
+"""The ops' leading arguments: `data`, `scale`, `zero_point`, `padding`, `format` and `block_shape`."""
+
+_INTERLEAVE = "dequantize_repeat_interleave"
 
 
-def scale_gradients(grad: Tensor, parts: Parts, needed: Sequence[bool], skips_zeros: bool = False) -> tuple[Any, Any]:
+@traced_whole
+def dequantize(q: QTensor | Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """`(code - zero_point) * scale`, computed in float32, or float64 for a float64 scale, and rounded to `dtype`.
+
+    `dtype` defaults to that of the scale, and to float32 for PyTorch's quantized tensors.
+
+    Raises:
+        RuntimeError: `dtype` is not float16, bfloat16, float32 or float64.
+
+    Example:
+        >>> ops.dequantize(ops.quantize(torch.tensor([127.0, 0.4, -3.0])))
+        tensor([127.,   0.,  -3.])
+    """
+    q, dtype = _operands("dequantize", q, dtype)
+    return dequantize_op(q.data, q.scale, q.zero_point, q.padding, q.format, q.block_shape, dtype)
+
+
+@traced_whole
+def dequantize_repeat(q: QTensor | Tensor, *repeats: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """`dequantize(q, dtype).repeat(*repeats)` in one pass. It raises what those two do.
+
+    Example:
+        >>> ops.dequantize_repeat(ops.quantize(torch.tensor([127.0, -3.0])), 2)
+        tensor([127.,  -3., 127.,  -3.])
+    """
+    q, dtype = _operands("dequantize_repeat", q, dtype)
+    counts = repeats[0] if len(repeats) == 1 and isinstance(repeats[0], (tuple, list)) else repeats
+    return _repeat(q.data, q.scale, q.zero_point, q.padding, q.format, q.block_shape, dtype, counts)
+
+
+@traced_whole
+def dequantize_repeat_interleave(
+    q: QTensor | Tensor,
+    repeats: int | Tensor,
+    dim: int,
+    *,
+    dtype: torch.dtype | None = None,
+    output_size: int | None = None,
+) -> Tensor:
+    """`dequantize(q, dtype).repeat_interleave(repeats, dim)` in one pass, as grouped-query attention needs it.
+
+    It takes and raises what `quantized_repeat_interleave` and `dequantize` do.
+
+    Example:
+        >>> keys = ops.quantize(torch.randn(1, 2, 10, 64), block_shape=(1, 1, 1, -1))
+        >>> ops.dequantize_repeat_interleave(keys, 4, dim=1, dtype=torch.bfloat16).shape
+        torch.Size([1, 8, 10, 64])
+    """
+    q, dtype = _operands(_INTERLEAVE, q, dtype)
+    parts = (q.data, q.scale, q.zero_point, q.padding, q.format, q.block_shape)
+    if not isinstance(repeats, Tensor):
+        return _interleave(*parts, dtype, dim, repeats, output_size)
+    checks.result_dtype(_INTERLEAVE, dtype)  # Before the index is made, which may be large.
+    return _select(*parts, dtype, *index_of_counts(_INTERLEAVE, q, repeats, dim, output_size))
+
+
+def _operands(op: str, given: Any, dtype: torch.dtype | None) -> tuple[QTensor, torch.dtype]:
+    """With the default dtype. Where ATen's values are not those of our formula, they become the scales of ones."""
+    q = as_qtensor(op, given)
+    if q is given:
+        return q, q.scale.dtype if dtype is None else dtype
+    if native.rounds_otherwise(given):
+        q = QTensor(q.data.new_ones(q.data.shape, dtype=torch.int8), given.dequantize(), None, "int8", (1,) * q.ndim)
+    return q, torch.float32 if dtype is None else dtype
+
+
+class _Call(copy.Call):
+    @property
+    def results(self) -> Result:
+        return Result(self.codes.result, self.args.dtype)
+
+
+def _shape(op: str, args: Arguments) -> tuple[int, ...]:
+    checks.result_dtype(op, args.dtype)
+    return copy.source_shape(op, args)
+
+
+def _declare(args: Arguments) -> _Call:
+    return _Call("dequantize", args, index_map.identity(_shape("dequantize", args)))
+
+
+def _declare_repeat(args: Arguments) -> _Call:
+    op = "dequantize_repeat"
+    shape = _shape(op, args)
+    checks.repeats(op, args.repeats, len(shape))
+    return _Call(op, args, index_map.repeat(shape, args.repeats))
+
+
+def _declare_interleave(args: Arguments) -> _Call:
+    shape = _shape(_INTERLEAVE, args)
+    dim = _checks.dimension(_INTERLEAVE, "dim", args.dim, len(shape))
+    checks.interleaving(_INTERLEAVE, shape[dim], args.repeats, args.output_size)
+    return _Call(_INTERLEAVE, args, index_map.interleave(shape, {dim: args.repeats}), dim)
+
+
+def _declare_select(args: Arguments) -> _Call:
+    op = "dequantize_index_select"
+    shape = _shape(op, args)
+    checks.index_vector(op, "index", args.index, args.data)
+    dim = _checks.dimension(op, "dim", args.dim, len(shape))
+    return _Call(op, args, index_map.select(shape, dim, args.index.numel()), dim)
+
+
+def _plan(args: Arguments, call: _Call) -> Tensor:
+    moves = call.codes
+    dim = moves.indexed_dim
+    index = None if dim is None else copy.plan_index(call.op, args.index, dim, moves.source[dim])
+    if not checks.countable(call.op, moves.result):
+        return in_order(index, step(Tensor.new_empty, args.data, moves.result, dtype=args.dtype))
+    device = args.data.device
+    bucket = index_map.bucket(moves, 8 * args.dtype.itemsize, device, format=args.format, dtype=args.dtype)
+    scales = Scales(args.scale, args.zero_point, args.block_shape)
+    format = FORMATS[args.format]
+    return backend(device).plan_dequantize(Source.of(args.data), scales, format, moves, index, args.dtype, bucket)
+
+
+def scale_gradients(
+    grad: Tensor, parts: Parts, needed: Sequence[bool], skips_zeros: bool = False
+) -> tuple[Tensor | None, Tensor | None]:
     """Those of the scales and zero points, from that of the values. With `skips_zeros`, a 0 there hides a NaN."""
-    data, padding, format, (scale, zero_point, block_shape) = parts
-    scale_grad = zero_point_grad = None
-
-    def times(grad: Tensor, factor: Tensor) -> Tensor:
-        return torch.where(grad == 0, 0, grad * factor) if skips_zeros else grad * factor
-
+    data, scale, zero_point, padding, format, block_shape = parts
+    scale_grad = None
+    zero_point_grad = None
     if needed[0]:
         ones = torch.ones_like(scale, dtype=grad.dtype)
-        centred = repeat(data, ones, zero_point, padding, format, block_shape, grad.dtype, [1] * data.ndim)
-        scale_grad = block_sum(times(grad, centred), block_shape).to(scale.dtype)
+        products = grad * dequantize_op(data, ones, zero_point, padding, format, block_shape, grad.dtype)
+        products = torch.where(grad == 0, 0, products) if skips_zeros else products
+        scale_grad = gradients.block_sum(products, block_shape).to(scale.dtype)
     if zero_point is not None and needed[1]:
-        zero_point_grad = times(block_sum(grad, block_shape), -scale).to(zero_point.dtype)
+        sums = gradients.block_sum(grad, block_shape)
+        products = sums * -scale
+        zero_point_grad = (torch.where(sums == 0, 0, products) if skips_zeros else products).to(zero_point.dtype)
     return scale_grad, zero_point_grad
 
 
-def _define(name: str, way: ways.Way) -> Op:
-    def check(data: Tensor, *args: Any) -> Move:
-        checks.result_dtype(name, args[5])
-        way.check(name, data, shape := checks.layout(name, data, *args[:5]), *args[6:])
-        return way.move(shape, *args[6:])
+def _backward_by(adjoint: Callable[[Tensor, Arguments, Sequence[int]], Tensor]) -> Backward:
+    """`adjoint(grad, args, shape)` sums the result's gradient back to the values of `shape`."""
 
-    def kind(data: Tensor, *args: Any) -> Any:
-        _, _, padding, format, block_shape, dtype, *how = args
-        return padding, format, dtype, *block_shape, buckets(data.shape), way.kind(data, *how)
+    def backward(ctx: Any, needs: Arguments, grad: Tensor) -> Gradients:
+        args = saved_arguments(ctx)
+        shape = code_shape(args.data, FORMATS[args.format].packing, args.padding)
+        grad = adjoint(grad.to(wide(args.scale.dtype)), args, shape)
+        scale, zero_point = scale_gradients(grad, args[:6], (needs.scale, needs.zero_point))
+        return {"scale": scale, "zero_point": zero_point}
 
-    def plan(data: Tensor, *args: Any) -> Plan:
-        move, format, dtype = check(data, *args), FORMATS[args[3]], args[5]
-        bucket = moves.bucket(move, 8 * dtype.itemsize, data.device, format=format.name, dtype=dtype)
-        launch, packing = backend(__package__, data.device).bind_dequantize(bucket), format.packing
-
-        def run(data: Tensor, *args: Any) -> Tensor:
-            scale, zero_point, padding, _, block_shape, _, *how = args
-            move = way.move(checks.packed_shape(name, data, packing, padding), *how)
-            blocks = scale_shape(move.source, block_shape)
-            if scale.shape != blocks or (zero_point is not None and zero_point.shape != blocks):
-                check(data, *args)
-            checks.countable(name, move.result)
-            index = ways.checked_index(name, move, *how) if way is ways.SELECT else None
-            if 0 in move.result:
-                return data.new_empty(move.result, dtype=dtype)
-            return launch(data, (scale, zero_point, block_shape), format, move, index, dtype)
-
-        return run
-
-    def save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-        ctx.layout = inputs[3:6]
-        ways.save(ctx, inputs[:3], inputs[7:])
-
-    def derivative(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        assert way.adjoint is not None
-        ((data, scale, zero_point), how), (padding, format, block_shape) = ways.restore(ctx), ctx.layout
-        shape = checks.packed_shape(name, data, FORMATS[format].packing, padding)
-        parts = Parts(data, padding, format, Scales(scale, zero_point, block_shape))
-        return None, *scale_gradients(
-            way.adjoint(grad.to(wide(scale.dtype)), shape, *how), parts, ctx.needs_input_grad[1:3]
-        )
-
-    def line(data: Tensor, *args: Any) -> dict[str, Any] | None:
-        (shape, result, _), (scale, zero_point, _, format, block_shape, dtype, *how) = check(data, *args), args
-        fields = {"op": name, "format": format, "shape": shape, "block_shape": block_shape, "scale_dtype": scale.dtype}
-        fields |= {"zero_point_dtype": None if zero_point is None else zero_point.dtype, "dtype": dtype}
-        return None if 0 in result else fields | way.fields(data.ndim, *how)
-
-    return Op(
-        f"{name}({_PARTS}, ScalarType dtype, {way.schema}) -> Tensor",
-        kind=kind,
-        plan=plan,
-        fake=lambda data, *args: data.new_empty(check(data, *args).result, dtype=args[5]),
-        save=save,
-        backward=derivative,
-        sharding="DEQUANTIZE",
-        line=line,
-    )
+    return backward
 
 
-repeat = _define("dequantize_repeat", ways.REPEAT)
-repeat_interleave = _define("dequantize_repeat_interleave", ways.INTERLEAVE)
-index_select = _define("dequantize_index_select", ways.SELECT)
+dequantize_op = define(
+    "dequantize(Tensor data, Tensor scale, Tensor? zero_point, SymInt padding, str format, int[] block_shape, "
+    "ScalarType dtype) -> Tensor",
+    declare=_declare,
+    plan=_plan,
+    backward=_backward_by(lambda grad, args, shape: grad),
+    sharding="DEQUANTIZE",
+)
+_repeat = define(
+    "dequantize_repeat(Tensor data, Tensor scale, Tensor? zero_point, SymInt padding, str format, int[] block_shape, "
+    "ScalarType dtype, SymInt[] repeats) -> Tensor",
+    declare=_declare_repeat,
+    plan=_plan,
+    backward=_backward_by(lambda grad, args, shape: gradients.sum_repeated(grad, shape, args.repeats)),
+    sharding="DEQUANTIZE",
+)
+_interleave = define(
+    "dequantize_repeat_interleave(Tensor data, Tensor scale, Tensor? zero_point, SymInt padding, str format, "
+    "int[] block_shape, ScalarType dtype, int dim, SymInt repeats, SymInt? output_size=None) -> Tensor",
+    declare=_declare_interleave,
+    plan=_plan,
+    backward=_backward_by(lambda grad, args, shape: gradients.sum_interleaved(grad, shape, args.dim, args.repeats)),
+    sharding="DEQUANTIZE",
+)
+_select = define(
+    "dequantize_index_select(Tensor data, Tensor scale, Tensor? zero_point, SymInt padding, str format, "
+    "int[] block_shape, ScalarType dtype, int dim, Tensor index) -> Tensor",
+    declare=_declare_select,
+    plan=_plan,
+    backward=_backward_by(lambda grad, args, shape: gradients.index_sum(grad, args.dim, args.index, shape[args.dim])),
+    sharding="DEQUANTIZE",
+)

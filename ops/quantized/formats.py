@@ -1,14 +1,18 @@
 """The code formats, and the sizes that follow from packing and from blocks."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from .._core.dtypes import wide
+from .._torch_private.symbolic import holds
 
 WHOLE = -1
 """The entry of a block shape for a dimension whose elements all share a scale."""
+
+AnyQTensor = Any
+"""A `QTensor`, in the modules that its methods are built on."""
 
 
 class Format(NamedTuple):
@@ -72,12 +76,12 @@ class Scheme(NamedTuple):
 
 
 def padding_of(shape: Sequence[int], packing: int) -> int:
-    """How many places for a code stay empty at the end of each row."""
+    """How many slots for a code stay empty at the end of each row."""
     return -shape[-1] % packing if packing > 1 else 0
 
 
 def stored_shape(shape: Sequence[int], packing: int) -> tuple[int, ...]:
-    return (*shape[:-1], (shape[-1] + packing - 1) // packing) if packing > 1 else tuple(shape)
+    return (*shape[:-1], (shape[-1] + (packing - 1)) // packing) if packing > 1 else tuple(shape)
 
 
 def code_shape(data: torch.Tensor, packing: int, padding: int) -> tuple[int, ...]:
@@ -86,10 +90,31 @@ def code_shape(data: torch.Tensor, packing: int, padding: int) -> tuple[int, ...
 
 
 def block_count(size: int, block: int) -> int:
-    return 1 if block == WHOLE else (size + block - 1) // block
+    return 1 if block == WHOLE else (size + (block - 1)) // block
 
 
 def scale_shape(shape: Sequence[int], block_shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(
         [1 if block == WHOLE else (shape[dim] + (block - 1)) // block for dim, block in enumerate(block_shape)]
     )
+
+
+def common_divisor(block: int, size: int) -> int:
+    """`math.gcd`, which takes no symbolic size. Of a traced `size` it asks only what divides it, and gives an int."""
+    if not (torch.compiler.is_compiling() or isinstance(size, torch.SymInt)):
+        while remainder := size % block:
+            size = block
+            block = remainder
+        return block
+    common = 1
+    factor = 2
+    while block > 1:
+        if factor * factor > block:
+            factor = block
+        if block % factor:
+            factor += 1
+            continue
+        block //= factor
+        if holds(size % (common * factor) == 0):
+            common *= factor
+    return common

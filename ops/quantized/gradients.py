@@ -1,27 +1,34 @@
-"""Sums that take a gradient back from the copies of an element to the element, and from a block to its scale."""
+"""The gradient reductions: from the copies of an element back to the element, and from a block to its scale."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor
 
 from autotune.gpus import on_host
 
-from .._core.define import Op, save_inputs
-from .._core.plans import unplanned
-from .._core.sharding import unflatten
+from .._core import checks as _checks
+from .._core.autograd import Gradients
+from .._core.op import Arguments, Result, define
+from .._core.sharding import is_sharded, unflatten
+from .._core.steps import step
 from . import checks
 from .formats import WHOLE, block_count
 
 
 def sum_repeated(grad: Tensor, shape: Sequence[int], repeats: Sequence[int]) -> Tensor:
-    new = len(repeats) - len(shape)
-    for _ in range(new):
+    new_dims = len(repeats) - len(shape)
+    for _ in range(new_dims):
         grad = grad.sum(0)
-    for dim, (size, count) in enumerate(zip(shape, repeats[new:], strict=True)):
-        if count != 1:
-            grad = unflatten(grad, dim, (count, size)).sum(dim)
+    has_shards = is_sharded(grad)
+    for dim, count in enumerate(repeats[new_dims:]):
+        if count == 1:
+            continue
+        if has_shards:
+            grad = unflatten(grad, dim, (count, shape[dim])).sum(dim)
+        else:
+            grad = grad.reshape(*shape[:dim], count, shape[dim], *grad.shape[dim + 1 :]).sum(dim)
     return grad
 
 
@@ -39,60 +46,88 @@ def block_sum(values: Tensor, block_shape: Sequence[int]) -> Tensor:
     return values
 
 
+def coarser_blocks(finer: Sequence[int], block_shape: Sequence[int]) -> list[int]:
+    """`block_shape`, counted in the `finer` blocks that it was refined to. Those need not divide an only block."""
+    blocks = []
+    for new, block in zip(finer, block_shape, strict=True):
+        if new in (block, WHOLE):
+            blocks.append(1)
+        else:
+            blocks.append(block if block == WHOLE or block % new else block // new)
+    return blocks
+
+
 # The next two are ops so that a trace does not depend on whether the last block is full, nor on the device.
 
 
-def _resized(values: Tensor, dim: int, size: int) -> list[int]:
+def _resized(values: Tensor, dim: int, size: int) -> Result:
     shape = list(values.shape)
     shape[dim] = size
-    return shape
+    return Result(tuple(shape), values.dtype)
 
 
-def _fake_block_sum(values: Tensor, dim: int, block: int) -> Tensor:
-    return values.new_empty(_resized(values, dim, block_count(values.size(dim), block)))
+def _save(ctx: Any, args: Arguments, _: Tensor) -> None:
+    ctx.dim = args.dim
+    ctx.size = args.values.size(args.dim)
+    if "index" in args._fields:
+        ctx.save_for_backward(args.index)
+    else:
+        ctx.block = args.block
 
 
-def _run_block_sum(values: Tensor, dim: int, block: int) -> Tensor:
-    dim, size = dim % values.ndim, values.size(dim)
-    count, block = block_count(size, block), min(block, size)
-    if count * block > size:
-        values = F.pad(values, (0, 0) * (values.ndim - 1 - dim) + (0, count * block - size))
-    return values.unflatten(dim, (count, block)).sum(dim + 1).contiguous()
+def _declare_block_sum(args: Arguments) -> Result:
+    op = "quantized_block_sum"
+    dim = _checks.dimension(op, "dim", args.dim, args.values.ndim)
+    if args.block < 1:
+        raise RuntimeError(f"{op}: block is {args.block}, expected at least 1")
+    return _resized(args.values, dim, block_count(args.values.size(dim), args.block))
 
 
-def _block_sum_backward(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-    dim, block, size = ctx.options
-    return (grad.repeat_interleave(min(block, size), dim).narrow(dim, 0, size),)
+def _plan_block_sum(args: Arguments, result: Result) -> Tensor:
+    values = args.values
+    dim = args.dim % values.ndim
+    count = result.shape[dim]
+    block = min(args.block, values.size(dim))
+    if missing := count * block - values.size(dim):
+        values = step(torch.constant_pad_nd, values, (0, 0) * (values.ndim - 1 - dim) + (0, missing))
+    blocks = step(torch.unflatten, values, dim, (count, block))  # type: ignore[call-overload]
+    return step(Tensor.contiguous, step(torch.sum, blocks, dim + 1))  # type: ignore[call-overload]
 
 
-_block_sum = Op(
+def _block_sum_backward(ctx: Any, needs: Arguments, grad: Tensor) -> Gradients:
+    return {"values": grad.repeat_interleave(min(ctx.block, ctx.size), ctx.dim).narrow(ctx.dim, 0, ctx.size)}
+
+
+_block_sum = define(
     "quantized_block_sum(Tensor values, int dim, int block) -> Tensor",
-    plan=unplanned(_run_block_sum),
-    fake=_fake_block_sum,
-    save=lambda ctx, inputs, output: save_inputs(ctx, (*inputs[1:], inputs[0].size(inputs[1])), output),
+    declare=_declare_block_sum,
+    plan=_plan_block_sum,
+    save=_save,
     backward=_block_sum_backward,
     sharding="BLOCK_SUM",
 )
 
 
-def _fake_index_sum(values: Tensor, dim: int, index: Tensor, size: int) -> Tensor:
-    checks.index_vector("quantized_index_sum", "index", index, values)
-    return values.new_empty(_resized(values, dim, size))
+def _declare_index_sum(args: Arguments) -> Result:
+    op = "quantized_index_sum"
+    checks.index_vector(op, "index", args.index, args.values)
+    return _resized(args.values, _checks.dimension(op, "dim", args.dim, args.values.ndim), args.size)
 
 
-def _run_index_sum(values: Tensor, dim: int, index: Tensor, size: int) -> Tensor:
-    sums, index = _fake_index_sum(values, dim, index, size).zero_(), index.reshape(-1)
-    if on_host(values):  # Each of the two adds in a fixed order on just one kind of device.
-        return sums.index_add_(dim, index, values)
-    sums.movedim(dim, 0).index_put_((index,), values.movedim(dim, 0), accumulate=True)
+def _index_sum(values: Tensor, dim: int, index: Tensor, shape: Sequence[int], is_on_host: bool) -> Tensor:
+    """Each of torch's two ops adds in a fixed order on just one type of device."""
+    sums = values.new_zeros(shape)
+    if is_on_host:
+        return sums.index_add_(dim, index.reshape(-1), values)
+    sums.movedim(dim, 0).index_put_((index.reshape(-1),), values.movedim(dim, 0), accumulate=True)
     return sums
 
 
-index_sum = Op(
+index_sum = define(
     "quantized_index_sum(Tensor values, int dim, Tensor index, SymInt size) -> Tensor",
-    plan=unplanned(_run_index_sum),
-    fake=_fake_index_sum,
-    save=lambda ctx, inputs, output: save_inputs(ctx, (inputs[2], inputs[1]), output),
-    backward=lambda ctx, grad: (grad.index_select(*ctx.options, *ctx.saved_tensors),),
+    declare=_declare_index_sum,
+    plan=lambda args, result: step(_index_sum, args.values, args.dim, args.index, result.shape, on_host(args.values)),
+    save=_save,
+    backward=lambda ctx, needs, grad: {"values": grad.index_select(ctx.dim, *ctx.saved_tensors)},
     sharding="INDEX_SUM",
 )

@@ -1,11 +1,12 @@
-"""Repeats, gathers and windows in one form, so that one kernel serves them all.
+"""Repeats, gathers, windows and slices in one form, so that one kernel serves them all.
 
-A `Move` lists the loops that visit a result in order, and says which dimension of the source each of them steps along.
-It holds no strides, so it also gives the shape of a fake result. `walk` binds it to memory.
+An `IndexMap` lists the loops that visit a result in order, and says which dimension of the source each steps along. It
+holds no strides and asks nothing of its sizes, so it also gives the shape of a fake result. `to_axes` binds it to
+memory. All of this runs when a plan is made, on symbolic sizes.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,120 +15,150 @@ from autotune import Bucket, is_worth_tuning, size_bucket
 
 from .formats import scale_shape, stored_shape
 
-# Loops and axes are made at each call, and so are plain tuples.
-Loop = tuple[int, int, int, bool]
-"""`(size, dim, step, indexed)`. A step of 0 repeats, and turn `i` of an indexed loop is at `index[i]`."""
-Axis = tuple[int, int, bool, int, int]
-"""A loop in memory, `(size, stride, indexed, block, scale_stride)`: turn `i` reads the code at `i * stride` and the
-scale at `i // block * scale_stride`."""
+
+class Loop(NamedTuple):
+    """Iteration `i` is at `i * step` along `dim`, so a step of 0 repeats. An indexed loop is at `index[i]`."""
+
+    size: int
+    dim: int
+    step: int
+    is_indexed: bool = False
 
 
-class Move(NamedTuple):
+class IndexMap(NamedTuple):
     source: tuple[int, ...]
     result: tuple[int, ...]
-    loops: list[Loop]
+    loops: tuple[Loop, ...]  # From the outside in.
+    skipped: int = 0  # The codes of a byte that lie before each row of a packed source.
+
+    @property
+    def indexed_dim(self) -> int | None:
+        return next((loop.dim for loop in self.loops if loop.is_indexed), None)
 
 
-def reshape(shape: tuple[int, ...], result: tuple[int, ...]) -> Move:
-    return Move(shape, result, [(size, dim, 1, False) for dim, size in enumerate(shape)])
+class Axis(NamedTuple):
+    """A loop in memory: iteration `i` reads the code at `i * stride`, and the scale at `i // block * scale_stride`."""
+
+    size: int
+    stride: int
+    is_indexed: bool = False
+    block: int = 1
+    scale_stride: int = 0
 
 
-def _along(shape: tuple[int, ...], dim: int, size: int, *loops: Loop) -> Move:
-    """The move that runs `loops` in place of one dimension, which gets `size`."""
-    move = reshape(shape, (*shape[:dim], size, *shape[dim + 1 :]))
-    move.loops[dim : dim + 1] = loops
-    return move
+def identity(shape: Sequence[int]) -> IndexMap:
+    return IndexMap(tuple(shape), tuple(shape), tuple(Loop(size, dim, 1) for dim, size in enumerate(shape)))
 
 
-def repeat(shape: tuple[int, ...], repeats: Sequence[int]) -> Move:
-    loops, result, dim = [], [], len(shape) - len(repeats)
-    for count in repeats:
-        size = shape[dim] if dim >= 0 else 1
-        if type(count) is not int or count != 1:  # Comparing a symbolic size would tie a trace to the outcome.
-            loops.append((count, 0, 0, False))
-        if dim >= 0 and (type(size) is not int or size != 1 or dim + 1 == len(shape)):
-            loops.append((size, dim, 1, False))
+def repeat(shape: Sequence[int], repeats: Sequence[int]) -> IndexMap:
+    new_dims = len(repeats) - len(shape)
+    loops = [Loop(count, 0, 0) for count in repeats[:new_dims]]
+    result = list(repeats[:new_dims])
+    for dim, (size, count) in enumerate(zip(shape, repeats[new_dims:], strict=True)):
+        loops += [Loop(count, dim, 0), Loop(size, dim, 1)]
         result.append(size * count)
-        dim += 1
-    return tuple.__new__(Move, (shape, tuple(result), loops))  # Spares small calls the frame of `Move.__new__`.
+    return IndexMap(tuple(shape), tuple(result), tuple(loops))
 
 
-def interleave(shape: tuple[int, ...], dim: int, count: int) -> Move:
-    dim %= len(shape)
-    return _along(shape, dim, shape[dim] * count, (shape[dim], dim, 1, False), (count, dim, 0, False))
+def interleave(shape: Sequence[int], counts: dict[int, int]) -> IndexMap:
+    """Puts `counts[dim]` copies of each slice along `dim` next to each other."""
+    loops = []
+    for dim, size in enumerate(shape):
+        loops.append(Loop(size, dim, 1))
+        if dim in counts:
+            loops.append(Loop(counts[dim], dim, 0))
+    result = tuple(size * counts.get(dim, 1) for dim, size in enumerate(shape))
+    return IndexMap(tuple(shape), result, tuple(loops))
 
 
-def select(shape: tuple[int, ...], dim: int, index: torch.Tensor) -> Move:
-    dim %= len(shape)
-    return _along(shape, dim, index.numel(), (index.numel(), dim, 1, True))
+def select(shape: Sequence[int], dim: int, indices: int) -> IndexMap:
+    return _with_loop(shape, Loop(indices, dim, 1, is_indexed=True))
 
 
-def unfold(shape: tuple[int, ...], dim: int, size: int, step: int) -> Move:
-    dim %= len(shape)
-    windows = (shape[dim] - size) // step + 1
-    _, starts, loops = _along(shape, dim, windows, (windows, dim, step, False))
-    return Move(shape, (*starts, size), [*loops, (size, dim, 1, False)])
+def unfold(shape: Sequence[int], dim: int, size: int, step: int) -> IndexMap:
+    starts = _with_loop(shape, Loop((shape[dim] - size) // step + 1, dim, step))
+    return IndexMap(starts.source, (*starts.result, size), (*starts.loops, Loop(size, dim, 1)))
 
 
-def of_whole_bytes(move: Move, packing: int) -> Move | None:
-    """The same move of packed codes as one of their bytes, if it leaves every code at its place in its byte."""
-    length, last, (*outer, inner) = move.source[-1], len(move.source) - 1, move.loops
-    if inner != (length, last, 1, False) or (length % packing and length != move.result[-1]):
+def _with_loop(shape: Sequence[int], loop: Loop) -> IndexMap:
+    loops = list(identity(shape).loops)
+    loops[loop.dim] = loop
+    return IndexMap(tuple(shape), tuple(each.size for each in loops), tuple(loops))
+
+
+def of_bytes(index_map: IndexMap, packing: int) -> IndexMap | None:
+    """A map of packed codes as one of their bytes, if it leaves every code at its position in its byte."""
+    source, result, (*outer, inner), skipped = index_map
+    last = len(source) - 1
+    if skipped or (inner.dim, inner.step, inner.is_indexed) != (last, 1, False):
         return None
-    if any(dim == last and step for _, dim, step, _ in outer):
+    if any(loop.dim == last and loop.step for loop in outer) or (source[-1] != result[-1] and source[-1] % packing):
         return None
-    source, result = stored_shape(move.source, packing), stored_shape(move.result, packing)
-    return Move(source, result, [*outer, (source[-1], last, 1, False)])
+    source = stored_shape(source, packing)
+    return IndexMap(source, stored_shape(result, packing), (*outer, Loop(source[-1], last, 1)))
 
 
-def bucket(move: Move, bits: int, device: torch.device, **kind: Any) -> Bucket:
+def bucket(index_map: IndexMap, bits: int, device: torch.device, **exact: Any) -> Bucket:
     """What the best config depends on. Strides are left out, so that a workload line can state all of it."""
-    total, run, copies, is_run = 1, 1, 1, True
-    for size, _, step, indexed in reversed(move.loops):
-        size = size_bucket(size or 1)
-        is_run = is_run and not indexed and (step == 1 or size == 1)
-        total, run, copies = total * size, run * size if is_run else run, copies if step else copies * size
-    sizes = {"bytes": total * bits // 8, "run_bytes": min(run * bits // 8, 4096), "copies": min(copies, 16)}
-    kind |= {"narrow": sizes["run_bytes"] < 16, "indexed": any(loop[3] for loop in move.loops)}
-    return Bucket(device, kind, sizes, is_worth_tuning(sizes["bytes"]))
+    run = 1
+    for loop in reversed(index_map.loops):
+        if loop.is_indexed or (loop.step != 1 and loop.size != 1):
+            break
+        run = loop.size * run
+    sizes = {
+        "bytes": size_bucket(math.prod(index_map.result) * bits) // 8,
+        "run_bytes": size_bucket(min(run, 8 * 4096 // bits)) * bits // 8,
+        "copies": size_bucket(min(math.prod(loop.size for loop in index_map.loops if not loop.step), 16)),
+    }
+    exact |= {"narrow": sizes["run_bytes"] < 16, "indexed": index_map.indexed_dim is not None}
+    return Bucket(device, exact, sizes, is_worth_tuning(sizes["bytes"]))
 
 
-def walk(move: Move, strides: Sequence[int], unit: int = 1, block_shape: Sequence[int] = ()) -> list[Axis]:
-    """The fewest axes that make `move`, from the inside out, counting `unit` to an element. Scales are contiguous."""
-    counts = block_shape and scale_shape(move.source, block_shape)
-    axes: list[Axis] = [(unit, 1, False, 1, 0)] if unit > 1 else []
-    for size, dim, step, indexed in reversed(move.loops):
-        if size == 1 and not indexed:
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """Those of a contiguous tensor that is not empty, as the very products that `to_axes` compares them with."""
+    strides = [1]
+    for size in reversed(shape):
+        strides.append(size * strides[-1])
+    return tuple(reversed(strides[:-1]))
+
+
+def to_axes(index_map: IndexMap, strides: Sequence[int], unit: int = 1, block_shape: Sequence[int] = ()) -> list[Axis]:
+    """The fewest axes that make `index_map`, from the inside out, with `unit` to an element. Scales are contiguous."""
+    counts = scale_shape(index_map.source, block_shape)
+    scale_strides = dense_strides(counts)
+    axes = []
+    for size, dim, step, is_indexed in reversed(index_map.loops):
+        if not step and size == 1:
             continue
-        stride, block, scale_stride = step and strides[dim] * step * unit, 1, 0
+        axis = Axis(size, strides[dim] * step if step else 0, is_indexed)
         if counts and step and counts[dim] > 1:
-            block, scale_stride = block_shape[dim], math.prod(counts[dim + 1 :])
-        while axes and not indexed:
-            inner_size, inner_stride, inner_indexed, inner_block, inner_scale_stride = axes[-1]
-            if inner_indexed or stride != inner_size * inner_stride:
-                break
-            if not inner_scale_stride:
-                block = block * inner_size if scale_stride else 1
-            elif block == 1 and divmod(inner_size, inner_block) == (scale_stride / inner_scale_stride, 0):
-                block, scale_stride = inner_block, inner_scale_stride
-            else:
-                break
-            size, stride = size * inner_size, inner_stride
+            axis = axis._replace(block=block_shape[dim], scale_stride=scale_strides[dim])
+        axes.append(axis)
+    # Each question about a size is a guard of the plan, so only the merged axes are asked whether they are 1.
+    axes = [axis._replace(stride=axis.stride * unit) for axis in _merged(axes) if axis.is_indexed or axis.size != 1]
+    return _merged([Axis(unit, 1), *axes] if unit > 1 else axes) or [Axis(1, 1)]
+
+
+def _merged(inward: Iterable[Axis]) -> list[Axis]:
+    axes: list[Axis] = []
+    for axis in inward:
+        while axes and (both := _as_one(axis, axes[-1])):
+            axis = both
             axes.pop()
-        axes.append((size, stride, indexed, block, scale_stride))
-    return axes or [(1, 1, False, 1, 0)]
+        axes.append(axis)
+    return axes
 
 
-def in_codes(data: torch.Tensor, packing: int) -> tuple[torch.Tensor, tuple[int, ...]]:
-    """`data`, and its strides counted in codes. Packed rows have such strides only if their bytes are adjacent."""
-    if packing == 1:
-        return data, data.stride()
-    if data.stride(-1) != 1 and data.size(-1) > 1:
-        data = data.contiguous()
-    return data, (*[stride * packing for stride in data.stride()[:-1]], 1)
-
-
-def as_rows(parts: Sequence[torch.Tensor], lengths: Sequence[int]) -> tuple[list[torch.Tensor], list[int]]:
-    """The packed parts that are not empty, as matrices whose rows are adjacent bytes, and the codes in their rows."""
-    matrices = [part.reshape(-1, part.size(-1)) for part, length in zip(parts, lengths, strict=True) if length]
-    return [rows if rows.stride(1) == 1 else rows.contiguous() for rows in matrices], list(filter(None, lengths))
+def _as_one(outer: Axis, inner: Axis) -> Axis | None:
+    if outer.is_indexed or inner.is_indexed or bool(outer.stride) != bool(inner.stride):
+        return None
+    if outer.stride and outer.stride != inner.size * inner.stride:
+        return None
+    size = outer.size * inner.size
+    if not inner.scale_stride:
+        return Axis(
+            size, inner.stride, False, outer.block * inner.size if outer.scale_stride else 1, outer.scale_stride
+        )
+    if outer.block != 1 or inner.size % inner.block:
+        return None
+    return inner._replace(size=size) if outer.scale_stride == inner.size // inner.block * inner.scale_stride else None

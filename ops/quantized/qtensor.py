@@ -1,25 +1,31 @@
 """`QTensor`, and how it passes through pytrees and files."""
 
+import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from .. import _migrations_quantized as migrations
 from .._core import checks as _checks
 from .._core.dtypes import INTEGERS
+from .._core.guarded import guarded
 from .._core.jit_trace import refuse, traced_whole
+from .._core.op import Arguments
 from .._torch_private.symbolic import holds_for_all
 from .._torch_private.tensors import pytree
-from . import checks, coding, released, slices
-from .formats import FORMATS, code_shape, padding_of, scale_shape, stored_shape
-from .native import parts_of, to_torch
-from .parts import Parts, Scales, own_copy
+from . import checks, native, slices
+from . import codes as _codes
+from .copy import source_shape
+from .formats import FORMATS, padding_of, scale_shape, stored_shape
 
 _FILE_VERSION = 1
-_FIELDS = ("data", "scale", "zero_point", "format", "block_shape")
+
+own_copy = functools.partial(torch.clone, memory_format=torch.contiguous_format)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,6 +41,7 @@ class QTensor:
         zero_point: Integers or floats in the shape of `scale`, or `None` for zeros.
         format: `int8`, `uint8`, `int32`, `int4`, `uint4`, `uint2`, `float8_e4m3fn` or `float8_e5m2`.
         block_shape: For each dimension, how many elements share a scale, or -1 for all of them.
+        padding: The empty slots at the end of a packed row. It stands in for the shape, which a trace may vary.
         is_centred: Whether it is symmetric although it has zero points, as an unsigned format does. A write keeps that.
         read_only: Whether `ops.quantize_into` refuses it, as a slice or windows of another tensor in which a write
             would not land exactly. Pytrees and files keep this, and `clone` drops it.
@@ -50,7 +57,6 @@ class QTensor:
     zero_point: Tensor | None
     format: str
     block_shape: tuple[int, ...]
-    # The empty places at the end of a packed row. It stands in for the shape, which a trace must be free to vary.
     padding: int = 0
     is_centred: bool = False
     read_only: bool = False
@@ -58,7 +64,9 @@ class QTensor:
     @property
     def shape(self) -> torch.Size:
         """It counts codes, where that of `data` counts bytes if they are packed."""
-        return torch.Size(code_shape(self.data, FORMATS[self.format].packing, self.padding))
+        stored = self.data.shape
+        packing = FORMATS[self.format].packing
+        return stored if packing == 1 else torch.Size((*stored[:-1], stored[-1] * packing - self.padding))
 
     @property
     def device(self) -> torch.device:
@@ -71,7 +79,7 @@ class QTensor:
     @property
     def nbytes(self) -> int:
         """Of the codes, scales and zero points together."""
-        return sum([part.numel() * part.element_size() for part in _flatten(self)[0]])
+        return sum([part.numel() * part.element_size() for part in _leaves(self)])
 
     @staticmethod
     def zeros(
@@ -92,14 +100,11 @@ class QTensor:
             >>> ops.QTensor.zeros((8, 64), "int4", block_shape=(1, 32), scale_dtype=torch.float16).nbytes
             288
         """
-        op = "QTensor.zeros"
-        shape, block_shape = checks.integers(op, "shape", shape), static_blocks(op, block_shape)
-        checks.not_negative(op, "shape", shape)
-        checks.countable(op, shape)
-        _checks.flag(op, "symmetric", symmetric)
-        known = checks.scheme(op, len(shape), symmetric, format, block_shape, scale_dtype)
-        data = torch.zeros(stored_shape(shape, known.packing), dtype=known.stored_dtype, device=device)
-        scale = torch.zeros(scale_shape(shape, block_shape), dtype=scale_dtype, device=device)
+        layout = _zeros_layout("QTensor.zeros", shape, format, block_shape, symmetric, scale_dtype)
+        shape, data_shape, counts, block_shape = layout
+        known = FORMATS[format]
+        data = torch.zeros(data_shape, dtype=known.stored_dtype, device=device)
+        scale = torch.zeros(counts, dtype=scale_dtype, device=device)
         zero_point = torch.full_like(scale, known.centre if symmetric else 0, dtype=known.zero_point_dtype)
         return in_scheme(data, scale, zero_point, format, block_shape, shape, symmetric)
 
@@ -122,15 +127,15 @@ class QTensor:
             >>> ops.dequantize(ops.QTensor.from_codes(codes, scale, format="int4", block_shape=(-1, -1)))
             tensor([[-4.0000,  3.5000,  0.5000]])
         """
-        op = "QTensor.from_codes"
-        known = checks.known_format(op, format)
-        _checks.tensor(op, "codes", codes, (known.dtype,) if known.dtype.is_floating_point else INTEGERS)
+        block_shape, padding = _codes_layout("QTensor.from_codes", codes, scale, zero_point, format, block_shape)
+        known = FORMATS[format]
         if known.packing == 1 and codes.dtype == known.dtype:
-            return assemble(op, codes, scale, zero_point, format, block_shape, codes.shape)
-        q = assemble(op, coding.pack(codes, known.packing, format), scale, zero_point, format, block_shape, codes.shape)
-        scales = Scales(scale, zero_point, q.block_shape)
-        scales = scales.map(lambda part: part if part.requires_grad else own_copy(part))
-        return QTensor(q.data, scales.scale, scales.zero_point, format, q.block_shape, q.padding)
+            return QTensor(codes.detach() if codes.requires_grad else codes, scale, zero_point, format, block_shape)
+        if not scale.requires_grad:
+            scale = own_copy(scale)
+        if zero_point is not None and not zero_point.requires_grad:
+            zero_point = own_copy(zero_point)
+        return QTensor(_codes.pack(codes, known.packing, format), scale, zero_point, format, block_shape, padding)
 
     @staticmethod
     @traced_whole
@@ -155,7 +160,7 @@ class QTensor:
             >>> ops.QTensor.from_packed(data, torch.ones(1), format="uint4", block_shape=(-1,), shape=(3,)).codes()
             tensor([1, 2, 3], dtype=torch.uint8)
         """
-        return assemble("QTensor.from_packed", data, scale, zero_point, format, block_shape, shape)
+        return _assembled("QTensor.from_packed", data, scale, zero_point, format, block_shape, shape)
 
     @staticmethod
     @traced_whole
@@ -171,7 +176,7 @@ class QTensor:
             >>> ops.QTensor.from_torch(torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.qint8)).codes()
             tensor([2, 2], dtype=torch.int8)
         """
-        return borrowed_from(native)._map(own_copy)
+        return _from_torch(native)
 
     @traced_whole
     def to_torch(self) -> Tensor:
@@ -184,8 +189,7 @@ class QTensor:
             >>> ops.quantize(torch.tensor([127.0, -3.0])).to_torch().int_repr()
             tensor([127,  -3], dtype=torch.int8)
         """
-        self._check("QTensor.to_torch")
-        return to_torch(self._map(own_copy))
+        return native.to_torch(mapped("QTensor.to_torch", own_copy, self))
 
     @traced_whole
     def codes(self) -> Tensor:
@@ -196,7 +200,7 @@ class QTensor:
             tensor([ 1, -2,  7], dtype=torch.int8)
         """
         known = FORMATS[self.format]
-        return coding.unpack(self.data, known.packing, self.padding, known.dtype) if known.packing > 1 else self.data
+        return _codes.unpack(self.data, known.packing, self.padding, known.dtype) if known.packing > 1 else self.data
 
     @traced_whole
     def narrow(self, dim: int, start: int, length: int) -> "QTensor":
@@ -212,10 +216,10 @@ class QTensor:
             >>> ops.quantize(torch.tensor([1.0, 2.0, 7.0]), "int4").narrow(0, 1, 2).codes()
             tensor([2, 7], dtype=torch.int8)
         """
-        whole = self._whole(op := "QTensor.narrow")
-        dim, length = _checks.dimension(op, "dim", dim, self.ndim), _checks.integer(op, "length", length)
-        start = slices.start_of(op, dim, whole.parts.shape[dim], _checks.integer(op, "start", start), length)
-        return self._with(slices.narrow(whole, dim, start, length))
+        op = "QTensor.narrow"
+        parts = (self.data, self.scale, self.zero_point, self.padding, self.format, self.block_shape)
+        shape, cut = _narrowed(op, *parts, dim, start, length)
+        return QTensor(*slices.sliced(op, self, shape, [cut]))
 
     def __getitem__(self, key: Any) -> "QTensor":
         """Takes ints, `...` and slices of step 1, each as `narrow` does.
@@ -223,14 +227,16 @@ class QTensor:
         Raises:
             IndexError: An int is out of range, or there are more indices than dimensions.
             RuntimeError: A slice has another step.
-            TypeError: An index is of another kind, such as a tensor.
+            TypeError: An index is of another type, such as a tensor.
 
         Example:
             >>> ops.quantize(torch.tensor([[1.0, 2.0, 7.0]]), "int4")[0, 1:].codes()
             tensor([2, 7], dtype=torch.int8)
         """
-        refuse(op := "QTensor.__getitem__", "the bounds of a slice")
-        return self._with(slices.subscript(op, self._whole(op), key))
+        op = "QTensor.__getitem__"
+        refuse(op, "the bounds of a slice")
+        shape = _checked_shape(op, self.data, self.scale, self.zero_point, self.padding, self.format, self.block_shape)
+        return QTensor(*slices.sliced(op, self, shape, slices.cuts_of(op, shape, key)))
 
     @traced_whole
     def clone(self) -> "QTensor":
@@ -242,8 +248,7 @@ class QTensor:
             >>> ops.dequantize(q)
             tensor([1., 1.])
         """
-        self._check("QTensor.clone")
-        return self._map(own_copy)
+        return mapped("QTensor.clone", own_copy, self)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "QTensor":
         """The same tensor on `device`.
@@ -257,26 +262,8 @@ class QTensor:
         """
         if not isinstance(device, (torch.device, str, int)):
             raise TypeError(f"QTensor.to: device must be a device, got {type(device).__name__}; see ops.dequantize")
-        self._check("QTensor.to")
-        moved = self._map(lambda part: part.to(device, non_blocking=non_blocking))
+        moved = mapped("QTensor.to", lambda part: part.to(device, non_blocking=non_blocking), self)
         return self if moved.device == self.device else moved
-
-    def _map(self, function: Callable[[Tensor], Tensor]) -> "QTensor":
-        """A tensor that takes any write, so `function` must copy the parts of one that is `read_only`."""
-        scales = Scales(self.scale, self.zero_point, plain_blocks(self)).map(function)
-        return QTensor(function(self.data), *scales[:2], self.format, scales[2], self.padding, self.is_centred)
-
-    def _whole(self, op: str) -> slices.Slice:
-        self._check(op)
-        scales = Scales(self.scale, self.zero_point, plain_blocks(self))
-        return slices.Slice(Parts(self.data, self.padding, self.format, scales), self.read_only)
-
-    def _with(self, piece: slices.Slice) -> "QTensor":
-        (data, padding, format, (scale, zero_point, block_shape)), read_only = piece
-        return QTensor(data, scale, zero_point, format, block_shape, padding, self.is_centred, read_only)
-
-    def _check(self, op: str) -> None:
-        checks.layout(op, self.data, self.scale, self.zero_point, self.padding, self.format, self.block_shape)
 
     def __repr__(self) -> str:
         if not isinstance(self.data, Tensor):  # `tree_map` may put anything here.
@@ -287,22 +274,56 @@ class QTensor:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {"version": _FILE_VERSION} | {name: getattr(self, name) for name in _FIELDS}
+        """The fields, with the shape for the padding."""
+        state = {"version": _FILE_VERSION} | {name: getattr(self, name) for name in _FIELDS if name != "padding"}
         # A slice may hold its source's very `scale`. Plain pickle would keep that one object, and part their codes.
-        for name, part in zip(_FIELDS, _flatten(self)[0], strict=False):
+        for name, part in zip(_FIELDS, _leaves(self), strict=False):
             state[name] = part if part.requires_grad else part.detach()
-        return state | {"shape": tuple(self.shape), "is_centred": self.is_centred, "read_only": self.read_only}
+        return state | {"shape": tuple(self.shape)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         op = "loading a QTensor"
         if state.get("version") != _FILE_VERSION:
             raise RuntimeError(f"{op}: it has version {state.get('version')}, expected {_FILE_VERSION}")
-        if missing := [name for name in (*_FIELDS, "shape") if name not in state]:
+        if missing := [name for name in _REQUIRED_KEYS if name not in state]:
             raise RuntimeError(f"{op}: it lacks {', '.join(missing)}")
-        q = assemble(op, *(state[name] for name in (*_FIELDS, "shape")))
-        if "read_only" not in state and released.needs_own_memory(_flatten(q)[0], q.shape, q.block_shape):
-            q = q._map(own_copy)
-        vars(self).update(vars(q), is_centred=state.get("is_centred") is True, read_only=state.get("read_only") is True)
+        q = _assembled(op, *(state[name] for name in _REQUIRED_KEYS))
+        if "read_only" not in state and migrations.needs_own_memory(_leaves(q), q.shape, q.block_shape):
+            q = mapped(op, own_copy, q)
+        vars(self).update(vars(q), **{name: state.get(name) is True for name in _FLAGS})
+
+
+Quantized = TypeVar("Quantized", QTensor, Tensor)
+"""A function of either gives the same."""
+
+_FIELDS = tuple(field.name for field in dataclasses.fields(QTensor))
+_FLAGS = tuple(field.name for field in dataclasses.fields(QTensor) if field.type is bool)
+_REQUIRED_KEYS = (*(name for name in _FIELDS if name not in ("padding", *_FLAGS)), "shape")
+
+# Making and checking one. The constructor checks nothing, as pytrees put anything into it.
+
+
+def as_qtensor(op: str, given: Any, name: str = "q") -> QTensor:
+    """`given`, or one that reads PyTorch's quantized tensor. It is fit to choose blocks by; the op checks the rest."""
+    if not isinstance(given, QTensor):
+        if not (isinstance(given, Tensor) and given.is_quantized):
+            found = native.described(given)
+            raise TypeError(f"{op}: {name} must be a QTensor or one of PyTorch's quantized tensors, got {found}")
+        return QTensor(*native.fields_of(given))
+    data = given.data
+    scale = given.scale
+    are_tensors = isinstance(data, Tensor) and isinstance(scale, Tensor)
+    if not (are_tensors and 0 < data.ndim == scale.ndim == len(given.block_shape) and given.format in FORMATS):
+        _checked_shape(op, data, scale, given.zero_point, given.padding, given.format, given.block_shape)
+    return given
+
+
+def mapped(op: str, function: Callable[[Tensor], Tensor], q: QTensor) -> QTensor:
+    """Checks `q`, and maps its tensors. The result takes any write, so `function` must copy if `q` is `read_only`."""
+    _checked_shape(op, q.data, q.scale, q.zero_point, q.padding, q.format, q.block_shape)
+    zero_point = None if q.zero_point is None else function(q.zero_point)
+    block_shape = tuple(map(operator.index, q.block_shape))  # Dynamo makes symbols of a dataclass's ints.
+    return QTensor(function(q.data), function(q.scale), zero_point, q.format, block_shape, q.padding, q.is_centred)
 
 
 def in_scheme(
@@ -321,45 +342,91 @@ def in_scheme(
     return QTensor(data, scale, kept, format, block_shape, padding, symmetric and kept is not None)
 
 
-def borrowed_from(native: Tensor) -> QTensor:
-    """For reading only: it may share the codes of PyTorch's quantized tensor, and not its scale."""
-    return assemble("QTensor.from_torch", *parts_of(native))
+def _from_torch(given: Any) -> QTensor:
+    op = "QTensor.from_torch"
+    if not native.is_native(given):
+        raise TypeError(f"{op}: native must be a quantized tensor, got {native.described(given)}")
+    return mapped(op, own_copy, QTensor(*native.fields_of(given)))
 
 
-def plain_blocks(q: QTensor) -> tuple[int, ...]:
-    """Dynamo makes symbols of a dataclass's ints, but a trace holds for one block layout."""
-    return tuple([operator.index(block) for block in q.block_shape])
-
-
-def static_blocks(op: str, block_shape: Any) -> tuple[int, ...]:
-    """`block_shape` as plain ints: a trace holds for one block layout."""
-    return tuple([operator.index(block) for block in checks.integers(op, "block_shape", block_shape)])
-
-
-def assemble(op: str, data: Any, scale: Any, zero_point: Any, format: Any, block_shape: Any, shape: Any) -> QTensor:
-    """A `QTensor` from parts that nothing has checked yet."""
-    known, shape = checks.known_format(op, format), checks.integers(op, "shape", shape)
-    _checks.tensor(op, "data", data, (known.stored_dtype,))
-    checks.not_negative(op, "shape", shape)
-    checks.packable(op, len(shape), known.packing)
-    if data.shape != stored_shape(shape, known.packing):
-        raise RuntimeError(
-            f"{op}: data has shape {list(data.shape)}, expected {list(stored_shape(shape, known.packing))} "
-            f"for {format} codes of shape {list(shape)}"
-        )
-    block_shape, padding = static_blocks(op, block_shape), padding_of(shape, known.packing)
-    checks.layout(op, data, scale, zero_point, padding, format, block_shape)
+def _assembled(op: str, data: Any, scale: Any, zero_point: Any, format: Any, block_shape: Any, shape: Any) -> QTensor:
+    block_shape, padding = _packed_layout(op, data, scale, zero_point, format, block_shape, shape)
     return QTensor(data.detach() if data.requires_grad else data, scale, zero_point, format, block_shape, padding)
 
 
-# A missing zero point is no leaf, because `torch.export` takes only tensors from a registered node.
+def _declare_packed(args: Arguments) -> tuple[tuple[int, ...], int]:
+    op = args.op
+    known = checks.known_format(op, args.format)
+    _checks.dtype(op, "data", args.data, (known.stored_dtype,))
+    checks.not_negative(op, "shape", args.shape)
+    checks.packable(op, len(args.shape), known.packing)
+    expected = stored_shape(args.shape, known.packing)
+    if _checks.differ(args.data.shape, expected):
+        raise RuntimeError(
+            f"{op}: data has shape {list(args.data.shape)}, expected {list(expected)} "
+            f"for {args.format} codes of shape {list(args.shape)}"
+        )
+    checks.scales(op, args.data, args.shape, args.scale, args.zero_point, args.block_shape)
+    return tuple(args.block_shape), padding_of(args.shape, known.packing)
+
+
+def _declare_codes(args: Arguments) -> tuple[tuple[int, ...], int]:
+    op = args.op
+    codes = args.codes
+    known = checks.known_format(op, args.format)
+    _checks.dtype(op, "codes", codes, (known.dtype,) if known.dtype.is_floating_point else INTEGERS)
+    checks.packable(op, codes.ndim, known.packing)
+    checks.scales(op, codes, codes.shape, args.scale, args.zero_point, args.block_shape)
+    return tuple(args.block_shape), padding_of(codes.shape, known.packing)
+
+
+def _declare_zeros(args: Arguments) -> tuple[tuple[int, ...], ...]:
+    shape = tuple(args.shape)
+    checks.not_negative(args.op, "shape", shape)
+    checks.countable(args.op, shape)
+    known = checks.scheme(args.op, len(shape), args.symmetric, args.format, args.block_shape, args.scale_dtype)
+    return shape, stored_shape(shape, known.packing), scale_shape(shape, args.block_shape), tuple(args.block_shape)
+
+
+def _declare_narrow(args: Arguments) -> tuple[tuple[int, ...], slices.Cut]:
+    shape = source_shape(args.op, args)
+    dim = _checks.dimension(args.op, "dim", args.dim, len(shape))
+    return shape, (dim, slices.start_of(args.op, dim, shape[dim], args.start, args.length), args.length, False)
+
+
+_checked_shape = guarded(
+    "(str op, Tensor data, Tensor scale, Tensor? zero_point, SymInt padding, str format, int[] block_shape)",
+    lambda args: source_shape(args.op, args),
+)
+_narrowed = guarded(
+    "(str op, Tensor data, Tensor scale, Tensor? zero_point, SymInt padding, str format, int[] block_shape, "
+    "int dim, SymInt start, SymInt length)",
+    _declare_narrow,
+)
+_packed_layout = guarded(
+    "(str op, Tensor data, Tensor scale, Tensor? zero_point, str format, int[] block_shape, SymInt[] shape)",
+    _declare_packed,
+)
+_codes_layout = guarded(
+    "(str op, Tensor codes, Tensor scale, Tensor? zero_point, str format, int[] block_shape)", _declare_codes
+)
+_zeros_layout = guarded(
+    "(str op, SymInt[] shape, str format, int[] block_shape, bool symmetric, ScalarType scale_dtype)", _declare_zeros
+)
+
+# Pytrees. The tensors are the leaves, and the other fields, in their order, the context.
+
+
+def _leaves(q: QTensor) -> list[Any]:
+    """A missing zero point is none, because `torch.export` takes only tensors from a registered node."""
+    return [q.data, q.scale] if q.zero_point is None else [q.data, q.scale, q.zero_point]
 
 
 def _flatten(q: QTensor) -> tuple[list[Any], tuple[Any, ...]]:
-    leaves = [q.data, q.scale] if q.zero_point is None else [q.data, q.scale, q.zero_point]
     # In a trace it may depend on sizes. Asking what holds for all of them ties the trace to none.
     read_only = q.read_only is not False and not holds_for_all(torch.sym_not(q.read_only))
-    return leaves, (q.format, plain_blocks(q), operator.index(q.padding), bool(q.is_centred), read_only)
+    block_shape = tuple(map(operator.index, q.block_shape))
+    return _leaves(q), (q.format, block_shape, operator.index(q.padding), bool(q.is_centred), read_only)
 
 
 def _flatten_with_keys(q: QTensor) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
@@ -370,17 +437,17 @@ def _flatten_with_keys(q: QTensor) -> tuple[list[tuple[Any, Any]], tuple[Any, ..
 def _unflatten(leaves: Iterable[Any], context: tuple[Any, ...]) -> QTensor:
     data, scale, *zero_point = leaves
     format, block_shape, padding, is_centred, read_only = context
-    flags = (is_centred is True, read_only is True)
+    flags = (is_centred is True, read_only is True)  # A stored program may state neither.
     return QTensor(data, scale, zero_point[0] if zero_point else None, format, block_shape, padding, *flags)
 
 
 def _dump_context(context: tuple[Any, ...]) -> list[Any]:
-    return [field for field in context if not isinstance(field, released.Unstated)]
+    return [field for field in context if not isinstance(field, migrations.Unstated)]
 
 
 def _load_context(dumped: list[Any]) -> tuple[Any, ...]:
     format, block_shape, padding, *flags = dumped
-    return format, tuple(block_shape), padding, *flags, *[released.Unstated()] * (2 - len(flags))
+    return format, tuple(block_shape), padding, *flags, *[migrations.Unstated()] * (len(_FLAGS) - len(flags))
 
 
 QTensor.__module__ = "ops"  # The name that files hold.

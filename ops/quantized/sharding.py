@@ -1,25 +1,27 @@
 """How the quantized ops run on DTensors: a dimension along which nothing moves may be sharded.
 
 The shards of codes, bytes, scales and results are each cut by their own size, so a split lists as its grains what has
-to be cut at the same places.
+to be cut at the same offsets.
 """
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.tensor import Partial, Shard
+from torch.distributed.tensor import Partial, Replicate, Shard
 
 from .._core.sharded_call import Call, Rule, Split
 from .._torch_private.symbolic import holds
-from . import blocks, formats
-from .formats import FORMATS, block_count, code_shape
-from .parts import Scales
+from .formats import FORMATS, WHOLE, block_count, code_shape
+from .gradients import coarser_blocks
+from .slices import owners_of_blocks
 
 Grains = list[tuple[int, int]]
 
-_WRITTEN = ("data", "scale", "zero_point")
+_PARTS = ("data", "scale", "zero_point")
 
 
 def _packing(call: Call) -> int:
@@ -32,91 +34,169 @@ def _bytes(shape: Sequence[int], dim: int, packing: int) -> Grains:
 
 
 def _own_padding(call: Call, name: str, data: Tensor, padding: int) -> int:
-    """Only the rank with the last byte of a row has empty places."""
+    """Only the rank with the last byte of a row has empty slots."""
     if _packing(call) == 1 or Shard(data.ndim - 1) not in call.placements(name):
         return padding
     first, length = call.span(name, data.ndim - 1)
     return padding if length > 0 and first + length == data.size(-1) else 0
 
 
+def _with_own_padding(call: Call, **replaced: Any) -> Any:
+    return call.run(padding=_own_padding(call, "data", call["data"], call["padding"]), output_size=None, **replaced)
+
+
+def _shape(call: Call) -> tuple[int, ...]:
+    """That of the source's codes, once the declaration has checked the whole call."""
+    call.declared()
+    return code_shape(call["data"], _packing(call), call["padding"])
+
+
 def _unmoved(call: Call, shape: Sequence[int]) -> Iterator[tuple[int, int, Grains]]:
     """The dimensions along which a shard of the result comes from the same shard of the source.
 
-    Each comes with its place in the result. Repeating slices in place keeps them on their rank if shards are even.
+    Each comes with its number in the result. Interleaving keeps slices on their rank if the shards are even.
     """
-    repeats, last = call.args.get("repeats"), len(shape) - 1
+    repeats = call.args.get("repeats")
+    if isinstance(repeats, list):
+        new_dims = len(repeats) - len(shape)
+        yield from ((dim, new_dims + dim, []) for dim in range(len(shape)) if holds(repeats[new_dims + dim] == 1))
+        return
+    moved = [call["dim"] % len(shape)] if "dim" in call.args else call.args.get("dims", [])
+    repacked = None  # The dimension whose codes change their bytes.
+    if _packing(call) > 1 and (len(shape) - 1 in moved or "step" in call.args):
+        repacked = len(shape) - 1 - call.args.get("drops_last", False)
     for dim, size in enumerate(shape):
-        if isinstance(repeats, list):
-            new = len(repeats) - len(shape)
-            if new >= 0 and holds(repeats[new + dim] == 1):
-                yield dim, new + dim, []
-        elif dim == last and _packing(call) > 1 and (dim == call["dim"] % len(shape) or "step" in call.args):
-            continue  # The codes would be packed anew.
-        elif dim != call["dim"] % len(shape):
+        if dim == repacked:
+            continue
+        if dim not in moved:
             yield dim, dim, []
         elif repeats is not None and holds(repeats > 0):
             yield dim, dim, [(size * repeats, repeats)]
 
 
-# Copies
+def _has_blocks(call: Call, dim: int) -> bool:
+    return call["block_shape"][dim] != WHOLE and not holds(call["scale"].size(dim) == 1)
+
+
+def _cuts_codes_alone(call: Call, dim: int) -> bool:
+    return bool(call.mesh_dims(f"dim {dim} of the codes"))
+
+
+# Copies. Where only the codes are sharded, a rank's scales are not those of its codes. It then makes two calls: one for
+# its codes under a single scale, and one for the scales with a stand-in code for each block.
 
 
 def _copy_splits(call: Call) -> Iterator[Split]:
-    for dim, result, grains in _unmoved(call, call["data"].shape):
-        yield Split(f"dim {dim}", {"data": Shard(dim)}, (Shard(result),), grains)
+    shape = _shape(call)
+    for dim, result, grains in _unmoved(call, shape):
+        yield Split(f"dim {dim} of the codes", {"data": Shard(dim)}, (Shard(result), Replicate(), Replicate()), grains)
+        if _has_blocks(call, dim):
+            grains = [*grains, *_bytes(shape, dim, _packing(call)), (shape[dim], call["block_shape"][dim])]
+            yield Split(f"dim {dim}", dict.fromkeys(_PARTS, Shard(dim)), (Shard(result),) * 3, grains)
 
 
-def _copy(call: Call) -> Tensor:
-    return call.run(padding=_own_padding(call, "data", call["data"], call["padding"]))
+def _unit_scale(data: Tensor) -> Tensor:
+    return data.new_ones([1] * data.ndim, dtype=torch.float32)
+
+
+def _stand_in_codes(like: Tensor, shape: Sequence[int]) -> Tensor:
+    return like.new_zeros((), dtype=torch.int8).expand(shape)
+
+
+def _copy(call: Call) -> tuple[Any, ...]:
+    shape = list(_shape(call))
+    if not any(_cuts_codes_alone(call, dim) for dim in range(len(shape))):
+        return _with_own_padding(call)
+    data = call.local("data")
+    blocks = list(call["block_shape"])
+    result_blocks = list(call["result_blocks"])
+    one_block = {"block_shape": [WHOLE] * len(blocks), "result_blocks": [WHOLE] * len(result_blocks)}
+    codes, _, _ = _with_own_padding(call, data=data, scale=_unit_scale(data), zero_point=None, **one_block)
+    scale = call.local("scale")
+    for dim, result, _ in list(_unmoved(call, shape)):
+        if result_blocks[result] != WHOLE:
+            result_blocks[result] //= blocks[dim]
+        blocks[dim] = min(blocks[dim], 1)
+        shape[dim] = scale.size(dim)
+    stand_in = {"data": _stand_in_codes(data, shape), "padding": 0, "format": "int8", "output_size": None}
+    return codes, *call.run(**stand_in, scale=scale, block_shape=blocks, result_blocks=result_blocks)[1:]
 
 
 def _cat_splits(call: Call) -> Iterator[Split]:
-    ndim = min(part.ndim for part in call["parts"])
-    for dim in range(ndim):
-        if dim != call["dim"] % ndim:
-            yield Split(f"dim {dim}", {"parts": Shard(dim)}, (Shard(dim),))
+    declared = call.declared()
+    for dim, block in enumerate(declared.blocks):
+        if dim == declared.dim:
+            continue
+        yield Split(f"dim {dim} of the codes", {"data": Shard(dim)}, (Shard(dim), Replicate(), Replicate()))
+        if block != WHOLE and all(part.block_shape[dim] == block for part in declared.parts):
+            grains = [*_bytes(declared.joined, dim, _packing(call)), (declared.joined[dim], block)]
+            inputs = dict.fromkeys(("data", "scales", "zero_points"), Shard(dim))
+            yield Split(f"dim {dim}", inputs, (Shard(dim),) * 3, grains)
 
 
-def _cat(call: Call) -> Tensor:
-    return call.run(paddings=[_own_padding(call, "parts", call["parts"][0], padding) for padding in call["paddings"]])
+def _cat(call: Call) -> tuple[Any, ...]:
+    declared = call.declared()
+    ndim = len(declared.joined)
+    paddings = [_own_padding(call, "data", call["data"][0], padding) for padding in call["paddings"]]
+    if not any(_cuts_codes_alone(call, dim) for dim in range(ndim)):
+        return call.run(paddings=paddings)
+    data = call.local("data")
+    one_scale = {"scales": [_unit_scale(data[0])] * len(data), "zero_points": [], "with_zero_points": []}
+    one_block = {"block_shapes": [WHOLE] * ndim * len(data), "result_blocks": [WHOLE] * ndim}
+    codes, _, _ = call.run(data=data, paddings=paddings, **one_scale, **one_block)
+    scales = call.local("scales")
+    units = [1 if dim == declared.dim else block for dim, block in enumerate(declared.blocks)]  # Codes to a stand-in.
+    stand_ins = []
+    blocks = []
+    for part, scale in zip(declared.parts, scales, strict=True):
+        sizes = zip(part.shape, scale.shape, part.block_shape, units, strict=True)
+        shape = [count if block == unit else block_count(size, unit) for size, count, block, unit in sizes]
+        stand_ins.append(_stand_in_codes(data[0], shape))
+        blocks += coarser_blocks(units, part.block_shape)
+    result_blocks = [block if dim == declared.dim else 1 for dim, block in enumerate(declared.blocks)]
+    replaced = {"data": stand_ins, "paddings": [0] * len(data), "format": "int8", "block_shapes": blocks}
+    return codes, *call.run(**replaced, scales=scales, result_blocks=result_blocks)[1:]
+
+
+def _unfold_splits(call: Call) -> Iterator[Split]:
+    for dim, result, _ in _unmoved(call, _shape(call)):
+        yield Split(f"dim {dim}", {"data": Shard(dim)}, (Shard(result),))
 
 
 # Dequantization
 
 
 def _dequantize_splits(call: Call) -> Iterator[Split]:
-    shape = code_shape(call["data"], _packing(call), call["padding"])
+    shape = _shape(call)
     for dim, result, grains in _unmoved(call, shape):
-        grains, block = grains + _bytes(shape, dim, _packing(call)), call["block_shape"][dim]
-        if block != formats.WHOLE and not holds(call["scale"].size(dim) == 1):
-            inputs = dict.fromkeys(("data", "scale", "zero_point"), Shard(dim))
-            yield Split(f"dim {dim}", inputs, (Shard(result),), [*grains, (shape[dim], block)])
+        grains = [*grains, *_bytes(shape, dim, _packing(call))]
+        if _has_blocks(call, dim):
+            inputs = dict.fromkeys(_PARTS, Shard(dim))
+            yield Split(f"dim {dim}", inputs, (Shard(result),), [*grains, (shape[dim], call["block_shape"][dim])])
         yield Split(f"dim {dim} of the codes", {"data": Shard(dim)}, (Shard(result),), grains)
 
 
 def _dequantize(call: Call) -> Tensor:
-    data, packing = call["data"], _packing(call)
-    shape, padding = code_shape(data, packing, call["padding"]), _own_padding(call, "data", data, call["padding"])
-    scales = Scales(call.local("scale"), call.local("zero_point"), tuple(call["block_shape"]))
-    for dim in range(data.ndim):
-        if call.mesh_dims(f"dim {dim} of the codes"):
-            first, length = call.span("data", dim)
-            if dim == data.ndim - 1:
-                first, length = first * packing, length * packing - padding
-            scales = _own_scales(scales, dim, shape[dim], first, length)
-    scale, zero_point, block_shape = scales
-    return call.run(scale=scale, zero_point=zero_point, block_shape=block_shape, padding=padding)
-
-
-def _own_scales(scales: Scales, dim: int, size: int, first: int, length: int) -> Scales:
-    """From all scales along `dim`, those of the codes from `first` on, in blocks so small that one starts there."""
-    if scales.is_uniform(dim):
-        return scales.with_block(dim, formats.WHOLE)
-    if length == 0:
-        return scales.map(lambda part: part.narrow(dim, 0, 0))
-    block = math.gcd(scales.block_shape[dim], first) if isinstance(first, int) else 1
-    finer = blocks.refine(scales, dim, size, block)
-    return finer.map(lambda part: part.narrow(dim, first // block, block_count(length, block)))
+    """Where only the codes are sharded, a rank cuts out its own scales, in blocks so small that one starts there."""
+    data = call["data"]
+    packing = _packing(call)
+    padding = _own_padding(call, "data", data, call["padding"])
+    parts = {name: call.local(name) for name in ("scale", "zero_point") if call[name] is not None}
+    blocks = list(call["block_shape"])
+    for dim, block in enumerate(call["block_shape"]):
+        if not _cuts_codes_alone(call, dim):
+            continue
+        if not _has_blocks(call, dim):
+            blocks[dim] = WHOLE
+            continue
+        first, length = call.span("data", dim)
+        if dim == data.ndim - 1 and packing > 1:
+            first = first * packing
+            length = length * packing - padding
+        blocks[dim] = math.gcd(block, first) if isinstance(first, int) else 1
+        owners = owners_of_blocks(first, length, block, blocks[dim], parts["scale"].device)
+        parts = {name: part.index_select(dim, owners) for name, part in parts.items()}
+    return call.run(**parts, block_shape=blocks, padding=padding, output_size=None)
 
 
 # Making and reading codes
@@ -133,12 +213,12 @@ def _quantize_splits(call: Call) -> Iterator[Split]:
 def _write_splits(call: Call) -> Iterator[Split]:
     for split in _quantize_splits(call):
         if (placement := split.inputs["x"]) != Shard(call["dim"] % call["x"].ndim):
-            yield split._replace(inputs=dict.fromkeys((*_WRITTEN, "x"), placement), outputs=())
+            yield split._replace(inputs=dict.fromkeys((*_PARTS, "x"), placement), outputs=())
 
 
 def _write(call: Call) -> None:
     """A part of `q` that had to move would be written as a copy."""
-    for name in _WRITTEN:
+    for name in _PARTS:
         placements = getattr(call[name], "placements", None)
         if call[name] is not None and (placements is None or list(placements) != call.placements(name)):
             raise RuntimeError(
@@ -175,24 +255,27 @@ def _sum_splits(call: Call) -> Iterator[Split]:
 
 
 def _block_sum(call: Call) -> Tensor:
-    """Where a block lies on several ranks, each sums its own values at their place among all blocks."""
+    """Where a block lies on several ranks, each sums its own values at their offset among all blocks."""
     if not call.mesh_dims("within blocks"):
         return call.run()
-    values, block = call["values"], call["block"]
+    values = call["values"]
+    block = call["block"]
     dim = call["dim"] % values.ndim
-    first, later_dims = call.span("values", dim)[0], (0, 0) * (values.ndim - 1 - dim)
+    first, _ = call.span("values", dim)
+    later_dims = (0, 0) * (values.ndim - 1 - dim)
     sums = call.run(values=F.pad(call.local("values"), (*later_dims, first % block, 0)))
     blocks_after = block_count(values.size(dim), block) - first // block - sums.size(dim)
     return F.pad(sums, (*later_dims, first // block, blocks_after))
 
 
+UNFOLD = Rule(_unfold_splits, _with_own_padding)
 COPY = Rule(_copy_splits, _copy)
 CAT = Rule(_cat_splits, _cat)
 DEQUANTIZE = Rule(_dequantize_splits, _dequantize)
 QUANTIZE = Rule(_quantize_splits)
-QUANTIZE_INTO = Rule(_write_splits, _write, _WRITTEN)
+QUANTIZE_INTO = Rule(_write_splits, _write, _PARTS)
 PACK = Rule(_pack_splits)
-UNPACK = Rule(_unpack_splits, _copy)
+UNPACK = Rule(_unpack_splits, _with_own_padding)
 BLOCK_SUM = Rule(_sum_splits, _block_sum)
 INDEX_SUM = Rule(_sum_splits)
 GATHERED = Rule()  # Each position of an index depends on all the counts before it.

@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, make_dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,10 +12,14 @@ import autotune
 
 from .._core import checks as _checks
 from .._core.dtypes import as_integers
-from . import api, checks, whole
+from . import checks
+from .cat import quantized_cat
+from .dequantize import dequantize, dequantize_repeat, dequantize_repeat_interleave
 from .formats import WHOLE, scale_shape, stored_shape
 from .qtensor import QTensor
 from .quantize import quantize, quantize_into
+from .repeat import quantized_index_select, quantized_repeat, quantized_repeat_interleave
+from .unfold import quantized_unfold
 
 
 class _Checked(ABC):
@@ -48,10 +52,14 @@ class Line(_Checked):
         self.call(device)
 
     def call(self, device: torch.device) -> QTensor | torch.Tensor:
-        return _CALLS[type(self).__name__](self, self.operand(self.shape, device))
+        return self.on(self.operand(self.shape, device))
+
+    def on(self, q: QTensor) -> QTensor | torch.Tensor:
+        raise NotImplementedError
 
     def operand(self, shape: tuple[int, ...], device: torch.device) -> QTensor:
-        op, block_shape = "workload", (WHOLE,) * len(shape) if self.block_shape is None else self.block_shape
+        op = "workload"
+        block_shape = (WHOLE,) * len(shape) if self.block_shape is None else self.block_shape
         format = checks.known_format(op, self.format)
         checks.not_negative(op, "shape", shape)
         checks.packable(op, len(shape), format.packing)
@@ -62,36 +70,97 @@ class Line(_Checked):
         zero_point = None if self.zero_point_dtype is None else torch.ones_like(scale, dtype=self.zero_point_dtype)
         return QTensor.from_packed(data, scale, zero_point, format=self.format, block_shape=block_shape, shape=shape)
 
-    def index(self, dim: int, count: int, device: torch.device) -> torch.Tensor:
-        size = self.shape[_checks.dimension("workload", "dim", dim, len(self.shape))]
-        checks.not_negative("workload", "indices", (count,))
-        if count and not size:
-            raise IndexError(f"dim {dim} has size 0, so indices must be 0")
-        return torch.randint(max(size, 1), (count,), device=device)
+
+@autotune.workload("quantized_repeat")
+class _Repeat(Line):
+    repeats: tuple[int, ...]
+
+    def on(self, q: QTensor) -> QTensor | torch.Tensor:
+        return quantized_repeat(q, self.repeats)
 
 
-_CALLS: dict[str, Callable[[Any, QTensor], QTensor | torch.Tensor]] = {}
+@autotune.workload("quantized_repeat_interleave")
+class _Interleave(Line):
+    repeats: int
+    dim: int
+
+    def on(self, q: QTensor) -> QTensor | torch.Tensor:
+        return quantized_repeat_interleave(q, self.repeats, self.dim)
 
 
-def _line(op: str, call: Callable[[Any, QTensor], QTensor | torch.Tensor], **keys: Any) -> None:
-    """`call(line, q)` makes the call. `keys` has the types of the line's own keys."""
-    fields: list[Any] = [*keys.items(), *[("dtype", torch.dtype | None, None)] * op.startswith("dequantize")]
-    _CALLS[op] = call
-    autotune.workload(op)(make_dataclass(op, fields, bases=(Line,), frozen=True, kw_only=True))
+@autotune.workload("quantized_index_select")
+class _Select(Line):
+    dim: int
+    indices: int
+
+    def index(self, device: torch.device) -> torch.Tensor:
+        size = self.shape[_checks.dimension("workload", "dim", self.dim, len(self.shape))]
+        checks.not_negative("workload", "indices", (self.indices,))
+        if self.indices and not size:
+            raise IndexError(f"dim {self.dim} has size 0, so indices must be 0")
+        return torch.randint(max(size, 1), (self.indices,), device=device)
+
+    def on(self, q: QTensor) -> QTensor | torch.Tensor:
+        return quantized_index_select(q, self.dim, self.index(q.device))
 
 
-def _cat(line: Any, q: QTensor) -> QTensor:
+@autotune.workload("quantized_cat")
+class _Cat(Line):
     """Appends tensors that have these `sizes` along `dim`."""
-    dim = _checks.dimension("workload", "dim", line.dim, len(line.shape))
-    others = [line.operand((*line.shape[:dim], size, *line.shape[dim + 1 :]), q.device) for size in line.sizes]
-    return api.quantized_cat([q, *others], dim)
+
+    dim: int
+    sizes: tuple[int, ...]
+
+    def on(self, q: QTensor) -> QTensor:
+        dim = _checks.dimension("workload", "dim", self.dim, len(self.shape))
+        others = [self.operand((*self.shape[:dim], size, *self.shape[dim + 1 :]), q.device) for size in self.sizes]
+        return quantized_cat([q, *others], dim)
 
 
-def _by_counts(line: Any, q: QTensor) -> torch.Tensor:
+@autotune.workload("quantized_unfold")
+class _Unfold(Line):
+    dim: int
+    size: int
+    step: int
+
+    def on(self, q: QTensor) -> QTensor:
+        return quantized_unfold(q, self.dim, self.size, self.step)
+
+
+@autotune.workload("dequantize")
+class _Dequantize(Line):
+    dtype: torch.dtype | None = None
+
+    def on(self, q: QTensor) -> torch.Tensor:
+        return dequantize(q, self.dtype)
+
+
+@autotune.workload("dequantize_repeat")
+class _DequantizeRepeat(_Repeat):
+    dtype: torch.dtype | None = None
+
+    def on(self, q: QTensor) -> torch.Tensor:
+        return dequantize_repeat(q, self.repeats, dtype=self.dtype)
+
+
+@autotune.workload("dequantize_repeat_interleave")
+class _DequantizeInterleave(_Interleave):
+    dtype: torch.dtype | None = None
+
+    def on(self, q: QTensor) -> torch.Tensor:
+        return dequantize_repeat_interleave(q, self.repeats, self.dim, dtype=self.dtype)
+
+
+@autotune.workload("dequantize_index_select")
+class _DequantizeSelect(_Select):
     """An interleaving by a tensor of counts that add up to `indices`."""
-    index = line.index(line.dim, line.indices, q.device)
-    counts = index.new_zeros(line.shape[line.dim]).index_add_(0, index, torch.ones_like(index))
-    return api.dequantize_repeat_interleave(q, counts, line.dim, dtype=line.dtype, output_size=line.indices)
+
+    dtype: torch.dtype | None = None
+
+    def on(self, q: QTensor) -> torch.Tensor:
+        index = self.index(q.device)
+        counts = index.new_zeros(self.shape[self.dim]).index_add_(0, index, torch.ones_like(index))
+        return dequantize_repeat_interleave(q, counts, self.dim, dtype=self.dtype, output_size=self.indices)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,37 +203,3 @@ class _QuantizeInto(_Scheme):
         q, sizes = QTensor.zeros(self.shape, self.format, **self.options, device=device), list(self.shape)
         sizes[_checks.dimension("workload", "dim", self.dim, q.ndim)] = self.length
         quantize_into(q, self.floats(sizes, device), self.dim, q.shape[self.dim] - self.length)
-
-
-_SIZES = tuple[int, ...]
-# These two go op by op, as compiled code does. A small eager call would skip the tuned kernel.
-_line("quantized_repeat", lambda line, q: whole.repeat_op_by_op(q, tuple(line.repeats)), repeats=_SIZES)
-_line(
-    "quantized_repeat_interleave",
-    lambda line, q: whole.interleave_op_by_op(q, line.repeats, line.dim, None),
-    repeats=int,
-    dim=int,
-)
-_line(
-    "quantized_index_select",
-    lambda line, q: api.quantized_index_select(q, line.dim, line.index(line.dim, line.indices, q.device)),
-    dim=int,
-    indices=int,
-)
-_line("quantized_cat", _cat, dim=int, sizes=_SIZES)
-_line(
-    "quantized_unfold",
-    lambda line, q: api.quantized_unfold(q, line.dim, line.size, line.step),
-    dim=int,
-    size=int,
-    step=int,
-)
-_line("dequantize", lambda line, q: api.dequantize(q, line.dtype))
-_line("dequantize_repeat", lambda line, q: api.dequantize_repeat(q, line.repeats, dtype=line.dtype), repeats=_SIZES)
-_line(
-    "dequantize_repeat_interleave",
-    lambda line, q: api.dequantize_repeat_interleave(q, line.repeats, line.dim, dtype=line.dtype),
-    repeats=int,
-    dim=int,
-)
-_line("dequantize_index_select", _by_counts, dim=int, indices=int)

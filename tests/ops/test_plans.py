@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_leaves
 import ops
 from ops._core import plan_cache
 from ops._core.sharded_call import Rule
-from ops.quantized import whole
 from tests.support.keys import kernel
 
 from .test_contract import assert_same, every_call, inputs_of, ops_behind
@@ -124,23 +123,6 @@ def backward(rows, features=16):
     data = torch.ones(rows, features)
     lengths = torch.tensor([1, rows - 1])
     return lambda: ops.segment_reduce_backward(grad, grad, data, "sum", lengths=lengths)
-
-
-@pytest.mark.parametrize("format", ["int8", "uint2"])
-@pytest.mark.parametrize("block", [1, 2, 4, 32])
-def test_the_blocks_of_a_repeat_do_not_depend_on_the_calls_before(format, block):
-    """Whether a size is one block decides them, and an empty one is not."""
-    for size in (*range(10), 0, 32, 33):
-        q = ops.quantize(torch.randn(3, size), format, block_shape=(1, block))
-        pairs = [
-            *[(ops.quantized_repeat(q, counts), whole.repeat_op_by_op(q, counts)) for counts in ((1, 2), (3, 1))],
-            (ops.quantized_repeat(q[:, : size // 2], 4, 1), whole.repeat_op_by_op(q[:, : size // 2], (4, 1))),
-            (ops.quantized_repeat_interleave(q, 2, 1), whole.interleave_op_by_op(q, 2, 1, None)),
-            (ops.quantized_repeat_interleave(q, 2, 0), whole.interleave_op_by_op(q, 2, 0, None)),
-        ]
-        for planned, checked in pairs:
-            assert planned.block_shape == checked.block_shape
-            assert torch.equal(ops.dequantize(planned), ops.dequantize(checked))
 
 
 def test_memory_stays_flat_over_any_number_of_shapes(monkeypatch):

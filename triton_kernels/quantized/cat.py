@@ -1,7 +1,9 @@
 """Joins rows of sub-byte codes that do not end with their bytes."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import triton
@@ -24,9 +26,9 @@ def _load_codes(source: tl.tensor, code: tl.tensor, mask: tl.tensor, PACKING: tl
 def _join_codes(
     result: tl.tensor,
     total: tl.tensor,
-    width: tl.tensor,
+    row_bytes: tl.tensor,
     first_byte: tl.tensor,
-    own_width: tl.tuple,
+    own_bytes: tl.tuple,
     parts: tl.tuple,
     strides: tl.tuple,
     starts: tl.tuple,
@@ -34,46 +36,51 @@ def _join_codes(
     BLOCK: tl.constexpr,
     HUGE: tl.constexpr,
 ) -> None:
-    """Writes the `own_width` bytes of each row whose first code comes from `parts[0]`; a program owns `BLOCK` of them.
+    """Writes the `own_bytes` of each row whose first code comes from `parts[0]`. A program owns `BLOCK` of them.
 
-    The last of these bytes is filled up from the parts that follow. Part `i` begins at column `starts[i]`.
+    The last of these bytes is filled up from the parts that follow, so each byte is written once, and no launch waits
+    for another. Part `i` begins at column `starts[i]`.
     """
     number = tl.program_id(0).to(tl.int64 if HUGE else tl.int32) * BLOCK + tl.arange(0, BLOCK)
-    row, place = split(number, *own_width)
-    place += first_byte
+    row, position = split(number, *own_bytes)
+    position += first_byte
     byte = tl.zeros((BLOCK,), tl.int32)
     for slot in range(PACKING):
-        column = place * PACKING + slot
+        column = position * PACKING + slot
         for part in tl.static_range(len(parts)):
             mask = (number < total) & (column >= starts[part]) & (column < starts[part + 1])
             code = row * strides[part] * PACKING + column - starts[part]
             byte |= _load_codes(parts[part], code, mask, PACKING) << (slot * (8 // PACKING))
-    tl.store(result + (row * width + place), byte.to(tl.uint8), number < total)
+    tl.store(result + (row * row_bytes + position), byte.to(tl.uint8), number < total)
 
 
-_start = Launcher(_join_codes)
+def tile(
+    parts: Sequence[torch.Tensor], strides: Sequence[int], lengths: Sequence[int], rows: int, packing: int
+) -> tuple[bool, list[tuple[Any, ...]]]:
+    """For packed matrices whose rows are `strides` bytes apart and hold `lengths` codes, at least one.
 
-
-def cat(
-    config: tiling.PackedConfig, parts: Sequence[torch.Tensor], lengths: Sequence[int], packing: int
-) -> torch.Tensor:
-    """Joins the rows of packed matrices, which hold `lengths` codes, and at least one. One launch for each part."""
+    Gives whether offsets need 64 bits, and for each part the arguments of its launch from `total` on.
+    """
     starts = (0, *itertools.accumulate(lengths))
-    rows, width = len(parts[0]), ceil_div(starts[-1], packing)
-    result = parts[0].new_empty((rows, width))
-    strides = tuple([part.stride(0) for part in parts])
-    is_huge = rows * max(width, *strides) * packing >= tiling.INT32_REACH
+    row_bytes = ceil_div(starts[-1], packing)
+    launches = []
     for number in range(len(parts)):
-        first_byte, end_byte = ceil_div(starts[number], packing), ceil_div(starts[number + 1], packing)
-        last = number + sum(start < end_byte * packing for start in starts[number:-1][:packing])
-        total = rows * (end_byte - first_byte)
-        _start(
-            ceil_div(total, config.block),
-            *(result, total, width, first_byte, divisor(end_byte - first_byte)),
-            *(tuple(parts[number:last]), strides[number:last], starts[number : last + 1]),
-            PACKING=packing,
-            BLOCK=config.block,
-            HUGE=is_huge,
-            num_warps=config.num_warps,
-        )
-    return result
+        first_byte = ceil_div(starts[number], packing)
+        end_byte = ceil_div(starts[number + 1], packing)
+        last = number + 1 + sum(start < end_byte * packing for start in starts[number + 1 : -1][: packing - 1])
+        sizes = (rows * (end_byte - first_byte), row_bytes, first_byte, divisor(end_byte - first_byte))
+        launches.append((*sizes, tuple(parts[number:last]), tuple(strides[number:last]), starts[number : last + 1]))
+    return any(rows * stride * packing >= tiling.INT32_REACH for stride in (row_bytes, *strides)), launches
+
+
+@functools.cache
+def prepare(config: tiling.PackedConfig, packing: int, is_huge: bool) -> Callable[..., torch.Tensor]:
+    start = Launcher(_join_codes, PACKING=packing, BLOCK=config.block, HUGE=is_huge, num_warps=config.num_warps)
+
+    def launch(first: torch.Tensor, shape: tuple[int, ...], launches: Sequence[tuple[Any, ...]]) -> torch.Tensor:
+        result = first.new_empty(shape)
+        for arguments in launches:
+            start(-(-arguments[0] // config.block), result, *arguments)
+        return result
+
+    return launch

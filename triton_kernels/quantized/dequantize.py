@@ -40,15 +40,15 @@ def decode(fields: tl.tensor, FORMAT: tl.constexpr, BITS: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def _load_scales(scales: tl.tensor, place: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
-    return tl.load(scales + (place[:, None] * LANES + tl.arange(0, LANES)[None, :]))
+def _load_scales(scales: tl.tensor, offset: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    return tl.load(scales + (offset[:, None] * LANES + tl.arange(0, LANES)[None, :]))
 
 
 @triton.jit
 def load_values(
     data: tl.tensor,
     scales: tl.tuple,
-    places: tl.tuple,
+    offsets: tl.tuple,
     DTYPE: tl.constexpr,
     FORMAT: tl.constexpr,
     BITS: tl.constexpr,
@@ -56,7 +56,7 @@ def load_values(
     SCALE_LANES: tl.constexpr,
 ) -> tl.tensor:
     """`[positions, LANES]` values. `scales` is the scales and any zero points: one a word, or one for each lane."""
-    word, block = places
+    word, block = offsets
     factor = widen(_load_scales(scales[0], block, SCALE_LANES))
     centred = decode(_load_fields(data, word, BITS, LANES), FORMAT, BITS).to(factor.dtype)
     if len(scales) > 1:

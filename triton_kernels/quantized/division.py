@@ -17,7 +17,8 @@ def divisor(size: int) -> tuple[int, int]:
     if not 1 < size < 2**31:
         return size, 1
     shift = (size - 1).bit_length() - 1
-    return size, -(-(1 << 32 + shift) // size) << 32 | shift << 1 | 1
+    multiplier = -(-(1 << 32 + shift) // size)
+    return size, (multiplier << 32) + (shift << 1 | 1)
 
 
 @triton.jit
@@ -26,6 +27,7 @@ def split(number: tl.tensor, size: tl.tensor, reciprocal: tl.tensor) -> tuple[tl
     if IS_INTERPRETED or number.dtype == tl.int64 or not isinstance(size, tl.tensor):
         quotient = number // size
     else:
-        multiplier, shift = (reciprocal >> 32).to(tl.uint32), reciprocal.to(tl.uint32) >> 1
+        multiplier = (reciprocal >> 32).to(tl.uint32)
+        shift = reciprocal.to(tl.uint32) >> 1
         quotient = (tl.umulhi(number.to(tl.uint32), multiplier) >> shift).to(tl.int32)
     return quotient, number - quotient * size

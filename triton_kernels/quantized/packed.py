@@ -1,11 +1,13 @@
-"""Moves sub-byte codes to other places in their bytes.
+"""Moves sub-byte codes to other positions in their bytes.
 
 The innermost axis cuts the result into *runs*: adjacent codes of the source, or one code several times. A thread puts a
 word of 32 bits together from the runs that reach into it, so it looks for a source once a run and not once a code.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -48,92 +50,115 @@ def _copy_codes(
     result: tl.tensor,
     source: tl.tensor,
     index: tl.tensor,
+    total: tl.tensor,
     limit: tl.tensor,
     last_code: tl.tensor,
-    total: tl.tensor,
     runs: tl.tensor,
     length: tl.tensor,
-    width: tl.tuple,
+    row_bytes: tl.tuple,
     run_length: tl.tuple,
     steps: tl.tuple,
     PACKING: tl.constexpr,
     PADDING: tl.constexpr,
+    SKIPPED: tl.constexpr,
     REPEATS: tl.constexpr,
     BYTES: tl.constexpr,
     RUNS: tl.constexpr,
     INDEXED: tl.constexpr,
-    BLOCK: tl.constexpr,
     HUGE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """A program owns `BLOCK` adjacent words of the `total` bytes, whose rows are `length` codes in `width` bytes.
+    """A program owns `BLOCK` adjacent words of the result's `total` bytes, whose rows are `length` codes.
 
-    At most `RUNS` runs reach into a word. Each overwrites what the one before left above its own codes, and the first
-    run of a row brings the zeros that pad the row before it.
+    It reads up to `BYTES` for each of the at most `RUNS` runs that reach into a word, and writes each word once, so no
+    two threads meet in a byte. A run overwrites what the one before left above its own codes, and the first run of a
+    row brings the zeros that pad the row before it.
     """
     BITS: tl.constexpr = 8 // PACKING
     top = tl.program_id(0).to(tl.int64 if HUGE else tl.int32) * BLOCK
-    place = top + tl.arange(0, BLOCK)
-    byte = place * 4
-    row, column = split(byte, *width)
-    run, turn = split(byte * PACKING - row * PADDING, *run_length)
+    position = top + tl.arange(0, BLOCK)
+    byte = position * 4
+    row, column = split(byte, *row_bytes)
+    run, within = split(byte * PACKING - row * PADDING, *run_length)
     left_in_row = length - column * PACKING
-    word, filled, gap = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
+    word = tl.zeros((BLOCK,), tl.int32)
+    filled = tl.zeros((BLOCK,), tl.int32)
+    gap = tl.zeros((BLOCK,), tl.int32)
     for _ in tl.range(RUNS, loop_unroll_factor=min(RUNS, 4)):
-        code = locate(tl.minimum(run, runs - 1), index, limit, steps, INDEXED)[0]
-        bits = _load_run(source, code if REPEATS else code + turn, last_code, PACKING, REPEATS, BYTES)
+        code = SKIPPED + locate(tl.minimum(run, runs - 1), index, limit, steps, INDEXED)[0]
+        bits = _load_run(source, code if REPEATS else code + within, last_code, PACKING, REPEATS, BYTES)
         word = tl.where(filled < 32, word & ~(-1 << filled) | bits << gap << filled, word)
-        count = run_length[0] - turn
+        count = run_length[0] - within
         filled += gap + tl.minimum(count, 32).to(tl.int32) * BITS
         if PADDING:
             gap = tl.where(left_in_row == count, PADDING * BITS, 0)
             left_in_row = tl.where(left_in_row == count, length, left_in_row - count)
-        run, turn = run + 1, tl.zeros_like(turn)
+        run += 1
+        within = tl.zeros_like(within)
     if (top + BLOCK) * 4 <= total:
-        tl.store(result.to(tl.pointer_type(tl.int32)) + place, word)
+        tl.store(result.to(tl.pointer_type(tl.int32)) + position, word)
     else:
         for part in tl.static_range(4):
             tl.store(result + (byte + part), (word >> 8 * part).to(tl.uint8), byte + part < total)
 
 
-def _into_runs(axes: Sequence[Axis], length: int) -> tuple[int, bool, list[Axis]]:
-    """The length of runs that end with the rows, whether they repeat, and the axes that visit them from the inside."""
-    (size, stride, indexed, _, _), *outer = axes
-    run = 1 if indexed or stride > 1 else math.gcd(size, length)
-    return run, stride == 0 or run == 1, [(size // run, stride * run, indexed, 1, 0), *outer]
+class Variant(NamedTuple):
+    """The kernel's constants that no config decides."""
+
+    PACKING: int
+    PADDING: int
+    SKIPPED: int
+    REPEATS: bool
+    BYTES: int
+    RUNS: int
+    INDEXED: int
+    HUGE: bool
 
 
-_start = Launcher(_copy_codes)
+def _run_length(size: int, length: int) -> int:
+    """The longest runs that divide the innermost axis and end with the rows. `math.gcd` takes no symbolic size."""
+    while length:
+        size, length = length, size % length
+    return size
 
 
-def copy(
-    config: tiling.PackedConfig,
-    source: torch.Tensor,
-    index: torch.Tensor | None,
-    limit: int,
-    axes: Sequence[Axis],
-    shape: Sequence[int],
-    packing: int,
-) -> torch.Tensor:
-    """The packed codes of `shape` that `axes`, which count codes, visit in `source`. Indices must be below `limit`."""
-    length, width, word = shape[-1], ceil_div(shape[-1], packing), 4 * packing
-    result, padding = source.new_empty((*shape[:-1], width)), -length % packing
-    is_huge = tiling.needs_64_bits(axes, limit) or result.numel() * packing >= tiling.INT32_REACH
-    run, repeats, inward = _into_runs(axes, length)
-    steps, indexed = tiling.steps(inward)
-    last_code = sum(((limit if is_indexed else size) - 1) * stride for size, stride, is_indexed, _, _ in axes)
-    _start(
-        ceil_div(result.numel(), config.block),
-        *(result, source, index, limit, last_code, result.numel(), math.prod(shape) // run, length),
-        *(divisor(width), divisor(run), steps),
-        PACKING=packing,
-        PADDING=padding,
-        REPEATS=repeats,
-        BYTES=1 if repeats else min(ceil_div(min(run, word) - 1, packing), last_code // packing) + 1,
-        RUNS=1 + ceil_div(word - math.gcd(run, word, padding), run),
-        INDEXED=indexed,
-        BLOCK=config.block // 4,
-        HUGE=is_huge,
-        num_warps=config.num_warps,
-        **tiling.assertions(index),
-    )
-    return result
+def tile(
+    axes: Sequence[Axis], limit: int, shape: Sequence[int], packing: int, skipped: int
+) -> tuple[Variant, tuple[Any, ...]]:
+    """For the codes of `shape` that `axes` visit after the first `skipped`. Indices must be below `limit`.
+
+    Gives the kernel's constants, and its arguments from `total` on.
+    """
+    length = shape[-1]
+    row_bytes = ceil_div(length, packing)
+    total = math.prod(shape[:-1]) * row_bytes
+    padding = int(-length % packing)
+    last_code = skipped + sum(((limit if is_indexed else size) - 1) * stride for size, stride, is_indexed, *_ in axes)
+    (size, stride, is_indexed, *_), *outer = axes
+    run = 1 if is_indexed or stride > 1 else _run_length(size, length)
+    repeats = stride == 0 or run == 1
+    steps, indexed = tiling.steps([(size // run, stride * run, is_indexed, 1, 0), *outer])
+    word = 4 * packing
+    run_bytes = 1 if repeats else int(min(ceil_div(min(run, word) - 1, packing), last_code // packing)) + 1
+    least_in_word = math.gcd(word, padding)
+    while run % least_in_word:
+        least_in_word //= 2
+    runs_in_word = 1 + int(ceil_div(word - least_in_word, run))
+    is_huge = tiling.needs_64_bits(axes, limit) or total * packing >= tiling.INT32_REACH
+    variant = Variant(packing, padding, skipped, repeats, run_bytes, runs_in_word, indexed, is_huge)
+    return variant, (total, limit, last_code, math.prod(shape) // run, length, divisor(row_bytes), divisor(run), steps)
+
+
+@functools.cache
+def prepare(config: tiling.PackedConfig, variant: Variant) -> Callable[..., torch.Tensor]:
+    options = tiling.ASSERTING if variant.INDEXED >= 0 else {}
+    start = Launcher(_copy_codes, **variant._asdict(), BLOCK=config.block // 4, num_warps=config.num_warps, **options)
+
+    def launch(
+        source: torch.Tensor, index: torch.Tensor | None, shape: tuple[int, ...], sizes: tuple[Any, ...]
+    ) -> torch.Tensor:
+        result = source.new_empty(shape)
+        start(-(-sizes[0] // config.block), result, source, index, *sizes)
+        return result
+
+    return launch

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._torch_private.tensors import pytree, version_of
-from ...quantized.api import dequantize
+from ...quantized.dequantize import dequantize
 from ...quantized.qtensor import QTensor
 
 READ_ONLY = "QuantizedCache: keys and values are read-only copies of the codes; change them with update() and crop()"

@@ -77,8 +77,8 @@ def _prepare_reader(layout: Layout, dtype: torch.dtype) -> _Reader:
                 block_shape = per_token
             scale = scale[:, :, blocks]
             zero_point = None if zero_point is None else zero_point[:, :, blocks]
-        floats = dequantize.repeat(
-            codes[:, :, first:last], scale, zero_point, padding, format, block_shape, dtype, [1] * 4
+        floats = dequantize.dequantize_op(
+            codes[:, :, first:last], scale, zero_point, padding, format, block_shape, dtype
         )
         return floats if dead is None else floats.masked_fill_(dead, 0)  # A weight of 0 would not hide a NaN.
 

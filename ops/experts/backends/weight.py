@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...quantized.api import dequantize
+from ...quantized.dequantize import dequantize
 from ...quantized.formats import FORMATS, WHOLE
 from ...quantized.qtensor import QTensor
 

@@ -120,7 +120,7 @@ def _flag_strays(first: int, last: int, ids: Any, lowest: int, end: int, error_f
 
 
 @kernel
-def _are_in_range(team: Team, ids: Any, entries: int, lowest: int, end: int) -> bool:
+def are_in_range(team: Team, ids: Any, entries: int, lowest: int, end: int) -> bool:
     error_flag = on_stack(1, entries)
     error_flag[0] = 0
     _flag_strays(team, entries, (ids, lowest, end, error_flag))
@@ -132,7 +132,7 @@ def bind_range_check(most_entries: int) -> RangeCheck:
 
     def check_range(ids: Tensor, lowest: int, end: int, op: str, name: str) -> None:
         team = threads.team(ids.nbytes) if may_use_threads else threads.ALONE
-        if not _are_in_range[torch.int64](team, ids, ids.numel(), lowest, end):
+        if not are_in_range[torch.int64](team, ids, ids.numel(), lowest, end):
             portable.check_range(ids, lowest, end, op, name)  # It finds the entry to name in the error.
 
     return check_range

@@ -1,6 +1,7 @@
 """Inputs that other implementations get wrong, and how far scales grow."""
 
 import enum
+import math
 
 import numpy as np
 import pytest
@@ -113,3 +114,22 @@ def test_empty_quantized_keeps_the_quantizer():
     for size in ([5, 3], []):
         with pytest.raises(RuntimeError, match="empty_quantized: "):
             ops.empty_quantized(size, q)
+
+
+@pytest.mark.parametrize("format", ["int8", "uint2"])
+@pytest.mark.parametrize("block", [1, 2, 4, 6, 32])
+def test_the_blocks_of_a_copy_do_not_depend_on_the_calls_before(format, block):
+    """Whether a size is one block decides them, and an empty one is not."""
+    for size in (*range(10), 0, 32, 33):
+        q = random_qtensor(format, (3, size), (1, block))
+        values = reference.dequantize(q)
+        is_one_block = 0 < size <= block
+        repeated = ops.quantized_repeat(q, 1, 2)
+        assert repeated.block_shape == (1, -1 if is_one_block else math.gcd(block, size))
+        assert_same_bits(reference.dequantize(repeated), values.repeat(1, 2))
+        interleaved = ops.quantized_repeat_interleave(q, 2, 1)
+        assert interleaved.block_shape == (1, -1 if is_one_block else 2 * block)
+        assert_same_bits(reference.dequantize(interleaved), values.repeat_interleave(2, 1))
+        assert_same_bits(
+            reference.dequantize(ops.quantized_repeat(q[:, : size // 2], 4, 1)), values[:, : size // 2].repeat(4, 1)
+        )

@@ -17,13 +17,13 @@ from ...._cpu.simd import LANES
 
 _LEAST_STREAMED = 512
 LOOKAHEAD = 4096  # Bytes between a prefetch and its use.
-SOURCE_BYTES = 4096  # How far `replicate` lets its pattern grow: it is to stay in the first-level cache.
+SOURCE_BYTES = 4096  # How far `replicate` lets its pattern grow: it is to stay in L1.
 
 
 @inline
-def bytes_at(place: Any) -> Any:
+def bytes_at(address: Any) -> Any:
     """An address or any pointer as a pointer to bytes. A kernel that takes addresses serves all dtypes at once."""
-    return pointer_to(place, "uint8")
+    return pointer_to(address, "uint8")
 
 
 @primitive
@@ -44,9 +44,9 @@ def read_lanes(source: Value, bits: int) -> Value:
     if bits == 8:
         return convert(load_as(source, U8.of(LANES)), I32.of(LANES))
     words = load_as(source, U32.of(LANES * bits // 32))
-    spread = shuffled(words, words, [lane * bits // 32 for lane in range(LANES)])
-    shifts = constant([lane * bits % 32 for lane in range(LANES)], spread.type)
-    return emit(I32.of(LANES), f"lshr {spread}, {shifts.name}")
+    broadcast = shuffled(words, words, [lane * bits // 32 for lane in range(LANES)])
+    shifts = constant([lane * bits % 32 for lane in range(LANES)], broadcast.type)
+    return emit(I32.of(LANES), f"lshr {broadcast}, {shifts.name}")
 
 
 def _pack(target: Value, fields: Value, bits: int) -> None:
@@ -58,8 +58,8 @@ def _pack(target: Value, fields: Value, bits: int) -> None:
 
 @primitive
 def _pack_lanes(target: Value, fields: Value, bits: Any) -> None:
-    for width in (8, 4, 2):
-        choose(bits == width, functools.partial(_pack, target, fields, width))
+    for known in (8, 4, 2):
+        choose(bits == known, functools.partial(_pack, target, fields, known))
 
 
 @inline
@@ -68,12 +68,14 @@ def write_lanes(target: Any, fields: Any, bits: int, count: int) -> None:
     if count >= LANES:
         _pack_lanes(target, fields, bits)
         return
-    staged, whole, kept = on_stack(LANES, np.uint8(0)), count * bits >> 3, -1 << (count * bits & 7)
+    staged = on_stack(LANES, np.uint8(0))
+    full = count * bits >> 3
+    kept = -1 << (count * bits & 7)
     _pack_lanes(staged, fields, bits)
-    for byte in range(whole):
+    for byte in range(full):
         target[byte] = staged[byte]
     if kept != -1:
-        target[whole] = target[whole] & kept | staged[whole] & ~kept
+        target[full] = target[full] & kept | staged[full] & ~kept
 
 
 @primitive
@@ -98,7 +100,7 @@ def _memcpy(target: Value, source: Value, count: Any) -> None:
 
 @outline
 def _stream(target: Any, source: Any, count: int) -> None:
-    """Whole cache lines go past the caches."""
+    """Full cache lines get non-temporal stores."""
     first = -address_of(target) & 63
     last = first + (count - first & -64)
     _memcpy(target, source, first)
@@ -130,7 +132,9 @@ def copy_bytes(target: Any, source: Any, count: int, streams: bool) -> None:
         _move(target, source, 4)
         _move(target + (count - 4), source + (count - 4), 4)
     elif count:
-        target[0], target[count >> 1], target[count - 1] = source[0], source[count >> 1], source[count - 1]
+        target[0] = source[0]
+        target[count >> 1] = source[count >> 1]
+        target[count - 1] = source[count - 1]
 
 
 @inline

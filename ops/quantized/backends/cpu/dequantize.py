@@ -14,8 +14,8 @@ from ...._cpu.pointer import on_stack
 from ...._cpu.simd import LANES
 from ...._cpu.threads import Team, parallel
 from .bytes import LOOKAHEAD, bytes_at, copy_bytes, read, read_lanes, replicate
-from .copy import plan_shuffle, shuffle_row
-from .loop_nest import LINE, divide, locate_plane, named, rows_that_fit
+from .copy import make_shuffle, shuffle_row
+from .loop_nest import LINE, assembled, divide, locate_plane, rows_that_fit, source_row
 
 _STAGED = 512  # How many elements are decoded at a time before each is repeated.
 
@@ -23,11 +23,13 @@ _STAGED = 512  # How many elements are decoded at a time before each is repeated
 @inline
 def _decode_vectors(target: Any, codes: Any, start: int, scales: Any, block: int, done: int, stop: int) -> None:
     """Writes elements `done` to `stop` of a run of adjacent codes by whole vectors, each of which starts on a byte."""
-    (format, source, _), (scale, zero_point, has_zero_point) = codes, scales
+    format, source, _ = codes
+    scale, zero_point, has_zero_point = scales
     centre = simd.cast(0, scale)
     number = divide(done, block)[0]
     while done < stop:
-        edge, factor = stop if block == 1 else min((number + 1) * block, stop), simd.cast(scale[number], scale)
+        edge = stop if block == 1 else min((number + 1) * block, stop)
+        factor = simd.cast(scale[number], scale)
         if has_zero_point:
             centre = simd.cast(zero_point[number], scale)
         vector = source + ((start + done) * format.bits >> 3)
@@ -39,8 +41,10 @@ def _decode_vectors(target: Any, codes: Any, start: int, scales: Any, block: int
             values = simd.cast(format.decode(read_lanes(vector, format.bits), format.bits), scale)
             simd.prefetch(bytes_at(target + done) + LOOKAHEAD)
             simd.store(target + done, (values - centre) * factor, LANES)
-            done, vector = done + LANES, vector + LANES * format.bits // 8
-        done, number = edge, number + 1
+            done += LANES
+            vector = vector + LANES * format.bits // 8
+        done = edge
+        number += 1
 
 
 @inline
@@ -48,15 +52,22 @@ def _decode_lanes(
     target: Any, room: int, codes: Any, start: int, stride: int, scales: Any, block: int, done: int, stop: int
 ) -> None:
     """As `_decode_vectors` for any run. It fills each vector lane by lane, and stores nothing beyond `room`."""
-    (format, source, _), (scale, zero_point, has_zero_point) = codes, scales
-    fields, factors, centres = on_stack(LANES, np.int32(0)), on_stack(LANES, scale[0]), on_stack(LANES, scale[0])
+    format, source, _ = codes
+    scale, zero_point, has_zero_point = scales
+    fields = on_stack(LANES, np.int32(0))
+    factors = on_stack(LANES, scale[0])
+    centres = on_stack(LANES, scale[0])
     number, within = divide(done, block)
     while done < stop:
         for lane in range(min(stop - done, LANES)):
             bit = (start + (done + lane) * stride) * format.bits
             fields[lane] = read(source + (bit >> 3), format.bits) >> (bit & 7)
-            factors[lane], centres[lane] = scale[number], zero_point[number] if has_zero_point else 0
-            number, within = (number + 1, 0) if within + 1 == block else (number, within + 1)
+            factors[lane] = scale[number]
+            centres[lane] = zero_point[number] if has_zero_point else 0
+            within += 1
+            if within == block:
+                number += 1
+                within = 0
         values = simd.cast(format.decode(simd.load(fields, LANES), format.bits), scale)
         simd.store(target + done, (values - simd.load(centres, LANES)) * simd.load(factors, LANES), room - done)
         done += LANES
@@ -81,63 +92,93 @@ def _decode(target: Any, room: int, codes: Any, start: int, scales: Any, run: An
 
 
 @inline
-def _spread_elements(
-    target: Any, room: int, itemsize: int, codes: Any, start: int, scales: Any, loops: Any, row: int, plan: Any
+def _broadcast_elements(
+    target: Any, room: int, itemsize: int, codes: Any, start: int, scales: Any, nest: Any, row: int, pattern: Any
 ) -> int:
-    """Where a row is the copies of one element: decodes a stretch of rows further on in the share, shuffles them into
-    place, and gives their number."""
-    count = rows_that_fit(min(loops.rows.size - row, _STAGED), loops.copies + 1, room - 3 * LANES)
-    origin = count * loops.copies + LANES - row
-    _decode(target + origin, room - origin, codes, start, scales, loops.rows, row, row + count)
-    for number in range(0, count, plan[1]):
-        copies, element = target + number * loops.copies, target + (origin + row + number)
-        shuffle_row(bytes_at(copies), bytes_at(element), loops.copies * itemsize, plan)
+    """For rows that are the copies of one element. Gives the number of rows that it has written.
+
+    It decodes a stretch of them further on in the thread's slice, and shuffles them into position from there.
+    """
+    count = rows_that_fit(min(nest.rows.size - row, _STAGED), nest.copies + 1, room - 3 * LANES)
+    origin = count * nest.copies + LANES - row
+    _decode(target + origin, room - origin, codes, start, scales, nest.rows, row, row + count)
+    for number in range(0, count, pattern.rows):
+        element = target + (origin + row + number)
+        shuffle_row(bytes_at(target + number * nest.copies), bytes_at(element), nest.copies * itemsize, pattern)
     return count
+
+
+@inline
+def _from_block(scales: Any, block: int) -> Any:
+    scale, zero_point, has_zero_point = scales
+    return scale + block, zero_point + block, has_zero_point
 
 
 @parallel
 @outline
-def _dequantize_share(first: int, last: int, total: int, operands: Any, planes: Any, loops: Any) -> None:
-    """Decodes a run or a plane once and then copies it, unless it is beyond `reuse_bytes` and has left the cache."""
-    target, itemsize, format, data, span, scale, zero_point, has_zero_point, index, reuse_bytes, streams = operands
-    codes, rows, run = (format, bytes_at(data), span), loops.rows, loops.run
-    row_size, plane_size = loops.copies * run.size, rows.size * loops.copies * run.size
-    plan = plan_shuffle(itemsize, loops.copies, True)
-    position, end, previous = first * LINE, min(last * LINE, total), (-1, -1)
-    original, (row, within) = position, divide(position, row_size)
+def _dequantize_lines(
+    first: int, last: int, total: int, target: Any, codes: Any, scales: Any, stores: Any, nest: Any
+) -> None:
+    itemsize, reuse_bytes, streams = stores
+    rows = nest.rows
+    run = nest.run
+    row_size = nest.copies * run.size
+    plane_size = rows.size * row_size
+    pattern = make_shuffle(itemsize, nest.copies, True)
+    position = first * LINE
+    end = min(last * LINE, total)
+    previous = (-1, -1)  # The source of the last plane that was decoded from its start, and `original` its result.
+    original = position
+    row, within = divide(position, row_size)
     plane, row = divide(row, rows.size)
     while position < end:
-        base, scale_base = place = locate_plane(loops, planes, index, plane)
-        if place == previous and plane_size * itemsize <= reuse_bytes:
+        offsets = locate_plane(nest, plane)
+        base, scale_base = offsets
+        if offsets == previous and plane_size * itemsize <= reuse_bytes:
             count = min(plane_size, end - position)
             copy_bytes(bytes_at(target + position), bytes_at(target + original), count * itemsize, streams)
-            position, row = position + count, rows.size
+            position += count
+            row = rows.size
         elif not (row or within):
-            previous, original = place, position
+            previous = offsets
+            original = position
         while row < rows.size and position < end:
             room = end - position
-            if run.size == 1 and not (rows.indexed or within):
-                scales = (scale + scale_base, zero_point + scale_base, has_zero_point)
-                count = _spread_elements(target + position, room, itemsize, codes, base, scales, loops, row, plan)
+            if run.size == 1 and not (rows.is_indexed or within):
+                own = _from_block(scales, scale_base)
+                count = _broadcast_elements(target + position, room, itemsize, codes, base, own, nest, row, pattern)
                 if count:
-                    position, row = position + count * row_size, row + count
+                    position += count * row_size
+                    row += count
                     continue
-            turn, done = index[row] if rows.indexed else row, divide(within, run.size)[1]
-            block = scale_base + divide(turn, rows.block)[0] * rows.scale_stride
-            scales, count = (scale + block, zero_point + block, has_zero_point), min(run.size - done, room)
-            start = base + turn * rows.stride
-            _decode(target + (position - done), room + done, codes, start, scales, run, done, done + count)
-            if loops.copies > 1 and not done and run.size * itemsize <= reuse_bytes:
+            iteration = source_row(nest, row)
+            done = divide(within, run.size)[1]
+            own = _from_block(scales, scale_base + divide(iteration, rows.block)[0] * rows.scale_stride)
+            count = min(run.size - done, room)
+            start = base + iteration * rows.stride
+            _decode(target + (position - done), room + done, codes, start, own, run, done, done + count)
+            if nest.copies > 1 and not done and run.size * itemsize <= reuse_bytes:
                 count = min(row_size - within, room)
                 replicate(bytes_at(target + position), run.size * itemsize, count * itemsize, streams)
-            position, within = position + count, within + count
+            position += count
+            within += count
             if within == row_size:
-                row, within = row + 1, 0
-        plane, row = plane + 1, 0
+                row += 1
+                within = 0
+        plane += 1
+        row = 0
     simd.end_streaming()
 
 
 @kernel
-def dequantize(team: Team, total: int, operands: Any, planes: Any, loops: Any) -> None:
-    """Fills `total` elements. The bytes are given by their address."""
-    _dequantize_share(team, (total + LINE - 1) // LINE, (total, operands, planes, named(loops)))
+def dequantize(
+    team: Team, total: int, result: Any, codes: Any, scales: Any, stores: Any, planes: int, index: int, inner: Any
+) -> None:
+    """Fills `total` elements. A thread owns a contiguous slice of them. The codes' bytes are given by their address.
+
+    `stores` is the result's item size, the most bytes to reuse, and whether copies use non-temporal stores. A run or a
+    plane is decoded once and then copied, unless it is longer than those bytes and has left the cache.
+    """
+    format, data, span = codes
+    operands = (total, result, (format, bytes_at(data), span), scales, stores, assembled(planes, index, inner))
+    _dequantize_lines(team, (total + LINE - 1) // LINE, operands)

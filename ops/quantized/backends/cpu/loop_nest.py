@@ -1,82 +1,89 @@
 """The loop nest that every CPU kernel runs: planes, rows, copies of a row, and the run of elements in it.
 
-A thread writes one contiguous share of the result from front to back, so it may store a whole vector where only the
+A thread writes one contiguous slice of the result from front to back, so it may store a whole vector where only the
 front of it is wanted: the rest is overwritten next.
 """
 
-import array
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from ...._cpu.jit import inline
-from ... import index_map as moves
+from ...._cpu.pointer import pointer_to
+from ...index_map import Axis
 
 LINE = 64
-"""Shares are cut at multiples of so many elements, so that two threads do not write to one cache line."""
+"""Threads' slices are cut at multiples of so many elements, so that no two write to one cache line."""
 
-NOTHING = torch.empty(0, dtype=torch.int64, device="cpu")
-
-
-class Axis(NamedTuple):
-    size: int
-    stride: int
-    indexed: bool
-    block: int
-    scale_stride: int
+_FIELDS = len(Axis._fields)
 
 
-class Nest(NamedTuple):
-    depth: int  # How many axes the planes have.
+class LoopNest(NamedTuple):
+    planes: Any  # Points to the outer axes, from the inside out.
+    index: Any
+    plane_axes: int
     rows: Axis
     copies: int
     run: Axis
 
 
-_FIELDS = len(Axis._fields)
+class Levels(NamedTuple):
+    """A `LoopNest` on the host. Any of the inner three may be of size 1."""
+
+    planes: tuple[int, ...]  # The fields of the outer axes, one after the other.
+    rows: Axis
+    copies: int
+    run: Axis
+
+    @property
+    def inner(self) -> tuple[Any, ...]:
+        """What `assembled` takes."""
+        return len(self.planes) // _FIELDS, tuple(self.rows), self.copies, tuple(self.run)
 
 
-def nest(axes: list[moves.Axis], strided_runs: bool) -> tuple[torch.Tensor, tuple[Any, ...]]:
-    """A table of the outer axes, and the three inner ones, any of which may be of size 1, as a plain `Nest`."""
-    _, stride, indexed, _, scale_stride = axes[0]
-    is_run = not indexed and (stride or scale_stride if strided_runs else stride == 1)
-    run = axes.pop(0) if is_run else (1, 1, False, 1, 0)
-    copies = axes.pop(0)[0] if axes and not (axes[0][1] or axes[0][2] or axes[0][4]) else 1
-    rows = axes.pop(0) if axes else (1, 0, False, 1, 0)
-    planes = torch.frombuffer(array.array("q", itertools.chain(*axes)), dtype=torch.int64) if axes else NOTHING
-    return planes, (len(axes), rows, copies, run)
+def levels(inward: Sequence[Axis], strided_runs: bool) -> Levels:
+    def repeats(axis: Axis) -> bool:
+        return not (axis.is_indexed or axis.stride or axis.scale_stride)
+
+    axes = list(inward)
+    has_run = not axes[0].is_indexed and (not repeats(axes[0]) if strided_runs else axes[0].stride == 1)
+    run = axes.pop(0) if has_run else Axis(1, 1)
+    copies = axes.pop(0).size if axes and repeats(axes[0]) else 1
+    rows = axes.pop(0) if axes else Axis(1, 0)
+    return Levels(tuple(itertools.chain(*axes)), rows, copies, run)
 
 
 @inline
-def named(loops: Any) -> Nest:
-    return Nest(loops[0], Axis(*loops[1]), loops[2], Axis(*loops[3]))
-
-
-def span(data: torch.Tensor) -> int:
-    """The bytes from the first element of `data` to the end of its last. A kernel may read any of them."""
-    if data.is_contiguous():
-        return data.nbytes
-    steps = sum([(size - 1) * stride for size, stride in zip(data.shape, data.stride(), strict=True)])
-    return (steps + 1) * data.element_size()
+def assembled(planes: int, index: int, inner: Any) -> LoopNest:
+    """From the addresses of two arrays of int64."""
+    plane_axes, rows, copies, run = inner
+    return LoopNest(
+        pointer_to(planes, "int64"), pointer_to(index, "int64"), plane_axes, Axis(*rows), copies, Axis(*run)
+    )
 
 
 @inline
-def locate_plane(loops: Any, planes: Any, index: Any, plane: int) -> tuple[int, int]:
+def locate_plane(nest: Any, plane: int) -> tuple[int, int]:
     """Where a plane starts among the codes and among the scales."""
-    code, scale = 0, 0
-    for number in range(loops.depth):
-        axis = planes + number * _FIELDS
-        size, stride, indexed, block, scale_stride = axis[0], axis[1], axis[2], axis[3], axis[4]
-        turn = plane
-        if number + 1 < loops.depth:
-            plane, turn = divide(plane, size)
-        if indexed:
-            turn = index[turn]
-        code += turn * stride
-        if scale_stride:
-            scale += divide(turn, block)[0] * scale_stride
+    code = 0
+    scale = 0
+    for number in range(nest.plane_axes):
+        fields = nest.planes + number * _FIELDS
+        axis = Axis(fields[0], fields[1], fields[2], fields[3], fields[4])
+        iteration = plane
+        if number + 1 < nest.plane_axes:
+            plane, iteration = divide(plane, axis.size)
+        if axis.is_indexed:
+            iteration = nest.index[iteration]
+        code += iteration * axis.stride
+        if axis.scale_stride:
+            scale += divide(iteration, axis.block)[0] * axis.scale_stride
     return code, scale
+
+
+@inline
+def source_row(nest: Any, row: int) -> int:
+    return nest.index[row] if nest.rows.is_indexed else row
 
 
 @inline

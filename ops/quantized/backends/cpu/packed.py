@@ -1,21 +1,22 @@
-"""The CPU kernels that move sub-byte codes to other places in their bytes.
+"""The CPU kernels that move sub-byte codes to other positions in their bytes.
 
-A thread writes its share as a stream of bits. The stream's state is the next byte to write, the bits that wait for it,
-and their number, which is below 8 between two steps.
+A thread writes its slice of the result as a stream of bits. The stream's state is the next byte to write, the bits that
+wait for it, and their number, which is below 8 between two steps.
 """
 
 from typing import Any
 
 from ...._cpu import simd
 from ...._cpu.jit import inline, kernel, outline
+from ...._cpu.pointer import pointer_to
 from ...._cpu.simd import LANES
 from ...._cpu.threads import Team, parallel
 from .bytes import bytes_at, read, write
-from .loop_nest import LINE, divide, locate_plane, named, rows_that_fit
+from .loop_nest import LINE, assembled, divide, locate_plane, rows_that_fit, source_row
 
 Stream = tuple[int, int, int]
 
-MOST_SPREAD = 8
+MOST_TABLE_COPIES = 8
 """A byte whose codes are each repeated up to so many times still fits a word."""
 
 _STEP_BITS = 56
@@ -54,34 +55,38 @@ def _append(target: Any, end: int, stream: Stream, source: Any, span: int, start
     """Appends `count` bits from bit `start` of `source`: up to the end of a byte first, and then by vectors."""
     while count and stream[0] < end:
         position, _, filled = stream
-        byte, shift = start >> 3, start & 7
+        byte = start >> 3
+        shift = start & 7
         if not filled and count >= 8 * LANES and position + LANES <= end and byte + LANES < span:
-            taken = min(count >> 3, end - position, span - byte - 1) & -LANES
-            _shift_down(target + position, source + byte, taken, shift)
-            stream, taken = (position + taken, 0, 0), 8 * taken
+            taken_bytes = min(count >> 3, end - position, span - byte - 1) & -LANES
+            _shift_down(target + position, source + byte, taken_bytes, shift)
+            stream = (position + taken_bytes, 0, 0)
+            taken = 8 * taken_bytes
         elif byte + 8 <= span:
             taken = min(count, _STEP_BITS - filled)
             stream = _push(target, end, stream, read(source + byte, 64) >> shift, taken)
         else:
             taken = min(count, 8 - shift)
             stream = _push(target, end, stream, read(source + byte, 8) >> shift, taken)
-        start, count = start + taken, count - taken
+        start += taken
+        count -= taken
     return stream
 
 
 @inline
-def _gather(target: Any, count: int, source: Any, base: int, index: Any, rows: Any, row: int, bits: int) -> None:
+def _gather(target: Any, count: int, source: Any, base: int, nest: Any, row: int, bits: int) -> None:
     """Writes `count` bytes of one code from each row."""
-    for place in range(count):
+    for position in range(count):
         byte = 0
         for slot in range(8 // bits):
-            start = (base + (index[row + slot] if rows.indexed else row + slot) * rows.stride) * bits
+            start = (base + source_row(nest, row + slot) * nest.rows.stride) * bits
             byte |= (read(source + (start >> 3), 8) >> (start & 7) & ((1 << bits) - 1)) << (slot * bits)
-        target[place], row = byte, row + 8 // bits
+        target[position] = byte
+        row += 8 // bits
 
 
 @outline
-def _spread(target: Any, source: Any, count: int, copies: int, table: Any) -> None:
+def _look_up(target: Any, source: Any, count: int, copies: int, table: Any) -> None:
     """Writes `copies` bytes for each of `count`, four to a step. As a function of its own it has all the registers."""
     for first in range(0, count - 3, 4):
         for byte in range(4):
@@ -92,72 +97,94 @@ def _spread(target: Any, source: Any, count: int, copies: int, table: Any) -> No
 
 @parallel
 @outline
-def _copy_share(first: int, last: int, total: int, operands: Any, planes: Any, loops: Any) -> None:
-    target, length, bits, source, span, index, spread = operands
-    rows, copies, run, packing = loops.rows, loops.copies, loops.run.size, 8 // bits
+def _copy_lines(first: int, last: int, total: int, target: Any, source: Any, table: Any, sizes: Any, nest: Any) -> None:
+    length, bits, span, skipped = sizes
+    rows = nest.rows
+    copies = nest.copies
+    run = nest.run.size
+    packing = 8 // bits
     code_mask = (1 << bits) - 1
-    ones = ((1 << _STEP_BITS) - 1) // code_mask  # A code times this is that code in every place.
+    ones = ((1 << _STEP_BITS) - 1) // code_mask  # A code times this is that code in every position.
     is_gather = run == 1 and copies == 1
-    by_table = run == 1 and 1 < copies <= MOST_SPREAD and rows.stride == 1 and not rows.indexed
-    stream, end = (first * LINE, 0, 0), min(last * LINE, total)
-    line, column = divide(stream[0], (length + packing - 1) // packing)
+    by_table = run == 1 and 1 < copies <= MOST_TABLE_COPIES and rows.stride == 1 and not rows.is_indexed
+    stream = (first * LINE, 0, 0)
+    end = min(last * LINE, total)
+    result_row, column = divide(stream[0], (length + packing - 1) // packing)
     column *= packing
-    copy, done = divide(line * length + column, run)
+    copy, done = divide(result_row * length + column, run)
     row, copy = divide(copy, copies)
     plane, row = divide(row, rows.size)
-    base = locate_plane(loops, planes, index, plane)[0] if stream[0] < end else 0
+    base = skipped + locate_plane(nest, plane)[0] if stream[0] < end else 0
     while stream[0] < end:
         if row == rows.size:
-            plane, row = plane + 1, 0
-            base = locate_plane(loops, planes, index, plane)[0]
-        start = (base + (index[row] if rows.indexed else row) * rows.stride + done) * bits
-        whole = 0  # So many groups of `packing` rows, each of which makes `copies` whole bytes.
+            plane += 1
+            row = 0
+            base = skipped + locate_plane(nest, plane)[0]
+        start = (base + source_row(nest, row) * rows.stride + done) * bits
+        groups = 0  # Of `packing` rows, each of which makes `copies` full bytes.
         if (is_gather or (by_table and not start & 7)) and not (copy or stream[2]):
             room = min((length - column) * bits >> 3, end - stream[0] - 7 * by_table)
-            whole = rows_that_fit((rows.size - row) * bits >> 3, copies, room)
-        if whole:
+            groups = rows_that_fit((rows.size - row) * bits >> 3, copies, room)
+        if groups:
             if by_table:
-                _spread(target + stream[0], source + (start >> 3), whole, copies, spread)
+                _look_up(target + stream[0], source + (start >> 3), groups, copies, table)
             elif bits == 4:  # With a constant, the loop over a byte is unrolled.
-                _gather(target + stream[0], whole, source, base, index, rows, row, 4)
+                _gather(target + stream[0], groups, source, base, nest, row, 4)
             else:
-                _gather(target + stream[0], whole, source, base, index, rows, row, 2)
-            stream, row, taken = (stream[0] + whole * copies, 0, 0), row + whole * packing, whole * packing * copies
+                _gather(target + stream[0], groups, source, base, nest, row, 2)
+            stream = (stream[0] + groups * copies, 0, 0)
+            row += groups * packing
+            taken = groups * packing * copies
         elif run == 1:
             taken = min(copies - copy, length - column, (_STEP_BITS - 8) >> (bits >> 1))
             code = read(source + (start >> 3), 8) >> (start & 7) & code_mask
-            stream, copy = _push(target, end, stream, code * ones, taken * bits), copy + taken
+            stream = _push(target, end, stream, code * ones, taken * bits)
+            copy += taken
         else:
             taken = min(run - done, length - column)
-            stream, done = _append(target, end, stream, source, span, start, taken * bits), done + taken
+            stream = _append(target, end, stream, source, span, start, taken * bits)
+            done += taken
             if done == run:
-                copy, done = copy + 1, 0
+                copy += 1
+                done = 0
         if copy == copies:
-            row, copy = row + 1, 0
+            row += 1
+            copy = 0
         column += taken
         if column == length:
-            stream, column = _push(target, end, stream, 0, -stream[2] & 7), 0
+            stream = _push(target, end, stream, 0, -stream[2] & 7)
+            column = 0
 
 
 @kernel
-def copy(team: Team, total: int, operands: Any, planes: Any, loops: Any) -> None:
-    """Fills `total` bytes with rows of `length` codes. `spread[byte]` has each code of `byte` `loops.copies` times."""
-    _copy_share(team, (total + LINE - 1) // LINE, (total, operands, planes, named(loops)))
+def copy(
+    team: Team, total: int, result: Any, data: Any, table: Any, sizes: Any, planes: int, index: int, inner: Any
+) -> None:
+    """Fills `total` bytes with packed rows. A thread owns a contiguous slice of them.
+
+    `sizes` are the codes in a row of the result, the bits of a code, the span of `data`, and the codes to skip at its
+    start. `table[byte]` has each code of `byte` as often as the loop nest has copies.
+    """
+    operands = (total, result, data, table, sizes, assembled(planes, index, inner))
+    _copy_lines(team, (total + LINE - 1) // LINE, operands)
 
 
 @parallel
 @outline
-def _cat_share(first: int, last: int, target: Any, width: int, parts: Any, count: int) -> None:
-    stream, end = (first * width, 0, 0), last * width
+def _cat_rows(first: int, last: int, target: Any, row_bytes: int, parts: Any, count: int) -> None:
+    stream = (first * row_bytes, 0, 0)
+    end = last * row_bytes
     for row in range(first, last):
         for number in range(count):
-            part = parts + 4 * number
-            address, span, stride, row_bits = part[0], part[1], part[2], part[3]
-            stream = _append(target, end, stream, bytes_at(address), span, 8 * row * stride, row_bits)
+            sizes = parts + (count + 3 * number)
+            stream = _append(target, end, stream, bytes_at(parts[number]), sizes[0], 8 * row * sizes[1], sizes[2])
         stream = _push(target, end, stream, 0, -stream[2] & 7)
 
 
 @kernel
-def cat(team: Team, result: Any, rows: int, width: int, parts: Any, count: int) -> None:
-    """Joins rows into rows of `width` bytes. `parts` lists each part's address, span, row stride and bits in a row."""
-    _cat_share(team, rows, (result, width, parts, count))
+def cat(team: Team, result: Any, rows: int, row_bytes: int, parts: int, count: int) -> None:
+    """Joins the rows of `count` parts. A thread owns whole rows of the result, as these start on bytes.
+
+    The int64 at the address `parts` are the parts' addresses, and then each one's span, row stride and bits in a row.
+    """
+    _cat_rows(team, rows, (result, row_bytes, pointer_to(parts, "int64"), count))

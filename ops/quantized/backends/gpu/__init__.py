@@ -1,77 +1,95 @@
-"""The Triton back end: the launchers with their candidate configs."""
+"""The Triton back end: the kernels' launches, with their candidate configs."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from autotune import config_first
+from autotune import Bucket
 
 from ...._core.backends import tuned_by
-from ...._core.dtypes import as_integers
+from ...._core.dtypes import INTEGER_OF_SIZE
 from ...._core.gpu import quantized as kernels
-from ... import index_map as moves
+from ...._core.steps import step
 from ...formats import Format, stored_shape
-from ...index_map import Move
-from ...parts import Scales
-from .. import portable
+from ...index_map import Axis, IndexMap, to_axes
+from ..portable import empty, plan_index  # noqa: F401
+from ..source import Scales, Source
 from . import quantize  # noqa: F401
 
-cat = portable.cat  # torch's own kernel copies all parts in one launch.
 
-
-def _limit(move: Move) -> int:
+def _limit(index_map: IndexMap) -> int:
     """The size of the dimension that an index points into."""
-    return sum([move.source[dim] for _, dim, _, indexed in move.loops if indexed])
+    return 0 if index_map.indexed_dim is None else index_map.source[index_map.indexed_dim]
 
 
-def _copy(config: Any, data: Tensor, move: Move, index: Tensor | None) -> Tensor:
-    result, axes = data.new_empty(move.result), moves.walk(move, data.stride(), data.itemsize)
-    kernels.copy.move(config, as_integers(result), as_integers(data), index, _limit(move), axes)
-    return result
+def _as_integers(source: Source) -> Tensor:
+    """Not every GPU has the float8 types, and a kernel that only moves bits is compiled once for each width."""
+    dtype = INTEGER_OF_SIZE[source.dtype.itemsize]
+    return source.tensor if source.dtype == dtype else step(Tensor.view, source.tensor, dtype)  # type: ignore[arg-type]
 
 
-def _copy_packed(config: Any, data: Tensor, move: Move, index: Tensor | None, packing: int) -> Tensor:
-    data, strides = moves.in_codes(data, packing)
-    return kernels.packed.copy(config, data, index, _limit(move), moves.walk(move, strides), move.result, packing)
+def plan_copy(source: Source, index_map: IndexMap, index: Tensor | None, bucket: Bucket | None) -> Tensor:
+    axes = to_axes(index_map, source.strides, source.dtype.itemsize)
+    variant, sizes = kernels.copy.tile_bytes(axes, _limit(index_map), source.address, source.dtype)
+    launch = _COPY.bind(bucket, variant) if bucket else kernels.copy.prepare(_COPIES[0], variant)
+    return step(launch, _as_integers(source), (), index, index_map.result, sizes)
 
 
-def _cat_packed(config: Any, first: Tensor, parts: Sequence[Tensor], lengths: Sequence[int], packing: int) -> Tensor:
-    shape = stored_shape((*first.shape[:-1], sum(lengths)), packing)
-    return kernels.cat.cat(config, *moves.as_rows(parts, lengths), packing).view(shape)
-
-
-def _by_matrices(axes: list[moves.Axis], matrix: int) -> list[moves.Axis]:
-    """A cache that is just full is one contiguous run. Cut into its heads, it takes the kernel of all other lengths."""
-    (size, stride, is_indexed, block, scale_stride), *outer = axes
-    if outer or is_indexed or not scale_stride or size <= matrix or matrix % block:
-        return axes
-    heads = (size // matrix, matrix * stride, False, 1, matrix // block * scale_stride)
-    return [(matrix, stride, False, block, scale_stride), heads]
-
-
-def _dequantize(
-    config: Any, data: Tensor, scales: Scales, format: Format, move: Move, index: Tensor | None, dtype: torch.dtype
+def plan_packed_copy(
+    source: Source, index_map: IndexMap, index: Tensor | None, packing: int, bucket: Bucket | None
 ) -> Tensor:
-    data, strides = moves.in_codes(as_integers(data), format.packing)
-    parts = tuple([part.contiguous() for part in scales[:2] if part is not None])
-    result = data.new_empty(move.result, dtype=dtype)
-    axes = _by_matrices(moves.walk(move, strides, 1, scales[2]), math.prod(move.result[-2:]))
-    kernels.copy.move(config, result, data, index, _limit(move), axes, parts, format.name, format.bits)
-    return result
+    source, strides = source.in_codes(packing)
+    axes = to_axes(index_map, strides)
+    variant, sizes = kernels.packed.tile(axes, _limit(index_map), index_map.result, packing, index_map.skipped)
+    launch = _PACKED_COPY.bind(bucket, variant) if bucket else kernels.packed.prepare(_PACKINGS[0], variant)
+    return step(launch, source.tensor, index, stored_shape(index_map.result, packing), sizes)
 
 
-_FANNING = (
-    kernels.tiling.Config(vectors=2, share=8, num_warps=4),
-    kernels.tiling.Config(vectors=4, share=8, num_warps=4),
-    kernels.tiling.Config(vectors=1, share=8, num_warps=4),
-    kernels.tiling.Config(vectors=2, share=8, num_warps=8),
-    kernels.tiling.Config(vectors=4, share=2, num_warps=8),
-    kernels.tiling.Config(vectors=1, share=32, num_warps=2),
+def plan_packed_cat(parts: Sequence[Source], lengths: Sequence[int], packing: int, bucket: Bucket) -> Tensor:
+    sources, strides = zip(*(part.as_rows() for part in parts), strict=True)
+    tensors = [source.tensor for source in sources]
+    is_huge, launches = kernels.cat.tile(tensors, strides, lengths, parts[0].rows, packing)
+    shape = stored_shape((*parts[0].shape[:-1], sum(lengths)), packing)
+    return step(_PACKED_CAT.bind(bucket, packing, is_huge), tensors[0], shape, launches)
+
+
+def _by_matrices(axes: list[Axis], matrix: int) -> list[Axis]:
+    """A cache that is just full is one contiguous run. Cut into its heads, it takes the kernel of all other lengths."""
+    run, *outer = axes
+    if outer or run.is_indexed or not run.scale_stride or run.size <= matrix or matrix % run.block:
+        return axes
+    heads = Axis(run.size // matrix, matrix * run.stride, scale_stride=matrix // run.block * run.scale_stride)
+    return [run._replace(size=matrix), heads]
+
+
+def plan_dequantize(
+    codes: Source,
+    scales: Scales,
+    format: Format,
+    index_map: IndexMap,
+    index: Tensor | None,
+    dtype: torch.dtype,
+    bucket: Bucket,
+) -> Tensor:
+    codes, strides = codes.in_codes(format.packing)
+    axes = to_axes(index_map, strides, block_shape=scales.block_shape)
+    axes = _by_matrices(axes, math.prod(index_map.result[-2:]))
+    variant, sizes = kernels.copy.tile_values(axes, _limit(index_map), codes.address, dtype, format.name, format.bits)
+    operands = tuple(part.contiguous() for part in (scales.scale, scales.zero_point) if part is not None)
+    return step(_DEQUANTIZE.bind(bucket, variant), _as_integers(codes), operands, index, index_map.result, sizes)
+
+
+_COPIES = (
+    kernels.tiling.Config(vectors=2, copies=8, num_warps=4),
+    kernels.tiling.Config(vectors=4, copies=8, num_warps=4),
+    kernels.tiling.Config(vectors=1, copies=8, num_warps=4),
+    kernels.tiling.Config(vectors=2, copies=8, num_warps=8),
+    kernels.tiling.Config(vectors=4, copies=2, num_warps=8),
+    kernels.tiling.Config(vectors=1, copies=32, num_warps=2),
 )
-_PACKING = (
+_PACKINGS = (
     kernels.tiling.PackedConfig(block=4096, num_warps=4),  # Too many bytes a thread for the cat.
     kernels.tiling.PackedConfig(block=2048, num_warps=4),
     kernels.tiling.PackedConfig(block=512, num_warps=4),
@@ -80,7 +98,7 @@ _PACKING = (
 )
 
 _tuned = tuned_by("triton", kernels)
-bind_copy = _tuned("quantized_copy", config_first(_copy), _FANNING).bind
-bind_copy_packed = _tuned("quantized_copy_packed", config_first(_copy_packed), _PACKING).bind
-bind_cat_packed = _tuned("quantized_cat_packed", config_first(_cat_packed), _PACKING[1:]).bind
-bind_dequantize = _tuned("dequantize", config_first(_dequantize), _FANNING).bind
+_COPY = _tuned("quantized_copy", kernels.copy.prepare, _COPIES)
+_PACKED_COPY = _tuned("quantized_copy_packed", kernels.packed.prepare, _PACKINGS)
+_PACKED_CAT = _tuned("quantized_cat_packed", kernels.cat.prepare, _PACKINGS[1:])
+_DEQUANTIZE = _tuned("dequantize", kernels.copy.prepare, _COPIES)

@@ -108,7 +108,7 @@ def plan_quantize(x: Tensor, scheme: Scheme) -> tuple[Tensor, ...]:
         return in_order(_plan_launch(write, rows, shape, strides, scheme.run(length), reach=x.numel()), parts)
     extremes = tuple(step(Tensor.contiguous, each) for each in portable.plan_ranges(rows, x.shape, scheme.block_shape))
     x_strides = [math.prod(x.shape[dim + 1 :]) for dim in range(x.ndim)]
-    axes = index_map.walk(index_map.reshape(x.shape, x.shape), x_strides, 1, scheme.block_shape)
+    axes = index_map.to_axes(index_map.identity(x.shape), x_strides, 1, scheme.block_shape)
     ranges = (extremes, axes, math.prod(counts))
     run = min(length, _RUN_WITH_RANGES)
     return in_order(_plan_launch(write, rows, shape, strides, run, reach=x.numel(), ranges=ranges), parts)

@@ -1,61 +1,80 @@
-"""The quantized ops in plain torch, for any device."""
+"""The back end in plain torch, for any device."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from torch import Tensor
 
-from ...._core.dtypes import as_integers, wide
-from ...._core.plans import unplanned
+from autotune import Bucket
+from autotune.gpus import on_host
+
+from ...._core.dtypes import as_integers
+from ...._core.steps import in_order, step, untracked
+from ... import checks
 from ...formats import Format
-from ...index_map import Move
-from ...parts import Scales
+from ...index_map import IndexMap, to_axes
+from ..source import Scales, Source
 from . import quantize  # noqa: F401
-from .codes import by_element, pack, unpack
+from .codes import pack, unpack, values_of
 
 
-def copy(data: torch.Tensor, move: Move, index: torch.Tensor | None) -> torch.Tensor:
-    source = as_integers(data)
-    for _, dim, _, indexed in move.loops:
-        if indexed and index is not None:
-            return source.index_select(dim, index).contiguous().view(data.dtype)
-    loops, result = [loop for loop in move.loops if loop[0] != 1], source.new_empty(move.result)
-    sizes, strides = [loop[0] for loop in loops], [step and step * source.stride(dim) for _, dim, step, _ in loops]
-    result.view(sizes).copy_(source.as_strided(sizes, strides))
-    return result.view(data.dtype)
+def empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return like.new_empty(shape, dtype=dtype)
 
 
-def copy_packed(data: torch.Tensor, move: Move, index: torch.Tensor | None, packing: int) -> torch.Tensor:
-    return pack(copy(unpack(data, packing, move.source[-1]), move, index), packing)
+def plan_index(op: str, index: Tensor, dim: int, size: int) -> Tensor:
+    """Off the host, reading the index would wait for the device. There the kernel that follows it asserts its range."""
+    if not on_host(index):
+        return index.contiguous()
+    return in_order(step(checks.index_values, op, index, dim, size), index.contiguous())
 
 
-def cat(parts: Sequence[torch.Tensor], dim: int, shape: tuple[int, ...], empty: Any = None) -> torch.Tensor:
-    result = empty(shape, parts[0].dtype) if empty else parts[0].new_empty(shape)
-    torch.cat([as_integers(part) for part in parts], dim, out=as_integers(result))
+def _select(data: Tensor, dim: int, index: Tensor, shape: tuple[int, ...]) -> Tensor:
+    result = data.new_empty(shape)
+    torch.index_select(as_integers(data), dim, index, out=as_integers(result))
     return result
 
 
-def cat_packed(
-    first: torch.Tensor, parts: Sequence[torch.Tensor], lengths: Sequence[int], packing: int
-) -> torch.Tensor:
-    rows = [unpack(part, packing, length) for part, length in zip(parts, lengths, strict=True)]
-    return pack(torch.cat(rows, -1), packing)
+def _copy(data: Tensor, sizes: tuple[int, ...], strides: tuple[int, ...], shape: tuple[int, ...]) -> Tensor:
+    result = data.new_empty(shape)
+    as_integers(result).view(sizes).copy_(as_integers(data).as_strided(sizes, strides))
+    return result
 
 
-def dequantize(
-    data: torch.Tensor, scales: Scales, format: Format, move: Move, index: torch.Tensor | None, dtype: torch.dtype
-) -> torch.Tensor:
-    return copy(values_of(data, scales, format, move.source).to(dtype), move, index)
+def plan_copy(source: Source, index_map: IndexMap, index: Tensor | None, bucket: Bucket | None) -> Tensor:
+    if index is not None and index_map.indexed_dim is not None:
+        return step(_select, source.view(), index_map.indexed_dim, index, index_map.result)
+    sizes, strides, *_ = zip(*reversed(to_axes(index_map, source.strides)), strict=True)
+    return step(_copy, source.tensor, sizes, strides, index_map.result)
 
 
-def values_of(data: torch.Tensor, scales: Scales, format: Format, shape: Sequence[int]) -> torch.Tensor:
-    """In the dtype that they are computed in."""
-    (scale, zero_point, block_shape), dtype = scales, wide(scales[0].dtype)
-    centred = (unpack(data, format.packing, shape[-1], format.dtype) if format.packing > 1 else data).to(dtype)
-    if zero_point is not None:
-        centred = centred - by_element(zero_point, shape, block_shape).to(dtype)
-    return centred * by_element(scale, shape, block_shape).to(dtype)
+def plan_packed_copy(
+    source: Source, index_map: IndexMap, index: Tensor | None, packing: int, bucket: Bucket | None
+) -> Tensor:
+    *leading, length = index_map.source
+    stop = index_map.skipped + length
+    codes = Source.fresh(step(unpack, source.view(), packing, stop), torch.uint8, source.device, (*leading, stop))
+    moved = plan_copy(codes.narrow(len(leading), index_map.skipped, length), index_map, index, None)
+    return step(untracked(pack), moved, packing)
 
 
-bind_copy, bind_copy_packed = unplanned(copy), unplanned(copy_packed)
-bind_cat_packed, bind_dequantize = unplanned(cat_packed), unplanned(dequantize)
+def plan_packed_cat(parts: Sequence[Source], lengths: Sequence[int], packing: int, bucket: Bucket) -> Tensor:
+    rows = [step(unpack, part.tensor, packing, length) for part, length in zip(parts, lengths, strict=True)]
+    return step(untracked(pack), step(torch.cat, rows, -1), packing)
+
+
+def _values(data: Tensor, scales: Scales, format: Format, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return values_of(data, *scales, format, shape).to(dtype).contiguous()
+
+
+def plan_dequantize(
+    codes: Source,
+    scales: Scales,
+    format: Format,
+    index_map: IndexMap,
+    index: Tensor | None,
+    dtype: torch.dtype,
+    bucket: Bucket,
+) -> Tensor:
+    values = step(_values, codes.tensor, scales, format, index_map.source, dtype)
+    return plan_copy(Source.fresh(values, dtype, codes.device, index_map.source), index_map, index, None)

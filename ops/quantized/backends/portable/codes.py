@@ -1,11 +1,12 @@
-"""Packs and unpacks sub-byte codes, and broadcasts scales, in plain torch."""
+"""Packs, unpacks and dequantizes codes in plain torch."""
 
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 
-from ...formats import padding_of
+from ...._core.dtypes import wide
+from ...formats import Format, padding_of
 
 
 def pack(codes: torch.Tensor, packing: int) -> torch.Tensor:
@@ -13,16 +14,16 @@ def pack(codes: torch.Tensor, packing: int) -> torch.Tensor:
     bits = 8 // packing
     padded = F.pad(codes.view(torch.uint8) & ((1 << bits) - 1), (0, padding_of(codes.shape, packing)))
     data = padded[..., ::packing].contiguous()
-    for place in range(1, packing):
-        data |= padded[..., place::packing] << (place * bits)
+    for slot in range(1, packing):
+        data |= padded[..., slot::packing] << (slot * bits)
     return data
 
 
 def unpack(data: torch.Tensor, packing: int, length: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
     """Rows of `length` codes. Shifting an int8 down extends its sign."""
     bits = 8 // packing
-    places = [(data << (8 - bits - shift)).view(dtype) >> (8 - bits) for shift in range(0, 8, bits)]
-    return torch.stack(places, -1).flatten(-2)[..., :length].contiguous()
+    slots = [(data << (8 - bits - shift)).view(dtype) >> (8 - bits) for shift in range(0, 8, bits)]
+    return torch.stack(slots, -1).flatten(-2)[..., :length].contiguous()
 
 
 def by_element(values: torch.Tensor, shape: Sequence[int], block_shape: Sequence[int]) -> torch.Tensor:
@@ -31,3 +32,19 @@ def by_element(values: torch.Tensor, shape: Sequence[int], block_shape: Sequence
         if block > 1 and values.size(dim) > 1:
             values = values.repeat_interleave(block, dim).narrow(dim, 0, size)
     return values
+
+
+def values_of(
+    data: torch.Tensor,
+    scale: torch.Tensor,
+    zero_point: torch.Tensor | None,
+    block_shape: Sequence[int],
+    format: Format,
+    shape: Sequence[int],
+) -> torch.Tensor:
+    """In the dtype that they are computed in."""
+    dtype = wide(scale.dtype)
+    centred = (unpack(data, format.packing, shape[-1], format.dtype) if format.packing > 1 else data).to(dtype)
+    if zero_point is not None:
+        centred = centred - by_element(zero_point, shape, block_shape).to(dtype)
+    return centred * by_element(scale, shape, block_shape).to(dtype)
