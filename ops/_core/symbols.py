@@ -220,6 +220,17 @@ class Symbol:
     __rshift__ = _arithmetic(">>", operator.rshift)
 
 
+def gcd(first: Any, second: Any) -> Any:
+    """`math.gcd` as an expression. That function itself would pin both."""
+    first, second = map(_resolved, (first, second))
+    value = math.gcd(_value(first), _value(second))
+    if not isinstance(first, Symbol) and not isinstance(second, Symbol):
+        return value
+    trace = (first if isinstance(first, Symbol) else second).trace
+    text = f"{trace.constant(math.gcd)}({_text(trace, first)}, {_text(trace, second)})"
+    return Symbol(trace, value, lambda: trace.variable(text), _sources(first) | _sources(second))
+
+
 def _resolved(number: Any) -> Any:
     return number.value if isinstance(number, Symbol) and number.is_pinned else number
 

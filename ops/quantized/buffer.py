@@ -10,8 +10,9 @@ from torch import Tensor
 from .._core import checks as _checks
 from .._core.dtypes import FLOATS, INTEGERS
 from .._torch_private.modules import FixedDtypeModule
+from .copy import own_copy
 from .formats import FORMATS
-from .qtensor import QTensor, mapped, own_copy
+from .qtensor import QTensor, mapped
 
 _NAMES = ("data", "scale", "zero_point", "layout")
 

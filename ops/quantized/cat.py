@@ -236,7 +236,7 @@ def _declare(args: Arguments) -> _Call:
 
 def _plan_join(parts: Sequence[Tensor], like: Tensor, dim: int, result: Result) -> Tensor:
     """torch's own kernel copies all parts in one launch. Not every device has it for float8."""
-    joined = step(backend(like.device).empty, like, tuple(result.shape), result.dtype)
+    joined = backend(like.device).plan_empty(like, tuple(result.shape), result.dtype)
     tensors = [joined, *parts]
     if result.dtype.is_floating_point and result.dtype.itemsize == 1:
         tensors = [step(Tensor.view, each, INTEGER_OF_SIZE[1]) for each in tensors]  # type: ignore[arg-type]
@@ -296,16 +296,17 @@ def _backward(ctx: Any, needs: Arguments, _: None, scale_grad: Tensor | None, ze
     zero_points: list[Tensor | None] = [None] * len(ctx.stored_sizes)
     start = 0
     for number, stored in enumerate(ctx.stored_sizes[: 1 if blocks[dim] == WHOLE else None]):
-        count = block_count(stored * packing - args.paddings[number] if packing > 1 else stored, blocks[dim])
         own_blocks = args.block_shapes[number * ndim : (number + 1) * ndim]
+        is_refined = tuple(own_blocks) != tuple(blocks)
+        coarser = gradients.coarser_blocks(blocks, own_blocks) if is_refined else ()
+        count = block_count(stored * packing - args.paddings[number] if packing > 1 else stored, blocks[dim])
         wanted = ((scales, scale_grad, needs.scales[number]), (zero_points, zero_grad, needs_zero_point.get(number)))
         for found, grad, is_needed in wanted:
             if grad is None or not is_needed:
                 continue
             own = grad.narrow(dim, start, count)
-            if tuple(own_blocks) != tuple(blocks):
-                sums = gradients.block_sum(own.to(wide(grad.dtype)), gradients.coarser_blocks(blocks, own_blocks))
-                own = sums.to(grad.dtype)
+            if is_refined:
+                own = gradients.block_sum(own.to(torch.promote_types(own.dtype, torch.float32)), coarser).to(own.dtype)
             found[number] = own
         start = start + count
     return {"scales": scales, "zero_points": [*map(zero_points.__getitem__, args.with_zero_points)]}

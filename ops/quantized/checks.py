@@ -60,7 +60,7 @@ def packed_shape(op: str, data: torch.Tensor, packing: int, padding: int) -> tup
         raise RuntimeError(f"{op}: packing is {packing}, expected 1, 2 or 4 codes in a byte")
     _checks.dtype(op, "packed data", data, (torch.uint8,))
     packable(op, data.ndim, packing)
-    shape = code_shape(data, packing, padding)
+    shape = code_shape(data.shape, packing, padding)
     if holds(padding < 0) or holds(padding >= packing) or holds(shape[-1] < 0):
         raise RuntimeError(f"{op}: padding is {padding}, expected 0 to {packing - 1}, and 0 for empty rows")
     return shape

@@ -9,6 +9,7 @@ the sizes, while a trace holds for one block layout: an op that chose by itself 
 scales than an exported program expects.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,6 @@ from torch import Tensor
 
 from .._core import checks as _checks
 from .._core.autograd import Backward, Gradients
-from .._core.dtypes import wide
 from .._core.op import Arguments, Result
 from .._core.steps import in_order, step
 from .._torch_private.symbolic import holds
@@ -27,6 +27,8 @@ from .backends import backend
 from .backends.source import Source
 from .formats import FORMATS, WHOLE, code_shape, scale_shape, stored_shape
 from .index_map import IndexMap
+
+own_copy = functools.partial(torch.clone, memory_format=torch.contiguous_format)
 
 
 @dataclass
@@ -158,6 +160,10 @@ def plan(args: Arguments, copy: Copy) -> tuple[Tensor | None, ...]:
     def plan_scales(part: Tensor | None) -> Tensor | None:
         if part is None:
             return None
+        counts = copy.scales.result
+        if block_index is None and not _checks.differ(counts, (*[1] * (len(counts) - part.ndim), *part.shape)):
+            unmoved = part if len(counts) == part.ndim else step(torch.reshape, part, counts)
+            return step(Tensor.clone, unmoved) if part.is_contiguous() else step(own_copy, unmoved)
         finer = plan_finer(op, Source.of(part), copy.shape, args.block_shape, copy.finer)
         return plan_copy(op, finer, copy.scales, block_index)
 
@@ -185,22 +191,26 @@ def save(ctx: Any, args: Arguments, results: Sequence[Any]) -> None:
     mark_constants(
         ctx, results, args.scale.requires_grad, args.zero_point is not None and args.zero_point.requires_grad
     )
-    ctx.shape = code_shape(args.data, FORMATS[args.format].packing, args.padding)
+    ctx.stored_shape = args.data.shape
     ctx.args = args._replace(data=None, scale=None, zero_point=None)
     if "index" in args._fields:
         ctx.save_for_backward(args.index)
         ctx.args = ctx.args._replace(index=None)
 
 
-def backward_by(adjoint: Callable[[Tensor, Arguments, Sequence[int]], Tensor]) -> Backward:
-    """`adjoint(grad, args, shape)` sums the gradient of a result's scales back to those of the codes of `shape`."""
+Reduction = Callable[[Tensor], Tensor]
+
+
+def backward_by(reduction_for: Callable[[Arguments, Sequence[int]], Reduction]) -> Backward:
+    """`reduction_for(args, shape)` sums the gradient of a result's scales back to those of the codes of `shape`."""
 
     def backward(ctx: Any, needs: Arguments, _: None, *grads: Tensor | None) -> Gradients:
         args = ctx.args._replace(index=ctx.saved_tensors[0]) if "index" in ctx.args._fields else ctx.args
+        reduce = reduction_for(args, code_shape(ctx.stored_shape, FORMATS[args.format].packing, args.padding))
         found = {}
         for name, grad in zip(("scale", "zero_point"), grads, strict=True):
             if grad is not None:
-                found[name] = adjoint(grad.to(wide(grad.dtype)), args, ctx.shape).to(grad.dtype)
+                found[name] = reduce(grad.to(torch.promote_types(grad.dtype, torch.float32))).to(grad.dtype)
         return found
 
     return backward

@@ -165,7 +165,7 @@ def _backward_by(adjoint: Callable[[Tensor, Arguments, Sequence[int]], Tensor]) 
 
     def backward(ctx: Any, needs: Arguments, grad: Tensor) -> Gradients:
         args = saved_arguments(ctx)
-        shape = code_shape(args.data, FORMATS[args.format].packing, args.padding)
+        shape = code_shape(args.data.shape, FORMATS[args.format].packing, args.padding)
         grad = adjoint(grad.to(wide(args.scale.dtype)), args, shape)
         scale, zero_point = scale_gradients(grad, args[:6], (needs.scale, needs.zero_point))
         return {"scale": scale, "zero_point": zero_point}

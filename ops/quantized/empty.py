@@ -7,9 +7,9 @@ from .._core.guarded import guarded
 from .._core.jit_trace import traced_whole
 from .._core.op import Arguments
 from . import checks, native
-from .copy import source_shape
+from .copy import own_copy, source_shape
 from .formats import FORMATS, WHOLE, padding_of, stored_shape
-from .qtensor import QTensor, Quantized, as_qtensor, own_copy
+from .qtensor import QTensor, Quantized, as_qtensor
 
 _OP = "empty_quantized"
 

@@ -1,10 +1,12 @@
 """The code formats, and the sizes that follow from packing and from blocks."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from .._core import symbols
 from .._core.dtypes import wide
 from .._torch_private.symbolic import holds
 
@@ -84,9 +86,8 @@ def stored_shape(shape: Sequence[int], packing: int) -> tuple[int, ...]:
     return (*shape[:-1], (shape[-1] + (packing - 1)) // packing) if packing > 1 else tuple(shape)
 
 
-def code_shape(data: torch.Tensor, packing: int, padding: int) -> tuple[int, ...]:
-    shape = tuple(data.shape)
-    return (*shape[:-1], shape[-1] * packing - padding) if packing > 1 else shape
+def code_shape(stored: Sequence[int], packing: int, padding: int) -> tuple[int, ...]:
+    return (*stored[:-1], stored[-1] * packing - padding) if packing > 1 else tuple(stored)
 
 
 def block_count(size: int, block: int) -> int:
@@ -100,12 +101,9 @@ def scale_shape(shape: Sequence[int], block_shape: Sequence[int]) -> tuple[int, 
 
 
 def common_divisor(block: int, size: int) -> int:
-    """`math.gcd`, which takes no symbolic size. Of a traced `size` it asks only what divides it, and gives an int."""
+    """`math.gcd`. Of a traced `size` it asks only what divides it, so that other sizes reuse the trace."""
     if not (torch.compiler.is_compiling() or isinstance(size, torch.SymInt)):
-        while remainder := size % block:
-            size = block
-            block = remainder
-        return block
+        return math.gcd(block, size) if type(block) is type(size) is int else symbols.gcd(block, size)
     common = 1
     factor = 2
     while block > 1:

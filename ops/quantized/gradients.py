@@ -12,7 +12,7 @@ from .._core import checks as _checks
 from .._core.autograd import Gradients
 from .._core.op import Arguments, Result, define
 from .._core.sharding import is_sharded, unflatten
-from .._core.steps import step
+from .._core.steps import in_order, step
 from . import checks
 from .formats import WHOLE, block_count
 
@@ -114,19 +114,21 @@ def _declare_index_sum(args: Arguments) -> Result:
     return _resized(args.values, _checks.dimension(op, "dim", args.dim, args.values.ndim), args.size)
 
 
-def _index_sum(values: Tensor, dim: int, index: Tensor, shape: Sequence[int], is_on_host: bool) -> Tensor:
+def _plan_index_sum(args: Arguments, result: Result) -> Tensor:
     """Each of torch's two ops adds in a fixed order on just one type of device."""
-    sums = values.new_zeros(shape)
-    if is_on_host:
-        return sums.index_add_(dim, index.reshape(-1), values)
-    sums.movedim(dim, 0).index_put_((index.reshape(-1),), values.movedim(dim, 0), accumulate=True)
-    return sums
+    sums = step(Tensor.new_zeros, args.values, result.shape)
+    index = args.index if args.index.ndim else step(torch.unsqueeze, args.index, 0)
+    if on_host(args.values):
+        return step(Tensor.index_add_, sums, args.dim, index, args.values)
+    target = step(torch.transpose, sums, args.dim, 0)  # type: ignore[call-overload]
+    values = step(torch.transpose, args.values, args.dim, 0)  # type: ignore[call-overload]
+    return in_order(step(Tensor.index_put_, target, (index,), values, accumulate=True), sums)
 
 
 index_sum = define(
     "quantized_index_sum(Tensor values, int dim, Tensor index, SymInt size) -> Tensor",
     declare=_declare_index_sum,
-    plan=lambda args, result: step(_index_sum, args.values, args.dim, args.index, result.shape, on_host(args.values)),
+    plan=_plan_index_sum,
     save=_save,
     backward=lambda ctx, needs, grad: {"values": grad.index_select(ctx.dim, *ctx.saved_tensors)},
     sharding="INDEX_SUM",

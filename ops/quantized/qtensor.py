@@ -1,7 +1,6 @@
 """`QTensor`, and how it passes through pytrees and files."""
 
 import dataclasses
-import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -20,12 +19,10 @@ from .._torch_private.symbolic import holds_for_all
 from .._torch_private.tensors import pytree
 from . import checks, native, slices
 from . import codes as _codes
-from .copy import source_shape
+from .copy import own_copy, source_shape
 from .formats import FORMATS, padding_of, scale_shape, stored_shape
 
 _FILE_VERSION = 1
-
-own_copy = functools.partial(torch.clone, memory_format=torch.contiguous_format)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

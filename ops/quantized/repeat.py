@@ -86,10 +86,12 @@ def _declare_repeat(args: Arguments) -> Copy:
     return Copy(_REPEAT, args, index_map.repeat(shape, args.repeats), finer=finer, scales=scales)
 
 
-def _sum_repeated(grad: Tensor, args: Arguments, shape: Sequence[int]) -> Tensor:
+def _repeat_reduction(args: Arguments, shape: Sequence[int]) -> copy.Reduction:
     finer = args.result_blocks[len(args.repeats) - len(shape) :]
-    grad = gradients.sum_repeated(grad, scale_shape(shape, finer), _tiles(args))
-    return gradients.block_sum(grad, gradients.coarser_blocks(finer, args.block_shape))
+    counts = scale_shape(shape, finer)
+    tiles = _tiles(args)
+    blocks = gradients.coarser_blocks(finer, args.block_shape)
+    return lambda grad: gradients.block_sum(gradients.sum_repeated(grad, counts, tiles), blocks)
 
 
 _repeat = define(
@@ -98,7 +100,7 @@ _repeat = define(
     declare=_declare_repeat,
     plan=copy.plan,
     save=copy.save,
-    backward=copy.backward_by(_sum_repeated),
+    backward=copy.backward_by(_repeat_reduction),
     sharding="COPY",
 )
 
@@ -175,11 +177,11 @@ def _declare_interleave(args: Arguments) -> Copy:
     return Copy(_INTERLEAVE, args, codes, dim, finer=finer, scales=index_map.identity(counts))
 
 
-def _sum_interleaved(grad: Tensor, args: Arguments, shape: Sequence[int]) -> Tensor:
+def _interleave_reduction(args: Arguments, shape: Sequence[int]) -> copy.Reduction:
     """The scales were copied as they are, unless the result has none."""
     if args.result_blocks[args.dim] == WHOLE or args.repeats != 0:
-        return grad
-    return grad.sum(args.dim, keepdim=True).expand(scale_shape(shape, args.block_shape))
+        return lambda grad: grad
+    return lambda grad: grad.sum(args.dim, keepdim=True).expand(scale_shape(shape, args.block_shape))
 
 
 _interleave = define(
@@ -189,7 +191,7 @@ _interleave = define(
     declare=_declare_interleave,
     plan=copy.plan,
     save=copy.save,
-    backward=copy.backward_by(_sum_interleaved),
+    backward=copy.backward_by(_interleave_reduction),
     sharding="COPY",
 )
 
@@ -214,7 +216,8 @@ def quantized_index_select(q: Quantized, dim: int, index: Tensor) -> Quantized:
 def _selected(q: QTensor, dim: int, index: Tensor) -> QTensor:
     blocks = [*map(operator.index, q.block_shape)]
     if blocks[dim] != WHOLE:
-        blocks[dim] = WHOLE if holds(q.scale.shape[dim] == 1) else 1
+        is_one_block = q.scale.shape[dim] == 1
+        blocks[dim] = WHOLE if is_one_block is not False and holds(is_one_block) else 1
     data, scale, zero_point = _select(
         q.data, q.scale, q.zero_point, q.padding, q.format, q.block_shape, dim, index, blocks
     )
@@ -234,12 +237,12 @@ def _declare_select(args: Arguments) -> Copy:
     return Copy(_SELECT, args, index_map.select(shape, dim, indices), dim, finer=finer, scales=scales)
 
 
-def _sum_selected(grad: Tensor, args: Arguments, shape: Sequence[int]) -> Tensor:
+def _select_reduction(args: Arguments, shape: Sequence[int]) -> copy.Reduction:
     if args.result_blocks[args.dim] == WHOLE:
-        return grad
+        return lambda grad: grad
     block = args.block_shape[args.dim]
     blocks = args.index if block == 1 else args.index.long() // block
-    return gradients.index_sum(grad, args.dim, blocks, block_count(shape[args.dim], block))
+    return lambda grad: gradients.index_sum(grad, args.dim, blocks, block_count(shape[args.dim], block))
 
 
 _select = define(
@@ -248,6 +251,6 @@ _select = define(
     declare=_declare_select,
     plan=copy.plan,
     save=copy.save,
-    backward=copy.backward_by(_sum_selected),
+    backward=copy.backward_by(_select_reduction),
     sharding="COPY",
 )

@@ -48,7 +48,7 @@ def _with_own_padding(call: Call, **replaced: Any) -> Any:
 def _shape(call: Call) -> tuple[int, ...]:
     """That of the source's codes, once the declaration has checked the whole call."""
     call.declared()
-    return code_shape(call["data"], _packing(call), call["padding"])
+    return code_shape(call["data"].shape, _packing(call), call["padding"])
 
 
 def _unmoved(call: Call, shape: Sequence[int]) -> Iterator[tuple[int, int, Grains]]:
@@ -235,7 +235,7 @@ def _pack_splits(call: Call) -> Iterator[Split]:
 
 
 def _unpack_splits(call: Call) -> Iterator[Split]:
-    shape = code_shape(call["data"], call["packing"], call["padding"])
+    shape = code_shape(call["data"].shape, call["packing"], call["padding"])
     for dim in range(len(shape)):
         yield Split(f"dim {dim}", {"data": Shard(dim)}, (Shard(dim),), _bytes(shape, dim, call["packing"]))
 

@@ -194,19 +194,24 @@ def _plan(args: Arguments, call: _Call) -> tuple[Tensor | None, ...]:
         if args.drops_last:
             part = step(torch.select, part, -1, 0)  # type: ignore[call-overload]
         if args.drops_last or not owners:
-            part = step(Tensor.clone, part, memory_format=torch.contiguous_format)
+            part = step(copy.own_copy, part)
         return part
 
     return copy.plan_copy(_OP, codes, moves, None, packing), plan_scales(args.scale), plan_scales(args.zero_point)
 
 
-def _sum_sliced(grad: Tensor, args: Arguments, shape: Sequence[int]) -> Tensor:
-    if args.drops_last:
-        grad = grad.unsqueeze(-1)
-    for dim, start, length, block, finer in reversed(_scaled_cuts(args)):
-        owners = owners_of_blocks(start, length, block, finer, grad.device)
-        grad = gradients.index_sum(grad, dim, owners, (shape[dim] + block - 1) // block)
-    return grad
+def _reduction(args: Arguments, shape: Sequence[int]) -> copy.Reduction:
+    cuts = _scaled_cuts(args)[::-1]
+
+    def reduce(grad: Tensor) -> Tensor:
+        if args.drops_last:
+            grad = grad.unsqueeze(-1)
+        for dim, start, length, block, finer in cuts:
+            owners = owners_of_blocks(start, length, block, finer, grad.device)
+            grad = gradients.index_sum(grad, dim, owners, (shape[dim] + (block - 1)) // block)
+        return grad
+
+    return reduce
 
 
 _slice = define(
@@ -215,7 +220,7 @@ _slice = define(
     declare=_declare,
     plan=_plan,
     save=copy.save,
-    backward=copy.backward_by(_sum_sliced),
+    backward=copy.backward_by(_reduction),
     sharding="COPY",
 )
 """A copy of ranges along `dims`. If it `drops_last`, whose length is then 1, the dimension before that is packed."""

@@ -11,9 +11,9 @@ from .._core.jit_trace import traced_whole
 from .._core.op import Arguments
 from .._torch_private.symbolic import holds
 from . import checks, codes, native
-from .copy import source_shape
+from .copy import own_copy, source_shape
 from .formats import FORMATS, WHOLE, block_count, common_divisor
-from .qtensor import QTensor, Quantized, as_qtensor, own_copy
+from .qtensor import QTensor, Quantized, as_qtensor
 
 _OP = "quantized_unfold"
 

@@ -1,7 +1,7 @@
 """The copies and the dequantization on Triton, on the CPU and in plain torch.
 
 A back end's functions run when a plan is made. They take symbolic sizes, work out the launch, and give it as a step.
-None gets an empty result. One without a `bucket` takes its kernel's default config, and is never tuned.
+No kernel gets an empty result. One without a `bucket` takes its kernel's default config, and is never tuned.
 """
 
 from collections.abc import Sequence
@@ -21,8 +21,8 @@ from .source import Scales, Source
 class Backend(Protocol):
     quantize: Any
 
-    def empty(self, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype, /) -> Tensor:
-        """Allocates a result at once."""
+    def plan_empty(self, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """A result for torch to fill, which may have no elements."""
 
     def plan_index(self, op: str, index: Tensor, dim: int, size: int) -> Tensor:
         """An index into a dimension of `size` as the kernels read it, checked unless they assert that themselves."""

@@ -15,6 +15,7 @@ from ...._core.backends import tuned_by
 from ...._core.dtypes import wide
 from ...._core.steps import in_order, step
 from ...._cpu import memory, threads
+from ...._torch_private.tensors import contiguous_strides
 from ....routing.backends.cpu import are_in_range
 from ... import checks
 from ...formats import Format, stored_shape
@@ -36,8 +37,9 @@ class Config(NamedTuple):
     reuse_bytes: int = 1 << 22  # Values are copied, and not decoded again, while they are no further back than this.
 
 
-def empty(like: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
-    return memory.empty(shape, dtype)
+def plan_empty(like: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
+    new = memory.allocation_for(size_bucket(math.prod(shape)) * dtype.itemsize)
+    return step(new, shape, contiguous_strides(shape), dtype)
 
 
 def _check_index(op: str, index: Tensor, team: int, count: int, dim: int, size: int) -> None:
@@ -139,12 +141,15 @@ def plan_packed_copy(
     return step(launch, source.tensor, index, shape, dense_strides(shape), sizes, nest.planes, nest.inner)
 
 
-def _prepare_packed_cat(config: Config) -> Callable[..., Tensor]:
-    def launch(first: Tensor, parts: Sequence[Tensor], sizes: Shape, shape: Shape, rows: int) -> Tensor:
-        result = memory.empty(shape, torch.uint8)
+def _prepare_packed_cat(config: Config, most_bytes: int) -> Callable[..., Tensor]:
+    new = memory.allocation_for(most_bytes)
+    team = threads.team_for(most_bytes * config.byte_cost // 4)
+
+    def launch(first: Tensor, parts: Sequence[Tensor], sizes: Shape, shape: Shape, strides: Shape, rows: int) -> Tensor:
+        result = new(shape, strides, torch.uint8)
         table = array("q", (*map(Tensor.data_ptr, parts), *sizes))
-        team = threads.team(result.numel() * config.byte_cost // 4)
-        packed.cat[None](team, result, rows, shape[-1], table.buffer_info()[0], len(parts))
+        cost = result.numel() * config.byte_cost // 4
+        packed.cat[None](team(cost), result, rows, shape[-1], table.buffer_info()[0], len(parts))
         return result
 
     return launch
@@ -158,7 +163,8 @@ def plan_packed_cat(parts: Sequence[Source], lengths: Sequence[int], packing: in
         tensors.append(rows.tensor)
         sizes += [rows.span, stride, length * (8 // packing)]
     shape = stored_shape((*parts[0].shape[:-1], sum(lengths)), packing)
-    return step(_PACKED_CAT.bind(bucket), tensors[0], tensors, tuple(sizes), shape, parts[0].rows)
+    launch = _PACKED_CAT.bind(bucket, bucket.sizes["bytes"])
+    return step(launch, tensors[0], tensors, tuple(sizes), shape, dense_strides(shape), parts[0].rows)
 
 
 # Dequantization

@@ -14,7 +14,7 @@ from ...._core.gpu import quantized as kernels
 from ...._core.steps import step
 from ...formats import Format, stored_shape
 from ...index_map import Axis, IndexMap, to_axes
-from ..portable import empty, plan_index  # noqa: F401
+from ..portable import plan_empty, plan_index  # noqa: F401
 from ..source import Scales, Source
 from . import quantize  # noqa: F401
 

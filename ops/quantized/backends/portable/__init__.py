@@ -18,8 +18,8 @@ from . import quantize  # noqa: F401
 from .codes import pack, unpack, values_of
 
 
-def empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return like.new_empty(shape, dtype=dtype)
+def plan_empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return step(Tensor.new_empty, like, shape, dtype=dtype)
 
 
 def plan_index(op: str, index: Tensor, dim: int, size: int) -> Tensor:
