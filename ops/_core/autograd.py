@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch_private import dispatcher
+from .._torch_private import dispatcher, symbolic
 from .schema import FOR_BACKWARD, Arguments, Schema
 from .sharding import is_sharded
 
@@ -131,9 +131,12 @@ def kernel_of(
         inputs = inputs_of(args)
         is_transformed = dispatcher.in_transform()
         run = functools.partial(call_outer_transforms if is_transformed else call_below, keys, *for_backward(args))
+        tensors = inputs.of(args)
+        apply = functools.partial(function.apply, (inputs, args, run), *tensors)
         with dispatcher.allow_single_level_functions() if is_transformed else contextlib.nullcontext():
-            results = function.apply((inputs, args, run), *inputs.of(args))
-        return with_hidden_extras(schema, results) if inputs.hides_extras else results
+            if not inputs.hides_extras:
+                return apply()
+            return with_hidden_extras(schema, symbolic.with_dropped_results(apply, tensors))
 
     dispatcher.hide_from_dynamo(kernel)
     return kernel

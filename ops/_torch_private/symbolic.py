@@ -1,5 +1,6 @@
 """Symbolic numbers. Their helpers are documented, but live in `torch.fx.experimental`."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +35,21 @@ def unknown_size() -> int:
     size = context._shape_env.create_unbacked_symint()
     torch._check(size >= 0)
     return size
+
+
+def with_dropped_results(call: Callable[[], torch.Tensor], inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    """`call()`, which drops some results of an op. A tracer would refuse a size from data that only those have."""
+    shape_env = getattr(torch._guards.detect_fake_mode(inputs), "shape_env", None)
+    if shape_env is None:
+        return call()
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    earlier = set(shape_env.pending_fresh_unbacked_symbols)
+    result = call()
+    kept = earlier.union(free_unbacked_symbols(result))
+    pending = shape_env.pending_fresh_unbacked_symbols
+    pending[:] = [symbol for symbol in pending if symbol in kept]
+    return result
 
 
 def is_constant(index: Any) -> bool:

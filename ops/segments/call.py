@@ -51,7 +51,7 @@ class Call(NamedTuple):
     @property
     def results(self) -> Any:
         layout, bounds, given, _, reduction, broadcast, *_ = self.work
-        if layout.segments is None:
+        if layout.segments is None and (self.keeps_offsets or not broadcast):
             layout = layout._replace(segments=size_from_values(bounds.op, "num_segments", given))
         if layout.rows is None:
             layout = layout._replace(rows=size_from_values("segment_expand", "size", given))
@@ -59,7 +59,8 @@ class Call(NamedTuple):
             outputs = [Result(layout.row_shape, layout.dtype)]
         else:
             outputs = [Result(layout.segment_shape, dtype) for dtype in reduction.dtypes(layout.dtype)]
-        return self.arranged(outputs, Result((*given.shape[:-1], layout.segments + 1), torch.int64))
+        offsets = Result((*given.shape[:-1], layout.segments + 1), torch.int64) if self.keeps_offsets else None
+        return self.arranged(outputs, offsets)
 
     @property
     def _is_seen_as_real(self) -> bool:

@@ -236,15 +236,8 @@ def _plan_backward(args: Arguments, call: Call) -> Any:
 
 
 def _complex_product_grad(grad: Tensor, data: Tensor, segments: Segments, initial: Any) -> Tensor:
-    others = _product_of_others(data, torch.zeros_like(data), segments, initial)[0]
+    others = product_of_others(data, torch.zeros_like(data), segments, initial)[0]
     return (expanded(grad, segments, data.size(segments.axis)) * others.conj()).contiguous()
-
-
-def _product_of_others(data: Tensor, direction: Tensor, segments: Segments, initial: Any) -> tuple[Tensor, Tensor]:
-    axis, offsets, order = segments
-    numbers = torch.arange(1, offsets.size(-1), device=data.device).expand(*data.shape[:axis], -1)
-    ids = expanded(numbers, Segments(axis, offsets), data.size(axis))
-    return product_of_others(data, direction, ids, axis, order, initial)
 
 
 def _save_backward(ctx: Any, args: Arguments, results: Any) -> None:
@@ -264,7 +257,7 @@ def _second_derivative(ctx: Any, needs: Arguments, outer: Tensor) -> Gradients:
     if ctx.reduce in WITH_TIES:
         fractions = backward_op(torch.ones_like(grad), output, data, ties, ctx.reduce, None, *segments)[0]
         return {"grad": summed(torch.where(fractions == 0, 0, outer * fractions.detach()), segments)}
-    others, slope = _product_of_others(data, outer, segments, ctx.initial)
+    others, slope = product_of_others(data, outer, segments, ctx.initial)
     of_data = slope.conj() * expanded(grad, segments, data.size(ctx.axis))
     return {"grad": summed(outer * others, segments), "data": of_data}
 

@@ -1,7 +1,5 @@
 """The choice of a back end, and the shortcut past the dispatcher."""
 
-from collections import defaultdict
-
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -50,7 +48,9 @@ def test_triton_refuses_cpu_tensors_without_the_interpreter():
 
 
 def test_a_kernel_that_fails_raises(monkeypatch):
-    monkeypatch.setattr(cpu.kernels, "reduce", defaultdict(lambda: lambda *args: 1 / 0))
+    reduce()
+    for key in list(cpu.kernels.reduce):
+        monkeypatch.setitem(cpu.kernels.reduce, key, lambda *args: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         reduce()
 
@@ -68,7 +68,7 @@ def test_function_modes_subclasses_and_tracers_see_the_ops():
 
     with Mode():
         reduce()
-    assert "fanout.segment_reduce.default" in seen
+    assert "fanout.segment_reduce.v3" in seen
     assert type(reduce(DATA.as_subclass(Subclass))) is Subclass
     assert reduce(torch.complex(DATA, DATA).conj().imag).tolist() == [-1, -2]  # A lazily negated view.
 

@@ -53,6 +53,22 @@ def test_inductor_with_sizes_that_depend_on_values():
         assert_close(*(torch.autograd.grad(output.square().sum(), data) for output in (result, expected)))
 
 
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_softmax_over_indices_runs_and_trains_on_any_number_of_segments(requires_grad, strict):
+    class Softmax(torch.nn.Module):
+        def forward(self, data, indices):
+            return ops.segment_softmax(data, indices=indices)
+
+    example = (torch.randn(5, 2, requires_grad=requires_grad), torch.tensor([0, 0, 1, 1, 1]))
+    exported = torch.export.export(Softmax(), example, strict=strict).module()
+    data = torch.randn(5, 2, requires_grad=True)
+    indices = torch.tensor([0, 2, 2, 7, 7])
+    with torch.no_grad():
+        assert_close(exported(data, indices), Softmax()(data, indices))
+    assert_close(*(torch.autograd.grad(each(data, indices).square().sum(), data) for each in (exported, Softmax())))
+
+
 @pytest.mark.usefixtures("fresh_compiler")
 def test_one_graph_takes_a_count_from_values_and_a_changing_empty():
     def function(data, ids, empty):
