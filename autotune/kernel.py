@@ -159,7 +159,7 @@ class Kernel:
         """Whether a launcher that is bound now may measure the candidates on the arguments of its first call."""
         if self._forced is not None or _chooser is not None:
             return self._forced is None
-        return not _takes_defaults() and self._settled(bucket) is None
+        return not _takes_defaults() and self._known_config(bucket) is None
 
     def default(self, values: Mapping[str, Any]) -> Config:
         """The config of a call that is not tuned. `values` are those of its `Bucket`, or the `bucket` of its `Key`."""

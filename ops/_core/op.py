@@ -21,9 +21,11 @@ from .schema import Arguments, Schema
 from .sharding import register_on_first_use
 from .steps import Constant, deferred, in_order, step, untracked, within
 
-__all__ = ["LIBRARY", "Arguments", "Result", "define"]
+__all__ = ["LIBRARY", "Arguments", "Op", "Result", "define"]
 
 LIBRARY = torch.library.Library("fanout", "FRAGMENT")
+
+Op = Callable[..., Any]
 
 _Declared = TypeVar("_Declared")
 
@@ -48,7 +50,7 @@ def define(
     syncs: bool = False,
     function: str = "",
     labels: Mapping[str, str] | None = None,
-) -> Callable[..., Any]:
+) -> Op:
     """Registers an op. Gives a function that calls it on a user's arguments, past the dispatcher where that is idle.
 
     Args:

@@ -156,8 +156,11 @@ class _Conversion(NamedTuple):
 
     @property
     def results(self) -> Result:
-        count = size_from_values(self.bounds.op, "num_segments", self.given) if self.segments is None else self.segments
-        return Result((*self.given.shape[:-1], count + 1), torch.int64)
+        if self.segments is None:
+            entries = size_from_values(self.bounds.op, "num_segments", self.given, least=1)
+        else:
+            entries = self.segments + 1
+        return Result((*self.given.shape[:-1], entries), torch.int64)
 
 
 def _declare_offsets(args: Arguments) -> _Conversion:

@@ -51,8 +51,10 @@ class Call(NamedTuple):
     @property
     def results(self) -> Any:
         layout, bounds, given, _, reduction, broadcast, *_ = self.work
-        if layout.segments is None and (self.keeps_offsets or not broadcast):
+        if layout.segments is None and not broadcast:
             layout = layout._replace(segments=size_from_values(bounds.op, "num_segments", given))
+        elif layout.segments is None and self.keeps_offsets:
+            layout = layout._replace(segments=size_from_values(bounds.op, "num_segments", given, least=1) - 1)
         if layout.rows is None:
             layout = layout._replace(rows=size_from_values("segment_expand", "size", given))
         if broadcast or reduction is None:

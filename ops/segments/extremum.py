@@ -8,7 +8,7 @@ from torch import Tensor
 from .._core import checks
 from .._core.autograd import Gradients
 from .._core.dtypes import FLOATS
-from .._core.op import Arguments, define
+from .._core.op import Arguments, Op, define
 from . import bounds, passes
 from .call import Call, plan, vmap
 from .layout import Segments, companion
@@ -38,7 +38,7 @@ def _backward(ctx: Any, needs: Arguments, grad: Tensor | None, _: Any) -> Gradie
     return {} if grad is None else {"data": to_rows_op(grad, chosen, offsets, ctx.axis, ctx.rows, order)}
 
 
-extremum_op = define(
+extremum_op: Op = define(
     "segment_extremum(Tensor data, Tensor offsets, int axis, str reduce, Tensor? order=None) -> (Tensor, Tensor)",
     declare=_declare,
     plan=plan,
@@ -70,7 +70,7 @@ def _to_rows_backward(ctx: Any, needs: Arguments, grad: Tensor) -> Gradients:
     return {"values": torch.nn.functional.pad(grad, padding).gather(ctx.axis, *ctx.saved_tensors)}
 
 
-to_rows_op = define(
+to_rows_op: Op = define(
     "segment_place(Tensor values, Tensor chosen, Tensor offsets, int axis, SymInt size, Tensor? order=None) -> Tensor",
     declare=_declare_to_rows,
     plan=plan,

@@ -110,11 +110,14 @@ def check_count(op: str, name: str, value: int | None, most: int) -> None:
         raise RuntimeError(f"{op}: {name} must lie in [0, {most}], got {value}")
 
 
-def size_from_values(op: str, name: str, tensor: Tensor) -> Any:
-    """In a fake op, a size that only the values tell. `name` is the argument that would have given it."""
+def size_from_values(op: str, name: str, tensor: Tensor, least: int = 0) -> Any:
+    """In a fake op, a size that only the values tell. `name` is the argument that would have given it.
+
+    It must be a size of a result, as a tracer cannot find it in a sum.
+    """
     if tensor.is_meta:
         raise RuntimeError(f"{op}: meta tensors have no values to take the result's size from; give {name}")
-    return torch.library.get_ctx().new_dynamic_size()
+    return torch.library.get_ctx().new_dynamic_size(min=least)
 
 
 def along_axis(vector: Tensor, like: Tensor, axis: int) -> Tensor:

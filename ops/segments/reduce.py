@@ -9,7 +9,7 @@ from .._core import checks
 from .._core.autograd import Gradients
 from .._core.dtypes import FLOATS, INEXACT, INTEGERS, wide
 from .._core.jit_trace import traced_whole
-from .._core.op import Arguments, define
+from .._core.op import Arguments, Op, define
 from .._core.sharding import is_sharded
 from .._core.steps import step
 from ..routing.route import Route
@@ -151,7 +151,7 @@ def _backward(ctx: Any, needs: Arguments, grad: Tensor) -> Gradients:
     return {"data": backward_op(grad, *saved, ctx.reduce, ctx.initial, ctx.axis, offsets, order)[0]}
 
 
-reduce_op = define(
+reduce_op: Op = define(
     "segment_reduce.v3(Tensor data, str reduce, Scalar? initial, Scalar? empty, int axis, Tensor? trusted_offsets, "
     "Tensor? order, Tensor? inverse=None, Tensor? lengths=None, Tensor? offsets=None, Tensor? indices=None, "
     "bool unsafe=False, SymInt? num_segments=None, bool for_backward=False) -> (Tensor, Tensor?, Tensor?)",
@@ -262,7 +262,7 @@ def _second_derivative(ctx: Any, needs: Arguments, outer: Tensor) -> Gradients:
     return {"grad": summed(outer * others, segments), "data": of_data}
 
 
-backward_op = define(
+backward_op: Op = define(
     "segment_reduce_backward.v3(Tensor grad, Tensor? output, Tensor data, Tensor? ties, str reduce, Scalar? initial, "
     "int axis, Tensor? trusted_offsets, Tensor? order, Tensor? inverse=None, Tensor? lengths=None, "
     "Tensor? offsets=None, Tensor? indices=None, bool unsafe=True, bool for_backward=False) -> (Tensor, Tensor?)",
@@ -317,7 +317,7 @@ def _save_expand(ctx: Any, args: Arguments, results: Any) -> None:
     ctx.save_for_backward(*segments_of(args, results))
 
 
-expand_op = define(
+expand_op: Op = define(
     "segment_expand.v3(Tensor values, SymInt? size, bool mean, int axis, Tensor? trusted_offsets, Tensor? order, "
     "Tensor? inverse=None, Tensor? lengths=None, Tensor? offsets=None, Tensor? indices=None, bool unsafe=False, "
     "bool for_backward=False) -> (Tensor, Tensor?)",

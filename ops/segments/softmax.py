@@ -9,7 +9,7 @@ from .._core import checks
 from .._core.autograd import Gradients, saved_arguments
 from .._core.dtypes import FLOATS
 from .._core.jit_trace import traced_whole
-from .._core.op import Arguments, define
+from .._core.op import Arguments, Op, define
 from ..routing.route import Route
 from . import bounds, passes
 from .bounds import LABELS, NO_ROUTE, route_arguments
@@ -116,7 +116,7 @@ def _logsumexp_backward(ctx: Any, needs: Arguments, grad: Tensor) -> Gradients:
     return {"data": logsumexp_backward_op(grad, data, offsets, ctx.axis, order)}
 
 
-softmax_op = define(
+softmax_op: Op = define(
     "segment_softmax.v3(Tensor data, int axis, Tensor? trusted_offsets, Tensor? order, "
     "Tensor? inverse=None, Tensor? lengths=None, Tensor? offsets=None, Tensor? indices=None, bool unsafe=False, "
     "SymInt? num_segments=None, bool for_backward=False) -> (Tensor, Tensor?)",
@@ -128,7 +128,7 @@ softmax_op = define(
     sharding="PUBLIC",
     labels=LABELS,
 )
-log_softmax_op = define(
+log_softmax_op: Op = define(
     "segment_log_softmax(Tensor data, int axis, Tensor? trusted_offsets, Tensor? order, "
     "Tensor? inverse=None, Tensor? lengths=None, Tensor? offsets=None, Tensor? indices=None, bool unsafe=False, "
     "SymInt? num_segments=None, bool for_backward=False) -> (Tensor, Tensor?)",
@@ -140,7 +140,7 @@ log_softmax_op = define(
     sharding="PUBLIC",
     labels=LABELS,
 )
-logsumexp_op = define(
+logsumexp_op: Op = define(
     "segment_logsumexp.v3(Tensor data, int axis, Tensor? trusted_offsets, Tensor? order, "
     "Tensor? inverse=None, Tensor? lengths=None, Tensor? offsets=None, Tensor? indices=None, bool unsafe=False, "
     "SymInt? num_segments=None, bool for_backward=False) -> (Tensor, Tensor?)",
@@ -186,7 +186,7 @@ def _softmax_second_derivative(ctx: Any, needs: Arguments, outer: Tensor) -> Gra
     return {"grad": softmax_backward_op(outer, output, offsets, axis, False, order), "output": of_output}
 
 
-softmax_backward_op = define(
+softmax_backward_op: Op = define(
     "segment_softmax_backward(Tensor grad, Tensor output, Tensor offsets, int axis, bool log, Tensor? order=None) "
     "-> Tensor",
     declare=_declare_softmax_backward,
@@ -215,7 +215,7 @@ def _logsumexp_second_derivative(ctx: Any, needs: Arguments, outer: Tensor) -> G
     return {"grad": summed(outer * weights, segments), "data": of_data}
 
 
-logsumexp_backward_op = define(
+logsumexp_backward_op: Op = define(
     "segment_logsumexp_backward(Tensor grad, Tensor data, Tensor offsets, int axis, Tensor? order=None) -> Tensor",
     declare=_declare_logsumexp_backward,
     plan=plan,
