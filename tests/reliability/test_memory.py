@@ -51,7 +51,7 @@ def memory_stays_flat_over_graphs():
 
     from ops.adapters.pyg import accelerate
 
-    models = [accelerate(model(16, 16, 2)) for model in (nn.GCN, nn.GAT)]
+    models = [accelerate(model_type(16, 16, 2)) for model_type in (nn.GCN, nn.GAT)]
     for number in range(1200):
         if number == 200:
             before = resident()
