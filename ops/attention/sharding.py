@@ -3,50 +3,54 @@
 from collections.abc import Iterator
 
 from torch import Tensor
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Partial, Shard
 
 from .._core.sharded_call import Call, Rule, Split
 from .._torch_private.symbolic import holds
 from ..quantized.formats import WHOLE
+from .backward import DIFFERENTIABLE
 
 
-def _splits(call: Call, keys: Tensor) -> Iterator[tuple[int, Split]]:
-    query = call["query"]
-    if not (query.ndim == keys.ndim == 4 and holds(query.size(1) >= keys.size(1) > 0)):
-        return
-    tensors = [name for name, arg in call.args.items() if isinstance(arg, Tensor)]
-    yield 0, Split("sequences", dict.fromkeys(tensors, Shard(0)), (Shard(0),) * 4)
-    if holds(keys.size(1) > 1):  # One KV head would stay on one rank, while its queries lie on all.
-        inputs = {name: Shard(1) for name in tensors if name != "lengths"}
-        yield 1, Split("heads", inputs, (Shard(1),) * 4, [(query.size(1), query.size(1) // keys.size(1))])
-
-
-def _forward_splits(call: Call) -> Iterator[Split]:
+def _split(call: Call, dim: int) -> Split:
     """Scales that all sequences or heads share stay replicated, and so does a mask that broadcasts over them."""
+    query = call["query"]
     keys = call["key_data"]
     mask = call["mask"]
-    for dim, split in _splits(call, keys):
-        inputs = dict(split.inputs)
-        grains = list(split.grains)
-        for side in ("key", "value"):
-            block = call[f"{side}_blocks"][dim]
-            if block == WHOLE:
-                inputs.pop(f"{side}_scale")
-                inputs.pop(f"{side}_zero_point", None)
-            else:
-                grains.append((keys.size(dim), block))
-        if mask is not None:
-            mask_dim = dim + mask.ndim - 4
-            if mask_dim < 0 or holds(mask.size(mask_dim) != call["query"].size(dim)):
-                inputs.pop("mask")
-            else:
-                inputs["mask"] = Shard(mask_dim)
-        yield split._replace(inputs=inputs, grains=grains)
+    inputs = {name: Shard(dim) for name, arg in call.args.items() if isinstance(arg, Tensor)}
+    grains = []
+    if dim == 1:
+        inputs.pop("lengths", None)
+        grains.append((query.size(1), query.size(1) // keys.size(1)))
+    for side in ("key", "value"):
+        block = call[f"{side}_blocks"][dim]
+        if block == WHOLE:
+            inputs.pop(f"{side}_scale")
+            inputs.pop(f"{side}_zero_point", None)
+        else:
+            grains.append((keys.size(dim), block))
+    if mask is not None:
+        mask_dim = dim + mask.ndim - 4
+        if mask_dim < 0 or holds(mask.size(mask_dim) != query.size(dim)):
+            inputs.pop("mask")
+        else:
+            inputs["mask"] = Shard(mask_dim)
+    return Split(f"dim {dim}", inputs, (Shard(dim),), grains)
 
 
-def _backward_splits(call: Call) -> list[Split]:
-    return [split for _, split in _splits(call, call["keys"])]
+def _splits(call: Call) -> Iterator[Split]:
+    query = call["query"]
+    keys = call["key_data"]
+    if query.ndim == keys.ndim == 4 and holds(query.size(1) >= keys.size(1) > 0):
+        yield _split(call, 0)
+        if holds(keys.size(1) > 1):  # One KV head would stay on one rank, while its queries lie on all.
+            yield _split(call, 1)
 
 
-ATTENTION = Rule(_forward_splits, heavy=("key_data", "value_data"))
-ATTENTION_BACKWARD = Rule(_backward_splits, heavy=("keys", "values"))
+def _backward_splits(call: Call) -> Iterator[Split]:
+    """Each rank has a term of the gradient of what is replicated."""
+    for split in _splits(call):
+        yield split._replace(outputs=[split.inputs.get(name, Partial()) for name in DIFFERENTIABLE])
+
+
+ATTENTION = Rule(_splits, heavy=("key_data", "value_data"))
+ATTENTION_BACKWARD = Rule(_backward_splits, heavy=("key_data", "value_data"))

@@ -141,22 +141,17 @@ def _plan(args: Arguments, call: _Call) -> Tensor:
     return backend(device).plan_dequantize(Source.of(args.data), scales, format, moves, index, args.dtype, bucket)
 
 
-def scale_gradients(
-    grad: Tensor, parts: Parts, needed: Sequence[bool], skips_zeros: bool = False
-) -> tuple[Tensor | None, Tensor | None]:
-    """Those of the scales and zero points, from that of the values. With `skips_zeros`, a 0 there hides a NaN."""
+def scale_gradients(grad: Tensor, parts: Parts, needed: Sequence[bool]) -> tuple[Tensor | None, Tensor | None]:
+    """Those of the scales and zero points, from that of the values."""
     data, scale, zero_point, padding, format, block_shape = parts
     scale_grad = None
     zero_point_grad = None
     if needed[0]:
         ones = torch.ones_like(scale, dtype=grad.dtype)
         products = grad * dequantize_op(data, ones, zero_point, padding, format, block_shape, grad.dtype)
-        products = torch.where(grad == 0, 0, products) if skips_zeros else products
         scale_grad = gradients.block_sum(products, block_shape).to(scale.dtype)
     if zero_point is not None and needed[1]:
-        sums = gradients.block_sum(grad, block_shape)
-        products = sums * -scale
-        zero_point_grad = (torch.where(sums == 0, 0, products) if skips_zeros else products).to(zero_point.dtype)
+        zero_point_grad = (gradients.block_sum(grad, block_shape) * -scale).to(zero_point.dtype)
     return scale_grad, zero_point_grad
 
 

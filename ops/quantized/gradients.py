@@ -83,15 +83,24 @@ def _declare_block_sum(args: Arguments) -> Result:
     return _resized(args.values, dim, block_count(args.values.size(dim), args.block))
 
 
-def _plan_block_sum(args: Arguments, result: Result) -> Tensor:
-    values = args.values
-    dim = args.dim % values.ndim
-    count = result.shape[dim]
-    block = min(args.block, values.size(dim))
-    if missing := count * block - values.size(dim):
-        values = step(torch.constant_pad_nd, values, (0, 0) * (values.ndim - 1 - dim) + (0, missing))
+def _plan_sum_along(values: Tensor, shape: Sequence[int], dim: int, block: int) -> Tensor:
+    count = block_count(shape[dim], block)
+    block = min(block, shape[dim])
+    missing = count * block - shape[dim]
+    if missing:
+        values = step(torch.constant_pad_nd, values, (0, 0) * (len(shape) - 1 - dim) + (0, missing))
     blocks = step(torch.unflatten, values, dim, (count, block))  # type: ignore[call-overload]
     return step(Tensor.contiguous, step(torch.sum, blocks, dim + 1))  # type: ignore[call-overload]
+
+
+def plan_block_sum(values: Tensor, shape: Sequence[int], block_shape: Sequence[int]) -> Tensor:
+    """`block_sum` as steps, for values of `shape`."""
+    for dim, block in reversed(list(enumerate(block_shape))):
+        if block == WHOLE:
+            values = step(torch.sum, values, dim, True)  # type: ignore[call-overload]
+        elif block > 1:
+            values = _plan_sum_along(values, shape, dim, block)
+    return values
 
 
 def _block_sum_backward(ctx: Any, needs: Arguments, grad: Tensor) -> Gradients:
@@ -101,7 +110,7 @@ def _block_sum_backward(ctx: Any, needs: Arguments, grad: Tensor) -> Gradients:
 _block_sum = define(
     "quantized_block_sum(Tensor values, int dim, int block) -> Tensor",
     declare=_declare_block_sum,
-    plan=_plan_block_sum,
+    plan=lambda args, _: _plan_sum_along(args.values, args.values.shape, args.dim % args.values.ndim, args.block),
     save=_save,
     backward=_block_sum_backward,
     sharding="BLOCK_SUM",

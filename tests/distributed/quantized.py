@@ -117,6 +117,19 @@ def attention_by_sequences_or_heads_needs_no_collective(mesh):
     compare(mesh, attend, inputs, (S(3), S(2), R, R, S(0)))
 
 
+def attention_sums_the_gradients_of_what_all_ranks_share(mesh):
+    def attend(query, data, scale, mask):
+        cache = ops.QTensor.from_packed(data, scale, format="int8", block_shape=(-1, -1, 1, -1), shape=data.shape)
+        return ops.quantized_attention(query, cache, cache, mask)
+
+    q = ops.quantize(torch.randn(4, 2, 5, 3, dtype=torch.float64), block_shape=(-1, -1, 1, -1))
+    query = torch.randn(4, 4, 2, 3, dtype=torch.float64)
+    for where in (S(0), S(1)):
+        for mask_shape in ((2, 5), (4, 1, 5), (4, 1, 1, 5)):
+            inputs = (query, q.data, q.scale, torch.randn(mask_shape, dtype=torch.float64))
+            compare(mesh, attend, inputs, (where, where, R, R), gives=where)
+
+
 def a_write_reaches_each_ranks_own_shard(mesh):
     def write(old, x, dim=1):
         cache = ops.quantize(old, "uint4", block_shape=(1, 1, 4), symmetric=False)
@@ -157,6 +170,7 @@ CHECKS = {
         every_placement_gives_the_right_result,
         quantize_and_codes,
         attention_by_sequences_or_heads_needs_no_collective,
+        attention_sums_the_gradients_of_what_all_ranks_share,
         a_write_reaches_each_ranks_own_shard,
         a_write_leaves_the_copies_of_shards_alone,
         slices_of_shards,

@@ -4,6 +4,7 @@ It also serves a prefill on the other back ends, and the backward.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -45,19 +46,13 @@ def default_scale(features: int) -> float:
     return max(features, 1) ** -0.5
 
 
-def live_tokens(lengths: Tensor, tokens: int) -> tuple[int, Tensor | None]:
+def _live_tokens(lengths: Tensor, tokens: int) -> tuple[int, Tensor | None]:
     """How many tokens are live in any sequence, and the lengths unless they say no more. It reads them on the host."""
     values = lengths.tolist()
     if not values:
         return tokens, lengths
     longest = max(values)
-    return min(max(longest, 0), tokens), None if min(values) == longest else lengths
-
-
-def first_tokens(cache: Cache, token_block: int, count: int) -> Cache:
-    codes, scale, zero_point = cache
-    blocks = 1 if token_block == WHOLE else -(-count // token_block)
-    return codes[:, :, :count], scale[:, :, :blocks], None if zero_point is None else zero_point[:, :, :blocks]
+    return longest, None if min(values) == longest else lengths
 
 
 def _prepare_reader(layout: Layout, dtype: torch.dtype) -> _Reader:
@@ -138,7 +133,7 @@ def decode(
     batch, heads, queries, features = query.shape
     _, kv_heads, tokens, _ = keys[0].shape
     if lengths is not None and problem.on_host:
-        tokens, lengths = live_tokens(lengths, tokens)
+        tokens, lengths = _live_tokens(lengths, tokens)
     grouped = (batch, kv_heads, problem.group * queries)
     rows = query.to(dtype).reshape(*grouped, features)
     maximum = rows.new_full((batch, heads, queries, 1), -torch.inf)
@@ -177,7 +172,7 @@ def prefill(
     queries = query.size(2)
     tokens = keys[0].size(2)
     if lengths is not None and problem.on_host:
-        tokens, lengths = live_tokens(lengths, tokens)
+        tokens, lengths = _live_tokens(lengths, tokens)
     shape = (*query.shape[:3], problem.values.features)
     if not (query.numel() and tokens and problem.values.features):
         return query.new_zeros(shape)
@@ -240,26 +235,28 @@ def backward(
     lengths: Tensor | None,
     scale: float,
     *,
+    dtype: torch.dtype,
     causal: bool,
     of_mask: bool,
-    on_host: bool,
-) -> tuple[Tensor, ...]:
-    """The gradients of the query, the keys, the values and the mask, from one chunk of queries at a time."""
+) -> tuple[Any, ...]:
+    """The gradients of the query, the keys, the values and perhaps the mask, from one chunk of queries at a time.
+
+    `keys` and `values` are dequantized for this call, which may overwrite them. It computes in `dtype`.
+    """
     batch, heads, queries, _ = query.shape
     _, kv_heads, tokens, _ = keys.shape
-    dtype = wide(query.dtype)
     key_grad = keys.new_zeros(keys.shape, dtype=dtype)
     value_grad = values.new_zeros(values.shape, dtype=dtype)
     query_grad = query.new_zeros(query.shape)
-    mask_grad = mask.new_zeros(mask.shape) if of_mask and mask is not None else query.new_empty(batch, heads, 0)
-    if lengths is not None and on_host:  # A traced backward has the floats of the cache's full capacity.
-        tokens, lengths = live_tokens(lengths, tokens)
-    key_floats = keys[:, :, :tokens].to(dtype)
-    value_floats = values[:, :, :tokens].to(dtype)
-    dead, _ = _masks(query, tokens, 0, tokens, lengths, False)
+    mask_grad = mask.new_zeros(mask.shape) if of_mask and mask is not None else None
+    key_floats = keys.to(dtype)
+    value_floats = values.to(dtype)
+    dead = (
+        None if lengths is None else torch.arange(tokens, device=keys.device)[:, None] >= lengths[:, None, None, None]
+    )
     if dead is not None:
-        key_floats = key_floats.masked_fill(dead, 0)
-        value_floats = value_floats.masked_fill(dead, 0)
+        key_floats.masked_fill_(dead, 0)
+        value_floats.masked_fill_(dead, 0)
     for rows, visible, chunk_lengths in _query_chunks(queries, _BACKWARD_QUERIES, tokens, lengths, causal):
         chunk = query[:, :, rows].to(dtype)
         grouped = (batch, kv_heads, heads // max(kv_heads, 1) * chunk.size(2))
@@ -274,12 +271,12 @@ def backward(
         query_grad[:, :, rows] = (score_grad @ key_floats[:, :, :visible]).mul_(scale).view(chunk.shape)
         key_grad[:, :, :visible] += score_grad.mT @ query_rows
         value_grad[:, :, :visible] += weights.mT @ grad_rows
-        if of_mask:
+        if mask_grad is not None:
             mask_grad[:, :, rows, :visible] = score_grad.view(scores.shape)
-    key_grad[:, :, :tokens].mul_(scale)
+    key_grad.mul_(scale)
     if dead is not None:
-        key_grad[:, :, :tokens].masked_fill_(dead, 0)
-        value_grad[:, :, :tokens].masked_fill_(dead, 0)
+        key_grad.masked_fill_(dead, 0)
+        value_grad.masked_fill_(dead, 0)
     return query_grad, key_grad.to(keys.dtype), value_grad.to(values.dtype), mask_grad
 
 

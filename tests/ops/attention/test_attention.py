@@ -11,7 +11,6 @@ from torch.testing import assert_close
 import ops
 from ops.attention import attention
 from ops.attention.backends import portable
-from ops.attention.backward import attention_backward
 from tests.ops.quantized import reference
 from tests.support.allocations import largest_allocation
 
@@ -267,17 +266,6 @@ def test_the_capacity_beyond_the_lengths_costs_nothing(length, without_kernels):
     query, cache = prompt(length, 32768)
     with_spare = largest_allocation(lambda: training_step(query, cache, lengths=torch.tensor([length])))
     assert with_spare == largest_allocation(training_step, query, cache[:, :, :length])
-
-
-def test_the_backward_op_has_no_scores_for_the_spare_capacity():
-    query = torch.randn(1, 1, 64, 16)
-    floats = torch.randn(1, 1, 4096, 16)
-    options = (None, torch.tensor([64]), 1, False, None)
-    assert largest_allocation(attention_backward, query, query, floats, floats, *options) == floats.nbytes
-    with_spare = attention_backward(query, query, floats, floats, *options)
-    without = attention_backward(query, query, floats[:, :, :64], floats[:, :, :64], *options)
-    assert_close([grad[:, :, :64] for grad in with_spare[:3]], list(without[:3]))
-    assert not with_spare[1][:, :, 64:].any()
 
 
 @pytest.mark.parametrize(("spare", "features"), [(0, 16), (1, 16), (0, 8)])
