@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
 from ..._core.dtypes import as_integers
+from ..._torch_private.tensors import pytree
 from ...quantized.qtensor import QTensor
 from ...quantized.quantize import quantize_into
 from .beams import Prefixes
@@ -130,7 +131,7 @@ class QuantizedLayer(CacheLayerMixin):
             new.narrow(2, 0, count).copy_(live)
             return new
 
-        self.stored = [q._map(resized) for q in self.stored]
+        self.stored = [pytree.tree_map(resized, q) for q in self.stored]
         self.first = 0
         self.end = count
 
