@@ -1,71 +1,23 @@
-"""Writes a plan as one flat Python function, as `dataclasses` writes an `__init__`.
-
-The function takes the op's arguments, checks its guards, looks its constants up by the values that were pinned, and
-runs its steps. It gives `MISS` for a call that it does not serve. Plans that differ only in their constants, as those
-for other buckets do, share one function. Its `__doc__` is its source.
-"""
+"""Writes a plan as flat Python: the guards that its declaration and its planning have recorded, and then its steps."""
 
 import functools
 import itertools
 import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._torch_private import dispatcher
 from .._torch_private.tensors import contiguous_strides
+from .functions import Template, indented
 from .schema import Arguments, Parameter, Schema
 from .steps import Block, Constant, Step
-from .storage import is_backed
 from .symbols import Line, StandIn, Symbol, Trace
 
-MISS = object()
-
 _IN_INT64 = f"{-(2**63)} < {{}} < {2**63}"
-
-
-def function_from(title: str, lines: Sequence[str], constants: dict[str, Any]) -> Any:
-    """The function `call` that these lines define. Tracebacks name its `title`."""
-    source = "\n".join(lines)
-    namespace = dict(constants)
-    exec(compile(source, f"<fanout::{title}>", "exec"), namespace)
-    function = namespace.pop("call")
-    function.__doc__ = source
-    return function
-
-
-def indented(lines: Iterable[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
-
-
-class Plan(NamedTuple):
-    """The source of a plan's function, and the plan's own entry in the table of that."""
-
-    lines: list[str]
-    guard_constants: dict[str, Any]
-    tensor_guards: dict[str, tuple[Callable[..., bool], list[Tensor]]]  # Each with this call's tensors.
-    key: tuple[Any, ...]
-    constants: tuple[Any, ...]
-
-    def fits(self, function: Any) -> bool:
-        """Whether the function of an earlier plan is this one's too."""
-        if function.__doc__ != "\n".join(self.lines):
-            return False
-        known = function.__globals__
-        if any(known[name] != value for name, value in self.guard_constants.items()):
-            return False
-        return all(known[name](*tensors) for name, (_, tensors) in self.tensor_guards.items())
-
-    def new_function(self, title: str) -> Any:
-        guards = {name: guard for name, (guard, _) in self.tensor_guards.items()}
-        helpers = {"_table": {}, "_MISS": MISS, "_is_backed": is_backed, "_new": tuple.__new__}
-        return function_from(title, self.lines, self.guard_constants | guards | helpers)
-
-    def enter_into(self, function: Any) -> None:
-        function.__globals__["_table"][self.key] = self.constants
 
 
 class PlanWriter:
@@ -139,11 +91,18 @@ class PlanWriter:
         result = self._text(block.value)
         name = f"_r{next(self._numbers)}"
         if block.context is None:
-            outer += [f"def {name}():", *indented([*self._body, f"return {result}"])]
+            body = [*self._body, f"return {result}"]
+            outer += [f"def {name}({self._captured(body)}):", *indented(body)]
         else:
             outer += [f"with {self._constant(block.context)}():", *indented([*self._body, f"{name} = {result}"])]
         self._body = outer
         return name
+
+    def _captured(self, body: list[str]) -> str:
+        """As defaults. A closure would turn these variables into cells, for all templates of the function."""
+        names = dict.fromkeys(re.findall(r"\b\w+\b(?!=)", " ".join(body)))
+        variables = [name for name in names if name in self._schema.names or re.fullmatch(r"_[cv]\d+|\w+__\w+", name)]
+        return ", ".join(f"{name}={name}" for name in variables)
 
     def _constant(self, value: Any) -> str:
         if value is None:
@@ -184,8 +143,11 @@ class PlanWriter:
 
     # The guards
 
-    def plan(self, has_static_sizes: bool) -> Plan:
-        """With `has_static_sizes`, Dynamo's tensor guard checks the pinned ones. That is quicker than a key of them."""
+    def template(self, has_static_sizes: bool) -> tuple[Template, dict[str, list[Tensor]]]:
+        """With this plan in its table, and the tensors of each of its tensor guards.
+
+        With `has_static_sizes`, those guards check the pinned sizes, which is quicker than a key of them.
+        """
         static = self._static_sizes() if has_static_sizes else {}
         layouts = [_TensorLayout(tensor, static) for tensor in self._tensors]
         checked = {name for layout in layouts for name in layout.checked_names}
@@ -201,18 +163,20 @@ class PlanWriter:
         taken = set(before)
         after = _needed([line for line in lines if line not in taken], self._body, with_guards=False)
         groups = _guard_groups(layouts)
-        checks = [f"if not {name}({', '.join(each.name for each in group)}): return _MISS" for name, group in groups]
+        checks = [f"if not {name}({', '.join(each.name for each in group)}): break" for name, group in groups]
         source = [
-            f"def call({', '.join(self._schema.names)}):",
-            *(f"    # {layout.name}: {layout.sizes}, {layout.strides}" for layout in layouts),
-            "    try:",  # Other calls may have lists of other lengths, or zeros where this one divides.
-            *indented(indented([*self._unpacking, *checks, *map(_statement, before), lookup])),
-            "    except (KeyError, ValueError, ArithmeticError):",
-            "        return _MISS",
-            *indented([*map(_statement, after), *self._body]),
+            *(f"# {layout.name}: {layout.sizes}, {layout.strides}" for layout in layouts),
+            "try:",  # Other calls may have lists of other lengths, or zeros where this one divides.
+            *indented([*self._unpacking, *checks, *map(_statement, before), lookup]),
+            "except (KeyError, ValueError, ArithmeticError):",
+            "    break",
+            *map(_statement, after),
+            *self._body,
         ]
-        guards = {name: (_guard(group), [layout.tensor for layout in group]) for name, group in groups}
-        return Plan(source, self._trace.constants, guards, tuple(pins.values()), tuple(self._constants))
+        guards = {name: _guard(group) for name, group in groups}
+        table = {tuple(pins.values()): tuple(self._constants)}
+        tensors = {name: [layout.tensor for layout in group] for name, group in groups}
+        return Template(source, self._trace.constants, guards, table), tensors
 
     def _static_sizes(self) -> dict[str, int]:
         """Those that are pinned, or equal to one that is."""
@@ -296,7 +260,7 @@ def _needed(lines: list[Line], users: Iterable[str], with_guards: bool) -> list[
 
 def _statement(line: Line) -> str:
     if not line.targets:
-        return f"if not ({line.expression}): return _MISS"
+        return f"if not ({line.expression}): break"
     is_unpacked = line.expression.endswith((".shape", ".stride()"))
     return f"{', '.join(line.targets)}{',' * is_unpacked} = {line.expression}"
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .._torch_private.dispatcher import is_jit_tracing, jit_trace_paused
 from .._torch_private.tensors import pytree
-from .codegen import function_from
+from .functions import function_from
 from .op import LIBRARY
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

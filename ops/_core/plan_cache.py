@@ -1,7 +1,7 @@
 """Finds the plan of a call, and has one made if there is none.
 
-The cache's key holds the settings, the values of the options, and which arguments are given. Under it are a few of the
-functions of `codegen.py`, whose guards tell tensors and sizes apart.
+The cache's key holds the settings, the values of the options, and which arguments are given. Under it are a few
+templates, whose guards tell tensors and sizes apart.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -13,13 +13,13 @@ from autotune import settings
 
 from .._torch_private import dispatcher
 from . import backends
-from .codegen import MISS, PlanWriter, function_from, indented
+from .codegen import PlanWriter
+from .functions import MISS, Template, function_from, indented, joined
 from .schema import Arguments, Parameter, Schema
 
 MOST_PLANS = 512
-_MOST_WITH_STATIC_SIZES = (
-    8  # Functions under one key. Each costs a call that it does not serve a third of a microsecond.
-)
+_MOST_WITH_STATIC_SIZES = 8  # Templates under one key. Each costs the calls of later ones a look at their tensors.
+_PER_FUNCTION = 12  # Templates. A new one has its function compiled again.
 
 _VARIABLES = {f"_variable{number}": each.key for number, each in enumerate((backends.SETTING, *settings.VARIABLES))}
 _SETTINGS = (
@@ -67,6 +67,7 @@ class PlanCache:
         self._plan = plan
         self._skips_dispatcher = skips_dispatcher
         self._plans: dict[Hashable, tuple[Callable[..., Any], ...]] = {}
+        self._templates: dict[Hashable, tuple[tuple[Template, ...], tuple[Callable[..., Any], ...]]] = {}
         self._count = 0
         self._dispatcher = schema.op
         self._names = ", ".join(schema.names)
@@ -121,21 +122,37 @@ class PlanCache:
         key = self._key(*values)
         writer = PlanWriter(self._schema, values)
         writer.write_steps(self._plan(writer.args, values))
+        if key != self._key(*values):  # Another thread has changed a setting meanwhile.
+            function = self._joined([writer.template(has_static_sizes=True)[0]])
+        else:
+            function = self._keep(key, writer)
+        writer.release()
+        return function
+
+    def _keep(self, key: Hashable, writer: PlanWriter) -> Callable[..., Any]:
+        """Threads may lose each other's plans here, which are then made again."""
         if self._count >= MOST_PLANS:
             self._plans.clear()
+            self._templates.clear()
             self._count = 0
-        is_kept = key == self._key(*values)  # Or else another thread has changed a setting meanwhile.
-        functions = self._plans.get(key, ()) if is_kept else ()
-        plan = writer.plan(has_static_sizes=True)
-        if len(functions) >= _MOST_WITH_STATIC_SIZES and not any(map(plan.fits, functions)):
-            plan = writer.plan(has_static_sizes=False)
-        writer.release()
-        function = next(filter(plan.fits, functions), None) or plan.new_function(f"{self._schema.name} plan")
-        plan.enter_into(function)
-        if is_kept and function not in functions:
-            self._plans[key] = (*self._plans.get(key, ()), function)
         self._count += 1
-        return function
+        templates, functions = self._templates.get(key, ((), ()))
+        for has_static_sizes in (True, False) if len(templates) >= _MOST_WITH_STATIC_SIZES else (True,):
+            template, tensors = writer.template(has_static_sizes)
+            for position, known in enumerate(templates):
+                if known.covers(template, tensors):
+                    known.table.update(template.table)
+                    self._plans[key] = functions
+                    return functions[position // _PER_FUNCTION]
+        full = len(templates) // _PER_FUNCTION
+        templates = (*templates, template)
+        functions = (*functions[:full], self._joined(templates[full * _PER_FUNCTION :]))
+        self._templates[key] = templates, functions
+        self._plans[key] = functions
+        return functions[-1]
+
+    def _joined(self, templates: Sequence[Template]) -> Callable[..., Any]:
+        return joined(f"{self._schema.name} plan", self._schema.names, templates)
 
     def _with_empty_lists(self, values: Sequence[Any]) -> list[Any]:
         """AOTInductor passes `None` for an empty list."""

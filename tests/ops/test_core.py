@@ -55,7 +55,12 @@ def test_a_plan_computes_what_its_declaration_would(program, calls):
                 assert planned("op", *values) == interpret(program, *values)
 
 
-def test_sizes_in_one_bucket_share_a_plan_and_all_buckets_a_function():
+def count_templates(planned):
+    functions = [function for functions in planned.__globals__["_plans"].values() for function in functions]
+    return sum(function.__doc__.count("while True:") for function in functions)
+
+
+def test_sizes_in_one_bucket_share_a_plan_and_all_buckets_a_template():
     declared = []
 
     def declare(args):
@@ -65,13 +70,13 @@ def test_sizes_in_one_bucket_share_a_plan_and_all_buckets_a_function():
     planned = guarded("(str op, Tensor x)", declare)
     assert [planned("op", torch.empty(rows, 3)) for rows in (5, 8, 7, 9)] == [(10, 8), (16, 8), (14, 8), (18, 16)]
     assert declared == [8, 16]
-    assert [len(functions) for functions in planned.__globals__["_plans"].values()] == [1]
+    assert count_templates(planned) == 1
 
 
 def test_many_widths_do_not_make_a_long_search():
     planned = guarded("(str op, Tensor x)", lambda args: int(args.x.shape[1]))
     assert [planned("op", torch.empty(2, width)) for width in range(2, 60)] == list(range(2, 60))
-    assert max(map(len, planned.__globals__["_plans"].values())) < 10
+    assert count_templates(planned) < 10
 
 
 def test_a_float_that_is_pinned_keeps_its_sign():
