@@ -3,15 +3,7 @@
 The names in `__all__` are the public interface. Every other module below is private.
 """
 
-from . import (  # noqa: F401
-    _migrations,
-    _migrations_attention,
-    _migrations_compat,
-    _migrations_experts,
-    _migrations_graphs,
-    _migrations_quantized,
-    compat,
-)
+from . import _migrations, compat  # noqa: F401
 from ._core.backends import use_backend
 from .adapters.aten import replace_aten
 from .attention.attention import quantized_attention

@@ -1,21 +1,29 @@
 """All that exists only to open what a release stored.
 
-Exported programs and AOTInductor packages name ops by their schemas, and saved traces name functions. Those that no
-call makes any more are defined here, in terms of today's ops.
+Exported programs and AOTInductor packages name ops by their schemas, saved traces name functions, and pickles name
+modules. Those that no call uses any more are defined here, in terms of today's.
 """
 
 import functools
-from collections.abc import Callable
+import math
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from ._core.dtypes import wide
 from ._core.jit_trace import TRACED
 from ._core.op import LIBRARY
 from ._torch_private import dispatcher
 
 _fanout = torch.ops.fanout
+
+# The segment ops took checked offsets, and had twins for a route's `order`.
 
 
 def _reduce(data: Tensor, offsets: Tensor, order: Tensor | None, axis: int, reduce: str, initial: Any) -> Tensor:
@@ -61,6 +69,51 @@ def _with_order_last(name: str, position: int) -> Callable[..., Any]:
     return lambda *args: getattr(_fanout, name).default(*args[:position], *args[position + 1 :], args[position])
 
 
+# The copy ops each moved one plain tensor: codes, scales or zero points.
+
+_FORMATS = {(1, getattr(torch, name)): name for name in ("int8", "uint8", "int32", "float8_e4m3fn", "float8_e5m2")}
+_FORMATS |= {(2, torch.uint8): "uint4", (4, torch.uint8): "uint2"}
+
+
+def _unit_scale(data: Tensor) -> Tensor:
+    return data.new_ones([1] * data.ndim, dtype=torch.float32)
+
+
+def _copy(name: str, by_torch: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Codes go through today's op with one scale. Scales and wide zero points go through `by_torch(part, *how)`."""
+
+    def copy(data: Tensor, packing: int, padding: int, *how: Any) -> Tensor:
+        format = _FORMATS.get((packing, data.dtype))
+        if format is None:
+            return by_torch(data.to(wide(data.dtype)), *how).to(data.dtype).contiguous()
+        if name == "quantized_repeat_interleave":
+            how = (*how, None)
+        result_blocks = [-1] * (len(how[0]) if name == "quantized_repeat" else data.ndim)
+        op = getattr(_fanout, name).v3
+        return op(data, _unit_scale(data), None, padding, format, [-1] * data.ndim, *how, result_blocks)[0]
+
+    return copy
+
+
+def _cat(parts: Sequence[Tensor], packing: int, paddings: Sequence[int], dim: int) -> Tensor:
+    scales = [_unit_scale(parts[0])] * len(parts)
+    blocks = [-1] * parts[0].ndim
+    format = _FORMATS[packing, parts[0].dtype]
+    return _fanout.quantized_cat.v3(parts, scales, [], [], paddings, format, blocks * len(parts), dim, blocks)[0]
+
+
+# `switch_linear` had twins for routes and for codes.
+
+_FLOATS = (None, None, 0, None, None)  # No scale, zero point, padding, format or blocks.
+
+
+def _linear_backward(results: int, grad: Tensor, operands: Sequence[object], wanted: int) -> tuple[Tensor, ...]:
+    """Bits 0 to 5 of `wanted` are the output mask, and bit 6 is `transposed`. A missing gradient has shape [0]."""
+    *mask, transposed = (bool(wanted >> bit & 1) for bit in range(7))
+    grads = _fanout.switch_linear_backward.v3(grad, *operands, mask, transposed)
+    return tuple(grad.new_empty(0) if each is None else each for each in grads[:results])
+
+
 OPS: dict[str, Callable[..., Any]] = {
     "routed_segment_expand(Tensor values, Tensor offsets, Tensor order, int axis, SymInt size, bool mean) -> Tensor": (
         _expand
@@ -95,8 +148,57 @@ OPS: dict[str, Callable[..., Any]] = {
     "segment_reduce_backward(Tensor grad, Tensor? output, Tensor data, Tensor? ties, Tensor offsets, int axis, str "
     "reduce, Scalar? initial) -> Tensor": _without_order(_reduce_backward, 5),
     "segment_softmax(Tensor data, Tensor offsets, int axis, bool log) -> Tensor": _without_order(_softmax, 2),
+    "gather_reduce(Tensor data, Tensor? weights, Tensor offsets, Tensor order, Tensor sources, "
+    "Tensor back_offsets, Tensor back_order, Tensor targets, str reduce, Scalar empty) -> Tensor": (
+        lambda *args: _fanout.gather_reduce.v3(*args)[0]
+    ),
+    "gather_reduce_and_ties(Tensor data, Tensor? weights, Tensor offsets, Tensor order, Tensor sources, "
+    "Tensor back_offsets, Tensor back_order, Tensor targets, str reduce, Scalar empty) -> (Tensor, Tensor)": (
+        lambda *args: _fanout.gather_reduce.v3(*args, True)
+    ),
+    "quantized_repeat(Tensor data, int packing, SymInt padding, SymInt[] repeats) -> Tensor": _copy(
+        "quantized_repeat", Tensor.repeat
+    ),
+    "quantized_repeat_interleave(Tensor data, int packing, SymInt padding, int dim, SymInt repeats) -> Tensor": (
+        _copy("quantized_repeat_interleave", lambda part, dim, repeats: part.repeat_interleave(repeats, dim))
+    ),
+    "quantized_index_select(Tensor data, int packing, SymInt padding, int dim, Tensor index) -> Tensor": _copy(
+        "quantized_index_select", torch.index_select
+    ),
+    "quantized_cat(Tensor[] parts, int packing, SymInt[] paddings, int dim) -> Tensor": _cat,
+    "quantize_with_scale_dtype(Tensor x, int symmetric, str format, int[] block_shape, ScalarType scale_dtype) "
+    "-> (Tensor, Tensor, Tensor)": lambda *args: _fanout.quantize.default(*args),
+    "quantized_attention_backward(Tensor grad, Tensor query, Tensor keys, Tensor values, Tensor? mask, "
+    "Tensor? lengths, int causal, bool of_mask, float? scale) "
+    "-> (Tensor, Tensor, Tensor, Tensor)": _attention_backward,
+    "routed_switch_linear(Tensor index, Tensor x, Tensor weight, Tensor? bias, Tensor? gates, Tensor? order, "
+    "Tensor? inverse, Tensor? offsets) -> Tensor": lambda *args: _fanout.switch_linear.default(*args),
+    "quantized_switch_linear(Tensor index, Tensor x, Tensor weight, Tensor? bias, Tensor? gates, Tensor? order, "
+    "Tensor? inverse, Tensor? offsets, Tensor scale, Tensor? zero_point, SymInt padding, str format, "
+    "int[] block_shape) -> Tensor": lambda *args: _fanout.switch_linear.default(*args),
+    "switch_linear_backward(Tensor grad, Tensor index, Tensor x, Tensor weight, Tensor? bias, Tensor? gates, "
+    "int wanted) -> (Tensor, Tensor, Tensor, Tensor)": (
+        lambda grad, *args: _linear_backward(4, grad, (*args[:-1], None, None, None, *_FLOATS), args[-1])
+    ),
+    "routed_switch_linear_backward(Tensor grad, Tensor index, Tensor x, Tensor weight, Tensor? bias, "
+    "Tensor? gates, Tensor? order, Tensor? inverse, Tensor? offsets, int wanted) "
+    "-> (Tensor, Tensor, Tensor, Tensor)": (
+        lambda grad, *args: _linear_backward(4, grad, (*args[:-1], *_FLOATS), args[-1])
+    ),
+    "quantized_switch_linear_backward(Tensor grad, Tensor index, Tensor x, Tensor weight, Tensor? bias, "
+    "Tensor? gates, Tensor? order, Tensor? inverse, Tensor? offsets, Tensor scale, Tensor? zero_point, "
+    "SymInt padding, str format, int[] block_shape, int wanted) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)": (
+        lambda grad, *args: _linear_backward(6, grad, args[:-1], args[-1])
+    ),
 }
-"""By their released schemas."""
+"""By their released schemas. As composite ops, they have the derivatives, fakes and rules of those that they call."""
+
+for _schema, _function in OPS.items():
+    _op = getattr(_fanout, LIBRARY.define(_schema, tags=[torch.Tag.pt2_compliant_tag])).default
+    LIBRARY.impl(_op, dispatcher.with_empty_lists(_op, _function), "CompositeImplicitAutograd")
+
+# Saved traces
 
 
 def segment_call(
@@ -126,13 +228,69 @@ def segment_call(
 TRACED["segment_call"] = segment_call
 
 
-def register(rows: dict[str, Callable[..., Any]]) -> None:
-    """As composite ops, which so have the derivatives, fakes, and batching and sharding rules of those they call."""
-    for schema, function in rows.items():
-        name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-        LIBRARY.impl(
-            name, dispatcher.with_empty_lists(getattr(_fanout, name).default, function), "CompositeImplicitAutograd"
-        )
+# Pickles
 
 
-register(OPS)
+class _Moved(ModuleType):
+    """A module that pickles name. Its public names are those of `ops`."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in sys.modules["ops"].__all__:
+            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        return getattr(sys.modules["ops"], name)
+
+
+for _name in (
+    "ops.segments.api",
+    "ops.routing.api",
+    "ops.experts.api",
+    "ops.quantized.api",
+    "ops.branching.api",
+):
+    sys.modules[_name] = _Moved(_name)
+
+# Files and exported programs from before `QTensor` had the fields `is_centred` and `read_only`.
+
+
+class Unstated:
+    """A field that a stored program says nothing of. The program takes tensors with any value there."""
+
+    def __eq__(self, other: object) -> bool:
+        return True
+
+    def __hash__(self) -> int:
+        return hash(False)
+
+    def __repr__(self) -> str:
+        return "any"
+
+
+# For the storage of each loaded part, those of all parts of the first tensor that it was loaded in.
+_FAMILIES = WeakIdKeyDictionary()
+
+
+def needs_own_memory(parts: Sequence[Tensor], shape: Sequence[int], block_shape: Sequence[int]) -> bool:
+    """Whether a write to a tensor that has just been loaded, or to another of its file, could spoil the other's values.
+
+    Such a file may hold copies that share only scales with their source, and slices that cut a block, with no mark.
+    """
+    if any(type(part) is not Tensor or part.requires_grad or part.is_meta for part in parts):
+        return False
+    if _may_cut_a_block(parts[0], parts[1], shape, block_shape):
+        return True
+    storages = [part.untyped_storage() for part in parts]
+    family = [weakref.ref(storage) for storage in storages]
+    if any(_FAMILIES.get(storage, family) != family for storage in storages):
+        return True
+    for storage in storages:
+        _FAMILIES[storage] = family
+    return False
+
+
+def _may_cut_a_block(data: Tensor, scale: Tensor, shape: Sequence[int], block_shape: Sequence[int]) -> bool:
+    """A view of whole blocks holds the same fraction of its source's codes as of its scales."""
+    rooms = [part.untyped_storage().nbytes() for part in (data, scale)]
+    if [data.nbytes, scale.nbytes] == rooms or not math.prod(shape):
+        return False
+    is_ragged = any(block > 0 and size % block for size, block in zip(shape, block_shape, strict=True))
+    return is_ragged or data.nbytes * rooms[1] != scale.nbytes * rooms[0]

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .. import _migrations_quantized as migrations
+from .. import _migrations
 from .._core import checks as _checks
 from .._core.dtypes import INTEGERS
 from .._core.guarded import guarded
@@ -285,7 +285,7 @@ class QTensor:
         if missing := [name for name in _REQUIRED_KEYS if name not in state]:
             raise RuntimeError(f"{op}: it lacks {', '.join(missing)}")
         q = _assembled(op, *(state[name] for name in _REQUIRED_KEYS))
-        if "read_only" not in state and migrations.needs_own_memory(_leaves(q), q.shape, q.block_shape):
+        if "read_only" not in state and _migrations.needs_own_memory(_leaves(q), q.shape, q.block_shape):
             q = mapped(op, own_copy, q)
         vars(self).update(vars(q), **{name: state.get(name) is True for name in _FLAGS})
 
@@ -439,12 +439,12 @@ def _unflatten(leaves: Iterable[Any], context: tuple[Any, ...]) -> QTensor:
 
 
 def _dump_context(context: tuple[Any, ...]) -> list[Any]:
-    return [field for field in context if not isinstance(field, migrations.Unstated)]
+    return [field for field in context if not isinstance(field, _migrations.Unstated)]
 
 
 def _load_context(dumped: list[Any]) -> tuple[Any, ...]:
     format, block_shape, padding, *flags = dumped
-    return format, tuple(block_shape), padding, *flags, *[migrations.Unstated()] * (len(_FLAGS) - len(flags))
+    return format, tuple(block_shape), padding, *flags, *[_migrations.Unstated()] * (len(_FLAGS) - len(flags))
 
 
 QTensor.__module__ = "ops"  # The name that files hold.
