@@ -114,6 +114,30 @@ def _linear_backward(results: int, grad: Tensor, operands: Sequence[object], wan
     return tuple(grad.new_empty(0) if each is None else each for each in grads[:results])
 
 
+# Attention's backward took dequantized keys and values.
+
+
+def _attention_backward(
+    grad: Tensor,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Any,
+    lengths: Any,
+    causal: int,
+    of_mask: bool,
+    scale: Any,
+) -> tuple[Tensor, ...]:
+    """It took dequantized keys and values. They become the scales of codes that are all 1."""
+    caches = [part for floats in (keys, values) for part in (torch.ones_like(floats, dtype=torch.int8), floats, None)]
+    layouts = (0, "int8", [1, 1, 1, 1]) * 2
+    needed = [True, True, False, True, False, of_mask]
+    grads = _fanout.quantized_attention_backward.v3(
+        grad, query, *caches, mask, lengths, causal, scale, *layouts, needed
+    )
+    return grads[0], grads[1], grads[3], grads[5] if of_mask else query.new_empty(*query.shape[:2], 0)
+
+
 OPS: dict[str, Callable[..., Any]] = {
     "routed_segment_expand(Tensor values, Tensor offsets, Tensor order, int axis, SymInt size, bool mean) -> Tensor": (
         _expand
