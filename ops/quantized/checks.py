@@ -35,16 +35,10 @@ def not_negative(op: str, name: str, sizes: Sequence[int]) -> None:
             raise RuntimeError(f"{op}: {name} must not be negative, got {size}")
 
 
-def countable(op: str, shape: Sequence[int]) -> int:
-    """Gives the number of elements. One may take 8 bytes, and sizes of 0 count as 1, as they do in strides."""
-    elements = math.prod(shape)
-    if not torch.compiler.is_compiling():
-        counted = math.prod(filter(None, shape)) if holds(elements == 0) else elements
-        if holds(counted >= _checks.INT64_END // 8):
-            raise RuntimeError(
-                f"{op}: a result of shape {list(shape)} would overflow, expected fewer than 2**60 elements"
-            )
-    return elements
+def countable(op: str, shape: Sequence[int]) -> None:
+    """Sizes of 0 count as 1, as they do in strides. An element may take 8 bytes."""
+    if not torch.compiler.is_compiling() and holds(math.prod(filter(None, shape)) >= _checks.INT64_END // 8):
+        raise RuntimeError(f"{op}: a result of shape {list(shape)} would overflow, expected fewer than 2**60 elements")
 
 
 def packable(op: str, ndim: int, packing: int) -> None:
@@ -123,7 +117,7 @@ def block_counts(op: str, name: str, counts: Sequence[int], shape: Sequence[int]
 def repeats(op: str, counts: Sequence[int], ndim: int) -> None:
     if len(counts) < ndim:
         raise RuntimeError(f"{op}: repeats is {list(counts)}, expected at least {ndim} entries, one for each dimension")
-    not_negative(op, "repeats", counts)
+    not_negative(op, "repeats", [count for count in counts if not holds(count == 1)])  # A plan then knows those.
 
 
 def interleaving(op: str, size: int, repeats: int, output_size: int | None) -> None:

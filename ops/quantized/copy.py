@@ -17,6 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autotune import size_bucket
+
 from .._core import checks as _checks
 from .._core.autograd import Backward, Gradients
 from .._core.op import Arguments, Result
@@ -109,6 +111,14 @@ def check_finer(op: str, counts: Sequence[int], block_shape: Sequence[int], fine
 # Plans
 
 
+def is_empty(op: str, shape: Sequence[int]) -> bool:
+    """Refuses a result that would overflow. A plan pins the bucket anyway, which answers for nearly all sizes."""
+    most = size_bucket(index_map.elements(shape))
+    if not 0 < most < 2**60:
+        checks.countable(op, shape)
+    return most == 0
+
+
 def plan_index(op: str, index: Tensor, dim: int, size: int) -> Tensor:
     """The index as the back end's kernels read it."""
     if not size and index.numel():
@@ -120,7 +130,7 @@ def plan_copy(
     op: str, source: Source, moves: IndexMap, index: Tensor | None = None, packing: int = 1, is_tuned: bool = False
 ) -> Tensor:
     """Moves the elements of one tensor, or the codes that are packed in it."""
-    if not checks.countable(op, moves.result):
+    if is_empty(op, moves.result):
         return step(Tensor.new_empty, source.tensor, stored_shape(moves.result, packing))
     chosen = backend(source.device)
     bits = 8 * source.dtype.itemsize // packing

@@ -132,7 +132,7 @@ def _plan(args: Arguments, call: _Call) -> Tensor:
     moves = call.codes
     dim = moves.indexed_dim
     index = None if dim is None else copy.plan_index(call.op, args.index, dim, moves.source[dim])
-    if not checks.countable(call.op, moves.result):
+    if copy.is_empty(call.op, moves.result):
         return in_order(index, step(Tensor.new_empty, args.data, moves.result, dtype=args.dtype))
     device = args.data.device
     bucket = index_map.bucket(moves, 8 * args.dtype.itemsize, device, format=args.format, dtype=args.dtype)

@@ -106,9 +106,9 @@ def bucket(index_map: IndexMap, bits: int, device: torch.device, **exact: Any) -
             break
         run = loop.size * run
     sizes = {
-        "bytes": size_bucket(math.prod(index_map.result) * bits) // 8,
-        "run_bytes": size_bucket(min(run, 8 * 4096 // bits)) * bits // 8,
-        "copies": size_bucket(min(math.prod(loop.size for loop in index_map.loops if not loop.step), 16)),
+        "bytes": size_bucket(elements(index_map.result)) * bits // 8,
+        "run_bytes": min(size_bucket(run) * bits // 8, 4096),
+        "copies": min(size_bucket(math.prod(loop.size for loop in index_map.loops if not loop.step)), 16),
     }
     exact |= {"narrow": sizes["run_bytes"] < 16, "indexed": index_map.indexed_dim is not None}
     return Bucket(device, exact, sizes, is_worth_tuning(sizes["bytes"]))
@@ -120,6 +120,11 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     for size in reversed(shape):
         strides.append(size * strides[-1])
     return tuple(reversed(strides[:-1]))
+
+
+def elements(shape: Sequence[int]) -> int:
+    """`math.prod`, by way of those products, so that a plan computes each once."""
+    return dense_strides((1, *shape))[0]
 
 
 def to_axes(index_map: IndexMap, strides: Sequence[int], unit: int = 1, block_shape: Sequence[int] = ()) -> list[Axis]:
@@ -134,9 +139,10 @@ def to_axes(index_map: IndexMap, strides: Sequence[int], unit: int = 1, block_sh
         if counts and step and counts[dim] > 1:
             axis = axis._replace(block=block_shape[dim], scale_stride=scale_strides[dim])
         axes.append(axis)
+    axes = [axis._replace(stride=axis.stride * unit) for axis in _merged(axes)]
     # Each question about a size is a guard of the plan, so only the merged axes are asked whether they are 1.
-    axes = [axis._replace(stride=axis.stride * unit) for axis in _merged(axes) if axis.is_indexed or axis.size != 1]
-    return _merged([Axis(unit, 1), *axes] if unit > 1 else axes) or [Axis(1, 1)]
+    axes = _merged([Axis(unit, 1), *axes] if unit > 1 else axes)
+    return _merged(axis for axis in axes if axis.is_indexed or axis.size != 1) or [Axis(1, 1)]
 
 
 def _merged(inward: Iterable[Axis]) -> list[Axis]:
@@ -150,9 +156,7 @@ def _merged(inward: Iterable[Axis]) -> list[Axis]:
 
 
 def _as_one(outer: Axis, inner: Axis) -> Axis | None:
-    if outer.is_indexed or inner.is_indexed or bool(outer.stride) != bool(inner.stride):
-        return None
-    if outer.stride and outer.stride != inner.size * inner.stride:
+    if outer.is_indexed or inner.is_indexed or outer.stride != inner.size * inner.stride:
         return None
     size = outer.size * inner.size
     if not inner.scale_stride:

@@ -25,7 +25,7 @@ from .formats import FORMATS, padding_of, scale_shape, stored_shape
 _FILE_VERSION = 1
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, init=False, eq=False, repr=False)
 class QTensor:
     """Codes with a scale and a zero point for each block of them. An element is `(code - zero_point) * scale`.
 
@@ -57,6 +57,28 @@ class QTensor:
     padding: int = 0
     is_centred: bool = False
     read_only: bool = False
+
+    def __init__(
+        self,
+        data: Tensor,
+        scale: Tensor,
+        zero_point: Tensor | None,
+        format: str,
+        block_shape: tuple[int, ...],
+        padding: int = 0,
+        is_centred: bool = False,
+        read_only: bool = False,
+    ) -> None:
+        """It checks nothing, as pytrees put anything here. A frozen dataclass's own takes three times as long."""
+        fields = self.__dict__
+        fields["data"] = data
+        fields["scale"] = scale
+        fields["zero_point"] = zero_point
+        fields["format"] = format
+        fields["block_shape"] = block_shape
+        fields["padding"] = padding
+        fields["is_centred"] = is_centred
+        fields["read_only"] = read_only
 
     @property
     def shape(self) -> torch.Size:
@@ -297,7 +319,7 @@ _FIELDS = tuple(field.name for field in dataclasses.fields(QTensor))
 _FLAGS = tuple(field.name for field in dataclasses.fields(QTensor) if field.type is bool)
 _REQUIRED_KEYS = (*(name for name in _FIELDS if name not in ("padding", *_FLAGS)), "shape")
 
-# Making and checking one. The constructor checks nothing, as pytrees put anything into it.
+# Making and checking one
 
 
 def as_qtensor(op: str, given: Any, name: str = "q") -> QTensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._core.steps import step
-from ..index_map import dense_strides, identity, to_axes
+from ..index_map import dense_strides, elements, identity, to_axes
 
 
 class Source(NamedTuple):
@@ -34,8 +34,7 @@ class Source(NamedTuple):
     @staticmethod
     def fresh(tensor: Tensor, dtype: torch.dtype, device: torch.device, shape: Sequence[int]) -> "Source":
         """The contiguous result of a step."""
-        elements = dense_strides((1, *shape))[0]
-        return Source(tensor, dtype, device, tuple(shape), dense_strides(shape), 0, elements * dtype.itemsize)
+        return Source(tensor, dtype, device, tuple(shape), dense_strides(shape), 0, elements(shape) * dtype.itemsize)
 
     def view(self) -> Tensor:
         """The step that makes it."""

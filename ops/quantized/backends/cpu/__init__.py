@@ -1,7 +1,6 @@
 """The CPU back end: the kernels' launchers, with their candidate configs."""
 
 import functools
-import math
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from ...._torch_private.tensors import contiguous_strides
 from ....routing.backends.cpu import are_in_range
 from ... import checks
 from ...formats import Format, stored_shape
-from ...index_map import IndexMap, dense_strides, to_axes
+from ...index_map import IndexMap, dense_strides, elements, to_axes
 from ..source import Scales, Source
 from . import copy, dequantize, packed, quantize  # noqa: F401
 from .formats import DECODERS
@@ -38,7 +37,7 @@ class Config(NamedTuple):
 
 
 def plan_empty(like: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
-    new = memory.allocation_for(size_bucket(math.prod(shape)) * dtype.itemsize)
+    new = memory.allocation_for(size_bucket(elements(shape)) * dtype.itemsize)
     return step(new, shape, contiguous_strides(shape), dtype)
 
 
@@ -90,8 +89,9 @@ def _prepare_copy(config: Config, dtype: torch.dtype, most_bytes: int) -> Callab
 
 
 def plan_copy(source: Source, index_map: IndexMap, index: Tensor | None, bucket: Bucket | None) -> Tensor:
-    total = math.prod(index_map.result) * source.dtype.itemsize
-    facts = (source.dtype, size_bucket(total))
+    count = elements(index_map.result)
+    total = count * source.dtype.itemsize
+    facts = (source.dtype, size_bucket(count) * source.dtype.itemsize)
     launch = _COPY.bind(bucket, *facts) if bucket else _prepare_copy(_COPIES[0], *facts)
     nest = levels(to_axes(index_map, source.strides, source.dtype.itemsize), strided_runs=False)
     shape = index_map.result
@@ -135,7 +135,7 @@ def plan_packed_copy(
     nest = levels(to_axes(index_map, strides), strided_runs=False)
     shape = stored_shape(index_map.result, packing)
     bits = 8 // packing
-    facts = (_repeat_table(bits, int(min(nest.copies, packed.MOST_TABLE_COPIES))), size_bucket(math.prod(shape)))
+    facts = (_repeat_table(bits, int(min(nest.copies, packed.MOST_TABLE_COPIES))), size_bucket(elements(shape)))
     launch = _PACKED_COPY.bind(bucket, *facts) if bucket else _prepare_packed_copy(_PACKINGS[0], *facts)
     sizes = (index_map.result[-1], bits, source.span, index_map.skipped)
     return step(launch, source.tensor, index, shape, dense_strides(shape), sizes, nest.planes, nest.inner)

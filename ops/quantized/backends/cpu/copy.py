@@ -27,7 +27,8 @@ class Shuffle(NamedTuple):
 def make_shuffle(run: int, copies: int, rows_are_adjacent: bool) -> Shuffle:
     rows = max(LANES // (copies * run), 1) if rows_are_adjacent else 1
     order = on_stack(LANES, np.uint8(0))
-    for lane in range(LANES):
+    simd.store(order, 0, LANES)
+    for lane in range(LANES if run <= LANES else 0):  # Longer runs are not shuffled, and tiny calls feel the divisions.
         order[lane] = lane // (copies * run) % rows * run + lane % run
     return Shuffle(simd.load(order, LANES), rows, LANES // run * run)
 
