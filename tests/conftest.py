@@ -84,8 +84,8 @@ def fresh_compiler():
 
 
 @pytest.fixture
-def shares(monkeypatch):
-    """Forces the CPU back end, and cuts every kernel's work into seven shares, however small."""
+def seven_threads(monkeypatch):
+    """Forces the CPU back end, and cuts every kernel's work into seven chunks, however small."""
     from ops._cpu import threads
 
     monkeypatch.setattr(threads, "team", lambda moved_bytes: 7)

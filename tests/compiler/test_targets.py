@@ -39,6 +39,8 @@ def call_every_kernel():
     ops.segment_softmax(torch.ones(8, dtype=torch.float64), indices=ids, num_segments=9)
     train(lambda data, weights: ops.gather_reduce(data, edges, "sum", weights=weights), (2, 40), (8,))
     ops.route(ids, 2)
+    ops.segment_reduce(torch.ones(8), "sum", indices=ids)
+    ops.Edges(ids, ids, 2, 2)
 
     ops.quantize(torch.ones(4, 32, dtype=torch.bfloat16), "int4")
     ops.quantized_repeat(codes, 2, 1, 1)
@@ -46,6 +48,7 @@ def call_every_kernel():
     with ops.use_backend("portable"):
         odd = ops.quantize(torch.ones(2, 3), "int4", block_shape=(1, 1))
     ops.quantized_cat([odd, odd], 1)
+    ops.quantized_index_select(codes, 0, ids)
     ops.dequantize(codes, torch.float16)
     ops.quantized_attention(torch.ones(1, 2, 1, 32), cache, cache)
 

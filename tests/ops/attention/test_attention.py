@@ -107,7 +107,7 @@ def test_any_number_of_threads_gives_the_same_bits(request):
     given = operands(tokens=1300)
     lengths = torch.tensor([1300, 3, 600], dtype=torch.int32)
     alone = ops.quantized_attention(*given, lengths=lengths)
-    request.getfixturevalue("shares")
+    request.getfixturevalue("seven_threads")
     assert torch.equal(assert_right(*given, lengths=lengths), alone)
 
 

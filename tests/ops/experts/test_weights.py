@@ -102,7 +102,7 @@ def test_an_infinite_weight_reaches_only_its_own_column(device, lay_out):
 
 @pytest.mark.parametrize("lay_out", [torch.clone, transposed])
 @pytest.mark.parametrize(("rows", "widths"), [(21, (1, 3)), (31, (67, 131)), (801, (529, 277))], ids=str)
-def test_bfloat16_is_exact_on_small_integers_for_odd_sizes_across_blocks(shares, lay_out, rows, widths):
+def test_bfloat16_is_exact_on_small_integers_for_odd_sizes_across_blocks(seven_threads, lay_out, rows, widths):
     """A processor may multiply it in pairs, of features or of rows. No sum here needs more than one rounding."""
     index, *floats = operands("rows", rows=rows, branches=2, widths=widths, dtype=torch.bfloat16)
     x, weight, bias, upstream = (each.detach().round() for each in (*floats[:3], torch.randn(rows, widths[1])))

@@ -130,7 +130,7 @@ def test_a_long_dot_product_keeps_its_infinities(device):
     assert str(found.tolist()) == "[[inf, -inf, nan, 5000.0]]"
 
 
-def test_a_hub_that_crosses_tiles_and_rows_that_cross_panels(shares):
+def test_a_hub_that_crosses_tiles_and_rows_that_cross_panels(seven_threads):
     check_gather("sum", (3,), (), "cpu", 20_000)
     check_gather("sum", (3, 400), (3,), "cpu", 300)
     check_dot((3, 400), "cpu", 300)

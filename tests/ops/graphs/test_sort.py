@@ -37,7 +37,7 @@ def test_edges(device, count, sources, targets):
     check_edges(device, count, sources, targets)
 
 
-def test_edges_on_several_threads(shares):
+def test_edges_on_several_threads(seven_threads):
     check_edges("cpu", 600, 11, 7)
 
 

@@ -18,7 +18,7 @@ def examples(format, *name):
         yield draw, test_law.draw_qtensor(draw, format, list(SHAPES[number % len(SHAPES)]), torch.float32, "cpu")
 
 
-@pytest.mark.usefixtures("shares")
+@pytest.mark.usefixtures("seven_threads")
 @pytest.mark.parametrize("op", test_law.COPIES)
 @pytest.mark.parametrize("format", ["int8", "int32", "int4", "uint2"])
 def test_copies(format, op):
@@ -28,7 +28,7 @@ def test_copies(format, op):
         assert_same_bits(reference.dequantize(result), expected)
 
 
-@pytest.mark.usefixtures("shares")
+@pytest.mark.usefixtures("seven_threads")
 @pytest.mark.parametrize(
     ("format", "dtype"), [("int8", torch.bfloat16), ("int4", torch.float32), ("uint2", torch.float64)], ids=str
 )
@@ -40,7 +40,7 @@ def test_dequantization(format, dtype, reuse_bytes):
             test_law.check_dequantization(draw, q, dtype)
 
 
-@pytest.mark.usefixtures("shares")
+@pytest.mark.usefixtures("seven_threads")
 @pytest.mark.parametrize("shape", [(3, 513), (2, 4097), (1, 70_001), (5, 2, 1500)])
 def test_streamed_runs_at_any_alignment(shape, monkeypatch):
     monkeypatch.setattr("ops._cpu.memory.is_paged_in", lambda tensor: True)

@@ -18,7 +18,7 @@ def test_both_ends_of_the_range(backend, dtype):
         ids_in_range(ids, -1, 4, "op", "ids")
 
 
-@pytest.mark.usefixtures("shares")
+@pytest.mark.usefixtures("seven_threads")
 def test_every_thread_reports_a_stray_id():
     for position in range(9):
         ids = torch.zeros(9, dtype=torch.int64)

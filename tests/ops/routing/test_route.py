@@ -23,7 +23,7 @@ def test_many_branches(device, branches):
     assert_close(tuple(ops.route(index.to(device), branches)), reference.route(index, branches), check_device=False)
 
 
-@pytest.mark.usefixtures("shares")
+@pytest.mark.usefixtures("seven_threads")
 @pytest.mark.parametrize("rows", [0, 3, 1001])
 def test_threads_keep_the_order_stable(rows):
     index = torch.randint(-1, 6, (rows,))

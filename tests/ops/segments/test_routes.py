@@ -48,7 +48,7 @@ def test_each_function_and_its_gradient(name, device):
 
 
 @pytest.mark.parametrize("features", [1, 8, 40, 1100])
-def test_any_width_with_a_hub_that_crosses_tiles(features, shares):
+def test_any_width_with_a_hub_that_crosses_tiles(features, seven_threads):
     rows = 40_000 // features + 70
     assert_as_sorted("max", torch.randn(rows, features).round(decimals=1), some_ids(rows), "cpu")
 
