@@ -9,10 +9,9 @@ from .._core.backends import backend_for
 from .._core.dtypes import wide
 from .._core.op import Arguments, Result
 from .._core.steps import step
-from ..quantized.dequantize import dequantize
+from ..quantized.dequantize import dequantize_op
 from ..quantized.formats import WHOLE
 from ..quantized.gradients import block_sum
-from ..quantized.qtensor import QTensor
 from ..routing.route import plan_index, plan_sort
 from .backends import LinearBackward, Needs, RouteParts, backend
 from .backends.problems import Layer
@@ -53,7 +52,7 @@ def _as_complex(side_by_side: Tensor) -> Tensor:
 
 
 def _block_matrix_gradient(grad: Tensor) -> Tensor:
-    """The top half is the gradient of the weight's conjugate, and the bottom half that of `1j` times this."""
+    """Each of the two parts of the weight stands in two of the four blocks."""
     halves = _step(torch.tensor_split, grad, 2, 1)
     top = _step(torch.tensor_split, halves[0], 2, 2)
     bottom = _step(torch.tensor_split, halves[1], 2, 2)
@@ -149,30 +148,28 @@ def plan_forward(args: Arguments, call: Call) -> Tensor:
 
 
 def _scale_gradients(
-    q: QTensor,
-    k_major: bool,
-    needs: tuple[bool, bool],
-    launch: LinearBackward,
-    grad: Tensor,
-    operands: _Operands,
+    args: Arguments, k_major: bool, launch: LinearBackward, grad: Tensor, operands: _Operands
 ) -> list[Tensor]:
     """Those of the scales and zero points. It takes the gradient of one expert's values at a time, never of all."""
-    dtype = wide(q.scale.dtype)
-    expert_block, *block_shape = q.block_shape
+    needs_scale, needs_zero_point = args.output_mask[4:]
+    dtype = wide(args.scale.dtype)
+    expert_block, *block_shape = args.block_shape
     order, inverse, offsets = operands.route
-    of_scale = torch.zeros(q.scale.shape, dtype=dtype, device=q.device)
+    of_scale = args.scale.new_zeros(args.scale.shape, dtype=dtype)
     of_zero_point = torch.zeros_like(of_scale)
-    ones = of_scale.new_ones(q.scale.shape[1:])
-    for expert in range(q.data.shape[0]):
+    ones = of_scale.new_ones(args.scale.shape[1:])
+    for expert in range(args.weight.shape[0]):
         lines: Any = launch(grad, *operands[:5], (order, inverse, offsets[expert : expert + 2]))[1]
         of_values = (lines[0] if k_major else lines[0].T).to(dtype)
         block = 0 if expert_block == WHOLE else expert // expert_block
-        if needs[0]:
-            zero_point = None if q.zero_point is None else q.zero_point[block]
-            centred = dequantize(QTensor(q.data[expert], ones, zero_point, q.format, tuple(block_shape), q.padding))
+        if needs_scale:
+            zero_point = None if args.zero_point is None else args.zero_point[block]
+            centred = dequantize_op(
+                args.weight[expert], ones, zero_point, args.padding, args.format, block_shape, dtype
+            )
             of_scale[block] += block_sum(centred.mul_(of_values), block_shape)
-        if needs[1]:
-            of_zero_point[block] -= block_sum(of_values, block_shape) * q.scale[block]
+        if needs_zero_point:
+            of_zero_point[block] -= block_sum(of_values, block_shape) * args.scale[block]
     return [of_scale, of_zero_point]
 
 
@@ -205,9 +202,8 @@ def plan_backward(args: Arguments, call: Call) -> tuple[Tensor | None, ...]:
     if layer.weight.k_major == args.transposed:
         grads[1] = _step(Tensor.contiguous, _step(Tensor.transpose, grads[1], 1, 2))
     if any(needs[4:]):
-        q = step(QTensor, args.weight, args.scale, args.zero_point, args.format, call.block_shape, args.padding)
         of_one_expert = bind(layer._replace(experts=1), Needs(weight=True))
-        of_scales = step(_scale_gradients, q, layer.weight.k_major, (needs[4], needs[5]), of_one_expert, grad, operands)
+        of_scales = step(_scale_gradients, args, layer.weight.k_major, of_one_expert, grad, operands)
         grads += [of_scales[0], of_scales[1]]
 
     def finished(position: int, name: str) -> Tensor | None:

@@ -58,7 +58,7 @@ def switch_rows(
     if is_jit_tracing():
         refuse(_OP, runs.SIZED_BY_VALUES)
     leaves, operand_spec = pytree.tree_flatten(operands)
-    _check_callables_and_operands(branches, operands, leaves)
+    _check_containers(branches, operands, leaves)
     order, inverse, offsets = checks.NO_ROUTE if route is None else checks.parts_of_route(_OP, route)
     _check_tensors(_OP, index, gates, len(branches), order, inverse, offsets)
     order, inverse, offsets = sort(index, len(branches)) if route is None else route
@@ -109,7 +109,7 @@ def switch_rows(
     return restored[0] if specs[0] is None else pytree.tree_unflatten(restored, specs[0])
 
 
-def _check_callables_and_operands(branches: Any, operands: Any, leaves: Sequence[Any]) -> None:
+def _check_containers(branches: Any, operands: Any, leaves: Sequence[Any]) -> None:
     if not isinstance(branches, (tuple, list, torch.nn.ModuleList)):
         raise core_checks.wrong_type(_OP, "branches", branches, "a tuple, list or ModuleList")
     if len(branches) == 0:

@@ -63,6 +63,12 @@ def test_dtypes(device, dtype):
 
 
 @pytest.mark.parametrize("form", FORMS)
+def test_complex_layers_with_real_gates_and_conjugate_views(form):
+    index, x, weight, bias, gates = operands(form, dtype=torch.complex64)
+    check(index, x.conj(), weight.mT.contiguous().mH, bias, None if gates is None else gates.real)
+
+
+@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(
     "empty", [{"rows": 0}, {"k": 0}, {"branches": 0}, {"widths": (0, 3)}, {"widths": (3, 0)}], ids=str
 )
@@ -123,8 +129,9 @@ def test_gradient_of_stride_zero_and_editing_the_result(device):
 
 
 @pytest.mark.parametrize("form", ["gated choices", "choices of own x"])
-def test_second_derivatives(form):
-    index, *floats = operands(form, rows=4, widths=(2, 3), dtype=torch.float64)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+def test_second_derivatives(form, dtype):
+    index, *floats = operands(form, rows=4, widths=(2, 3), dtype=dtype)
     with ops.use_backend("portable"):
         assert torch.autograd.gradgradcheck(lambda *given: layer(index, *given), floats, fast_mode=True)
 
