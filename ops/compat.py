@@ -382,4 +382,5 @@ segment_add_csr = segment_sum_csr
 segment_add_coo = segment_sum_coo
 
 _FUNCTIONS = {name: globals()[name] for name in __all__ if name != "install"}
-composite = utils = _modules.module_of("torch_scatter", _FUNCTIONS)  # For `torch_scatter.composite.scatter_softmax`.
+composite = _modules.module_of("torch_scatter", _FUNCTIONS)  # For `torch_scatter.composite.scatter_softmax`.
+utils = composite

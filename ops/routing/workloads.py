@@ -12,10 +12,12 @@ from .route import route
 
 def check(line: object, sizes: str, dtypes: tuple[torch.dtype, ...] = (), dtype_keys: str = "") -> None:
     for key in sizes.split():
-        if (size := getattr(line, key)) is not None and size < 0:
+        size = getattr(line, key)
+        if size is not None and size < 0:
             raise ValueError(f"{key} must not be negative, got {size}")
     for key in dtype_keys.split():
-        if (dtype := getattr(line, key)) is not None and dtype not in dtypes:
+        dtype = getattr(line, key)
+        if dtype is not None and dtype not in dtypes:
             raise ValueError(f"{key} must be one of {', '.join(map(str, dtypes))}, got {dtype}")
 
 

@@ -170,7 +170,7 @@ def compose(call: Call) -> tuple[Any, ...]:
     if call.formula == "logsumexp":  # A segment of only −inf gives the constant 0, so its derivatives are 0.
         src = call.args.src
         call = call._replace(args=call.args._replace(src=src.masked_fill(src == -math.inf, -math.inf)))
-    return formulas.placed_alike(_evaluate(composer_for(call.layout), call, index))
+    return formulas.with_replicated_integers(_evaluate(composer_for(call.layout), call, index))
 
 
 def _vmap(info: Any, dims: Arguments, args: Arguments) -> tuple[Any, Any]:

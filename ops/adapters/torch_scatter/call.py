@@ -23,11 +23,10 @@ COMPOSITES = {
     "scatter_logsumexp": "logsumexp",
     "scatter_softmax": "softmax",
     "scatter_log_softmax": "log_softmax",
-    "gather_csr": "gather",
-    "gather_coo": "gather",
 }
-"""The formula of each function that takes no `reduce`."""
+"""The formula of each `scatter` function that is no plain reduction."""
 
+GATHERS = ("gather_csr", "gather_coo")
 EXTREMA = ("min", "max")
 _GIVE_ROWS = ("softmax", "log_softmax", "gather")
 
@@ -55,6 +54,7 @@ class Call(NamedTuple):
     """The passes see the dimensions `[first, end)` of `src`, which hold `dim`, flattened into one.
 
     Attributes:
+        formula: A value of `REDUCTIONS` or `COMPOSITES`, `gather`, or `total`: a mean that the caller divides.
         dtype: That of the passes.
         rows: The size along `dim` on the side of the rows, or `None` if only the values of the bounds tell it.
         segments: The same on the side of the segments.

@@ -14,7 +14,7 @@ from ...segments.extremum import extremum_op, to_rows_op
 from ...segments.layout import Segments
 from ...segments.reduce import backward_op, expand_op, reduce_op, summed
 from ...segments.softmax import logsumexp_backward_op, softmax_backward_op, softmax_op
-from .call import COMPOSITES, EXTREMA, REDUCTIONS, Call, Results
+from .call import COMPOSITES, EXTREMA, GATHERS, REDUCTIONS, Call, Results
 from .evaluators import Evaluator
 
 EPS = 1e-12  # torch_scatter's default. It is added to sums of at least 1, so it is left out.
@@ -89,7 +89,7 @@ def _term_of_eps(evaluator: Evaluator, data: Tensor, segments: Segments, eps: An
     return evaluator.apply(torch.log1p, evaluator.apply(torch.mul, peak, eps))
 
 
-def placed_alike(results: tuple[Any, ...]) -> tuple[Any, ...]:
+def with_replicated_integers(results: tuple[Any, ...]) -> tuple[Any, ...]:
     """`Results` whose `integers` torch can combine with the output, also if that is a DTensor."""
     output, offsets, order, integers, saved = results
     return output, offsets, order, None if integers is None else replicated_like(integers, output), saved
@@ -120,7 +120,7 @@ def with_own_arg(pair: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
 
 def save(ctx: Any, args: Arguments, results: tuple[Any, ...]) -> None:
     output, offsets, order, integers, saved = results
-    formula = COMPOSITES.get(args.op) or REDUCTIONS[args.reduce]
+    formula = "gather" if args.op in GATHERS else COMPOSITES.get(args.op) or REDUCTIONS[args.reduce]
     ctx.set_materialize_grads(False)
     ctx.formula = "total" if formula == "mean" and integers is not None else formula
     ctx.shape = args.src.shape

@@ -1,5 +1,6 @@
 """The `csr` and `coo` functions, whose rows are sorted."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +20,7 @@ from ...segments.bounds import check_segments, declare_given
 from ...segments.layout import MOST_ROWS, MOST_SEGMENTS, Bounds, along_axis, check_count
 from ...segments.reduce import ORDERED
 from . import formulas
-from .call import COMPOSITES, EXTREMA, REDUCTIONS, Call, check_rank_of_out, dtype_for
+from .call import EXTREMA, GATHERS, REDUCTIONS, Call, check_rank_of_out, dtype_for
 from .evaluators import Evaluator, Planner, TensorLike, composer_for
 
 _REDUCTIONS = [reduce for reduce in REDUCTIONS if reduce != "mul"]
@@ -88,7 +89,7 @@ def _declare(args: Arguments) -> Call:
     axis = given.ndim - 1
     is_coo = bounds.form == "indices"
     size_of_out = None if out is None else out.size(axis)
-    formula = "gather" if COMPOSITES.get(op) == "gather" else REDUCTIONS[args.reduce]
+    formula = "gather" if op in GATHERS else REDUCTIONS[args.reduce]
     rows = src.size(axis)
     segments = None
     if formula == "gather":
@@ -140,14 +141,14 @@ def _plan(args: Arguments, call: Call) -> tuple[Any, ...]:
 
 
 def compose(call: Call) -> tuple[Any, ...]:
-    return formulas.placed_alike(_evaluate(composer_for(call.layout), call))
+    return formulas.with_replicated_integers(_evaluate(composer_for(call.layout), call))
 
 
 def _vmap(op: Callable[..., Any], name: str, info: Any, dims: Arguments, args: Arguments) -> tuple[Any, Any]:
     """The mapped dimension becomes one more batch."""
     given = getattr(args, name)
     dim = getattr(dims, name)
-    is_gather = args.op in COMPOSITES
+    is_gather = args.op in GATHERS
     if dim is not None and args.out is None:
         if name == "indptr" and is_gather:
             raise RuntimeError(f"{args.op}: under vmap over indptr, give out")
@@ -166,25 +167,22 @@ def _vmap(op: Callable[..., Any], name: str, info: Any, dims: Arguments, args: A
     return results, (0, of_bounds, None, of_integers, None)
 
 
-_csr: Callable[..., Any] = define(
-    "segment_csr(str op, Tensor src, Tensor indptr, Tensor? out, str reduce='sum') "
-    "-> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)",
+_define = functools.partial(
+    define,
     declare=_declare,
     plan=_plan,
     composite=compose,
     save=formulas.save,
     backward=formulas.backward,
-    vmap=lambda *call: _vmap(_csr, "indptr", *call),
     sharding="IN_ORDER",
 )
-_coo: Callable[..., Any] = define(
+_csr: Callable[..., Any] = _define(
+    "segment_csr(str op, Tensor src, Tensor indptr, Tensor? out, str reduce='sum') "
+    "-> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)",
+    vmap=lambda *call: _vmap(_csr, "indptr", *call),
+)
+_coo: Callable[..., Any] = _define(
     "segment_coo(str op, Tensor src, Tensor index, Tensor? out, SymInt? dim_size=None, str reduce='sum') "
     "-> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)",
-    declare=_declare,
-    plan=_plan,
-    composite=compose,
-    save=formulas.save,
-    backward=formulas.backward,
     vmap=lambda *call: _vmap(_coo, "index", *call),
-    sharding="IN_ORDER",
 )

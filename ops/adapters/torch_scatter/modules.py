@@ -34,7 +34,8 @@ def module_of(name: str, functions: Mapping[str, Callable[..., Any]]) -> ModuleT
 def install(functions: Mapping[str, Callable[..., Any]]) -> None:
     """As in torch_scatter, a function hides the submodule of its name."""
     for name in ("torch_scatter", *[f"torch_scatter.{each}" for each in _SUBMODULES]):
-        module = sys.modules[name] = module_of(name, functions)
+        module = module_of(name, functions)
+        sys.modules[name] = module
         parent, _, own = name.rpartition(".")
         if parent:
             vars(sys.modules[parent]).setdefault(own, module)

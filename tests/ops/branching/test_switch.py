@@ -108,10 +108,16 @@ def edited_after_a_transform(x, w):
     return result
 
 
+def edited_in_a_transform(x, w):
+    result = x * w[0]
+    torch.vmap(torch.sqrt_)(result)
+    return result
+
+
 CLOSURES = {
     "filled": filled,
     "edited after a transform": edited_after_a_transform,
-    "edited in a transform": lambda x, w: (torch.vmap(torch.sqrt_)(y := x * w[0]), y)[1],
+    "edited in a transform": edited_in_a_transform,
     "product": lambda x, w: (x * w[0]).sqrt(),
     "root first": lambda x, w: x.sqrt() * w[0],
     "linear": lambda x, w: nn.functional.linear(x.log(), w, bias=w[0]),
