@@ -123,7 +123,7 @@ def kernel_of(
             return call_below(keys, *values)
 
     def kernel(keys: Any, *values: Any) -> Any:
-        if composed and (dispatcher.in_forward_mode() or any(map(is_sharded, values))):
+        if composed and (schema.arguments(*values).forward_mode or any(map(is_sharded, values))):
             return composed(*values)
         if not dispatcher.needs_autograd(values):
             return call_below(keys, *values)

@@ -63,7 +63,8 @@ def define(
             would answer them alike.
         sharding: The name of its `Rule` in the `sharding.py` beside `declare`, which is slow to import.
         composite: For a plan that chains the steps of other ops: its results by calls of those. It stands for the op
-            in forward mode, on DTensors and while calls are recorded, where each of them has its own rule or line.
+            on DTensors and while calls are recorded, where each of them has its own rule or line, and with the op's
+            argument `bool forward_mode`. The caller sets that, as torch does not tell a compiled graph's ops the mode.
         save: `save(ctx, args, results)`.
         backward: `backward(ctx, needs, *grads)`, where `needs` has the fields of `args`. Leave it out only if no
             result is differentiable.
@@ -81,7 +82,7 @@ def define(
     differentiated: Any = backward and autograd.function_of(parsed, save, backward)
 
     def make_plan(given: Arguments, values: Sequence[Any], skips_dispatcher: bool) -> Any:
-        if composite and skips_dispatcher and dispatcher.in_forward_mode():
+        if composite and skips_dispatcher and given.forward_mode:
             return step(composed, *given)
         is_differentiated = skips_dispatcher and differentiated and dispatcher.records_autograd(values)
         args = autograd.for_backward(given) if is_differentiated else given

@@ -161,7 +161,7 @@ def _compat_forms(name):
     if name in ("scatter_max", "scatter_std", "scatter_softmax"):
         forms["an index for each element"] = lambda x: (x.data(), x.ids[:, None].repeat(1, 4), 0)
     if name in ("scatter_logsumexp", "scatter_log_softmax"):
-        forms["eps"] = lambda x: (*arguments(x), {"eps": 0.5, "dim_size": x.size})
+        forms["eps"] = lambda x: (*arguments(x), {"eps": 0.5})
     return forms
 
 

@@ -12,7 +12,7 @@ from ..._core.dtypes import FLOATS, INDICES, INEXACT
 from ..._core.op import Arguments, define
 from ..._core.sharding import is_sharded
 from ..._core.steps import step
-from ..._torch_private.dispatcher import in_transform
+from ..._torch_private.dispatcher import in_forward_mode, in_transform
 from ..._torch_private.symbolic import holds
 from ...segments.layout import MOST_SEGMENTS, check_count
 from ...segments.reduce import NUMBERS, ORDERED
@@ -27,7 +27,7 @@ def reduce(
     op: str, src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size: int | None, reduce: str
 ) -> tuple[Tensor, Any]:
     """The result, and for a minimum or maximum its positions along `dim`."""
-    output, _, _, integers, _ = _scatter(op, src, index, dim, out, dim_size, reduce)
+    output, _, _, integers, _ = _scatter(op, src, index, dim, out, dim_size, reduce, forward_mode=in_forward_mode())
     if reduce == "mean" and integers is not None:
         mean = formulas.mean_of(output, integers, out, src.dtype, "floor")
         return mean if out is None else out.copy_(mean), None
@@ -35,7 +35,7 @@ def reduce(
 
 
 def std(src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size: int | None, unbiased: bool) -> Tensor:
-    squares, _, _, counts, _ = _scatter("scatter_std", src, index, dim, out, dim_size)
+    squares, _, _, counts, _ = _scatter("scatter_std", src, index, dim, out, dim_size, forward_mode=in_forward_mode())
     if out is not None:
         squares = squares + out
         out.copy_(squares)
@@ -47,14 +47,14 @@ def std(src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size: int 
 
 
 def softmax(op: str, src: Tensor, index: Tensor, dim: int, dim_size: int | None, eps: float) -> Tensor:
-    output = _scatter(op, src, index, dim, None, dim_size, "sum", eps)[0]
+    output = _scatter(op, src, index, dim, None, dim_size, "sum", eps, in_forward_mode())[0]
     # The op keeps its output for the backward, and the caller may edit this one. Inside `vmap` no tensor says that it
     # requires a gradient.
     return output.clone() if torch.is_grad_enabled() and (output.requires_grad or in_transform()) else output
 
 
 def logsumexp(src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size: int | None, eps: float) -> Tensor:
-    output = _scatter("scatter_logsumexp", src, index, dim, out, dim_size, "sum", eps)[0]
+    output = _scatter("scatter_logsumexp", src, index, dim, out, dim_size, "sum", eps, in_forward_mode())[0]
     if out is not None:
         output = torch.logaddexp(output, out.clone())
     output = output.masked_fill(output == -math.inf, 0)
@@ -63,7 +63,7 @@ def logsumexp(src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size
 
 def _declare(args: Arguments) -> Call:
     """The dimensions along which the index differs, and those between them, are flattened into rows."""
-    op, src, index, _, out, dim_size, reduce, eps = args
+    op, src, index, _, out, dim_size, reduce, eps, _ = args
     checks.one_of(op, "reduce", reduce, REDUCTIONS)
     formula = COMPOSITES.get(op) or REDUCTIONS[reduce]
     checks.dtype(op, "src", src, _DTYPES.get(formula, FLOATS))
@@ -166,11 +166,11 @@ def compose(call: Call) -> tuple[Any, ...]:
         call = _declare(call.args._replace(index=index))
     if call.segments is None:
         checks.may_size_by_values(call.args.op, index, "dim_size")
-        call = call._replace(segments=_count(composer_for(call.layout), index, call.dim))
+        call = call._replace(segments=_count(composer_for(call), index, call.dim))
     if call.formula == "logsumexp":  # A segment of only −inf gives the constant 0, so its derivatives are 0.
         src = call.args.src
         call = call._replace(args=call.args._replace(src=src.masked_fill(src == -math.inf, -math.inf)))
-    return formulas.with_replicated_integers(_evaluate(composer_for(call.layout), call, index))
+    return formulas.with_replicated_integers(_evaluate(composer_for(call), call, index))
 
 
 def _vmap(info: Any, dims: Arguments, args: Arguments) -> tuple[Any, Any]:
@@ -193,8 +193,8 @@ def _vmap(info: Any, dims: Arguments, args: Arguments) -> tuple[Any, Any]:
 
 
 _scatter = define(
-    "scatter(str op, Tensor src, Tensor index, int dim, Tensor? out, SymInt? dim_size, str reduce='sum', Scalar eps=0) "
-    "-> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)",
+    "scatter(str op, Tensor src, Tensor index, int dim, Tensor? out, SymInt? dim_size, str reduce='sum', "
+    "Scalar eps=0, bool forward_mode=False) -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)",
     declare=_declare,
     plan=_plan,
     composite=compose,

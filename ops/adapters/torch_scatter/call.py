@@ -101,7 +101,11 @@ class Call(NamedTuple):
     @property
     def results(self) -> tuple[Result | None, ...]:
         if self.segments is None:
-            return self._replace(segments=size_from_values(self.args.op, "dim_size", self.args.src)).results
+            size = size_from_values(self.args.op, "dim_size", self.args.src)
+            results = Results(*self._replace(segments=size).results)
+            if self.formula in _GIVE_ROWS:  # A tracer must find the unknown size itself in a shape.
+                results = results._replace(offsets=Result((*self.batch, size), torch.int64))
+            return tuple(results)
         if self.rows is None:
             return self._replace(rows=size_from_values(self.args.op, "out", self.args.src)).results
         layout = self.layout

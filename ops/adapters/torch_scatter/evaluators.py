@@ -14,7 +14,6 @@ from torch.nn import functional
 
 from ..._core.dtypes import INEXACT, wide
 from ..._core.steps import step, untracked
-from ..._torch_private.dispatcher import in_forward_mode
 from ...routing.ids import ids_in_range, plan_range_check
 from ...routing.route import plan_sort, sort
 from ...segments import launches, passes
@@ -24,6 +23,7 @@ from ...segments.extremum import WITH_ROW, extremum_op
 from ...segments.layout import TRUSTED, Bounds, Layout, Segments, along_axis, counts_of
 from ...segments.reduce import expanded, reduce_op
 from ...segments.softmax import log_softmax_op, logsumexp_op, softmax_op
+from .call import Call
 
 _REDUCTIONS = {"sum": passes.SUM, "mean": passes.MEAN_FROM_INITIAL, "prod": passes.PROD}
 
@@ -205,5 +205,5 @@ def _padded_gather(values: Tensor, axis: int, positions: Tensor, padding: tuple[
     return functional.pad(values, (0, 0) * (values.ndim - axis - 1) + padding).gather(axis, positions)
 
 
-def composer_for(layout: Layout) -> Evaluator:
-    return PlainTorch(layout) if in_forward_mode() and layout.dtype in INEXACT else Composer(layout)
+def composer_for(call: Call) -> Evaluator:
+    return (PlainTorch if call.args.forward_mode and call.dtype in INEXACT else Composer)(call.layout)

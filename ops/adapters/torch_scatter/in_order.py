@@ -15,6 +15,7 @@ from ..._core import batching, checks
 from ..._core.dtypes import INEXACT
 from ..._core.op import Arguments, define
 from ..._core.sharding import replicated_like
+from ..._torch_private.dispatcher import in_forward_mode
 from ..._torch_private.symbolic import holds
 from ...segments.bounds import check_segments, declare_given
 from ...segments.layout import MOST_ROWS, MOST_SEGMENTS, Bounds, along_axis, check_count
@@ -28,7 +29,7 @@ _REDUCTIONS = [reduce for reduce in REDUCTIONS if reduce != "mul"]
 
 def reduce_csr(op: str, src: Tensor, indptr: Tensor, out: Tensor | None, reduce: str) -> tuple[Tensor, Any]:
     """The result, and for a minimum or maximum its rows."""
-    output, _, _, integers, _ = _csr(op, src, indptr, out, reduce)
+    output, _, _, integers, _ = _csr(op, src, indptr, out, reduce, in_forward_mode())
     if reduce == "mean" and integers is not None:
         output = formulas.mean_of(output, integers, None, src.dtype, "trunc")
         integers = None
@@ -39,7 +40,7 @@ def reduce_coo(
     op: str, src: Tensor, index: Tensor, out: Tensor | None, dim_size: int | None, reduce: str
 ) -> tuple[Tensor, Any]:
     """As `reduce_csr`, but what `out` holds is included in the reduction."""
-    output, _, _, integers, _ = _coo(op, src, index, out, dim_size, reduce)
+    output, _, _, integers, _ = _coo(op, src, index, out, dim_size, reduce, in_forward_mode())
     if reduce == "mean" and integers is not None:
         mean = formulas.mean_of(output, integers, out, src.dtype, "trunc")
         return mean if out is None else out.copy_(mean), None
@@ -49,7 +50,7 @@ def reduce_coo(
 
 
 def gather(op: str, src: Tensor, bounds: Tensor, name: str, out: Tensor | None) -> Tensor:
-    output, offsets, *_ = (_csr if name == "indptr" else _coo)(op, src, bounds, out)
+    output, offsets, *_ = (_csr if name == "indptr" else _coo)(op, src, bounds, out, forward_mode=in_forward_mode())
     if out is None:
         return output
     axis = bounds.ndim - 1
@@ -141,7 +142,7 @@ def _plan(args: Arguments, call: Call) -> tuple[Any, ...]:
 
 
 def compose(call: Call) -> tuple[Any, ...]:
-    return formulas.with_replicated_integers(_evaluate(composer_for(call.layout), call))
+    return formulas.with_replicated_integers(_evaluate(composer_for(call), call))
 
 
 def _vmap(op: Callable[..., Any], name: str, info: Any, dims: Arguments, args: Arguments) -> tuple[Any, Any]:
@@ -177,12 +178,12 @@ _define = functools.partial(
     sharding="IN_ORDER",
 )
 _csr: Callable[..., Any] = _define(
-    "segment_csr(str op, Tensor src, Tensor indptr, Tensor? out, str reduce='sum') "
+    "segment_csr(str op, Tensor src, Tensor indptr, Tensor? out, str reduce='sum', bool forward_mode=False) "
     "-> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)",
     vmap=lambda *call: _vmap(_csr, "indptr", *call),
 )
 _coo: Callable[..., Any] = _define(
-    "segment_coo(str op, Tensor src, Tensor index, Tensor? out, SymInt? dim_size=None, str reduce='sum') "
-    "-> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)",
+    "segment_coo(str op, Tensor src, Tensor index, Tensor? out, SymInt? dim_size=None, str reduce='sum', "
+    "bool forward_mode=False) -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)",
     vmap=lambda *call: _vmap(_coo, "index", *call),
 )

@@ -92,12 +92,12 @@ def _sort(team: Team, chunks: int, index: Any, counts: Any, order: Any, inverse:
 
 def bind(bucket: Bucket) -> Sort:
     new = allocation_for(8 * max(bucket.sizes["entries"], bucket.exact["branches"]))
-    may_use_threads = threads.team(_BYTES_PER_ENTRY * bucket.sizes["entries"]) > threads.ALONE
+    team_for = threads.team_for(_BYTES_PER_ENTRY * bucket.sizes["entries"])
 
     def sort(index: Tensor, branches: int) -> tuple[Tensor, Tensor, Tensor]:
         entries = index.numel()
-        is_parallel = may_use_threads and entries > 8 * branches  # Else most of the work is to add up counters.
-        team = threads.team(_BYTES_PER_ENTRY * entries) if is_parallel else threads.ALONE
+        # With fewer entries, most of the work is to add up counters.
+        team = team_for(_BYTES_PER_ENTRY * entries if entries > 8 * branches else 0)
         stride = branches + 8  # No two chunks count in one cache line.
         order = new((entries,), (1,), torch.int64)
         inverse = new((entries,), (1,), torch.int64)
@@ -128,11 +128,10 @@ def are_in_range(team: Team, ids: Any, entries: int, lowest: int, end: int) -> b
 
 
 def bind_range_check(most_entries: int) -> RangeCheck:
-    may_use_threads = threads.team(8 * most_entries) > threads.ALONE
+    team_for = threads.team_for(8 * most_entries)
 
     def check_range(ids: Tensor, lowest: int, end: int, op: str, name: str) -> None:
-        team = threads.team(ids.nbytes) if may_use_threads else threads.ALONE
-        if not are_in_range[torch.int64](team, ids, ids.numel(), lowest, end):
+        if not are_in_range[torch.int64](team_for(ids.nbytes), ids, ids.numel(), lowest, end):
             portable.check_range(ids, lowest, end, op, name)  # It finds the entry to name in the error.
 
     return check_range

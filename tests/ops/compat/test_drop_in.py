@@ -107,6 +107,21 @@ def test_forward_mode(name):
     assert_close(torch.func.jacfwd(torch.func.jacfwd(loss))(src), expected)
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("name", ["scatter_mean", "segment_max_csr"])
+def test_forward_mode_inside_a_compiled_function(name):
+    src, *args = arguments(name)
+    options = {"dim_size": 4} if name == "scatter_mean" else {}
+
+    def function(src):
+        return tree_leaves(getattr(compat, name)(src, *args, **options))[0] + src[:1]
+
+    def tangent(src):
+        return torch.func.jvp(function, (src,), (src,))[1]
+
+    assert_close(torch.compile(tangent, backend="aot_eager", fullgraph=True)(src.detach()), tangent(src.detach()))
+
+
 def test_forward_mode_with_batches_rows_in_no_segment_and_out():
     indptr = torch.tensor([[1, 1, 3], [0, 2, 4]])
     index = torch.randint(3, (2, 4, 3))

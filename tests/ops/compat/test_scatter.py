@@ -165,6 +165,15 @@ def test_compiles_as_one_graph_without_dim_size():
         assert_close(compiled(src, index, 0, dim_size=2), compat.scatter_max(src, index, 0, dim_size=2))
 
 
+@pytest.mark.usefixtures("fresh_compiler", "portable")
+def test_a_softmax_compiles_without_dim_size():
+    src = torch.randn(3, 2, requires_grad=True)
+    index = torch.tensor([4, 0, 4])
+    compiled = torch.compile(compat.scatter_softmax, backend="aot_eager", fullgraph=True)
+    results = [run(src, index, 0) for run in (compiled, compat.scatter_softmax)]
+    assert_close(*([result, torch.autograd.grad(result.square().sum(), src)] for result in results))
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("fresh_compiler")
 def test_inductor_keeps_an_expanded_index_expanded():
