@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import ops
+from ops.graphs.edges import graph_of
+from ops.graphs.gat import gat_weights
 
 from .compare import PLAIN, P, R, S, compare, distribute
 
@@ -92,6 +94,13 @@ def edges_split_by_heads_or_features(mesh):
         compare(mesh, function, inputs, (S(1),), gives=S(1), collectives=(0, 0))
         compare(mesh, function, inputs, (S(2),), gives=S(2))
         compare(mesh, function, inputs, (S(0),))
+
+    def weigh(scores):
+        edges = ops.Edges(source.to(scores.device), target.to(scores.device), 5, 5)
+        return gat_weights(scores, 2 * scores, None, *graph_of("test", edges), 0.2)[0]
+
+    compare(mesh, weigh, (_data(5, 3),), (S(1),), gives=S(1), collectives=(0, 0))
+    compare(mesh, weigh, (_data(5, 3),), (S(0),))
 
 
 def every_placement_gives_the_right_result(mesh):

@@ -104,7 +104,7 @@ def prepare(
     ) -> Tensor:
         result = data[0].new_empty(shape)
         sizes = (shape[0], data[0].shape[0], data[1].shape[0])
-        start(ceil_div(shape[0], edges) * head_blocks, offsets, sources, order, data, result, *sizes)
+        start(-(-shape[0] // edges) * head_blocks, offsets, sources, order, data, result, *sizes)
         return result
 
     return dots

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import Launcher, all_registers, ceil_div, warp_size
+from ..launch import Launcher, all_registers, warp_size
 from .bounds import bisect, bracket, clamped, entry_of
 from .formulas import BROADCASTS, broadcast_row
 from .tiling import UNSPECIALISED, Sizes, own_block, tiling
@@ -187,7 +187,7 @@ def prepare(config: Config, sizes: Sizes, formula: str, outside: float, chunk: i
     start = Launcher(_broadcast_tiles, BROADCAST=formula, OUTSIDE=outside, CHUNK=chunk, **constants)
 
     def broadcast(bounds: Any, per_row: Any, per_segment: Any, result: torch.Tensor, links: Any, marks: Any) -> None:
-        tiles = ceil_div(bounds[2] * bounds[3], rows)
+        tiles = -(-bounds[2] * bounds[3] // rows)
         start(tiles * blocks, *bounds, row_vectors, result, per_row, per_segment, links, marks)
 
     return broadcast

@@ -10,7 +10,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ..launch import SECTOR_BYTES, Launcher, all_registers, ceil_div
+from ..launch import SECTOR_BYTES, Launcher, all_registers
 from .bounds import span
 from .chunks import lane_numbers
 from .formulas import combine, finish, identity
@@ -133,6 +133,9 @@ def prepare(sizes: Sizes, **constants: Any) -> Callable[..., None]:
     """The launcher that finishes the segments which a reduction has left in its scratch memory."""
     shape = tiling(sizes, constants["WIDE"].itemsize, _NUM_WARPS, SECTOR_BYTES)
     start = Launcher(_fix_up_tiles, LANES=shape.lanes, **constants, **shape.constants, **all_registers())
-    return lambda tiles, bounds, operands: start(
-        ceil_div(tiles - 1, shape.lanes) * shape.feature_blocks, *bounds, shape.row_vectors, *operands
-    )
+
+    def fix_up(tiles: int, bounds: Any, operands: Any) -> None:
+        groups = -(-(tiles - 1) // shape.lanes)
+        start(groups * shape.feature_blocks, *bounds, shape.row_vectors, *operands)
+
+    return fix_up

@@ -13,8 +13,8 @@ from ...segments.layout import Layout
 from ...segments.passes import Reduction, Tensors
 
 Formula = Literal["dot", "chosen", "add"]
-"""What an SDDMM sums over a head's features: the products of a source's and a target's, only those of the features
-that won a maximum or minimum, or their sums."""
+"""What an SDDMM gives for a head: the dot product of a source's and a target's features, the same over only the
+features that won a maximum or minimum, or the sum of the one feature that each has."""
 
 Pair = tuple[Tensor, Tensor]
 """Of the sources, and of the targets."""

@@ -80,7 +80,7 @@ def check_gat(heads, device, count=40):
     )
 
 
-@pytest.mark.parametrize("heads", [1, 3])
+@pytest.mark.parametrize("heads", [1, 12])
 def test_gat_weights(heads, device):
     check_gat(heads, device)
 

@@ -1,5 +1,6 @@
 """The CPU back end: the launchers with their candidate configs."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -24,7 +25,7 @@ def _prepare_sddmm(config: Config, layout: Layout, formula: Formula) -> Sddmm:
     dtype = layout.dtype
     features = layout.features // layout.heads
     terms = sddmm.FORMULAS[formula]
-    vector = sddmm.vector_for(features)
+    vector = sddmm.vector_for(math.gcd(layout.heads, 16) if terms.is_across_heads else features)
     key = repr((formula, type(vector), dtype))
     row_bytes = layout.features * dtype.itemsize
     row = (layout.heads, features, row_bytes, config.lookahead_bytes)

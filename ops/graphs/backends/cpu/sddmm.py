@@ -34,18 +34,22 @@ def _load(vector: Any, pointer: Any) -> Any:
 
 
 class Dot(Strategy):
+    is_across_heads = False
     terms = inline(
         lambda vector, data, source, target, _: _load(vector, data[0] + source) * _load(vector, data[1] + target)
     )
 
 
 class Add(Strategy):
+    """A head has one feature, so a vector holds several heads."""
+
+    is_across_heads = True
     terms = inline(
         lambda vector, data, source, target, _: _load(vector, data[0] + source) + _load(vector, data[1] + target)
     )
 
 
-class Chosen(Strategy):
+class Chosen(Dot):
     """`data` ends with the output of a maximum or minimum, and its weights. Only the features that won it count."""
 
     @inline
@@ -55,7 +59,7 @@ class Chosen(Strategy):
         return simd.where(wins, values * _load(vector, data[1] + target), 0)
 
 
-FORMULAS = {"dot": Dot(), "chosen": Chosen(), "add": Add()}
+FORMULAS: dict[str, Dot | Add] = {"dot": Dot(), "chosen": Chosen(), "add": Add()}
 
 
 @inline
@@ -117,12 +121,17 @@ def _dots(first: int, last: int, formula: Any, vector: Any, data: Any, links: An
         simd.prefetch(result + in_range(order[later], edges) * heads)
         source = in_range(sources[edge], num_sources) * row
         output = in_range(order[edge], edges) * heads
-        for head in range(heads):
-            if target < num_targets:
+        if target >= num_targets:
+            for head in range(heads):
+                result[output + head] = 0
+        elif formula.is_across_heads:
+            for head in range(0, heads, vector.lanes):
+                terms = formula.terms(vector, data, source + head, target * row + head, 0)
+                simd.store(result + (output + head), terms, vector.lanes)
+        else:
+            for head in range(heads):
                 starts = (source + head * features, target * row + head * features, output + head)
                 result[output + head] = _dot(formula, vector, data, *starts, features)
-            else:
-                result[output + head] = 0
 
 
 @kernel
