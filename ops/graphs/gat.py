@@ -9,6 +9,7 @@ from torch.nn import functional
 from .._core import checks
 from .._core.autograd import Gradients, saved_arguments
 from .._core.dtypes import FLOATS
+from .._core.jit_trace import traced_whole
 from .._core.op import Arguments, Result, define
 from .._core.steps import step
 from ..segments import launches, passes
@@ -18,12 +19,24 @@ from ..segments.reduce import expanded, summed
 from ..segments.softmax import softmax_backward_op
 from . import calls
 from .calls import Call, graph_in, plan_floats
+from .edges import Edges, graph_of
 
 _OP = "gat_weights"
 SCORES = ("source_scores", "target_scores", "edge_scores")
 OF_EDGES = ("grad", "weights", "scores")
 
 _leaky_relu_backward = torch.ops.aten.leaky_relu_backward.default
+
+
+@traced_whole
+def gat_weights(
+    source_scores: Tensor, target_scores: Tensor, edge_scores: Tensor | None, edges: Edges, negative_slope: float
+) -> Tensor:
+    """`softmax(leaky_relu(source_scores[source] + target_scores[target] + edge_scores))` over each target's edges.
+
+    The scores are `[sources, *heads]`, `[targets, *heads]` and `[edges, *heads]`. Padding gets 0.
+    """
+    return forward_op(source_scores, target_scores, edge_scores, *graph_of(_OP, edges), negative_slope)[0]
 
 
 def _declare(args: Arguments) -> Call:
@@ -62,15 +75,15 @@ def _save(ctx: Any, args: Arguments, results: tuple[Tensor, Tensor]) -> None:
 
 
 def _backward(ctx: Any, needs: Arguments, grad: Tensor) -> Gradients:
-    of_sources, of_targets, of_edges = gat_weights_backward(grad, *ctx.saved_tensors, ctx.negative_slope)
+    of_sources, of_targets, of_edges = backward_op(grad, *ctx.saved_tensors, ctx.negative_slope)
     return dict(zip(SCORES, (of_sources, of_targets, of_edges if needs.edge_scores else None), strict=True))
 
 
 def _vmap(info: Any, dims: Arguments, args: Arguments) -> tuple[Any, Any]:
-    return calls.vmap_as_heads(gat_weights, SCORES, info, dims, args)
+    return calls.vmap_as_heads(forward_op, SCORES, info, dims, args)
 
 
-gat_weights = define(
+forward_op = define(
     "gat_weights(Tensor source_scores, Tensor target_scores, Tensor? edge_scores, Tensor offsets, Tensor order, "
     "Tensor sources, Tensor back_offsets, Tensor back_order, Tensor targets, float negative_slope, "
     "bool for_backward=False) -> (Tensor, Tensor?)",
@@ -82,10 +95,7 @@ gat_weights = define(
     sharding="GAT_WEIGHTS",
     labels=calls.LABELS,
 )
-"""`softmax(leaky_relu(source_scores[source] + target_scores[target] + edge_scores))` over each target's edges.
-
-The scores are `[sources, *heads]`, `[targets, *heads]` and `[edges, *heads]`. Its second result is their sum.
-"""
+"""Its second result is the sum of the scores."""
 
 
 def _declare_backward(args: Arguments) -> Call:
@@ -130,10 +140,10 @@ def _second_derivative(
 
 
 def _vmap_backward(info: Any, dims: Arguments, args: Arguments) -> tuple[Any, Any]:
-    return calls.vmap_as_heads(gat_weights_backward, OF_EDGES, info, dims, args)
+    return calls.vmap_as_heads(backward_op, OF_EDGES, info, dims, args)
 
 
-gat_weights_backward = define(
+backward_op = define(
     "gat_weights_backward(Tensor grad, Tensor weights, Tensor scores, Tensor offsets, Tensor order, "
     "Tensor back_offsets, Tensor back_order, float negative_slope) -> (Tensor, Tensor, Tensor)",
     declare=_declare_backward,

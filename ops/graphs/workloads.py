@@ -9,9 +9,8 @@ import autotune
 
 from .._core.dtypes import INDICES, wide
 from ..segments.workloads import Sizes
-from . import sort
+from . import gat, sort
 from .extremum import extremum_backward
-from .gat import gat_weights, gat_weights_backward
 from .gather import sddmm, spmm
 
 
@@ -86,10 +85,10 @@ class GatWeights(_Graph):
     def run(self, device: torch.device) -> None:
         graph = self.graph(device)
         if self.backward == "no":
-            gat_weights(self.nodes(self.sources, device), self.nodes(self.segments, device), None, *graph, 0.2)
+            gat.forward_op(self.nodes(self.sources, device), self.nodes(self.segments, device), None, *graph, 0.2)
         else:
             grad = self.nodes(self.rows, device)
-            gat_weights_backward(grad, grad.sigmoid(), grad, *graph[:2], *graph[3:5], 0.2)
+            gat.backward_op(grad, grad.sigmoid(), grad, *graph[:2], *graph[3:5], 0.2)
 
 
 @autotune.workload("sort_edges")

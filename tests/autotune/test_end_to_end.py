@@ -120,14 +120,13 @@ def stand_alone(reduce):
     return lambda data: ops.segment_reduce_backward(data[:, :4], data[:, :4], data, reduce, lengths=LENGTHS, axis=1)
 
 
-def on_edges(reduce):
-    ids = torch.arange(20)
-    offsets = torch.tensor([0, 5, 5, 20])
-    graph = (offsets, ids, ids % 3) * 2
+GRAPH = (torch.tensor([0, 5, 5, 20]), torch.arange(20), torch.arange(20) % 3) * 2
 
+
+def on_edges(reduce):
     def call(data):
-        weights = torch.ops.fanout.edge_dot(data, data, *graph, 1)
-        return torch.ops.fanout.gather_reduce.v3(data, weights, *graph, reduce, 0)[0]
+        weights = torch.ops.fanout.edge_dot(data, data, *GRAPH, 1)
+        return torch.ops.fanout.gather_reduce.v3(data, weights, *GRAPH, reduce, 0)[0]
 
     return call
 
@@ -135,6 +134,7 @@ def on_edges(reduce):
 ROUTE = ops.Route(torch.arange(50), torch.arange(50), torch.tensor([0, 3, 50]))
 CALLS = {
     **{f"{reduce} on edges": on_edges(reduce) for reduce in ("mean", "min")},
+    "gat": lambda data: torch.ops.fanout.gat_weights(data, data, None, *GRAPH, 0.2)[0],
     "routed": lambda data: ops.segment_reduce(
         ops.segment_softmax(data, route=ROUTE, axis=1), "max", route=ROUTE, axis=1
     ),

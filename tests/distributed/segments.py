@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import ops
-from ops.graphs.edges import graph_of
 from ops.graphs.gat import gat_weights
 
 from .compare import PLAIN, P, R, S, compare, distribute
@@ -97,7 +96,7 @@ def edges_split_by_heads_or_features(mesh):
 
     def weigh(scores):
         edges = ops.Edges(source.to(scores.device), target.to(scores.device), 5, 5)
-        return gat_weights(scores, 2 * scores, None, *graph_of("test", edges), 0.2)[0]
+        return gat_weights(scores, 2 * scores, None, edges, 0.2)
 
     compare(mesh, weigh, (_data(5, 3),), (S(1),), gives=S(1), collectives=(0, 0))
     compare(mesh, weigh, (_data(5, 3),), (S(0),))

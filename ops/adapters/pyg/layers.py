@@ -17,7 +17,7 @@ from torch_geometric import nn
 from ..._core import checks
 from ..._core.dtypes import FLOATS, INDICES, autocast_dtype
 from ..._torch_private.dispatcher import in_forward_mode, is_jit_tracing
-from ...graphs.edges import Edges, graph_of
+from ...graphs.edges import Edges
 from ...graphs.gat import gat_weights
 from ...graphs.gather import edge_dot, gather_reduce
 from ...segments.reduce import segment_reduce
@@ -244,7 +244,7 @@ class Attention(_Fused):
             features = self.lin_edge(edge_attr[:, None] if edge_attr.ndim == 1 else edge_attr)
             of_edges = (features.view(-1, self.heads, self.out_channels) * self.att_edge).sum(-1)
             of_edges = of_edges.expand(edges.by_target.order.size(0), -1)
-        weights = gat_weights(of_sources, of_targets, of_edges, *graph_of("accelerate", edges), self.negative_slope)[0]
+        weights = gat_weights(of_sources, of_targets, of_edges, edges, self.negative_slope)
         return edge_values.dropout(weights, edges, self.dropout) if self.training else weights
 
     def _fused(self, edge_index: Any, size: Any, x: Any, alpha: Tensor, **_: Any) -> Tensor | None:

@@ -1,7 +1,6 @@
 import torch
 
 import ops
-from ops.graphs.edges import graph_of
 from ops.graphs.gat import gat_weights
 from tests.ops.segments.calls import ids
 from tests.support.calls import Call
@@ -23,7 +22,7 @@ def attended(data, other, source, target):
 
 def gat(source_scores, target_scores, source, target):
     edges = ops.Edges(source, target, source_scores.shape[0], target_scores.shape[0])
-    return gat_weights(source_scores, target_scores, None, *graph_of("gat", edges), 0.2)[0]
+    return gat_weights(source_scores, target_scores, None, edges, 0.2)
 
 
 CALLS = [

@@ -11,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import ops
-from ops.graphs.edges import graph_of
 from ops.graphs.gat import gat_weights
 from tests.ops.segments.reference import assert_rounded
 from tests.ops.test_contract import Module
@@ -70,9 +69,9 @@ def check_dot(shape, device, count=40):
 
 def check_gat(heads, device, count=40):
     source, target = some_edges(count)
-    graph = graph_of("test", ops.Edges(source.to(device), target.to(device), SOURCES, TARGETS))
+    edges = ops.Edges(source.to(device), target.to(device), SOURCES, TARGETS)
     assert_with_gradients(
-        lambda *scores: gat_weights(*scores, *graph, 0.25)[0],
+        lambda *scores: gat_weights(*scores, edges, 0.25),
         lambda *scores: reference.gat_weights(*scores, source, target, 0.25),
         [torch.randn(size, heads) for size in (SOURCES, TARGETS, count)],
         device,
@@ -180,9 +179,9 @@ def test_second_derivatives(reduce):
 
 
 def test_second_derivatives_of_gat_weights(without_kernels):
-    graph = graph_of("test", ops.Edges(*some_edges(12), SOURCES, TARGETS))
+    edges = ops.Edges(*some_edges(12), SOURCES, TARGETS)
     scores = [torch.randn(size, 2).double().requires_grad_() for size in (SOURCES, TARGETS, 12)]
-    assert torch.autograd.gradgradcheck(lambda *given: gat_weights(*given, *graph, 0.25)[0], scores, fast_mode=True)
+    assert torch.autograd.gradgradcheck(lambda *given: gat_weights(*given, edges, 0.25), scores, fast_mode=True)
 
 
 @pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
