@@ -21,7 +21,7 @@ _NODES = 150_000
 _EDGES = 1_000_000
 _FEATURES = 64
 _HEADS = 8
-_BATCH_SHARE = 20  # A mini-batch is so many times smaller.
+_BATCH_DIVISOR = 20  # A mini-batch is so many times smaller.
 _OPS = "Edges in any order, forward + backward"
 _STEPS = "A training step of a 2-layer PyG model"
 
@@ -29,9 +29,10 @@ _STEPS = "A training step of a 2-layer PyG model"
 class Graph:
     """Targets have Zipf's degrees, and sources are drawn evenly, so that no cache holds their rows."""
 
-    def __init__(self, options: Options, share: int = 1) -> None:
-        share *= 10 if options.quick else 1
-        self.nodes, self.edges = (count * options.scale // share for count in (_NODES, _EDGES))
+    def __init__(self, options: Options, divisor: int = 1) -> None:
+        divisor *= 10 if options.quick else 1
+        self.nodes = _NODES * options.scale // divisor
+        self.edges = _EDGES * options.scale // divisor
         self.device = options.device
         target = torch.repeat_interleave(zipf(self.edges, self.nodes))[torch.randperm(self.edges)]
         self.edge_index = torch.stack([torch.randint(self.nodes, (self.edges,)), target]).to(self.device)
@@ -164,7 +165,7 @@ def _training(options: Options, name: str, is_batched: bool) -> Contest:
 
     from examples.graph_network import peak_bytes
 
-    graph = Graph(options, _BATCH_SHARE if is_batched else 1)
+    graph = Graph(options, _BATCH_DIVISOR if is_batched else 1)
     heads = {"heads": _HEADS} if name == "GAT" else {}
     theirs = getattr(torch_geometric.nn, name)(_FEATURES, _FEATURES, 2, **heads).to(graph.device)
     ours = accelerate(copy.deepcopy(theirs))

@@ -1,4 +1,7 @@
-"""A graph attention layer's weights as one op, since on a GPU small graphs wait for the host and not for kernels."""
+"""A graph attention layer's weights as one op, and their gradient as another.
+
+The plans chain an SDDMM and segment passes. That spares host time, which bounds a GPU's step on a small graph.
+"""
 
 from typing import Any
 

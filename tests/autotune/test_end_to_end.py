@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections import defaultdict
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -28,7 +28,7 @@ LINE = {"op": "segment_reduce", "reduce": "sum", "dtype": "float32", "rows": 200
 def no_launches(monkeypatch):
     """The segment launchers allocate their results and start no kernel."""
     for name in ("reduce", "broadcast", "reduce_and_broadcast"):
-        monkeypatch.setattr(f"ops.segments.backends.cpu.kernels.{name}", defaultdict(lambda: lambda *args: True))
+        monkeypatch.setattr(f"ops.segments.backends.cpu.kernels.{name}", SimpleNamespace(launch=lambda *args: True))
 
 
 def write(path, *lines):
@@ -134,7 +134,7 @@ def on_edges(reduce):
 ROUTE = ops.Route(torch.arange(50), torch.arange(50), torch.tensor([0, 3, 50]))
 CALLS = {
     **{f"{reduce} on edges": on_edges(reduce) for reduce in ("mean", "min")},
-    "gat": lambda data: torch.ops.fanout.gat_weights(data, data, None, *GRAPH, 0.2)[0],
+    "gat": lambda data: torch.ops.fanout.gat_weights(data[:, 0], data[:, 1], None, *GRAPH, 0.2)[0],
     "routed": lambda data: ops.segment_reduce(
         ops.segment_softmax(data, route=ROUTE, axis=1), "max", route=ROUTE, axis=1
     ),

@@ -10,34 +10,34 @@ REDUCTIONS = ("sum", "mean", "max", "min", "prod")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
-def forward_and_backward(kind, dtype, features, batch=()):
+def forward_and_backward(formula, dtype, features, batch=()):
     data = torch.zeros(*batch, 4096, features, dtype=dtype, requires_grad=True)
     bounds = {"offsets": torch.arange(0, 4097, 16), "axis": len(batch)}
-    if kind in REDUCTIONS:
-        output = ops.segment_reduce(data.detach(), kind, **bounds)
-        ops.segment_reduce_backward(output, output, data.detach(), kind, **bounds)
-        output = ops.segment_reduce(data, kind, **bounds)
-    elif kind == "extremum":
+    if formula in REDUCTIONS:
+        output = ops.segment_reduce(data.detach(), formula, **bounds)
+        ops.segment_reduce_backward(output, output, data.detach(), formula, **bounds)
+        output = ops.segment_reduce(data, formula, **bounds)
+    elif formula == "extremum":
         output = torch.ops.fanout.segment_extremum(data, bounds["offsets"], len(batch), "max")[0]
     else:
-        output = getattr(ops, f"segment_{kind}")(data, **bounds)
+        output = getattr(ops, f"segment_{formula}")(data, **bounds)
     output.backward(output.detach())
 
 
 def cells():
-    """Each kind on each target, and each reduction in each dtype. The other combinations are slow tests."""
-    for row, kind in enumerate((*REDUCTIONS, "softmax", "log_softmax", "logsumexp", "extremum")):
+    """Each formula on each target, and each reduction in each dtype. The other combinations are slow tests."""
+    for row, formula in enumerate((*REDUCTIONS, "softmax", "log_softmax", "logsumexp", "extremum")):
         for column, target in enumerate(TARGETS):
-            for place, dtype in enumerate(DTYPES):
-                is_quick = place == (row + column) % 4 and (kind in REDUCTIONS or column == row % 4)
+            for position, dtype in enumerate(DTYPES):
+                is_quick = position == (row + column) % 4 and (formula in REDUCTIONS or column == row % 4)
                 yield pytest.param(
-                    target, kind, dtype, marks=[pytest.mark.slow] * (not is_quick), id=f"{target}-{kind}-{dtype}"
+                    target, formula, dtype, marks=[pytest.mark.slow] * (not is_quick), id=f"{target}-{formula}-{dtype}"
                 )
 
 
-@pytest.mark.parametrize(("target", "kind", "dtype"), list(cells()))
-def test_default_configs_do_not_spill_and_move_128_bits(target, kind, dtype):
-    kernels = compile_for(target, forward_and_backward, kind, dtype, 64)
+@pytest.mark.parametrize(("target", "formula", "dtype"), list(cells()))
+def test_default_configs_do_not_spill_and_move_128_bits(target, formula, dtype):
+    kernels = compile_for(target, forward_and_backward, formula, dtype, 64)
     assert {kernel.name for kernel in kernels} - {"_to_offsets"} == {
         "_reduce_tiles",
         "_fix_up_tiles",

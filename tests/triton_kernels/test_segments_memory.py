@@ -10,8 +10,8 @@ FEATURES = 64
 
 
 def zipf():
-    shares = 1 / (torch.randperm(110) + 1.0)
-    return (shares / shares.sum() * 2000).round().long()
+    fractions = 1 / (torch.randperm(110) + 1.0)
+    return (fractions / fractions.sum() * 2000).round().long()
 
 
 SHAPES = {"zipf": zipf, "giant": lambda: torch.tensor([3, 40, 2000, 7, 1, 0, 16, 2])}
@@ -28,16 +28,16 @@ def assert_sound(launches, result, least_bytes, allowance, imbalance=4):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("kind", ["sum", "mean", "max", "min", "prod"])
-def test_forward_and_backward(launches, shape, kind):
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min", "prod"])
+def test_forward_and_backward(launches, shape, reduce):
     lengths = SHAPES[shape]()
     data = torch.randn(int(lengths.sum()), FEATURES)
-    output = ops.segment_reduce(data, kind, lengths=lengths)
+    output = ops.segment_reduce(data, reduce, lengths=lengths)
     assert_sound(launches, output, data.nbytes + output.nbytes + lengths.nbytes, 1.25)
 
     launches.clear()
-    gradient = ops.segment_reduce_backward(torch.ones_like(output), output, data, kind, lengths=lengths)
-    is_linear = kind in ("sum", "mean")
+    gradient = ops.segment_reduce_backward(torch.ones_like(output), output, data, reduce, lengths=lengths)
+    is_linear = reduce in ("sum", "mean")
     least_bytes = (data.nbytes + output.nbytes) * (1 if is_linear else 2) + lengths.nbytes
     assert_sound(launches, gradient, least_bytes, 1.25 if is_linear else 2)
 
@@ -62,7 +62,7 @@ def test_softmax_reads_its_rows_twice_and_writes_them_once(launches):
     assert_sound(launches, gradient, 5 * data.nbytes, 1.15)
 
 
-def test_empty_segments_and_rows_in_no_segment_are_shared_out_and_written_once(launches):
+def test_empty_segments_and_rows_in_no_segment_are_split_evenly_and_written_once(launches):
     offsets = torch.tensor([300] * 400 + [700])
     data = torch.randn(1000, FEATURES)
     output = ops.segment_reduce(data, "sum", offsets=offsets)

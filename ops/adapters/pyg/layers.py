@@ -73,7 +73,8 @@ class Aggregation:
         if not (fits and index.size(0) == x.size(dim)):
             return super().reduce(x, index, ptr, dim_size, dim, reduce)
         of_empty: Any = {"mean": {"initial": 0}, "max": {"empty": 0}, "min": {"empty": 0}}.get(reduce, {})
-        return segment_reduce(x, reduce.replace("mul", "prod"), route=route_of(index, dim_size), axis=dim, **of_empty)
+        reduce = "prod" if reduce == "mul" else reduce
+        return segment_reduce(x, reduce, route=route_of(index, dim_size), axis=dim, **of_empty)
 
 
 class _Fused:
