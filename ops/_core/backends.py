@@ -44,7 +44,8 @@ def use_backend(name: str) -> Iterator[None]:
     """
     if not isinstance(name, str):
         raise checks.wrong_type("use_backend", "name", name, "a str")
-    forced[block := object()] = SETTING.parse(name, "use_backend")
+    block = object()
+    forced[block] = SETTING.parse(name, "use_backend")
     try:
         yield
     finally:

@@ -28,8 +28,8 @@ def tensor(op: str, name: str, value: Any, dtypes: Collection[torch.dtype] | Non
     if not isinstance(value, torch.Tensor):
         raise wrong_type(op, name, value, "a Tensor")
     if value.layout != torch.strided or value.is_nested:
-        kind = "nested" if value.is_nested else value.layout
-        raise RuntimeError(f"{op}: {name} must be a dense tensor, got a {kind} one")
+        layout = "nested" if value.is_nested else value.layout
+        raise RuntimeError(f"{op}: {name} must be a dense tensor, got a {layout} one")
     if value.is_quantized:
         raise RuntimeError(f"{op}: {name} must be a plain tensor, got one of {value.dtype}; dequantize it first")
     if not torch.compiler.is_compiling() and has_own_memory(value):

@@ -1,4 +1,4 @@
-"""The kinds of dtype that the ops take, and what they compute in."""
+"""The groups of dtypes that the ops take, and what they compute in."""
 
 import torch
 

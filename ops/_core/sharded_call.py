@@ -23,7 +23,7 @@ _MAY_BE_PLAIN = frozenset({"index", "indptr", "repeats", *_OF_SEGMENTS, *_OF_EDG
 
 
 class Split(NamedTuple):
-    """One way to share a call among the ranks along one dimension of the mesh.
+    """One way to split a call among the ranks along one dimension of the mesh.
 
     Attributes:
         name: What is split. A rule asks by it whether it has to adjust the arguments.
@@ -42,7 +42,7 @@ class Rule(NamedTuple):
     """How an op runs on DTensors. With the defaults, every rank gathers all arguments and makes the whole call.
 
     Attributes:
-        splits: The ways to share a call.
+        splits: The ways to split a call.
         run: Gives this rank's results.
         heavy: The arguments to leave in place above all, in this order.
         decompose: Comes first, and may give the results of the whole call from other calls on the DTensors.

@@ -30,16 +30,16 @@ def register_on_first_use(
     to_subclass: Any = torch.library.get_kernel(op, "Python")
     registered: set[type] = set()
 
-    def register(kind: type) -> None:
+    def register(cls: type) -> None:
         from .sharded_call import dispatch
 
         rule = getattr(importlib.import_module(f"{family}.sharding"), rule_name)
         with _lock:
-            if kind not in registered:
+            if cls not in registered:
                 torch.library.register_torch_dispatch(
-                    op, kind, functools.partial(dispatch, declare, fake, rule), lib=library
+                    op, cls, functools.partial(dispatch, declare, fake, rule), lib=library
                 )
-                registered.add(kind)
+                registered.add(cls)
 
     def kernel(keys: Any, *args: Any) -> Any:
         for arg in args:

@@ -54,7 +54,7 @@ def segment_reduce(
         offsets: `[segments + 1]` or `[*batch, segments + 1]`. They win over `lengths`, and need not cover every row.
         axis: The dimension of the rows.
         unsafe: Lets `lengths` sum to fewer rows. On a GPU it also skips the check of the bounds' values, and its sync.
-        initial: It is included in every reduction, and is the result of an empty one.
+        initial: It is included in every reduction, and is the result of an empty segment.
         num_segments: With `indices`, the number of segments. The default is the last index plus one.
         route: What `ops.route` makes of the rows' ids, in any order. It is given alone, and never costs a sync.
         empty: The result of an empty segment. It touches no other, and wins over `initial`.
