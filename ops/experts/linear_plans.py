@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from .._core.backends import backend_for
-from .._core.dtypes import wide
 from .._core.op import Arguments, Result
 from .._core.steps import step
 from ..quantized.dequantize import dequantize_op
@@ -17,6 +16,8 @@ from .backends import LinearBackward, Needs, RouteParts, backend
 from .backends.problems import Layer
 from .backends.weight import Weight, WeightTensors
 from .layer import DIFFERENTIABLE, Call
+
+_FLOATS_PER_PASS = 1 << 21  # Of a quantized weight's gradient, which is made only for that of its scales.
 
 _step: Any = step  # For torch's overloaded functions, whose arguments mypy cannot check through `step`.
 
@@ -147,29 +148,43 @@ def plan_forward(args: Arguments, call: Call) -> Tensor:
 # The backward
 
 
+def _experts_per_pass(weight: Weight) -> int:
+    """As many as fit the budget, but at least one. All passes take the same number."""
+    experts, lines, length = weight.shape
+    most = min(max(_FLOATS_PER_PASS // max(lines * length, 1), 1), experts)
+    return next(count for count in range(most, 0, -1) if experts % count == 0)
+
+
 def _scale_gradients(
-    args: Arguments, k_major: bool, launch: LinearBackward, grad: Tensor, operands: _Operands
+    args: Arguments, k_major: bool, count: int, launch: LinearBackward, grad: Tensor, operands: _Operands
 ) -> list[Tensor]:
-    """Those of the scales and zero points. It takes the gradient of one expert's values at a time, never of all."""
+    """Those of the scales and zero points, from the gradient of the values of `count` experts at a time."""
     needs_scale, needs_zero_point = args.output_mask[4:]
-    dtype = wide(args.scale.dtype)
-    expert_block, *block_shape = args.block_shape
+    dtype = torch.promote_types(args.scale.dtype, torch.float32)
+    experts = args.weight.shape[0]
+    expert_block = experts if args.block_shape[0] == WHOLE else args.block_shape[0]
+    block_shape = (1, *args.block_shape[1:])
     order, inverse, offsets = operands.route
     of_scale = args.scale.new_zeros(args.scale.shape, dtype=dtype)
     of_zero_point = torch.zeros_like(of_scale)
-    ones = of_scale.new_ones(args.scale.shape[1:])
-    for expert in range(args.weight.shape[0]):
-        lines: Any = launch(grad, *operands[:5], (order, inverse, offsets[expert : expert + 2]))[1]
-        of_values = (lines[0] if k_major else lines[0].T).to(dtype)
-        block = 0 if expert_block == WHOLE else expert // expert_block
+    ones = of_scale.new_ones(count, *args.scale.shape[1:])
+    blocks = torch.arange(experts, device=ones.device) // expert_block
+    for first in range(0, experts, count):
+        end = first + count
+        lines: Any = launch(grad, *operands[:5], (order, inverse, offsets[first : end + 1]))[1]
+        of_values = (lines if k_major else lines.mT).to(dtype)
+        terms = [of_values] if needs_zero_point else []
         if needs_scale:
-            zero_point = None if args.zero_point is None else args.zero_point[block]
-            centred = dequantize_op(
-                args.weight[expert], ones, zero_point, args.padding, args.format, block_shape, dtype
-            )
-            of_scale[block] += block_sum(centred.mul_(of_values), block_shape)
-        if needs_zero_point:
-            of_zero_point[block] -= block_sum(of_values, block_shape) * args.scale[block]
+            zero_point = None if args.zero_point is None else args.zero_point.index_select(0, blocks[first:end])
+            scheme = (ones, zero_point, args.padding, args.format, block_shape)
+            terms.append(dequantize_op(args.weight[first:end], *scheme, dtype).mul_(of_values))
+        sums = block_sum(torch.stack(terms) if len(terms) > 1 else terms[0][None], (1, *block_shape))
+        for expert in range(first, end):  # In a fixed order, where experts share scales.
+            block = expert // expert_block
+            if needs_scale:
+                of_scale[block] += sums[-1, expert - first]
+            if needs_zero_point:
+                of_zero_point[block] -= sums[0, expert - first] * args.scale[block]
     return [of_scale, of_zero_point]
 
 
@@ -202,8 +217,9 @@ def plan_backward(args: Arguments, call: Call) -> tuple[Tensor | None, ...]:
     if layer.weight.k_major == args.transposed:
         grads[1] = _step(Tensor.contiguous, _step(Tensor.transpose, grads[1], 1, 2))
     if any(needs[4:]):
-        of_one_expert = bind(layer._replace(experts=1), Needs(weight=True))
-        of_scales = step(_scale_gradients, args, layer.weight.k_major, of_one_expert, grad, operands)
+        count = _experts_per_pass(layer.weight)
+        of_values = bind(layer._replace(experts=count), Needs(weight=True))
+        of_scales = step(_scale_gradients, args, layer.weight.k_major, count, of_values, grad, operands)
         grads += [of_scales[0], of_scales[1]]
 
     def finished(position: int, name: str) -> Tensor | None:

@@ -12,6 +12,8 @@ from tests.support.frames import MOST_FRAMES, assert_few_frames, entries
 from .forms import FORMS, Inputs
 
 CALLS = {call.name: call for call in all_calls()}
+# `switch_rows` gathers each leaf by an op of its own, which is 6 frames under autograd. These calls have two leaves.
+OWN_BOUNDS = dict.fromkeys(("switch_rows-gated", "switch_rows-routed"), MOST_FRAMES + 6)
 
 
 def check_form(name):
@@ -27,7 +29,7 @@ def check_call(name):
         inputs = [each.detach().requires_grad_(needs_grad and each.is_floating_point()) for each in call.inputs(size)]
         return partial(call.function, *inputs)
 
-    assert_few_frames(make_call, is_one_call=False)
+    assert_few_frames(make_call, is_one_call=False, most=OWN_BOUNDS.get(name, MOST_FRAMES))
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")

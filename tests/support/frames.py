@@ -47,12 +47,13 @@ def _passes(call):
     return forward, backward
 
 
-def assert_few_frames(make_call, is_one_call):
+def assert_few_frames(make_call, is_one_call, most=MOST_FRAMES):
     """Checks a warm call with a new length: plain, under autocast, and with its backward pass.
 
     Args:
         make_call: `make_call(size, trains)` gives a function without arguments.
         is_one_call: Whether that makes one public call, so that its whole backward pass counts as one.
+        most: The bound, for a call that has one of its own.
     """
     excess = []
     for mode in ("plain", "autocast", "training"):
@@ -63,7 +64,5 @@ def assert_few_frames(make_call, is_one_call):
         if is_one_call:
             backward = [[name for frames in backward for name in frames]]
         for stage, each in ((mode, forward), ("backward", backward)):
-            excess += [
-                f"{stage}: {len(frames)} frames: {' '.join(frames)}" for frames in each if len(frames) > MOST_FRAMES
-            ]
+            excess += [f"{stage}: {len(frames)} frames: {' '.join(frames)}" for frames in each if len(frames) > most]
     assert not excess, "\n".join(excess)

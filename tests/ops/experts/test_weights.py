@@ -158,6 +158,15 @@ def test_every_layout_with_the_gradient_of_its_scales(device, format, widths, bl
     check_codes(index, x, quantized(weight, format, block_shape, format[0] != "u"), bias, gates, of_scales=True)
 
 
+@pytest.mark.parametrize("block_shape", [(1, 1, -1), (3, 5, 24), (-1, -1, -1)], ids=str)
+def test_the_gradient_of_scales_in_several_passes(device, block_shape, monkeypatch):
+    """Three experts fit a pass, which takes two of the four."""
+    monkeypatch.setattr("ops.experts.linear_plans._FLOATS_PER_PASS", 3 * 32 * 7)
+    index, x, weight, bias, gates = short_and_long_runs(widths=(32, 7), device=device)
+    q = quantized(weight, "int8", block_shape)
+    check_codes(index, x, dataclasses.replace(q, zero_point=torch.rand_like(q.scale)), bias, gates, of_scales=True)
+
+
 @pytest.mark.parametrize("format", ["int8", "uint4"])
 def test_codes_and_scales_with_any_strides(device, format):
     index, x, weight, bias, gates = short_and_long_runs("choices of own x", widths=(64, 40), device=device)
@@ -194,7 +203,7 @@ def test_torchs_matmul_takes_codes_a_slab_at_a_time(monkeypatch):
 
 @pytest.mark.parametrize("backend", ["portable", "cpu"], indirect=True)
 def test_no_pass_makes_floats_of_all_the_weights(backend):
-    index, x, weight, bias, gates = operands(rows=40, branches=16, widths=(128, 128))
+    index, x, weight, bias, gates = operands(rows=40, branches=6, widths=(1024, 1024))
     q = quantized(weight, "int8", (1, 1, -1))
     q.scale.requires_grad_()
     assert largest_allocation(lambda: layer(index, x, q, bias, gates).sum().backward()) <= 2 * weight[0].nbytes
