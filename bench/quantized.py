@@ -21,7 +21,9 @@ from .case import Case, Contest, Implementation, Options, can_compile, compiled
 Plain = Callable[[Tensor], Tensor]
 
 CACHE = (8, 8, 2048, 128)  # Batch, heads, tokens, features.
-PER_TOKEN, PER_GROUP, PER_CHANNEL = (1, 1, 1, -1), (1, 1, 1, 32), (1, 1, 32, 1)
+PER_TOKEN = (1, 1, 1, -1)
+PER_GROUP = (1, 1, 1, 32)
+PER_CHANNEL = (1, 1, 32, 1)
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,8 @@ def _copy(given: Input, ours: Callable[[Any], Any], plain: Plain, dim: int, opti
     """`ours` and `plain` move along `dim` alone."""
     q = given.times(options.scale).make(options.device)
     unpacks = q.format == "int4" and dim == len(q.shape) - 1
-    length, scales_move = q.shape[-1], q.scale.size(dim) > 1
+    length = q.shape[-1]
+    scales_move = q.scale.size(dim) > 1
 
     def on_parts(data: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         return _pack(plain(_unpack(data, length))) if unpacks else plain(data), plain(scale) if scales_move else scale
@@ -104,7 +107,8 @@ def _select(given: Input, count: int, dim: int, options: Options) -> Contest:
 
 def _dequantize(given: Input, dtype: torch.dtype, options: Options) -> Contest:
     q = given.times(options.scale).make(options.device)
-    shape, is_packed = q.shape, q.format == "int4"
+    shape = q.shape
+    is_packed = q.format == "int4"
     by_block = [part for size, count in zip(shape, q.scale.shape, strict=True) for part in (count, size // count)]
     of_block = [part for count in q.scale.shape for part in (count, 1)]
 

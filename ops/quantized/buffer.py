@@ -93,7 +93,7 @@ def _refuse_another_layout(buffer: QBuffer, state: dict[str, Tensor], prefix: st
     given = {name: state[prefix + name] for name in _NAMES if prefix + name in state}
     if not given:
         return
-    own = {name: part for name in _NAMES if (part := getattr(buffer, name)) is not None}
+    own = {name: getattr(buffer, name) for name in _NAMES if getattr(buffer, name) is not None}
     for name, part in given.items():
         dtypes = {"scale": FLOATS, "zero_point": INTEGERS + FLOATS}.get(name) or (own[name].dtype,)
         _checks.tensor("QBuffer", prefix + name, part, dtypes)

@@ -47,9 +47,11 @@ def quantized_cat(qs: Sequence[Quantized], dim: int) -> Quantized:
     if not qs:
         raise RuntimeError(f"{_OP}: qs is empty, expected at least one tensor")
     given: Any = qs
-    are_native = not isinstance(qs[0], QTensor) and all(map(native.is_native, qs))
-    sources = [QTensor(*fields) for fields in native.for_cat(_OP, given)] if are_native else given
-    first = as_qtensor(_OP, sources[0], "qs[0]")
+    are_native = True
+    for q in given:
+        are_native = are_native and isinstance(q, Tensor) and q.is_quantized
+    sources = [*itertools.starmap(QTensor, native.for_cat(_OP, given))] if are_native else given
+    first = sources[0] if are_native else as_qtensor(_OP, sources[0], "qs[0]")
     data = []
     scales = []
     zero_points = []

@@ -161,7 +161,8 @@ def plan(args: Arguments, copy: Copy) -> tuple[Tensor | None, ...]:
         raise unfit_blocks(op, args.result_blocks)
     index = None
     block_index = None
-    if (dim := copy.codes.indexed_dim) is not None:
+    dim = copy.codes.indexed_dim
+    if dim is not None:
         index = plan_index(op, args.index, dim, copy.shape[dim])
         if copy.scales.indexed_dim is not None:
             block = args.block_shape[dim]

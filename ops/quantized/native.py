@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core import storage
-from .._torch_private.tensors import contiguous_strides, empty_per_channel_quantized, empty_per_tensor_quantized
+from .._torch_private.tensors import empty_per_channel_quantized, empty_per_tensor_quantized
 from . import codes
 from .formats import FORMATS, WHOLE, AnyQTensor
 
@@ -21,10 +21,6 @@ _DTYPES = {
 _FORMATS = {dtype: FORMATS[name] for name, dtype in _DTYPES.items()}
 _ADVICE = "convert with QTensor.from_torch first"
 _FROM_TORCH = "QTensor.from_torch"
-
-
-def is_native(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_quantized
 
 
 def described(value: Any) -> str:
@@ -73,8 +69,10 @@ def fields_of(native: Tensor) -> tuple[Any, ...]:
         count = native.numel()
         length = shape[-1]
         padding = -length % packing
-        storage.check(_FROM_TORCH, "the quantized tensor", native, -(-count // packing))
-        data.set_(native.untyped_storage(), 0, (-(-count // packing),), (1,))
+        size = -(-count // packing)
+        if native.untyped_storage().nbytes() < size:
+            storage.check(_FROM_TORCH, "the quantized tensor", native, size)
+        data.set_(native.untyped_storage(), 0, (size,), (1,))
         if padding and count > length:  # PyTorch packs on across the ends of rows.
             data = codes.unfold(data, packing, -count % packing, 0, length, length)
         data = data.view(*shape[:-1], (length + padding) // packing)
@@ -140,7 +138,7 @@ def _converted(op: str, q: AnyQTensor, quantizer: tuple[float, int] | int, advic
         data = codes.flatten(data, packing, q.padding)
     elif data.storage_offset() or not data.is_contiguous():
         data = data.clone(memory_format=torch.contiguous_format)
-    return native.set_(data.untyped_storage(), 0, shape, contiguous_strides(shape))
+    return native.set_(data.untyped_storage(), 0, shape, torch.empty(shape, device="meta").stride())
 
 
 def _channels(op: str, q: AnyQTensor, shape: Sequence[int], axis: int, advice: str) -> tuple[Tensor, Tensor, int]:

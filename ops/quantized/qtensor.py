@@ -363,7 +363,7 @@ def in_scheme(
 
 def _from_torch(given: Any) -> QTensor:
     op = "QTensor.from_torch"
-    if not native.is_native(given):
+    if not (isinstance(given, Tensor) and given.is_quantized):
         raise TypeError(f"{op}: native must be a quantized tensor, got {native.described(given)}")
     return mapped(op, own_copy, QTensor(*native.fields_of(given)))
 

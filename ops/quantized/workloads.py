@@ -200,6 +200,7 @@ class _QuantizeInto(_Scheme):
     length: int = 1
 
     def run(self, device: torch.device) -> None:
-        q, sizes = QTensor.zeros(self.shape, self.format, **self.options, device=device), list(self.shape)
+        q = QTensor.zeros(self.shape, self.format, **self.options, device=device)
+        sizes = list(self.shape)
         sizes[_checks.dimension("workload", "dim", self.dim, q.ndim)] = self.length
         quantize_into(q, self.floats(sizes, device), self.dim, q.shape[self.dim] - self.length)

@@ -11,7 +11,7 @@ import ops
 from .compare import PLAIN, P, R, S, compare
 
 # Each leaves dimensions 0 and 2 as they are.
-MOVES = {
+COPIES = {
     "repeat": lambda q, index: ops.quantized_repeat(q, 1, 3, 1),
     "repeat with a new dimension": lambda q, index: ops.quantized_repeat(q, 2, 1, 2, 1),
     "interleave": lambda q, index: ops.quantized_repeat_interleave(q, 3, 1),
@@ -27,13 +27,13 @@ UNFOLD = {"unfold": lambda q, index: ops.quantized_unfold(q, 1, 2, 1)}
 INDEX = torch.tensor([2, 0, 1, 2, 4])
 
 
-def _compare(mesh, name, shape, format, block_shape, codes, scales, index=PLAIN, moves=MOVES | UNFOLD, **options):
+def _compare(mesh, name, shape, format, block_shape, codes, scales, index=PLAIN, copies=COPIES | UNFOLD, **options):
     q = ops.quantize(torch.randn(shape, dtype=torch.float64), format, block_shape=block_shape, symmetric=False)
 
     def function(data, scale, zero_point, index, name):
         given = ops.QTensor.from_packed(data, scale, zero_point, format=format, block_shape=block_shape, shape=shape)
-        moved = moves[name](given, index)
-        return moved if isinstance(moved, torch.Tensor) else (moved.data, ops.dequantize(moved))
+        copy = copies[name](given, index)
+        return copy if isinstance(copy, torch.Tensor) else (copy.data, ops.dequantize(copy))
 
     function.__qualname__ = f"{format} in blocks of {block_shape}"
     inputs = (q.data, q.scale, q.zero_point.double(), INDEX)
@@ -49,12 +49,12 @@ def a_dimension_that_is_not_repeated_needs_no_collective(mesh):
         ((3, 5, 7), "int8", (1, 1, -1), S(2), R),
         ((3, 5, 1), "uint4", (1, 1, -1), S(2), R),
     ]
-    for name, layout in itertools.product(MOVES, layouts):
+    for name, layout in itertools.product(COPIES, layouts):
         _compare(mesh, name, *layout, collectives=(0, 0))
 
 
 def a_block_on_two_ranks_moves_no_codes(mesh):
-    for name, layout in itertools.product(MOVES, [((3, 5, 12), "int4", (1, 1, 4)), ((3, 5, 9), "int8", (1, 1, 3))]):
+    for name, layout in itertools.product(COPIES, [((3, 5, 12), "int4", (1, 1, 4)), ((3, 5, 9), "int8", (1, 1, 3))]):
         _compare(mesh, name, *layout, S(2), R, collectives=(0, 0))
         _compare(mesh, name, *layout, S(2), S(2))
 
@@ -77,18 +77,18 @@ def every_placement_gives_the_right_result(mesh):
         "cat rows": lambda q, index: ops.quantized_cat([q, q], 2),
         "dequantize_repeat_interleave rows": lambda q, index: ops.dequantize_repeat_interleave(q, 3, 2),
     }
-    moves = MOVES | UNFOLD | along_rows
+    copies = COPIES | UNFOLD | along_rows
     placements = (R, S(0), S(1), S(2))
     layouts = [((3, 5, 7), "int4", (2, 1, 3)), ((3, 5, 6), "uint2", (-1, 2, 2)), ((2, 5, 8), "int8", (1, -1, 4))]
 
     def any_of(options):
         return options[torch.randint(len(options), ())]
 
-    for name, codes in itertools.product(moves, placements):
+    for name, codes in itertools.product(copies, placements):
         scales = any_of((*placements, P))
         index = any_of((PLAIN, R, S(0)))
         grads = any_of((*placements, P))
-        _compare(mesh, name, *any_of(layouts), codes, scales, index, moves, grads=grads)
+        _compare(mesh, name, *any_of(layouts), codes, scales, index, copies, grads=grads)
 
 
 def quantize_and_codes(mesh):
@@ -155,9 +155,14 @@ def a_write_leaves_the_copies_of_shards_alone(mesh):
 
 
 def slices_of_shards(mesh):
-    moves = {"view": lambda q, index: q[:, 2:], "copy": lambda q, index: q[:, 1:4]}
-    for name in moves:
-        _compare(mesh, name, (3, 5, 7), "int4", (1, 2, 4), S(0), S(0), moves=moves, collectives=(0, 0))
+    copies = {"view": lambda q, index: q[:, 2:], "copy": lambda q, index: q[:, 1:4]}
+    copies["column"] = lambda q, index: q[..., 3]
+    copies["cat of other blocks"] = lambda q, index: ops.quantized_cat([q, q[:, 1:]], 1)
+    for name in copies:
+        for scales in (S(0), R):
+            _compare(mesh, name, (3, 5, 7), "int4", (1, 2, 4), S(0), scales, copies=copies, collectives=(0, 0))
+    copies = {"cat": lambda q, index: ops.quantized_cat([q[:, 1:], q[:, :4]], 0)}
+    _compare(mesh, "cat", (3, 5, 7), "int4", (1, 2, 4), S(1), R, copies=copies)
 
 
 CHECKS = {

@@ -20,6 +20,7 @@ SCHEMES = {
     "asymmetric groups": {"format": "int4", "block_shape": (1, 1, 1, 16), "symmetric": False},
     "blocks of tokens": {"format": "int8", "block_shape": (1, 1, 4, 16), "scale_dtype": torch.float16},
 }
+ODD_BLOCKS = {"format": "uint2", "block_shape": (1, 1, 6, 5), "symmetric": False}
 FEW_SCHEMES = ("int8", "per tensor", "asymmetric groups", "blocks of tokens")
 
 
@@ -180,6 +181,12 @@ def _from_codes(scheme, x):
     return _parts(q, q.codes())
 
 
+def _in_odd_blocks(x):
+    q = ops.quantize(torch.randn(2, 2, x.size, 31), **ODD_BLOCKS)
+    q.scale.requires_grad_(x.trains)
+    return q
+
+
 def _from_packed(scheme, x):
     q = x.cache(scheme)
     *parts, options = _parts(q, q.data)
@@ -196,6 +203,7 @@ for function in (ops.quantized_repeat, ops.dequantize_repeat):
             **each(SCHEMES, lambda scheme, x: (x.cache(scheme), 1, 4, 1, 1)),
             **each(FEW_SCHEMES, lambda scheme, x: (x.cache(scheme), (2, 1, 1, 2, 2)), "{}, tokens and features"),
             "a slice": lambda x: (x.cache()[:, :, 1:], 1, 4, 1, 1),
+            "odd blocks": lambda x: (_in_odd_blocks(x), 2, 2, 2, 3),
         },
     )
 for function in (ops.quantized_repeat_interleave, ops.dequantize_repeat_interleave):
@@ -221,6 +229,7 @@ add(
     {
         **each(FEW_SCHEMES, lambda scheme, x: ([x.cache(scheme), x.cache(scheme)], 2)),
         "inside bytes": lambda x: ([x.cache("int4"), x.cache("asymmetric groups")], -1),
+        "many parts": lambda x: ([x.frozen_cache("int8") for _ in range(30)], 2),
     },
 )
 add(ops.quantized_unfold, each(FEW_SCHEMES, lambda scheme, x: (x.cache(scheme), 2, 4, 2)))
@@ -242,12 +251,24 @@ add(ops.QBuffer.q.fget, {"int8": lambda x: (ops.QBuffer(x.frozen_cache("int8")),
 
 if hasattr(torch, "quantize_per_tensor"):
 
-    def _native(x):
-        return torch.quantize_per_tensor(torch.randn(x.size, 8), 0.1, 0, torch.qint8)
+    def _native(name, x):
+        """The rows of `quint4x2` do not end with their bytes."""
+        floats = torch.randn(x.size, 7)
+        if name == "qint8":
+            return torch.quantize_per_tensor(floats, 0.1, 0, torch.qint8)
+        dtype = getattr(torch, name.removesuffix(" per channel"))
+        zero_points = torch.zeros(x.size, dtype=torch.float32 if dtype == torch.quint4x2 else torch.int64)
+        return torch.quantize_per_channel(floats, torch.ones(x.size), zero_points, 0, dtype)
 
-    add(ops.quantized_repeat, {"torch's qint8": lambda x: (_native(x), 2, 1)})
-    add(ops.quantized_index_select, {"torch's qint8": lambda x: (_native(x), 0, x.ids)})
-    add(ops.dequantize, {"torch's qint8": lambda x: (_native(x),)})
+    for function, arguments in (
+        (ops.quantized_repeat, lambda name, x: (_native(name, x), 2, 1)),
+        (ops.quantized_index_select, lambda name, x: (_native(name, x), 0, x.ids)),
+        (ops.quantized_cat, lambda name, x: ([_native(name, x)] * 2, 0)),
+        (ops.dequantize, lambda name, x: (_native(name, x),)),
+        (ops.QTensor.from_torch, lambda name, x: (_native(name, x),)),
+        (ops.QTensor.to_torch, lambda name, x: (ops.QTensor.from_torch(_native(name, x)),)),
+    ):
+        add(function, each(("qint8", "qint32 per channel", "quint4x2 per channel"), arguments, "torch's {}"))
 
 # KV caches
 

@@ -5,7 +5,8 @@ import torch
 import ops
 from tests.ops.quantized import reference
 
-PER_TOKEN, WHOLE = (1, 1, -1), (-1, -1, -1)
+PER_TOKEN = (1, 1, -1)
+WHOLE = (-1, -1, -1)
 INDEX = torch.tensor([4, 0, 4, 2, 1, 3, 3])
 
 
@@ -23,6 +24,10 @@ def select(dim):
 
 def unfold(*window):
     return lambda q: ops.quantized_unfold(q, *window), lambda x: x.unfold(*window)
+
+
+def narrow(*bounds):
+    return lambda q: q.narrow(*bounds), lambda x: x.narrow(*bounds)
 
 
 def cat(count):
@@ -54,6 +59,7 @@ CASES = {
     "packed interleave": (("uint2", (3, 20, 51), WHOLE), *interleave(3, 2), 1.01),
     "packed gather": (("uint2", (3, 400, 5), WHOLE), *select(2), 1.04),
     "packed windows": (("int4", (3, 20, 51), WHOLE), *unfold(1, 5, 3), 1.05),
+    "packed slice": (("uint2", (3, 20, 51), WHOLE), *narrow(2, 3, 48), 1.05),
     "packed cat": (("int4", (3, 20, 51), WHOLE), *cat(3), 1.52),
     "a byte from four parts": (("uint2", (3, 20, 1), WHOLE), *cat(6), 2.67),
     "int8 heads": (("int8", (3, 30, 64), PER_TOKEN, torch.bfloat16), *fused(4, 0), 1),

@@ -28,7 +28,7 @@ def test_each_byte_is_written_once_and_little_is_read_twice(operand, ours, plain
         assert addresses.max() < written.nbytes
 
 
-def test_a_small_source_is_spread_over_many_programs(launches):
+def test_a_small_source_is_divided_among_many_programs(launches):
     ops.quantized_repeat(random_qtensor("int8", (1024,), (-1,)), 400)
     (launch,) = launches
     assert launch.programs >= 50
@@ -48,14 +48,16 @@ def test_attention_reads_each_code_once_in_equal_parts_and_no_dead_token(launche
     keys, values = (random_qtensor("int8", (1, 2, 2048, 64), (1, 1, 1, -1)) for _ in range(2))
     result = ops.quantized_attention(torch.randn(1, 8, 1, 64), keys, values, lengths=torch.tensor([1024]))
     assert (audit.writes_by_byte(launches, result) == 1).all()
-    moved, live = launches[0].bytes_by_program(), (keys.nbytes + values.nbytes) // 2
+    moved = launches[0].bytes_by_program()
+    live = (keys.nbytes + values.nbytes) // 2
     assert len(moved) >= 16
     assert moved.max() == moved.min()
     assert live < audit.bytes_moved(launches) < 1.5 * live
 
 
 def test_a_write_is_one_launch_that_touches_only_its_own_tokens(launches):
-    q, x = ops.QTensor.zeros((2, 9, 64), "int4", block_shape=(1, 1, 32), symmetric=False), torch.randn(2, 2, 64)
+    q = ops.QTensor.zeros((2, 9, 64), "int4", block_shape=(1, 1, 32), symmetric=False)
+    x = torch.randn(2, 2, 64)
     ops.quantize_into(q, x, 1, 3)
     assert len(launches) == 1
     assert audit.bytes_moved(launches) == x.nbytes + q[:, 3:5].nbytes

@@ -8,11 +8,11 @@ from tests.support.calls import Call
 from .reference import block_counts, random_codes
 
 
-def call(name, function, format, block_shape, *, width=8, more=lambda size: (), **traits):
-    """`function(q, *more(size))` for a `q` of shape `[size, 3, width]`. A `width` of `None` grows with the size."""
+def call(name, function, format, block_shape, *, length=8, more=lambda size: (), **traits):
+    """`function(q, *more(size))` for a `q` of shape `[size, 3, length]`. A `length` of `None` grows with the size."""
 
     def inputs(size):
-        shape = (size, 3, size if width is None else width)
+        shape = (size, 3, size if length is None else length)
         counts = block_counts(shape, block_shape)
         return random_codes(format, shape), torch.rand(counts) / 64 + 0.01, torch.rand(counts), *more(size)
 
@@ -61,8 +61,8 @@ def attention_inputs(size):
 
 CALLS = [
     Call("quantize", round_trip, lambda size: (torch.randn(size, 7),), differentiable=False),
-    call("quantized_repeat", lambda q: ops.quantized_repeat(q, 2, 2, 1, 3), "int4", (1, -1, 4), width=6),
-    call("quantized_repeat-any-length", lambda q: ops.quantized_repeat(q, 1, 1, 2), "uint2", (1, 1, -1), width=None),
+    call("quantized_repeat", lambda q: ops.quantized_repeat(q, 2, 2, 1, 3), "int4", (1, -1, 4), length=6),
+    call("quantized_repeat-any-length", lambda q: ops.quantized_repeat(q, 1, 1, 2), "uint2", (1, 1, -1), length=None),
     call(
         "quantized_repeat_interleave",
         lambda q, repeats: ops.quantized_repeat_interleave(q, repeats, 0, output_size=2 * repeats.shape[0]),
@@ -82,7 +82,7 @@ CALLS = [
         lambda q: ops.quantized_cat([q, ops.quantized_repeat_interleave(q, 2, 2)], 2),
         "int4",
         (1, -1, 2),
-        width=5,
+        length=5,
     ),
     call(
         "narrow",
@@ -105,13 +105,13 @@ CALLS = [
         attended,
         "int8",
         (1, 1, -1),
-        width=16,
+        length=16,
         more=attention_inputs,
         twice_differentiable=False,
         cast=lambda inputs, dtype: [*inputs[:3], inputs[3].to(dtype), *inputs[4:]],
     ),
     call("quantized_unfold", unfolded_values, "int4", (1, -1, 4)),
-    call("dequantize_repeat", lambda q: ops.dequantize_repeat(q, 2, 1, 2), "int8", (2, -1, 4), width=None),
+    call("dequantize_repeat", lambda q: ops.dequantize_repeat(q, 2, 1, 2), "int8", (2, -1, 4), length=None),
     call("dequantize_repeat_interleave", lambda q: ops.dequantize_repeat_interleave(q, 4, 1), "int4", (1, 1, -1)),
     call(
         "dequantize_repeat_interleave-tensor",

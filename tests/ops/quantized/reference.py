@@ -44,7 +44,8 @@ def codes_of(q):
     """Reads packed codes one column at a time."""
     if q.format not in PACKED_BITS:
         return q.data.cpu()
-    bits, data = PACKED_BITS[q.format], q.data.cpu().long()
+    bits = PACKED_BITS[q.format]
+    data = q.data.cpu().long()
     codes = torch.zeros(q.shape, dtype=torch.int64)
     for column in range(q.shape[-1]):
         byte, shift = divmod(column * bits, 8)
@@ -56,7 +57,7 @@ def by_element(values, shape, block_shape):
     """The entry of each element's block."""
     assert list(values.shape) == block_counts(shape, block_shape)
     for dim, (size, block) in enumerate(zip(shape, block_shape, strict=True)):
-        blocks = [0 if block == -1 else place // block for place in range(size)]
+        blocks = [0 if block == -1 else position // block for position in range(size)]
         values = values.index_select(dim, torch.tensor(blocks, dtype=torch.int64))
     return values
 
@@ -70,15 +71,16 @@ def dequantize(q, dtype=None):
 
 
 def each_block(shape, block_shape):
-    """The place of each block among the scales, and its slices."""
-    for place in itertools.product(*map(range, block_counts(shape, block_shape))):
-        pairs = zip(place, block_shape, strict=True)
-        yield place, tuple(slice(None) if block == -1 else slice(i * block, (i + 1) * block) for i, block in pairs)
+    """The index of each block among the scales, and its slices."""
+    for index in itertools.product(*map(range, block_counts(shape, block_shape))):
+        pairs = zip(index, block_shape, strict=True)
+        yield index, tuple(slice(None) if block == -1 else slice(i * block, (i + 1) * block) for i, block in pairs)
 
 
 def assert_same_bits(actual, expected):
     """Equal values with equal signs of zero. Any NaN stands for all."""
-    actual, expected = actual.detach().cpu(), expected.detach().cpu()
+    actual = actual.detach().cpu()
+    expected = expected.detach().cpu()
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(actual.signbit() & (actual == 0), expected.signbit() & (expected == 0))
 
@@ -86,7 +88,9 @@ def assert_same_bits(actual, expected):
 def attention(query, keys, values, mask=None, causal=False, scale=None, lengths=None):
     """In float64 on floats, one sequence at a time."""
     query, keys, values = (tensor.cpu().double() for tensor in (query, keys, values))
-    (batch, heads, queries, features), tokens, results = query.shape, keys.size(2), []
+    (batch, heads, queries, features) = query.shape
+    tokens = keys.size(2)
+    results = []
     added = torch.zeros(()) if mask is None else mask.cpu().double()
     added = (added.log() if mask is not None and mask.dtype == torch.bool else added).expand(*query.shape[:3], tokens)
     for sequence, live in enumerate([tokens] * batch if lengths is None else lengths.tolist()):

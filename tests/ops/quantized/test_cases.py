@@ -57,7 +57,7 @@ def test_a_tensor_with_one_count_serves_all_slices(repeats):
 
 
 @pytest.mark.parametrize("count", [np.int32(3), enum.IntEnum("Beams", {"three": 3}).three], ids=["numpy", "enum"])
-def test_any_kind_of_integer_is_a_count(count):
+def test_any_type_of_integer_is_a_count(count):
     q = random_qtensor("int8", (3, 5), (1, 2))
     assert_same_bits(reference.dequantize(ops.quantized_repeat(q, count, count)), reference.dequantize(q).repeat(3, 3))
 

@@ -12,7 +12,9 @@ from tests.support.process import python
 
 from .reference import random_qtensor
 
-CODES, ONE, WHOLE = torch.zeros(4, 6, dtype=torch.int8), torch.ones(1, 1), (-1, -1)
+CODES = torch.zeros(4, 6, dtype=torch.int8)
+ONE = torch.ones(1, 1)
+WHOLE = (-1, -1)
 tensor = torch.tensor
 
 

@@ -74,21 +74,24 @@ def repeat(draw, q):
 
 
 def repeat_interleave(draw, q):
-    counts = draw_counts(draw, q, dim := draw_dim(draw, q))
+    dim = draw_dim(draw, q)
+    counts = draw_counts(draw, q, dim)
     expected = reference.dequantize(q).repeat_interleave(on_cpu(counts), dim)
     size = draw.choice((None, expected.size(dim)))
     return ops.quantized_repeat_interleave(q, counts, dim, output_size=size), expected
 
 
 def index_select(draw, q):
-    size = q.shape[dim := draw_dim(draw, q)]
+    dim = draw_dim(draw, q)
+    size = q.shape[dim]
     index = torch.randint(max(size, 1), (size and draw.randrange(20),), dtype=draw.choice((torch.int32, torch.int64)))
     result = ops.quantized_index_select(q, dim, laid_out(draw, index.to(q.device)))
     return result, reference.dequantize(q).index_select(dim, index)
 
 
 def cat(draw, q):
-    dim, parts = draw_dim(draw, q), [q]
+    dim = draw_dim(draw, q)
+    parts = [q]
     for _ in range(draw.randrange(5)):
         shape = list(q.shape)
         shape[dim] = draw.choice((0, 1, 1, 1, *SIZES))
@@ -98,7 +101,8 @@ def cat(draw, q):
 
 def unfold(draw, q):
     dim = draw_dim(draw, q)
-    size, step = draw.randint(0, min(q.shape[dim], draw.choice((4, 200)))), draw.choice((1, 2, 3, 4, 8))
+    size = draw.randint(0, min(q.shape[dim], draw.choice((4, 200))))
+    step = draw.choice((1, 2, 3, 4, 8))
     return ops.quantized_unfold(q, dim, size, step), reference.dequantize(q).unfold(dim, size, step)
 
 
@@ -127,7 +131,8 @@ def test_copies_keep_the_values(format, op, backend, device):
 
 def check_dequantization(draw, q, dtype):
     values = reference.dequantize(q, dtype)
-    repeats, dim = draw_repeats(draw, q), draw_dim(draw, q)
+    repeats = draw_repeats(draw, q)
+    dim = draw_dim(draw, q)
     counts = draw_counts(draw, q, dim)
     for result, expected in (
         (ops.dequantize(q, dtype), values),

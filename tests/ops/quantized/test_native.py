@@ -1,4 +1,4 @@
-"""PyTorch's own quantized tensors go in, and the same kind comes out, with ATen's values."""
+"""PyTorch's own quantized tensors go in, and the same type comes out, with ATen's values."""
 
 import pytest
 import torch
@@ -12,17 +12,17 @@ from .reference import assert_same_bits, random_qtensor
 pytestmark = pytest.mark.filterwarnings("ignore:.*quantized tensor creation functions")
 
 DTYPES = [torch.quint8, torch.qint8, torch.qint32, torch.quint4x2, torch.quint2x4]
-KINDS = [(dtype, "tensor") for dtype in DTYPES] + [(dtype, "channel") for dtype in DTYPES[:3]]
-KINDS += [(dtype, "float") for dtype in DTYPES if dtype != torch.qint32]  # ATen's dequantize of that one aborts.
+QUANTIZERS = [(dtype, "tensor") for dtype in DTYPES] + [(dtype, "channel") for dtype in DTYPES[:3]]
+QUANTIZERS += [(dtype, "float") for dtype in DTYPES if dtype != torch.qint32]  # ATen's dequantize of that one aborts.
 INDEX = torch.tensor([2, 0, 2, 1])
 
 
-def make(dtype, kind, shape=(3, 4, 5)):
+def make(dtype, scheme, shape=(3, 4, 5)):
     x = torch.rand(shape) * (1e8 if dtype == torch.qint32 else 2)
-    if kind == "tensor":
+    if scheme == "tensor":
         return torch.quantize_per_tensor(x, 0.1, 1, dtype)
     scales = torch.rand(shape[1], dtype=torch.float64) / 4 + 0.1
-    if kind == "channel":
+    if scheme == "channel":
         return torch.quantize_per_channel(x, scales, torch.randint(3, shape[1:2]), 1, dtype)
     return torch.quantize_per_channel(x, scales.float(), torch.rand(shape[1]), 1, dtype)
 
@@ -42,20 +42,21 @@ COPIES = [
 ]
 
 
-@pytest.mark.parametrize(("dtype", "kind"), KINDS, ids=str)
+@pytest.mark.parametrize(("dtype", "scheme"), QUANTIZERS, ids=str)
 @pytest.mark.parametrize("length", [5, 8])
-def test_copies_keep_the_kind_and_the_values(dtype, kind, length):
-    native = make(dtype, kind, (3, 4, length))
+def test_copies_keep_the_quantizer_and_the_values(dtype, scheme, length):
+    native = make(dtype, scheme, (3, 4, length))
     for ours, plain in COPIES:
-        result, expected = ours(native), plain(native.dequantize())
+        result = ours(native)
+        expected = plain(native.dequantize())
         assert (result.dtype, result.qscheme(), result.shape) == (dtype, native.qscheme(), expected.shape)
         if expected.numel():
             assert_same_bits(result.dequantize(), expected)
 
 
-@pytest.mark.parametrize(("dtype", "kind"), KINDS, ids=str)
-def test_dequantization_gives_atens_values(dtype, kind):
-    native = make(dtype, kind)
+@pytest.mark.parametrize(("dtype", "scheme"), QUANTIZERS, ids=str)
+def test_dequantization_gives_atens_values(dtype, scheme):
+    native = make(dtype, scheme)
     values = native.dequantize()
     with ops.use_backend("portable"):
         assert_same_bits(ops.dequantize(native), values)
@@ -63,9 +64,9 @@ def test_dequantization_gives_atens_values(dtype, kind):
         assert_same_bits(ops.dequantize_repeat_interleave(native, INDEX, 1), values.repeat_interleave(INDEX, 1))
 
 
-@pytest.mark.parametrize(("dtype", "kind"), KINDS, ids=str)
-def test_round_trip(dtype, kind):
-    native = make(dtype, kind)
+@pytest.mark.parametrize(("dtype", "scheme"), QUANTIZERS, ids=str)
+def test_round_trip(dtype, scheme):
+    native = make(dtype, scheme)
     q = ops.QTensor.from_torch(native)
     back = q.to_torch()
     assert (back.dtype, back.qscheme()) == (dtype, native.qscheme())
@@ -74,10 +75,10 @@ def test_round_trip(dtype, kind):
         assert_same_bits(reference.dequantize(q, torch.float32), native.dequantize())
 
 
-@pytest.mark.parametrize(("dtype", "kind"), KINDS, ids=str)
-def test_freed_storage_is_refused(dtype, kind):
+@pytest.mark.parametrize(("dtype", "scheme"), QUANTIZERS, ids=str)
+def test_freed_storage_is_refused(dtype, scheme):
     def messages():  # A failure's traceback must not print the tensor.
-        native = make(dtype, kind)
+        native = make(dtype, scheme)
         native.untyped_storage().resize_(0)
         return [refusal(call, [native]) for call in (ops.dequantize, lambda q: ops.quantized_repeat(q, 2, 1, 1))]
 
@@ -138,8 +139,9 @@ def test_empty_quantized():
         ops.empty_quantized([5, 3], channels)
 
 
-def test_a_result_that_the_kind_cannot_hold_points_to_from_torch():
-    first, second = make(torch.qint8, "channel"), make(torch.qint8, "channel")
+def test_a_result_that_the_quantizer_cannot_hold_points_to_from_torch():
+    first = make(torch.qint8, "channel")
+    second = make(torch.qint8, "channel")
     one = make(torch.qint8, "tensor")
     other = torch.quantize_per_tensor(one.dequantize(), 0.2, 1, torch.qint8)
     for call in (

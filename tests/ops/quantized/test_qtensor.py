@@ -45,7 +45,8 @@ def test_low_bits_come_first_and_each_row_starts_on_a_byte():
 
 
 def test_from_packed_copies_nothing_and_the_result_is_frozen():
-    data, scale = torch.zeros(2, 4, dtype=torch.uint8)[:, ::2], torch.ones(2, 1)
+    data = torch.zeros(2, 4, dtype=torch.uint8)[:, ::2]
+    scale = torch.ones(2, 1)
     q = ops.QTensor.from_packed(data, scale, format="int4", block_shape=(1, -1), shape=(2, 3))
     assert q.data is data
     assert q.scale is scale
@@ -116,7 +117,8 @@ def test_a_growing_cache_goes_in_and_out_of_one_compiled_graph():
     with torch.fx.experimental._config.patch(use_duck_shape=False):
         for sizes in ((2, 5, 12), (4, 6, 16), (5, 33, 11)):
             inputs = step_inputs(*sizes)
-            (cache, values), expected = compiled(*inputs), decoding_step(*inputs)
+            (cache, values) = compiled(*inputs)
+            expected = decoding_step(*inputs)
             assert_same(cache, expected[0])
             assert_same_bits(values, expected[1])
     assert counter.frame_count == 1
@@ -138,7 +140,8 @@ def test_counts_without_an_output_size_compile_as_one_graph():
         return ops.dequantize_repeat(ops.quantized_repeat_interleave(q, counts, 0), 1, 2)
 
     torch.compiler.reset()
-    compiled, q = torch.compile(function, backend="aot_eager", fullgraph=True), random_qtensor("int4", (3, 5), (2, 2))
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    q = random_qtensor("int4", (3, 5), (2, 2))
     for counts in ([1, 0, 4], [0, 1, 0], [0, 0, 0]):
         assert_same_bits(compiled(q, torch.tensor(counts)), function(q, torch.tensor(counts)))
 
@@ -156,13 +159,39 @@ def test_quantize_repeat_dequantize_through_inductor():
 def test_export_with_a_save_and_a_load(strict):
     sizes = torch.export.ShapesCollection()
     inputs = step_inputs(2, 5)
-    sizes[inputs[0].data] = sizes[inputs[0].scale] = {2: torch.export.Dim.DYNAMIC}
+    for part in (inputs[0].data, inputs[0].scale):
+        sizes[part] = {2: torch.export.Dim.DYNAMIC}
     program = torch.export.export(Module(decoding_step), inputs, dynamic_shapes=sizes, strict=strict)
     torch.export.save(program, file := io.BytesIO())
     inputs = step_inputs(2, 9)
     cache, values = torch.export.load(io.BytesIO(file.getvalue())).module()(*inputs)
     assert_same(cache, decoding_step(*inputs)[0])
     assert_same_bits(values, decoding_step(*inputs)[1])
+
+
+def test_an_exported_copy_keeps_its_blocks_where_a_dimension_shrinks_to_one():
+    """An eager call would then keep one scale, but the program's result has the blocks that it was traced with."""
+
+    def function(q, index):
+        return ops.quantized_index_select(q, 0, index), ops.quantized_repeat(q, 2, 1)
+
+    index = torch.zeros(3, dtype=torch.int64)
+    sizes = torch.export.ShapesCollection()
+    q = random_qtensor("int8", (5, 4), (1, -1))
+    sizes[q.data] = {0: torch.export.Dim.DYNAMIC}
+    sizes[q.scale] = {0: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(Module(function), (q, index), dynamic_shapes=sizes).module()
+    one = random_qtensor("int8", (1, 4), (1, -1))
+    for result, rows in zip(program(one, index), (3, 2), strict=True):
+        assert result.block_shape == (1, -1)
+        assert_same_bits(reference.dequantize(result), reference.dequantize(one).expand(rows, 4))
+
+
+def test_all_of_its_state_is_its_fields():
+    q = ops.quantize(torch.ones(2, 5), "uint4", block_shape=(1, 4))[:, :3]
+    assert list(vars(q)) == [field.name for field in dataclasses.fields(q)]
+    for same in (dataclasses.replace(q), copy.copy(q), tree_map(torch.clone, q)):
+        assert (same.padding, same.is_centred, same.read_only) == (1, True, True)
 
 
 @pytest.mark.parametrize("scale_dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
@@ -179,7 +208,8 @@ def test_through_a_compiled_switch():
         return ops.switch(index, branches, (q,))
 
     torch.compiler.reset()
-    q, order = random_qtensor("int4", (3, 5), (1, 2)), torch.tensor([2, 0, 1])
+    q = random_qtensor("int4", (3, 5), (1, 2))
+    order = torch.tensor([2, 0, 1])
     compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
     assert_same_bits(compiled(torch.tensor(0), q), reference.dequantize(q))
     assert_same_bits(compiled(torch.tensor(1), q), reference.dequantize(q)[order])

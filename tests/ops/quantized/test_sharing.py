@@ -41,7 +41,7 @@ READ_ONLY = {
     "a column": lambda q: q[:, 0],
     "a view of such a copy": lambda q: q[1:][1:].to("cpu"),
 }
-WAYS = {
+ROUND_TRIPS = {
     "as it is": lambda value: value,
     "deepcopy": copy.deepcopy,
     "tree_map": lambda value: tree_map(lambda leaf: leaf, value),
@@ -65,8 +65,8 @@ def through_export(function, *args):
 @pytest.mark.parametrize("symmetric", [True, False])
 @pytest.mark.parametrize("name", COPIES)
 def test_a_copy_and_its_source_take_writes_apart(name, symmetric):
-    for way in WAYS.values():
-        q, result = way((q := source(symmetric), COPIES[name](q)))
+    for round_trip in ROUND_TRIPS.values():
+        q, result = round_trip((q := source(symmetric), COPIES[name](q)))
         before = dequantize(q)
         fill(result, 100.0)
         assert_same_bits(dequantize(q), before)
@@ -76,8 +76,8 @@ def test_a_copy_and_its_source_take_writes_apart(name, symmetric):
 
 @pytest.mark.parametrize("name", READ_ONLY)
 def test_no_copy_file_or_pytree_makes_a_slice_take_a_write(name):
-    for way in WAYS.values():
-        q, piece = way((q := source(), READ_ONLY[name](q)))
+    for round_trip in ROUND_TRIPS.values():
+        q, piece = round_trip((q := source(), READ_ONLY[name](q)))
         before = dequantize(q)
         with pytest.raises(RuntimeError, match=r"write to q\.clone"):
             fill(piece, 50.0)
@@ -182,7 +182,8 @@ def test_an_exported_write_takes_only_what_it_was_traced_for():
 
 
 def test_an_exported_slice_of_any_length_is_read_only():
-    q, free = ops.quantize(torch.randn(64), block_shape=(4,)), torch.export.ShapesCollection()
+    q = ops.quantize(torch.randn(64), block_shape=(4,))
+    free = torch.export.ShapesCollection()
     free[like := torch.ones(9)] = {0: torch.export.Dim.DYNAMIC}
     module = Module(lambda q, like: q.narrow(0, 0, like.size(0)))
     program = torch.export.export(module, (q, like), dynamic_shapes=free).module()

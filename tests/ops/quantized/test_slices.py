@@ -18,7 +18,8 @@ keys = st.lists(st.builds(slice, bounds, bounds) | st.integers(-3, 2), max_size=
 @settings(max_examples=200)
 @given(st.sampled_from(FORMATS), st.tuples(*[st.sampled_from([-1, 1, 2, 3, 4])] * 3), keys, st.integers(0, 3))
 def test_a_slice_has_the_sliced_values_and_shares_all_or_nothing(format, block_shape, key, gap):
-    q, key = random_qtensor(format, SHAPE, block_shape, zero_point_dtype=torch.int8), (*key[:gap], ..., *key[gap:])
+    q = random_qtensor(format, SHAPE, block_shape, zero_point_dtype=torch.int8)
+    key = (*key[:gap], ..., *key[gap:])
     expected = dequantize(q)[key]
     with ops.use_backend("portable"):
         if expected.ndim == 0 and format in PACKED_BITS:
@@ -29,6 +30,30 @@ def test_a_slice_has_the_sliced_values_and_shares_all_or_nothing(format, block_s
     assert_same_bits(dequantize(result), expected)
     pairs = zip(tree_leaves(result), tree_leaves(q), strict=True)
     assert len({a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr() for a, b in pairs}) == 1
+
+
+@pytest.mark.parametrize("format", ["int8", "int4", "uint2"])
+@pytest.mark.parametrize(
+    "key",
+    [
+        (..., slice(1, 70)),
+        (slice(1, 3), slice(3, 6), slice(7, 9)),
+        (1, slice(1, None), slice(2, None)),
+        (slice(None), slice(1, 6), 5),
+        (slice(None), 4, 66),
+        (slice(1, 1), slice(1, None)),
+    ],
+    ids=str,
+)
+def test_slices_that_are_copies_and_their_gradients(format, key, device):
+    q = random_qtensor(format, (3, 7, 75), (-1, 2, 4), torch.float64, torch.float64, device)
+    leaves = (q.scale.requires_grad_(), q.zero_point.requires_grad_())
+    values = dequantize(q[key])
+    expected = dequantize(q)[key]
+    assert_same_bits(values, expected)
+    upstream = torch.randn_like(expected)
+    found = torch.autograd.grad(values, leaves, upstream)
+    torch.testing.assert_close(found, torch.autograd.grad(expected, leaves, upstream))
 
 
 def test_a_slice_on_a_block_and_a_byte_is_a_view_with_the_same_blocks():

@@ -43,7 +43,8 @@ def block_of(q, dim):
 
 def draw_range(draw, q, dim):
     """Mostly of whole blocks. Gives the start, the length, and whether they are."""
-    size, block = q.shape[dim], block_of(q, dim)
+    size = q.shape[dim]
+    block = block_of(q, dim)
     ends = [*range(0, size, block if draw.random() < 0.6 else 1), size]
     start, stop = sorted(draw.sample(ends, 2))
     return start, stop - start, start % block == 0 and (stop % block == 0 or stop == size)
@@ -82,9 +83,11 @@ class Tensors(RuleBasedStateMachine):
         is_view = start % packing == 0 and (q.block_shape[dim] == -1 or start % block_of(q, dim) == 0)
         if length == 1 and q.ndim > 1 and draw.random() < 0.5:
             is_view = is_view and packing == 1
-            piece, floats = q[(*[slice(None)] * dim, start)], floats.select(dim, start)
+            piece = q[(*[slice(None)] * dim, start)]
+            floats = floats.select(dim, start)
         else:
-            piece, floats = q.narrow(dim, start, length), floats.narrow(dim, start, length)
+            piece = q.narrow(dim, start, length)
+            floats = floats.narrow(dim, start, length)
         self.keep(piece, floats if is_view else floats.clone(), takes_writes and is_view and is_whole)
 
     @rule(draw=seeds)
@@ -98,7 +101,8 @@ class Tensors(RuleBasedStateMachine):
     @rule(draw=seeds)
     def take_a_copy(self, draw):
         q, floats, _, dim = self.pick(draw)
-        count, index = draw.randint(1, 2), torch.tensor(draw.choices(range(q.shape[dim]), k=2))
+        count = draw.randint(1, 2)
+        index = torch.tensor(draw.choices(range(q.shape[dim]), k=2))
         repeats = [count] * draw.randint(0, q.ndim < 3) + [count if axis == dim else 1 for axis in range(q.ndim)]
         ours, plain = draw.choice(
             [

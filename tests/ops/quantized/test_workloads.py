@@ -16,7 +16,8 @@ from .reference import random_qtensor
 
 def calls():
     q = random_qtensor("int4", (4, 6, 37), (1, 2, 8), torch.float16, torch.int8)
-    wide, index = random_qtensor("int32", (5, 7), (1, -1)), torch.tensor([3, 0, 3])
+    wide = random_qtensor("int32", (5, 7), (1, -1))
+    index = torch.tensor([3, 0, 3])
     for dim in (0, -1):
         ops.quantized_repeat_interleave(q, 3, dim)
         ops.quantized_index_select(q, dim, index)

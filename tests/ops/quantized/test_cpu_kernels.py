@@ -44,8 +44,10 @@ def test_dequantization(format, dtype, reuse_bytes):
 @pytest.mark.parametrize("shape", [(3, 513), (2, 4097), (1, 70_001), (5, 2, 1500)])
 def test_streamed_runs_at_any_alignment(shape, monkeypatch):
     monkeypatch.setattr("ops._cpu.memory.is_paged_in", lambda tensor: True)
-    q, copy, decode = random_qtensor("int8", shape, (-1,) * len(shape)), *map(kernel, STREAMING)
-    values, repeats = reference.dequantize(q), [3, *[2] * (len(shape) - 1)]
+    q = random_qtensor("int8", shape, (-1,) * len(shape))
+    copy, decode = map(kernel, STREAMING)
+    values = reference.dequantize(q)
+    repeats = [3, *[2] * (len(shape) - 1)]
     with (
         copy.forced(copy.candidates[0] | {"stream_bytes": 0}),
         decode.forced(decode.candidates[0] | {"stream_bytes": 0}),
