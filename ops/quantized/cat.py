@@ -79,7 +79,8 @@ def quantized_cat(qs: Sequence[Quantized], dim: int) -> Quantized:
         have_one_scale = have_one_scale and q.scale is first.scale and q.zero_point is first.zero_point
     arguments = (data, scales, zero_points, with_zero_points, paddings, first.format, block_shapes, dim)
     blocks, padding = _joined_layout(_OP, *arguments, have_one_scale)
-    result = QTensor(*_cat(*arguments, blocks), first.format, blocks, padding, is_centred)
+    codes, scale, zero_point = _cat(*arguments, blocks)
+    result: Any = QTensor(codes, scale, zero_point, first.format, blocks, padding, is_centred)
     return native.restore(_OP, result, given[0]) if are_native else result
 
 

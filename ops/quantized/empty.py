@@ -33,7 +33,7 @@ def empty_quantized(size: Sequence[int], qtensor: Quantized) -> Quantized:
     )
     scale = own_copy(q.scale.reshape(counts))
     zero_point = None if q.zero_point is None else own_copy(q.zero_point.reshape(counts))
-    result = QTensor(q.data.new_empty(shape), scale, zero_point, q.format, blocks, padding, q.is_centred)
+    result: Any = QTensor(q.data.new_empty(shape), scale, zero_point, q.format, blocks, padding, q.is_centred)
     return result if q is qtensor else native.restore(_OP, result, qtensor)
 
 

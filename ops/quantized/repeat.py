@@ -41,7 +41,7 @@ def quantized_repeat(q: Quantized, *repeats: int | Sequence[int]) -> Quantized:
     data, scale, zero_point = _repeat(
         source.data, source.scale, source.zero_point, source.padding, source.format, source.block_shape, counts, blocks
     )
-    result = QTensor(data, scale, zero_point, source.format, blocks, padding, source.is_centred)
+    result: Any = QTensor(data, scale, zero_point, source.format, blocks, padding, source.is_centred)
     return result if source is q else native.restore(_REPEAT, result, q, len(counts) - source.data.ndim)
 
 
@@ -126,14 +126,14 @@ def quantized_repeat_interleave(
         >>> ops.quantized_repeat_interleave(q, torch.tensor([2, 0, 1]), 0).codes()
         tensor([1, 1, 7], dtype=torch.int8)
     """
-    source = as_qtensor(_INTERLEAVE, q)
+    source: QTensor = as_qtensor(_INTERLEAVE, q)
     packing = FORMATS[source.format].packing
     if isinstance(repeats, Tensor):
         dim, index = index_of_counts(_INTERLEAVE, source, repeats, dim, output_size)
         if output_size is None and packing > 1 and dim == source.data.ndim - 1:
             _checks.may_size_by_values(_INTERLEAVE, index, "the length that the packed rows have now")
-        result = _selected(source, dim, index)
-        return result if source is q else native.restore(_INTERLEAVE, result, q)
+        selected: Any = _selected(source, dim, index)
+        return selected if source is q else native.restore(_INTERLEAVE, selected, q)
     dim = _checks.dimension(_INTERLEAVE, "dim", dim, source.data.ndim)
     count = repeats if type(repeats) is int else _checks.integer(_INTERLEAVE, "repeats", repeats)
     blocks = [*map(operator.index, source.block_shape)]
@@ -142,7 +142,7 @@ def quantized_repeat_interleave(
     parts = (source.data, source.scale, source.zero_point, source.padding, source.format, source.block_shape)
     data, scale, zero_point = _interleave(*parts, dim, count, output_size, blocks)
     padding = source.padding * (count if dim == len(blocks) - 1 else 1) % packing if packing > 1 else 0
-    result = QTensor(data, scale, zero_point, source.format, tuple(blocks), padding, source.is_centred)
+    result: Any = QTensor(data, scale, zero_point, source.format, tuple(blocks), padding, source.is_centred)
     return result if source is q else native.restore(_INTERLEAVE, result, q)
 
 
@@ -209,7 +209,7 @@ def quantized_index_select(q: Quantized, dim: int, index: Tensor) -> Quantized:
         tensor([7, 1], dtype=torch.int8)
     """
     source = as_qtensor(_SELECT, q)
-    result = _selected(source, _checks.dimension(_SELECT, "dim", dim, source.data.ndim), index)
+    result: Any = _selected(source, _checks.dimension(_SELECT, "dim", dim, source.data.ndim), index)
     return result if source is q else native.restore(_SELECT, result, q)
 
 

@@ -184,7 +184,10 @@ def _plan(args: Arguments, call: _Call) -> tuple[Tensor | None, ...]:
             codes = codes.narrow(dim, start, length)
     if args.drops_last:
         moves = moves._replace(result=moves.result[:-1], loops=moves.loops[:-1])
-    owners = {dim: step(owners_of_blocks, *sizes, codes.device) for dim, *sizes in _scaled_cuts(args)}
+    owners = {
+        dim: step(owners_of_blocks, start, length, block, finer, codes.device)
+        for dim, start, length, block, finer in _scaled_cuts(args)
+    }
 
     def plan_scales(part: Tensor | None) -> Tensor | None:
         if part is None:

@@ -1,6 +1,7 @@
 """`quantized_unfold`. Windows are views as far as they can be, so only packed codes go through an op."""
 
 import operator
+from typing import Any
 
 from torch import Tensor
 
@@ -33,7 +34,7 @@ def quantized_unfold(q: Quantized, dimension: int, size: int, step: int) -> Quan
         tensor([[1, 2],
                 [2, 7]], dtype=torch.int8)
     """
-    source = as_qtensor(_OP, q)
+    source: QTensor = as_qtensor(_OP, q)
     parts = (source.data, source.scale, source.zero_point, source.padding, source.format, source.block_shape)
     dim, size, step, windows, block, across, within = _windows(_OP, *parts, dimension, size, step)
     packing = FORMATS[source.format].packing
@@ -60,7 +61,7 @@ def quantized_unfold(q: Quantized, dimension: int, size: int, step: int) -> Quan
     zero_point = None if source.zero_point is None else unfolded(source.zero_point)
     padding = -size % packing if packing > 1 else 0
     fields = (source.format, tuple(blocks), padding, source.is_centred)
-    result = QTensor(data, unfolded(source.scale), zero_point, *fields, read_only=True)
+    result: Any = QTensor(data, unfolded(source.scale), zero_point, *fields, read_only=True)
     return result if source is q else native.restore(_OP, result, q)
 
 

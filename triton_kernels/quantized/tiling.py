@@ -59,7 +59,7 @@ def widest_word(axes: Sequence[Axis], start: int, most: int) -> int:
         return 1
     multiples = [start, size, block if block > 1 else 0, *(axis[1] for axis in outer)]
     word = most
-    while word > 1 and sum(multiple % word for multiple in multiples):
+    while word > 1 and sum([multiple % word for multiple in multiples]) != 0:
         word //= 2
     return word
 

@@ -36,7 +36,8 @@ def test_a_cast_that_also_moves():
 def test_a_state_that_is_saved_after_to_empty_loads(device, without_kernels):
     scheme = {"format": "int4", "block_shape": (1, 4)}
     first, second = (ops.QBuffer(ops.QTensor.zeros((3, 7), **scheme, device=device)) for _ in range(2))
-    ops.quantize_into(first.to_empty(device="cpu").q, x := torch.randn(3, 7), 0, 0)
+    x = torch.randn(3, 7)
+    ops.quantize_into(first.to_empty(device="cpu").q, x, 0, 0)
     second.to_empty(device="cpu").load_state_dict(first.state_dict())
     assert_same_bits(dequantize(second.q), dequantize(ops.quantize(x, **scheme)))
 

@@ -61,7 +61,8 @@ def test_pytrees_copies_and_files(zero_point_dtype):
     assert_same(tree_map(torch.clone, q), q)
     assert_same(copy.deepcopy(q), q)
     assert "int4" in repr(tree_map(lambda leaf: leaf.shape, q))
-    torch.save({"cache": q}, file := io.BytesIO())
+    file = io.BytesIO()
+    torch.save({"cache": q}, file)
     assert_same(torch.load(io.BytesIO(file.getvalue()), weights_only=True)["cache"], q)
     assert b"cops\nQTensor\n" in zipfile.ZipFile(file).read("archive/data.pkl")
 
@@ -84,7 +85,8 @@ def test_a_file_that_is_newer_or_inconsistent_is_refused(change, message, monkey
     q = random_qtensor("int4", (3, 5), (1, 2))
     state = q.__getstate__() | change
     monkeypatch.setattr(ops.QTensor, "__getstate__", lambda self: state)
-    torch.save(q, file := io.BytesIO())
+    file = io.BytesIO()
+    torch.save(q, file)
     with pytest.raises(RuntimeError, match=f"loading a QTensor: .*{message}"):
         torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
@@ -162,7 +164,8 @@ def test_export_with_a_save_and_a_load(strict):
     for part in (inputs[0].data, inputs[0].scale):
         sizes[part] = {2: torch.export.Dim.DYNAMIC}
     program = torch.export.export(Module(decoding_step), inputs, dynamic_shapes=sizes, strict=strict)
-    torch.export.save(program, file := io.BytesIO())
+    file = io.BytesIO()
+    torch.export.save(program, file)
     inputs = step_inputs(2, 9)
     cache, values = torch.export.load(io.BytesIO(file.getvalue())).module()(*inputs)
     assert_same(cache, decoding_step(*inputs)[0])

@@ -58,7 +58,8 @@ def fill(q, value):
 
 
 def through_export(function, *args):
-    torch.export.save(torch.export.export(Module(function), args), file := io.BytesIO())
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(Module(function), args), file)
     return torch.export.load(io.BytesIO(file.getvalue())).module()
 
 
@@ -66,7 +67,8 @@ def through_export(function, *args):
 @pytest.mark.parametrize("name", COPIES)
 def test_a_copy_and_its_source_take_writes_apart(name, symmetric):
     for round_trip in ROUND_TRIPS.values():
-        q, result = round_trip((q := source(symmetric), COPIES[name](q)))
+        q = source(symmetric)
+        q, result = round_trip((q, COPIES[name](q)))
         before = dequantize(q)
         fill(result, 100.0)
         assert_same_bits(dequantize(q), before)
@@ -77,7 +79,8 @@ def test_a_copy_and_its_source_take_writes_apart(name, symmetric):
 @pytest.mark.parametrize("name", READ_ONLY)
 def test_no_copy_file_or_pytree_makes_a_slice_take_a_write(name):
     for round_trip in ROUND_TRIPS.values():
-        q, piece = round_trip((q := source(), READ_ONLY[name](q)))
+        q = source()
+        q, piece = round_trip((q, READ_ONLY[name](q)))
         before = dequantize(q)
         with pytest.raises(RuntimeError, match=r"write to q\.clone"):
             fill(piece, 50.0)
@@ -156,7 +159,8 @@ def test_compiled_copies_own_their_scales(compiler):
         ops.quantize_into(q, x, 0, 0)
         return copies
 
-    before = dequantize(q := source())
+    q = source()
+    before = dequantize(q)
     first, second = torch.compile(copy_and_write, backend=compiler, fullgraph=True)(q, torch.full((4, 6), 7.0))
     assert_same_bits(dequantize(first), before.repeat(1, 2))
     fill(first, 100.0)
@@ -184,7 +188,8 @@ def test_an_exported_write_takes_only_what_it_was_traced_for():
 def test_an_exported_slice_of_any_length_is_read_only():
     q = ops.quantize(torch.randn(64), block_shape=(4,))
     free = torch.export.ShapesCollection()
-    free[like := torch.ones(9)] = {0: torch.export.Dim.DYNAMIC}
+    like = torch.ones(9)
+    free[like] = {0: torch.export.Dim.DYNAMIC}
     module = Module(lambda q, like: q.narrow(0, 0, like.size(0)))
     program = torch.export.export(module, (q, like), dynamic_shapes=free).module()
     for length in (12, 13):

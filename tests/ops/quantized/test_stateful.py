@@ -33,7 +33,8 @@ class Pair(NamedTuple):
 
 
 def through_a_file(value):
-    torch.save(value, file := io.BytesIO())
+    file = io.BytesIO()
+    torch.save(value, file)
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
