@@ -86,7 +86,7 @@ class _LiveTokens:
         return self._padded(_plan_product(sums, factors), self._operand.zero_point_dtype)
 
     def _padded(self, grad: Tensor, dtype: torch.dtype | None) -> Tensor:
-        padded = step(torch.constant_pad_nd, step(Tensor.to, grad, dtype), (0, 0, 0, self._dead_blocks))
+        padded = step(torch.constant_pad_nd, step(Tensor.to, grad, dtype=dtype), (0, 0, 0, self._dead_blocks))
         return step(Tensor.contiguous, padded)
 
 

@@ -32,7 +32,8 @@ class _Backend(Protocol):
     def plan_quantize(self, x: Tensor, scheme: Scheme, /) -> tuple[Tensor, ...]:
         """The data, scales and zero points."""
 
-    def plan_write(self, write: Write, /) -> None: ...
+    def plan_write(self, write: Write, /) -> Any:
+        """The step that writes."""
 
 
 if TYPE_CHECKING:

@@ -40,7 +40,7 @@ def notice_reader(module: Any, keys: Tensor, values: Tensor) -> None:
     Some models compute on what the cache gives them before they attend, and so may as well go on getting floats.
     """
     layer = getattr(keys, "_fanout_layer", None)
-    if layer is not None and layer is getattr(values, "_fanout_layer", None):
+    if layer is getattr(values, "_fanout_layer", None) and layer is not None:
         layer.reader = getattr(module, "config", None)
 
 

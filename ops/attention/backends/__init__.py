@@ -51,7 +51,7 @@ class Problem(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """A checked call, as a plan's stand-ins. A kernel needs tensors that are not empty, and adjacent codes."""
+    """The operands of a checked call. A kernel needs tensors that are not empty, and adjacent codes."""
 
     query: Tensor
     keys: Cache

@@ -31,15 +31,14 @@ def supports(layout: Layout) -> bool:
 
 
 def plan(bucket: Bucket, problem: Problem, operands: Operands) -> Tensor:
-    query, keys, values, mask, lengths, scale = operands
-    if mask is not None:
-        mask = step(Tensor.expand, mask, operands.scores_shape)
+    if operands.mask is not None:
+        operands = operands._replace(mask=step(Tensor.expand, operands.mask, operands.scores_shape))
     is_decoding = problem.queries <= MAX_DECODE_QUERIES or not problem.keys.features  # SDPA needs features.
     # Rounding a mask to 16 bits would move the scores by whole units, or make a finite entry infinite.
     is_narrow = not is_decoding and problem.mask_dtype in (None, torch.bool, problem.dtype)
     dtype = problem.dtype if is_narrow else wide(problem.dtype)
     readers = (_prepare_reader(problem.keys, dtype), _prepare_reader(problem.values, dtype))
-    return step(decode if is_decoding else prefill, problem, dtype, *readers, query, keys, values, mask, lengths, scale)
+    return step(decode if is_decoding else prefill, problem, dtype, *readers, operands)
 
 
 def default_scale(features: int) -> float:
@@ -118,18 +117,10 @@ def _scores(
 
 
 def decode(
-    problem: Problem,
-    dtype: torch.dtype,
-    read_keys: _Reader,
-    read_values: _Reader,
-    query: Tensor,
-    keys: Cache,
-    values: Cache,
-    mask: Tensor | None,
-    lengths: Tensor | None,
-    scale: float,
+    problem: Problem, dtype: torch.dtype, read_keys: _Reader, read_values: _Reader, operands: Operands
 ) -> Tensor:
     """For a few queries: an online softmax, over chunks of tokens that are dequantized one at a time."""
+    query, keys, values, mask, lengths, scale = operands
     batch, heads, queries, features = query.shape
     _, kv_heads, tokens, _ = keys[0].shape
     if lengths is not None and problem.on_host:
@@ -157,18 +148,10 @@ def decode(
 
 
 def prefill(
-    problem: Problem,
-    dtype: torch.dtype,
-    read_keys: _Reader,
-    read_values: _Reader,
-    query: Tensor,
-    keys: Cache,
-    values: Cache,
-    mask: Tensor | None,
-    lengths: Tensor | None,
-    scale: float,
+    problem: Problem, dtype: torch.dtype, read_keys: _Reader, read_values: _Reader, operands: Operands
 ) -> Tensor:
     """For a prompt: torch's attention on the dequantized cache."""
+    query, keys, values, mask, lengths, scale = operands
     queries = query.size(2)
     tokens = keys[0].size(2)
     if lengths is not None and problem.on_host:

@@ -1,7 +1,8 @@
 """The plans of the Triton kernel that quantizes."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,14 @@ from ...formats import Scheme, largest, scale_shape, stored_shape
 from ..portable import quantize as portable
 
 _RUN_WITH_RANGES = 1024
+
+
+class _Ranges(NamedTuple):
+    """Of blocks that span rows."""
+
+    extremes: tuple[Tensor, ...]  # Each block's minimum and maximum.
+    axes: Any  # They lead from an element to its block.
+    blocks: int
 
 
 def _supports(x: Tensor, scheme: Scheme) -> bool:
@@ -32,13 +41,13 @@ def _plan_launch(
     write: portable.Write,
     rows: Tensor,
     shape: tuple[int, ...],
-    strides: list[tuple[int, ...]],
+    strides: Sequence[Sequence[int]],
     run: int,
     *,
     reach: int,
     keeps_padding: bool = False,
-    ranges: tuple[Any, ...] = ((), None, None),
-) -> None:
+    ranges: _Ranges | None = None,
+) -> Any:
     """`rows` has `shape`, and `strides` are its own and those of the parts, whose offsets stay below `reach`."""
     (data, *scales), target_shape, x, scheme, dim, start, is_start_on_device = write
     format = scheme.format
@@ -59,7 +68,6 @@ def _plan_launch(
     )
     if format.dtype.is_floating_point:  # Not every GPU has the float8 types.
         data = step(Tensor.view, data, torch.uint8)
-    extremes, axes, blocks = ranges
     return step(
         launch,
         (runs + runs_per_program - 1) // runs_per_program,
@@ -67,10 +75,10 @@ def _plan_launch(
         (data, *scales),
         tuple(step(kernels.division.divisor, size) for size in shape[-2:0:-1]),
         tuple((*each[-2::-1], each[dim]) for each in strides),
-        extremes,
-        () if axes is None else step(kernels.tiling.steps, axes)[0],
+        () if ranges is None else ranges.extremes,
+        () if ranges is None else step(kernels.tiling.steps, ranges.axes)[0],
         runs,
-        runs if blocks is None else blocks,
+        runs if ranges is None else ranges.blocks,
         length,
         run,
         start,
@@ -107,8 +115,8 @@ def plan_quantize(x: Tensor, scheme: Scheme) -> tuple[Tensor, ...]:
     if _finds_ranges(x, scheme) and counts[:-1] == x.shape[:-1]:
         return in_order(_plan_launch(write, rows, shape, strides, scheme.run(length), reach=x.numel()), parts)
     extremes = tuple(step(Tensor.contiguous, each) for each in portable.plan_ranges(rows, x.shape, scheme.block_shape))
-    x_strides = [math.prod(x.shape[dim + 1 :]) for dim in range(x.ndim)]
+    x_strides = index_map.dense_strides(x.shape)
     axes = index_map.to_axes(index_map.identity(x.shape), x_strides, 1, scheme.block_shape)
-    ranges = (extremes, axes, math.prod(counts))
+    ranges = _Ranges(extremes, axes, math.prod(counts))
     run = min(length, _RUN_WITH_RANGES)
     return in_order(_plan_launch(write, rows, shape, strides, run, reach=x.numel(), ranges=ranges), parts)
