@@ -144,8 +144,8 @@ def test_verify_misses_code_until_warm_has_stored_it(folder, run, monkeypatch):
     monkeypatch.setenv("FANOUT_TUNE", "cached")
     for _ in range(2):
         code, output = run("verify")
-        assert (code, "CPU code: 0 stored, 1 missing" in output) == (1, True)
-    assert "CPU code: 1 compiled, 0 already stored" in run("warm")[1]
+        assert (code, "CPU code: 0 stored, 2 missing" in output) == (1, True)  # The sort, and the range check.
+    assert "CPU code: 2 compiled, 0 already stored" in run("warm")[1]
     assert run("verify")[0] == 0
 
 
@@ -158,10 +158,12 @@ def test_merge_copies_no_code(stored, folder, run, tmp_path, monkeypatch):
 
 def test_prune_removes_old_drafts_and_the_configs_of_numbas_kernels(stored, folder, run):
     shutil.copytree(ROOT / "tests/released/v1/cache", folder, dirs_exist_ok=True)
-    (draft := stored.with_name(f".{stored.name}.{'0' * 32}.tmp")).touch()
+    draft = stored.with_name(f".{stored.name}.{'0' * 32}.tmp")
+    draft.touch()
     os.utime(draft, (0, 0))
     assert run("prune")[0] == 0
-    assert (store.files(folder), list(stored.parent.iterdir())) == ([], [stored])
+    assert list(stored.parent.iterdir()) == [stored]
+    assert [store.read(path).key.kernel for path in store.files(folder)] == ["segment_fold.triton"]  # It is unknown.
 
 
 def test_kernels_of_one_name_outside_the_package_do_not_share_code(folder):

@@ -241,7 +241,7 @@ def test_a_bad_range(tmp_path, change, cause):
 
 def test_synthetic_lengths_are_skewed_and_cover_the_rows():
     line = CLASSES["segment_expand"](dtype=torch.float32, rows=1_100_000, segments=60_000, features=1)
-    lengths = line.offsets(CPU).diff().sort().values
+    lengths = line.bounds(CPU).offsets.diff().sort().values
     assert (len(lengths), lengths.sum(), lengths[0]) == (60_000, 1_100_000, 0)
     assert 0.45 < lengths[-6000:].sum() / 1_100_000 < 0.55
     assert lengths[-1] > 100 * lengths.median()

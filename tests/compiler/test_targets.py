@@ -40,7 +40,7 @@ def call_every_kernel():
     ops.segment_softmax(torch.ones(8, dtype=torch.float64), indices=ids, num_segments=9)
     train(lambda data, weights: ops.gather_reduce(data, edges, "sum", weights=weights), (2, 40), (8,))
     ops.route(ids, 2)
-    ops.segment_reduce(torch.ones(8), "sum", indices=ids)
+    ops.segment_reduce(torch.ones(8), "sum", indices=ids * 9)
     with contextlib.suppress(RuntimeError):  # Torch gathers by an order that no kernel has written.
         ops.Edges(ids, ids, 2, 2)
 
