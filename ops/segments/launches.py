@@ -11,6 +11,7 @@ from autotune import size_bucket
 
 from .._core.dtypes import FLOATS
 from .._core.steps import step, untracked
+from .._core.symbols import StandIn
 from .backends import Launch, backend
 from .backends.offsets import last_end
 from .layout import TRUSTED, Bounds, Layout
@@ -21,7 +22,7 @@ _LINEAR = (SUM, MEAN, COPY, MEAN_GRAD)
 
 def plan_offsets(given: Tensor, bounds: Bounds, rows: int | None, segments: int | None) -> Tensor:
     """The step that checks a user's bounds, and gives them as new int64 offsets."""
-    return step(backend(given.device).bind_offsets(given, bounds), given.contiguous(), rows, segments)
+    return step(backend(given.device).bind_offsets(given, bounds, segments), given.contiguous(), rows, segments)
 
 
 def plan(work: Work, keeps_offsets: bool = False) -> tuple[Tensors, Tensor]:
@@ -30,6 +31,8 @@ def plan(work: Work, keeps_offsets: bool = False) -> tuple[Tensors, Tensor]:
     The work's tensors are stand-ins, or steps that give contiguous tensors.
     """
     layout, bounds, given, _, reduction, broadcast, *_ = work
+    if layout.segments is None and isinstance(given, StandIn):
+        layout = layout._replace(segments=backend(layout.device).read_count(given, bounds))
     has_initial = work.initial is not None
     links, per_row, per_segment = (
         tuple(map(_contiguous, tensors)) for tensors in (work.links, work.per_row, work.per_segment)

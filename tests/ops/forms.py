@@ -92,6 +92,8 @@ add(
         "strided": lambda x: (x.floats(4, x.rows).T, "sum", {"lengths": x.lengths.int()}),
         "bfloat16": lambda x: (x.floats(x.rows, dtype=torch.bfloat16), "sum", {"lengths": x.lengths}),
         "integers": lambda x: (x.ids, "sum", {"lengths": x.lengths}),
+        "integers, indices and empty": lambda x: (x.ids, "max", {"indices": x.indices, "empty": 0}),
+        "complex product": lambda x: (x.floats(x.rows, dtype=torch.complex64), "prod", {"indices": x.indices}),
         "complex": lambda x: (x.floats(x.rows, 4, dtype=torch.complex64), "sum", {"lengths": x.lengths}),
     },
 )
@@ -149,6 +151,8 @@ def _compat_forms(name):
         return (source, x.ids, 0) if name.startswith("scatter") else (source, x.offsets if "csr" in name else x.indices)
 
     forms = {"default": arguments}
+    if name.split("_")[1:2] in (["sum"], ["mean"], ["mul"], ["min"], ["max"]):
+        forms["integers"] = lambda x: (x.ids, *arguments(x)[1:])
     if "softmax" not in name:
         forms["out"] = lambda x: (*arguments(x), out(x))
     if "csr" not in name and "gather" not in name:

@@ -94,7 +94,7 @@ class Planner:
     def offsets(self, given: Tensor, shape: tuple[int, ...], bounds: Bounds) -> Segments:
         layout = self.layout
         like: Any = TensorLike(shape, bounds.dtype, layout.device)
-        convert = backend(layout.device).bind_offsets(like, bounds)
+        convert = backend(layout.device).bind_offsets(like, bounds, layout.segments)
         return Segments(len(layout.leading), step(convert, given, layout.rows, layout.segments))
 
     def _passes(self, segments: Segments, **work: Any) -> passes.Tensors:

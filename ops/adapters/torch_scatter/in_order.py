@@ -17,6 +17,7 @@ from ..._core.op import Arguments, define
 from ..._core.sharding import replicated_like
 from ..._torch_private.dispatcher import in_forward_mode
 from ..._torch_private.symbolic import holds
+from ...segments.backends import backend
 from ...segments.bounds import check_segments, declare_given
 from ...segments.layout import MOST_ROWS, MOST_SEGMENTS, Bounds, along_axis, check_count
 from ...segments.reduce import ORDERED
@@ -138,7 +139,11 @@ def _evaluate(evaluator: Evaluator, call: Call) -> tuple[Any, ...]:
 
 
 def _plan(args: Arguments, call: Call) -> tuple[Any, ...]:
-    return _evaluate(Planner(call.layout), call)
+    layout = call.layout
+    if layout.segments is None and args.index.ndim == 1 and args.index.shape[0] == layout.rows:
+        bounds = Bounds("indices", args.index.dtype, False, args.op, "index")
+        layout = layout._replace(segments=backend(layout.device).read_count(args.index, bounds))
+    return _evaluate(Planner(layout), call)
 
 
 def compose(call: Call) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ from . import Formula, Ids, Pair, Sddmm
 
 def bind_sddmm(layout: Layout, formula: Formula) -> Sddmm:
     def launch(offsets: Tensor, sources: Tensor, order: Tensor, data: Tensors, shape: tuple[int, ...]) -> Tensor:
-        rows = Rows(offsets, layout._replace(rows=shape[0], segments=len(data[1])))
+        rows = Rows(offsets, 1, shape[0])
         order = order.clamp(0, shape[0] - 1)
         values, *of_targets = (each.view(len(each), layout.heads, -1).to(wide(layout.dtype)) for each in data[:3])
         values = values[sources.clamp(0, len(values) - 1)]

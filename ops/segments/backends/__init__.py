@@ -32,7 +32,10 @@ class Launch(Protocol):
 
 
 class Backend(Protocol):
-    def bind_offsets(self, given: Tensor, bounds: Bounds) -> ToOffsets: ...
+    def read_count(self, indices: Tensor, bounds: Bounds) -> int | None:
+        """The number of segments of a stand-in for indices, as a symbol, if the host can read it with no sync."""
+
+    def bind_offsets(self, given: Tensor, bounds: Bounds, segments: int | None = None) -> ToOffsets: ...
 
     def bind(self, layout: Layout, reduction: Reduction | None, broadcast: Broadcast | None) -> Launch:
         """For trusted offsets, and all calls in the buckets of `layout`."""

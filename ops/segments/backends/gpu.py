@@ -51,7 +51,11 @@ def _raise_if_flagged(error_flag: Tensor, bounds: Bounds, given: Tensor, rows: i
         raise fault(bounds, given, rows, None)
 
 
-def bind_offsets(given: Tensor, bounds: Bounds) -> ToOffsets:
+def read_count(indices: Tensor, bounds: Bounds) -> None:
+    """One sync both counts the segments and checks the indices, in `to_offsets`."""
+
+
+def bind_offsets(given: Tensor, bounds: Bounds, segments: int | None = None) -> ToOffsets:
     """One launch, where there are few segments."""
     is_summed = bounds.form == "lengths"
     if bounds.form == "indices" or not 0 < given.shape[-1] - (not is_summed) <= kernels.validation.MOST_SEGMENTS:

@@ -15,7 +15,7 @@ from autotune import Launcher, size_bucket
 from ...._core.backends import tuned_by
 from ...._core.dtypes import INDICES
 from ...._core.steps import Run, inlined, step
-from ...._core.symbols import StandIn, pinned, read
+from ...._core.symbols import pinned, read
 from ...._cpu import memory, threads
 from ...._torch_private.tensors import contiguous_strides
 from ...layout import MOST_ROWS, MOST_SEGMENTS, TRUSTED, Bounds, Layout
@@ -76,11 +76,15 @@ def _allocation(
     return lambda run, size: run(new, (size, *trailing), strides, dtype)
 
 
-def bind_offsets(given: Tensor, bounds: Bounds) -> ToOffsets:
+def read_count(indices: Tensor, bounds: Bounds) -> int | None:
+    return read(_count_segments, bounds, indices, indices.shape[-1]) if indices.is_contiguous() else None
+
+
+def bind_offsets(given: Tensor, bounds: Bounds, segments: int | None = None) -> ToOffsets:
     batch = pinned(given.shape[:-1])
     batches = math.prod(batch)
     least_end, covered = _least_end(bounds)
-    most = MOST_SEGMENTS if bounds.form == "indices" else size_bucket(given.shape[-1])
+    most = MOST_SEGMENTS if segments is None else size_bucket(segments)
     allocate = _allocation(batch, (), torch.int64, most + 1)
     may_use_threads = threads.team(_SEGMENT_COST * most) > threads.ALONE
 
@@ -215,9 +219,7 @@ def bind(layout: Layout, reduction: Reduction | None, broadcast: Broadcast | Non
 def plan_fused(work: Work, keeps_offsets: bool) -> tuple[Tensors, None] | None:
     """A kernel makes the offsets itself, in scratch memory."""
     layout, bounds, given, _, reduction, broadcast, per_row, per_segment, initial = work
-    if keeps_offsets or (layout.segments is None and not isinstance(given, StandIn)):
+    if keeps_offsets or layout.segments is None:
         return None
-    if layout.segments is None:
-        layout = layout._replace(segments=read(_count_segments, bounds, given, layout.rows))
     launch = bind(layout.in_buckets(), reduction, broadcast, bounds)
     return step(launch, given, layout.rows, layout.segments, per_row, per_segment, initial, ()), None

@@ -1,5 +1,6 @@
 """The formulas of `passes.py` in plain torch, on matrices. A broadcast gets its segment inputs expanded to the rows."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -33,11 +34,12 @@ def _extremum_and_row(reduce: str) -> Callable[..., Tensors]:
         worst = highest if reduce == "amin" else -highest - 1 if data.is_signed() else 0
         is_nan = data.isnan()
         peak = rows.scatter(data.masked_fill(is_nan, worst), reduce, worst)
-        all_nan = rows.count(~is_nan) == 0
-        wins = (data == rows.expand(peak)) | rows.expand(all_nan)
-        row = rows.scatter(torch.where(wins, rows.index, rows.per_batch), "amin", rows.per_batch)
+        wins = data == rows.expand(peak)
         if data.is_floating_point():
+            all_nan = rows.count(~is_nan) == 0
+            wins |= rows.expand(all_nan)
             peak = peak.masked_fill(all_nan, math.nan)
+        row = rows.scatter(torch.where(wins, rows.index, rows.per_batch), "amin", rows.per_batch)
         return peak.masked_fill(rows.lengths == 0, 0), row
 
     return formula
@@ -75,7 +77,7 @@ def _prod(rows: Rows, initial: float, data: Tensor) -> Tensors:
     if data.is_floating_point():
         return (_evaluate(*_factors(rows, initial, data)),)
     if data.is_complex():
-        (product,) = rows.pairwise((data,), lambda a, b: (a[0] * b[0],), (1,))
+        (product,) = rows.pairwise((data,), functools.partial(map, torch.mul), (1,))
     else:
         product = rows.scatter(data, "prod", 1)
     return (product if initial == 1 else product * initial,)

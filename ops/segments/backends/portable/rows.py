@@ -1,28 +1,28 @@
 """Moves `[rows, features]` matrices to and from `[segments, features]` in plain torch. Batches are laid end to end."""
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 
 import torch
 
 from autotune.gpus import on_host
 
-from ...layout import Layout
 from ...passes import Tensors
 
 
 class Rows:
     """Which rows belong to which segment."""
 
-    def __init__(self, offsets: torch.Tensor, layout: Layout, order: torch.Tensor | None = None) -> None:
-        offsets = offsets.view(-1, layout.segments + 1).clamp(0, layout.rows).cummax(1).values
-        offsets = offsets + torch.arange(layout.batches, device=offsets.device)[:, None] * layout.rows
+    def __init__(self, offsets: torch.Tensor, batches: int, rows: int, order: torch.Tensor | None = None) -> None:
+        offsets = offsets.view(-1, offsets.size(-1)).clamp(0, rows).cummax(1).values
+        offsets = offsets + torch.arange(batches, device=offsets.device)[:, None] * rows
         self.starts = offsets[:, :-1].flatten()
         self.ends = offsets[:, 1:].flatten()
         self.lengths = (self.ends - self.starts)[:, None]
-        self.per_batch = layout.rows
+        self.per_batch = rows
         self.order = order
-        self.numbers = torch.arange(layout.batches * layout.rows, device=offsets.device)
+        self.numbers = torch.arange(batches * rows, device=offsets.device)
 
     @functools.cached_property
     def segment(self) -> torch.Tensor:
@@ -53,11 +53,11 @@ class Rows:
 
     def sum(self, data: torch.Tensor) -> torch.Tensor:
         if data.is_floating_point() or data.is_complex():
-            return self.pairwise((data,), lambda a, b: (a[0] + b[0],), (0,))[0]
+            return self.pairwise((data,), functools.partial(map, torch.add), (0,))[0]
         return self.scatter(data, "sum", 0)
 
     def pairwise(
-        self, state: Tensors, combine: Callable[[Tensors, Tensors], Tensors], identity: tuple[int, ...]
+        self, state: Tensors, combine: Callable[[Tensors, Tensors], Iterable[torch.Tensor]], identity: tuple[int, ...]
     ) -> Tensors:
         """Halves every segment until one row is left. Unlike atomic adds, this is deterministic and accurate.
 
@@ -76,7 +76,8 @@ class Rows:
             position = 2 * (slot - new_starts[segment])
             left = (starts[segment] + position).clamp(max=rows - 1)
             has_right = position + 1 < lengths[segment]
-            lefts, rights = (tuple(part.index_select(0, side) for part in state) for side in (left, left + has_right))
+            lefts = tuple(map(operator.methodcaller("index_select", 0, left), state))
+            rights = tuple(map(operator.methodcaller("index_select", 0, left + has_right), state))
             state = tuple(map(torch.where, [has_right[:, None]] * len(state), combine(lefts, rights), lefts))
             starts = new_starts
             lengths = halves
