@@ -248,7 +248,11 @@ def backward(
         chunk_mask = None if mask is None else mask[:, :, rows, :visible]
         _, hidden = _masks(chunk, visible, 0, visible, chunk_lengths, causal)
         scores = _scores(query_rows, key_floats[:, :, :visible], chunk.shape, chunk_mask, hidden, scale)
-        weights = _softmax(scores).reshape(*grouped, visible)
+        # A softmax with zeros for a fully masked query. Beside a mask of -1e9, `logsumexp` would lose the sum.
+        maximum = scores.amax(3, keepdim=True)
+        weights = (scores - maximum.masked_fill(maximum == -torch.inf, 0)).exp_()
+        total = weights.sum(3, keepdim=True)
+        weights = weights.div_(total.masked_fill_(total == 0, 1)).reshape(*grouped, visible)
         score_grad = (grad_rows @ value_floats[:, :, :visible].mT).mul_(weights)
         score_grad.addcmul_(weights, score_grad.sum(3, keepdim=True), value=-1)
         query_grad[:, :, rows] = (score_grad @ key_floats[:, :, :visible]).mul_(scale).view(chunk.shape)
@@ -261,11 +265,3 @@ def backward(
         key_grad.masked_fill_(dead, 0)
         value_grad.masked_fill_(dead, 0)
     return query_grad, key_grad.to(keys.dtype), value_grad.to(values.dtype), mask_grad
-
-
-def _softmax(scores: Tensor) -> Tensor:
-    """With zeros for a fully masked query. Beside a mask of -1e9, `logsumexp` would lose the sum."""
-    maximum = scores.amax(3, keepdim=True)
-    weights = (scores - maximum.masked_fill(maximum == -torch.inf, 0)).exp_()
-    total = weights.sum(3, keepdim=True)
-    return weights.div_(total.masked_fill_(total == 0, 1))

@@ -7,6 +7,7 @@ a *partial result*: the weighted values, then the maximum score and the sum of t
 in a fixed order, so the bits do not depend on the number of threads.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...._core.steps import Run, inlined
 from ...._cpu import floats, simd, threads
 from ...._cpu.jit import inline, kernel, outline
 from ...._cpu.pointer import allocate, pointer_to, release
@@ -279,12 +281,13 @@ def prepare(config: Config, problem: Problem, readers: tuple[Any, Any]) -> Calla
     )
     variant = (*readers, len(pass_rows))
 
+    @inlined
     def launch(
-        query: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], lengths: Any, inputs: Any, cost: int
+        run: Run, query: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], lengths: Any, inputs: Any, cost: int
     ) -> Tensor:
         """Gives float32 of `shape`. `inputs` has the fields of `_Operands`, with tensors as their addresses."""
-        result = empty_strided_cpu(shape, strides, torch.float32)
-        _attend[variant](threads.team(cost), result, shape, lengths, inputs, pass_rows, sizes)
-        return result
+        result = run(empty_strided_cpu, shape, strides, torch.float32)
+        done = _attend.launch(run, variant, run(threads.team, cost), result, shape, lengths, inputs, pass_rows, sizes)
+        return run(operator.getitem, (done, result), 1)  # The result, once the kernel has run.
 
     return launch
