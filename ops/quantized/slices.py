@@ -184,21 +184,27 @@ def _plan(args: Arguments, call: _Call) -> tuple[Tensor | None, ...]:
             codes = codes.narrow(dim, start, length)
     if args.drops_last:
         moves = moves._replace(result=moves.result[:-1], loops=moves.loops[:-1])
-    owners = {
-        dim: step(owners_of_blocks, start, length, block, finer, codes.device)
-        for dim, start, length, block, finer in _scaled_cuts(args)
-    }
+    narrowed = []
+    gathered = []
+    for dim, start, length, block, finer in _scaled_cuts(args):
+        if finer == block or dim == len(args.result_blocks):
+            narrowed.append((dim, start // block, block_count(length, finer)))
+        else:
+            owners = step(owners_of_blocks, start, length, block, finer, codes.device)
+            gathered.append((dim, block_count(length, finer), owners))
 
-    def plan_scales(part: Tensor | None) -> Tensor | None:
-        if part is None:
+    def plan_scales(tensor: Tensor | None) -> Tensor | None:
+        if tensor is None:
             return None
-        for dim, index in owners.items():
-            part = step(torch.index_select, part, dim, index)  # type: ignore[call-overload]
+        part = Source.of(tensor)
+        for cut in narrowed:
+            part = part.narrow(*cut)
         if args.drops_last:
-            part = step(torch.select, part, -1, 0)  # type: ignore[call-overload]
-        if args.drops_last or not owners:
-            part = step(copy.own_copy, part)
-        return part
+            part = part._replace(shape=part.shape[:-1], strides=part.strides[:-1])
+        for dim, count, owners in gathered:
+            select = index_map.select(part.shape, dim, count)
+            part = Source.fresh(copy.plan_copy(_OP, part, select, owners), part.dtype, part.device, select.result)
+        return part.tensor if gathered else part.copied().tensor
 
     return copy.plan_copy(_OP, codes, moves, None, packing), plan_scales(args.scale), plan_scales(args.zero_point)
 
