@@ -90,7 +90,7 @@ def _copy(name: str, by_torch: Callable[..., Tensor]) -> Callable[..., Tensor]:
             how = (*how, None)
         result_blocks = [-1] * (len(how[0]) if name == "quantized_repeat" else data.ndim)
         op = getattr(_fanout, name).v3
-        return op(data, _unit_scale(data), None, padding, format, [-1] * data.ndim, *how, result_blocks)[0]
+        return op(data, _unit_scale(data), None, padding, format, [-1] * data.ndim, *how, result_blocks)[-1]
 
     return copy
 
@@ -99,7 +99,7 @@ def _cat(parts: Sequence[Tensor], packing: int, paddings: Sequence[int], dim: in
     scales = [_unit_scale(parts[0])] * len(parts)
     blocks = [-1] * parts[0].ndim
     format = _FORMATS[packing, parts[0].dtype]
-    return _fanout.quantized_cat.v3(parts, scales, [], [], paddings, format, blocks * len(parts), dim, blocks)[0]
+    return _fanout.quantized_cat.v3(parts, scales, [], [], paddings, format, blocks * len(parts), dim, blocks)[-1]
 
 
 # `switch_linear` had twins for routes and for codes.

@@ -79,7 +79,7 @@ def quantized_cat(qs: Sequence[Quantized], dim: int) -> Quantized:
         have_one_scale = have_one_scale and q.scale is first.scale and q.zero_point is first.zero_point
     arguments = (data, scales, zero_points, with_zero_points, paddings, first.format, block_shapes, dim)
     blocks, padding = _joined_layout(_OP, *arguments, have_one_scale)
-    codes, scale, zero_point = _cat(*arguments, blocks)
+    scale, zero_point, codes = _cat(*arguments, blocks)
     result: Any = QTensor(codes, scale, zero_point, first.format, blocks, padding, is_centred)
     return native.restore(_OP, result, given[0]) if are_native else result
 
@@ -194,7 +194,7 @@ class _Call(NamedTuple):
         counts = _but(scale_shape(first.shape, self.blocks), self.dim, size)
         dtype = self.joined_zero_point_dtype
         data = Result(stored_shape(self.joined, FORMATS[self.format].packing), first.data.dtype)
-        return data, Result(counts, first.scale.dtype), None if dtype is None else Result(counts, dtype)
+        return Result(counts, first.scale.dtype), None if dtype is None else Result(counts, dtype), data
 
     @property
     def joined_zero_point_dtype(self) -> torch.dtype | None:
@@ -270,15 +270,15 @@ def _plan(args: Arguments, call: _Call) -> tuple[Tensor | None, ...]:
             finer = tensor
         return finer if tensor.dtype == dtype else step(Tensor.to, finer, dtype)  # type: ignore[call-overload]
 
-    data, scale, zero_point = call.results
+    scale, zero_point, data = call.results
     assert data is not None
     assert scale is not None
     like = args.data[0]
     scales = _plan_join([plan_scales(part, part.scale, scale.dtype) for part in call.scaled], like, call.dim, scale)
     if zero_point is None:
-        return _plan_codes(call, data), scales, None
+        return scales, None, _plan_codes(call, data)
     zero_points = [plan_scales(part, part.zero_point, zero_point.dtype) for part in call.scaled]
-    return _plan_codes(call, data), scales, _plan_join(zero_points, like, call.dim, zero_point)
+    return scales, _plan_join(zero_points, like, call.dim, zero_point), _plan_codes(call, data)
 
 
 def _save(ctx: Any, args: Arguments, results: Sequence[Any]) -> None:
@@ -288,7 +288,7 @@ def _save(ctx: Any, args: Arguments, results: Sequence[Any]) -> None:
     ctx.args = args._replace(data=None, scales=None, zero_points=None)
 
 
-def _backward(ctx: Any, needs: Arguments, _: None, scale_grad: Tensor | None, zero_grad: Tensor | None) -> Gradients:
+def _backward(ctx: Any, needs: Arguments, scale_grad: Tensor | None, zero_grad: Tensor | None, _: None) -> Gradients:
     args = ctx.args
     blocks = args.result_blocks
     ndim = len(blocks)
@@ -317,7 +317,7 @@ def _backward(ctx: Any, needs: Arguments, _: None, scale_grad: Tensor | None, ze
 
 _cat = define(
     "quantized_cat.v3(Tensor[] data, Tensor[] scales, Tensor[] zero_points, int[] with_zero_points, SymInt[] paddings, "
-    "str format, int[] block_shapes, int dim, SymInt[] result_blocks) -> (Tensor, Tensor, Tensor?)",
+    "str format, int[] block_shapes, int dim, SymInt[] result_blocks) -> (Tensor, Tensor?, Tensor)",
     declare=_declare,
     plan=_plan,
     save=_save,

@@ -4,6 +4,8 @@ A copy op takes the codes, scales and zero points of a `QTensor`, and gives thos
 no memory with the source. Packed rows are told by `padding`, the empty slots at their end, so no schema holds a shape
 and a shard takes the same arguments as the whole tensor.
 
+The results are in the order `scale, zero_point, data`, as `torch.library.opcheck` adds all results to the first.
+
 The public function chooses the result's blocks, and the op is told them as `result_blocks`. The best blocks depend on
 the sizes, while a trace holds for one block layout: an op that chose by itself would, for a size of 1, give other
 scales than an exported program expects.
@@ -87,7 +89,7 @@ def results(args: Arguments, shape: Sequence[int], counts: Sequence[int]) -> tup
     """For codes of `shape` with so many scales along each dimension."""
     data = Result(stored_shape(shape, FORMATS[args.format].packing), args.data.dtype)
     zero_point = None if args.zero_point is None else Result(counts, args.zero_point.dtype)
-    return data, Result(counts, args.scale.dtype), zero_point
+    return Result(counts, args.scale.dtype), zero_point, data
 
 
 def finer_shape(args: Arguments, shape: Sequence[int], finer: Sequence[int]) -> tuple[int, ...]:
@@ -179,7 +181,7 @@ def plan(args: Arguments, copy: Copy) -> tuple[Tensor | None, ...]:
         return plan_copy(op, finer, copy.scales, block_index)
 
     data = plan_copy(op, Source.of(args.data), copy.codes, index, FORMATS[args.format].packing, is_tuned=True)
-    return in_order(index, (data, plan_scales(args.scale), plan_scales(args.zero_point)))
+    return in_order(index, data, (plan_scales(args.scale), plan_scales(args.zero_point), data))
 
 
 # Derivatives
@@ -187,7 +189,7 @@ def plan(args: Arguments, copy: Copy) -> tuple[Tensor | None, ...]:
 
 def mark_constants(ctx: Any, results: Sequence[Any], needs_scale: bool, needs_zero_point: bool) -> None:
     """Codes have no gradient, although float8 ones are floats. Nor has a part that comes from one without."""
-    data, scale, zero_point = results
+    scale, zero_point, data = results
     constants = [data]
     if not needs_scale:
         constants.append(scale)
@@ -215,11 +217,11 @@ Reduction = Callable[[Tensor], Tensor]
 def backward_by(reduction_for: Callable[[Arguments, Sequence[int]], Reduction]) -> Backward:
     """`reduction_for(args, shape)` sums the gradient of a result's scales back to those of the codes of `shape`."""
 
-    def backward(ctx: Any, needs: Arguments, _: None, *grads: Tensor | None) -> Gradients:
+    def backward(ctx: Any, needs: Arguments, *grads: Tensor | None) -> Gradients:
         args = ctx.args._replace(index=ctx.saved_tensors[0]) if "index" in ctx.args._fields else ctx.args
         reduce = reduction_for(args, code_shape(ctx.stored_shape, FORMATS[args.format].packing, args.padding))
         found = {}
-        for name, grad in zip(("scale", "zero_point"), grads, strict=True):
+        for name, grad in zip(("scale", "zero_point"), grads[:2], strict=True):
             if grad is not None:
                 found[name] = reduce(grad.to(torch.promote_types(grad.dtype, torch.float32))).to(grad.dtype)
         return found

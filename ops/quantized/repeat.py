@@ -38,7 +38,7 @@ def quantized_repeat(q: Quantized, *repeats: int | Sequence[int]) -> Quantized:
     source = as_qtensor(_REPEAT, q)
     counts = repeats[0] if len(repeats) == 1 and isinstance(repeats[0], (tuple, list)) else repeats
     blocks, padding = _repeated_layout(source, counts)
-    data, scale, zero_point = _repeat(
+    scale, zero_point, data = _repeat(
         source.data, source.scale, source.zero_point, source.padding, source.format, source.block_shape, counts, blocks
     )
     result: Any = QTensor(data, scale, zero_point, source.format, blocks, padding, source.is_centred)
@@ -96,7 +96,7 @@ def _repeat_reduction(args: Arguments, shape: Sequence[int]) -> copy.Reduction:
 
 _repeat = define(
     "quantized_repeat.v3(Tensor data, Tensor scale, Tensor? zero_point, SymInt padding, str format, int[] block_shape, "
-    "SymInt[] repeats, int[] result_blocks) -> (Tensor, Tensor, Tensor?)",
+    "SymInt[] repeats, int[] result_blocks) -> (Tensor, Tensor?, Tensor)",
     declare=_declare_repeat,
     plan=copy.plan,
     save=copy.save,
@@ -140,7 +140,7 @@ def quantized_repeat_interleave(
     if blocks[dim] != WHOLE and count != 1:
         blocks[dim] = WHOLE if holds(source.scale.shape[dim] == 1) else blocks[dim] * max(operator.index(count), 1)
     parts = (source.data, source.scale, source.zero_point, source.padding, source.format, source.block_shape)
-    data, scale, zero_point = _interleave(*parts, dim, count, output_size, blocks)
+    scale, zero_point, data = _interleave(*parts, dim, count, output_size, blocks)
     padding = source.padding * (count if dim == len(blocks) - 1 else 1) % packing if packing > 1 else 0
     result: Any = QTensor(data, scale, zero_point, source.format, tuple(blocks), padding, source.is_centred)
     return result if source is q else native.restore(_INTERLEAVE, result, q)
@@ -187,7 +187,7 @@ def _interleave_reduction(args: Arguments, shape: Sequence[int]) -> copy.Reducti
 _interleave = define(
     "quantized_repeat_interleave.v3(Tensor data, Tensor scale, Tensor? zero_point, SymInt padding, str format, "
     "int[] block_shape, int dim, SymInt repeats, SymInt? output_size, int[] result_blocks) "
-    "-> (Tensor, Tensor, Tensor?)",
+    "-> (Tensor, Tensor?, Tensor)",
     declare=_declare_interleave,
     plan=copy.plan,
     save=copy.save,
@@ -218,7 +218,7 @@ def _selected(q: QTensor, dim: int, index: Tensor) -> QTensor:
     if blocks[dim] != WHOLE:
         is_one_block = q.scale.shape[dim] == 1
         blocks[dim] = WHOLE if is_one_block is not False and holds(is_one_block) else 1
-    data, scale, zero_point = _select(
+    scale, zero_point, data = _select(
         q.data, q.scale, q.zero_point, q.padding, q.format, q.block_shape, dim, index, blocks
     )
     packing = FORMATS[q.format].packing
@@ -247,7 +247,7 @@ def _select_reduction(args: Arguments, shape: Sequence[int]) -> copy.Reduction:
 
 _select = define(
     "quantized_index_select.v3(Tensor data, Tensor scale, Tensor? zero_point, SymInt padding, str format, "
-    "int[] block_shape, int dim, Tensor index, int[] result_blocks) -> (Tensor, Tensor, Tensor?)",
+    "int[] block_shape, int dim, Tensor index, int[] result_blocks) -> (Tensor, Tensor?, Tensor)",
     declare=_declare_select,
     plan=copy.plan,
     save=copy.save,

@@ -89,7 +89,7 @@ def _cuts_codes_alone(call: Call, dim: int) -> bool:
 def _copy_splits(call: Call) -> Iterator[Split]:
     shape = _shape(call)
     for dim, result, grains in _unmoved(call, shape):
-        yield Split(f"dim {dim} of the codes", {"data": Shard(dim)}, (Shard(result), Replicate(), Replicate()), grains)
+        yield Split(f"dim {dim} of the codes", {"data": Shard(dim)}, (Replicate(), Replicate(), Shard(result)), grains)
         if _has_blocks(call, dim):
             grains = [*grains, *_bytes(shape, dim, _packing(call)), (shape[dim], call["block_shape"][dim])]
             yield Split(f"dim {dim}", dict.fromkeys(_PARTS, Shard(dim)), (Shard(result),) * 3, grains)
@@ -111,7 +111,7 @@ def _copy(call: Call) -> tuple[Any, ...]:
     blocks = list(call["block_shape"])
     result_blocks = list(call["result_blocks"])
     one_block = {"block_shape": [WHOLE] * len(blocks), "result_blocks": [WHOLE] * len(result_blocks)}
-    codes, _, _ = _with_own_padding(call, data=data, scale=_unit_scale(data), zero_point=None, **one_block)
+    _, _, codes = _with_own_padding(call, data=data, scale=_unit_scale(data), zero_point=None, **one_block)
     scale = call.local("scale")
     for dim, result, _ in list(_unmoved(call, shape)):
         if result_blocks[result] != WHOLE:
@@ -119,7 +119,7 @@ def _copy(call: Call) -> tuple[Any, ...]:
         blocks[dim] = min(blocks[dim], 1)
         shape[dim] = scale.size(dim)
     stand_in = {"data": _stand_in_codes(data, shape), "padding": 0, "format": "int8", "output_size": None}
-    return codes, *call.run(**stand_in, scale=scale, block_shape=blocks, result_blocks=result_blocks)[1:]
+    return *call.run(**stand_in, scale=scale, block_shape=blocks, result_blocks=result_blocks)[:2], codes
 
 
 def _cat_splits(call: Call) -> Iterator[Split]:
@@ -127,7 +127,7 @@ def _cat_splits(call: Call) -> Iterator[Split]:
     for dim, block in enumerate(declared.blocks):
         if dim == declared.dim:
             continue
-        yield Split(f"dim {dim} of the codes", {"data": Shard(dim)}, (Shard(dim), Replicate(), Replicate()))
+        yield Split(f"dim {dim} of the codes", {"data": Shard(dim)}, (Replicate(), Replicate(), Shard(dim)))
         if block != WHOLE and all(part.block_shape[dim] == block for part in declared.parts):
             grains = [*_bytes(declared.joined, dim, _packing(call)), (declared.joined[dim], block)]
             inputs = dict.fromkeys(("data", "scales", "zero_points"), Shard(dim))
@@ -143,7 +143,7 @@ def _cat(call: Call) -> tuple[Any, ...]:
     data = call.local("data")
     one_scale = {"scales": [_unit_scale(data[0])] * len(data), "zero_points": [], "with_zero_points": []}
     one_block = {"block_shapes": [WHOLE] * ndim * len(data), "result_blocks": [WHOLE] * ndim}
-    codes, _, _ = call.run(data=data, paddings=paddings, **one_scale, **one_block)
+    _, _, codes = call.run(data=data, paddings=paddings, **one_scale, **one_block)
     scales = call.local("scales")
     units = [1 if dim == declared.dim else block for dim, block in enumerate(declared.blocks)]  # Codes to a stand-in.
     stand_ins = []
@@ -155,7 +155,7 @@ def _cat(call: Call) -> tuple[Any, ...]:
         blocks += coarser_blocks(units, part.block_shape)
     result_blocks = [block if dim == declared.dim else 1 for dim, block in enumerate(declared.blocks)]
     replaced = {"data": stand_ins, "paddings": [0] * len(data), "format": "int8", "block_shapes": blocks}
-    return codes, *call.run(**replaced, scales=scales, result_blocks=result_blocks)[1:]
+    return *call.run(**replaced, scales=scales, result_blocks=result_blocks)[:2], codes
 
 
 def _unfold_splits(call: Call) -> Iterator[Split]:

@@ -132,7 +132,8 @@ def _copied(op: str, parts: tuple[Any, ...], cuts: Sequence[Cut]) -> tuple[Any, 
             blocks[dim] = common_divisor(blocks[dim], start)
         if packing > 1 and dim == data.ndim - 1:
             padding = -length % packing
-    return *_slice(*parts, dims, starts, lengths, drops_last, blocks), format, tuple(blocks), padding
+    scale, zero_point, data = _slice(*parts, dims, starts, lengths, drops_last, blocks)
+    return data, scale, zero_point, format, tuple(blocks), padding
 
 
 class _Call(NamedTuple):
@@ -206,7 +207,7 @@ def _plan(args: Arguments, call: _Call) -> tuple[Tensor | None, ...]:
             part = Source.fresh(copy.plan_copy(_OP, part, select, owners), part.dtype, part.device, select.result)
         return part.tensor if gathered else part.copied().tensor
 
-    return copy.plan_copy(_OP, codes, moves, None, packing), plan_scales(args.scale), plan_scales(args.zero_point)
+    return plan_scales(args.scale), plan_scales(args.zero_point), copy.plan_copy(_OP, codes, moves, None, packing)
 
 
 def _reduction(args: Arguments, shape: Sequence[int]) -> copy.Reduction:
@@ -225,7 +226,7 @@ def _reduction(args: Arguments, shape: Sequence[int]) -> copy.Reduction:
 
 _slice = define(
     "quantized_slice(Tensor data, Tensor scale, Tensor? zero_point, SymInt padding, str format, int[] block_shape, "
-    "int[] dims, SymInt[] starts, SymInt[] lengths, bool drops_last, int[] result_blocks) -> (Tensor, Tensor, Tensor?)",
+    "int[] dims, SymInt[] starts, SymInt[] lengths, bool drops_last, int[] result_blocks) -> (Tensor, Tensor?, Tensor)",
     declare=_declare,
     plan=_plan,
     save=copy.save,
