@@ -34,12 +34,18 @@ def _strided(tensor: Tensor | None, strides: tuple[int, ...] = ()) -> tuple[Any,
 
 
 def _cache(cache: Cache, layout: Layout) -> tuple[Any, ...]:
+    """The fields of the kernel's `_Cache`. Those that its reader implies are `None`, which costs a call nothing."""
     codes, scale, zero_point = cache
     block_shape = tuple(_ONE_BLOCK if block == WHOLE else block for block in layout.block_shape)
-    reader = reader_for(
-        layout.format.name, layout.features, min(block_shape[3], layout.features), zero_point is not None
+    is_shared = block_shape[:3] != (1, 1, 1)
+    block = min(block_shape[3], layout.features)
+    return (
+        reader_for(layout.format.name, layout.features, block, zero_point is not None, is_shared),
+        (codes.data_ptr(), 0, codes.stride()),
+        _strided(scale),
+        None if zero_point is None else _strided(zero_point),
+        block_shape[:3] if is_shared else None,
     )
-    return reader, (codes.data_ptr(), 0, codes.stride()), _strided(scale), _strided(zero_point), block_shape
 
 
 def plan(bucket: Bucket, problem: Problem, operands: Operands) -> Tensor:

@@ -24,7 +24,7 @@ from ...._cpu.threads import Team, parallel
 from ...._torch_private.tensors import empty_strided_cpu
 from ....quantized.backends.cpu.bytes import bytes_at
 from .. import Problem
-from .staging import Strided, offset, stage
+from .staging import ZEROS, Strided, offset, stage
 from .tile_products import MAX_ROWS, TILE, accumulate, score
 
 
@@ -48,7 +48,7 @@ class _Cache(NamedTuple):
     codes: Any  # Each of these three is a `Strided`. The strides of the codes count bytes.
     scale: Any
     zero_point: Any
-    block_shape: tuple[int, ...]
+    block_shape: tuple[int, ...]  # Without the features.
 
 
 class _Operands(NamedTuple):
@@ -62,7 +62,8 @@ class _Operands(NamedTuple):
 @inline
 def _cache(fields: Any) -> Any:
     reader, codes, scale, zero_point, block_shape = fields
-    return _Cache(reader, Strided(*codes), Strided(*scale), Strided(*zero_point), block_shape)
+    zero_point = Strided(*(zero_point if reader.has_zero_point else ZEROS))
+    return _Cache(reader, Strided(*codes), Strided(*scale), zero_point, block_shape if reader.is_shared else (1, 1, 1))
 
 
 @inline

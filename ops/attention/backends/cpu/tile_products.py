@@ -22,13 +22,18 @@ _PRODUCTS = MAX_ROWS * LANES * LANES
 
 
 @functools.cache
-def reader_for(format: str, features: int, block: int, has_zero_point: bool) -> Any:
-    """One that `is_per_token` has a scale for each token and no zero point, and applies it outside the inner loops."""
+def reader_for(format: str, features: int, block: int, has_zero_point: bool, is_shared: bool) -> Any:
+    """One that `is_per_token` has a scale for each token and no zero point, and applies it outside the inner loops.
+
+    If it `is_shared`, a block spans several sequences, heads or tokens.
+    """
     decoder = type(DECODERS[format])
     is_per_token = int(block == features and not has_zero_point)
     return Strategy.make(
         __name__,
-        f"{format}_{features}_{block}_{is_per_token}",
+        f"{format}_{features}_{block}_{has_zero_point:d}_{is_shared:d}",
+        has_zero_point=has_zero_point,
+        is_shared=is_shared,
         decode=decoder.decode,
         bits=decoder.bits,
         features=features,
