@@ -31,7 +31,8 @@ class Bounds:
         self.offsets = F.pad(lengths.cumsum(0), (1, 0))
         self.indices = torch.repeat_interleave(lengths)
         # Where a recipe takes int32, that is less to read.
-        self.short_offsets, self.short_indices = self.offsets.int(), self.indices.int()
+        self.short_offsets = self.offsets.int()
+        self.short_indices = self.indices.int()
 
     def divisors(self, like: Tensor) -> Tensor:
         return self.lengths.to(like.dtype).view(-1, *[1] * (like.ndim - 1))
@@ -65,7 +66,8 @@ def _has_csr(like: Tensor) -> bool:
 
 
 def forwards(bounds: Bounds, reduce: str, like: Tensor, compiles: bool = False) -> dict[str, Forward]:
-    rows, divisors = torch.arange(len(like), device=like.device, dtype=torch.int32), bounds.divisors(like)
+    rows = torch.arange(len(like), device=like.device, dtype=torch.int32)
+    divisors = bounds.divisors(like)
     formulas = {"sum": bounds.sum, "mean": lambda data: bounds.sum(data) / divisors, "max": bounds.max}
     peers: dict[str, Forward] = {
         "ATen": lambda data: torch.segment_reduce(data, reduce, lengths=bounds.lengths),
@@ -96,7 +98,8 @@ def backwards(
     bounds: Bounds, reduce: str, grad: Tensor, output: Tensor, data: Tensor, compiles: bool = False
 ) -> dict[str, Implementation]:
     """torch_scatter's backward of a maximum reads rows that its forward saved, so it competes through autograd only."""
-    divisors, rows = bounds.divisors(data), torch.arange(len(data) + 1, device=data.device, dtype=torch.int32)
+    divisors = bounds.divisors(data)
+    rows = torch.arange(len(data) + 1, device=data.device, dtype=torch.int32)
 
     def share() -> Tensor:
         return grad if reduce == "sum" else grad / divisors

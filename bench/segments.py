@@ -30,7 +30,8 @@ class _Problem:
     def __init__(self, shape: Shape, reduce: str, device: torch.device, dtype: torch.dtype, compiles: bool) -> None:
         self.compiles = compiles
         self.data, lengths = shape.make(device, dtype)
-        self.bounds, self.reduce = Bounds(lengths), reduce
+        self.bounds = Bounds(lengths)
+        self.reduce = reduce
         # Positive, since ATen splits a negative gradient among ties wrongly, and would be out of the contest.
         self.grad = torch.rand(len(lengths), *self.data.shape[1:], device=device).add_(0.5).to(dtype)
         self.is_filled = lengths > 0  # Peers differ in what an empty segment gives.
@@ -68,8 +69,9 @@ class _Problem:
             return
         # Some peers give a tied maximum's gradient to one row, so any split among the tied rows passes.
         _check(self._sum(lambda rows: gradient[rows])[self.is_filled], self.grad[self.is_filled].double(), self.rtol, 0)
-        row, *rest = place = gradient.nonzero(as_tuple=True)
-        _check(self.data[place], self.output[self.bounds.indices[row], *rest], 0, 0)
+        positions = gradient.nonzero(as_tuple=True)
+        row, *rest = positions
+        _check(self.data[positions], self.output[self.bounds.indices[row], *rest], 0, 0)
 
     @property
     def backward_bytes(self) -> tuple[int, int]:
@@ -93,7 +95,8 @@ def _in_float32(call: Callable[..., Tensor], *tensors: Tensor) -> Implementation
 
 
 def _forward(problem: _Problem) -> Contest:
-    data, ours = problem.data, problem.ours
+    data = problem.data
+    ours = problem.ours
     rivals = {name: functools.partial(forward, data) for name, forward in problem.rivals().items()}
     moved = (data.nbytes + problem.bounds.lengths.nbytes, problem.grad.nbytes)
     return Contest(lambda: ours(data), rivals, problem.check_output, *moved, in_float32=_in_float32(ours, data))
@@ -146,7 +149,8 @@ def _compat(problem: _Problem) -> Contest:
 
 def _softmax(shape: Shape, device: torch.device, compiles: bool) -> Contest:
     data, lengths = shape.make(device)
-    bounds, grad = Bounds(lengths), torch.randn_like(data)
+    bounds = Bounds(lengths)
+    grad = torch.randn_like(data)
     rivals: dict[str, Forward] = {"plain torch": bounds.softmax}
     if compiles:
         rivals |= compiled(bounds.softmax, device)

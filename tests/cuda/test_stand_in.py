@@ -46,6 +46,7 @@ def test_the_library_asks_in_one_place_whether_a_tensor_is_on_a_gpu():
     sources = [path for folder in ("ops", "autotune", "triton_kernels") for path in (ROOT / folder).rglob("*.py")]
     asking = {str(path.relative_to(ROOT)) for path in sources if question.search(path.read_text())}
     others = {"ops/_core/checks.py", "ops/_torch_private/dispatcher.py"}
+    others |= {"ops/_core/symbols.py", "ops/adapters/torch_scatter/evaluators.py"}  # Their tensor look-alikes answer.
     assert asking == {"autotune/gpus.py", "triton_kernels/launch.py", "triton_kernels/targets.py", *others}
 
 

@@ -33,7 +33,8 @@ def transpose(target, source, stride):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_transpose(dtype):
-    source, target = torch.randn(16, 21).to(dtype), torch.empty(16, 16)
+    source = torch.randn(16, 21).to(dtype)
+    target = torch.empty(16, 16)
     transpose(target, source, 21)
     assert torch.equal(target, source[:, :16].T.float())
 
@@ -65,14 +66,17 @@ def test_exp_and_log_are_within_a_few_ulps(dtype):
     limits = torch.finfo(dtype)
     special = torch.tensor([0, 1, math.nan, limits.tiny, limits.tiny / 8, limits.max], dtype=dtype)
     source = torch.cat([special, torch.logspace(-30, 3, 100_001, dtype=dtype)])
-    exps, logs = torch.empty_like(source), torch.empty_like(source)
+    exps = torch.empty_like(source)
+    logs = torch.empty_like(source)
     exp_and_log(source, exps, logs, len(source))
     assert_close(exps.double(), source.double().neg().exp(), rtol=2 * limits.eps, atol=limits.tiny, equal_nan=True)
     assert_close(logs.double(), source.double().log(), rtol=3 * limits.eps, atol=0, equal_nan=True)
 
 
 def the_tilings_that_follow_the_processor():
-    index, x, weight = torch.randint(2, (40,)), torch.randn(40, 70), torch.randn(2, 150, 70, requires_grad=True)
+    index = torch.randint(2, (40,))
+    x = torch.randn(40, 70)
+    weight = torch.randn(2, 150, 70, requires_grad=True)
     results = ops.switch_linear(index, x, weight), (weight[index] @ x[..., None])[..., 0]
     assert_close(*((y, *torch.autograd.grad(y.sum(), weight)) for y in results), rtol=1e-4, atol=1e-4)
     lengths = torch.arange(70)

@@ -29,7 +29,10 @@ from triton_kernels.quantized.division import divisor, split
 
 from .quantized_cases import CASES, values
 
-F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
+F16 = torch.float16
+BF16 = torch.bfloat16
+F32 = torch.float32
+F64 = torch.float64
 
 # Segments
 
@@ -53,7 +56,8 @@ def reduction(device, kind, dtype, features, batches=(), start=0):
     data = torch.randn(spans[-1][1] + 3, features).mul(2).round().to(dtype)
     grad = torch.randn(len(spans), features).to(dtype)
     flat = torch.cat([data.new_zeros(start), data.expand(*batches, -1, -1).flatten()]).to(device)
-    given, upstream = flat[start:].view(*batches, *data.shape), grad.to(device).expand(*batches, -1, -1)
+    given = flat[start:].view(*batches, *data.shape)
+    upstream = grad.to(device).expand(*batches, -1, -1)
     options = {"offsets": torch.tensor([2] + [end for _, end in spans], device=device), "axis": len(batches)}
     output, by_autograd = with_gradient(lambda x: ops.segment_reduce(x, kind, **options), given, upstream)
     segments.assert_rounded(output, segments.reduce(data, kind, spans).expand(output.shape))
@@ -80,10 +84,12 @@ def formula(device, name, dtype, features):
 def hostile_offsets(device, features, batches=()):
     """The numbers mean nothing, but every row is written, and nothing is accessed out of bounds."""
     rows = 40_003 // features
-    data, axis = torch.ones(*batches, rows, features, device=device), len(batches)
+    data = torch.ones(*batches, rows, features, device=device)
+    axis = len(batches)
     for low, high in ((0, rows), (-rows, 2 * rows), (-(2**62), 2**62)) * 2:
         offsets = torch.randint(low, high, (*batches, 300), device=device)
-        offsets[..., 0], offsets[..., -1] = 0, rows
+        offsets[..., 0] = 0
+        offsets[..., -1] = rows
         ones = torch.ones_like(ops.segment_reduce(data, "max", offsets=offsets, axis=axis, unsafe=True))
         ops.segment_reduce_backward(ones, ones, data, "max", offsets=offsets, axis=axis)
         gradient = ops.segment_reduce_backward(ones, ones, data, "sum", offsets=offsets, axis=axis)
@@ -93,11 +99,11 @@ def hostile_offsets(device, features, batches=()):
 def bounds(device, form, dtype, segments, batches=()):
     """Right bounds pass, and one fault anywhere is found: by the op that makes offsets, and inside a reduction."""
     lengths = torch.randint(4, (segments,)).expand(*batches, -1)
-    offsets, rows, axis = torch.nn.functional.pad(lengths, (1, 0)).cumsum(-1), int(lengths.sum(-1).max()), len(batches)
-    given, data = (
-        (lengths if form == "lengths" else offsets).to(device, dtype),
-        torch.ones(*batches, rows, device=device),
-    )
+    offsets = torch.nn.functional.pad(lengths, (1, 0)).cumsum(-1)
+    rows = int(lengths.sum(-1).max())
+    axis = len(batches)
+    given = (lengths if form == "lengths" else offsets).to(device, dtype)
+    data = torch.ones(*batches, rows, device=device)
 
     def results(given):
         sums = ops.segment_reduce(data, "sum", **{form: given}, axis=axis)
@@ -120,7 +126,8 @@ def bounds(device, form, dtype, segments, batches=()):
 
 def real_flights(device, number):
     data, lengths = flights()[number].make(device)
-    spans, grad = segments.spans_of(lengths.tolist()), torch.randn(len(lengths), data.shape[1])
+    spans = segments.spans_of(lengths.tolist())
+    grad = torch.randn(len(lengths), data.shape[1])
     for kind in ("sum", "mean", "max"):
         output = ops.segment_reduce(data, kind, lengths=lengths)
         segments.assert_rounded(output, segments.reduce(data.cpu(), kind, spans), steps=int(lengths.max()).bit_length())
@@ -169,13 +176,12 @@ def decoding(device, format):
 
 def coding(device, format, symmetric, shape, block_shape, dtype=F32):
     x = torch.randn(shape) * torch.logspace(-44, 37, shape[0]).view(-1, *[1] * (len(shape) - 1))
-    x[-1], x[-2], x[-3], x[-4] = (
-        0,
-        x[-2].sign() * 3e38,
-        (x[-3].sign() * 0.5 + torch.arange(shape[-1]) % 9),
-        x[-4] * 1e-3,
-    )
-    x[3].view(-1)[1], x[9].view(-1)[0] = torch.nan, -torch.inf
+    x[-1] = 0
+    x[-2] = x[-2].sign() * 3e38
+    x[-3] = x[-3].sign() * 0.5 + torch.arange(shape[-1]) % 9
+    x[-4] *= 1e-3
+    x[3].view(-1)[1] = torch.nan
+    x[9].view(-1)[0] = -torch.inf
     options = {"block_shape": block_shape, "symmetric": symmetric}
     q = ops.quantize(x.to(device, dtype), format, **options)
     with ops.use_backend("portable"):
@@ -229,7 +235,8 @@ def routing(device, entries, branches):
 
 
 def rows(device, dtype, features):
-    index, functions = torch.randint(-1, 4, (90, 2)), [torch.neg, torch.abs, torch.clone]
+    index = torch.randint(-1, 4, (90, 2))
+    functions = [torch.neg, torch.abs, torch.clone]
     branching.assert_matches(
         lambda x, gates: ops.switch_rows(index.to(device), functions, (x,), gates=gates),
         lambda x, gates: branching.switch_rows(index, functions, x, gates),

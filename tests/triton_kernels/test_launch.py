@@ -26,7 +26,8 @@ def probe(pointer, size, free, others, FLAG: tl.constexpr):
 def chosen_by_triton(kernel, args):
     """Asks Triton's launcher about the arguments of a launch."""
 
-    names, function = kernel.src.fn.arg_names, kernel.src.fn
+    names = kernel.src.fn.arg_names
+    function = kernel.src.fn
     specialisation = function.device_caches[triton.runtime.driver.active.get_current_device()][-1](*args)[1]
     return dict(zip(names, specialisation, strict=True))
 
@@ -42,7 +43,9 @@ def assert_as_triton_would(launches):
 @pytest.mark.parametrize("target", ["cuda:90", "hip:gfx942"])
 @outside_interpreter
 def test_a_launcher_keeps_what_triton_chooses(target):
-    data, start, launched = torch.zeros(64), gpu.launch.Launcher(probe), []
+    data = torch.zeros(64)
+    start = gpu.launch.Launcher(probe)
+    launched = []
     base = {"pointer": data, "size": 32, "free": 32, "others": (data, 32), "FLAG": 2}
     sizes = (0, 1, 17, 2**31 - 16, 2**31 - 1, 2**31, 2**31 + 1)
     changes = [
@@ -69,7 +72,8 @@ def test_a_launcher_keeps_what_triton_chooses(target):
 
 @outside_interpreter
 def test_calls_that_share_a_plan_get_their_own_kernels():
-    memory, launches = torch.empty(2**31 + 64, dtype=torch.bfloat16), []  # Never touched, so it takes none.
+    memory = torch.empty(2**31 + 64, dtype=torch.bfloat16)  # Never touched, so it takes none.
+    launches = []
     with (
         ops.use_backend("triton"),
         stand_in("cuda:90", lambda kernel, _, args: launches.append((kernel, chosen_by_triton(kernel, args)))),
@@ -110,7 +114,9 @@ def timeline(call):
 @pytest.mark.parametrize("segments", [500, 60_000])
 @outside_interpreter
 def test_launches_of_the_segment_ops(segments):
-    data, lengths, grad = torch.zeros(20 * segments, 8), torch.full((segments,), 20), torch.zeros(segments, 8)
+    data = torch.zeros(20 * segments, 8)
+    lengths = torch.full((segments,), 20)
+    grad = torch.zeros(segments, 8)
     reduction = ["cumsum", "_reduce_tiles", "_fix_up_tiles"]
     assert timeline(lambda: ops.segment_reduce(data, "sum", lengths=lengths)) == [*reduction, "read"]
     assert timeline(lambda: ops.segment_reduce(data, "max", lengths=lengths, initial=0, unsafe=True)) == reduction
@@ -134,7 +140,8 @@ def test_launches_through_the_dispatcher():
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             return op(*args, **(kwargs or {}))
 
-    data, lengths = torch.zeros(10_000, 8), torch.full((500,), 20)
+    data = torch.zeros(10_000, 8)
+    lengths = torch.full((500,), 20)
 
     def call():
         with Mode():
