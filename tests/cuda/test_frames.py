@@ -5,6 +5,7 @@ import pytest
 from tests.ops.test_frames import CALLS, FORMS, check_call, check_form
 from tests.support.compiled import outside_interpreter
 from tests.support.driver import stand_in
+from tests.support.frames import MOST_FRAMES
 from tests.support.settings import default_settings
 
 # Each form compiles kernels, so the others are slow tests.
@@ -16,13 +17,14 @@ QUICK = (
     "quantized_attention-int8",
     "switch_linear-one token",
 )
+OWN_BOUNDS = {"switch_linear-torch.complex64": 32}  # Its complex gates take each of the backward's five launches twice.
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in FORMS])
 @outside_interpreter
 def test_a_form(name):
     with stand_in("cuda:90", counts_syncs=False), default_settings():
-        check_form(name)
+        check_form(name, OWN_BOUNDS.get(name, MOST_FRAMES))
 
 
 @pytest.mark.slow

@@ -16,8 +16,8 @@ CALLS = {call.name: call for call in all_calls()}
 OWN_BOUNDS = dict.fromkeys(("switch_rows-gated", "switch_rows-routed"), MOST_FRAMES + 6)
 
 
-def check_form(name):
-    assert_few_frames(lambda size, trains: FORMS[name](Inputs(size, trains)), is_one_call=True)
+def check_form(name, most=MOST_FRAMES):
+    assert_few_frames(lambda size, trains: FORMS[name](Inputs(size, trains)), is_one_call=True, most=most)
 
 
 def check_call(name):

@@ -14,12 +14,6 @@ _RUNS_PER_STEP = tl.constexpr(256)
 _GROUP_M = tl.constexpr(8)
 
 
-def max_m_tiles(entries: int, experts: int, block_m: int) -> int:
-    """The most M-tiles that a route can have: a run's first entry opens one, and so does each `block_m` more."""
-    runs = min(entries, experts + 1)
-    return runs + (entries - runs) // block_m
-
-
 @triton.jit
 def _load_runs(route: tl.tuple, run: tl.tensor, BLOCK_M: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Where each run begins and ends, and how many M-tiles it has."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..launch import VECTOR_BYTES, Launcher, ceil_div
 from ..numerics import steps, widen
 from ..targets import gpu_of
-from .jobs import clamp_entries, count_m_tiles, find_job, load_entries, max_m_tiles
+from .jobs import clamp_entries, count_m_tiles, find_job, load_entries
 from .matmul import flush, multiply_add
 from .rows import aligned, alignment, apply_gates, load_rows, store_rows
 from .tiles import Operands, Tiles, fit, register_limit
@@ -229,7 +229,8 @@ def prepare(config: Config, problem: Problem) -> Multiply:
         offsets: Tensor,
     ) -> tuple[Tensor, Tensor | None]:
         entries = order.numel()
-        m_tiles = max_m_tiles(entries, experts, tiles.m)
+        runs = min(entries, experts + 1)
+        m_tiles = runs + (entries - runs) // tiles.m  # At most: a run's first entry opens one, and each BLOCK_M more.
         splits = min(wanted_m_tiles // m_tiles, most_splits) or 1
         jobs = m_tiles * n_tiles * splits
         out = source.new_empty(entries, N) if splits == 1 else source.new_empty(entries, splits, N, dtype=wide)

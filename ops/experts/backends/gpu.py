@@ -140,30 +140,15 @@ def bind_linear(layer: Layer) -> Linear:
     return forward
 
 
-def _bind_weight_grad(layer: Layer) -> Callable[[Tensor, Tensor, Tensor | None, Tensor, Tensor], Tensor]:
-    """Gates are applied first, to the narrower operand, which is then in expert order."""
-    weight = layer.weight
-    gates_x = layer.has_gates and 0 < weight.K < weight.N
-    gates_grad = layer.has_gates and weight.N <= weight.K
-    gather = bind_gather(layer.rows(weight.K, layer.x_top_k) if gates_x else layer.rows(weight.N, layer.out_top_k))
-    x_top_k = 0 if gates_x else layer.x_top_k
-    grad_top_k = 0 if gates_grad else layer.out_top_k
-    top_ks = (grad_top_k, x_top_k) if weight.k_major else (x_top_k, grad_top_k)
-    _, M, N = weight.shape
+def _bind_outer(layer: Layer, grad_top_k: int, x_top_k: int) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
+    """The weight's gradient, in the layout of its lines. So it takes `grad` first for a K-major weight, or else `x`."""
+    _, M, N = layer.weight.shape
+    top_ks = (grad_top_k, x_top_k) if layer.weight.k_major else (x_top_k, grad_top_k)
     precision = _precision(layer)
     problem = kernels.parameter_grads.OuterProblem(
         layer.device, layer.dtype, precision, (M, N), top_ks, _run_length(layer)
     )
-    outer = _weight_grad.bind(layer.bucket(M, N, precision=precision), problem)
-
-    def weight_grad(grad: Tensor, x: Tensor, gates: Tensor | None, order: Tensor, offsets: Tensor) -> Tensor:
-        if gates_x:
-            x = gather(x, gates, order)
-        if gates_grad:
-            grad = gather(grad, gates, order)
-        return outer(grad, x, order, offsets) if weight.k_major else outer(x, grad, order, offsets)
-
-    return weight_grad
+    return _weight_grad.bind(layer.bucket(M, N, precision=precision), problem)
 
 
 def bind_linear_backward(layer: Layer, needs: Needs) -> LinearBackward:
@@ -175,7 +160,12 @@ def bind_linear_backward(layer: Layer, needs: Needs) -> LinearBackward:
     multiply, copy_dtype = _bind_gemm(_x_grad, layer, layer.weight.transposed(), layer.out_top_k, partner_top_k)
     scales = slice(1, 1 + len(layer.weight.scale_dtypes))
     dot = bind_dot(layer.rows(N, layer.out_top_k))
-    weight_grad = _bind_weight_grad(layer)
+    # For the weight's gradient, gates are applied first, to the narrower operand, which is then in expert order.
+    gates_x = layer.has_gates and 0 < K < N
+    gates_grad = layer.has_gates and N <= K
+    gather = bind_gather(layer.rows(K, top_k) if gates_x else layer.rows(N, layer.out_top_k))
+    outer = _bind_outer(layer, 0 if gates_grad else layer.out_top_k, 0 if gates_x else top_k)
+    k_major = layer.weight.k_major
     bias_grad = _bias_grad.bind(layer.bucket(N), layer.dtype, N, layer.out_top_k)
 
     def backward(
@@ -193,6 +183,7 @@ def bind_linear_backward(layer: Layer, needs: Needs) -> LinearBackward:
         if x.data_ptr() % _VECTOR_BYTES:
             x = x.clone()
         grad_x = None
+        grad_weight = None
         grad_gates = None
         if needs.x or needs.gates:
             data = weight.data if copy_dtype is None else _copied(weight.data, copy_dtype)
@@ -202,7 +193,11 @@ def bind_linear_backward(layer: Layer, needs: Needs) -> LinearBackward:
                 grad_x = grad_x.view(x.shape[0], top_k, K).sum(1)
             if grad_gates is not None and bias is not None:
                 grad_gates += dot(grad, bias, index).view(-1)
-        grad_weight = weight_grad(grad, x, gates, order, offsets) if needs.weight else None
+        if needs.weight:
+            gated_x = gather(x, gates, order) if gates_x else x
+            gated_grad = gather(grad, gates, order) if gates_grad else grad
+            left, right = (gated_grad, gated_x) if k_major else (gated_x, gated_grad)
+            grad_weight = outer(left, right, order, offsets)
         grad_bias = bias_grad(grad, gates, order, offsets) if needs.bias else None
         return grad_x if needs.x else None, grad_weight, grad_bias, grad_gates
 
