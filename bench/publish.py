@@ -15,9 +15,10 @@ _MADE = re.compile(r"(?<=<!-- bench.publish -->\n).*(?=<!-- end -->)", re.DOTALL
 
 
 def _machines() -> list[Results]:
-    """A machine may have further files, for the families that run only on request."""
+    """A machine may have further files, for the families that run only on request. The fullest comes first."""
     files = [Results.read(path) for path in sorted(_ROOT.glob("bench/results/*.json"), key=lambda path: path.stem)]
-    return [functools.reduce(_joined, own) for own in grouped(files, lambda results: results.hardware).values()]
+    machines = [functools.reduce(_joined, own) for own in grouped(files, lambda results: results.hardware).values()]
+    return sorted(machines, key=lambda results: len(results.rows), reverse=True)
 
 
 def _joined(first: Results, second: Results) -> Results:
@@ -95,7 +96,7 @@ def pages() -> dict[Path, str]:
 def main() -> None:
     for path, text in pages().items():
         path.write_text(text, encoding="utf-8")
-    write_plot(_ROOT / "docs/speed.png", max(_machines(), key=lambda results: len(results.rows)))
+    write_plot(_ROOT / "docs/speed.png", _machines()[0])
 
 
 if __name__ == "__main__":
