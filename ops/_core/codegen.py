@@ -17,7 +17,7 @@ from .schema import Arguments, Parameter, Schema
 from .steps import Block, Constant, Step
 from .symbols import Line, StandIn, Symbol, Trace
 
-_IN_INT64 = f"{-(2**63)} < {{}} < {2**63}"
+_SMALL = 2**30 - 1  # Python compares integers of one digit more quickly.
 
 
 class PlanWriter:
@@ -27,6 +27,7 @@ class PlanWriter:
         self._schema = schema
         self._trace = Trace()
         self._tensors: list[StandIn] = []
+        self._numbers_given: list[Symbol] = []
         self._unpacking: list[str] = []
         self._done: dict[Step, str] = {}
         self._body: list[str] = []
@@ -37,7 +38,7 @@ class PlanWriter:
             self._trace.require(f"{self._trace.constant(torch.is_grad_enabled)}()", torch.is_grad_enabled())
 
     def _stand_in(self, parameter: Parameter, value: Any) -> Any:
-        """The cache's key holds the values that are left as they are, and the types of lists and symbolic numbers."""
+        """The cache's key holds the values that are left as they are, and the types of lists and of other numbers."""
         name = parameter.name
         if value is None:
             return None
@@ -49,11 +50,12 @@ class PlanWriter:
             self._trace.require(f"type({name}) is {parameter.type}")
         if parameter.type not in ("SymInt", "float", "Scalar"):
             return value
-        symbol = Symbol(self._trace, value, name.__str__)
-        if type(value) is int and value != -(2**63):
-            self._trace.require(_IN_INT64.format(name))
-            return symbol
-        return symbol if type(value) is float else symbol.pin()
+        symbol = self._number(name, value)
+        return symbol if type(value) in (int, float) and value != -(2**63) else symbol.pin()
+
+    def _number(self, name: str, value: Any) -> Symbol:
+        self._numbers_given.append(Symbol(self._trace, value, name.__str__))
+        return self._numbers_given[-1]
 
     def _tensor(self, name: str, tensor: Tensor) -> StandIn:
         self._tensors.append(StandIn(self._trace, name, tensor))
@@ -68,10 +70,7 @@ class PlanWriter:
                 entries.append(self._tensor(name, value))
                 continue
             self._trace.require(f"type({name}) is {self._trace.constant(type(value))}")
-            symbol = Symbol(self._trace, value, name.__str__)
-            if parameter.type == "SymInt[]":
-                self._trace.require(_IN_INT64.format(name))
-            entries.append(symbol if parameter.type == "SymInt[]" else symbol.pin())
+            entries.append(self._number(name, value) if parameter.type == "SymInt[]" else value)
         return tuple(entries)
 
     # The steps
@@ -81,6 +80,10 @@ class PlanWriter:
         for tensor in self._tensors:
             if tensor.tensor.is_contiguous():  # Its storage has a quicker check. That of the others serves any strides.
                 tensor.is_contiguous()
+        for number in self._numbers_given:
+            if type(number.value) is int and not number.is_pinned:  # It must fit 64 bits.
+                limit = _SMALL if abs(number.value) < _SMALL else 2**63
+                self._trace.require(f"{-limit} < {number.name} < {limit}")
         result = self._text(results)
         self._body.append(f"return {result}")
         self._trace.is_open = False

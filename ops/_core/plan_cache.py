@@ -50,6 +50,8 @@ def _key_parts(parameter: Parameter) -> list[str]:
         return [f"{name} is None"] * parameter.is_optional
     if parameter.type in ("int", "bool", "str", "ScalarType"):
         return [name]
+    if parameter.type in ("int[]", "bool[]"):
+        return [f"type({name})", f"None if {name} is None else tuple({name})"]
     return [f"type({name})"]
 
 

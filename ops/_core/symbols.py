@@ -79,6 +79,8 @@ def _arithmetic(sign: str, apply: Callable[[Any, Any], Any], is_reflected: bool 
             return left
         if type(left) is int and (sign, left) in _IDENTITIES[:2] and type(right.value) is int:
             return right
+        if sign == "*" and type(right) is int and right == 0 and type(left.value) is int:
+            return 0
         trace = self.trace
         result = Symbol(
             trace,
@@ -125,10 +127,11 @@ def _learn(left: Any, right: Any, sign: str) -> None:
             left.trace.equalities.append((left, right))
         else:
             (left if isinstance(left, Symbol) else right).is_pinned = True
-    elif (
-        isinstance(left, Symbol) and type(right) is int and right == left.least < left.value and sign not in ("<", ">=")
-    ):
-        left.least += 1
+    elif isinstance(left, Symbol) and type(right) is int and left.value >= right:
+        if sign in ("<", ">="):
+            left.least = right
+        elif left.value > right and (sign in (">", "<=") or left.least == right):
+            left.least = right + 1
 
 
 class Symbol:
