@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune import size_bucket
-from ops._core.guarded import guarded
+from ops._core.plan_cache import PlanCache
+from ops._core.schema import Schema
 from ops._core.steps import in_order, inlined, step
 
 ARITHMETIC = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, min, max]
@@ -19,6 +20,11 @@ operands = st.integers(0, 30)
 instructions = st.tuples(st.sampled_from([*ARITHMETIC, *COMPARISONS * 2, *PINS, "is_contiguous"]), operands, operands)
 layouts = st.tuples(st.integers(0, 4), st.integers(0, 4), st.booleans())
 calls = st.tuples(layouts, layouts, st.integers(-2, 5), st.lists(st.integers(0, 2), min_size=1, max_size=2))
+
+
+def planning(parameters, declare):
+    """`declare` as a function that always runs a plan."""
+    return PlanCache(Schema(parameters, None, "", {}), lambda args, values: declare(args), skips_dispatcher=True).call
 
 
 def interpret(program, x, y, count, sizes):
@@ -45,7 +51,7 @@ def matrix(rows, columns, is_transposed):
 @settings(max_examples=150)
 @given(st.lists(instructions, max_size=8), st.lists(calls, min_size=8, max_size=14))
 def test_a_plan_computes_what_its_declaration_would(program, calls):
-    planned = guarded(
+    planned = planning(
         "(str op, Tensor x, Tensor y, SymInt count, SymInt[] sizes)", lambda args: interpret(program, *args[1:])
     )
     for first, second, count, sizes in calls:
@@ -67,20 +73,20 @@ def test_sizes_in_one_bucket_share_a_plan_and_all_buckets_a_template():
         declared.append(size_bucket(args.x.shape[0]))
         return args.x.shape[0] * 2, declared[-1]
 
-    planned = guarded("(str op, Tensor x)", declare)
+    planned = planning("(str op, Tensor x)", declare)
     assert [planned("op", torch.empty(rows, 3)) for rows in (5, 8, 7, 9)] == [(10, 8), (16, 8), (14, 8), (18, 16)]
     assert declared == [8, 16]
     assert count_templates(planned) == 1
 
 
 def test_many_widths_do_not_make_a_long_search():
-    planned = guarded("(str op, Tensor x)", lambda args: int(args.x.shape[1]))
+    planned = planning("(str op, Tensor x)", lambda args: int(args.x.shape[1]))
     assert [planned("op", torch.empty(2, width)) for width in range(2, 60)] == list(range(2, 60))
     assert count_templates(planned) < 10
 
 
 def test_a_float_that_is_pinned_keeps_its_sign():
-    planned = guarded("(str op, Tensor x, float value)", lambda args: float(args.value))
+    planned = planning("(str op, Tensor x, float value)", lambda args: float(args.value))
     assert [str(planned("op", torch.ones(1), value)) for value in (0.0, -0.0, torch.nan, 0.0)] == [
         "0.0",
         "-0.0",
@@ -90,7 +96,7 @@ def test_a_float_that_is_pinned_keeps_its_sign():
 
 
 def test_text_never_becomes_code():
-    planned = guarded("(str op, Tensor x, str text)", lambda args: (args.text, args.x.numel()))
+    planned = planning("(str op, Tensor x, str text)", lambda args: (args.text, args.x.numel()))
     text = "')\nraise SystemExit #"
     assert [planned("op", torch.ones(2), text) for _ in range(2)] == [(text, 2)] * 2
 
@@ -101,7 +107,7 @@ def test_a_size_that_a_launcher_keeps_is_an_error():
         return step(lambda x: x.new_zeros(int(rows)), args.x)
 
     with pytest.raises(RuntimeError, match="a plan kept a symbolic size"):
-        guarded("(str op, Tensor x)", declare)("op", torch.ones(3))
+        planning("(str op, Tensor x)", declare)("op", torch.ones(3))
 
 
 def test_steps_run_once_and_in_order_also_inlined():
@@ -118,7 +124,7 @@ def test_steps_run_once_and_in_order_also_inlined():
         step(note, "unused")
         return in_order(first, step(note, "second", first), step(launch, first))
 
-    planned = guarded("(str op, Tensor x)", declare)
+    planned = planning("(str op, Tensor x)", declare)
     assert [planned("op", torch.ones(1)) for _ in range(2)] == ["last"] * 2
     assert log == ["first", "second", "inner", "last"] * 2
     assert launch(None) == "last"
