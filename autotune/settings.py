@@ -2,13 +2,13 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 # `os.environ.get` costs a microsecond for an unset name, as it raises and catches a KeyError, and every call of an op
 # reads several. The dictionary behind it answers in 30 ns.
-read_raw: Callable[[Any], Any] = os.environ._data.get  # type: ignore[attr-defined]
+ENVIRONMENT: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
 
 
 class Setting:
@@ -19,7 +19,7 @@ class Setting:
         self.key = os.environ.encodekey(name)
 
     def get(self) -> str | None:
-        return os.fsdecode(value) if (value := read_raw(self.key)) else None
+        return os.fsdecode(value) if (value := ENVIRONMENT.get(self.key)) else None
 
 
 class Choice(Setting):

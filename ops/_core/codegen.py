@@ -14,7 +14,7 @@ from .._torch_private import dispatcher
 from .._torch_private.tensors import contiguous_strides
 from .functions import Template, indented
 from .schema import Arguments, Parameter, Schema
-from .steps import Block, Constant, Step
+from .steps import Block, Constant, Step, checked
 from .symbols import Line, StandIn, Symbol, Trace
 
 _SMALL = 2**30 - 1  # Python compares integers of one digit more quickly.
@@ -137,7 +137,10 @@ class PlanWriter:
             return f"{self._text(step.args[0])}[{step.args[1]}]"
         texts = [*map(self._text, step.args), *(f"{name}={self._text(each)}" for name, each in step.keywords.items())]
         name = texts[-1] if step.function is None else f"_r{next(self._numbers)}"
-        if step.function is operator.call:
+        if step.function is checked:
+            is_valid, name, error, *args = texts
+            self._body.append(f"if not {is_valid}: raise {error}({', '.join(args)})")
+        elif step.function is operator.call:
             self._body.append(f"{name} = {texts[0]}({', '.join(texts[1:])})")
         elif step.function is not None:
             self._body.append(f"{name} = {self._constant(step.function)}({', '.join(texts)})")
@@ -153,12 +156,12 @@ class PlanWriter:
         """
         static = self._static_sizes() if has_static_sizes else {}
         layouts = [_TensorLayout(tensor, static) for tensor in self._tensors]
-        checked = {name for layout in layouts for name in layout.checked_names}
-        pins = {line.expression: value for line, value in self._trace.pins.items() if not line.sources <= checked}
+        guarded = {name for layout in layouts for name in layout.checked_names}
+        pins = {line.expression: value for line, value in self._trace.pins.items() if not line.sources <= guarded}
         lines = [
             *(line for layout in layouts for line in layout.assignments),
             *(Line((), layout.storage_guard, frozenset()) for layout in layouts if layout.storage_guard),
-            *(line for line in self._trace.lines if line.targets or not line.sources <= checked),
+            *(line for line in self._trace.lines if line.targets or not line.sources <= guarded),
         ]
         constants = ", ".join(f"_c{position}" for position in range(len(self._constants)))
         lookup = f"[{constants}] = _table[({''.join(f'{pin}, ' for pin in pins)})]"

@@ -23,7 +23,7 @@ _PER_FUNCTION = 12  # Templates. A new one has its function compiled again.
 
 _VARIABLES = {f"_variable{number}": each.key for number, each in enumerate((backends.SETTING, *settings.VARIABLES))}
 _SETTINGS = (
-    *(f"_read({name})" for name in _VARIABLES),
+    *(f"{name} in _environment and _environment[{name}]" for name in _VARIABLES),
     "_epoch[0]",
     "tuple(_forced.values()) if _forced else None",
     "_threads()",
@@ -32,7 +32,7 @@ _SETTINGS = (
 _DISPATCHER_STATE = ("_is_profiling()", "_forward_ad._current_level")
 _CONSTANTS = _VARIABLES | {
     "_MISS": MISS,
-    "_read": settings.read_raw,
+    "_environment": settings.ENVIRONMENT,
     "_epoch": settings.epoch,
     "_forced": backends.forced,
     "_threads": torch.get_num_threads,

@@ -55,6 +55,13 @@ def inlined(launch: Callable[Concatenate[Run, _Parameters], _Value]) -> Callable
     return _Inlined(launch, operator.call)
 
 
+def checked(is_valid: bool, value: _Value, error: Callable[..., Exception], *args: Any) -> _Value:
+    """`value`, or else it raises `error(*args)`. As a step it is an `if` of the plan, and takes no frame."""
+    if not is_valid:
+        raise error(*args)
+    return value
+
+
 def in_order(*values: Any) -> Any:
     """The last of the values, once all their steps have run in this order. It is for checks and writes."""
     return Step(None, values, {})

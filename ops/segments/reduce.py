@@ -125,30 +125,32 @@ def _fill_empty(output: Tensor, offsets: Tensor, axis: int, empty: Any) -> Tenso
 
 
 def _save(ctx: Any, args: Arguments, results: Any) -> None:
-    data = args.data
-    ctx.axis = args.axis % data.ndim
-    ctx.rows = data.shape[args.axis]
-    ctx.reduce = REDUCTIONS[args.reduce]
-    ctx.initial = args.initial
-    segments = segments_of(args, results)
-    if ctx.reduce == "prod":
-        ctx.save_for_backward(*segments, None, data, None)
-    elif ctx.reduce in WITH_TIES:  # With `empty`, the output may be edited in place.
-        ctx.save_for_backward(*segments, results[0] if args.empty is None else results[0].clone(), data, results[2])
-    elif type(data) is not Tensor and is_sharded(data) and args.order is None:
+    data, reduce, initial, empty, axis, trusted_offsets, order, *_ = args
+    output, offsets, ties = results
+    shape = data.shape
+    ctx.options = (reduce, initial, axis % len(shape), shape[axis])
+    if offsets is None:
+        offsets = trusted_offsets
+    if ties is not None:  # With `empty`, the output may be edited in place.
+        ctx.save_for_backward(offsets, order, output if empty is None else output.clone(), data, ties)
+    elif reduce == "prod":
+        ctx.save_for_backward(offsets, order, None, data, None)
+    elif type(data) is not Tensor and is_sharded(data) and order is None:
         from .._torch_private.dtensor import hollow
 
         # Its placements tell the backward which rows a rank needs.
-        ctx.save_for_backward(*segments, None, hollow(data), None)
+        ctx.save_for_backward(offsets, order, None, hollow(data), None)
     else:
-        ctx.save_for_backward(*segments)
+        ctx.save_for_backward(offsets, order)
 
 
 def _backward(ctx: Any, needs: Arguments, grad: Tensor) -> Gradients:
-    offsets, order, *saved = ctx.saved_tensors
-    if not saved:
-        return {"data": expand_op(grad, ctx.rows, ctx.reduce == "mean", ctx.axis, offsets, order)[0]}
-    return {"data": backward_op(grad, *saved, ctx.reduce, ctx.initial, ctx.axis, offsets, order)[0]}
+    reduce, initial, axis, rows = ctx.options
+    saved = ctx.saved_tensors
+    if len(saved) == 2:
+        return {"data": expand_op(grad, rows, reduce == "mean", axis, saved[0], saved[1])[0]}
+    offsets, order, output, data, ties = saved
+    return {"data": backward_op(grad, output, data, ties, reduce, initial, axis, offsets, order)[0]}
 
 
 reduce_op: Op = define(

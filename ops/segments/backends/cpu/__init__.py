@@ -14,7 +14,7 @@ from autotune import Launcher, size_bucket
 
 from ...._core.backends import tuned_by
 from ...._core.dtypes import INDICES
-from ...._core.steps import Run, inlined, step
+from ...._core.steps import Run, Step, checked, inlined, step
 from ...._core.symbols import pinned, read
 from ...._cpu import memory, threads
 from ...._torch_private.tensors import contiguous_strides
@@ -59,12 +59,6 @@ def _count_segments(bounds: Bounds, indices: Tensor, rows: int) -> int:
     return segments
 
 
-def _if_valid(is_valid: bool, results: Any, bounds: Bounds, given: Tensor, rows: Any, segments: Any) -> Any:
-    if not is_valid:
-        raise fault(bounds, given, rows, segments)
-    return results
-
-
 def _allocation(
     leading: tuple[int, ...], trailing: tuple[int, ...], dtype: torch.dtype, most: int
 ) -> Callable[..., Any]:
@@ -94,7 +88,7 @@ def bind_offsets(given: Tensor, bounds: Bounds, segments: int | None = None) -> 
         team = run(_team, count, 0, _SEGMENT_COST) if may_use_threads else threads.ALONE
         limits = (least_end, MOST_ROWS) if rows is None else (least_end + rows if covered else least_end, rows)
         is_valid = conversions.write_offsets.launch(run, bounds.dtype, team, given, offsets, batches, count, *limits)
-        return run(_if_valid, is_valid, offsets, bounds, given, rows, segments)
+        return run(checked, is_valid, offsets, fault, bounds, given, rows, segments)
 
     return inlined(convert)
 
@@ -107,8 +101,8 @@ def _streams(size: int, least: float, result: Tensor) -> bool:
     return size >= least and memory.is_paged_in(result)
 
 
-def _rows_of(tensor: Tensor, axis: int) -> int:
-    return tensor.shape[axis]
+def _size(run: Run, tensor: Any, dim: int) -> int:
+    return run(Tensor.size, tensor, dim) if isinstance(tensor, Step) else tensor.shape[dim]
 
 
 class Config(NamedTuple):
@@ -162,7 +156,7 @@ def _prepare(
         links: Tensors,
     ) -> Tensors:
         team = run(_team, rows, segments, row_cost) if may_use_threads else threads.ALONE
-        table = run(_rows_of, per_row[0], axis) if links and not broadcast else rows
+        table = _size(run, per_row[0], axis) if links and not broadcast else rows
         operands: list[Any] = [(team, given, rows, segments, facts, reader, table, links + of_heads)]
         results: Tensors = ()
         if reduction:
@@ -177,7 +171,7 @@ def _prepare(
             streams = most_rows >= streamed and run(_streams, rows, streamed, result)
             operands.append((broadcasting, per_row, per_segment + results, result, broadcast.outside, streams))
             results = (result,)
-        return run(_if_valid, kernel.launch(run, key, *operands), results, bounds, given, rows, segments)
+        return run(checked, kernel.launch(run, key, *operands), results, fault, bounds, given, rows, segments)
 
     return inlined(launch)
 
