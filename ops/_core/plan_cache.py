@@ -41,6 +41,7 @@ _CONSTANTS = _VARIABLES | {
     "_forward_ad": dispatcher.forward_ad,
     "_is_dynamo_compiling": torch.compiler.is_dynamo_compiling,
     "_has_function_mode": dispatcher.has_function_mode,
+    "_count_dispatch_modes": dispatcher.count_dispatch_modes,
 }
 
 
@@ -80,7 +81,10 @@ class PlanCache:
 
     def _entry(self, dispatch: Callable[..., Any], miss: Callable[..., Any]) -> Callable[..., Any]:
         names = self._names
-        traced = ["if _is_dynamo_compiling() or _has_function_mode():", f"    return _dispatch({names})"]
+        traced = [
+            "if _is_dynamo_compiling() or _has_function_mode() or _count_dispatch_modes():",
+            f"    return _dispatch({names})",
+        ]
         body = [
             *traced * self._skips_dispatcher,
             "try:",

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import operator
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -70,10 +69,13 @@ def is_idle(args: Sequence[Any]) -> bool:
     """Whether the dispatcher would do nothing for a call but run its Autograd kernel and then the device's.
 
     Every mode, transform and tracer switches a key on for the thread, and every subclass, lazy conjugate and sparse
-    layout adds one to its tensor. Only `__torch_function__` works otherwise.
+    layout adds one to its tensor. Only `__torch_function__` works otherwise. A subclass's counts even while it is
+    switched off, as it is inside itself, since no guard could tell that from a user's next call.
     """
     is_symbolic = any(isinstance(arg, torch.SymInt | torch.SymFloat) for arg in args)
-    return not (is_symbolic or _is_overridden(args)) and has_plain_keys(args)
+    subclasses = [type(arg) for arg in args if isinstance(arg, torch.Tensor) and type(arg) is not torch.Tensor]
+    has_own_function = any(each.__torch_function__ is not torch._C._disabled_torch_function_impl for each in subclasses)
+    return not (is_symbolic or has_own_function or _is_overridden(args)) and has_plain_keys(args)
 
 
 def has_plain_keys(args: Sequence[Any]) -> bool:
@@ -101,7 +103,8 @@ def guard(tensors: Sequence[torch.Tensor], sizes: Any, strides: Any) -> Callable
     """Tells distinct tensors with the same types, dtypes, devices, `requires_grad` and dispatch keys, the thread's
     included, and with each of these sizes and strides that is not `None`.
 
-    It is Dynamo's, and takes a fifth of the time of asking in Python.
+    It is Dynamo's, and takes a fifth of the time of asking in Python. It overlooks the dispatch modes that Dynamo
+    does, such as `FakeTensorMode` and that of selective checkpointing.
     """
     return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore
 
@@ -144,19 +147,26 @@ in_transform = torch._C._are_functorch_transforms_active  # Inside `vmap`, `grad
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
+_has_levels = torch._C._functorch.is_legacy_batchedtensor
+
+
+def _innermost_level(tensor: torch.Tensor) -> tuple[int, int]:
+    """With its batch size. No function tells a tensor's levels, but one that it lacks comes off as a new dimension."""
+    level = -1
+    while _has_levels(tensor):
+        level += 1
+        tensor = torch._remove_batch_dim(tensor, level, 1, 0)
+    return level, tensor.size(0)
+
+
 def under_legacy_vmap(rule: Callable[..., tuple[Any, Any]], *args: Any) -> Any:
     """Runs a `torch.library.register_vmap` rule for the older vmap, that of `jacobian(vectorize=True)`.
 
-    Its own fallback refuses optional results and lists. No function tells a tensor's levels, but a level that it lacks
-    comes off as a dimension of the size that is asked for.
+    Its own fallback refuses optional results and lists. The innermost level comes off first, as it must go back last.
     """
     remove = torch._remove_batch_dim
-    is_batched = torch._C._functorch.is_legacy_batchedtensor
-    batched = [leaf for leaf in _pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor) and is_batched(leaf)]
-    for level in itertools.count():
-        size = remove(batched[0], level, 0, 0).size(0)
-        if size == remove(batched[0], level, 1, 0).size(0):
-            break
+    batched = [leaf for leaf in _pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor) and _has_levels(leaf)]
+    level, size = max(map(_innermost_level, batched))
     dims = _pytree.tree_map(lambda leaf: 0 if any(leaf is each for each in batched) else None, args)
     physical = _pytree.tree_map(lambda leaf, dim: leaf if dim is None else remove(leaf, level, size, 0), args, dims)
     results, _ = rule(types.SimpleNamespace(batch_size=size), dims, *physical)

@@ -1,8 +1,13 @@
 """The choice of a back end, and the shortcut past the dispatcher."""
 
+import functools
+
 import pytest
 import torch
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._vmap_internals import _vmap
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import ops
 from ops._core.backends import backend_for
@@ -69,8 +74,41 @@ def test_function_modes_subclasses_and_tracers_see_the_ops():
     with Mode():
         reduce()
     assert "fanout.segment_reduce.v3" in seen
-    assert type(reduce(DATA.as_subclass(Subclass))) is Subclass
+    assert [type(reduce(DATA.as_subclass(Subclass))) for _ in range(2)] == [Subclass, Subclass]
     assert reduce(torch.complex(DATA, DATA).conj().imag).tolist() == [-1, -2]  # A lazily negated view.
+
+
+def test_a_fake_mode_sees_a_call_that_has_a_plan():
+    reduce()
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert isinstance(reduce(), FakeTensor)
+
+
+def test_selective_checkpointing_saves_a_call_that_has_a_plan():
+    data = DATA.clone().requires_grad_()
+    seen = []
+
+    def policy(ctx, op, *args, **kwargs):
+        seen.append(op)
+        return CheckpointPolicy.MUST_SAVE
+
+    def squares(data):
+        return reduce(data).square().sum()
+
+    squares(data)
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+    checkpoint(squares, data, use_reentrant=False, context_fn=contexts).backward()
+    assert torch.ops.fanout.segment_reduce.v3 in seen
+    assert data.grad.tolist() == [2, 4, 4]
+
+
+def test_nested_legacy_vmaps():
+    data = torch.arange(18.0).view(2, 3, 3)
+    expected = torch.stack([data[..., 0], data[..., 1] + data[..., 2]], -1)
+    assert torch.equal(_vmap(_vmap(reduce))(data), expected)
+    lengths = torch.tensor([[1, 2], [3, 0]])
+    pairs = _vmap(lambda own: _vmap(lambda row: ops.segment_reduce(row, "sum", lengths=own))(data[0]))(lengths)
+    assert pairs.tolist() == [[[0, 3], [3, 9], [6, 15]], [[3, 0], [12, 0], [21, 0]]]
 
 
 def test_dual_tensors_are_refused_rather_than_given_no_tangent():
