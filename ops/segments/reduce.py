@@ -98,9 +98,8 @@ def _declare(args: Arguments) -> Call:
         check_initial(op, args.empty, args.data.dtype, "empty")
     has_initial = args.initial is not None
     kernel_fills = args.empty is not None and not has_initial and args.data.dtype in FLOATS
-    counts_ties = (
-        args.for_backward and reduce in WITH_TIES and args.data.dtype in FLOATS
-    )  # It spares the backward a pass.
+    # Counting them spares the backward a pass.
+    counts_ties = args.for_backward and reduce in WITH_TIES and args.data.dtype in FLOATS
     reduction = WITH_TIES[reduce] if counts_ties else _FORMULAS[reduce]
     if reduce == "mean" and (has_initial or kernel_fills):
         reduction = passes.MEAN_FROM_INITIAL

@@ -14,6 +14,7 @@ from ..._core.sharding import is_sharded
 from ..._core.steps import step
 from ..._torch_private.dispatcher import in_forward_mode, in_transform
 from ..._torch_private.symbolic import holds
+from ..._torch_private.tensors import are_in_memory
 from ...segments.layout import MOST_SEGMENTS, check_count
 from ...segments.reduce import NUMBERS, ORDERED
 from . import formulas
@@ -54,6 +55,11 @@ def softmax(op: str, src: Tensor, index: Tensor, dim: int, dim_size: int | None,
 
 
 def logsumexp(src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size: int | None, eps: float) -> Tensor:
+    # The op keeps `src` for the backward. torch_scatter does not, so the caller may edit it.
+    if isinstance(src, Tensor) and torch.is_grad_enabled() and (src.requires_grad or in_transform()):
+        if not are_in_memory((src,)):
+            checks.tensor("scatter_logsumexp", "src", src)
+        src = src.clone(memory_format=torch.contiguous_format)
     output = _scatter("scatter_logsumexp", src, index, dim, out, dim_size, "sum", eps, in_forward_mode())[0]
     if out is not None:
         output = torch.logaddexp(output, out.clone())

@@ -133,7 +133,11 @@ def dtype_for(formula: str, src: Tensor) -> torch.dtype:
         return src.dtype
     if src.dtype in INEXACT:
         return wide(src.dtype)
-    return torch.int64 if formula == "total" else wide(ask(lambda _: torch.get_default_dtype(), src))
+    return torch.int64 if formula == "total" else wide(ask(_default_dtype, src))
+
+
+def _default_dtype(_: Tensor) -> torch.dtype:
+    return torch.get_default_dtype()
 
 
 def check_rank_of_out(args: Arguments) -> None:

@@ -151,6 +151,17 @@ def test_the_index_may_be_edited_before_the_backward():
     assert torch.autograd.grad(result, src, torch.tensor([2.0, 3.0]))[0].tolist() == [3, 2, 3]
 
 
+@pytest.mark.parametrize("name", ["sum", "mean", "std", "logsumexp", "softmax", "log_softmax"])
+def test_src_may_be_edited_before_the_backward(name):
+    function = getattr(compat, f"scatter_{name}")
+    leaf = torch.tensor([1.0, 2.0, 4.0, 7.0], requires_grad=True)
+    index = torch.tensor([1, 0, 1, 0])
+    src = leaf.clone()
+    result = function(src, index)
+    src.zero_()
+    assert_close(torch.autograd.grad(result[1], leaf), torch.autograd.grad(function(leaf, index)[1], leaf))
+
+
 @pytest.mark.usefixtures("fresh_compiler")
 def test_compiles_as_one_graph_without_dim_size():
     compiled = torch.compile(compat.scatter_mean, backend="aot_eager", fullgraph=True)
