@@ -85,7 +85,7 @@ class PlanWriter:
                 limit = _SMALL if abs(number.value) < _SMALL else 2**63
                 self._trace.require(f"{-limit} < {number.name} < {limit}")
         result = self._text(results)
-        self._body.append(f"return {result}")
+        self._body = _with_deletions([*self._body, f"return {result}"])
         self._trace.is_open = False
 
     def _write_block(self, block: Block) -> str:
@@ -262,6 +262,19 @@ def _needed(lines: list[Line], users: Iterable[str], with_guards: bool) -> list[
             kept.append(line)
             names.update(re.findall(r"\w+", line.expression))
     return kept[::-1]
+
+
+def _with_deletions(lines: list[str]) -> list[str]:
+    """Frees each step's value after its last use, so that a chain of launches holds no more memory than it needs."""
+    last_uses = {name: position for position, line in enumerate(lines) for name in re.findall(r"\b_r\d+\b", line)}
+    result = []
+    for position, line in enumerate(lines):
+        result.append(line)
+        statement = line.lstrip()
+        names = [name for name, last in last_uses.items() if last == position]
+        if names and re.match(r"_r\d+ = ", statement) and not lines[position + 1].lstrip().startswith("return"):
+            result.append(f"{line.removesuffix(statement)}del {', '.join(names)}")
+    return result
 
 
 def _statement(line: Line) -> str:

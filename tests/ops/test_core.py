@@ -1,6 +1,7 @@
 """What a declaration asks of its stand-ins is all that its plan relies on."""
 
 import operator
+import weakref
 
 import pytest
 import torch
@@ -108,6 +109,21 @@ def test_a_size_that_a_launcher_keeps_is_an_error():
 
     with pytest.raises(RuntimeError, match="a plan kept a symbolic size"):
         planning("(str op, Tensor x)", declare)("op", torch.ones(3))
+
+
+def test_a_temporary_is_freed_after_its_last_use():
+    references = []
+
+    def make(*_):
+        tensor = torch.ones(1)
+        references.append(weakref.ref(tensor))
+        return tensor
+
+    def declare(args):
+        third = step(make, step(make, step(make)))
+        return step(lambda _: [reference() is not None for reference in references], third)
+
+    assert planning("(str op, Tensor x)", declare)("op", torch.ones(1)) == [False, False, True]
 
 
 def test_steps_run_once_and_in_order_also_inlined():
