@@ -131,9 +131,9 @@ def _attention_backward(
     """It took dequantized keys and values. They become the scales of codes that are all 1."""
     caches = [part for floats in (keys, values) for part in (torch.ones_like(floats, dtype=torch.int8), floats, None)]
     layouts = (0, "int8", [1, 1, 1, 1]) * 2
-    needed = [True, True, False, True, False, of_mask]
+    needed = [True, True, False, True, False, of_mask, False]
     grads = _fanout.quantized_attention_backward.v3(
-        grad, query, *caches, mask, lengths, causal, scale, *layouts, needed
+        grad, query, *caches, mask, lengths, causal, scale, *layouts, None, None, needed
     )
     return grads[0], grads[1], grads[3], grads[5] if of_mask else query.new_empty(*query.shape[:2], 0)
 

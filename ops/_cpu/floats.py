@@ -12,6 +12,7 @@ _SQRT2 = math.sqrt(2)
 _LN2 = math.log(2)
 _LN2_HIGH = 0.693359375  # So few bits that its product with an exponent is exact.
 _LN2_LOW = -2.121944400546905827679e-4
+_TANH_SERIES = (-5.70498872745e-3, 2.06390887954e-2, -5.37397155531e-2, 1.33314422036e-1, -3.33332819422e-1, 1.0)
 
 
 @primitive
@@ -63,6 +64,14 @@ def exp(x: Any) -> Any:
     rest = multiply_add(exponent, -_LN2_LOW, multiply_add(exponent, -_LN2_HIGH, x))
     result = _polynomial(rest, series) * from_bits(to_bits(shifted) << mantissa_bits)
     return where(x < (1 - bias) * _LN2, 0, result)
+
+
+@inline
+def tanh(x: Any) -> Any:
+    """For float32. Near 0, where `1 - exp` would cancel, it is a polynomial."""
+    decay = exp(-2 * abs(x))
+    magnitude = (1 - decay) / (1 + decay)
+    return where(abs(x) < 0.625, x * _polynomial(x * x, _TANH_SERIES), where(x < 0, 0 - magnitude, magnitude))
 
 
 @inline

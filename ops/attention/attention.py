@@ -28,6 +28,8 @@ def quantized_attention(
     causal: bool = False,
     scale: float | None = None,
     lengths: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`F.scaled_dot_product_attention` on `dequantize(keys)` and `dequantize(values)`, with `enable_gqa=True`.
 
@@ -41,12 +43,15 @@ def quantized_attention(
         causal: Whether the queries are the last live tokens, each of which sees no later one.
         scale: Of the scores, by default `features ** -0.5`.
         lengths: `[batch]`, int32 or int64: each sequence's number of live tokens. What lies beyond has no effect.
+        softcap: A scaled score becomes `softcap * tanh(score / softcap)`, before the mask.
+        sinks: Floats of `[heads]`: one more score for each head, which joins the softmax and has no value.
 
     Returns:
         `[batch, heads, queries, features of values]`, in the dtype of `query`.
 
     Raises:
         RuntimeError: The shapes do not fit, or a length is out of range. On a GPU that is a device-side assertion.
+        ValueError: `softcap` is not positive and finite.
         NotImplementedError: From a second derivative.
 
     Example:
@@ -84,14 +89,16 @@ def quantized_attention(
         values.padding,
         values.format,
         values.block_shape,
+        softcap if softcap is None or type(softcap) is float else checks.real(OP, "softcap", softcap),
+        sinks,
     )
 
 
 _SCHEMA = (
     "quantized_attention(Tensor query, Tensor key_data, Tensor key_scale, Tensor? key_zero_point, Tensor value_data, "
     "Tensor value_scale, Tensor? value_zero_point, Tensor? mask, Tensor? lengths, int causal, float? scale, "
-    "SymInt key_padding, str key_format, int[] key_blocks, SymInt value_padding, str value_format, int[] value_blocks) "
-    "-> Tensor"
+    "SymInt key_padding, str key_format, int[] key_blocks, SymInt value_padding, str value_format, int[] value_blocks, "
+    "float? softcap=None, Tensor? sinks=None) -> Tensor"
 )
 _LABELS = {f"{side}_{part}": f"{side}s.{part}" for side in ("key", "value") for part in ("data", "scale", "zero_point")}
 
@@ -153,7 +160,7 @@ def _plan(args: Arguments, call: Call) -> Tensor:
     )
     chosen = _choose_backend(args, problem)
     scale = portable.default_scale(problem.keys.features) if args.scale is None else args.scale
-    operands = Operands(query, keys_of(args), values_of(args), args.mask, args.lengths, scale)
+    operands = Operands(query, keys_of(args), values_of(args), args.mask, args.lengths, scale, args.softcap, args.sinks)
     result = chosen.plan(_bucket(call, problem), problem, operands)
     if args.lengths is None or (chosen is not portable and not problem.on_host):  # The GPU's kernel asserts them.
         return result

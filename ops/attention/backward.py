@@ -19,14 +19,14 @@ from ..quantized.gradients import plan_block_sum
 from .backends import Cache, portable
 from .call import OP, Call, Operand, declare, keys_of, values_of
 
-DIFFERENTIABLE = ("query", "key_scale", "key_zero_point", "value_scale", "value_zero_point", "mask")
+DIFFERENTIABLE = ("query", "key_scale", "key_zero_point", "value_scale", "value_zero_point", "mask", "sinks")
 
 _SCHEMA = (
     "quantized_attention_backward.v3(Tensor grad, Tensor query, Tensor key_data, Tensor key_scale, "
     "Tensor? key_zero_point, Tensor value_data, Tensor value_scale, Tensor? value_zero_point, Tensor? mask, "
     "Tensor? lengths, int causal, float? scale, SymInt key_padding, str key_format, int[] key_blocks, "
-    "SymInt value_padding, str value_format, int[] value_blocks, bool[] output_mask) "
-    "-> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)"
+    "SymInt value_padding, str value_format, int[] value_blocks, float? softcap, Tensor? sinks, bool[] output_mask) "
+    "-> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)"
 )
 """The results are the gradients of those `DIFFERENTIABLE` arguments that `output_mask` asks for."""
 
@@ -115,6 +115,8 @@ def _plan(args: Arguments, call: _Call) -> tuple[Tensor | None, ...]:
         mask,
         args.lengths,
         portable.default_scale(int(query.size(3))) if args.scale is None else args.scale,
+        args.softcap,
+        args.sinks,
         dtype=wide(query.dtype),
         causal=bool(args.causal),
         of_mask=needed["mask"],
@@ -130,6 +132,7 @@ def _plan(args: Arguments, call: _Call) -> tuple[Tensor | None, ...]:
         values.scale_grad(grads[2]) if needed["value_scale"] else None,
         values.zero_point_grad(grads[2]) if needed["value_zero_point"] else None,
         mask_grad,
+        grads[4] if needed["sinks"] else None,
     )
 
 

@@ -101,7 +101,19 @@ def declare(args: Arguments) -> Call:
         checks.same_device(OP, "lengths", args.lengths, "query", query)
         if checks.differ(args.lengths.shape, (batch,)):
             raise RuntimeError(f"{OP}: lengths has shape {list(args.lengths.shape)}, expected {[batch]}")
+    check_softmax(OP, query, args.softcap, args.sinks)
     return Call(args, keys, values, heads, queries, query.dtype)
+
+
+def check_softmax(op: str, query: Tensor, softcap: float | None, sinks: Tensor | None) -> None:
+    limits = torch.finfo(torch.float32)
+    if softcap is not None and not limits.tiny <= softcap <= limits.max:
+        raise ValueError(f"{op}: softcap is {softcap}, expected a positive number within the range of float32")
+    if sinks is not None:
+        checks.dtype(op, "sinks", sinks, FLOATS)
+        checks.same_device(op, "sinks", sinks, "query", query)
+        if checks.differ(sinks.shape, query.shape[1:2]):
+            raise RuntimeError(f"{op}: sinks has shape {list(sinks.shape)}, expected {[query.size(1)]}, the heads")
 
 
 def _check_mask(mask: Tensor, query: Tensor, scores: tuple[int, ...]) -> None:

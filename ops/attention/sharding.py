@@ -18,8 +18,12 @@ def _split(call: Call, dim: int) -> Split:
     mask = call["mask"]
     inputs = {name: Shard(dim) for name, arg in call.args.items() if isinstance(arg, Tensor)}
     grains = []
-    if dim == 1:
+    if dim == 0:
+        inputs.pop("sinks", None)
+    else:
         inputs.pop("lengths", None)
+        if "sinks" in inputs:
+            inputs["sinks"] = Shard(0)
         grains.append((query.size(1), query.size(1) // keys.size(1)))
     for side in ("key", "value"):
         block = call[f"{side}_blocks"][dim]

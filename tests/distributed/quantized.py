@@ -118,16 +118,16 @@ def attention_by_sequences_or_heads_needs_no_collective(mesh):
 
 
 def attention_sums_the_gradients_of_what_all_ranks_share(mesh):
-    def attend(query, data, scale, mask):
+    def attend(query, data, scale, mask, sinks):
         cache = ops.QTensor.from_packed(data, scale, format="int8", block_shape=(-1, -1, 1, -1), shape=data.shape)
-        return ops.quantized_attention(query, cache, cache, mask)
+        return ops.quantized_attention(query, cache, cache, mask, softcap=2.0, sinks=sinks)
 
     q = ops.quantize(torch.randn(4, 2, 5, 3, dtype=torch.float64), block_shape=(-1, -1, 1, -1))
     query = torch.randn(4, 4, 2, 3, dtype=torch.float64)
     for where in (S(0), S(1)):
         for mask_shape in ((2, 5), (4, 1, 5), (4, 1, 1, 5)):
-            inputs = (query, q.data, q.scale, torch.randn(mask_shape, dtype=torch.float64))
-            compare(mesh, attend, inputs, (where, where, R, R), gives=where)
+            inputs = (query, q.data, q.scale, *(torch.randn(shape, dtype=torch.float64) for shape in (mask_shape, 4)))
+            compare(mesh, attend, inputs, (where, where, R, R, R), gives=where)
 
 
 def a_write_reaches_each_ranks_own_shard(mesh):

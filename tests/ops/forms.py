@@ -301,6 +301,8 @@ add(
         "bias": lambda x: (*_attend("int8", x), x.floats(x.size), {"scale": 0.5}),
         "lengths": lambda x: (*_attend("int8", x, 4), {"causal": True, "lengths": torch.tensor([9, x.size])}),
         "prefill": lambda x: (*_attend("int8", x, x.size), {"causal": True}),
+        "softcap and sinks": lambda x: (*_attend("int8", x), {"softcap": 30.0, "sinks": x.floats(4)}),
+        "prefill with sinks": lambda x: (*_attend("int8", x, x.size), {"causal": True, "sinks": x.floats(4)}),
         "a slice": lambda x: (x.floats(2, 4, 1, 32), x.cache()[:, :, 1:], x.cache()[:, :, 1:]),
     },
 )

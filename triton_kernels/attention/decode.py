@@ -109,6 +109,17 @@ def _shift(maximum: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near 0, where `1 - exp` would cancel, it is a polynomial. The interpreter has no libdevice."""
+    square = x * x
+    series = (-5.70498872745e-3 * square + 2.06390887954e-2) * square - 5.37397155531e-2
+    series = ((series * square + 1.33314422036e-1) * square - 3.33332819422e-1) * square + 1
+    decay = tl.exp(-2 * tl.abs(x))
+    magnitude = (1 - decay) / (1 + decay)
+    return tl.where(tl.abs(x) < 0.625, x * series, tl.where(x < 0, -magnitude, magnitude))
+
+
+@triton.jit
 def _matmul(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """As `dot`. Without tensor cores that would hold entire rows and columns in each thread, and spill."""
     if PRECISION == "scalar":
@@ -140,6 +151,7 @@ def _attend_splits(
     causal: tl.tensor,
     masked: tl.tensor,
     scale: tl.tensor,
+    softcap: tl.tensor,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -193,6 +205,8 @@ def _attend_splits(
         key_tile = _load_tile(keys, key_strides, index, is_live, query_tile.dtype, KEYS)
         value_tile = _load_tile(values, value_strides, index, is_live, query_tile.dtype, VALUES)
         scores = _matmul(query_tile, tl.trans(key_tile), None, PRECISION) * scale
+        if softcap is not None:
+            scores = _tanh(scores / softcap) * softcap
         is_visible = token[None, :] < tl.where(row < rows, tl.minimum(visible, end), 0)[:, None]
         if masked:
             mask_row = sequence * mask_strides[0] + head * mask_strides[1] + position * mask_strides[2]
@@ -221,11 +235,14 @@ def _attend_splits(
     tl.store(statistics + 2 * slot + 1, total, row < rows)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["splits", "heads", "queries"])
 def _combine_splits(
     result: tl.tensor,
     partials: tl.tensor,
+    sinks: tl.tensor,
     splits: tl.tensor,
+    heads: tl.tensor,
+    queries: tl.tensor,
     FEATURES: tl.constexpr,
     PADDED: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -237,6 +254,9 @@ def _combine_splits(
     column = tl.arange(0, PADDED)
     maximum = tl.full((), -float("inf"), tl.float32)
     total = tl.zeros((), tl.float32)
+    if sinks is not None:
+        maximum = widen(tl.load(sinks + row // queries % heads)).to(tl.float32)
+        total += 1
     weighted = tl.zeros((PADDED,), tl.float32)
     for first in steps(0, splits, SPLITS):
         split = first + tl.arange(0, SPLITS)
@@ -334,7 +354,7 @@ class Attend(Protocol):
         strides: tuple[tuple[Any, ...], ...],
         sizes: tuple[int, ...],
         masked: int,
-        scale: float,
+        softmax: tuple[float, float | None, Tensor | None],
         /,
     ) -> Tensor:
         """Gives `[batch, heads, queries, features of the values]`.
@@ -344,6 +364,7 @@ class Attend(Protocol):
                 Then the mask, which is read only if `masked`, and contiguous lengths.
             strides: Of the query, the keys, the values and the mask.
             sizes: The batch, heads, queries, KV heads and tokens.
+            softmax: The scale of the scores, any soft cap, and any contiguous sinks.
         """
 
 
@@ -390,7 +411,8 @@ def prepare(
         enable_fp_fusion=False,
     )
 
-    def launch(query: Tensor, tensors: Any, strides: Any, sizes: tuple[int, ...], masked: int, scale: float) -> Tensor:
+    def launch(query: Tensor, tensors: Any, strides: Any, sizes: tuple[int, ...], masked: int, softmax: Any) -> Tensor:
+        scale, softcap, sinks = softmax
         batch, heads, queries, kv_heads, tokens = sizes
         rows = heads // kv_heads * queries
         result_rows = batch * heads * queries
@@ -398,10 +420,10 @@ def prepare(
         # A split has many tokens for each row, which keeps the partial results small.
         splits = min(-(-programs // row_tiles), -(-tokens // max(tile_tokens, 32 * rows)))
         partials = query.new_empty(result_rows * splits * (features + 2), dtype=torch.float32)
-        scalars = (kv_heads, queries, rows, tokens, splits, is_causal, masked, scale)
+        scalars = (kv_heads, queries, rows, tokens, splits, is_causal, masked, scale, softcap)
         attend_splits(row_tiles * splits, query, *tensors, partials, *strides, *scalars)
         result = query.new_empty(batch, heads, queries, features)
-        combine_splits(result_rows, result, partials, splits)
+        combine_splits(result_rows, result, partials, sinks, splits, heads, queries)
         return result
 
     return launch

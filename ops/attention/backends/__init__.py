@@ -59,6 +59,8 @@ class Operands(NamedTuple):
     mask: Tensor | None
     lengths: Tensor | None
     scale: float
+    softcap: float | None
+    sinks: Tensor | None
 
     @property
     def scores_shape(self) -> tuple[int, ...]:

@@ -64,7 +64,7 @@ def _plan_cache(cache: Cache) -> tuple[tuple[Tensor, ...], tuple[tuple[int, ...]
 
 
 def plan(bucket: Bucket, problem: Problem, operands: Operands) -> Tensor:
-    query, keys, values, mask, lengths, scale = operands
+    query, keys, values, mask, lengths, scale, softcap, sinks = operands
     _, kv_heads, tokens, _ = keys[0].shape
     key_tensors, key_strides = _plan_cache(keys)
     value_tensors, value_strides = _plan_cache(values)
@@ -86,5 +86,5 @@ def plan(bucket: Bucket, problem: Problem, operands: Operands) -> Tensor:
         (query.stride(), key_strides, value_strides, mask_strides),
         (*query.shape[:3], kv_heads, tokens),
         int(mask is not None),
-        scale,
+        (scale, softcap, None if sinks is None else sinks.contiguous()),
     )

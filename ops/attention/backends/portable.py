@@ -21,7 +21,7 @@ from . import MAX_DECODE_QUERIES, Cache, Layout, Operands, Problem
 _MIN_CHUNK = 128
 _MAX_CHUNKS = 32  # The floats of one are an eighth of the bytes of int8 codes.
 _PREFILL_QUERIES = 1024  # For one call of torch's attention, where it needs a mask or holds all scores.
-_BACKWARD_QUERIES = 128  # Whose scores exist at once.
+_SCORED_QUERIES = 128  # Whose scores exist at once, in the backward and where torch's attention cannot serve.
 
 _Reader = Callable[[Cache, int, int, Tensor | None], Tensor]
 
@@ -35,7 +35,8 @@ def plan(bucket: Bucket, problem: Problem, operands: Operands) -> Tensor:
         operands = operands._replace(mask=step(Tensor.expand, operands.mask, operands.scores_shape))
     is_decoding = problem.queries <= MAX_DECODE_QUERIES or not problem.keys.features  # SDPA needs features.
     # Rounding a mask to 16 bits would move the scores by whole units, or make a finite entry infinite.
-    is_narrow = not is_decoding and problem.mask_dtype in (None, torch.bool, problem.dtype)
+    is_plain = operands.softcap is None and operands.sinks is None
+    is_narrow = is_plain and not is_decoding and problem.mask_dtype in (None, torch.bool, problem.dtype)
     dtype = problem.dtype if is_narrow else wide(problem.dtype)
     readers = (_prepare_reader(problem.keys, dtype), _prepare_reader(problem.values, dtype))
     return step(decode if is_decoding else prefill, problem, dtype, *readers, operands)
@@ -106,21 +107,42 @@ def _query_chunks(
     return chunks
 
 
-def _scores(
-    rows: Tensor, keys: Tensor, shape: torch.Size, mask: Tensor | None, hidden: Tensor | None, scale: float
-) -> Tensor:
+def _scores(rows: Tensor, keys: Tensor, shape: torch.Size, scale: float, softcap: float | None) -> Tensor:
     """`rows` is a query of `shape` as `[batch, kv_heads, rows, features]`."""
     scores = (rows @ keys.mT).view(*shape[:3], keys.size(2)).mul_(scale)
+    return scores if softcap is None else scores.div_(softcap).tanh_().mul_(softcap)
+
+
+def _masked(scores: Tensor, mask: Tensor | None, hidden: Tensor | None) -> Tensor:
     if mask is not None:
         scores = scores.masked_fill_(~mask, -torch.inf) if mask.dtype == torch.bool else scores.add_(mask)
     return scores if hidden is None else scores.masked_fill_(hidden, -torch.inf)
+
+
+def _softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The weights of the tokens, which replace the scores, and those of the sinks. A fully masked query gets zeros.
+
+    Beside a mask of -1e9, `logsumexp` would lose the sum.
+    """
+    maximum = scores.amax(3, keepdim=True)
+    if sinks is not None:
+        sinks = sinks.to(scores.dtype)[:, None, None]
+        maximum = torch.maximum(maximum, sinks)
+    shift = maximum.masked_fill_(maximum == -torch.inf, 0)
+    weights = scores.sub_(shift).exp_()
+    total = weights.sum(3, keepdim=True)
+    sink_weights = None if sinks is None else (sinks - shift).exp_()
+    if sink_weights is not None:
+        total += sink_weights
+    total.masked_fill_(total == 0, 1)
+    return weights.div_(total), None if sink_weights is None else sink_weights.div_(total)
 
 
 def decode(
     problem: Problem, dtype: torch.dtype, read_keys: _Reader, read_values: _Reader, operands: Operands
 ) -> Tensor:
     """For a few queries: an online softmax, over chunks of tokens that are dequantized one at a time."""
-    query, keys, values, mask, lengths, scale = operands
+    query, keys, values, mask, lengths, scale, softcap, sinks = operands
     batch, heads, queries, features = query.shape
     _, kv_heads, tokens, _ = keys[0].shape
     if lengths is not None and problem.on_host:
@@ -129,13 +151,17 @@ def decode(
     rows = query.to(dtype).reshape(*grouped, features)
     maximum = rows.new_full((batch, heads, queries, 1), -torch.inf)
     total = torch.zeros_like(maximum)
+    if sinks is not None:
+        maximum.copy_(sinks[:, None, None])
+        total += 1
     result = rows.new_zeros(batch, heads, queries, problem.values.features)
     chunk = max(_MIN_CHUNK, 1 << (tokens // _MAX_CHUNKS).bit_length())
     for first in range(0, tokens, chunk):
         last = min(first + chunk, tokens)
         dead, hidden = _masks(query, tokens, first, last, lengths, problem.causal)
         chunk_mask = None if mask is None else mask[..., first:last]
-        scores = _scores(rows, read_keys(keys, first, last, dead), query.shape, chunk_mask, hidden, scale)
+        scores = _scores(rows, read_keys(keys, first, last, dead), query.shape, scale, softcap)
+        scores = _masked(scores, chunk_mask, hidden)
         old_maximum = maximum
         maximum = torch.maximum(maximum, scores.amax(3, keepdim=True))
         shift = maximum.masked_fill(maximum == -torch.inf, 0)
@@ -150,8 +176,8 @@ def decode(
 def prefill(
     problem: Problem, dtype: torch.dtype, read_keys: _Reader, read_values: _Reader, operands: Operands
 ) -> Tensor:
-    """For a prompt: torch's attention on the dequantized cache."""
-    query, keys, values, mask, lengths, scale = operands
+    """For a prompt: attention on the dequantized cache, by torch's own unless there is a soft cap or sinks."""
+    query, keys, values, mask, lengths, scale, softcap, sinks = operands
     queries = query.size(2)
     tokens = keys[0].size(2)
     if lengths is not None and problem.on_host:
@@ -165,6 +191,8 @@ def prefill(
     )
     key_floats = read_keys(keys, 0, tokens, dead)
     value_floats = read_values(values, 0, tokens, dead)
+    if softcap is not None or sinks is not None:
+        return attend_floats(query, key_floats, value_floats, mask, lengths, problem.causal, scale, softcap, sinks)
     is_tiled = shape[3] == query.size(3) or not problem.on_host  # Or else torch's attention holds all scores at once.
     if is_tiled and mask is None and lengths is None and (not problem.causal or tokens == queries):
         return _grouped_sdpa(query, key_floats, value_floats, None, problem.causal, scale)
@@ -175,6 +203,31 @@ def prefill(
         chunk_mask = _sdpa_mask(None if mask is None else mask[:, :, rows, :visible], hidden, visible, dtype)
         floats = (key_floats[:, :, :visible], value_floats[:, :, :visible])
         result[:, :, rows] = _grouped_sdpa(chunk, *floats, chunk_mask, False, scale)
+    return result
+
+
+def attend_floats(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    lengths: Tensor | None,
+    causal: bool,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """From the scores of one chunk of queries at a time, in the dtype of `keys`. `mask` has a row for each query."""
+    batch, heads, queries, _ = query.shape
+    _, kv_heads, tokens, _ = keys.shape
+    result = query.new_zeros(batch, heads, queries, values.size(3))
+    for rows, visible, chunk_lengths in _query_chunks(queries, _SCORED_QUERIES, tokens, lengths, causal):
+        chunk = query[:, :, rows].to(keys.dtype)
+        grouped = (batch, kv_heads, heads // kv_heads * chunk.size(2))
+        _, hidden = _masks(chunk, visible, 0, visible, chunk_lengths, causal)
+        scores = _scores(chunk.reshape(*grouped, chunk.size(3)), keys[:, :, :visible], chunk.shape, scale, softcap)
+        weights, _ = _softmax(_masked(scores, None if mask is None else mask[:, :, rows, :visible], hidden), sinks)
+        result[:, :, rows] = (weights.view(*grouped, visible) @ values[:, :, :visible]).view(*chunk.shape[:3], -1)
     return result
 
 
@@ -217,12 +270,14 @@ def backward(
     mask: Tensor | None,
     lengths: Tensor | None,
     scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
     *,
     dtype: torch.dtype,
     causal: bool,
     of_mask: bool,
 ) -> tuple[Any, ...]:
-    """The gradients of the query, the keys, the values and perhaps the mask, from one chunk of queries at a time.
+    """The gradients of the query, the keys, the values, perhaps the mask, and any sinks, by chunks of queries.
 
     `keys` and `values` are dequantized for this call, which may overwrite them. It computes in `dtype`.
     """
@@ -232,6 +287,7 @@ def backward(
     value_grad = values.new_zeros(values.shape, dtype=dtype)
     query_grad = query.new_zeros(query.shape)
     mask_grad = mask.new_zeros(mask.shape) if of_mask and mask is not None else None
+    sink_grad = query.new_zeros(heads, dtype=dtype)
     key_floats = keys.to(dtype)
     value_floats = values.to(dtype)
     dead = (
@@ -240,28 +296,32 @@ def backward(
     if dead is not None:
         key_floats.masked_fill_(dead, 0)
         value_floats.masked_fill_(dead, 0)
-    for rows, visible, chunk_lengths in _query_chunks(queries, _BACKWARD_QUERIES, tokens, lengths, causal):
+    for rows, visible, chunk_lengths in _query_chunks(queries, _SCORED_QUERIES, tokens, lengths, causal):
         chunk = query[:, :, rows].to(dtype)
         grouped = (batch, kv_heads, heads // max(kv_heads, 1) * chunk.size(2))
         query_rows = chunk.reshape(*grouped, chunk.size(3))
         grad_rows = grad[:, :, rows].to(dtype).reshape(*grouped, grad.size(3))
         chunk_mask = None if mask is None else mask[:, :, rows, :visible]
         _, hidden = _masks(chunk, visible, 0, visible, chunk_lengths, causal)
-        scores = _scores(query_rows, key_floats[:, :, :visible], chunk.shape, chunk_mask, hidden, scale)
-        # A softmax with zeros for a fully masked query. Beside a mask of -1e9, `logsumexp` would lose the sum.
-        maximum = scores.amax(3, keepdim=True)
-        weights = (scores - maximum.masked_fill(maximum == -torch.inf, 0)).exp_()
-        total = weights.sum(3, keepdim=True)
-        weights = weights.div_(total.masked_fill_(total == 0, 1)).reshape(*grouped, visible)
+        scores = _scores(query_rows, key_floats[:, :, :visible], chunk.shape, scale, softcap)
+        slopes = None if softcap is None else (scores / softcap).square_().neg_().add_(1)
+        weights, sink_weights = _softmax(_masked(scores, chunk_mask, hidden), sinks)
+        weights = weights.view(*grouped, visible)
         score_grad = (grad_rows @ value_floats[:, :, :visible].mT).mul_(weights)
-        score_grad.addcmul_(weights, score_grad.sum(3, keepdim=True), value=-1)
+        mean_grad = score_grad.sum(3, keepdim=True)
+        score_grad.addcmul_(weights, mean_grad, value=-1)
+        if sink_weights is not None:
+            sink_grad -= sink_weights.mul_(mean_grad.view(sink_weights.shape)).sum((0, 2, 3))
+        if mask_grad is not None:
+            mask_grad[:, :, rows, :visible] = score_grad.view(scores.shape)
+        if slopes is not None:
+            score_grad.mul_(slopes.view(score_grad.shape))
         query_grad[:, :, rows] = (score_grad @ key_floats[:, :, :visible]).mul_(scale).view(chunk.shape)
         key_grad[:, :, :visible] += score_grad.mT @ query_rows
         value_grad[:, :, :visible] += weights.mT @ grad_rows
-        if mask_grad is not None:
-            mask_grad[:, :, rows, :visible] = score_grad.view(scores.shape)
     key_grad.mul_(scale)
     if dead is not None:
         key_grad.masked_fill_(dead, 0)
         value_grad.masked_fill_(dead, 0)
-    return query_grad, key_grad.to(keys.dtype), value_grad.to(values.dtype), mask_grad
+    grads = (query_grad, key_grad.to(keys.dtype), value_grad.to(values.dtype), mask_grad)
+    return *grads, None if sinks is None else sink_grad.to(sinks.dtype)

@@ -87,6 +87,25 @@ def test_additive_masks_and_a_fully_masked_query(layout, device):
     assert_right(query, keys, values, causal=True)
 
 
+def check_softcap_and_sinks(layout, device, dtype=F32):
+    query, keys, values = operands(layout, 70, device, dtype)
+    sinks = (torch.randn(query.size(1), 2) * 3).to(device, dtype)[:, 0]
+    sinks[0] = -torch.inf
+    sinks[1] = 200
+    mask = torch.randn(70, device=device)
+    lengths = torch.tensor([69, 0, 2], device=device)
+    assert_right(query, keys, values, mask, causal=True, lengths=lengths, softcap=1.5, sinks=sinks)
+
+
+@pytest.mark.parametrize("layout", ["int8", "int4 keys, float8 values", "a prompt"])
+def test_softcap_and_sinks(layout, device):
+    check_softcap_and_sinks(layout, device)
+
+
+def test_a_large_softcap_loses_no_digits(device):
+    assert_right(*operands(tokens=9, device=device), softcap=10**6)
+
+
 def test_it_is_torchs_attention():
     query, keys, values = operands("int4 keys, float8 values", 9)
     mask = torch.randn(3, 9)
@@ -149,14 +168,18 @@ def test_decoding_allocates_nothing_of_the_caches_size(name):
 
 @pytest.mark.parametrize("lengths", [None, [9, 0, 2], [7, 0, 2], [5, 5, 5], [0, 0, 0]], ids=str)
 @pytest.mark.parametrize("causal", [False, True])
-def test_gradients(causal, lengths, monkeypatch, without_kernels):
-    monkeypatch.setattr(portable, "_BACKWARD_QUERIES", 2)
+@pytest.mark.parametrize("softcap", [None, 1.5])
+def test_gradients(softcap, causal, lengths, monkeypatch, without_kernels):
+    monkeypatch.setattr(portable, "_SCORED_QUERIES", 2)
     query, keys, values = operands("int4 keys, float8 values", 9, dtype=F64)
     keys = dataclasses.replace(keys, scale=keys.scale.double(), zero_point=keys.zero_point.double())
     values = dataclasses.replace(values, scale=values.scale.double())
     mask = torch.randn(3, 9, dtype=F64)
     leaves = [leaf.requires_grad_() for leaf in (query, mask, keys.scale, keys.zero_point, values.scale)]
     options = {"causal": causal, "lengths": lengths and torch.tensor(lengths)}
+    if softcap:
+        leaves.append(torch.randn(query.size(1), dtype=F64, requires_grad=True))
+        options |= {"softcap": softcap, "sinks": leaves[-1]}
     grad = torch.randn_like(query)
     expected = reference.attention(query, reference.dequantize(keys), reference.dequantize(values), mask, **options)
     result = ops.quantized_attention(query, keys, values, mask, **options)
@@ -178,11 +201,16 @@ def test_gradients(causal, lengths, monkeypatch, without_kernels):
         (lambda query, keys: {"lengths": torch.tensor([1, -1, 1])}, RuntimeError, "lengths holds -1"),
         (lambda query, keys: {"lengths": torch.tensor([1])}, RuntimeError, "lengths has shape"),
         (lambda query, keys: {"scale": "1"}, TypeError, "scale must be"),
+        (lambda query, keys: {"softcap": "1"}, TypeError, "softcap must be"),
+        (lambda query, keys: {"softcap": 0}, ValueError, "softcap is 0"),
+        (lambda query, keys: {"softcap": torch.nan}, ValueError, "softcap is nan"),
+        (lambda query, keys: {"sinks": torch.ones(2)}, RuntimeError, "sinks has shape"),
+        (lambda query, keys: {"sinks": torch.ones(8).long()}, RuntimeError, "sinks has dtype"),
     ],
 )
 def test_bad_input_also_after_a_good_call(change, error, message):
     query, keys, values = operands(tokens=9)
-    good = {"query": query, "keys": keys, "values": values, "lengths": torch.tensor([9, 9, 9])}
+    good = {"query": query, "keys": keys, "values": values, "lengths": torch.tensor([9, 9, 9]), "softcap": 9.0}
     ops.quantized_attention(**good)
     with pytest.raises(error, match=message):
         ops.quantized_attention(**good | change(query, keys))
@@ -216,10 +244,12 @@ def test_a_prompt_does_not_round_a_wider_mask(dtype, without_kernels):
 @pytest.mark.parametrize("tokens", [3, 17, 40])
 def test_a_prompt_in_several_chunks(tokens, monkeypatch, without_kernels):
     monkeypatch.setattr(portable, "_PREFILL_QUERIES", 5)
+    monkeypatch.setattr(portable, "_SCORED_QUERIES", 5)
     check_options("a prompt", "cpu", tokens=tokens)
     query, keys, values = operands("a prompt", tokens)
     assert_right(query, keys, values, torch.randn(17, tokens))
     assert_right(query, keys, values[..., :16])
+    assert_right(query, keys, values[..., :16], causal=True, sinks=torch.randn(4))
     assert_right(query, keys, values, causal=True, lengths=torch.full((3,), tokens - 1))
 
 

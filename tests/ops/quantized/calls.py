@@ -50,13 +50,13 @@ def written(q, x, start):
     return ops.dequantize(cache)
 
 
-def attended(q, query, mask, lengths):
+def attended(q, query, mask, lengths, sinks):
     cache = ops.quantized_repeat(q, 1, 1, 1, 1)
-    return ops.quantized_attention(query, cache, cache, mask, causal=True, lengths=lengths)
+    return ops.quantized_attention(query, cache, cache, mask, causal=True, lengths=lengths, softcap=2.0, sinks=sinks)
 
 
 def attention_inputs(size):
-    return torch.randn(1, size, 2, 16), torch.randn(2, 3), torch.tensor([2])
+    return torch.randn(1, size, 2, 16), torch.randn(2, 3), torch.tensor([2]), torch.randn(size)
 
 
 CALLS = [

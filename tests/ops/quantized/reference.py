@@ -85,7 +85,7 @@ def assert_same_bits(actual, expected):
     assert torch.equal(actual.signbit() & (actual == 0), expected.signbit() & (expected == 0))
 
 
-def attention(query, keys, values, mask=None, causal=False, scale=None, lengths=None):
+def attention(query, keys, values, mask=None, causal=False, scale=None, lengths=None, softcap=None, sinks=None):
     """In float64 on floats, one sequence at a time."""
     query, keys, values = (tensor.cpu().double() for tensor in (query, keys, values))
     (batch, heads, queries, features) = query.shape
@@ -95,9 +95,12 @@ def attention(query, keys, values, mask=None, causal=False, scale=None, lengths=
     added = (added.log() if mask is not None and mask.dtype == torch.bool else added).expand(*query.shape[:3], tokens)
     for sequence, live in enumerate([tokens] * batch if lengths is None else lengths.tolist()):
         k, v = (x[sequence, :, :live].repeat_interleave(heads // x.size(1), 0) for x in (keys, values))
-        scores = query[sequence] @ k.mT * (features**-0.5 if scale is None else scale) + added[sequence, :, :, :live]
+        scores = query[sequence] @ k.mT * (features**-0.5 if scale is None else scale)
+        scores = (scores if softcap is None else softcap * (scores / softcap).tanh()) + added[sequence, :, :, :live]
         if causal:
             scores = scores.masked_fill(~torch.ones(queries, live, dtype=torch.bool).tril(live - queries), -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.cpu().double()[:, None, None].expand(heads, queries, 1)], 2)
         is_blind = (scores == -torch.inf).all(2, keepdim=True)
-        results.append(scores.masked_fill(is_blind, 0).softmax(2).masked_fill(is_blind, 0) @ v)
+        results.append(scores.masked_fill(is_blind, 0).softmax(2).masked_fill(is_blind, 0)[:, :, :live] @ v)
     return torch.stack(results)

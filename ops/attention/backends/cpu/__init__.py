@@ -49,17 +49,19 @@ def _cache(cache: Cache, layout: Layout) -> tuple[Any, ...]:
 
 
 def plan(bucket: Bucket, problem: Problem, operands: Operands) -> Tensor:
-    query, keys, values, mask, lengths, scale = operands
+    query, keys, values, mask, lengths, scale, softcap, sinks = operands
     batch, kv_heads, tokens, _ = keys[0].shape
     features = problem.values.features
     caches = (_cache(keys, problem.keys), _cache(values, problem.values))
+    mask_strides = () if mask is None else operands.mask_strides()
     result = step(
         _KERNEL.bind(bucket, problem, (caches[0][0], caches[1][0])),
         query,
         (batch, query.size(1), problem.queries, features),
         (kv_heads * (problem.rows * features), problem.queries * features, features, 1),
         (0, 0, 0, tokens) if lengths is None else (lengths.data_ptr(), lengths.itemsize, lengths.stride(0), tokens),
-        (_strided(query), *caches, ZEROS if mask is None else _strided(mask, operands.mask_strides()), scale),
+        (_strided(query), *caches, _strided(mask, mask_strides), scale, 0.0 if softcap is None else softcap),
+        (0, 0, 0) if sinks is None else (sinks.data_ptr(), DTYPE_IDS[sinks.dtype], sinks.stride(0)),
         batch * kv_heads * tokens * (features * (problem.rows + 2)),
     )
     return result if problem.dtype == torch.float32 else step(Tensor.to, result, problem.dtype)

@@ -18,7 +18,7 @@ from torch import Tensor
 from ...._core.steps import Run, inlined
 from ...._cpu import floats, simd, threads
 from ...._cpu.jit import inline, kernel, outline
-from ...._cpu.pointer import allocate, pointer_to, release
+from ...._cpu.pointer import allocate, on_stack, pointer_to, release
 from ...._cpu.simd import LANES
 from ...._cpu.threads import Team, parallel
 from ...._torch_private.tensors import empty_strided_cpu
@@ -57,6 +57,7 @@ class _Operands(NamedTuple):
     values: Any
     mask: Any
     scale: float
+    softcap: float  # 0 for none.
 
 
 @inline
@@ -124,6 +125,12 @@ def _start_split(partials: Any, queries: Any, operands: Any, sequence: int, firs
         partials[row * row_stride + sizes.features] = -np.inf
 
 
+@outline
+def _cap(scores: Any, count: int, softcap: float) -> None:
+    for index in range(0, count, LANES):
+        simd.store(scores + index, floats.tanh(simd.load(scores + index, LANES) / softcap) * softcap, LANES)
+
+
 @inline
 def _online_softmax(scores: Any, biases: Any, count: int, visible: int, partial: Any, features: int) -> None:
     """Turns `count` scores, of which a row sees `visible`, into weights, and rescales its partial result."""
@@ -153,7 +160,7 @@ def _online_softmax(scores: Any, biases: Any, count: int, visible: int, partial:
 def _attend_split(partials: Any, rows: Any, split: Any, operands: Any, sizes: Any, scratch: Any) -> None:
     """While a tile's keys are multiplied its values are prefetched, and while those are, the next tile's keys."""
     sequence, kv_head, first, length = split
-    _, keys, values, mask, _ = operands
+    _, keys, values, mask, _, softcap = operands
     biases = scratch
     scores = biases + TILE
     key_scales = scores + len(rows) * TILE
@@ -178,6 +185,8 @@ def _attend_split(partials: Any, rows: Any, split: Any, operands: Any, sizes: An
         for top in range(0, sizes.rows, len(rows)):
             pass_queries = queries + top * keys.reader.features
             score(scores, rows, pass_queries, keys.reader, key_tile, value_tile[:2], values.reader)
+            if softcap:
+                _cap(scores, len(rows) * TILE, softcap)
             for row in range(top, min(top + len(rows), sizes.rows)):
                 head, position = divmod(row, sizes.queries) if sizes.queries > 1 else (row, 0)
                 if mask.address:
@@ -211,13 +220,13 @@ def _attend_splits(first: int, last: int, partials: Any, lengths: Any, rows: Any
 
 
 @outline
-def _combine_row(result: Any, partials: Any, splits: int, stride: int, features: int) -> None:
+def _combine_row(result: Any, partials: Any, splits: int, stride: int, features: int, sink: Any) -> None:
     """One row's result from its partial results, which are `stride` apart."""
-    maximum = np.float32(-np.inf)
+    maximum = sink
     for split in range(splits):
         maximum = max(maximum, partials[split * stride + features])
     shift = simd.cast(0 if maximum == -np.inf else maximum, partials)
-    total = np.float32(0)
+    total = simd.lane(floats.exp(sink - shift), 0)
     for split in range(splits):
         statistics = partials + (split * stride + features)
         statistics[0] = simd.lane(floats.exp(statistics[0] - shift), 0)  # The split's weight replaces its maximum.
@@ -232,7 +241,10 @@ def _combine_row(result: Any, partials: Any, splits: int, stride: int, features:
 
 @parallel
 @inline
-def _combine_heads(first: int, last: int, result: Any, partials: Any, lengths: Any, sizes: Any) -> None:
+def _combine_heads(first: int, last: int, result: Any, partials: Any, lengths: Any, sinks: Any, sizes: Any) -> None:
+    address, dtype, stride = sinks
+    sink = on_stack(LANES, np.float32(0))
+    sink[0] = -np.inf
     row_stride = sizes.features + LANES
     earlier_splits = 0
     for kv_head in range(last):
@@ -240,23 +252,29 @@ def _combine_heads(first: int, last: int, result: Any, partials: Any, lengths: A
         for row in range(sizes.rows * (kv_head >= first)):
             source = partials + (earlier_splits * sizes.padded_rows + row) * row_stride
             target = result + (kv_head * sizes.rows + row) * sizes.features
-            _combine_row(target, source, splits, sizes.padded_rows * row_stride, sizes.features)
+            if address:
+                stage(
+                    sink, address, dtype, (kv_head % sizes.kv_heads * sizes.group + row // sizes.queries) * stride, 1, 1
+                )
+            _combine_row(target, source, splits, sizes.padded_rows * row_stride, sizes.features, sink[0])
         earlier_splits += splits
 
 
 @kernel
-def _attend(team: Team, result: Any, shape: Any, lengths: Any, inputs: Any, rows: Any, constants: Any) -> None:
+def _attend(
+    team: Team, result: Any, shape: Any, lengths: Any, inputs: Any, sinks: Any, rows: Any, constants: Any
+) -> None:
     """`rows` is 0, 1 and so on, as many as one pass takes."""
     batch, heads, _, _ = shape
     sizes = _Sizes(heads // constants[0], *constants)
-    query, keys, values, mask, scale = inputs
-    operands = _Operands(Strided(*query), _cache(keys), _cache(values), Strided(*mask), scale)
+    query, keys, values, mask, scale, softcap = inputs
+    operands = _Operands(Strided(*query), _cache(keys), _cache(values), Strided(*mask), scale, softcap)
     splits = 0
     for sequence in range(batch):
         splits += sizes.kv_heads * _splits(lengths, sequence, sizes)
     partials = allocate(splits * sizes.padded_rows * (sizes.features + LANES), np.float32(0))
     _attend_splits(team, splits, (partials, lengths, rows, operands, sizes))
-    _combine_heads(team, batch * sizes.kv_heads, (result, partials, lengths, sizes))
+    _combine_heads(team, batch * sizes.kv_heads, (result, partials, lengths, sinks, sizes))
     release(partials)
 
 
@@ -284,11 +302,20 @@ def prepare(config: Config, problem: Problem, readers: tuple[Any, Any]) -> Calla
 
     @inlined
     def launch(
-        run: Run, query: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], lengths: Any, inputs: Any, cost: int
+        run: Run,
+        query: Tensor,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        lengths: Any,
+        inputs: Any,
+        sinks: Any,
+        cost: int,
     ) -> Tensor:
         """Gives float32 of `shape`. `inputs` has the fields of `_Operands`, with tensors as their addresses."""
         result = run(empty_strided_cpu, shape, strides, torch.float32)
-        done = _attend.launch(run, variant, run(threads.team, cost), result, shape, lengths, inputs, pass_rows, sizes)
+        done = _attend.launch(
+            run, variant, run(threads.team, cost), result, shape, lengths, inputs, sinks, pass_rows, sizes
+        )
         return run(operator.getitem, (done, result), 1)  # The result, once the kernel has run.
 
     return launch
