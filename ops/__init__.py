@@ -6,6 +6,8 @@ The names in `__all__` are the public interface. Every other module below is pri
 from . import _migrations, compat  # noqa: F401
 from ._core.backends import use_backend
 from .adapters.aten import replace_aten
+from .attention import cache_attention as _cache_attention  # noqa: F401  # Exported models hold these two ops.
+from .attention import cache_write as _cache_write  # noqa: F401
 from .attention.attention import quantized_attention
 from .branching.switch import switch
 from .experts.switch_linear import switch_linear

@@ -95,7 +95,7 @@ def declare(args: Arguments) -> Call:
     checks.same_device(OP, "keys", args.key_data, "query", query)
     checks.same_device(OP, "values", args.value_data, "query", query)
     if args.mask is not None:
-        _check_mask(args.mask, query, (batch, heads, queries, tokens))
+        check_mask(OP, args.mask, query, (batch, heads, queries, tokens))
     if args.lengths is not None:
         checks.dtype(OP, "lengths", args.lengths, INDICES)
         checks.same_device(OP, "lengths", args.lengths, "query", query)
@@ -116,12 +116,12 @@ def check_softmax(op: str, query: Tensor, softcap: float | None, sinks: Tensor |
             raise RuntimeError(f"{op}: sinks has shape {list(sinks.shape)}, expected {[query.size(1)]}, the heads")
 
 
-def _check_mask(mask: Tensor, query: Tensor, scores: tuple[int, ...]) -> None:
+def check_mask(op: str, mask: Tensor, query: Tensor, scores: tuple[int, ...]) -> None:
     sizes = zip(reversed(mask.shape), reversed(scores), strict=False)
     if mask.ndim > 4 or any(holds(size != full) and holds(size != 1) for size, full in sizes):
-        raise RuntimeError(f"{OP}: mask has shape {list(mask.shape)}, expected one that broadcasts to {list(scores)}")
-    checks.dtype(OP, "mask", mask, (torch.bool, *FLOATS))
-    checks.same_device(OP, "mask", mask, "query", query)
+        raise RuntimeError(f"{op}: mask has shape {list(mask.shape)}, expected one that broadcasts to {list(scores)}")
+    checks.dtype(op, "mask", mask, (torch.bool, *FLOATS))
+    checks.same_device(op, "mask", mask, "query", query)
 
 
 def is_for_kernel(args: Arguments) -> bool:

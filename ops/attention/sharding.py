@@ -8,14 +8,24 @@ from torch.distributed.tensor import Partial, Shard
 from .._core.sharded_call import Call, Rule, Split
 from .._torch_private.symbolic import holds
 from ..quantized.formats import WHOLE
+from .backends.cache import Buffers
 from .backward import DIFFERENTIABLE
+
+
+def _place_mask(call: Call, inputs: dict[str, Shard], dim: int) -> None:
+    mask = call["mask"]
+    if mask is not None:
+        mask_dim = dim + mask.ndim - 4
+        if mask_dim < 0 or holds(mask.size(mask_dim) != call["query"].size(dim)):
+            inputs.pop("mask")
+        else:
+            inputs["mask"] = Shard(mask_dim)
 
 
 def _split(call: Call, dim: int) -> Split:
     """Scales that all sequences or heads share stay replicated, and so does a mask that broadcasts over them."""
     query = call["query"]
     keys = call["key_data"]
-    mask = call["mask"]
     inputs = {name: Shard(dim) for name, arg in call.args.items() if isinstance(arg, Tensor)}
     grains = []
     if dim == 0:
@@ -32,12 +42,7 @@ def _split(call: Call, dim: int) -> Split:
             inputs.pop(f"{side}_zero_point", None)
         else:
             grains.append((keys.size(dim), block))
-    if mask is not None:
-        mask_dim = dim + mask.ndim - 4
-        if mask_dim < 0 or holds(mask.size(mask_dim) != query.size(dim)):
-            inputs.pop("mask")
-        else:
-            inputs["mask"] = Shard(mask_dim)
+    _place_mask(call, inputs, dim)
     return Split(f"dim {dim}", inputs, (Shard(dim),), grains)
 
 
@@ -56,5 +61,40 @@ def _backward_splits(call: Call) -> Iterator[Split]:
         yield split._replace(outputs=[split.inputs.get(name, Partial()) for name in DIFFERENTIABLE])
 
 
+def _cache_splits(call: Call) -> Iterator[Split]:
+    query = call["query"]
+    recent = call["recent"]
+    if query.ndim != 4 or recent.ndim != 4 or not holds(query.size(1) >= recent.size(1) > 0):
+        return
+    for dim in (0, 1) if holds(recent.size(1) > 1) else (0,):
+        inputs = dict.fromkeys(("query", "mask", *Buffers._fields), Shard(dim))
+        _place_mask(call, inputs, dim)
+        if dim == 0:
+            yield Split("dim 0", inputs, (Shard(0),))
+        else:
+            grains = [(query.size(1), query.size(1) // recent.size(1))]
+            yield Split("dim 1", inputs | {"sinks": Shard(0)}, (Shard(2),), grains)
+
+
+def _write_splits(call: Call) -> Iterator[Split]:
+    sharded = ("keys", "values", *Buffers._fields)
+    yield Split("dim 0", dict.fromkeys((*sharded, "live"), Shard(0)), ())
+    yield Split("dim 1", dict.fromkeys(sharded, Shard(1)), ())
+
+
+def _write(call: Call) -> None:
+    """A buffer that had to move would be written as a copy."""
+    for name in Buffers._fields:
+        placements = getattr(call[name], "placements", None)
+        if placements is None or list(placements) != call.placements(name):
+            raise RuntimeError(
+                f"cache_write: {name} is placed as {placements}, expected all buffers alike: replicated, or sharded "
+                "by sequences or heads"
+            )
+    call.run()
+
+
+CACHE_WRITE = Rule(_write_splits, _write, heavy=Buffers._fields)
+CACHE_ATTENTION = Rule(_cache_splits, heavy=Buffers._fields)
 ATTENTION = Rule(_splits, heavy=("key_data", "value_data"))
 ATTENTION_BACKWARD = Rule(_backward_splits, heavy=("key_data", "value_data"))

@@ -22,7 +22,7 @@ from .repeat import quantized_index_select, quantized_repeat, quantized_repeat_i
 from .unfold import quantized_unfold
 
 
-class _Checked(ABC):
+class Checked(ABC):
     def __post_init__(self) -> None:
         try:  # On the meta device the call checks its arguments, and needs no memory.
             self.run(torch.device("meta"))
@@ -34,7 +34,7 @@ class _Checked(ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Line(_Checked):
+class Line(Checked):
     """A call on a tensor of `shape`, which by default has one scale and no zero point."""
 
     format: str
@@ -164,7 +164,7 @@ class _DequantizeSelect(_Select):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Scheme(_Checked):
+class _Scheme(Checked):
     """A call on a tensor of `shape` in the scheme that `quantize` has for these keys, and on floats of `dtype`."""
 
     format: str

@@ -7,6 +7,9 @@ import pytest
 import torch
 
 import ops
+from ops.attention.cache_attention import cache_attention
+from ops.attention.cache_write import cache_write
+from tests.ops.attention.caches import Cache
 
 from .compare import PLAIN, P, R, S, compare
 
@@ -130,6 +133,22 @@ def attention_sums_the_gradients_of_what_all_ranks_share(mesh):
             compare(mesh, attend, inputs, (where, where, R, R, R), gives=where)
 
 
+def a_kv_cache_by_sequences_or_heads_needs_no_collective(mesh):
+    def decode(keys, query, live, mask, sinks, *buffers):
+        buffers = [part.detach() for part in buffers]
+        cache_write(*buffers, keys.detach(), keys.detach(), live, None, 50, "int4", 6)
+        options = (50, 50, 0, True, None, None, sinks.detach(), "int4", 6)
+        return cache_attention(query.detach(), *buffers, mask, None, *options), *buffers
+
+    keys, query = (torch.randn(3, heads, count, 6, dtype=torch.float64) for heads, count in ((2, 50), (4, 2)))
+    live = torch.rand(3, 50) < 0.8
+    inputs = (keys, query, live, live[:, None, None], torch.randn(4), *Cache(keys, keys, "int4", 50).buffers)
+    compare(mesh, decode, inputs, (S(0),) * 4 + (R,) + (S(0),) * 5, gives=S(0), collectives=(0, 0))
+    compare(mesh, decode, inputs, (S(1), S(1), R, R, S(0)) + (S(1),) * 5, gives=S(2), collectives=(0, 0))
+    with pytest.raises(RuntimeError, match="expected all buffers alike"):
+        compare(mesh, decode, inputs, (R,) * 9 + (S(0),))
+
+
 def a_write_reaches_each_ranks_own_shard(mesh):
     def write(old, x, dim=1):
         cache = ops.quantize(old, "uint4", block_shape=(1, 1, 4), symmetric=False)
@@ -176,6 +195,7 @@ CHECKS = {
         quantize_and_codes,
         attention_by_sequences_or_heads_needs_no_collective,
         attention_sums_the_gradients_of_what_all_ranks_share,
+        a_kv_cache_by_sequences_or_heads_needs_no_collective,
         a_write_reaches_each_ranks_own_shard,
         a_write_leaves_the_copies_of_shards_alone,
         slices_of_shards,

@@ -6,6 +6,11 @@ from functools import partial
 import torch
 
 import ops
+from ops.attention.cache_attention import cache_attention
+from ops.attention.cache_write import cache_write
+from ops.quantized.formats import FORMATS
+
+from .attention.caches import Cache
 
 FORMS = {}
 
@@ -306,6 +311,34 @@ add(
         "a slice": lambda x: (x.floats(2, 4, 1, 32), x.cache()[:, :, 1:], x.cache()[:, :, 1:]),
     },
 )
+
+
+def _cache(format, x, **options):
+    """One that has codes, with one more token's keys or values."""
+    states = torch.randn(2, 2, 2 * x.size, 32)
+    return Cache(states, states, format, 2 * x.size + 1, **options).write(states, states), states[:, :, :1]
+
+
+def _append(format, x, live=None, **options):
+    cache, token = _cache(format, x, **options)
+    return partial(cache_write, *cache.write_arguments(token, token, live))
+
+
+def _attend_to_cache(format, x, on_device=False, **options):
+    cache, _ = _cache(format, x, on_device=on_device)
+    return partial(cache_attention, *cache.attention_arguments(torch.randn(2, 4, 1, 32), **options))
+
+
+FORMS |= {
+    **each(FORMATS, _append, "cache_write-{}"),
+    "cache_write-padding": lambda x: _append("int8", x, torch.rand(2, x.size) < 0.9),
+    "cache_write-a position on the device": partial(_append, "int8", on_device=True),
+    "cache_write-asymmetric groups": partial(_append, "int4", group_size=16, symmetric=False),
+    **each(FORMATS, _attend_to_cache, "cache_attention-{}"),
+    "cache_attention-a length on the device": partial(_attend_to_cache, "int8", on_device=True),
+    "cache_attention-a window": lambda x: _attend_to_cache("int8", x, mask=x.ids < 9, span=x.size, causal=True),
+    "cache_attention-soft cap and sinks": partial(_attend_to_cache, "int8", softcap=5.0, sinks=torch.zeros(4)),
+}
 
 # Experts and branches
 

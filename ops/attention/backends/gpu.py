@@ -9,7 +9,8 @@ from ..._core.backends import tuned_by
 from ..._core.gpu import attention as kernels
 from ..._core.steps import step
 from ...quantized.formats import WHOLE
-from . import Cache, Layout, Operands, Problem
+from . import Cache, Layout, Operands, Problem, portable_cache
+from .cache import CacheLayout
 
 _ONE_BLOCK = 1 << 30
 _INT32_REACH = 1 << 30
@@ -88,3 +89,11 @@ def plan(bucket: Bucket, problem: Problem, operands: Operands) -> Tensor:
         int(mask is not None),
         (scale, softcap, None if sinks is None else sinks.contiguous()),
     )
+
+
+def supports_cache(layout: CacheLayout) -> bool:
+    return False
+
+
+plan_cache_write = portable_cache.plan_cache_write
+plan_cache_attention = portable_cache.plan_cache_attention

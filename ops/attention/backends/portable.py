@@ -107,13 +107,13 @@ def _query_chunks(
     return chunks
 
 
-def _scores(rows: Tensor, keys: Tensor, shape: torch.Size, scale: float, softcap: float | None) -> Tensor:
+def scores_of(rows: Tensor, keys: Tensor, shape: torch.Size, scale: float, softcap: float | None) -> Tensor:
     """`rows` is a query of `shape` as `[batch, kv_heads, rows, features]`."""
     scores = (rows @ keys.mT).view(*shape[:3], keys.size(2)).mul_(scale)
     return scores if softcap is None else scores.div_(softcap).tanh_().mul_(softcap)
 
 
-def _masked(scores: Tensor, mask: Tensor | None, hidden: Tensor | None) -> Tensor:
+def masked(scores: Tensor, mask: Tensor | None, hidden: Tensor | None) -> Tensor:
     if mask is not None:
         scores = scores.masked_fill_(~mask, -torch.inf) if mask.dtype == torch.bool else scores.add_(mask)
     return scores if hidden is None else scores.masked_fill_(hidden, -torch.inf)
@@ -138,6 +138,32 @@ def _softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor | Non
     return weights.div_(total), None if sink_weights is None else sink_weights.div_(total)
 
 
+class OnlineSoftmax:
+    """The weighted values of `shape`, from one chunk of tokens at a time. `rows` is as for `scores_of`."""
+
+    def __init__(self, rows: Tensor, shape: tuple[int, ...], sinks: Tensor | None) -> None:
+        self.grouped = rows.shape[:3]
+        self.maximum = rows.new_full((*shape[:3], 1), -torch.inf)
+        self.total = torch.zeros_like(self.maximum)
+        self.weighted = rows.new_zeros(shape)
+        if sinks is not None:
+            self.maximum.copy_(sinks[:, None, None])
+            self.total += 1
+
+    def add(self, scores: Tensor, values: Tensor) -> None:
+        maximum = torch.maximum(self.maximum, scores.amax(3, keepdim=True))
+        shift = maximum.masked_fill(maximum == -torch.inf, 0)
+        weights = (scores - shift).exp_()
+        correction = (self.maximum - shift).exp_()
+        weighted = weights.reshape(*self.grouped, values.size(2)) @ values
+        self.maximum = maximum
+        self.total = self.total * correction + weights.sum(3, keepdim=True)
+        self.weighted = self.weighted * correction + weighted.view(self.weighted.shape)
+
+    def result(self) -> Tensor:
+        return self.weighted.div_(self.total.masked_fill_(self.total == 0, 1))
+
+
 def decode(
     problem: Problem, dtype: torch.dtype, read_keys: _Reader, read_values: _Reader, operands: Operands
 ) -> Tensor:
@@ -149,28 +175,15 @@ def decode(
         tokens, lengths = _live_tokens(lengths, tokens)
     grouped = (batch, kv_heads, problem.group * queries)
     rows = query.to(dtype).reshape(*grouped, features)
-    maximum = rows.new_full((batch, heads, queries, 1), -torch.inf)
-    total = torch.zeros_like(maximum)
-    if sinks is not None:
-        maximum.copy_(sinks[:, None, None])
-        total += 1
-    result = rows.new_zeros(batch, heads, queries, problem.values.features)
+    softmax = OnlineSoftmax(rows, (batch, heads, queries, problem.values.features), sinks)
     chunk = max(_MIN_CHUNK, 1 << (tokens // _MAX_CHUNKS).bit_length())
     for first in range(0, tokens, chunk):
         last = min(first + chunk, tokens)
         dead, hidden = _masks(query, tokens, first, last, lengths, problem.causal)
         chunk_mask = None if mask is None else mask[..., first:last]
-        scores = _scores(rows, read_keys(keys, first, last, dead), query.shape, scale, softcap)
-        scores = _masked(scores, chunk_mask, hidden)
-        old_maximum = maximum
-        maximum = torch.maximum(maximum, scores.amax(3, keepdim=True))
-        shift = maximum.masked_fill(maximum == -torch.inf, 0)
-        weights = (scores - shift).exp_()
-        correction = (old_maximum - shift).exp_()
-        weighted = weights.reshape(*grouped, last - first) @ read_values(values, first, last, dead)
-        total = total * correction + weights.sum(3, keepdim=True)
-        result = result * correction + weighted.view(result.shape)
-    return result.div_(total.masked_fill_(total == 0, 1)).to(query.dtype)
+        scores = scores_of(rows, read_keys(keys, first, last, dead), query.shape, scale, softcap)
+        softmax.add(masked(scores, chunk_mask, hidden), read_values(values, first, last, dead))
+    return softmax.result().to(query.dtype)
 
 
 def prefill(
@@ -225,8 +238,8 @@ def attend_floats(
         chunk = query[:, :, rows].to(keys.dtype)
         grouped = (batch, kv_heads, heads // kv_heads * chunk.size(2))
         _, hidden = _masks(chunk, visible, 0, visible, chunk_lengths, causal)
-        scores = _scores(chunk.reshape(*grouped, chunk.size(3)), keys[:, :, :visible], chunk.shape, scale, softcap)
-        weights, _ = _softmax(_masked(scores, None if mask is None else mask[:, :, rows, :visible], hidden), sinks)
+        scores = scores_of(chunk.reshape(*grouped, chunk.size(3)), keys[:, :, :visible], chunk.shape, scale, softcap)
+        weights, _ = _softmax(masked(scores, None if mask is None else mask[:, :, rows, :visible], hidden), sinks)
         result[:, :, rows] = (weights.view(*grouped, visible) @ values[:, :, :visible]).view(*chunk.shape[:3], -1)
     return result
 
@@ -303,9 +316,9 @@ def backward(
         grad_rows = grad[:, :, rows].to(dtype).reshape(*grouped, grad.size(3))
         chunk_mask = None if mask is None else mask[:, :, rows, :visible]
         _, hidden = _masks(chunk, visible, 0, visible, chunk_lengths, causal)
-        scores = _scores(query_rows, key_floats[:, :, :visible], chunk.shape, scale, softcap)
+        scores = scores_of(query_rows, key_floats[:, :, :visible], chunk.shape, scale, softcap)
         slopes = None if softcap is None else (scores / softcap).square_().neg_().add_(1)
-        weights, sink_weights = _softmax(_masked(scores, chunk_mask, hidden), sinks)
+        weights, sink_weights = _softmax(masked(scores, chunk_mask, hidden), sinks)
         weights = weights.view(*grouped, visible)
         score_grad = (grad_rows @ value_floats[:, :, :visible].mT).mul_(weights)
         mean_grad = score_grad.sum(3, keepdim=True)

@@ -11,7 +11,8 @@ from ...._core.backends import tuned_by
 from ...._core.steps import step
 from ...._cpu.simd import LANES
 from ....quantized.formats import WHOLE
-from .. import Cache, Layout, Operands, Problem
+from .. import Cache, Layout, Operands, Problem, portable_cache
+from ..cache import CacheLayout
 from . import decode
 from .staging import DTYPE_IDS, ZEROS
 from .tile_products import reader_for
@@ -65,3 +66,11 @@ def plan(bucket: Bucket, problem: Problem, operands: Operands) -> Tensor:
         batch * kv_heads * tokens * (features * (problem.rows + 2)),
     )
     return result if problem.dtype == torch.float32 else step(Tensor.to, result, problem.dtype)
+
+
+def supports_cache(layout: CacheLayout) -> bool:
+    return False
+
+
+plan_cache_write = portable_cache.plan_cache_write
+plan_cache_attention = portable_cache.plan_cache_attention
