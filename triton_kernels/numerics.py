@@ -10,7 +10,7 @@ from .launch import INTERPRETED
 IS_INTERPRETED = tl.constexpr(INTERPRETED)  # In the form that a kernel may read.
 
 
-def _interpreted_steps(*bounds: Any) -> range:
+def _interpreted_steps(*bounds: Any, num_stages: int | None = None) -> range:
     return range(*(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in bounds))
 
 

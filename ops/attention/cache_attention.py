@@ -11,7 +11,7 @@ from .._core.dtypes import FLOATS
 from .._core.op import Arguments, Result, define
 from .._torch_private.symbolic import holds
 from .backends import MAX_DECODE_QUERIES, portable, portable_cache
-from .backends.cache import CacheLayout, CacheOperands, CacheProblem
+from .backends.cache import CacheLayout, CacheOperands, CacheProblem, most_tokens
 from .cache_buffers import buffers_of, choose_backend, declare_buffers, is_read_on_host, line_key
 from .call import check_mask, check_softmax
 
@@ -33,13 +33,8 @@ class _Call(NamedTuple):
 
     def __getattr__(self, name: str) -> Any:
         if name == "tokens":
-            return _attended(self.args)
+            return most_tokens(self.args.end, self.args.span)
         return self.args.query.dtype if name == "query_dtype" else line_key(self, name)
-
-
-def _attended(args: Arguments) -> int:
-    """The most tokens that a call with these arguments reads."""
-    return (args.end + args.span - abs(args.end - args.span)) // 2  # `min` would give a plan two variants.
 
 
 def _declare(args: Arguments) -> _Call:
@@ -71,7 +66,7 @@ def _check_columns(args: Arguments) -> None:
     """That the mask has a column for each position that may be attended to, or one for all."""
     if not args.mask.ndim or holds(args.mask.size(-1) == 1):
         return
-    first = args.end - _attended(args) if args.length is None else 0
+    first = args.end - most_tokens(args.end, args.span) if args.length is None else 0
     if holds(args.mask_start > first) or holds(args.mask_start + args.mask.size(-1) < args.end):
         raise RuntimeError(
             f"{_OP}: mask has shape {list(args.mask.shape)} and starts at position {args.mask_start}, expected a "
@@ -90,7 +85,7 @@ def _bucket(args: Arguments, problem: CacheProblem) -> Bucket:
         "zero_point": not layout.symmetric,
     }
     batch, kv_heads, _, _ = args.recent.shape
-    sizes = {"sequences": size_bucket(batch * kv_heads), "tokens": size_bucket(_attended(args))}
+    sizes = {"sequences": size_bucket(batch * kv_heads), "tokens": size_bucket(most_tokens(args.end, args.span))}
     # A cache grows with each token, so tuning it once it is large would stall a generation in the middle.
     return Bucket(problem.device, exact, sizes, is_large=False)
 

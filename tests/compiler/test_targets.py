@@ -10,6 +10,7 @@ from llvmlite import binding as llvm
 
 import ops
 from ops._cpu.compiler import machine, target
+from tests.ops.attention.caches import Cache
 from tests.support.process import python
 
 AVX2 = "+sse,+sse2,+ssse3,+avx,+avx2,+fma,+f16c"
@@ -53,6 +54,8 @@ def call_every_kernel():
     ops.quantized_index_select(codes, 0, ids)
     ops.dequantize(codes, torch.float16)
     ops.quantized_attention(torch.ones(1, 2, 1, 32), cache, cache)
+    tokens = torch.ones(1, 1, 50, 32, dtype=torch.bfloat16)
+    Cache(tokens, tokens, "int4", 50).write(tokens, tokens).attend(torch.ones(1, 4, 1, 32))
 
     def layer(x, weight, bias, gates):
         return ops.switch_linear(ids[:, None], x, weight, bias, gates=gates, route=by_rows)

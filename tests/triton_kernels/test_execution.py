@@ -15,6 +15,7 @@ import ops
 from bench.segment_data import flights
 from ops._core import gpu
 from tests.ops.attention import test_attention as attention
+from tests.ops.attention import test_cache_kernels as cache
 from tests.ops.experts import reference as branching
 from tests.ops.experts.test_switch_linear import layer, operands
 from tests.ops.graphs import test_edges as edges
@@ -205,6 +206,10 @@ def attending(device, layout, dtype, tokens=150):
     attention.check_options(layout, device, dtype, tokens)
 
 
+def capping(device, layout, dtype):
+    attention.check_softcap_and_sinks(layout, device, dtype)
+
+
 @triton.jit
 def _divide(quotients, numbers, by):
     place = tl.arange(0, 1024)
@@ -303,6 +308,10 @@ CHECKS = [
     (attending, "int4 keys, float8 values", F32),
     (attending, "odd features", F16),
     (attending, "16 queries", BF16),
+    (capping, "int8", BF16),
+    (cache.check_case, "int4", BF16, True),
+    (cache.check_case, "odd features", F16),
+    (cache.check_window, 140, F32, True),
     (division,),
     (routing, 777, 5),
     (routing, 9000, 1024),
@@ -321,7 +330,8 @@ def label(check):
 
 def target_of(check):
     """The executor knows sm_80's matrix instructions, and that GPU has no float8 to decode with."""
-    return "cuda:80" if check[0] in (linear, decoding, attending) else "cuda:90"
+    multiplying = (linear, attending, capping, cache.check_case, cache.check_window)
+    return "cuda:80" if check[0] in (*multiplying, decoding) else "cuda:90"
 
 
 @pytest.mark.smoke
@@ -349,7 +359,7 @@ def test_the_checks_launch_every_kernel():
     defined = {name for path in folder.rglob("*.py") for name in re.findall(r"\bLauncher\(\s*(\w+)", path.read_text())}
     few = [next(check for check in CHECKS if check[0] is each) for each in (reduction, bounds, coding, rows, dotted)]
     few += [(routing, 9000, 1024), (routing, 700, 5000), CHECKS[-2], *((move, name) for name in ONE_OF_EACH_MOVE)]
-    few.append((attending, "odd features", F16))
+    few += [(attending, "odd features", F16), (cache.check_case, "odd features", F16)]
     launched = {kernel.name for check in few for kernel in compiled.run_in_executor(*check, target=target_of(check))}
     assert launched == defined
 

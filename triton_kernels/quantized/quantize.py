@@ -12,7 +12,7 @@ from .tiling import locate
 
 MAX_RUN = 4096
 _TILE = 2048
-_ROUNDER = tl.constexpr(1.5 * 2**23)  # A float32 sum with this has no fraction, and is rounded to even.
+ROUNDER = tl.constexpr(1.5 * 2**23)  # A float32 sum with this has no fraction, and is rounded to even.
 
 
 @triton.jit
@@ -23,7 +23,7 @@ def _steps(distance: tl.tensor, divisor: tl.tensor, LIMIT: tl.constexpr) -> tl.t
 
 @triton.jit
 def _round_steps(distance: tl.tensor, divisor: tl.tensor) -> tl.tensor:
-    return (_steps(distance, divisor, 1024.0) + _ROUNDER - _ROUNDER).to(tl.int32)
+    return (_steps(distance, divisor, 1024.0) + ROUNDER - ROUNDER).to(tl.int32)
 
 
 @triton.jit
@@ -72,7 +72,7 @@ def _scale_and_zero_point(
 
 
 @triton.jit
-def _float8(values: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
+def float8_bits(values: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
     """The bits of the nearest float8 to values in its range. Not every GPU has these two types."""
     BIAS: tl.constexpr = (1 << 6 - MANTISSA) - 1
     DROPPED: tl.constexpr = 23 - MANTISSA
@@ -173,7 +173,7 @@ def _quantize_runs(
 
     divisor = tl.where(scale == 0, 1, scale)
     if MANTISSA:
-        codes = _float8(_steps(values, divisor, HIGHEST * 1.0), MANTISSA)
+        codes = float8_bits(_steps(values, divisor, HIGHEST * 1.0), MANTISSA)
     else:
         codes = tl.minimum(tl.maximum(_round_steps(values, divisor) + zero_point, LOWEST), HIGHEST)
     fields = tl.where(lane < live, codes & (1 << 8 // PACKING) - 1, 0) << lane % PACKING * (8 // PACKING)

@@ -66,12 +66,11 @@ class Operands(NamedTuple):
     def scores_shape(self) -> tuple[int, ...]:
         return *self.query.shape[:3], self.keys[0].size(2)
 
-    def mask_strides(self) -> tuple[int, ...]:
-        """Those of the mask once it is broadcast over the scores."""
-        assert self.mask is not None
-        missing = 4 - self.mask.ndim
-        dims = zip(self.mask.shape, self.scores_shape[missing:], self.mask.stride(), strict=True)
-        return *(0,) * missing, *(stride if size == full else 0 for size, full, stride in dims)
+
+def broadcast_strides(mask: Tensor) -> tuple[int, ...]:
+    """Those of a mask once it is broadcast over the four dimensions of the scores."""
+    strides = (0 if size == 1 else stride for size, stride in zip(mask.shape, mask.stride(), strict=True))
+    return *(0,) * (4 - mask.ndim), *strides
 
 
 class Backend(Protocol):

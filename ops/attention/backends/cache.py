@@ -25,6 +25,11 @@ def coded(length: Any) -> Any:
     return (beyond.clamp(min=0) if isinstance(beyond, Tensor) else max(beyond, 0)) // BLOCK * BLOCK
 
 
+def most_tokens(end: int, span: int) -> int:
+    """That a call of attention reads."""
+    return (end + span - abs(end - span)) // 2  # `min` would give a plan two variants.
+
+
 class Buffers(NamedTuple):
     """One layer's cache. Block `b` is at index `b % blocks`, and the floats of position `p` in slot `p % RECENT`.
 

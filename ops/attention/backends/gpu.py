@@ -1,4 +1,6 @@
-"""The Triton back end: the decoding kernel with its candidate configs."""
+"""The Triton back end: the decoding kernels with their candidate configs, and the kernel that writes a KV cache."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,18 +10,18 @@ from autotune import Bucket
 from ..._core.backends import tuned_by
 from ..._core.gpu import attention as kernels
 from ..._core.steps import step
-from ...quantized.formats import WHOLE
-from . import Cache, Layout, Operands, Problem, portable_cache
-from .cache import CacheLayout
+from ...quantized.formats import FORMATS, WHOLE
+from . import Cache, Layout, Operands, Problem, broadcast_strides
+from .cache import BLOCK, CacheLayout, CacheOperands, CacheProblem, CacheWrite, most_tokens
 
 _ONE_BLOCK = 1 << 30
 _INT32_REACH = 1 << 30
 _CANDIDATES = (
-    kernels.decode.Config(tile=64, programs=512, num_warps=4),
-    kernels.decode.Config(tile=64, programs=256, num_warps=4),
-    kernels.decode.Config(tile=128, programs=256, num_warps=8),
-    kernels.decode.Config(tile=32, programs=1024, num_warps=4),
-    kernels.decode.Config(tile=32, programs=1024, num_warps=2),
+    kernels.tiles.Config(tile=64, programs=512, num_warps=4),
+    kernels.tiles.Config(tile=64, programs=256, num_warps=4),
+    kernels.tiles.Config(tile=128, programs=256, num_warps=8),
+    kernels.tiles.Config(tile=32, programs=1024, num_warps=4),
+    kernels.tiles.Config(tile=32, programs=1024, num_warps=2),
 )
 
 
@@ -33,28 +35,38 @@ def _kernel_layout(layout: Layout) -> kernels.decode.Layout:
     )
 
 
-def _prepare(
-    config: kernels.decode.Config, problem: Problem, has_lengths: bool, is_huge: bool
-) -> kernels.decode.Attend:
-    return kernels.decode.prepare(
-        config,
-        device=problem.device,
-        dtype=problem.dtype,
-        rows=problem.rows,
-        key_layout=_kernel_layout(problem.keys),
-        value_layout=_kernel_layout(problem.values),
-        mask_dtype=problem.mask_dtype,
-        causal=problem.causal,
-        has_lengths=has_lengths,
-        is_huge=is_huge,
-    )
+def _cache_layout(layout: CacheLayout) -> kernels.cache_layout.Layout:
+    format = FORMATS[layout.encoding]
+    sizes = (layout.key_features, layout.value_features, layout.group, layout.symmetric)
+    return kernels.cache_layout.Layout(format.name, format.bits, format.mantissa, format.centre, format.highest, *sizes)
+
+
+def _queries(problem: Problem | CacheProblem) -> kernels.tiles.Queries:
+    return kernels.tiles.Queries(problem.device, problem.dtype, problem.rows, problem.mask_dtype, problem.causal)
+
+
+def _prepare(config: kernels.tiles.Config, problem: Problem, has_lengths: bool, is_huge: bool) -> kernels.decode.Attend:
+    layouts = (_kernel_layout(problem.keys), _kernel_layout(problem.values))
+    return kernels.decode.prepare(config, _queries(problem), *layouts, has_lengths=has_lengths, is_huge=is_huge)
+
+
+def _prepare_cache(config: kernels.tiles.Config, problem: CacheProblem, is_huge: bool) -> kernels.cache.Attend:
+    return kernels.cache.prepare(config, _queries(problem), _cache_layout(problem.layout), is_huge=is_huge)
 
 
 _KERNEL = tuned_by("triton", kernels)("quantized_attention", _prepare, _CANDIDATES)
+_CACHE_KERNEL = tuned_by("triton", kernels)("cache_attention", _prepare_cache, _CANDIDATES)
 
 
 def supports(layout: Layout) -> bool:
-    return layout.format.bits <= 8 and layout.features <= kernels.decode.MAX_FEATURES
+    return layout.format.bits <= 8 and layout.features <= kernels.tiles.MAX_FEATURES
+
+
+def supports_cache(layout: CacheLayout) -> bool:
+    """Each group of a value must start on a byte."""
+    is_aligned = layout.groups == 1 or layout.group % layout.packing == 0
+    features = max(layout.key_features, layout.value_features)
+    return layout.bits <= 8 and features <= kernels.tiles.MAX_FEATURES and is_aligned
 
 
 def _plan_cache(cache: Cache) -> tuple[tuple[Tensor, ...], tuple[tuple[int, ...], ...]]:
@@ -64,18 +76,24 @@ def _plan_cache(cache: Cache) -> tuple[tuple[Tensor, ...], tuple[tuple[int, ...]
     return (codes, *parts[1:]), tuple(part.stride() for part in parts)
 
 
+def _plan_mask(mask: Tensor | None, codes: Tensor, byte_dtype: torch.dtype) -> Tensor:
+    """Without a mask the kernel gets `codes`, and does not read them. So a boolean mask needs no new compilation."""
+    if mask is None:
+        return codes
+    return step(Tensor.view, mask, byte_dtype) if mask.dtype == torch.bool else mask
+
+
+def _softmax(operands: Operands | CacheOperands) -> kernels.split_k.Softmax:
+    return operands.scale, operands.softcap, None if operands.sinks is None else operands.sinks.contiguous()
+
+
 def plan(bucket: Bucket, problem: Problem, operands: Operands) -> Tensor:
-    query, keys, values, mask, lengths, scale, softcap, sinks = operands
+    query, keys, values, mask, lengths, *_ = operands
     _, kv_heads, tokens, _ = keys[0].shape
     key_tensors, key_strides = _plan_cache(keys)
     value_tensors, value_strides = _plan_cache(values)
-    mask_strides = (0, 0, 0, 1) if mask is None else operands.mask_strides()
-    if mask is None:  # The kernel gets bytes that it does not read, so that a boolean mask needs no new compilation.
-        mask_tensor = key_tensors[0]
-    elif mask.dtype == torch.bool:
-        mask_tensor = step(Tensor.view, mask, torch.int8 if keys[0].dtype == torch.int8 else torch.uint8)
-    else:
-        mask_tensor = mask
+    mask_tensor = _plan_mask(mask, key_tensors[0], torch.int8 if keys[0].dtype == torch.int8 else torch.uint8)
+    mask_strides = (0, 0, 0, 1) if mask is None else broadcast_strides(mask)
     token_strides = mask_strides[3] + sum(strides[2] for strides in (*key_strides, *value_strides))
     launch: kernels.decode.Attend = _KERNEL.bind(
         bucket, problem, lengths is not None, tokens * token_strides >= _INT32_REACH
@@ -87,13 +105,46 @@ def plan(bucket: Bucket, problem: Problem, operands: Operands) -> Tensor:
         (query.stride(), key_strides, value_strides, mask_strides),
         (*query.shape[:3], kv_heads, tokens),
         int(mask is not None),
-        (scale, softcap, None if sinks is None else sinks.contiguous()),
+        _softmax(operands),
     )
 
 
-def supports_cache(layout: CacheLayout) -> bool:
-    return False
+def plan_cache_attention(bucket: Bucket, problem: CacheProblem, operands: CacheOperands) -> Tensor:
+    query, buffers, mask, length, end, span, mask_start, *_ = operands
+    _, kv_heads, slots, width = buffers.recent.shape
+    blocks = buffers.key_scales.size(2)
+    mask_strides = (0, 0, 0, 1) if mask is None else broadcast_strides(mask)
+    reach = blocks * (2 * BLOCK * width) + end * (mask_strides[3] + 1)
+    launch: kernels.cache.Attend = _CACHE_KERNEL.bind(bucket, problem, reach >= _INT32_REACH)
+    return step(
+        launch,
+        query,
+        (*buffers, _plan_mask(mask, buffers.key_codes, torch.uint8), length, query.stride(), mask_strides),
+        (blocks, slots, end, span, mask_start, int(mask is not None)),
+        (*query.shape[:3], kv_heads, most_tokens(end, span)),
+        _softmax(operands),
+    )
 
 
-plan_cache_write = portable_cache.plan_cache_write
-plan_cache_attention = portable_cache.plan_cache_attention
+def plan_cache_write(layout: CacheLayout, write: CacheWrite) -> Any:
+    buffers, keys, values, live, position, start, limit = write
+    batch, kv_heads, slots, _ = buffers.recent.shape
+    count = keys.size(2)
+    launcher = kernels.write.prepare(_cache_layout(layout), asserts_start=position is not None)
+    return step(
+        launcher,
+        batch * kv_heads * (count // BLOCK + 1),
+        *buffers,
+        keys,
+        values,
+        _plan_mask(live, buffers.key_codes, torch.uint8),
+        keys.stride(),
+        values.stride(),
+        (0, 1, 0) if live is None else (*live.stride(), live.size(1)),
+        kv_heads,
+        buffers.key_scales.size(2),
+        slots,
+        start if position is None else position,
+        count,
+        limit,
+    )

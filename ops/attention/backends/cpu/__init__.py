@@ -1,4 +1,4 @@
-"""The CPU back end: the decoding kernel with its candidate configs."""
+"""The CPU back end: the decoding kernel with its candidate configs, and the kernel that writes a KV cache."""
 
 from typing import Any
 
@@ -9,17 +9,21 @@ from autotune import Bucket
 
 from ...._core.backends import tuned_by
 from ...._core.steps import step
+from ...._cpu import threads
 from ...._cpu.simd import LANES
 from ....quantized.formats import WHOLE
-from .. import Cache, Layout, Operands, Problem, portable_cache
-from ..cache import CacheLayout
-from . import decode
+from .. import Cache, Layout, Operands, Problem, broadcast_strides
+from ..cache import CacheLayout, CacheOperands, CacheProblem, CacheWrite, most_tokens
+from . import cache, decode, qtensors
+from .readers import code_reader
 from .staging import DTYPE_IDS, ZEROS
-from .tile_products import reader_for
+from .write import constants_of, write_tokens
 
 _ONE_BLOCK = 1 << 62
+_WRITE_COST = 16  # Of an element, in the bytes of a plain copy.
 _CANDIDATES = tuple(map(decode.Config, (512, 128, 2048)))
 _KERNEL = tuned_by("llvmlite", decode)("quantized_attention", decode.prepare, _CANDIDATES)
+_CACHE_KERNEL = tuned_by("llvmlite", decode)("cache_attention", decode.prepare, _CANDIDATES)
 
 
 def supports(layout: Layout) -> bool:
@@ -29,48 +33,94 @@ def supports(layout: Layout) -> bool:
     return layout.format.bits <= 8 and layout.features % LANES == 0 and has_whole_vectors
 
 
-def _strided(tensor: Tensor | None, strides: tuple[int, ...] = ()) -> tuple[Any, ...]:
+def supports_cache(layout: CacheLayout) -> bool:
+    return layout.bits <= 8 and (layout.key_features | layout.value_features | layout.group) % LANES == 0
+
+
+def _strided(tensor: Tensor) -> tuple[Any, ...]:
     """The fields of a `Strided`."""
-    return ZEROS if tensor is None else (tensor.data_ptr(), DTYPE_IDS[tensor.dtype], strides or tensor.stride())
+    return tensor.data_ptr(), DTYPE_IDS[tensor.dtype], tensor.stride()
 
 
-def _cache(cache: Cache, layout: Layout) -> tuple[Any, ...]:
-    """The fields of the kernel's `_Cache`. Those that its reader implies are `None`, which costs a call nothing."""
-    codes, scale, zero_point = cache
-    block_shape = tuple(_ONE_BLOCK if block == WHOLE else block for block in layout.block_shape)
-    is_shared = block_shape[:3] != (1, 1, 1)
-    block = min(block_shape[3], layout.features)
+def _inputs(operands: Operands | CacheOperands, mask_start: int) -> tuple[Any, ...]:
+    """The fields of the kernel's `_Options`, and the sinks. It finds a mask's column by a token's position."""
+    mask = operands.mask
+    sinks = operands.sinks
+    strided_mask: tuple[Any, ...] = ZEROS
+    if mask is not None:
+        strides = broadcast_strides(mask)
+        strided_mask = (mask.data_ptr() - mask_start * strides[3] * mask.itemsize, DTYPE_IDS[mask.dtype], strides)
     return (
-        reader_for(layout.format.name, layout.features, block, zero_point is not None, is_shared),
+        _strided(operands.query),
+        strided_mask,
+        operands.scale,
+        0.0 if operands.softcap is None else operands.softcap,
+        (0, 0, 0) if sinks is None else (sinks.data_ptr(), DTYPE_IDS[sinks.dtype], sinks.stride(0)),
+    )
+
+
+def _plan_launch(launch: Any, query: Tensor, shape: tuple[int, ...], fields: Any, inputs: Any, cost: int) -> Tensor:
+    strides = (shape[1] * shape[2] * shape[3], shape[2] * shape[3], shape[3], 1)
+    result = step(launch, query, shape, strides, fields, inputs, cost)
+    return result if query.dtype == torch.float32 else step(Tensor.to, result, query.dtype)
+
+
+def _reader(layout: Layout) -> Any:
+    block = layout.features if layout.block_shape[3] == WHOLE else min(layout.block_shape[3], layout.features)
+    return code_reader(layout.format.name, layout.features, block, layout.zero_point_dtype is not None)
+
+
+def _fields(operand: Cache, layout: Layout) -> tuple[Any, ...]:
+    """Of the keys or the values. What they lack is `None`, which costs a call nothing."""
+    codes, scale, zero_point = operand
+    block_shape = tuple(_ONE_BLOCK if block == WHOLE else block for block in layout.block_shape[:3])
+    return (
         (codes.data_ptr(), 0, codes.stride()),
         _strided(scale),
         None if zero_point is None else _strided(zero_point),
-        block_shape[:3] if is_shared else None,
+        None if block_shape == (1, 1, 1) else block_shape,
     )
 
 
 def plan(bucket: Bucket, problem: Problem, operands: Operands) -> Tensor:
-    query, keys, values, mask, lengths, scale, softcap, sinks = operands
+    query, keys, values, _, lengths, *_ = operands
     batch, kv_heads, tokens, _ = keys[0].shape
     features = problem.values.features
-    caches = (_cache(keys, problem.keys), _cache(values, problem.values))
-    mask_strides = () if mask is None else operands.mask_strides()
-    result = step(
-        _KERNEL.bind(bucket, problem, (caches[0][0], caches[1][0])),
-        query,
-        (batch, query.size(1), problem.queries, features),
-        (kv_heads * (problem.rows * features), problem.queries * features, features, 1),
+    fields = (
+        _fields(keys, problem.keys),
+        _fields(values, problem.values),
         (0, 0, 0, tokens) if lengths is None else (lengths.data_ptr(), lengths.itemsize, lengths.stride(0), tokens),
-        (_strided(query), *caches, _strided(mask, mask_strides), scale, 0.0 if softcap is None else softcap),
-        (0, 0, 0) if sinks is None else (sinks.data_ptr(), DTYPE_IDS[sinks.dtype], sinks.stride(0)),
-        batch * kv_heads * tokens * (features * (problem.rows + 2)),
     )
-    return result if problem.dtype == torch.float32 else step(Tensor.to, result, problem.dtype)
+    source = qtensors.source_for(_reader(problem.keys), _reader(problem.values))
+    launch = _KERNEL.bind(bucket, problem, source, (fields[0][3] is None, fields[1][3] is None))
+    shape = (batch, query.size(1), problem.queries, features)
+    cost = batch * kv_heads * tokens * (features * (problem.rows + 2))
+    return _plan_launch(launch, query, shape, fields, _inputs(operands, 0), cost)
 
 
-def supports_cache(layout: CacheLayout) -> bool:
-    return False
+def plan_cache_attention(bucket: Bucket, problem: CacheProblem, operands: CacheOperands) -> Tensor:
+    query, buffers, _, _, end, span, mask_start, *_ = operands
+    batch, kv_heads, slots, _ = buffers.recent.shape
+    features = problem.layout.value_features
+    fields = (tuple(buffers), buffers.key_scales.size(2), slots, end, span)
+    launch = _CACHE_KERNEL.bind(bucket, problem, cache.source_for(problem.layout), None)
+    shape = (batch, problem.queries, query.size(1), features)
+    cost = batch * kv_heads * most_tokens(end, span) * (features * (problem.rows + 2))
+    return _plan_launch(launch, query, shape, fields, _inputs(operands, mask_start), cost)
 
 
-plan_cache_write = portable_cache.plan_cache_write
-plan_cache_attention = portable_cache.plan_cache_attention
+def plan_cache_write(layout: CacheLayout, write: CacheWrite) -> Any:
+    buffers, keys, values, live, _, start, _ = write
+    batch, kv_heads, slots, width = buffers.recent.shape
+    count = keys.size(2)
+    return write_tokens.launch(
+        step,
+        layout.dtype,
+        step(threads.team, batch * kv_heads * count * (width * _WRITE_COST)),
+        tuple(buffers),
+        _strided(keys),
+        _strided(values),
+        (0, 0, 0, 0) if live is None else (live.data_ptr(), *live.stride(), live.size(1)),
+        (batch, kv_heads, buffers.key_scales.size(2), slots, start, start + count),
+        constants_of(layout),
+    )

@@ -25,7 +25,7 @@ from .bytes import bytes_at, write_lanes
 
 _MAX_RUN = 1 << 14
 _MIN_RUN = 4  # Below this, plain torch is quicker than a SIMD vector for each run.
-_ROUNDER = 1.5 * 2**23  # A float32 sum with this has no fraction, and is rounded to even.
+ROUNDER = 1.5 * 2**23  # A float32 sum with this has no fraction, and is rounded to even.
 _COST = 16  # Of an element, in the bytes of a plain copy.
 
 
@@ -46,7 +46,7 @@ class _Limits(NamedTuple):
 
 
 @inline
-def _clamp(values: Any, lowest: float, highest: float) -> Any:
+def clamp(values: Any, lowest: float, highest: float) -> Any:
     values = simd.where(values < lowest, lowest, values)
     return simd.where(values > highest, highest, values)
 
@@ -54,12 +54,12 @@ def _clamp(values: Any, lowest: float, highest: float) -> Any:
 @inline
 def _steps(distance: Any, divisor: Any, limit: float) -> Any:
     steps = distance / divisor
-    return _clamp(simd.where(steps == steps, steps, 0), -limit, limit)
+    return clamp(simd.where(steps == steps, steps, 0), -limit, limit)
 
 
 @inline
 def _round_steps(distance: Any, divisor: Any) -> Any:
-    return _steps(distance, divisor, 1024.0) + _ROUNDER - _ROUNDER
+    return _steps(distance, divisor, 1024.0) + ROUNDER - ROUNDER
 
 
 @inline
@@ -92,7 +92,7 @@ def _scale_and_zero_point(low: Any, high: Any, x: Any, scales: Any, codes: Any, 
         scale = simd.rounded(scale + increment, scales)
     if not codes.symmetric:
         below_zero = _round_steps(low, simd.where(scale == 0, 1, scale))
-        zero_point = _clamp(codes.lowest - below_zero, codes.lowest, codes.highest)
+        zero_point = clamp(codes.lowest - below_zero, codes.lowest, codes.highest)
         steps = simd.maximum(zero_point - codes.lowest, codes.highest - zero_point)
     if simd.lane(simd.rounded(simd.cast(steps * scale, high), x), 0) == np.inf:
         scale = simd.rounded(limits.largest_value / steps, scales)
@@ -100,7 +100,7 @@ def _scale_and_zero_point(low: Any, high: Any, x: Any, scales: Any, codes: Any, 
 
 
 @inline
-def _float8(values: Any, mantissa: int) -> Any:
+def float8_bits(values: Any, mantissa: int) -> Any:
     """The bits of the nearest float8 to values in its range."""
     bias = (1 << 6 - mantissa) - 1
     dropped = 23 - mantissa
@@ -116,9 +116,9 @@ def _encode(target: Any, values: Any, count: int, scale: Any, zero_point: Any, c
     for index in range(0, count, LANES):
         vector = simd.load(values + index, count - index)
         if codes.mantissa:
-            fields = _float8(_steps(vector, divisor, codes.highest), codes.mantissa)
+            fields = float8_bits(_steps(vector, divisor, codes.highest), codes.mantissa)
         else:
-            rounded = _clamp(_round_steps(vector, divisor) + zero_point, codes.lowest, codes.highest)
+            rounded = clamp(_round_steps(vector, divisor) + zero_point, codes.lowest, codes.highest)
             fields = simd.cast(rounded, np.int32(0))
         write_lanes(target + (index * codes.bits >> 3), fields, codes.bits, count - index)
 
