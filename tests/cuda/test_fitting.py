@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import ops
+from tests.ops.attention import test_cache_kernels
+from tests.ops.attention.caches import Cache
 from tests.ops.test_contract import CALLS, gradients, inputs_of
 from tests.support.compiled import outside_interpreter
 from tests.support.driver import LIMITS, stand_in
@@ -71,6 +73,28 @@ def test_attention_of_every_size(target):
         with stand_in(target) as device:
             for dtype, features, queries in itertools.product((BF16, F32), (16, 64, 80, 128, 256), (1, 16)):
                 attend(dtype, features, queries, format, block, dtype if is_masked else None)
+        assert_fits(device)
+
+
+@outside_interpreter
+def test_the_values_of_a_kv_cache_without_tensor_cores():
+    """Its tiles are parts of a block."""
+    with stand_in("cuda:75", execute=True) as device:
+        test_cache_kernels.check_case(torch.device("cpu"), "int4", F16)
+    assert not any("mma.sync" in kernel.asm["ptx"] for kernel in device.kernels)
+
+
+@pytest.mark.slow
+@every_target
+@outside_interpreter
+def test_a_kv_cache_of_every_size(target):
+    for scheme, is_masked in ((("int8", None, True), False), (("int4", 16, False), True)):
+        with stand_in(target) as device:
+            for dtype, features, queries in itertools.product((BF16, F32), (16, 64, 80, 128, 256), (1, 16)):
+                tokens = torch.ones(1, 8, 300, features, dtype=dtype)
+                cache = Cache(tokens, tokens, scheme[0], 300, *scheme[1:]).write(tokens, tokens)
+                mask = torch.zeros(1, 1, queries, 300, dtype=dtype) if is_masked else None
+                cache.attend(torch.ones(1, 32, queries, features, dtype=dtype), mask)
         assert_fits(device)
 
 

@@ -32,16 +32,23 @@ def bytes_moved(launches):
     return sum(int(launch.bytes_by_program().sum()) for launch in launches)
 
 
-def writes_by_byte(launches, tensor):
-    """How often each byte of the contiguous `tensor` was written. Launches keep their tensors, so none is reused."""
+def _by_byte(accesses, tensor):
     start = tensor.data_ptr()
     counts = np.zeros(tensor.nbytes, dtype=np.int64)
-    for launch in launches:
-        for (_, size), addresses in launch.stores.items():
-            offsets = np.concatenate(addresses).astype(np.int64) - start
-            offsets = offsets[(offsets >= 0) & (offsets < tensor.nbytes)]
-            np.add.at(counts, (offsets[:, None] + np.arange(size)).ravel(), 1)
+    for (_, size), addresses in accesses:
+        offsets = np.concatenate(addresses).astype(np.int64) - start
+        offsets = offsets[(offsets >= 0) & (offsets < tensor.nbytes)]
+        np.add.at(counts, (offsets[:, None] + np.arange(size)).ravel(), 1)
     return counts
+
+
+def writes_by_byte(launches, tensor):
+    """How often each byte of the contiguous `tensor` was written. Launches keep their tensors, so none is reused."""
+    return _by_byte([access for launch in launches for access in launch.stores.items()], tensor)
+
+
+def reads_by_byte(launches, tensor):
+    return _by_byte([access for launch in launches for access in launch.loads.items()], tensor)
 
 
 def _do_nothing(*args):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import ops
+from tests.ops.attention.caches import Cache
 from tests.ops.quantized.reference import random_qtensor
 from tests.support.compiled import TARGETS, compile_for
 from tests.support.keys import kernel
@@ -41,6 +42,12 @@ def decoding_step(format="int8", block=-1, symmetric=True, dtype=torch.bfloat16)
     cache = ops.QTensor.zeros((1, 8, 4096, 128), format, block_shape=(1, 1, 1, block), symmetric=symmetric)
     ops.quantize_into(cache, torch.ones(1, 8, 1, 128, dtype=dtype), 2, 5)
     ops.quantized_attention(torch.ones(1, 32, 1, 128, dtype=dtype), cache, cache)
+
+
+def cache_step(format="int4", symmetric=True, dtype=torch.bfloat16):
+    token = torch.ones(1, 8, 1, 128, dtype=dtype)
+    cache = Cache(token, token, format, 4096, symmetric=symmetric, on_device=True)
+    cache.write(token, token).attend(torch.ones(1, 32, 1, 128, dtype=dtype))
 
 
 def with_config(name, number, function):
@@ -91,6 +98,24 @@ def test_a_decoding_step_does_not_spill_and_loads_codes_128_bits_at_a_time(schem
     assert kernels[1].loads_128_bits
 
 
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        (),
+        pytest.param(("int8",), marks=pytest.mark.slow),
+        pytest.param(("uint2", False, torch.float16), marks=pytest.mark.slow),
+        pytest.param(("float8_e4m3fn",), marks=pytest.mark.slow),
+        pytest.param(("int8", True, torch.float32), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_a_step_of_a_kv_cache_does_not_spill_and_loads_128_bits_at_a_time(scheme, target):
+    kernels = compile_for(target, cache_step, *scheme)
+    assert [each.spilled_bytes for each in kernels] == [0, 0, 0]
+    assert kernels[1].loads_128_bits
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "function"),
@@ -100,6 +125,7 @@ def test_a_decoding_step_does_not_spill_and_loads_codes_128_bits_at_a_time(schem
         ("quantized_cat_packed", packed_cat),
         ("dequantize", caches),
         ("quantized_attention", decoding_step),
+        ("cache_attention", cache_step),
     ],
 )
 def test_no_candidate_spills(name, function):

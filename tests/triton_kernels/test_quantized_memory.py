@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import ops
+from tests.ops.attention.caches import Cache
 from tests.ops.quantized import reference
 from tests.ops.quantized.reference import assert_same_bits, random_qtensor
 from tests.support import audit
@@ -53,6 +54,44 @@ def test_attention_reads_each_code_once_in_equal_parts_and_no_dead_token(launche
     assert len(moved) >= 16
     assert moved.max() == moved.min()
     assert live < audit.bytes_moved(launches) < 1.5 * live
+
+
+def kv_cache(length, **options):
+    tokens = torch.randn(1, 1, length, 64)
+    with ops.use_backend("portable"):
+        return Cache(tokens, tokens, "int4", 2048, **options).write(tokens, tokens)
+
+
+def test_one_pass_reads_a_kv_caches_live_blocks_and_floats_once(launches):
+    cache = kv_cache(512 + 20, on_device=True)
+    result = cache.attend(torch.randn(1, 1, 1, 64))
+    assert len(launches) == 2
+    assert (audit.writes_by_byte(launches, result) == 1).all()
+    for part, live in zip(cache.buffers, (16, 16, 16, 16, 20), strict=True):
+        counts = audit.reads_by_byte(launches, part).reshape(part.size(2), -1)
+        assert (counts[:live] == 1).all()
+        assert not counts[live:].any()
+
+
+@pytest.mark.parametrize(("length", "blocks"), [(46, 0), (47, 1)])
+def test_one_launch_appends_a_token_and_encodes_the_block_that_it_completes(length, blocks, launches):
+    cache = kv_cache(length)
+    cache.write(*torch.randn(2, 1, 1, 1, 64))
+    assert len(launches) == 1
+    written = [slice(blocks)] * 4 + [slice(length, length + 1)]
+    for part, where in zip(cache.buffers, written, strict=True):
+        counts = audit.writes_by_byte(launches, part).reshape(part.size(2), -1)
+        assert (counts[where] == 1).all()
+        assert counts.sum() == counts[where].size
+
+
+@pytest.mark.parametrize("length", [-1, 2048, 2**40])
+def test_a_token_beyond_a_kv_caches_limit_stores_nothing(length, launches):
+    cache = kv_cache(0, on_device=True)
+    cache.length = length
+    cache.write(*torch.randn(2, 1, 1, 1, 64))
+    assert len(launches) == 1
+    assert not any(part.any() for part in cache.buffers)
 
 
 def test_a_write_is_one_launch_that_touches_only_its_own_tokens(launches):

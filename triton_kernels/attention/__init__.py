@@ -1,5 +1,5 @@
 """Kernels of attention over quantized keys and values, and of writing a KV cache."""
 
-from . import cache, cache_layout, decode, split_k, tiles, write
+from . import cache, cache_layout, codes, decode, split_k, tiles, write
 
-__all__ = ["cache", "cache_layout", "decode", "split_k", "tiles", "write"]
+__all__ = ["cache", "cache_layout", "codes", "decode", "split_k", "tiles", "write"]

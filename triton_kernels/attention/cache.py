@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ..launch import AnyAddress, Launcher
 from ..numerics import narrow, steps, widen
-from ..quantized.dequantize import decode
 from ..targets import LEAST_SIDE
 from . import split_k
 from .cache_layout import BLOCK, RECENT, Layout, coded
+from .codes import dequantize, float_bits, load_fields
 from .tiles import Config, Queries, fit, padded
 
 
@@ -24,25 +24,40 @@ def _wrapped(slot: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_keys(
-    buffers: tl.tuple, block: tl.tensor, is_live: tl.tensor, byte: tl.tensor, CODES: tl.constexpr, KEYS: tl.constexpr
+    buffers: tl.tuple,
+    block: tl.tensor,
+    is_live: tl.tensor,
+    first: tl.tensor,
+    CODES: tl.constexpr,
+    KEYS: tl.constexpr,
+    RUN: tl.constexpr,
+    WORD: tl.constexpr,
 ) -> tl.tensor:
-    """`[blocks, channels, tokens]`, from those bytes of each channel. So the 16 bytes of a thread have one scale."""
+    """`[channels, tokens]`, with `RUN` tokens of each block from its `first` on. A thread's codes have one scale."""
     BITS: tl.constexpr = CODES[1]
     FEATURES: tl.constexpr = KEYS[0]
-    codes, scales = buffers
-    channel = tl.arange(0, KEYS[1])[None, :]
-    in_bounds = is_live[:, None] & (channel < FEATURES)
-    offsets = (block[:, None] * FEATURES + channel)[:, :, None] * (BLOCK * BITS // 8) + byte[None, None, :]
-    fields = split_k.unpack(tl.load(codes + offsets, in_bounds[:, :, None], 0), BITS)
-    scales += block[:, None] * (2 * FEATURES) + channel
+    codes, scales, pattern = buffers
+    channel = tl.arange(0, KEYS[1])[:, None]
+    in_bounds = is_live[None, :] & (channel < FEATURES)
+    word = tl.arange(0, RUN * BITS // WORD)
+    if RUN < BLOCK:
+        word += first * BITS // WORD
+    rows = codes + (block[None, :] * FEATURES + channel) * (BLOCK * BITS // 8)
+    fields = tl.reshape(load_fields(rows, word, in_bounds[:, :, None], BITS, WORD), (KEYS[1], block.shape[0], RUN))
+    scales += block[None, :] * (2 * FEATURES) + channel
     factor = tl.load(scales, in_bounds, 0)[:, :, None]
     bias = tl.load(scales + FEATURES, in_bounds, 0)[:, :, None]
-    return decode(fields, CODES[0], BITS).to(tl.float32) * factor + bias
+    return tl.reshape(dequantize(fields, factor, bias, pattern, CODES[0], BITS), (KEYS[1], block.shape[0] * RUN))
 
 
 @triton.jit
 def _load_values(
-    buffers: tl.tuple, slot: tl.tensor, is_live: tl.tensor, CODES: tl.constexpr, VALUES: tl.constexpr
+    buffers: tl.tuple,
+    slot: tl.tensor,
+    is_live: tl.tensor,
+    CODES: tl.constexpr,
+    VALUES: tl.constexpr,
+    WORD: tl.constexpr,
 ) -> tl.tensor:
     """`[tokens, features]`, with zeros for dead tokens. A scale is loaded for each `RUN` of features."""
     BITS: tl.constexpr = CODES[1]
@@ -52,19 +67,16 @@ def _load_values(
     ARRAYS: tl.constexpr = VALUES[3]
     GROUPS: tl.constexpr = (FEATURES + GROUP - 1) // GROUP
     RUN: tl.constexpr = PADDED if GROUPS == 1 else GROUP & -GROUP
-    BYTES: tl.constexpr = (FEATURES * BITS + 7) // 8
-    codes, scales = buffers
-    byte = tl.arange(0, PADDED * BITS // 8)[None, :]
-    fields = split_k.unpack(tl.load(codes + (slot[:, None] * BYTES + byte), is_live[:, None] & (byte < BYTES), 0), BITS)
+    WORDS: tl.constexpr = (FEATURES * BITS + WORD - 1) // WORD
+    codes, scales, pattern = buffers
+    word = tl.arange(0, PADDED * BITS // WORD)
+    fields = load_fields(codes + slot * (WORDS * WORD // 8), word, is_live[:, None] & (word < WORDS), BITS, WORD)
+    fields = tl.reshape(fields, (slot.shape[0], PADDED // RUN, RUN))
     group = tl.minimum(tl.arange(0, PADDED // RUN) * RUN // GROUP, GROUPS - 1)[None, :]
     scales += (slot // BLOCK * (ARRAYS * GROUPS * BLOCK) + slot % BLOCK)[:, None] + group * BLOCK
     factor = tl.load(scales, is_live[:, None], 0)[:, :, None]
-    values = tl.reshape(decode(fields, CODES[0], BITS).to(tl.float32), (slot.shape[0], PADDED // RUN, RUN)) * factor
-    if ARRAYS == 2:
-        values += tl.load(scales + GROUPS * BLOCK, is_live[:, None], 0)[:, :, None]
-    elif CODES[3]:
-        values += factor * -CODES[3]
-    return tl.reshape(values, fields.shape)
+    bias = tl.load(scales + GROUPS * BLOCK, is_live[:, None], 0)[:, :, None] if ARRAYS == 2 else factor * -CODES[3]
+    return tl.reshape(dequantize(fields, factor, bias, pattern, CODES[0], BITS), (slot.shape[0], PADDED))
 
 
 @triton.jit
@@ -97,6 +109,7 @@ def _attend_cache(
     rows: tl.tensor,
     splits: tl.tensor,
     causal: tl.tensor,
+    pattern: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
     CODES: tl.constexpr,
@@ -106,6 +119,7 @@ def _attend_cache(
     TILE: tl.constexpr,
     FLOAT_TILE: tl.constexpr,
     PRECISION: tl.constexpr,
+    WORD: tl.constexpr,
     HUGE: tl.constexpr,
 ) -> None:
     """A program owns `ROWS` rows and one split, and leaves its state in `partials`. The last split has the floats.
@@ -151,21 +165,21 @@ def _attend_cache(
         visible = tl.minimum(visible, last)
         laps = first // BLOCK - first // BLOCK % tl.maximum(blocks, 1)  # The blocks before this lap of the ring.
         earlier = batch_head * blocks
-        keys = (key_codes + earlier * (KEYS[0] * BLOCK * BITS // 8), key_scales + earlier * (2 * KEYS[0]))
+        keys = (key_codes + earlier * (KEYS[0] * BLOCK * BITS // 8), key_scales + earlier * (2 * KEYS[0]), pattern)
         values = (
             value_codes + earlier * (BLOCK * ((VALUES[0] * BITS + 7) // 8)),
             value_scales + earlier * (VALUES[3] * GROUPS * BLOCK),
+            pattern,
         )
         for start in steps(first, last, TILE):
             run = start + tl.arange(0, TILE // RUN) * RUN
-            byte = tl.arange(0, RUN * BITS // 8)
-            if RUN < BLOCK:
-                byte += (start % BLOCK * BITS // 8).to(tl.int32)
-            by_block = _load_keys(keys, _wrapped(run // BLOCK - laps, blocks), run < last, byte, CODES, KEYS)
-            key_tile = tl.reshape(tl.permute(narrow(by_block, dtype), (1, 0, 2)), (KEYS[1], TILE))
+            block = _wrapped(run // BLOCK - laps, blocks)
+            first_of_block = start - start // BLOCK * BLOCK
+            key_tile = narrow(_load_keys(keys, block, run < last, first_of_block, CODES, KEYS, RUN, WORD), dtype)
             token = start + tl.arange(0, TILE)
             slot = _wrapped(token - laps * BLOCK, blocks.to(index_dtype) * BLOCK)
-            value_tile = narrow(_load_values(values, slot, (token >= oldest) & (token < last), CODES, VALUES), dtype)
+            is_live = (token >= oldest) & (token < last)
+            value_tile = narrow(_load_values(values, slot, is_live, CODES, VALUES, WORD), dtype)
             is_visible = (token[None, :] >= oldest) & (token[None, :] < visible)
             tiles = (query_tile, key_tile, value_tile)
             state = split_k.attend_tile(state, tiles, is_visible, masking, token, scale, softcap, PRECISION)
@@ -192,20 +206,22 @@ class Attend(Protocol):
         """
 
 
-def prepare(config: Config, problem: Queries, layout: Layout, *, is_huge: bool) -> Attend:
-    """The launcher. If `is_huge`, positions and offsets within a KV head take 64 bits."""
+def prepare(config: Config, problem: Queries, layout: Layout, *, is_aligned: bool, is_huge: bool) -> Attend:
+    """The launcher. If `is_aligned`, the codes start on 4 bytes. If `is_huge`, offsets in a KV head take 64 bits."""
     features = layout.value_features
     widths = (padded(layout.key_features), padded(features))
     runs = 1 if layout.group >= features else widths[1] // (layout.group & -layout.group)
     scales = 2 * widths[0] // BLOCK.value + (1 if layout.symmetric else 2) * runs
-    tiles = fit(
-        config, problem, max(layout.key_features, features), scales, sum(widths) * layout.bits // 8 + 4 * scales
-    )
+    token_bytes = sum(widths) * layout.bits // 8 + 4 * scales
+    tiles = fit(config, problem, max(layout.key_features, features), scales, token_bytes)
+    fills_words = features * layout.bits % 32 == 0 and tiles.tokens * layout.bits >= 32
     causal = int(problem.causal)
+    pattern = float_bits(layout.format, layout.bits)
     attend_cache = Launcher(
         _attend_cache,
         {"mask": AnyAddress, "mask_strides": split_k.any_mask},
         FLOAT_TILE=min(tiles.tokens, LEAST_SIDE),
+        WORD=32 if is_aligned and fills_words else 8,
         HUGE=is_huge,
         **layout.constants(),
         **tiles.constants(),
@@ -220,20 +236,8 @@ def prepare(config: Config, problem: Queries, layout: Layout, *, is_huge: bool) 
         row_tiles = batch * kv_heads * -(-rows // tiles.rows)
         splits = split_k.count_splits(config.programs, row_tiles, rows, tokens, tiles.tokens) + 1
         partials = query.new_empty(result_rows * splits * (features + 2), dtype=torch.float32)
-        attend_cache(
-            row_tiles * splits,
-            query,
-            partials,
-            *operands,
-            *ranges,
-            kv_heads,
-            queries,
-            rows,
-            splits,
-            causal,
-            scale,
-            softcap,
-        )
+        scalars = (kv_heads, queries, rows, splits, causal, pattern, scale, softcap)
+        attend_cache(row_tiles * splits, query, partials, *operands, *ranges, *scalars)
         result = query.new_empty(batch, queries, heads, features)
         combine_splits(result_rows, result, partials, sinks, splits, heads, 1)
         return result

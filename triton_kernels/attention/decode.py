@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ..launch import AnyAddress, Launcher, any_stride
 from ..numerics import narrow, steps, widen
-from ..quantized.dequantize import decode
 from . import split_k
+from .codes import dequantize, float_bits, load_fields
 from .tiles import Config, Queries, fit, padded
 
 
@@ -26,6 +26,7 @@ class Layout(NamedTuple):
     features: int
     block_shape: tuple[int, ...]  # Of positive sizes.
     scale_dtypes: tuple[torch.dtype, ...]  # Of the scales, and of any zero points.
+    is_aligned: bool  # Whether each token's codes start on a word.
 
     @property
     def padded_features(self) -> int:
@@ -39,7 +40,8 @@ class Layout(NamedTuple):
 
 
 def _layout_constants(layout: Layout) -> tuple[Any, ...]:
-    return layout.format, layout.bits, layout.features, layout.padded_features, layout.group, *layout.block_shape
+    word = 32 if layout.is_aligned and layout.features * layout.bits % 32 == 0 else 8
+    return layout.format, layout.bits, layout.features, layout.padded_features, layout.group, *layout.block_shape, word
 
 
 @triton.jit
@@ -64,7 +66,13 @@ def _load_scales(
 
 @triton.jit
 def _load_tile(
-    cache: tl.tuple, strides: tl.tuple, index: tl.tuple, is_live: tl.tensor, dtype: tl.constexpr, LAYOUT: tl.constexpr
+    cache: tl.tuple,
+    strides: tl.tuple,
+    index: tl.tuple,
+    is_live: tl.tensor,
+    pattern: tl.tensor,
+    dtype: tl.constexpr,
+    LAYOUT: tl.constexpr,
 ) -> tl.tensor:
     """`[tokens, PADDED]` dequantized values, with zeros for dead tokens and beyond the features."""
     FORMAT: tl.constexpr = LAYOUT[0]
@@ -72,16 +80,15 @@ def _load_tile(
     FEATURES: tl.constexpr = LAYOUT[2]
     PADDED: tl.constexpr = LAYOUT[3]
     GROUP: tl.constexpr = LAYOUT[4]
-    PACKING: tl.constexpr = 8 // BITS
+    WORD: tl.constexpr = LAYOUT[9]
     sequence, head, token = index
-    codes = cache[0] + (sequence * strides[0][0] + head * strides[0][1])
-    byte = tl.arange(0, PADDED // PACKING)[None, :]
-    in_bounds = is_live[:, None] & (byte < (FEATURES + PACKING - 1) // PACKING)
-    fields = split_k.unpack(tl.load(codes + (token[:, None] * strides[0][2] + byte), in_bounds, 0), BITS)
-    values = tl.reshape(decode(fields, FORMAT, BITS).to(tl.float32), (token.shape[0], PADDED // GROUP, GROUP))
-    if len(cache) > 2:
-        values -= _load_scales(cache[2], strides[2], index, is_live, LAYOUT)
-    values = tl.reshape(values * _load_scales(cache[1], strides[1], index, is_live, LAYOUT), fields.shape)
+    rows = cache[0] + (sequence * strides[0][0] + head * strides[0][1]) + token * strides[0][2]
+    word = tl.arange(0, PADDED * BITS // WORD)
+    fields = load_fields(rows, word, is_live[:, None] & (word < (FEATURES * BITS + WORD - 1) // WORD), BITS, WORD)
+    fields = tl.reshape(fields, (token.shape[0], PADDED // GROUP, GROUP))
+    factor = _load_scales(cache[1], strides[1], index, is_live, LAYOUT)
+    bias = -factor * _load_scales(cache[2], strides[2], index, is_live, LAYOUT) if len(cache) > 2 else -0.0
+    values = tl.reshape(dequantize(fields, factor, bias, pattern, FORMAT, BITS), (token.shape[0], PADDED))
     if FEATURES < PADDED:
         values = tl.where(tl.arange(0, PADDED)[None, :] < FEATURES, values, 0)
     return narrow(values, dtype)
@@ -106,6 +113,7 @@ def _attend_splits(
     splits: tl.tensor,
     causal: tl.tensor,
     masked: tl.tensor,
+    patterns: tl.tuple,
     scale: tl.tensor,
     softcap: tl.tensor,
     KEYS: tl.constexpr,
@@ -134,9 +142,11 @@ def _attend_splits(
     state = split_k.empty_state(ROWS, VALUES[3])
     for start in steps(first, end, TILE):
         token = (start + tl.arange(0, TILE)).to(tl.int64 if HUGE else tl.int32)
-        key_tile = _load_tile(keys, key_strides, (sequence, kv_head, token), token < end, query_tile.dtype, KEYS)
+        key_tile = _load_tile(
+            keys, key_strides, (sequence, kv_head, token), token < end, patterns[0], query_tile.dtype, KEYS
+        )
         value_tile = _load_tile(
-            values, value_strides, (sequence, kv_head, token), token < end, query_tile.dtype, VALUES
+            values, value_strides, (sequence, kv_head, token), token < end, patterns[1], query_tile.dtype, VALUES
         )
         tiles = (query_tile, tl.trans(key_tile), value_tile)
         state = split_k.attend_tile(state, tiles, token[None, :] < visible, masking, token, scale, softcap, PRECISION)
@@ -200,6 +210,7 @@ def prepare(
     features = value_layout.features
     tiles = fit(config, problem, max(key_layout.features, features), scales, token_bytes)
     causal = int(problem.causal)
+    patterns = tuple(float_bits(layout.format, layout.bits) for layout in (key_layout, value_layout))
     attend_splits = Launcher(
         _attend_splits,
         _DRIFTING,
@@ -219,7 +230,7 @@ def prepare(
         row_tiles = batch * kv_heads * -(-rows // tiles.rows)
         splits = split_k.count_splits(config.programs, row_tiles, rows, tokens, tiles.tokens)
         partials = query.new_empty(result_rows * splits * (features + 2), dtype=torch.float32)
-        scalars = (kv_heads, queries, rows, tokens, splits, causal, masked, scale, softcap)
+        scalars = (kv_heads, queries, rows, tokens, splits, causal, masked, patterns, scale, softcap)
         attend_splits(row_tiles * splits, query, *tensors, partials, *strides, *scalars)
         result = query.new_empty(batch, heads, queries, features)
         combine_splits(result_rows, result, partials, sinks, splits, heads, queries)

@@ -20,17 +20,9 @@ Softmax = tuple[float, float | None, Tensor | None]
 
 
 @triton.jit
-def unpack(codes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """Spreads bytes along the last dimension: each field in the low bits of an int32, under whatever followed it.
-
-    Interleaving keeps the fields in the thread that loaded them. After a broadcast, Triton would move them.
-    """
-    fields = codes.to(tl.int32)
-    if BITS == 2:
-        fields = tl.interleave(fields, fields >> 4)
-    if BITS < 8:
-        fields = tl.interleave(fields, fields >> BITS)
-    return fields
+def _exp(x: tl.tensor) -> tl.tensor:
+    """`tl.exp` spends three more instructions on subnormal results, which a softmax does not need."""
+    return tl.exp2(x * 1.4426950408889634)
 
 
 @triton.jit
@@ -45,7 +37,7 @@ def _tanh(x: tl.tensor) -> tl.tensor:
     square = x * x
     series = (-5.70498872745e-3 * square + 2.06390887954e-2) * square - 5.37397155531e-2
     series = ((series * square + 1.33314422036e-1) * square - 3.33332819422e-1) * square + 1
-    decay = tl.exp(-2 * tl.abs(x))
+    decay = _exp(-2 * tl.abs(x))
     magnitude = (1 - decay) / (1 + decay)
     return tl.where(tl.abs(x) < 0.625, x * series, tl.where(x < 0, -magnitude, magnitude))
 
@@ -133,8 +125,8 @@ def attend_tile(
             is_visible = mask_tile != 0
     scores = tl.where(is_visible, scores, -float("inf"))
     maximum = tl.maximum(old_maximum, tl.max(scores, 1))
-    weights = tl.exp(scores - _shift(maximum)[:, None])
-    correction = tl.exp(old_maximum - _shift(maximum))
+    weights = _exp(scores - _shift(maximum)[:, None])
+    correction = _exp(old_maximum - _shift(maximum))
     weighted = _matmul(narrow(weights, query_tile.dtype), value_tile, weighted * correction[:, None], PRECISION)
     return maximum, total * correction + tl.sum(weights, 1), weighted
 
@@ -184,8 +176,8 @@ def _combine_splits(
         totals = tl.load(statistics + 2 * slot + 1, split < splits, 0)
         old_maximum = maximum
         maximum = tl.maximum(maximum, tl.max(maxima, 0))
-        weights = tl.exp(maxima - _shift(maximum))
-        correction = tl.exp(old_maximum - _shift(maximum))
+        weights = _exp(maxima - _shift(maximum))
+        correction = _exp(old_maximum - _shift(maximum))
         total = total * correction + tl.sum(totals * weights, 0)
         weighted = weighted * correction + tl.sum(partial * weights[:, None], 0)
     weighted /= tl.where(total == 0, 1, total)

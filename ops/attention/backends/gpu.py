@@ -25,13 +25,19 @@ _CANDIDATES = (
 )
 
 
-def _kernel_layout(layout: Layout) -> kernels.decode.Layout:
+def _is_aligned(codes: Tensor, strides: tuple[int, ...] = ()) -> bool:
+    """Whether the kernel may load the codes as words."""
+    return sum(each % kernels.codes.WORD_BYTES for each in (codes.data_ptr(), *strides)) == 0
+
+
+def _kernel_layout(layout: Layout, codes: Tensor) -> kernels.decode.Layout:
     return kernels.decode.Layout(
         format=layout.format.name,
         bits=layout.format.bits,
         features=layout.features,
         block_shape=tuple(_ONE_BLOCK if block == WHOLE else min(block, _ONE_BLOCK) for block in layout.block_shape),
         scale_dtypes=tuple(dtype for dtype in (layout.scale_dtype, layout.zero_point_dtype) if dtype is not None),
+        is_aligned=_is_aligned(codes, codes.stride()[:3]),
     )
 
 
@@ -45,13 +51,22 @@ def _queries(problem: Problem | CacheProblem) -> kernels.tiles.Queries:
     return kernels.tiles.Queries(problem.device, problem.dtype, problem.rows, problem.mask_dtype, problem.causal)
 
 
-def _prepare(config: kernels.tiles.Config, problem: Problem, has_lengths: bool, is_huge: bool) -> kernels.decode.Attend:
-    layouts = (_kernel_layout(problem.keys), _kernel_layout(problem.values))
+def _prepare(
+    config: kernels.tiles.Config,
+    problem: Problem,
+    layouts: tuple[kernels.decode.Layout, kernels.decode.Layout],
+    has_lengths: bool,
+    is_huge: bool,
+) -> kernels.decode.Attend:
     return kernels.decode.prepare(config, _queries(problem), *layouts, has_lengths=has_lengths, is_huge=is_huge)
 
 
-def _prepare_cache(config: kernels.tiles.Config, problem: CacheProblem, is_huge: bool) -> kernels.cache.Attend:
-    return kernels.cache.prepare(config, _queries(problem), _cache_layout(problem.layout), is_huge=is_huge)
+def _prepare_cache(
+    config: kernels.tiles.Config, problem: CacheProblem, is_aligned: bool, is_huge: bool
+) -> kernels.cache.Attend:
+    return kernels.cache.prepare(
+        config, _queries(problem), _cache_layout(problem.layout), is_aligned=is_aligned, is_huge=is_huge
+    )
 
 
 _KERNEL = tuned_by("triton", kernels)("quantized_attention", _prepare, _CANDIDATES)
@@ -95,8 +110,9 @@ def plan(bucket: Bucket, problem: Problem, operands: Operands) -> Tensor:
     mask_tensor = _plan_mask(mask, key_tensors[0], torch.int8 if keys[0].dtype == torch.int8 else torch.uint8)
     mask_strides = (0, 0, 0, 1) if mask is None else broadcast_strides(mask)
     token_strides = mask_strides[3] + sum(strides[2] for strides in (*key_strides, *value_strides))
+    layouts = (_kernel_layout(problem.keys, keys[0]), _kernel_layout(problem.values, values[0]))
     launch: kernels.decode.Attend = _KERNEL.bind(
-        bucket, problem, lengths is not None, tokens * token_strides >= _INT32_REACH
+        bucket, problem, layouts, lengths is not None, tokens * token_strides >= _INT32_REACH
     )
     return step(
         launch,
@@ -115,7 +131,8 @@ def plan_cache_attention(bucket: Bucket, problem: CacheProblem, operands: CacheO
     blocks = buffers.key_scales.size(2)
     mask_strides = (0, 0, 0, 1) if mask is None else broadcast_strides(mask)
     reach = blocks * (2 * BLOCK * width) + end * (mask_strides[3] + 1)
-    launch: kernels.cache.Attend = _CACHE_KERNEL.bind(bucket, problem, reach >= _INT32_REACH)
+    is_aligned = _is_aligned(buffers.key_codes) and _is_aligned(buffers.value_codes)
+    launch: kernels.cache.Attend = _CACHE_KERNEL.bind(bucket, problem, is_aligned, reach >= _INT32_REACH)
     return step(
         launch,
         query,

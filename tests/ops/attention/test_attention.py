@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import ops
-from ops.attention import attention
+from ops.attention import attention, call
 from ops.attention.backends import portable
 from tests.ops.quantized import reference
 from tests.support.allocations import largest_allocation
@@ -310,7 +310,8 @@ def test_a_prompts_memory_is_linear_in_its_length(spare, features, monkeypatch, 
 
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
 def test_a_prompt_goes_to_torch_unless_its_cache_is_much_larger(device, monkeypatch):
-    monkeypatch.setattr(attention, "on_host", lambda tensor: False)
+    for module in (attention, call):
+        monkeypatch.setattr(module, "on_host", lambda tensor: False)
     prefill = mock.Mock(wraps=portable.prefill)
     monkeypatch.setattr(portable, "prefill", prefill)
     for capacity, by_torch in ((68, True), (69, False), (67, True)):  # One bucket of sizes, around 4 times 17 queries.
@@ -322,7 +323,8 @@ def test_a_prompt_goes_to_torch_unless_its_cache_is_much_larger(device, monkeypa
 
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
 def test_a_prompt_with_lengths_that_the_host_cannot_read_goes_to_the_kernel(device, monkeypatch):
-    monkeypatch.setattr(attention, "on_host", lambda tensor: False)
+    for module in (attention, call):
+        monkeypatch.setattr(module, "on_host", lambda tensor: False)
     monkeypatch.delattr(portable, "prefill")
     query, keys, values = operands((INT4, INT8, 32, 3, 37), 300, device, batch=2)
     mask = torch.randn(37, 300, device=device)

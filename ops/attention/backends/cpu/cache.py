@@ -11,7 +11,7 @@ from ....quantized.backends.cpu.bytes import bytes_at
 from ....quantized.formats import FORMATS
 from .. import MAX_DECODE_QUERIES
 from ..cache import BLOCK, RECENT, CacheLayout
-from .online_softmax import attend_tile
+from .online_softmax import attend_tile, put_in_order
 from .readers import code_reader, float_reader
 from .tile_products import TILE, Tile, score, score_blocks
 
@@ -54,8 +54,8 @@ def _attend_blocks(source: Any, buffers: Any, split: Any, block: int, token: int
     stored = value_scales + block * (source.value_arrays * values.groups * BLOCK)
     _stage_value_scales(split.value_scales, source, stored, live[1])
     scales = key_scales + block * (2 * keys.features)
-    key_tile = Tile(keys, key_codes + block * (BLOCK * keys.row_bytes), keys.row_bytes, scales)
-    value_tile = Tile(values, value_codes + block * (BLOCK * values.row_bytes), values.row_bytes, split.value_scales)
+    key_tile = Tile(keys, key_codes + block * (BLOCK * keys.row_bytes), None, scales)
+    value_tile = Tile(values, value_codes + block * (BLOCK * values.row_bytes), None, split.value_scales)
     attend_tile(split, score_blocks, key_tile, value_tile, token, live)
 
 
@@ -73,18 +73,18 @@ def _attend(source: Any, fields: Any, split: Any, first: int, last: int) -> None
     """A tile starts with a block, and ends early where the codes do or where a ring wraps."""
     buffers, blocks, slots, length, _ = fields
     head = split.sequence * split.sizes.kv_heads + split.kv_head
-    boundary = coded(length)
+    boundary = min(coded(length), last)
     token = first // BLOCK * BLOCK
+    while token < boundary:
+        block = token // BLOCK % blocks
+        count = min(TILE, boundary - token, (blocks - block) * BLOCK)
+        _attend_blocks(source, buffers, split, head * blocks + block, token, (max(first - token, 0), count))
+        token += count
+    put_in_order(split, source.values)
     while token < last:
-        dead = max(first - token, 0)
-        if token < boundary:
-            block = token // BLOCK % blocks
-            count = min(TILE, min(last, boundary) - token, (blocks - block) * BLOCK)
-            _attend_blocks(source, buffers, split, head * blocks + block, token, (dead, count))
-        else:
-            slot = token % RECENT
-            count = min(TILE, last - token, RECENT - slot)
-            _attend_floats(source, buffers[4], split, head * slots + slot, token, (dead, count))
+        slot = token % RECENT
+        count = min(last - token, RECENT - slot)
+        _attend_floats(source, buffers[4], split, head * slots + slot, token, (max(first - token, 0), count))
         token += count
 
 
@@ -92,12 +92,13 @@ def _attend(source: Any, fields: Any, split: Any, first: int, last: int) -> None
 def source_for(layout: CacheLayout) -> Any:
     """Its fields are the buffers, the numbers of their blocks and slots, the length and the span."""
     centre = FORMATS[layout.encoding].centre
+    has_bias = centre > 0 or not layout.symmetric
     key_floats = float_reader(layout.dtype, layout.key_features)
     return Strategy.make(
         __name__,
         "_".join(map(str, layout)),
-        keys=code_reader(layout.encoding, layout.key_features, layout.key_features, True),
-        values=code_reader(layout.encoding, layout.value_features, layout.group, centre > 0 or not layout.symmetric),
+        keys=code_reader(layout.encoding, layout.key_features, layout.key_features, True, True),
+        values=code_reader(layout.encoding, layout.value_features, layout.group, has_bias, True),
         key_floats=key_floats,
         value_floats=float_reader(layout.dtype, layout.value_features),
         value_arrays=1 if layout.symmetric else 2,

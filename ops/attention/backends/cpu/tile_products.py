@@ -8,12 +8,13 @@ other side, so that the inner loop reads plain codes.
 from typing import Any, NamedTuple
 
 from ...._cpu import simd
+from ...._cpu.compiler.values import Value, shuffled
 from ...._cpu.generic import mapped
-from ...._cpu.jit import inline, outline, processor_has
+from ...._cpu.jit import inline, outline, primitive, processor_has
 from ...._cpu.pointer import on_stack
 from ...._cpu.simd import LANES
 from ..cache import BLOCK
-from .readers import from_lanes, read
+from .readers import from_lanes, ones, read
 
 TILE = 64
 MAX_ROWS = 4
@@ -28,7 +29,7 @@ class Tile(NamedTuple):
 
     reader: Any
     codes: Any  # A pointer to bytes.
-    stride: int  # Of a token, in bytes.
+    stride: Any  # Of a token, in bytes. `None` if they are adjacent, which is then compiled in.
     scales: Any  # A factor for each group and token, as `[groups, TILE]`, and behind those the biases.
 
 
@@ -37,17 +38,49 @@ _store = mapped(inline(lambda row, vector, start, stride: simd.store(start + row
 _zeros = mapped(inline(lambda row, like: simd.cast(0, like)))
 _times = mapped(inline(lambda vector, other: vector * other))
 _plus = mapped(inline(lambda vector, other: vector + other))
-_total = mapped(inline(lambda vector: simd.cast(simd.total(vector), vector)))
-_from_lanes = mapped(from_lanes)
 _add_products = mapped(inline(lambda total, left, right: simd.multiply_add(right, left, total)))
 _scalars = mapped(inline(lambda row, start, stride: start[row * stride]))
+
+
+@primitive
+def _constant(rows: tuple[Value, ...]) -> tuple[int, ...]:
+    """As they were before they were passed to an `outline` function."""
+    return tuple(range(len(rows)))
+
+
+@primitive
+def _totals(vectors: tuple[Value, ...]) -> Value:
+    """The sums of up to four vectors, in the first lanes of one. It merges pairs of them as `simd.totals` does."""
+    halves = [shuffled(each, each, range(8)) + shuffled(each, each, range(8, LANES)) for each in vectors]
+    halves += halves[-1:] * (MAX_ROWS - len(halves))
+    while len(halves) > 1:
+        orders = [[first + lane for lane in (0, 2, 8, 10, 4, 6, 12, 14)] for first in (0, 1)]
+        pairs = zip(halves[::2], halves[1::2], strict=True)
+        halves = [shuffled(*pair, orders[0]) + shuffled(*pair, orders[1]) for pair in pairs]
+    return halves[0] + simd.swap_lanes(halves[0], MAX_ROWS)
+
+
+@inline
+def stride_of(tile: Any) -> int:
+    return tile.reader.row_bytes if tile.stride is None else tile.stride
+
+
+@inline
+def _prefetch(tile: Any, first: int, count: int) -> None:
+    """A constant `count` of its bytes, which are numbered as if its tokens were adjacent."""
+    row_bytes = tile.reader.row_bytes
+    for line in range(0, count, _CACHE_LINE):
+        byte = first + line
+        simd.prefetch(
+            tile.codes + (byte if tile.stride is None else byte // row_bytes * tile.stride + byte % row_bytes)
+        )
 
 
 @inline
 def _decode(tile: Any, token: int, feature: int) -> Any:
     """One vector of a token. A single factor for all features is left out."""
     reader = tile.reader
-    values = read(reader, tile.codes + token * tile.stride, feature)
+    values = read(reader, tile.codes + token * stride_of(tile), feature)
     factor = tile.scales + (feature // reader.block * TILE + token)
     if reader.has_bias:
         return simd.multiply_add(values, factor[0], factor[reader.groups * TILE])
@@ -57,6 +90,7 @@ def _decode(tile: Any, token: int, feature: int) -> Any:
 @outline
 def score(scores: Any, rows: Any, queries: Any, tile: Any, count: int, upcoming: Any) -> None:
     """Queries times keys that have a row for each token. The horizontal sums of sixteen tokens are made together."""
+    rows = _constant(rows)
     reader = tile.reader
     has_one_factor = reader.is_scaled and reader.groups == 1 and not reader.has_bias
     products = on_stack(_PRODUCTS, scores[0])
@@ -64,7 +98,7 @@ def score(scores: Any, rows: Any, queries: Any, tile: Any, count: int, upcoming:
         for lane in range(LANES):
             token = min(first + lane, count - 1)
             for byte in range(0, upcoming.reader.row_bytes, _CACHE_LINE):
-                simd.prefetch(upcoming.codes + (token * upcoming.stride + byte))
+                simd.prefetch(upcoming.codes + (token * stride_of(upcoming) + byte))
             totals = _times(_load(rows, queries, reader.features), _decode(tile, token, 0))
             for feature in range(LANES, reader.features, LANES):
                 key = _decode(tile, token, feature)
@@ -77,16 +111,19 @@ def score(scores: Any, rows: Any, queries: Any, tile: Any, count: int, upcoming:
 
 
 @inline
-def _scale_weights(scaled: Any, rows: Any, weights: Any, stride: int, reader: Any, scales: Any, count: int) -> Any:
-    """Multiplies the rows of `weights` by the factors of `scales`. Gives their dot products with its biases."""
+def _scale_weights(scaled: Any, rows: Any, weights: Any, stride: int, reader: Any, scales: Any, count: int) -> None:
+    """Multiplies rows of `weights` by the factors of `scales`. Behind them go their dot products with its biases."""
     factors, biases = scales
     totals = _zeros(rows, weights)
-    for index in range(0, count, LANES):
+    index = 0
+    while index < count:  # Unrolled, it would spill.
         vectors = _load(rows, weights + index, stride)
         _store(rows, _times(vectors, simd.load(factors + index, LANES)), scaled + index, stride)
         if reader.has_bias:
             totals = _add_products(totals, vectors, simd.load(biases + index, LANES))
-    return _total(totals) if reader.has_bias else totals
+        index += LANES
+    if reader.has_bias:
+        simd.store_first(scaled + len(rows) * stride, _totals(totals), MAX_ROWS)
 
 
 @inline
@@ -99,22 +136,28 @@ def _add_term(totals: Any, rows: Any, weights: Any, stride: int, reader: Any, co
 
 
 @inline
-def _gemm(totals: Any, rows: Any, weights: Any, stride: int, tile: Any, terms: Any, ahead: Any) -> Any:
-    """Adds rows of `weights` times a range of the tile's rows to `totals`: one or two vectors for each row.
+def _gemm(is_paired: bool, rows: Any, weights: Any, stride: int, tile: Any, terms: Any, ahead: Any) -> Any:
+    """Rows of `weights` times a range of the tile's rows: one vector for each row, or two if it `is_paired`.
 
-    The results are in the order of the reader's lanes.
+    `ahead` has a tile, its first byte to prefetch, and the bytes for each term. Few totals would each wait for their
+    last multiply-add, so then the terms alternate between two sets of them.
     """
     first, last = terms
-    ahead_codes, ahead_stride = ahead
+    upcoming, first_byte, term_bytes = ahead
+    alternates = not is_paired and len(rows) < MAX_ROWS
+    others = (_zeros(rows, weights),)
+    totals = (others[0], others[0]) if is_paired else others
     rest = last - (last - first) % _UNROLLED
     for start in range(first, rest, _UNROLLED):
+        _prefetch(upcoming, first_byte + start * term_bytes, _UNROLLED * term_bytes)
         for step in range(_UNROLLED):
             term = start + step
-            simd.prefetch(ahead_codes + term * ahead_stride)
-            totals = _add_term(totals, rows, weights + term, stride, tile.reader, tile.codes + term * tile.stride)
+            totals = _add_term(totals, rows, weights + term, stride, tile.reader, tile.codes + term * stride_of(tile))
+            if alternates:
+                totals, others = others, totals
     for term in range(rest, last):
-        totals = _add_term(totals, rows, weights + term, stride, tile.reader, tile.codes + term * tile.stride)
-    return totals
+        totals = _add_term(totals, rows, weights + term, stride, tile.reader, tile.codes + term * stride_of(tile))
+    return (_plus(totals[0], others[0]),) if alternates else totals
 
 
 @outline
@@ -123,44 +166,55 @@ def score_blocks(scores: Any, rows: Any, queries: Any, tile: Any, count: int, up
 
     The tile's `scales` have the factors and the biases of each block in turn.
     """
+    rows = _constant(rows)
     reader = tile.reader
     features = reader.features
-    row_bytes = BLOCK * reader.bits // 8
     is_paired = len(rows) <= _PAIRED_ROWS
     width = LANES << is_paired
-    scaled = on_stack(len(rows) * features, scores[0])
+    scaled = on_stack(len(rows) * features + MAX_ROWS, scores[0])
     for first in range(0, count, BLOCK):
         factors = tile.scales + first // BLOCK * 2 * features
-        biases = _scale_weights(scaled, rows, queries, features, reader, (factors, factors + features), features)
+        _scale_weights(scaled, rows, queries, features, reader, (factors, factors + features), features)
         for token in range(first, first + BLOCK, width):
+            for index in range(0, 2 * features * width // BLOCK, LANES):
+                simd.prefetch(tile.scales + ((TILE + token) * 2 * features // BLOCK + index))
             codes = tile.codes + (first * reader.row_bytes + (token - first) * reader.bits // 8)
-            part = Tile(reader, codes, row_bytes, factors)
-            ahead = (upcoming.codes + token * upcoming.reader.row_bytes, width * upcoming.reader.row_bytes // features)
-            totals = (biases, biases) if is_paired else (biases,)
-            totals = _gemm(totals, rows, scaled, features, part, (0, features), ahead)
-            for vector in range(len(totals)):
-                _store(rows, _from_lanes(reader, totals[vector]), scores + (token + vector * LANES), TILE)
+            channels = Tile(reader, codes, BLOCK * reader.bits // 8, factors)
+            ahead = (upcoming, token * upcoming.reader.row_bytes, -(-width * upcoming.reader.row_bytes // features))
+            totals = _gemm(is_paired, rows, scaled, features, channels, (0, features), ahead)
+            for vector in (0, 1)[: len(totals)]:
+                for row in rows:
+                    sums = from_lanes(reader, totals[vector][row]) + scaled[len(rows) * features + row]
+                    simd.store(scores + (row * TILE + token + vector * LANES), sums, LANES)
 
 
 @outline
 def accumulate(partials: Any, rows: Any, weights: Any, tile: Any, tokens: Any, upcoming: Any) -> None:
-    """Adds weights times a range of values to the rows' partial results, which are a vector longer than those."""
+    """Adds weights times a range of values to the rows' partial results, which are a vector longer than those.
+
+    They are sums of the reader's vectors, until `from_lanes` has put them in order.
+    """
+    rows = _constant(rows)
     reader = tile.reader
     row_stride = reader.features + LANES
     is_paired = len(rows) <= _PAIRED_ROWS and (reader.features | reader.block) % (2 * LANES) == 0
-    scaled = on_stack(MAX_ROWS * TILE, weights[0]) if reader.is_scaled else weights
+    width = LANES << is_paired
+    term_bytes = -(-width * upcoming.reader.row_bytes // reader.features)
+    scaled = on_stack(MAX_ROWS * TILE + MAX_ROWS, weights[0]) if reader.is_scaled else weights
     for group in range(reader.groups):
-        biases = _zeros(rows, weights)
         if reader.is_scaled:
             factors = tile.scales + group * TILE
             scales = (factors, factors + reader.groups * TILE)
-            biases = _scale_weights(scaled, rows, weights, TILE, reader, scales, tokens[1])
+            _scale_weights(scaled, rows, weights, TILE, reader, scales, tokens[1])
         first = group * reader.block
-        for feature in range(first, min(first + reader.block, reader.features), LANES << is_paired):
-            part = Tile(reader, tile.codes + (feature * reader.bits >> 3), tile.stride, tile.scales)
-            ahead = (upcoming.codes + feature * upcoming.reader.row_bytes // reader.features, upcoming.stride)
-            totals = _gemm((biases, biases) if is_paired else (biases,), rows, scaled, TILE, part, tokens, ahead)
-            for vector in range(len(totals)):
-                target = partials + (feature + vector * LANES)
-                sums = _plus(_load(rows, target, row_stride), _from_lanes(reader, totals[vector]))
-                _store(rows, sums, target, row_stride)
+        for feature in range(first, min(first + reader.block, reader.features), width):
+            columns = Tile(reader, tile.codes + (feature * reader.bits >> 3), tile.stride, tile.scales)
+            ahead = (upcoming, feature // width * TILE * term_bytes, term_bytes)
+            totals = _gemm(is_paired, rows, scaled, TILE, columns, tokens, ahead)
+            for vector in (0, 1)[: len(totals)]:
+                for row in rows:
+                    target = partials + (row * row_stride + feature + vector * LANES)
+                    sums = simd.load(target, LANES)
+                    if reader.has_bias:
+                        sums = simd.multiply_add(ones(reader), scaled[len(rows) * TILE + row], sums)
+                    simd.store(target, sums + totals[vector][row], LANES)
