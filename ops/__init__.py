@@ -15,6 +15,7 @@ from .experts.switch_rows import switch_rows
 from .graphs import gat  # noqa: F401  # Exported PyG models hold its op.
 from .graphs.edges import Edges
 from .graphs.gather import edge_dot, gather_reduce
+from .quantized import pytree_node  # noqa: F401
 from .quantized.buffer import QBuffer
 from .quantized.cat import quantized_cat
 from .quantized.dequantize import dequantize, dequantize_repeat, dequantize_repeat_interleave

@@ -1,8 +1,8 @@
-"""`QTensor`, and how it passes through pytrees and files."""
+"""`QTensor`, with its methods and its form in files."""
 
 import dataclasses
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,17 +10,11 @@ import torch
 from torch import Tensor
 
 from .. import _migrations
-from .._core import checks as _checks
-from .._core.dtypes import INTEGERS
-from .._core.guarded import guarded
 from .._core.jit_trace import refuse, traced_whole
-from .._core.op import Arguments
-from .._torch_private.symbolic import holds_for_all
-from .._torch_private.tensors import pytree
-from . import checks, native, slices
 from . import codes as _codes
-from .copy import own_copy, source_shape
-from .formats import FORMATS, padding_of, scale_shape, stored_shape
+from . import layouts, native, slices
+from .copy import own_copy
+from .formats import FORMATS, padding_of
 
 _FILE_VERSION = 1
 
@@ -98,7 +92,7 @@ class QTensor:
     @property
     def nbytes(self) -> int:
         """Of the codes, scales and zero points together."""
-        return sum([part.numel() * part.element_size() for part in _leaves(self)])
+        return sum([part.numel() * part.element_size() for part in leaves_of(self)])
 
     @staticmethod
     def zeros(
@@ -119,7 +113,7 @@ class QTensor:
             >>> ops.QTensor.zeros((8, 64), "int4", block_shape=(1, 32), scale_dtype=torch.float16).nbytes
             288
         """
-        layout = _zeros_layout("QTensor.zeros", shape, format, block_shape, symmetric, scale_dtype)
+        layout = layouts.of_zeros("QTensor.zeros", shape, format, block_shape, symmetric, scale_dtype)
         shape, data_shape, counts, block_shape = layout
         known = FORMATS[format]
         data = torch.zeros(data_shape, dtype=known.stored_dtype, device=device)
@@ -146,7 +140,7 @@ class QTensor:
             >>> ops.dequantize(ops.QTensor.from_codes(codes, scale, format="int4", block_shape=(-1, -1)))
             tensor([[-4.0000,  3.5000,  0.5000]])
         """
-        block_shape, padding = _codes_layout("QTensor.from_codes", codes, scale, zero_point, format, block_shape)
+        block_shape, padding = layouts.of_codes("QTensor.from_codes", codes, scale, zero_point, format, block_shape)
         known = FORMATS[format]
         if known.packing == 1 and codes.dtype == known.dtype:
             return QTensor(codes.detach() if codes.requires_grad else codes, scale, zero_point, format, block_shape)
@@ -237,7 +231,7 @@ class QTensor:
         """
         op = "QTensor.narrow"
         parts = (self.data, self.scale, self.zero_point, self.padding, self.format, self.block_shape)
-        shape, cut = _narrowed(op, *parts, dim, start, length)
+        shape, cut = layouts.narrowed(op, *parts, dim, start, length)
         return QTensor(*slices.sliced(op, self, shape, [cut]))
 
     def __getitem__(self, key: Any) -> "QTensor":
@@ -254,7 +248,9 @@ class QTensor:
         """
         op = "QTensor.__getitem__"
         refuse(op, "the bounds of a slice")
-        shape = _checked_shape(op, self.data, self.scale, self.zero_point, self.padding, self.format, self.block_shape)
+        shape = layouts.checked_shape(
+            op, self.data, self.scale, self.zero_point, self.padding, self.format, self.block_shape
+        )
         return QTensor(*slices.sliced(op, self, shape, slices.cuts_of(op, shape, key)))
 
     @traced_whole
@@ -286,7 +282,7 @@ class QTensor:
 
     def __repr__(self) -> str:
         if not isinstance(self.data, Tensor):  # `tree_map` may put anything here.
-            return f"QTensor({', '.join(f'{name}={getattr(self, name)!r}' for name in _FIELDS)})"
+            return f"QTensor({', '.join(f'{name}={getattr(self, name)!r}' for name in FIELDS)})"
         return (
             f"QTensor(format={self.format!r}, shape={tuple(self.shape)}, block_shape={self.block_shape}, "
             f"device='{self.device}')"
@@ -294,9 +290,9 @@ class QTensor:
 
     def __getstate__(self) -> dict[str, Any]:
         """The fields, with the shape for the padding."""
-        state = {"version": _FILE_VERSION} | {name: getattr(self, name) for name in _FIELDS if name != "padding"}
+        state = {"version": _FILE_VERSION} | {name: getattr(self, name) for name in FIELDS if name != "padding"}
         # A slice may hold its source's very `scale`. Plain pickle would keep that one object, and part their codes.
-        for name, part in zip(_FIELDS, _leaves(self), strict=False):
+        for name, part in zip(FIELDS, leaves_of(self), strict=False):
             state[name] = part if part.requires_grad else part.detach()
         return state | {"shape": tuple(self.shape)}
 
@@ -307,19 +303,25 @@ class QTensor:
         if missing := [name for name in _REQUIRED_KEYS if name not in state]:
             raise RuntimeError(f"{op}: it lacks {', '.join(missing)}")
         q = _assembled(op, *(state[name] for name in _REQUIRED_KEYS))
-        if "read_only" not in state and _migrations.needs_own_memory(_leaves(q), q.shape, q.block_shape):
+        if "read_only" not in state and _migrations.needs_own_memory(leaves_of(q), q.shape, q.block_shape):
             q = mapped(op, own_copy, q)
-        vars(self).update(vars(q), **{name: state.get(name) is True for name in _FLAGS})
+        vars(self).update(vars(q), **{name: state.get(name) is True for name in FLAGS})
 
 
 Quantized = TypeVar("Quantized", QTensor, Tensor)
 """A function of either gives the same."""
 
-_FIELDS = tuple(field.name for field in dataclasses.fields(QTensor))
-_FLAGS = tuple(field.name for field in dataclasses.fields(QTensor) if field.type is bool)
-_REQUIRED_KEYS = (*(name for name in _FIELDS if name not in ("padding", *_FLAGS)), "shape")
+FIELDS = tuple(field.name for field in dataclasses.fields(QTensor))
+FLAGS = tuple(field.name for field in dataclasses.fields(QTensor) if field.type is bool)
+_REQUIRED_KEYS = (*(name for name in FIELDS if name not in ("padding", *FLAGS)), "shape")
 
-# Making and checking one
+QTensor.__module__ = "ops"  # The name that files hold.
+torch.serialization.add_safe_globals([QTensor])
+
+
+def leaves_of(q: QTensor) -> list[Any]:
+    """A missing zero point is none, because `torch.export` takes only tensors from a registered node."""
+    return [q.data, q.scale] if q.zero_point is None else [q.data, q.scale, q.zero_point]
 
 
 def as_qtensor(op: str, given: Any, name: str = "q") -> QTensor:
@@ -333,13 +335,13 @@ def as_qtensor(op: str, given: Any, name: str = "q") -> QTensor:
     scale = given.scale
     are_tensors = isinstance(data, Tensor) and isinstance(scale, Tensor)
     if not (are_tensors and 0 < data.ndim == scale.ndim == len(given.block_shape) and given.format in FORMATS):
-        _checked_shape(op, data, scale, given.zero_point, given.padding, given.format, given.block_shape)
+        layouts.checked_shape(op, data, scale, given.zero_point, given.padding, given.format, given.block_shape)
     return given
 
 
 def mapped(op: str, function: Callable[[Tensor], Tensor], q: QTensor) -> QTensor:
     """Checks `q`, and maps its tensors. The result takes any write, so `function` must copy if `q` is `read_only`."""
-    _checked_shape(op, q.data, q.scale, q.zero_point, q.padding, q.format, q.block_shape)
+    layouts.checked_shape(op, q.data, q.scale, q.zero_point, q.padding, q.format, q.block_shape)
     zero_point = None if q.zero_point is None else function(q.zero_point)
     block_shape = tuple(map(operator.index, q.block_shape))  # Dynamo makes symbols of a dataclass's ints.
     return QTensor(function(q.data), function(q.scale), zero_point, q.format, block_shape, q.padding, q.is_centred)
@@ -369,114 +371,5 @@ def _from_torch(given: Any) -> QTensor:
 
 
 def _assembled(op: str, data: Any, scale: Any, zero_point: Any, format: Any, block_shape: Any, shape: Any) -> QTensor:
-    block_shape, padding = _packed_layout(op, data, scale, zero_point, format, block_shape, shape)
+    block_shape, padding = layouts.of_packed(op, data, scale, zero_point, format, block_shape, shape)
     return QTensor(data.detach() if data.requires_grad else data, scale, zero_point, format, block_shape, padding)
-
-
-def _declare_packed(args: Arguments) -> tuple[tuple[int, ...], int]:
-    op = args.op
-    known = checks.known_format(op, args.format)
-    _checks.dtype(op, "data", args.data, (known.stored_dtype,))
-    checks.not_negative(op, "shape", args.shape)
-    checks.packable(op, len(args.shape), known.packing)
-    expected = stored_shape(args.shape, known.packing)
-    if _checks.differ(args.data.shape, expected):
-        raise RuntimeError(
-            f"{op}: data has shape {list(args.data.shape)}, expected {list(expected)} "
-            f"for {args.format} codes of shape {list(args.shape)}"
-        )
-    checks.scales(op, args.data, args.shape, args.scale, args.zero_point, args.block_shape)
-    return tuple(args.block_shape), padding_of(args.shape, known.packing)
-
-
-def _declare_codes(args: Arguments) -> tuple[tuple[int, ...], int]:
-    op = args.op
-    codes = args.codes
-    known = checks.known_format(op, args.format)
-    _checks.dtype(op, "codes", codes, (known.dtype,) if known.dtype.is_floating_point else INTEGERS)
-    checks.packable(op, codes.ndim, known.packing)
-    checks.scales(op, codes, codes.shape, args.scale, args.zero_point, args.block_shape)
-    return tuple(args.block_shape), padding_of(codes.shape, known.packing)
-
-
-def _declare_zeros(args: Arguments) -> tuple[tuple[int, ...], ...]:
-    shape = tuple(args.shape)
-    checks.not_negative(args.op, "shape", shape)
-    checks.countable(args.op, shape)
-    known = checks.scheme(args.op, len(shape), args.symmetric, args.format, args.block_shape, args.scale_dtype)
-    return shape, stored_shape(shape, known.packing), scale_shape(shape, args.block_shape), tuple(args.block_shape)
-
-
-def _declare_narrow(args: Arguments) -> tuple[tuple[int, ...], slices.Cut]:
-    shape = source_shape(args.op, args)
-    dim = _checks.dimension(args.op, "dim", args.dim, len(shape))
-    return shape, (dim, slices.start_of(args.op, dim, shape[dim], args.start, args.length), args.length, False)
-
-
-_checked_shape = guarded(
-    "(str op, Tensor data, Tensor scale, Tensor? zero_point, SymInt padding, str format, int[] block_shape)",
-    lambda args: source_shape(args.op, args),
-)
-_narrowed = guarded(
-    "(str op, Tensor data, Tensor scale, Tensor? zero_point, SymInt padding, str format, int[] block_shape, "
-    "int dim, SymInt start, SymInt length)",
-    _declare_narrow,
-)
-_packed_layout = guarded(
-    "(str op, Tensor data, Tensor scale, Tensor? zero_point, str format, int[] block_shape, SymInt[] shape)",
-    _declare_packed,
-)
-_codes_layout = guarded(
-    "(str op, Tensor codes, Tensor scale, Tensor? zero_point, str format, int[] block_shape)", _declare_codes
-)
-_zeros_layout = guarded(
-    "(str op, SymInt[] shape, str format, int[] block_shape, bool symmetric, ScalarType scale_dtype)", _declare_zeros
-)
-
-# Pytrees. The tensors are the leaves, and the other fields, in their order, the context.
-
-
-def _leaves(q: QTensor) -> list[Any]:
-    """A missing zero point is none, because `torch.export` takes only tensors from a registered node."""
-    return [q.data, q.scale] if q.zero_point is None else [q.data, q.scale, q.zero_point]
-
-
-def _flatten(q: QTensor) -> tuple[list[Any], tuple[Any, ...]]:
-    # In a trace it may depend on sizes. Asking what holds for all of them ties the trace to none.
-    read_only = q.read_only is not False and not holds_for_all(torch.sym_not(q.read_only))
-    block_shape = tuple(map(operator.index, q.block_shape))
-    return _leaves(q), (q.format, block_shape, operator.index(q.padding), bool(q.is_centred), read_only)
-
-
-def _flatten_with_keys(q: QTensor) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-    leaves, context = _flatten(q)
-    return [(pytree.GetAttrKey(name), leaf) for name, leaf in zip(_FIELDS, leaves, strict=False)], context
-
-
-def _unflatten(leaves: Iterable[Any], context: tuple[Any, ...]) -> QTensor:
-    data, scale, *zero_point = leaves
-    format, block_shape, padding, is_centred, read_only = context
-    flags = (is_centred is True, read_only is True)  # A stored program may state neither.
-    return QTensor(data, scale, zero_point[0] if zero_point else None, format, block_shape, padding, *flags)
-
-
-def _dump_context(context: tuple[Any, ...]) -> list[Any]:
-    return [field for field in context if not isinstance(field, _migrations.Unstated)]
-
-
-def _load_context(dumped: list[Any]) -> tuple[Any, ...]:
-    format, block_shape, padding, *flags = dumped
-    return format, tuple(block_shape), padding, *flags, *[_migrations.Unstated()] * (len(_FLAGS) - len(flags))
-
-
-QTensor.__module__ = "ops"  # The name that files hold.
-torch.serialization.add_safe_globals([QTensor])
-pytree.register_pytree_node(
-    QTensor,
-    _flatten,
-    _unflatten,
-    serialized_type_name="ops.QTensor",
-    to_dumpable_context=_dump_context,
-    from_dumpable_context=_load_context,
-    flatten_with_keys_fn=_flatten_with_keys,
-)
