@@ -12,6 +12,7 @@ from .._core.dtypes import wide
 from .._core.jit_trace import traced_whole
 from .._core.op import Arguments, Result, define
 from .._core.steps import in_order, step
+from .._torch_private.symbolic import holds
 from . import checks, copy, gradients, index_map, native
 from .backends import backend
 from .backends.source import Scales, Source
@@ -94,6 +95,9 @@ def _operands(op: str, given: Any, dtype: torch.dtype | None) -> tuple[QTensor, 
 class _Call(copy.Call):
     @property
     def results(self) -> Result:
+        for loop in self.codes.loops:
+            if not loop.step:  # Asked only whether a product is 0, torch would blame its other factor, and raise.
+                holds(loop.size == 0)
         return Result(self.codes.result, self.args.dtype)
 
 

@@ -216,3 +216,9 @@ def test_through_a_compiled_switch():
     compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
     assert_same_bits(compiled(torch.tensor(0), q), reference.dequantize(q))
     assert_same_bits(compiled(torch.tensor(1), q), reference.dequantize(q)[order])
+
+
+def test_compiled_repeat_of_padded_rows_takes_a_count_of_zero():
+    q = ops.quantize(torch.randn(3, 2), "uint2")
+    compiled = torch.compile(lambda q, n: ops.dequantize_repeat(q, 2, n), backend="aot_eager", dynamic=True)
+    assert compiled(q, 0).shape == (6, 0)
