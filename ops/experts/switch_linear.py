@@ -71,6 +71,8 @@ def switch_linear(
         scheme = (weight.scale, weight.zero_point, weight.padding, weight.format, weight.block_shape)
         return linear(index, x, weight.data, bias, gates, order, inverse, offsets, *scheme)
     if isinstance(weight, Tensor) and weight.dtype != x.dtype and not (is_autocast and _follows_autocast(weight)):
+        core_checks.tensor(op, "x", x)
+        core_checks.tensor(op, "weight", weight)
         has_dtype_of_x("weight", weight, x)
     return linear(index, x, weight, bias, gates, order, inverse, offsets)
 

@@ -217,6 +217,7 @@ def test_every_cpu_config_across_blocks_pieces_and_threads():
         ({"x": torch.zeros(8, 5)}, RuntimeError, r"x must have shape \[9, 5\] .*, got \[8, 5\]"),
         ({"x": torch.zeros(9, 3, 5)}, RuntimeError, r"x must have shape \[9, 2, 5\] .*, got \[9, 3, 5\]"),
         ({"x": torch.zeros(9, 5, dtype=torch.cfloat)}, RuntimeError, "weight must have the dtype of x"),
+        ({"weight": torch.zeros(3, 7, 5).double().to_sparse()}, RuntimeError, "weight must be a dense tensor"),
         ({"weight": torch.zeros(7, 5)}, RuntimeError, r"weight must have shape \[branches, out, in\], got \[7, 5\]"),
         (
             {"weight": torch.zeros(3, 7, 5).double()},
