@@ -21,6 +21,7 @@ from .qtensor import QTensor, Quantized, as_qtensor
 _REPEAT = "quantized_repeat"
 _INTERLEAVE = "quantized_repeat_interleave"
 _SELECT = "quantized_index_select"
+_COUNT = "each entry of repeats"
 
 
 @traced_whole
@@ -51,20 +52,23 @@ def _repeated_layout(q: QTensor, counts: Sequence[Any]) -> tuple[tuple[int, ...]
     if new_dims < 0:
         checks.repeats(_REPEAT, _checks.integers(_REPEAT, "repeats", counts), len(q.block_shape))
     packing = FORMATS[q.format].packing
-    blocks = [*[WHOLE] * new_dims, *map(operator.index, q.block_shape)]
-    count = 1
-    for dim, count in enumerate(counts, -len(counts)):
-        if type(count) is not int:
-            count = _checks.integer(_REPEAT, "each entry of repeats", count)
-        if blocks[dim] == WHOLE or count == 1:
+    blocks = [*map(operator.index, q.block_shape)]
+    for dim, block in enumerate(blocks):
+        if block == WHOLE:
+            continue
+        count = counts[new_dims + dim]
+        if (count if type(count) is int else _checks.integer(_REPEAT, _COUNT, count)) == 1:
             continue
         is_traced = type(q.data) is not Tensor or torch.compiler.is_compiling()  # If not, two frames are spared.
         if (holds if is_traced else bool)(q.scale.shape[dim] == 1):
             blocks[dim] = WHOLE
-        elif blocks[dim] > 1:
-            size = q.data.shape[dim] * packing - q.padding if dim == -1 and packing > 1 else q.data.shape[dim]
-            blocks[dim] = (common_divisor if is_traced else math.gcd)(blocks[dim], size)
-    return tuple(blocks), q.padding * count % packing if packing > 1 else 0
+        elif block > 1:
+            size = q.data.shape[dim]
+            if packing > 1 and dim == len(blocks) - 1:
+                size = size * packing - q.padding
+            blocks[dim] = (common_divisor if is_traced else math.gcd)(block, size)
+    padding = q.padding * _checks.integer(_REPEAT, _COUNT, counts[-1]) % packing if packing > 1 else 0
+    return (WHOLE,) * new_dims + tuple(blocks), padding
 
 
 def _tiles(args: Arguments) -> list[int]:
