@@ -1,8 +1,10 @@
 """A pretrained model with a `QuantizedCache`: the time for a token. Run as a module, it measures the quality."""
 
+import argparse
+import copy
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -11,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 from torch.nn.functional import kl_div, nll_loss
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, StaticCache
 
 from ops.adapters.transformers import QuantizedCache
 
@@ -19,60 +21,84 @@ from .case import Case, Contest, Options
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_PROMPT_TOKENS = 2000
-_WINDOWS = 8
-_WINDOW_TOKENS = 1024
-_TABLE = f"SmolLM2-135M, a token after {_PROMPT_TOKENS:,}"
-_MOST_DIVERGENCE = 0.2
-_TIMED = ("int8", "int4, groups of 32, asymmetric")
+_TABLE = "A token of SmolLM2-135M"
+_HEADLINE_TOKENS = 2000
+_ROWS = ((64, 1), (_HEADLINE_TOKENS, 1), (_HEADLINE_TOKENS, 4), (8000, 1))  # The prompt's tokens, and the beams.
+_DECODED_TOKENS = 64  # After so many a cache is cropped to the prompt.
+_MOST_DIVERGENCE = {"int8": 0.005, "int4": 0.2}  # Of one token.
+_OUTLIER_LAYERS = 10
+_OUTLIER = 200
 _SCHEMES: dict[str, dict[str, Any]] = {
     "int8": {"format": "int8"},
-    "int8, asymmetric": {"format": "int8", "symmetric": False},
-    "int8, groups of 32": {"format": "int8", "group_size": 32},
     "float8_e4m3fn": {"format": "float8_e4m3fn"},
     "float8_e5m2": {"format": "float8_e5m2"},
     "int4": {"format": "int4"},
-    "int4, groups of 32, asymmetric": {"format": "int4", "group_size": 32, "symmetric": False},
-    "int4, groups of 16, asymmetric": {"format": "int4", "group_size": 16, "symmetric": False},
-    "uint2, groups of 16, asymmetric": {"format": "uint2", "group_size": 16, "symmetric": False},
+    "int4, asymmetric": {"format": "int4", "symmetric": False},
+    "uint2": {"format": "uint2"},
+    "uint2, asymmetric": {"format": "uint2", "symmetric": False},
 }
 
 
-@functools.cache
-def _model(attention: str, device: torch.device) -> Any:
-    return AutoModelForCausalLM.from_pretrained(MODEL, attn_implementation=attention, dtype=torch.float32).to(device)
+def _load(name: str, attention: str, device: torch.device) -> Any:
+    return AutoModelForCausalLM.from_pretrained(name, attn_implementation=attention, dtype=torch.float32).to(device)
+
+
+_model = functools.cache(functools.partial(_load, MODEL))
 
 
 @functools.cache
-def _text() -> Tensor:
+def _text(name: str = MODEL) -> Tensor:
     """The tokens of Python's language reference, which every installation has."""
     text = " ".join(" ".join(topics.values()).split())
-    return torch.tensor(AutoTokenizer.from_pretrained(MODEL)(text, verbose=False).input_ids)
+    return torch.tensor(AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids)
 
 
 def _float_bytes(cache: Any) -> int:
     return sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
 
 
+def _chances(model: Any, tokens: Tensor, cache: Any) -> Tensor:
+    return model(tokens, cache=cache, logits_to_keep=1).logits[:, -1].log_softmax(1)
+
+
+@functools.lru_cache(maxsize=1)
+@torch.no_grad()
+def _prompt(tokens: int, device: torch.device) -> tuple[DynamicCache, Tensor]:
+    """Its keys and values, and what follows it. It attends to its own floats, so these are the same for all caches."""
+    model = _model("sdpa", device)
+    cache = DynamicCache(config=model.config)
+    return cache, _chances(model, _text()[None, :tokens].to(device), cache)[0]
+
+
+def _filled(cache: Any, floats: DynamicCache) -> Any:
+    for index, layer in enumerate(floats.layers):
+        cache.update(layer.keys, layer.values, index)
+    return cache
+
+
 class _BeamSearch:
-    """It reads the prompt at once. Each call then takes a step as `generate` does."""
+    """Each call takes a step as `generate` does."""
 
     @torch.no_grad()
-    def __init__(self, model: Any, new_cache: Callable[[], Any], beams: int) -> None:
+    def __init__(self, model: Any, cache: Any, tokens: int, beams: int, most_divergence: float) -> None:
         self.model = model
-        self.new_cache = new_cache
-        self.cache = new_cache()
-        prompt = _text()[None, :_PROMPT_TOKENS].to(model.device)
-        self.scores, first = self._chances(prompt, self.cache)[0].topk(beams)
-        self.tokens = torch.cat([prompt.expand(beams, -1), first[:, None]], 1)
-        self.cache.batch_repeat_interleave(beams)
+        self.most_divergence = most_divergence
+        self.prompt, self.first_chances = _prompt(tokens, model.device)
+        self.cache = _filled(cache, self.prompt)
+        if beams > 1:
+            self.cache.batch_repeat_interleave(beams)
+        self._start(beams)
 
-    def _chances(self, tokens: Tensor, cache: Any) -> Tensor:
-        return self.model(tokens, cache=cache, logits_to_keep=1).logits[:, -1].log_softmax(1)
+    def _start(self, beams: int) -> None:
+        self.scores, first = self.first_chances.topk(beams)
+        self.tokens = first[:, None]
 
     @torch.no_grad()
     def __call__(self) -> "_BeamSearch":
-        self.chances = self._chances(self.tokens[:, -1:], self.cache)
+        if self.tokens.size(1) > _DECODED_TOKENS:
+            self.cache.crop(-_DECODED_TOKENS)
+            self._start(len(self.scores))
+        self.chances = _chances(self.model, self.tokens[:, -1:], self.cache)
         self.scores, choices = (self.scores[:, None] + self.chances).flatten().topk(len(self.scores))
         self.parents, newest = torch.unravel_index(choices, self.chances.shape)
         self.tokens = torch.cat([self.tokens[self.parents], newest[:, None]], 1)
@@ -82,58 +108,86 @@ class _BeamSearch:
 
     @torch.no_grad()
     def check(self) -> None:
-        """The last beam's step against reading all of its tokens at once, where some values round to other codes."""
-        expected = self._chances(self.tokens[-1:, :-1], self.new_cache())[0]
+        """The last beam's step against that of a float cache, which reads all of its new tokens at once."""
+        expected = _chances(self.model, self.tokens[-1:, :-1], copy.deepcopy(self.prompt))[0]
         divergence = float(kl_div(self.chances[self.parents[-1]], expected, reduction="sum", log_target=True))
-        assert divergence < _MOST_DIVERGENCE, f"the predictions diverge by {divergence:.3g}"
+        assert divergence < self.most_divergence, f"the predictions diverge by {divergence:.3g}"
 
 
-def _decoding(options: Options, scheme: str, beams: int) -> Contest:
+def _decoding(options: Options, format: str, tokens: int, beams: int) -> Contest:
     ours = _model("fanout", options.device)
     theirs = _model("sdpa", options.device)
-    search = _BeamSearch(ours, lambda: QuantizedCache(ours.config, **_SCHEMES[scheme]), beams)
-    peer = _BeamSearch(theirs, lambda: DynamicCache(config=theirs.config), beams)
-    note = f"{search.cache.nbytes / _float_bytes(peer.cache):.1%} of the bytes, with spare room"
-    return Contest(search(), {"DynamicCache": peer()}, _BeamSearch.check, note=note)
+    search = functools.partial(_BeamSearch, tokens=tokens, beams=beams, most_divergence=_MOST_DIVERGENCE[format])
+    own = search(ours, QuantizedCache(ours.config, format))
+    peers = {"DynamicCache": search(theirs, DynamicCache(config=theirs.config))}
+    if beams == 1:
+        peers["StaticCache"] = search(theirs, StaticCache(theirs.config, tokens + _DECODED_TOKENS))
+    note = f"{own.cache.nbytes / _float_bytes(peers['DynamicCache'].cache):.1%} of the bytes, with spare room"
+    return Contest(own, peers, _BeamSearch.check, note=note)
 
 
 def cases(options: Options) -> Iterator[Case]:
-    for scheme in _TIMED:
-        for beams, label in ((1, "greedy"), (4, "4 beams")):
-            build = functools.partial(_decoding, options, scheme, beams)
-            headline = f"A token of SmolLM2-135M with an int8 cache, {label}" if scheme == "int8" else None
-            yield Case("QuantizedCache", _TABLE, f"{scheme}; {label}", build, headline=headline)
+    for tokens, beams in _ROWS:
+        label = "greedy" if beams == 1 else f"{beams} beams"
+        for format in _MOST_DIVERGENCE:
+            is_headline = format == "int8" and tokens == _HEADLINE_TOKENS
+            headline = f"A token of SmolLM2-135M with an int8 cache, {label}" if is_headline else None
+            build = functools.partial(_decoding, options, format, tokens, beams)
+            yield Case("QuantizedCache", _TABLE, f"{format}; after {tokens:,}; {label}", build, headline=headline)
 
 
 @torch.no_grad()
-def _quality(model: Any, windows: Tensor) -> dict[str, tuple[float, float, float]]:
-    """For each cache: perplexity, divergence from the float cache's predictions, and the fraction of its bytes."""
-    sums = {name: torch.zeros(3, dtype=torch.float64) for name in ("float32", *_SCHEMES)}
-    for window in windows.to(model.device):
-        floats = DynamicCache(config=model.config)
-        exact = model(window[None, :-1], cache=floats).logits[0].log_softmax(1)
-        for name in sums:
-            chances = exact
-            fraction = 1.0
-            if name in _SCHEMES:
-                cache = QuantizedCache(model.config, **_SCHEMES[name])
-                chances = model(window[None, :-1], cache=cache).logits[0].log_softmax(1)
-                fraction = cache.nbytes / _float_bytes(floats)
-            loss = nll_loss(chances, window[1:])
-            divergence = kl_div(chances, exact, reduction="batchmean", log_target=True)
-            sums[name] += torch.tensor([float(loss), float(divergence), fraction]) / len(windows)
-    return {
-        name: (math.exp(loss), float(divergence), float(fraction))
-        for name, (loss, divergence, fraction) in sums.items()
-    }
+def _add_outliers(model: Any) -> None:
+    """Makes a pair of key channels large, as Qwen's are, and the queries' as small. The float model stays the same."""
+    for layer in model.model.layers[:_OUTLIER_LAYERS]:
+        attention = layer.self_attn
+        half = attention.head_dim // 2  # The two channels that rotate into each other lie so far apart.
+        attention.k_proj.weight[half - 1 :: half] *= _OUTLIER
+        attention.q_proj.weight[half - 1 :: half] /= _OUTLIER
+
+
+@torch.no_grad()
+def _quality(
+    model: Any, passages: Tensor, prompt: int, schemes: list[str]
+) -> Iterator[tuple[str, float, float, float]]:
+    """Each cache's name, perplexity, divergence from the float cache's predictions, and fraction of its bytes.
+
+    A prompt attends to exact keys, so only the tokens after it count, which go through the model one at a time.
+    """
+    floats = DynamicCache(config=model.config)
+    _chances(model, passages[:, :prompt], floats)
+    caches = {name: _filled(QuantizedCache(model.config, **_SCHEMES[name]), floats) for name in schemes}
+    tokens = passages[:, prompt:-1]
+    targets = passages[:, prompt + 1 :].flatten()
+    exact = model(tokens, cache=floats).logits.log_softmax(2).flatten(0, 1)
+    yield "float32", math.exp(nll_loss(exact, targets)), 0, 1
+    for name, cache in caches.items():
+        chances = torch.stack([_chances(model, token, cache) for token in tokens.split(1, 1)], 1).flatten(0, 1)
+        divergence = float(kl_div(chances, exact, reduction="batchmean", log_target=True))
+        yield name, math.exp(nll_loss(chances, targets)), divergence, cache.nbytes / _float_bytes(floats)
 
 
 def main() -> None:
-    windows = _text().unfold(0, _WINDOW_TOKENS + 1, len(_text()) // _WINDOWS)[:_WINDOWS]
-    model = _model("fanout", torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-    table = Table("cache", "perplexity", "KL divergence", "bytes", title=f"{MODEL}, {windows[:, 1:].numel():,} tokens")
-    for name, (perplexity, divergence, fraction) in _quality(model, windows).items():
-        table.add_row(name, f"{perplexity:.2f}", f"{divergence:.4f}", f"{fraction:.1%}")
+    parser = argparse.ArgumentParser(description="Measures how far each cache moves a model's predictions.")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--passages", type=int, default=4)
+    parser.add_argument("--prompt", type=int, default=448, help="its number of tokens")
+    parser.add_argument("--tokens", type=int, default=64, help="how many are predicted after the prompt")
+    parser.add_argument("--schemes", nargs="+", choices=_SCHEMES, default=list(_SCHEMES))
+    parser.add_argument("--outliers", action="store_true", help=f"multiply two key channels by {_OUTLIER}")
+    arguments = parser.parse_args()
+    text = _text(arguments.model)
+    length = arguments.prompt + arguments.tokens + 1
+    if min(arguments.passages, arguments.prompt, arguments.tokens) < 1 or arguments.passages * length > len(text):
+        parser.error(f"the sizes must be at least 1, and the passages must fit into {len(text):,} tokens")
+    model = _load(arguments.model, "fanout", torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    if arguments.outliers:
+        _add_outliers(model)
+    passages = text.unfold(0, length, len(text) // arguments.passages)[: arguments.passages].to(model.device)
+    title = f"{arguments.model}, {len(passages)} × {arguments.tokens} tokens after {arguments.prompt}"
+    table = Table("cache", "perplexity", "KL divergence", "bytes", title=title)
+    for name, perplexity, divergence, fraction in _quality(model, passages, arguments.prompt, arguments.schemes):
+        table.add_row(name, f"{perplexity:.2f}", f"{divergence:.6f}", f"{fraction:.1%}")
     Console().print(table)
 
 

@@ -27,6 +27,13 @@ empty_per_tensor_quantized = torch._empty_affine_quantized
 empty_per_channel_quantized = torch._empty_per_channel_affine_quantized
 
 
+def mark_static_address(tensor: Tensor) -> None:
+    """Lets a CUDA graph write to the tensor itself. Dynamo is slow to import, and has no public name for this."""
+    from torch._dynamo import mark_static_address
+
+    mark_static_address(tensor)
+
+
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     """Those of `torch.empty(shape)`, also for symbolic sizes. torch's own function for this imports sympy."""
     strides: list[Any] = [1]

@@ -54,8 +54,8 @@ def test_a_name_written_into_the_config_is_checked_at_the_call():
 
 
 def test_a_refused_switch_changes_nothing():
-    model = tiny_model("gpt_oss")
-    with pytest.raises(NotImplementedError, match='GptOssForCausalLM does not declare support for "sdpa"'):
+    model = tiny_model("longt5", "seq2seq")
+    with pytest.raises(NotImplementedError, match='LongT5ForConditionalGeneration does not declare support for "sdpa"'):
         model.set_attn_implementation("fanout")
     assert model.config._attn_implementation == "eager"
 

@@ -1,7 +1,9 @@
-"""A `QuantizedCache` acts as transformers' own cache would, if that held the rounded keys and values."""
+"""A `QuantizedCache` acts as transformers' own cache would, if that held the rounded keys and values.
+
+int32 codes are as good as floats, so with them any difference is a fault. Prompts are long enough to reach the codes.
+"""
 
 import copy
-import functools
 import pickle
 from unittest import mock
 
@@ -13,28 +15,39 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import ops
+from tests.ops.attention.caches import assert_holds, rounded
 from tests.support.optional import needs
 from tests.support.process import python
 
-INT8 = {"format": "int8"}
-INT4 = {"format": "int4", "group_size": 16, "symmetric": False}
 SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "eos_token_id": None}
 GROUPED = {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 32, "initializer_range": 0.2}
+WINDOWED = GROUPED | {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
 MODELS = {
     "llama": GROUPED,
+    "qwen2": GROUPED,
     "mistral": GROUPED | {"sliding_window": 6},
-    "gemma3_text": GROUPED | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
-    "gemma2": GROUPED,
+    "gemma3_text": WINDOWED,
+    "gemma2": WINDOWED | {"attn_logit_softcapping": 0.5},
+    "gpt_oss": WINDOWED | {"num_local_experts": 2, "num_experts_per_tok": 1},
     "gpt2": {"initializer_range": 0.2, "scale_attn_by_inverse_layer_idx": True},
 }
-PROMPT = torch.arange(3, 21).view(2, 9)
-PADDED = {"attention_mask": torch.tensor([[1] * 9, [0] * 4 + [1] * 5])}
+PROMPT = torch.randint(3, 50, (2, 75), generator=torch.Generator().manual_seed(0))
+PADDED = {"attention_mask": (torch.arange(75) >= torch.tensor([[0], [40]])).long()}
 STRATEGIES = {
     "greedy": {},
+    "one token": {"inputs": PROMPT[:, :1], "max_new_tokens": 52},
     "sampling": {"do_sample": True, **PADDED},
     "beams": {"num_beams": 3, **PADDED},
-    "draft tokens": {"prompt_lookup_num_tokens": 3, "inputs": torch.tensor([[*range(50), *range(9)]])},
+    "draft tokens": {"prompt_lookup_num_tokens": 3, "inputs": torch.tensor([[*range(50), *range(25)]])},
+    "long drafts": {
+        "prompt_lookup_num_tokens": 30,
+        "inputs": torch.tensor([[*range(50), *range(25)]]),
+        "max_new_tokens": 34,
+    },
+    "a prompt in chunks": {"prefill_chunk_size": 25, **PADDED},
 }
+FIXED = {"max_cache_len": 140}
+growing_and_fixed = pytest.mark.parametrize("size", [{}, FIXED], ids=["growing", "fixed"])
 
 transformers = needs("transformers")
 adapter = needs("ops.adapters.transformers")
@@ -47,110 +60,153 @@ def model_of(name, attention="fanout"):
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
 
 
-def rounding_cache(config, format, group_size=None, symmetric=True):
-    def update(own_update, keys, values, *args, **kwargs):
-        scheme = {"format": format, "block_shape": (1, 1, 1, group_size or -1), "symmetric": symmetric}
-        return own_update(*(ops.dequantize(ops.quantize(x, **scheme)) for x in (keys, values)), *args, **kwargs)
-
-    cache = transformers.DynamicCache(config=config)
-    cache.update = functools.partial(update, cache.update)
-    return cache
+def one_layer(*scheme, window=None, **size):
+    config = transformers.MistralConfig(num_hidden_layers=1, sliding_window=window)
+    return adapter.QuantizedCache(config, *scheme, **size)
 
 
-def assert_within_budget(cache, format="int8", group_size=None, symmetric=True):
-    """The manual's."""
-    scheme = {"format": format, "block_shape": (1, 1, 1, group_size or -1), "symmetric": symmetric}
-    (layer,) = cache.layers
-    live = sum(ops.QTensor.zeros(states.shape, **scheme).nbytes for states in (layer.keys, layer.values))
-    assert live <= cache.nbytes <= min(1.2 * live + 64 * 1024, 3 * live)
+def held(cache):
+    return [cache.layers[0].keys.clone(), cache.layers[0].values.clone()]
+
+
+def assert_within_budget(cache, bits=8):
+    """The manual's, for symmetric values in default groups."""
+    batch, heads, tokens, features = cache.layers[0].keys.shape
+    groups = -(-features // 32) if bits < 8 else 1
+    codes = (tokens + 64 * cache.layers[0].is_sliding) * (2 * features * bits / 8 + features / 4 + 4 * groups)
+    floats = min(tokens, 64) * 2 * features * 4
+    assert cache.nbytes <= batch * heads * (1.125 * codes + floats) + 128 * 1024
 
 
 def generated(model, cache, **options):
     torch.manual_seed(1)
-    options = {"inputs": PROMPT, "max_new_tokens": 20, "return_dict_in_generate": True, "output_logits": True} | options
+    options = {"inputs": PROMPT, "max_new_tokens": 10, "return_dict_in_generate": True, "output_logits": True} | options
     output = model.generate(cache=cache, **options)
     return output.sequences, torch.stack(output.logits)
 
 
-def assert_generates_alike(name, scheme, options, attention="fanout"):
+def counting():
+    return mock.patch.object(adapter.attention, "cache_attention", wraps=adapter.attention.cache_attention)
+
+
+def assert_generates_alike(name, options, attention="fanout", **size):
     """Gives the number of times that attention read codes."""
     model = model_of(name, attention)
-    plain = model_of(name, attention.replace("fanout", "sdpa"))
-    cache = adapter.QuantizedCache(model.config, **scheme)
-    floats = rounding_cache(plain.config, **scheme)
-    with (
-        mock.patch.object(adapter.attention, "quantized_attention", wraps=ops.quantized_attention) as on_codes,
-        mock.patch.object(cache, "update", wraps=cache.update) as written,
-    ):
-        result = generated(model, cache, **options)
-    calls = iter(written.call_args_list)
-    round_and_store = floats.update
-
-    def update(keys, values, *args, **kwargs):
-        """A value between two codes may round either way, so both caches round the very same ones."""
-        same = next(calls).args[:2]
-        assert_close((keys, values), same, rtol=0, atol=1e-4)
-        return round_and_store(*same, *args, **kwargs)
-
-    floats.update = update
-    assert_close(result, generated(plain, floats, **options), rtol=0, atol=1e-4)
+    with counting() as on_codes:
+        result = generated(model, adapter.QuantizedCache(model.config, "int32", **size), **options)
+    assert_close(result, generated(model_of(name, "eager"), None, **options), rtol=0, atol=1e-4)
     return on_codes.call_count
 
 
+@torch.no_grad()
+def forced(model, cache, tokens, prompt, mask=None):
+    """The log-probabilities after the first `prompt` tokens, and after each further one."""
+    ends = range(prompt, tokens.size(1) + 1)
+    steps = [(tokens[:, start:end], mask if mask is None else mask[:, :end]) for start, end in zip((0, *ends), ends)]  # noqa: B905
+    logits = [model(new, attention_mask=seen, cache=cache).logits[:, -1] for new, seen in steps]
+    return torch.stack(logits).log_softmax(2)
+
+
+def divergence(actual, expected):
+    return float((expected.exp() * (expected - actual)).sum(-1).mean())
+
+
+@growing_and_fixed
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize(("name", "scheme"), [("llama", INT8), ("gemma3_text", INT4)], ids=["llama", "gemma3"])
-def test_generate(name, scheme, strategy):
-    assert assert_generates_alike(name, scheme, STRATEGIES[strategy]) >= 10
+def test_generate(strategy, size):
+    assert assert_generates_alike("gemma3_text", STRATEGIES[strategy], **size) >= 4
 
 
-@pytest.mark.parametrize("name", ["mistral", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "gpt2", "gemma2", "gpt_oss"])
 def test_other_models(name):
-    assert assert_generates_alike(name, INT8, STRATEGIES["beams"]) == 2 * 19
+    assert assert_generates_alike(name, STRATEGIES["beams"]) == 2 * 9
 
 
-def test_on_the_cpus_kernels():
+@growing_and_fixed
+def test_another_attention_gets_floats(size):
+    assert assert_generates_alike("gemma2", STRATEGIES["beams"], "eager", **size) == 0
+
+
+@pytest.mark.parametrize(("format", "most"), [("int8", 1e-4), ("int4", 0.03)])
+@pytest.mark.parametrize("prompt", [1, 60])
+def test_a_large_key_channel_does_no_harm_on_the_cpus_kernels(format, most, prompt):
+    model = model_of("qwen2")
+    for layer in model.model.layers:
+        layer.self_attn.k_proj.bias.data[15] = 100  # A channel that hardly rotates.
+    expected = forced(model, transformers.DynamicCache(), PROMPT, prompt)[-15:]
     with ops.use_backend("cpu"):
-        assert assert_generates_alike("llama", INT8, STRATEGIES["beams"]) == 2 * 19
+        actual = forced(model, adapter.QuantizedCache(model.config, format), PROMPT, prompt)[-15:]
+    assert 0 < divergence(actual, expected) < most
 
 
-def test_another_attention_gets_floats_and_ours_refuses_a_soft_cap():
-    assert assert_generates_alike("gemma2", INT8, STRATEGIES["beams"], "eager") == 0
-    with pytest.raises(NotImplementedError, match=r"has no soft caps.*Gemma2ForCausalLM"):
-        model_of("gemma2")
+@growing_and_fixed
+@torch.no_grad()
+def test_a_prompt_attends_to_its_own_exact_keys(size):
+    model = model_of("gemma3_text")
+    for tokens in (PROMPT, PROMPT[:, :9]):
+        actual = model(tokens, cache=adapter.QuantizedCache(model.config, "uint2", **size)).logits
+        assert_close(actual, model(tokens).logits, rtol=0, atol=1e-4)
+
+
+@growing_and_fixed
+@pytest.mark.parametrize("prompt", [42, 70])
+def test_padding_has_no_say_in_the_codes(prompt, size):
+    model = model_of("llama")
+    mask = PADDED["attention_mask"]
+    results = [
+        forced(model, adapter.QuantizedCache(model.config, "int4", **size), tokens, prompt, mask)
+        for tokens in (PROMPT, PROMPT * mask)
+    ]
+    assert torch.equal(*results)
 
 
 def test_with_a_float_cache_our_attention_is_sdpa():
     assert_close(*(generated(model_of("llama", name), None, **PADDED) for name in ("fanout", "sdpa")), rtol=0, atol=0)
 
 
-def test_a_cache_is_continued_copied_and_reset():
+@pytest.mark.parametrize("name", ["gemma2", "gpt_oss"])
+def test_soft_caps_and_sinks_have_the_eager_gradients(name, monkeypatch):
+    def gradients(attention, **inputs):
+        model = model_of(name, attention)
+        logits = model(PROMPT, **inputs).logits
+        return torch.autograd.grad(logits[:, 45:].sin().mean(), [*model.parameters()])
+
+    monkeypatch.setattr(adapter.attention, "_SCORED_QUERIES", 32)
+    for inputs in ({}, PADDED):
+        assert_close(gradients("fanout", **inputs), gradients("eager", **inputs), rtol=1e-4, atol=1e-5)
+
+
+@growing_and_fixed
+def test_a_cache_is_continued_copied_and_reset(size):
     model = model_of("gemma3_text")
-    cache = adapter.QuantizedCache(model.config)
-    full, _ = generated(model, cache)
+    cache = adapter.QuantizedCache(model.config, **size)
+    full = generated(model, cache)
     cache.reset()
-    assert (cache.get_seq_length(), cache.nbytes) == (0, 0)
+    assert cache.get_seq_length() == 0
+    assert size or cache.nbytes == 0
     start, _ = generated(model, cache, max_new_tokens=4)
-    for each in (copy.deepcopy(cache), cache):
-        assert torch.equal(generated(model, each, inputs=start, max_new_tokens=16)[0], full)
+    for each in (copy.deepcopy(cache), pickle.loads(pickle.dumps(cache)), cache):
+        assert_close(generated(model, each, inputs=start, max_new_tokens=6), (full[0], full[1][4:]), rtol=0, atol=0)
 
 
-def test_a_prompt_from_inference_mode_goes_on_in_beams_and_a_copy_under_another_attention():
+@growing_and_fixed
+def test_a_prompt_from_inference_mode_goes_on_in_beams_and_a_copy_under_another_attention(size):
     model = model_of("llama")
-    caches = [adapter.QuantizedCache(model.config), rounding_cache(model.config, "int8")]
+    cache = adapter.QuantizedCache(model.config, "int32", **size)
     with torch.inference_mode():
-        for cache in caches:
-            model(PROMPT.repeat_interleave(2, 0)[:, :-1], cache=cache)
-    copied = copy.deepcopy(caches[0])
-    expected = generated(model, caches[1], num_beams=2, max_new_tokens=2)[0]
-    assert torch.equal(generated(model, caches[0], num_beams=2, max_new_tokens=2)[0], expected)
+        model(PROMPT[:, :-1], cache=cache)
+        cache.batch_repeat_interleave(2)
+    copied = copy.deepcopy(cache)
+    expected = generated(model, None, num_beams=2, max_new_tokens=2)
+    assert_close(generated(model, cache, num_beams=2, max_new_tokens=2), expected, rtol=0, atol=1e-4)
     model.set_attn_implementation("eager")
-    assert torch.equal(generated(model, copied, num_beams=2, max_new_tokens=2)[0], expected)
+    assert_close(generated(model, copied, num_beams=2, max_new_tokens=2), expected, rtol=0, atol=1e-4)
 
 
 def test_it_iterates_and_offloads_as_a_float_cache():
     config = transformers.MistralConfig(num_hidden_layers=1, sliding_window=6)
     states = torch.randn(2, 1, 1, 9, 8)
-    caches = [adapter.QuantizedCache(config), rounding_cache(config, "int8")]
+    caches = [adapter.QuantizedCache(config), transformers.DynamicCache(config=config)]
     for cache in caches:
         cache.update(*states, 0)
         cache.layers[0].offload()
@@ -160,63 +216,121 @@ def test_it_iterates_and_offloads_as_a_float_cache():
 
 rows = st.integers(0, 100)
 STEPS = st.one_of(
-    st.tuples(st.just("update"), st.integers(1, 20)),
+    st.tuples(st.just("update"), st.sampled_from([1, 2, 15, 16, 17, 33, 70])),
     st.tuples(st.just("reorder_cache"), st.lists(rows, min_size=12, max_size=12)),
     st.tuples(st.just("batch_select_indices"), st.lists(rows, min_size=1, max_size=4)),
     st.tuples(st.just("batch_repeat_interleave"), st.just(2)),
-    st.tuples(st.just("crop"), st.integers(-5, -1)),
+    st.tuples(st.just("crop"), st.sampled_from([0, 1, 5, 17, 18, 40, 64])),
 )
 
 
-@given(st.sampled_from([None, 6]), st.lists(STEPS, max_size=14))
-def test_any_steps_leave_the_same_tokens(window, steps):
-    config = transformers.MistralConfig(num_hidden_layers=1, sliding_window=window)
-    caches = [adapter.QuantizedCache(config, **INT4), rounding_cache(config, **INT4)]
-    batch = 3
-    for name, argument in [("update", 6), *steps, ("update", 1)]:
+@given(st.sampled_from([None, 6, 70]), st.sampled_from([None, 1100]), st.lists(STEPS, min_size=5, max_size=14))
+def test_any_steps_leave_the_same_tokens(window, size, steps):
+    cache = one_layer("int32", window=window, max_cache_len=size)
+    cache.activate_past_recording()
+    tokens = torch.randn(2, 3, 2, 0, 5)
+    kept = 0  # A crop has slid the window, so that no later one can go below this length.
+    for name, argument in [("update", 40), *steps, ("update", 1)]:
+        _, batch, _, length, _ = tokens.shape
         if name == "update":
-            states = torch.randn(2, batch, 2, argument, 18)
-            assert_close(*(cache.update(*states, 0) for cache in caches), rtol=0, atol=0)
-            continue
-        if (name == "crop" and (window or caches[0].get_seq_length() <= 5)) or ("repeat" in name and batch > 6):
-            continue
-        if isinstance(argument, list):
-            argument = torch.tensor(argument[:batch]) % batch
-        for cache in caches:
-            getattr(cache, name)(argument)
-        batch = len(caches[1].layers[0].keys)
-        assert_within_budget(caches[0], **INT4)
+            states = torch.randn(2, batch, 2, argument, 5)
+            tokens = torch.cat([tokens, states], 3)
+            first = max(length - window + 1, 0) if window else 0
+            seen = torch.stack(cache.update(*states, 0))
+            assert_close(seen[..., first : length + argument, :] if size else seen, tokens[..., first:, :])
+        elif name == "crop":
+            if length - argument >= kept:
+                cache.crop(-argument)
+                tokens = tokens[..., : length - argument, :]
+                kept = length - argument if window else 0
+        elif name != "batch_repeat_interleave":
+            index = torch.tensor(argument[:batch]) % batch
+            getattr(cache, name)(index)
+            tokens = tokens[:, index]
+        elif batch <= 6:
+            cache.batch_repeat_interleave(2)
+            tokens = tokens.repeat_interleave(2, 1)
 
 
-def test_storage_grows_in_steps_and_beams_move_in_place():
-    cache = adapter.QuantizedCache(transformers.LlamaConfig(num_hidden_layers=1))
+@growing_and_fixed
+def test_a_crop_of_up_to_17_tokens_leaves_no_trace(size):
+    states = torch.randn(2, 1, 2, 100, 40)
+    for length in (47, 64, 79):
+        cache = one_layer("int4", **size)
+        cache.update(*states[..., :length, :], 0)
+        cache.update(*torch.randn(2, 1, 2, 17, 40) * 100, 0)
+        cache.crop(-17)
+        cache.update(*states[..., length:, :], 0)
+        assert_holds(held(cache), *rounded(*states, "int4"))
+
+
+def test_deep_crops_to_a_prompt_do_not_add_up_errors():
+    cache = one_layer("int4")
+    cache.update(*torch.randn(2, 2, 1, 75, 8), 0)
+    after_crops = []
+    for _ in range(4):
+        for count in (100, 70):  # In between there is a deep crop to another place.
+            cache.update(*torch.randn(2, 2, 1, 150, 8) * 2, 0)
+            cache.crop(-count)
+        cache.crop(75 - cache.get_seq_length())
+        after_crops.append(held(cache))
+    assert_close(after_crops[-1], after_crops[0], rtol=0, atol=0)
+
+
+@growing_and_fixed
+def test_a_crop_beyond_a_window_changes_no_layer(size):
+    config = transformers.AutoConfig.for_model("gemma3_text", **SIZES, **WINDOWED)
+    config.layer_types.reverse()
+    cache = adapter.QuantizedCache(config, **({"max_cache_len": 400} if size else {}))
+    for layer in range(2):
+        cache.update(*torch.randn(2, 1, 1, 300, 8), layer)
+    with pytest.raises(RuntimeError, match="the sliding window has moved on"):
+        cache.crop(-200)
+    assert [cache.get_seq_length(layer) for layer in range(2)] == [300, 300]
+
+
+@pytest.mark.parametrize(("format", "most"), [("int8", 0.34), ("int4", 0.215)])
+def test_storage_grows_in_steps_and_beams_move_in_place(format, most):
+    cache = one_layer(format)
     storages = []
-    cache.update(*torch.randn(2, 2, 1, 500, 64), 0)
-    for tokens in range(501, 700):
-        cache.update(*torch.randn(2, 2, 1, 1, 64), 0)
+    cache.update(*torch.randn(2, 2, 3, 2000, 64), 0)
+    for tokens in range(2010, 2300, 10):
+        assert cache.nbytes < most * (2 * 2 * 3 * (tokens - 10) * 64 * 4)
+        cache.update(*torch.randn(2, 2, 3, 10, 64), 0)
         cache.reorder_cache(torch.tensor([1, 0]))
-        storages.append(cache.layers[0].stored[0].data)
-        assert cache.nbytes < 0.3 * (2 * 2 * tokens * 64 * 4)
-    assert len({data.data_ptr() for data in storages}) == 4
+        storages.append(cache.layers[0].storage.buffers.key_codes)
+    assert len({data.data_ptr() for data in storages}) == 3
+
+
+def test_a_sliding_window_moves_no_memory():
+    cache = one_layer(window=100)
+    cache.update(*torch.randn(2, 1, 1, 1000, 64), 0)
+    buffers = cache.layers[0].storage.buffers
+    for _ in range(20):
+        cache.update(*torch.randn(2, 1, 1, 10, 64), 0)
+    assert cache.layers[0].storage.buffers is buffers
+    assert buffers.key_codes.size(2) == 4
 
 
 @pytest.mark.parametrize("tokens", [1, 4, 30])
-def test_many_short_sequences_stay_in_proportion(tokens):
-    cache = adapter.QuantizedCache(transformers.LlamaConfig(num_hidden_layers=1))
-    states = torch.randn(4096, 1, tokens, 64)
+def test_many_short_sequences_take_no_more_than_floats(tokens):
+    cache = one_layer()
+    states = torch.randn(1024, 1, tokens, 64)
     cache.update(states, states, 0)
-    cache.reorder_cache(torch.randint(4096, (4096,)))
-    assert_within_budget(cache)
-    assert len(pickle.dumps(cache)) < 0.32 * 2 * states.nbytes  # With all that it keeps beside the codes.
+    cache.reorder_cache(torch.randint(1024, (1024,)))
+    assert cache.nbytes == 2 * states.nbytes
+    assert len(pickle.dumps(cache)) < 1.05 * cache.nbytes  # With all that it keeps beside the tokens.
 
 
 @pytest.mark.parametrize("window", [None, 16])
 def test_cropping_frees_the_capacity(window):
-    cache = adapter.QuantizedCache(transformers.MistralConfig(num_hidden_layers=1, sliding_window=window))
+    cache = one_layer(window=window)
     cache.activate_past_recording()
-    keys, _ = cache.update(*torch.randn(2, 1, 1, 20_000, 64), 0)
-    cache.crop(-19_990)
+    cache.update(*torch.randn(2, 1, 1, 20_000, 64), 0)
     assert_within_budget(cache)
+    keys = cache.layers[0].keys
+    cache.crop(-19_990)
+    assert cache.nbytes <= 3 * (10 * 128 * 4)
     assert torch.equal(cache.layers[0].keys, keys[:, :, :10])
 
 
@@ -232,7 +346,8 @@ def test_beams_know_exactly_their_common_prefix(steps):
         texts = [[*texts[parent], row] for row, parent in enumerate(parents)]
 
 
-def test_beam_indices_are_read_once_for_all_layers():
+@growing_and_fixed
+def test_beam_indices_are_read_once_for_all_layers(size):
     reads = []
 
     class Watched(torch.overrides.TorchFunctionMode):
@@ -241,11 +356,12 @@ def test_beam_indices_are_read_once_for_all_layers():
                 reads.append(function.__name__)
             return function(*args, **kwargs or {})
 
-    cache = adapter.QuantizedCache(transformers.LlamaConfig(num_hidden_layers=3))
+    cache = adapter.QuantizedCache(transformers.LlamaConfig(num_hidden_layers=3), **size)
     for layer in range(3):
-        cache.update(*torch.randn(2, 2, 1, 5, 8), layer)
+        cache.update(*torch.randn(2, 2, 1, 50, 8), layer)
     with Watched():
         cache.reorder_cache(torch.tensor([1, 1]))
+        cache.crop(0)
         cache.batch_repeat_interleave(2)
         cache.batch_select_indices(torch.tensor([3, 0]))
     assert reads == ["tolist"]
@@ -279,7 +395,7 @@ def test_a_write_to_the_dequantized_keys_is_an_error(write, inference):
 @pytest.mark.parametrize("name", ["llama", "mistral"])
 def test_a_shallow_copy_of_each_layer_is_independent(name):
     model = model_of(name)
-    cache = adapter.QuantizedCache(model.config)
+    cache = adapter.QuantizedCache(model.config, "int32")
     model(PROMPT, cache=cache)
     expected = model(PROMPT[:, :2], cache=copy.deepcopy(cache)).logits
     fork = copy.copy(cache)
@@ -294,8 +410,8 @@ def test_a_shallow_copy_of_each_layer_is_independent(name):
 def test_a_backward_that_needs_the_keys_gradient_is_an_error(attention):
     model = model_of("llama", attention)
     cache = adapter.QuantizedCache(model.config)
-    for _ in range(2):  # Floats, and then codes.
-        loss = model(PROMPT, labels=PROMPT, cache=cache).loss
+    for tokens in (PROMPT, PROMPT[:, :3]):  # Floats, and then codes.
+        loss = model(tokens, labels=tokens, cache=cache).loss
         with pytest.raises(RuntimeError, match="no gradient can reach them"):
             torch.autograd.grad(loss, model.model.layers[0].self_attn.v_proj.weight)
 
@@ -303,8 +419,9 @@ def test_a_backward_that_needs_the_keys_gradient_is_an_error(attention):
 def test_a_trained_prefix_gets_that_error_and_the_last_queries_their_gradient():
     model = model_of("llama").requires_grad_(False)
     weight = model.model.layers[-1].self_attn.q_proj.weight.requires_grad_()
-    caches = [adapter.QuantizedCache(model.config), rounding_cache(model.config, "int8")]
-    assert_close(*(torch.autograd.grad(model(PROMPT, labels=PROMPT, cache=each).loss, weight) for each in caches))
+    caches = [adapter.QuantizedCache(model.config, "int32"), transformers.DynamicCache()]
+    for tokens in (PROMPT, PROMPT[:, :3]):
+        assert_close(*(torch.autograd.grad(model(tokens, labels=tokens, cache=each).loss, weight) for each in caches))
     for layer in range(2):
         caches[0].update(*torch.randn(2, 2, 1, 3, 32, requires_grad=True), layer)
     with pytest.raises(RuntimeError, match="no gradient can reach them"):
@@ -316,9 +433,9 @@ def test_a_trained_prefix_gets_that_error_and_the_last_queries_their_gradient():
 def test_another_model_goes_on_with_the_cache(attention):
     model = model_of("llama")
     cache = adapter.QuantizedCache(model.config, "int32")
-    model(PROMPT[:, :5], cache=cache)
-    actual = model_of("llama", attention)(PROMPT[:, 5:], cache=cache).logits
-    assert_close(actual, model(PROMPT).logits[:, 5:], rtol=0, atol=1e-4)
+    model(PROMPT[:, :70], cache=cache)
+    actual = model_of("llama", attention)(PROMPT[:, 70:], cache=cache).logits
+    assert_close(actual, model(PROMPT).logits[:, 70:], rtol=0, atol=1e-4)
 
 
 def test_a_compiled_model_takes_the_cache(fresh_compiler):
@@ -328,19 +445,72 @@ def test_a_compiled_model_takes_the_cache(fresh_compiler):
     assert_close(generated(model, adapter.QuantizedCache(model.config), max_new_tokens=2), expected)
 
 
-def test_bad_input_leaves_the_cache_as_it_was():
-    config = transformers.LlamaConfig(num_hidden_layers=1)
+@pytest.mark.parametrize("name", ["gemma2", "gpt_oss"])
+def test_with_a_fixed_size_a_step_compiles_once(name, fresh_compiler):
+    """Through a new block, a window that slides, and a second generation."""
+    model = model_of(name)
+    model.set_experts_implementation("batched_mm")
+    expected = generated(model, adapter.QuantizedCache(model.config, "int32"), **PADDED)
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    options = transformers.CompileConfig(fullgraph=True, backend=backend, mode=None)
+    options._compile_all_devices = True
+    cache = adapter.QuantizedCache(model.config, "int32", **FIXED)
+    for _ in range(2):
+        cache.reset()
+        assert_close(generated(model, cache, **PADDED, compile_config=options), expected, rtol=0, atol=1e-4)
+    assert len(graphs) == 1
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_full_cache_is_an_error_that_leaves_it_as_it_was(compiles, fresh_compiler):
+    model = model_of("llama")
+    cache = adapter.QuantizedCache(model.config, max_cache_len=76)
+    with pytest.raises(RuntimeError, match="the cache is full: 0 tokens and 150 more exceed max_cache_len=76"):
+        model(PROMPT.repeat(1, 2), cache=cache)
+    model(PROMPT, cache=cache)
+    step = torch.compile(model, backend="eager", fullgraph=True) if compiles else model
+    expected = step(PROMPT[:, :1], cache=cache).logits
+    before = held(cache)
+    with pytest.raises(RuntimeError, match="the cache is full: 76 tokens and 1 more"):
+        step(PROMPT[:, :1], cache=cache)
+    assert_close(held(cache), before, rtol=0, atol=0)
+    cache.crop(-1)
+    assert torch.equal(step(PROMPT[:, :1], cache=cache).logits, expected)
+    with pytest.raises(RuntimeError, match="the cache is full"):
+        generated(model, adapter.QuantizedCache(model.config, max_cache_len=76), **PADDED)
+
+
+@growing_and_fixed
+def test_bad_input_leaves_the_cache_as_it_was(size):
     for arguments in (("int3",), ("int8", 0), ("float8_e5m2", None, False)):
         with pytest.raises(RuntimeError, match="QuantizedCache"):
-            adapter.QuantizedCache(config, *arguments)
-    cache = adapter.QuantizedCache(config)
-    states = torch.randn(2, 1, 5, 8)
-    before = cache.update(states, states, 0)
-    with pytest.raises(RuntimeError, match="x has shape"):
-        cache.update(states, states[..., 1:], 0)
-    with pytest.raises((IndexError, RuntimeError), match="out of"):
+            one_layer(*arguments)
+    with pytest.raises(RuntimeError, match="max_cache_len must be at least 1"):
+        one_layer(max_cache_len=0)
+    with pytest.raises(TypeError, match="max_cache_len must be an int"):
+        one_layer(max_cache_len=8.0)
+    cache = one_layer(**size)
+    states = torch.randn(2, 1, 79, 8)
+    with pytest.raises(RuntimeError, match="values has shape"):
+        cache.update(states[:1], states, 0)
+    cache.update(states, states, 0)
+    before = [held(cache), cache.nbytes, int(cache.get_seq_length())]
+    for count in (1, 30):
+        new = states[:, :, :count]
+        for keys, values in ((new, new[..., 1:]), (new[:1], new[:1]), (new[0], new[0]), (new, new.long()), (new, None)):
+            with pytest.raises((RuntimeError, TypeError), match=r"(keys|values) (has|must be)"):
+                cache.update(keys, values, 0)
+    with pytest.raises(IndexError, match="out of range"):
         cache.reorder_cache(torch.tensor([1, 2]))
-    assert_close((cache.layers[0].keys, cache.layers[0].values), before, rtol=0, atol=0)
+    with pytest.raises(ValueError, match="expected minus the number"):
+        cache.crop(3)
+    assert_close([held(cache), cache.nbytes, int(cache.get_seq_length())], before, rtol=0, atol=0)
 
 
 def test_a_missing_extra_is_named():

@@ -11,6 +11,7 @@ import torch
 from torch.testing import assert_close
 
 import ops
+from ops.attention.cache_attention import cache_attention
 from tests.adapters.transformers_models import TASKS, build, tiny_config
 from tests.support.optional import needs
 
@@ -19,7 +20,7 @@ adapter = needs("ops.adapters.transformers")
 pytestmark = [pytest.mark.usefixtures("without_kernels"), pytest.mark.filterwarnings("ignore")]
 
 TOKENS = torch.arange(3, 21).view(2, 9)
-LEFT_PADDED = torch.tensor([[1] * 9, [0] * 4 + [1] * 5])
+PROMPTS = torch.arange(3, 101).view(2, 49)  # Long enough to reach the codes.
 TYPES = [(task, model_type) for task, (_, types) in TASKS.items() for model_type in types]
 
 
@@ -61,10 +62,11 @@ def assert_alike(actual, expected):
     assert_close(actual, expected, rtol=0, atol=1e-4 * largest)
 
 
-def inputs_for(task, padded):
-    inputs = {"input_ids": TOKENS}
+def inputs_for(task, padded, tokens=TOKENS):
+    inputs = {"input_ids": tokens}
     if padded:
-        inputs["attention_mask"] = LEFT_PADDED if task == "causal" else LEFT_PADDED.flip(1)
+        left_padded = (torch.arange(tokens.size(1)) >= torch.tensor([[0], [4]])).long()
+        inputs["attention_mask"] = left_padded if task == "causal" else left_padded.flip(1)
     return inputs
 
 
@@ -81,7 +83,10 @@ def generated(model, task, padded, **options):
     """The logits of a prompt and two steps. The padded batch also has beams."""
     torch.manual_seed(1)
     options |= {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "num_beams": 1 + padded}
-    output = model.generate(**inputs_for(task, padded), **options, return_dict_in_generate=True, output_logits=True)
+    inputs = inputs_for(task, padded, TOKENS if model.config.is_encoder_decoder else PROMPTS)
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = PROMPTS
+    output = model.generate(**inputs, **options, return_dict_in_generate=True, output_logits=True)
     return torch.stack(output.logits)
 
 
@@ -120,9 +125,9 @@ def check_cache(task, model, plain):
             assert model.config.model_type in str(error)  # noqa: PT017
             yield "cache refused"
             return
-        with mock.patch.object(adapter.attention, "quantized_attention", wraps=ops.quantized_attention) as on_codes:
+        with mock.patch.object(adapter.attention, "cache_attention", wraps=cache_attention) as on_codes:
             assert_alike(generated(model, task, padded, cache=cache), expected[padded])
-    if on_codes.called:
+    if any(call.args[1].numel() for call in on_codes.call_args_list):
         yield "attends from codes"
 
 
@@ -130,9 +135,30 @@ def test_every_model_type_is_right_or_refused():
     outcomes = sweep(check_attention, TYPES)
     assert len(outcomes["right"]) >= 180
     assert {"llama", "gpt2", "bart", "falcon", "gemma4_text", "jamba"} <= outcomes["attends from codes"]
+    assert {"gemma2", "gpt_oss"} <= outcomes["attends from codes"]
     assert {"bloom", "mpnet", "gpt_neo", "t5", "mpt", "mamba"} <= outcomes["right"]
     assert not {"t5", "mpt", "bloom"} & outcomes["does not generate"]
-    assert {"gemma2", "gpt_oss"} <= outcomes["refused"]
+    assert "longt5" in outcomes["refused"]
+
+
+@pytest.mark.slow
+def test_every_model_type_that_takes_a_static_cache_takes_a_fixed_size():
+    @torch.no_grad()
+    def check(task, model_type):
+        with reference():
+            model = build(tiny_config(model_type, task), task)
+            expected = generated(model, task, padded=True, cache_implementation="static")
+            assert_alike(generated(model, task, padded=True), expected)
+        try:
+            adapter.quantize_cache(model, "int32")
+        except NotImplementedError:
+            yield "cache refused"
+            return
+        assert_alike(generated(model, task, padded=True, cache_implementation="static"), expected)
+        yield "right"
+
+    outcomes = sweep(check, [case for case in TYPES if case[0] != "masked"])
+    assert {"llama", "gpt2", "bart", "t5", "gemma2", "gemma4_text", "gpt_oss", "jamba"} <= outcomes["right"]
 
 
 def gradients(model, task):

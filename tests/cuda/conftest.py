@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tests.support import compiled
+from tests.support.optional import needs
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -10,6 +11,11 @@ HAS_GPU = torch.cuda.is_available()
 def run_on_cuda():
     """`run(check, *args)` calls `check(device, *args)` on the CUDA path: on any GPU, or else over the stand-in."""
     return compiled.run_on_default_settings if HAS_GPU else compiled.run_over_stand_in
+
+
+@pytest.fixture
+def with_transformers():
+    needs("ops.adapters.transformers")
 
 
 def pytest_itemcollected(item):

@@ -24,11 +24,6 @@ def with_pyg():
     needs("torch_geometric")
 
 
-@pytest.fixture
-def with_transformers():
-    needs("ops.adapters.transformers")
-
-
 @pytest.mark.usefixtures("with_pyg")
 @pytest.mark.parametrize("degree", [10, pytest.param(40, marks=pytest.mark.slow)])
 @outside_interpreter

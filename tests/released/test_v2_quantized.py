@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import ops
+from tests.support.optional import needs
 
 from .v2_quantized import SCHEME, buffers, floats, plain, programs, relatives
 
@@ -68,3 +69,14 @@ def test_a_program_that_states_no_flags_takes_any_also_after_another_save():
 def test_a_program_that_writes_symmetric_codes_refuses_an_asymmetric_tensor():
     with pytest.raises(ValueError, match="tree spec"):
         program("write-symmetric").module()(*programs()["write-asymmetric"][1])
+
+
+def test_a_pickled_kv_cache_keeps_its_tokens():
+    """It has a sliding window of 40 and a full layer, in asymmetric int8 with groups of 4."""
+    needs("ops.adapters.transformers")
+    cache = torch.load(FOLDER / "quantized-cache.pt", weights_only=False)
+    states = torch.arange(2 * 70 * 8.0).sin().view(2, 1, 1, 70, 8)
+    for layer, first in enumerate((31, 0)):
+        assert (cache.get_seq_length(layer), cache.layers[layer].scheme) == (70, ("int8", 4, False))
+        seen = torch.stack(cache.update(*states[..., :1, :], layer))
+        torch.testing.assert_close(seen[..., :-1, :], states[..., first:, :], rtol=0, atol=2 / 255)

@@ -8,10 +8,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from transformers import GenerationMixin, PreTrainedModel, modeling_utils
+from transformers import GenerationMixin, PreTrainedModel, masking_utils, modeling_utils
 from transformers.generation.continuous_batching import ContinuousBatchingManager
 
-from . import cache, checkpoints, support
+from . import checkpoints, support
+from .cache import prepare_forward, prepare_generation
 from .options import NAME
 
 
@@ -51,11 +52,32 @@ def _batch_with_sdpa(original: Any, manager: Any, model: Any, *args: Any, **kwar
 
 @_around(GenerationMixin, "_prepare_cache_for_generation")
 def _prepare_cache(
-    original: Any, model: Any, generation_config: Any, model_kwargs: Any, *args: Any, **kwargs: Any
+    original: Any,
+    model: Any,
+    generation_config: Any,
+    model_kwargs: Any,
+    generation_mode: Any,
+    batch_size: int,
+    max_cache_length: int,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    """`generate()` takes any cache on trust, even where the checkpoint says `use_cache=False`."""
-    cache.prepare_generation(model, generation_config, model_kwargs.get("cache"))
-    return original(model, generation_config, model_kwargs, *args, **kwargs)
+    """`generate()` makes only its own caches, and takes any other on trust, even under `use_cache=False`."""
+    if prepare_generation(model, generation_config, model_kwargs, max_cache_length):
+        return None
+    given = (generation_config, model_kwargs, generation_mode, batch_size, max_cache_length)
+    return original(model, *given, *args, **kwargs)
+
+
+@_around(masking_utils, "_preprocess_mask_arguments")
+def _prepare_forward(
+    original: Any, config: Any, inputs_embeds: Any, attention_mask: Any, cache: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """A cache is told nothing of the padding, or of the attention that reads it. Every mask is made through here."""
+    encoder_states = args[2] if len(args) > 2 else kwargs.get("encoder_hidden_states")
+    if cache is not None and encoder_states is None:
+        prepare_forward(cache, config, inputs_embeds.shape[1], attention_mask)
+    return original(config, inputs_embeds, attention_mask, cache, *args, **kwargs)
 
 
 @_around(PreTrainedModel, "post_init")

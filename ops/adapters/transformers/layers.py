@@ -1,181 +1,242 @@
-"""One layer of a `QuantizedCache`."""
+"""The layers of a `QuantizedCache`: one that grows, and one of a fixed size that compiles."""
 
 import copy
-from typing import Any, NoReturn
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
-from ..._core.dtypes import as_integers
-from ..._torch_private.tensors import pytree
-from ...quantized.qtensor import QTensor
-from ...quantized.quantize import quantize_into
-from .beams import Prefixes
-from .options import NAME
-from .states import READ_ONLY, LazyStates, ReadOnly, dequantized, gradient_guard
+from autotune.gpus import on_host
 
-# A short cache grows by up to so many tokens, as far as they fit into so many bytes, so that it is seldom reallocated.
-_SPARE_TOKENS = 16
-_SPARE_BYTES = 32 * 1024
+from ..._core import checks
+from ..._core.dtypes import FLOATS
+from ..._torch_private.tensors import mark_static_address
+from ...attention.backends import MAX_DECODE_QUERIES
+from ...attention.backends.cache import BLOCK, FIRST_CODED, RECENT, coded
+from ...attention.backends.portable_cache import read
+from ...attention.cache_buffers import cache_layout
+from ...attention.cache_write import cache_write, check_tokens, full_cache
+from ...quantized.dequantize import dequantize
+from .states import READ_ONLY, LazyStates, ReadOnly, Visible, gradient_guard
+from .storage import Storage, lasting
 
-
-def _tokens_of(q: QTensor, first: int, count: int) -> QTensor:
-    """`q.narrow(2, first, count)`, without the checks that our own storage does not need."""
-    zero_point = None if q.zero_point is None else q.zero_point.narrow(2, first, count)
-    data = q.data.narrow(2, first, count)
-    scale = q.scale.narrow(2, first, count)
-    return QTensor(data, scale, zero_point, q.format, q.block_shape, q.padding)
-
-
-def _parts(stored: list[QTensor]) -> list[Tensor]:
-    """Each has the tokens along its third dimension."""
-    return [part for q in stored for part in (as_integers(q.data), q.scale, q.zero_point) if part is not None]
+OP = "QuantizedCache"
+_SPARE_BYTES = 32 * 1024  # A short cache may double, as far as that takes no more than this in blocks or in slots.
+_SPARE_FRACTION = 16  # A long one grows by a sixteenth.
+_DRAFT_TOKENS = 64  # That a sliding window of a fixed size can take back, unless it is asked for more.
 
 
-def notice_reader(module: Any, keys: Tensor, values: Tensor) -> None:
-    """Our attention calls this with its floats. If they are a layer's own, it can have that layer's codes from now on.
-
-    Some models compute on what the cache gives them before they attend, and so may as well go on getting floats.
-    """
-    layer = getattr(keys, "_fanout_layer", None)
-    if layer is getattr(values, "_fanout_layer", None) and layer is not None:
-        layer.reader = getattr(module, "config", None)
+class Scheme(NamedTuple):
+    format: str
+    group_size: int | None
+    symmetric: bool
 
 
-def read_beams(beam_idx: Tensor, batch: int) -> np.ndarray:
-    """The indices on the host. On a GPU this waits for the device."""
-    if beam_idx.ndim != 1 or beam_idx.dtype not in (torch.int32, torch.int64):
-        raise RuntimeError(
-            f"reorder_cache: got {beam_idx.dtype} of shape {list(beam_idx.shape)}, expected a vector of int32 or int64"
-        )
-    parents = np.array(beam_idx.tolist(), dtype=np.int64)
-    outside = parents[(parents < 0) | (parents >= batch)]
-    if len(outside):
-        raise IndexError(f"reorder_cache: index {outside[0]} is out of range for {batch} sequences")
-    return parents
+class ForwardPass(NamedTuple):
+    """What the latest forward pass has told the cache, as it made its mask."""
+
+    takes_codes: bool = False  # Whether the model's attention is ours.
+    queries: int = 0
+    live: Tensor | None = None  # `[batch, positions]`, false for padding.
+
+
+def _capacity(current: int, needed: int, spare: int, most: int) -> int:
+    """It stays as it is, unless that is too little or has twice the spare room."""
+    return current if needed <= current <= needed + 2 * spare else min(needed + spare, most)
+
+
+def _count(keys: Any, values: Any) -> int:
+    """Of new tokens. What has none gets a number that leads to the checks."""
+    return keys.size(2) if isinstance(keys, Tensor) and isinstance(values, Tensor) and keys.ndim == 4 else sys.maxsize
 
 
 class QuantizedLayer(CacheLayerMixin):
-    """`stored` has the keys and the values, each `[batch, heads, capacity, features]`, live from `first` to `end`."""
+    """It grows and shrinks with what it holds. Its length is an int."""
 
     is_croppable = True
-    prefixes: Prefixes | None = None  # What reordering has made the sequences share.
+    storage: Storage  # Once it is initialized.
+    forward_pass = ForwardPass()
     owes_gradient = False  # Whether a token came with a graph, which its codes have lost.
 
-    def __init__(self, scheme: dict[str, Any], sliding_window: int | None) -> None:
+    def __init__(self, scheme: Scheme, sliding_window: int | None) -> None:
         self.scheme = scheme
         self.sliding_window = sliding_window
         self.is_sliding = sliding_window is not None
         self.record_past = False
-        self.reset()
+        self.is_initialized = False
+        self.room = -1  # The length up to which the buffers need not change.
 
     def reset(self) -> None:
-        self.stored: list[QTensor] = []
-        self.reader: Any = None  # The config of the model whose attention takes the codes.
-        self.prefixes = None
+        if self.is_initialized:
+            del self.storage
+        self.forward_pass = ForwardPass()
         self.owes_gradient = False
-        self.first = 0
-        self.end = 0
-        self.cumulative_length = 0
         self.is_initialized = False
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy of the reader's config would miss a change of its attention."""
-        return vars(self) | {"reader": None}
+        self.room = -1
 
     def __copy__(self) -> "QuantizedLayer":
         """Steps write in place, so a copy needs codes of its own to be as independent as a `DynamicLayer`'s."""
         return copy.deepcopy(self)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of an earlier release has `stored`, two `QTensor`s. Its tokens are written anew."""
+        if "stored" not in state:
+            self.__dict__.update(state)
+            return
+        old = state["scheme"]
+        scheme = Scheme(old["format"], max(old["block_shape"][3], 0) or None, old["symmetric"])
+        QuantizedLayer.__init__(self, scheme, state["sliding_window"])
+        self.record_past = state["record_past"]
+        if state["end"] > state["first"]:
+            gone = state["cumulative_length"] - (state["end"] - state["first"])
+            index = torch.arange(state["first"] - gone, state["end"]).clamp_(min=state["first"])
+            self.update(*(dequantize(q, state["dtype"])[:, :, index] for q in state["stored"]))
+            self.storage.forget(gone)
+
     def offload(self) -> None:
-        self.stored = [q.to("cpu", non_blocking=True) for q in self.stored]
+        if self.is_initialized:
+            self.storage.move("cpu")
 
     def prefetch(self) -> None:
-        self.stored = [q.to(self.device, non_blocking=True) for q in self.stored]
-
-    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        self.dtype = key_states.dtype
-        self.device = key_states.device
-        shapes = [(*states.shape[:2], 0, states.size(3)) for states in (key_states, value_states)]
-        with torch.inference_mode(False):
-            self.stored = [QTensor.zeros(shape, **self.scheme, device=self.device) for shape in shapes]
-        self.is_initialized = True
+        if self.is_initialized:
+            self.storage.move(self.device)
 
     @property
-    def sequences(self) -> int:
-        return self.stored[0].data.size(0)
+    def nbytes(self) -> int:
+        return self.storage.nbytes if self.is_initialized else 0
 
-    def _spare(self, tokens: int, sequences: int) -> int:
-        """A tenth more keeps int8 under 30% of float32, and copies each token about ten times in all."""
-        if tokens // 10 >= _SPARE_TOKENS:
-            return tokens // 10
-        token_bytes = sum(part.size(1) * part.size(3) * part.itemsize for part in _parts(self.stored))
-        affordable = _SPARE_BYTES // max(token_bytes * sequences, 1)
-        return max(tokens // 10, min(tokens, _SPARE_TOKENS, affordable))
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        self._initialize(key_states, value_states, 0, 0)
 
-    def _reallocate(self, tokens: int, index: Tensor | None = None) -> None:
-        """Copies the live tokens, of all sequences or of those in `index`, to new storage that is made for `tokens`."""
-        count = self.end - self.first
-        sequences = self.sequences if index is None else len(index)
-        capacity = tokens + self._spare(tokens, sequences)
+    def _initialize(self, keys: Tensor, values: Tensor, blocks: int, slots: int) -> None:
+        dtype = torch.promote_types(keys.dtype, values.dtype)
+        self.storage = Storage(cache_layout(*self.scheme, keys.size(3), values.size(3), dtype), keys, blocks, slots)
+        self.dtype = keys.dtype
+        self.device = keys.device
+        self.is_initialized = True
 
-        def resized(part: Tensor) -> Tensor:
-            _, heads, _, features = part.shape
-            with torch.inference_mode(False):  # Or else no later call outside that mode could write.
-                new = torch.zeros(sequences, heads, capacity, features, dtype=part.dtype, device=self.device)
-            live = part.narrow(2, self.first, count)
-            if index is not None:
-                live = as_integers(live).index_select(0, index).view(part.dtype)
-            new.narrow(2, 0, count).copy_(live)
-            return new
+    def _check(self, keys: Any, values: Any) -> None:
+        """Before anything changes. A step that changes nothing before its write leaves this to that op."""
+        for name, states in (("keys", keys), ("values", values)):
+            checks.tensor(OP, name, states, FLOATS)
+            if states.ndim != 4 or states.size(3) == 0:
+                raise RuntimeError(
+                    f"{OP}: {name} has shape {list(states.shape)}, expected [batch, heads, tokens, features]"
+                )
+        if self.is_initialized:
+            check_tokens(OP, keys, values, self.storage.layout, self.storage.buffers.recent)
+        else:
+            check_tokens(OP, keys, values, cache_layout(*self.scheme, keys.size(3), values.size(3), keys.dtype), keys)
 
-        self.stored = [pytree.tree_map(resized, q) for q in self.stored]
-        self.first = 0
-        self.end = count
+    def live_tokens(self, mask: Any, queries: int) -> Tensor | None:
+        """`ForwardPass.live`, from the `attention_mask` of a forward pass."""
+        return mask.bool() if isinstance(mask, Tensor) and mask.ndim == 2 else None
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        """Appends the tokens, and gives all that their queries may see."""
-        count = key_states.size(2)
-        if value_states.size(2) != count:
-            raise RuntimeError(f"QuantizedCache: got values of {value_states.size(2)} tokens, expected {count}")
-        if not self.is_initialized:
-            self.lazy_initialization(key_states, value_states)
-        visible, _ = self.get_mask_sizes(count)
-        if self.end + count > self.stored[0].data.size(2):
-            self._reallocate(self.end - self.first + count)
-        stored_keys, stored_values = self.stored
-        quantize_into(stored_keys, key_states, 2, self.end)
-        quantize_into(stored_values, value_states, 2, self.end)
-        self.end += count
-        self.cumulative_length += count
-        keys = _tokens_of(stored_keys, self.end - visible, visible)
-        values = _tokens_of(stored_values, self.end - visible, visible)
-        if self.is_sliding and not self.record_past:
-            self._trim()
-        guard = None
-        if torch.is_grad_enabled() and (self.owes_gradient or key_states.requires_grad or value_states.requires_grad):
-            self.owes_gradient = True
-            guard = gradient_guard(key_states, value_states)
-        if self.reader is not None and self.reader._attn_implementation_internal == NAME:  # The property is slower.
-            return LazyStates(keys, key_states.dtype, guard), LazyStates(values, value_states.dtype, guard)
-        key_floats: Any = dequantized(keys, key_states.dtype, guard)
-        value_floats: Any = dequantized(values, value_states.dtype, guard)
-        key_floats._fanout_layer = self
-        value_floats._fanout_layer = self
-        return key_floats, value_floats
+        """Appends the tokens, and gives all that their queries may see. The new ones among these are exact."""
+        count = _count(key_states, value_states)
+        if not self.is_initialized or count > MAX_DECODE_QUERIES or self.storage.length + count > self.room:
+            self._check(key_states, value_states)
+            if not self.is_initialized:
+                self.lazy_initialization(key_states, value_states)
+            self._fit(self.storage.length + count)
+        start = self.storage.length
+        end = start + count
+        first = max(start - self.sliding_window + 1, 0) if self.sliding_window else 0
+        live = self.forward_pass.live
+        if live is not None and (coded(end) == coded(start) or live.size(1) != end):
+            live = None
+        result = self._append(key_states, value_states, live, None, end, first, start)
+        self.storage.length = end
+        return result
 
-    def _trim(self) -> None:
-        """Forgets what no later query can see, and frees capacity that is out of proportion to the rest."""
-        if self.sliding_window is not None:
-            self.first = max(self.first, self.end - self.sliding_window + 1)
-        live = self.end - self.first
-        if self.stored and self.stored[0].data.size(2) > live + 2 * self._spare(live, self.sequences):
-            self._reallocate(live)
+    def _append(
+        self,
+        keys: Tensor,
+        values: Tensor,
+        live: Tensor | None,
+        position: Tensor | None,
+        end: int,
+        first: int,
+        start: int | Tensor,
+    ) -> tuple[Any, Any]:
+        """Writes at `start`, and gives the positions `first` to `end`. With a `position`, `end` is the capacity."""
+        layout = self.storage.layout
+        buffers = self.storage.buffers
+        format = self.scheme.format
+        count = keys.size(2)
+        guard = None
+        written = (keys, values)
+        if torch.is_grad_enabled() and (self.owes_gradient or keys.requires_grad or values.requires_grad):
+            guard = gradient_guard(keys, values)
+            written = (keys.detach(), values.detach())
+        if live is not None:
+            is_ours = self.forward_pass.queries == count and live.size(0) == keys.size(0)
+            live = live.to(keys.device) if is_ours else None
+        # A long write turns some of its own tokens into codes, and may overwrite what its first queries see.
+        floats = read(layout, buffers, first, end, start, layout.dtype) if count > MAX_DECODE_QUERIES else None
+        cache_write(*buffers, *written, live, position, end, format, layout.group)
+        if floats is not None:
+            for target, new in zip(floats, written, strict=True):
+                target.index_copy_(2, torch.arange(count, device=new.device) + (start - first), new.to(target.dtype))
+        if position is not None:
+            position.add_(count)
+        if guard is not None:
+            self.owes_gradient = True
+        span = self.sliding_window - 1 + count if self.sliding_window else end
+        visible = Visible(layout, buffers, format, position, first, end, span, guard, floats)
+        lazy_keys = LazyStates(visible, 0, keys.dtype)
+        lazy_values = LazyStates(visible, 1, values.dtype)
+        if floats is None and self.forward_pass.takes_codes:
+            return lazy_keys, lazy_values
+        return lazy_keys.floats(), lazy_values.floats()
+
+    def _window_blocks(self) -> int:
+        """With so many, a ring holds what any later query can see."""
+        return max(-(-(self.sliding_window - 1) // BLOCK), 1) if self.sliding_window else sys.maxsize
+
+    def _window_start(self) -> int:
+        """The first position that a later query can see, or 0 while a crop may need more."""
+        return self.storage.length - self.sliding_window + 1 if self.sliding_window and not self.record_past else 0
+
+    def _slide(self) -> None:
+        self.storage.forget(self._window_start())
+
+    def _fit(self, length: int) -> None:
+        """Makes room for `length` tokens, and frees capacity that is out of proportion to them."""
+        storage = self.storage
+        self._slide()
+        batch, heads, _, features = storage.buffers.recent.shape
+        numbers = max(batch * heads * features, 1)  # Of a token.
+        most = sys.maxsize if self.record_past else self._window_blocks()
+        needed = min(max(coded(length) // BLOCK - storage.first // BLOCK, int(length >= FIRST_CODED)), most)
+        affordable = _SPARE_BYTES * 8 // (numbers * BLOCK * (storage.layout.bits + 2))  # Scales add about 2 bits.
+        spare = max(needed // _SPARE_FRACTION, min(needed, affordable, 2), int(self.is_sliding and needed > 0))
+        blocks = _capacity(storage.blocks, needed, spare, most)
+        spare = min(length, _SPARE_BYTES // (numbers * storage.layout.dtype.itemsize))
+        slots = _capacity(storage.slots, min(length, RECENT), spare, RECENT)
+        storage.resize(blocks, slots)
+        if slots < RECENT:
+            self.room = min(slots, blocks * BLOCK + FIRST_CODED - 1)
+        elif blocks < most:
+            self.room = (storage.first // BLOCK + blocks) * BLOCK + FIRST_CODED - 1 if blocks else FIRST_CODED - 1
+        else:
+            self.room = sys.maxsize
 
     def _live(self, side: int) -> Tensor | None:
-        return ReadOnly.of(self.stored[side][:, :, self.first : self.end], self.dtype) if self.stored else None
+        if not self.is_initialized:
+            return None
+        read_lengths([self])
+        storage = self.storage
+        first = max(storage.first, self._window_start())
+        with torch.inference_mode(False):  # Inference tensors do not count their writes.
+            floats = read(storage.layout, storage.buffers, first, storage.length, storage.length, self.dtype)
+            return floats[side].as_subclass(ReadOnly)
 
     def _refuse_assignment(self, states: Any) -> NoReturn:
         raise AttributeError(READ_ONLY)
@@ -183,61 +244,212 @@ class QuantizedLayer(CacheLayerMixin):
     keys = property(lambda self: self._live(0), _refuse_assignment)
     values = property(lambda self: self._live(1), _refuse_assignment)
 
-    def get_seq_length(self) -> int:
-        return self.cumulative_length
+    def get_seq_length(self) -> Any:
+        return self.storage.length if self.is_initialized else 0
+
+    cumulative_length = property(lambda self: self.get_seq_length())
 
     def get_max_length(self) -> int:
         return self.sliding_window or -1
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         """How many tokens the next update gives, and the position of the first in the sequence."""
-        hidden = max(self.cumulative_length - self.sliding_window + 1, 0) if self.sliding_window else 0
-        return self.cumulative_length - hidden + query_length, hidden
+        length = self.get_seq_length()
+        hidden = max(length - self.sliding_window + 1, 0) if self.sliding_window else 0
+        return length - hidden + query_length, hidden
 
     def activate_past_recording(self, **kwargs: Any) -> None:
         """A window then slides only at `crop`, so that draft tokens can be taken back."""
-        self.record_past = self.is_sliding
+        if self.is_sliding and not self.record_past:
+            if self.is_initialized:
+                self._slide()
+            self.record_past = True
+            self.room = -1
 
     def crop(self, tokens_to_remove: int) -> None:
-        if tokens_to_remove > 0:
-            raise ValueError(f"crop: got {tokens_to_remove}, expected minus the number of tokens to remove")
-        count = min(-int(tokens_to_remove), self.cumulative_length)
-        needed = min(self.cumulative_length - count, self.sliding_window - 1 if self.sliding_window else self.end)
-        if self.end - self.first - count < needed:
+        crop_layers([self], tokens_to_remove)
+
+    def cropped_length(self, count: int) -> int:
+        """It raises if the window would need tokens that are gone."""
+        self._slide()
+        length = max(self.storage.length - count, 0)
+        if length and self.sliding_window and max(length - self.sliding_window + 1, 0) < self.storage.first:
             raise RuntimeError("crop: the sliding window has moved on; call activate_past_recording() first")
-        self.end -= count
-        self.cumulative_length -= count
-        if self.prefixes is not None:
-            self.prefixes = self.prefixes.cropped(self.cumulative_length)
-        self._trim()
+        return length
+
+    def crop_to(self, length: int) -> None:
+        if length == 0:
+            self.storage.clear()
+        elif length < self.storage.length:
+            self.storage.crop(length)
+        self._after_crop(length)
+
+    def _after_crop(self, length: int) -> None:
+        if self.sliding_window:
+            self.storage.forget(length - self.sliding_window + 1)
+        self._fit(length)
 
     def reorder_cache(self, beam_idx: Tensor, parents: np.ndarray | None = None) -> None:
-        """Beams differ in their last few tokens, so only those are copied, in place.
-
-        `parents` is `read_beams` of `beam_idx`, from a caller that reads it once for all layers.
-        """
-        if not self.stored:
-            return
-        if parents is None:
-            parents = read_beams(beam_idx, self.sequences)
-        length = self.cumulative_length
-        index = beam_idx.to(self.device)
-        prefixes = self.prefixes or Prefixes.unrelated(self.sequences)
-        if len(parents) == self.sequences:
-            first = max(self.first, self.end - length + prefixes.shared_with(parents, length))
-            for part in _parts(self.stored) if first < self.end else ():
-                tail = part.narrow(2, first, self.end - first)
-                tail.copy_(tail.index_select(0, index))
-        else:
-            self._reallocate(self.end - self.first, index)
-        self.prefixes = prefixes.selected(parents, length)
+        """`parents` is `read_beams` of `beam_idx`, from a caller that reads it once for all layers."""
+        if self.is_initialized:
+            parents = read_beams(beam_idx, [self]) if parents is None else parents
+            self._slide()
+            is_in_place = len(parents) == self.storage.sequences
+            self.storage.reorder(beam_idx.to(self.device), parents)
+            self._after_selection(is_in_place)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        if self.stored:
-            index = torch.arange(self.sequences, device=self.device).repeat_interleave(repeats)
-            self.reorder_cache(index, np.arange(self.sequences).repeat(repeats))
+        if self.is_initialized:
+            sequences = self.storage.sequences
+            index = torch.arange(sequences, device=self.device).repeat_interleave(repeats)
+            self.reorder_cache(index, np.arange(sequences).repeat(repeats))
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        if self.stored:
-            self._reallocate(self.end - self.first, torch.arange(self.sequences, device=self.device)[indices])
-            self.prefixes = None
+        if self.is_initialized:
+            self.storage.select(torch.arange(self.storage.sequences, device=self.device)[indices])
+            self._after_selection(is_in_place=False)
+
+    def _after_selection(self, is_in_place: bool) -> None:
+        self._forget_padding()
+
+    def _forget_padding(self) -> None:
+        if self.forward_pass.live is not None:
+            self.forward_pass = ForwardPass(self.forward_pass.takes_codes)
+
+
+class FixedLayer(QuantizedLayer):
+    """Its buffers never move, and its length is the tensor `position`, so a step is one graph that needs no sync.
+
+    Compiled steps do not count on the host. So `storage.length` is only a lower bound, until `read_lengths`.
+    """
+
+    is_compileable = True
+
+    def __init__(self, scheme: Scheme, sliding_window: int | None, max_cache_len: int) -> None:
+        super().__init__(scheme, sliding_window)
+        self.max_cache_len = max_cache_len
+        self.draft_tokens = _DRAFT_TOKENS
+
+    def reset(self) -> None:
+        self.forward_pass = ForwardPass()
+        self.owes_gradient = False
+        if self.is_initialized:
+            self.crop_to(0)
+
+    def _blocks(self) -> int:
+        return min(coded(self.max_cache_len) // BLOCK, self._window_blocks() + -(-self.draft_tokens // BLOCK))
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        self._initialize(key_states, value_states, self._blocks(), min(self.max_cache_len, RECENT))
+        with lasting():
+            self.position = torch.zeros((), dtype=torch.int64, device=self.device)
+        self._mark_static()
+
+    def _mark_static(self) -> None:
+        """Or else a CUDA graph could not write to them."""
+        if not torch.compiler.is_compiling():
+            for tensor in (*self.storage.buffers, self.position):
+                mark_static_address(tensor)
+
+    def live_tokens(self, mask: Any, queries: int) -> Tensor | None:
+        """It has one shape at all steps. `generate()` makes the full mask before a compiled step, and that keeps it."""
+        live = super().live_tokens(mask, queries)
+        if live is None:
+            return None if mask is None else self.forward_pass.live
+        size = self.max_cache_len
+        if live.size(1) > size:  # The host can tell this without asking the device.
+            raise RuntimeError(f"{OP}: the cache is full: {live.size(1)} tokens exceed max_cache_len={size}")
+        length = self.position.to(live.device) if self.is_initialized else 0
+        is_later = torch.arange(-queries, size - queries, device=live.device) >= length
+        return F.pad(live, (0, size - live.size(1)), value=True) | is_later
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        """Appends the tokens. Like a `StaticLayer`, it gives all positions, of which a mask hides the unused."""
+        count = _count(key_states, value_states)
+        is_new = not self.is_initialized
+        if is_new or count > MAX_DECODE_QUERIES:
+            self._check(key_states, value_states)
+        is_eager = not torch.compiler.is_compiling()
+        known = self.storage.length if is_eager and not is_new else 0
+        if known + count > self.max_cache_len:
+            raise full_cache(OP, known, count, self.max_cache_len)
+        if is_new:
+            self.lazy_initialization(key_states, value_states)
+        start: int | Tensor = 0 if is_new else self.position
+        if is_eager and count > MAX_DECODE_QUERIES and on_host(key_states):  # A prompt then decodes no unused capacity.
+            start = int(start)
+        live = self.forward_pass.live
+        result = self._append(key_states, value_states, live, self.position, self.max_cache_len, 0, start)
+        if is_eager:
+            self.storage.length += count
+        return result
+
+    def get_seq_length(self) -> Any:
+        return self.position if self.is_initialized else 0
+
+    def get_max_length(self) -> int:
+        return self.max_cache_len
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        """Also for a sliding window, since transformers takes no tensor for the mask's offset."""
+        return self.max_cache_len, 0
+
+    def activate_past_recording(self, recurrent_states_to_keep: int = 0, **kwargs: Any) -> None:
+        """A window keeps `draft_tokens` more than it shows. transformers passes how many it may take back."""
+        self.draft_tokens = max(self.draft_tokens, recurrent_states_to_keep or 0)
+        if self.is_initialized and self._blocks() != self.storage.blocks:
+            read_lengths([self])
+            self._slide()
+            self.storage.resize(self._blocks(), self.storage.slots)
+            self._mark_static()
+
+    def _slide(self) -> None:
+        self.storage.forget()
+
+    def _after_crop(self, length: int) -> None:
+        self.position.fill_(length)
+        self._forget_padding()
+
+    def _after_selection(self, is_in_place: bool) -> None:
+        super()._after_selection(is_in_place)
+        if not is_in_place:
+            self._mark_static()
+
+
+def read_lengths(layers: Sequence[QuantizedLayer], *others: Tensor) -> list[int]:
+    """Brings the lengths of initialized layers to the host, and gives the numbers in `others`, in one sync."""
+    fixed = [layer for layer in layers if isinstance(layer, FixedLayer)]
+    parts = [*(layer.position[None] for layer in fixed), *others]
+    if not parts:
+        return []
+    numbers = (torch.cat([part.to(parts[0].device) for part in parts]) if len(parts) > 1 else parts[0]).tolist()
+    for layer, length in zip(fixed, numbers, strict=False):
+        layer.storage.length = length
+    return numbers[len(fixed) :]
+
+
+def read_beams(beam_idx: Tensor, layers: Sequence[QuantizedLayer]) -> np.ndarray:
+    """The checked indices on the host."""
+    checks.tensor("reorder_cache", "beam_idx", beam_idx)
+    if beam_idx.ndim != 1 or beam_idx.dtype not in (torch.int32, torch.int64):
+        raise RuntimeError(
+            f"reorder_cache: got {beam_idx.dtype} of shape {list(beam_idx.shape)}, expected a vector of int32 or int64"
+        )
+    parents = np.array(read_lengths(layers, beam_idx), dtype=np.int64)
+    batch = layers[0].storage.sequences
+    outside = parents[(parents < 0) | (parents >= batch)]
+    if len(outside):
+        raise IndexError(f"reorder_cache: index {outside[0]} is out of range for {batch} sequences")
+    return parents
+
+
+def crop_layers(layers: Sequence[QuantizedLayer], tokens_to_remove: int) -> None:
+    """All of them, or none. `generate()` may call `crop(0)` at each step, so that does not sync."""
+    count = -checks.integer("crop", "tokens_to_remove", tokens_to_remove)
+    if count < 0:
+        raise ValueError(f"crop: got {tokens_to_remove}, expected minus the number of tokens to remove")
+    layers = [layer for layer in layers if layer.is_initialized and (count or layer.record_past)]
+    read_lengths(layers)
+    lengths = [layer.cropped_length(count) for layer in layers]
+    for layer, length in zip(layers, lengths, strict=True):
+        layer.crop_to(length)

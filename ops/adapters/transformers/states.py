@@ -6,9 +6,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from autotune.gpus import on_host
+
 from ..._torch_private.tensors import pytree, version_of
-from ...quantized.dequantize import dequantize
-from ...quantized.qtensor import QTensor
+from ...attention.backends.cache import Buffers, CacheLayout
+from ...attention.backends.portable_cache import read
 
 READ_ONLY = "QuantizedCache: keys and values are read-only copies of the codes; change them with update() and crop()"
 
@@ -30,42 +32,79 @@ class _NoGradient(torch.autograd.Function):
         )
 
 
-def gradient_guard(keys: Tensor, values: Tensor) -> Tensor:
-    """A zero to add to what is made from the codes. A backward raises there, where it would skip keys and values."""
-    earlier_tokens = keys.new_zeros(()).requires_grad_()
-    return _NoGradient.apply(keys, values, earlier_tokens)
+def gradient_guard(*states: Tensor) -> Tensor:
+    """A zero to add to what is made from the codes. A backward raises there, where it would skip `states`."""
+    earlier_tokens = states[0].new_zeros(()).requires_grad_()
+    return _NoGradient.apply(*states, earlier_tokens)
 
 
-def dequantized(codes: QTensor, dtype: torch.dtype, guard: Tensor | None) -> Tensor:
-    floats = dequantize(codes, dtype)
-    return floats if guard is None else floats + guard
+class Visible:
+    """The positions `first` to `end` of a layer's buffers. A step's queries see at most the last `span` tokens.
+
+    The layer holds `end` tokens, or `position` if that is given. `floats` has the keys and values once they are read.
+    """
+
+    def __init__(
+        self,
+        layout: CacheLayout,
+        buffers: Buffers,
+        format: str,
+        position: Tensor | None,
+        first: int,
+        end: int,
+        span: int,
+        guard: Tensor | None,
+        floats: tuple[Tensor, Tensor] | None,
+    ) -> None:
+        self.layout = layout
+        self.buffers = buffers
+        self.format = format
+        self.position = position
+        self.first = first
+        self.end = end
+        self.span = span
+        self.guard = guard
+        self.floats = floats
+
+    def read(self) -> tuple[Tensor, Tensor]:
+        if self.floats is None:
+            length = self.end if self.position is None else self.position
+            if isinstance(length, Tensor) and not torch.compiler.is_compiling() and on_host(length):
+                length = int(length)
+            self.floats = read(self.layout, self.buffers, self.first, self.end, length, self.layout.dtype)
+        return self.floats
 
 
 class LazyStates:
-    """Codes on their way to our attention. To any other code they are their floats, which are made on first use."""
+    """Keys (`side` 0) or values on their way to our attention. To other code they are floats, made on first use."""
 
-    def __init__(self, codes: QTensor, dtype: torch.dtype, guard: Tensor | None) -> None:
-        self.codes = codes
+    def __init__(self, visible: Visible, side: int, dtype: torch.dtype) -> None:
+        self.visible = visible
+        self.side = side
         self.dtype = dtype
-        self.guard = guard
         self._floats: Tensor | None = None
 
     @property
     def shape(self) -> torch.Size:
-        return self.codes.shape
+        visible = self.visible
+        features = visible.layout.value_features if self.side else visible.layout.key_features
+        return torch.Size((*visible.buffers.recent.shape[:2], visible.end - visible.first, features))
+
+    @property
+    def ndim(self) -> int:
+        return 4
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
 
     @property
     def device(self) -> torch.device:
-        return self.codes.device
-
-    @property
-    def is_unread(self) -> bool:
-        """Floats that were handed out may have been written to."""
-        return self._floats is None
+        return self.visible.buffers.recent.device
 
     def floats(self) -> Tensor:
         if self._floats is None:
-            self._floats = dequantized(self.codes, self.dtype, self.guard)
+            floats = self.visible.read()[self.side].to(self.dtype)
+            self._floats = floats if self.visible.guard is None else floats + self.visible.guard
         return self._floats
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
@@ -100,11 +139,6 @@ for _name in (*_ARITHMETIC, "eq", "ne", "lt", "le", "gt", "ge", "neg", "len", "g
 
 class ReadOnly(Tensor):
     """A dequantized copy. A write to it or to a view of it raises, because it would not reach the codes."""
-
-    @staticmethod
-    def of(codes: QTensor, dtype: torch.dtype) -> Tensor:
-        with torch.inference_mode(False):  # Inference tensors do not count their writes.
-            return dequantize(codes, dtype).as_subclass(ReadOnly)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -31,15 +31,25 @@ def _defines_attention(module: ModuleType) -> bool:
     return any("Attention" in each.__name__ and issubclass(each, torch.nn.Module) for each in classes)
 
 
+def _source_of(module: ModuleType) -> str:
+    try:
+        return inspect.getsource(module)
+    except (OSError, TypeError):
+        return ""
+
+
+@functools.cache
+def _passes_softcap_or_sinks(module: ModuleType) -> bool:
+    """These are why most models that use the interface do not declare `"sdpa"`."""
+    return bool(re.search(r"\b(softcap|s_aux)=", _source_of(module)))
+
+
 @functools.cache
 def _branches_on_sdpa(module: ModuleType) -> bool:
     """Whether its code compares something with `"sdpa"`, or has a table with that key."""
     if module.__name__.rpartition(".")[2] in ("modeling_gemma4", "modeling_gemma4_unified"):
         return False  # They only ask whether the mask may be missing, and `attention.make_mask` gives them one.
-    try:
-        source = inspect.getsource(module)
-    except (OSError, TypeError):
-        return False
+    source = _source_of(module)
     if not re.search("[\"']sdpa[\"']", source):
         return False
     branches = [node for node in ast.walk(ast.parse(source)) if isinstance(node, (ast.Compare, ast.MatchValue))]
@@ -53,6 +63,9 @@ def _attention_for(model: Any) -> tuple[str | None, str]:
     modules = _modules_of(model if isinstance(model, type) else type(model))
     uses_interface = any(map(_uses_interface, modules))
     if not model._supports_sdpa:
+        takes_any_mask = model._supports_flash_attn or model._supports_flex_attn  # Or else it may need eager's.
+        if uses_interface and takes_any_mask and any(map(_passes_softcap_or_sinks, modules)):
+            return NAME, ""
         if uses_interface:
             return None, 'does not declare support for "sdpa"'
         return "eager", "does not attend through transformers' AttentionInterface"
@@ -68,7 +81,7 @@ def choose_attention(model: Any) -> str:
     implementation, reason = _attention_for(model)
     if implementation is None:
         raise NotImplementedError(
-            f'attn_implementation="{NAME}" has no soft caps, attention sinks or whatever else "sdpa" lacks, and '
+            f'attn_implementation="{NAME}" adds only soft caps and sinks to "sdpa", and '
             f'{type(model).__name__} {reason}; load it with attn_implementation="eager", which works with a '
             "QuantizedCache too"
         )
@@ -80,6 +93,20 @@ def choose_attention(model: Any) -> str:
         )
         _pass_on(model.config, implementation)
     return implementation
+
+
+def switch_attention(op: str, models: list[Any]) -> None:
+    """Sets `"fanout"` on a model, which comes first, and on its parts. If it cannot attend from codes, this warns."""
+    for model in models:
+        implementation, reason = _attention_for(model)
+        if implementation is None or (implementation != NAME and model is models[0]):
+            warnings.warn(
+                f'{op}: {type(model).__name__} {reason}, so it keeps "{model.config._attn_implementation}". '
+                "A QuantizedCache saves it memory, and no time.",
+                stacklevel=3,
+            )
+            return
+    models[0].set_attn_implementation(NAME)
 
 
 def _pass_on(config: Any, implementation: str) -> None:

@@ -1,0 +1,141 @@
+"""One layer's buffers, and what happens to them between steps: growing, cropping and reordering."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...attention.backends.cache import BLOCK, RECENT, Buffers, CacheLayout, coded
+from ...attention.backends.portable_cache import read
+from ...attention.cache_buffers import new_buffers
+from .beams import Prefixes
+
+
+def lasting() -> Any:
+    """A context for making tensors that later steps write to, which may run outside `inference_mode`."""
+    return contextlib.nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False)
+
+
+def _ring_slices(first: int, last: int, size: int) -> list[slice]:
+    """Where a ring of `size` has what it still holds of the entries `first` to `last`."""
+    count = min(last - first, size)
+    if count <= 0:
+        return []
+    start = (last - count) % size
+    wrapped = [slice(0, start + count - size)] if start + count > size else []
+    return [slice(start, min(start + count, size)), *wrapped]
+
+
+class Storage:
+    """Holds the positions `first` to `length`. Steps only write to the buffers and raise `length`."""
+
+    def __init__(self, layout: CacheLayout, like: Tensor, blocks: int, slots: int) -> None:
+        self.layout = layout
+        with lasting():
+            self.buffers = new_buffers(layout, like.size(0), like.size(1), blocks, slots, like.device)
+        self.clear()
+
+    def clear(self) -> None:
+        self.length = 0
+        self.first = 0
+        self._first_recent = 0  # No earlier position has its floats in a slot.
+        self._restored: list[tuple[int, Tensor]] = []  # Floats that crops have made from codes, with their start.
+        self._prefixes: Prefixes | None = None  # What reordering has made the sequences share.
+
+    @property
+    def sequences(self) -> int:
+        return self.buffers.recent.size(0)
+
+    @property
+    def blocks(self) -> int:
+        return self.buffers.key_codes.size(2)
+
+    @property
+    def slots(self) -> int:
+        return self.buffers.recent.size(2)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.buffers) + sum(floats.nbytes for _, floats in self._restored)
+
+    def move(self, device: torch.device | str) -> None:
+        with lasting():
+            self.buffers = Buffers(*[part.to(device, non_blocking=True) for part in self.buffers])
+
+    def forget(self, position: int = 0) -> None:
+        """Gives up the tokens before `position`, and those whose blocks the ring has used again."""
+        self.first = max(self.first, position, coded(self.length) - self.blocks * BLOCK)
+
+    def resize(self, blocks: int, slots: int) -> None:
+        """Both have room for what is held."""
+        old = self.buffers
+        batch, heads, _, _ = old.recent.shape
+        with lasting():
+            if blocks != self.blocks:
+                new = new_buffers(self.layout, batch, heads, blocks, 0, old.recent.device)
+                block = self.first // BLOCK
+                while block < coded(self.length) // BLOCK:  # A run of blocks that wraps in neither ring.
+                    source = block % self.blocks
+                    target = block % blocks
+                    count = min(coded(self.length) // BLOCK - block, self.blocks - source, blocks - target)
+                    for part, old_part in zip(new[:4], old[:4], strict=True):
+                        part.narrow(2, target, count).copy_(old_part.narrow(2, source, count))
+                    block += count
+                self.buffers = new._replace(recent=old.recent)
+            if slots != self.slots:
+                recent = torch.constant_pad_nd(old.recent, (0, 0, 0, slots - self.slots))
+                self.buffers = self.buffers._replace(recent=recent.contiguous())
+
+    def crop(self, length: int) -> None:
+        """The tokens that are floats at the new length are mostly still in their slots, and then it is exact."""
+        start = coded(length)
+        self._first_recent = max(self._first_recent, self.length - RECENT)
+        end = min(self._first_recent, length)
+        if self._restored:
+            kept = [(first, floats) for first, floats in self._restored if self.first - RECENT < first < length]
+            self._restored = [(first, floats[:, :, : length - first]) for first, floats in kept]
+        if start < end:
+            self._restore(start, end)
+        if self._prefixes is not None:
+            self._prefixes = self._prefixes.cropped(start if start < end else length)
+        self._first_recent = min(self._first_recent, start)
+        self.length = length
+
+    def _restore(self, start: int, end: int) -> None:
+        """Fills slots from the codes, and keeps a copy.
+
+        These tokens are rounded again once their block is complete. A later crop to the same place takes them from the
+        copy, so errors do not add up. Two copies are kept: the earliest, as of a reused prompt, and the latest.
+        """
+        floats = torch.cat(read(self.layout, self.buffers, start, end, self.length, self.layout.dtype), 3)
+        for first, earlier in self._restored:
+            low = max(first, start)
+            high = min(first + earlier.size(2), end)
+            if low < high:
+                floats[:, :, low - start : high - start] = earlier[:, :, low - first : high - first]
+        self.buffers.recent.index_copy_(2, torch.arange(start, end, device=floats.device) % RECENT, floats)
+        self._restored = [*(entry for entry in self._restored[:1] if entry[0] < start), (start, floats)]
+
+    def reorder(self, index: Tensor, parents: np.ndarray) -> None:
+        """Beams differ in their last few tokens, so only those are copied. `parents` is `index` on the host."""
+        prefixes = self._prefixes or Prefixes.unrelated(self.sequences)
+        if len(parents) == self.sequences:
+            shared = prefixes.shared_with(parents, self.length)
+            blocks = _ring_slices(max(shared, self.first) // BLOCK, coded(self.length) // BLOCK, self.blocks)
+            tails = [part[:, :, each] for each in blocks for part in self.buffers[:4]]
+            tails += [self.buffers.recent[:, :, each] for each in _ring_slices(shared, self.length, RECENT)]
+            for tail in tails:
+                tail.copy_(tail.index_select(0, index))
+            self._restored = [(first, floats.index_select(0, index)) for first, floats in self._restored]
+        else:
+            self.select(index)
+        self._prefixes = prefixes.selected(parents, self.length)
+
+    def select(self, index: Tensor) -> None:
+        """Copies these sequences to new buffers."""
+        with lasting():
+            self.buffers = Buffers(*[part.index_select(0, index) for part in self.buffers])
+        self._restored = [(first, floats.index_select(0, index)) for first, floats in self._restored]
+        self._prefixes = None
