@@ -15,6 +15,7 @@ from .experts.switch_rows import switch_rows
 from .graphs import gat  # noqa: F401  # Exported PyG models hold its op.
 from .graphs.edges import Edges
 from .graphs.gather import edge_dot, gather_reduce
+from .graphs.score import edge_score
 from .quantized import pytree_node  # noqa: F401
 from .quantized.buffer import QBuffer
 from .quantized.cat import quantized_cat
@@ -38,6 +39,7 @@ __all__ = [
     "dequantize_repeat",
     "dequantize_repeat_interleave",
     "edge_dot",
+    "edge_score",
     "empty_quantized",
     "gather_reduce",
     "quantize",

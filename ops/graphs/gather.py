@@ -15,6 +15,7 @@ from .._core.steps import step
 from ..segments import passes
 from ..segments.call import check_initial
 from ..segments.layout import along_axis
+from ..segments.reduce import segment_expand, segment_reduce
 from . import calls
 from .calls import Call, graph_in, plan_floats, reversed_graph
 from .edges import Edges, graph_of
@@ -28,7 +29,14 @@ _ALL_BUT_THE_LAST = -1  # As `heads`, which is how many dimensions after the fir
 
 @traced_whole
 def gather_reduce(
-    data: Tensor, edges: Edges, reduce: str, *, weights: Tensor | None = None, empty: float = 0
+    data: Tensor,
+    edges: Edges,
+    reduce: str,
+    *,
+    weights: Tensor | None = None,
+    empty: float = 0,
+    addend: Tensor | None = None,
+    activation: str | None = None,
 ) -> Tensor:
     """`segment_reduce(weights * data[source])` by target, without a tensor of edges × features.
 
@@ -52,7 +60,18 @@ def gather_reduce(
         >>> ops.gather_reduce(torch.tensor([1.0, 2.0, 4.0]), edges, "sum", weights=torch.tensor([10.0, 1.0, 1.0]))
         tensor([ 4., 12.,  0.])
     """
-    return spmm(data, weights, *graph_of("gather_reduce", edges), reduce, empty)[0]
+    graph = graph_of("gather_reduce", edges)
+    if addend is None and activation is None:
+        return spmm(data, weights, *graph, reduce, empty)[0]
+    rows = segment_expand(data, route=edges.by_source)
+    if weights is not None:
+        rows = rows * along_axis(weights, rows, weights.ndim - 1)
+    if addend is not None:
+        rows = rows + addend
+    if activation is not None:
+        checks.one_of("gather_reduce", "activation", activation, ("relu",))
+        rows = rows.relu()
+    return segment_reduce(rows, reduce, route=edges.by_target, empty=empty)
 
 
 def _declare_spmm(args: Arguments) -> Call:
