@@ -16,10 +16,6 @@ from .case import Case, Contest, Implementation, Options, is_gpu
 _LAYERS = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 _SMALL_LAYERS = {"hidden_size": 256, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
 _SPARE_TOKENS = 1024  # More than the samples take.
-_SCHEMES: dict[str, dict[str, Any]] = {
-    "int8": {"format": "int8"},
-    "int4, groups of 32, asymmetric": {"format": "int4", "group_size": 32, "symmetric": False},
-}
 _MOST_ERROR = {"int8": 0.05, "int4": 0.3}  # Of the logits, by norm.
 
 
@@ -41,7 +37,7 @@ def _decoder(model: Any, cache: Any, prompt: Tensor, compiles: bool = False) -> 
     return step
 
 
-def _token(options: Options, scheme: str, sizes: dict[str, int], batch: int, tokens: int) -> Contest:
+def _token(options: Options, format: str, sizes: dict[str, int], batch: int, tokens: int, compiles: bool) -> Contest:
     config = LlamaConfig(**sizes, vocab_size=1024, max_position_embeddings=tokens + _SPARE_TOKENS)
     with options.device:
         theirs = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa").eval()
@@ -49,7 +45,7 @@ def _token(options: Options, scheme: str, sizes: dict[str, int], batch: int, tok
     ours = copy.deepcopy(theirs)
     ours.set_attn_implementation("fanout")
     expected = _decoder(theirs, DynamicCache(config=config), prompt)()
-    most_error = _MOST_ERROR[_SCHEMES[scheme]["format"]]
+    most_error = _MOST_ERROR[format]
 
     def check(logits: Tensor) -> None:
         error = float((logits - expected).norm() / expected.norm())
@@ -59,7 +55,8 @@ def _token(options: Options, scheme: str, sizes: dict[str, int], batch: int, tok
     if is_gpu(options.device):
         static = StaticCache(config=config, max_cache_len=tokens + _SPARE_TOKENS)
         peers["compiled StaticCache"] = _decoder(theirs, static, prompt, compiles=True)
-    return Contest(_decoder(ours, QuantizedCache(ours.config, **_SCHEMES[scheme]), prompt), peers, check)
+    cache = QuantizedCache(ours.config, format, max_cache_len=tokens + _SPARE_TOKENS if compiles else None)
+    return Contest(_decoder(ours, cache, prompt, compiles), peers, check)
 
 
 def cases(options: Options) -> Iterator[Case]:
@@ -67,6 +64,8 @@ def cases(options: Options) -> Iterator[Case]:
     tokens = 64 if options.quick else 8192
     model = "a small layer" if options.quick else "four layers of Llama-3-8B's size"
     table = f"A token through {model}, after {options.scale} × {tokens:,}, bfloat16"
-    for scheme in _SCHEMES:
-        build = functools.partial(_token, options, scheme, sizes, options.scale, tokens)
-        yield Case("QuantizedCache", table, scheme, build, headline=table if scheme == "int8" else None)
+    for compiles in (False, True) if is_gpu(options.device) else (False,):
+        for format in _MOST_ERROR:
+            build = functools.partial(_token, options, format, sizes, options.scale, tokens, compiles)
+            headline = table if format == "int8" and not compiles else None
+            yield Case("QuantizedCache", table, format + ", compiled" * compiles, build, headline=headline)

@@ -11,7 +11,7 @@ from ..launch import AnyAddress, Launcher
 from ..numerics import narrow, steps, widen
 from ..targets import LEAST_SIDE
 from . import split_k
-from .cache_layout import BLOCK, RECENT, Layout, coded
+from .cache_layout import BLOCK, RECENT, Layout, coded, flip_signs
 from .codes import dequantize, float_bits, load_fields
 from .tiles import Config, Queries, fit, padded
 
@@ -20,6 +20,14 @@ from .tiles import Config, Queries, fit, padded
 def _wrapped(slot: tl.tensor, size: tl.tensor) -> tl.tensor:
     """`slot % size`, below twice the size."""
     return tl.where(slot < size, slot, slot - size)
+
+
+@triton.jit
+def _load_codes(
+    rows: tl.tensor, word: tl.tensor, in_bounds: tl.tensor, BITS: tl.constexpr, WORD: tl.constexpr
+) -> tl.tensor:
+    index = word[:, None] * (WORD // BITS) + tl.arange(0, WORD // BITS)[None, :]
+    return flip_signs(load_fields(rows, word, in_bounds, BITS, WORD), index, BITS)
 
 
 @triton.jit
@@ -43,7 +51,7 @@ def _load_keys(
     if RUN < BLOCK:
         word += first * BITS // WORD
     rows = codes + (block[None, :] * FEATURES + channel) * (BLOCK * BITS // 8)
-    fields = tl.reshape(load_fields(rows, word, in_bounds[:, :, None], BITS, WORD), (KEYS[1], block.shape[0], RUN))
+    fields = tl.reshape(_load_codes(rows, word, in_bounds[:, :, None], BITS, WORD), (KEYS[1], block.shape[0], RUN))
     scales += block[None, :] * (2 * FEATURES) + channel
     factor = tl.load(scales, in_bounds, 0)[:, :, None]
     bias = tl.load(scales + FEATURES, in_bounds, 0)[:, :, None]
@@ -70,7 +78,7 @@ def _load_values(
     WORDS: tl.constexpr = (FEATURES * BITS + WORD - 1) // WORD
     codes, scales, pattern = buffers
     word = tl.arange(0, PADDED * BITS // WORD)
-    fields = load_fields(codes + slot * (WORDS * WORD // 8), word, is_live[:, None] & (word < WORDS), BITS, WORD)
+    fields = _load_codes(codes + slot * (WORDS * WORD // 8), word, is_live[:, None] & (word < WORDS), BITS, WORD)
     fields = tl.reshape(fields, (slot.shape[0], PADDED // RUN, RUN))
     group = tl.minimum(tl.arange(0, PADDED // RUN) * RUN // GROUP, GROUPS - 1)[None, :]
     scales += (slot // BLOCK * (ARRAYS * GROUPS * BLOCK) + slot % BLOCK)[:, None] + group * BLOCK

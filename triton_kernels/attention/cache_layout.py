@@ -36,3 +36,9 @@ class Layout(NamedTuple):
 def coded(length: tl.tensor) -> tl.tensor:
     """How many of so many tokens are read from codes."""
     return tl.maximum(length - _LEAST_FLOATS, 0) // BLOCK * BLOCK
+
+
+@triton.jit
+def flip_signs(fields: tl.tensor, index: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Turns the codes at `index` of a row into their stored form, or back: each eighth of 4 bits is signed."""
+    return fields ^ tl.where(index % 8 == 7, 8, 0) if BITS == 4 else fields

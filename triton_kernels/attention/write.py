@@ -6,7 +6,7 @@ import triton.language as tl
 from ..launch import AnyAddress, Launcher, all_registers, any_stride, power_of_two
 from ..numerics import divide, narrow, steps, widen
 from ..quantized.quantize import ROUNDER, float8_bits
-from .cache_layout import BLOCK, RECENT, Layout, coded
+from .cache_layout import BLOCK, RECENT, Layout, coded, flip_signs
 
 _COPIED = tl.constexpr(8)  # Tokens at a time.
 _CHANNELS = tl.constexpr(64)  # Of a block's keys, at a time.
@@ -151,7 +151,9 @@ def _write_tokens(
             by_channel = _load_block(new_keys, ring[None, :], token[None, :], first_new, channel, KEYS[0])
             key_fields, factor, bias = _encode(by_channel, is_live[None, :], CODES, True)
             key_bytes = (stored * KEYS[0] + channel) * (BLOCK * BITS // 8) + tl.arange(0, BLOCK * BITS // 8)[None, :]
-            tl.store(key_codes + key_bytes, _pack(key_fields, BITS), channel < KEYS[0])
+            tl.store(
+                key_codes + key_bytes, _pack(flip_signs(key_fields, tl.arange(0, BLOCK), BITS), BITS), channel < KEYS[0]
+            )
             tl.store(key_scales + (2 * stored * KEYS[0] + channel), factor, channel < KEYS[0])
             tl.store(key_scales + ((2 * stored + 1) * KEYS[0] + channel), bias, channel < KEYS[0])
         for group in steps(0, GROUPS):
@@ -161,7 +163,7 @@ def _write_tokens(
             fields, scale, offset = _encode(by_token, feature < last, CODES, VALUES[3] == 2)
             row = tl.arange(0, BLOCK)[:, None]
             byte = group * (GROUP * BITS // 8) + tl.arange(0, PADDED_GROUP * BITS // 8)[None, :]
-            packed = _pack(tl.where(feature < last, fields, 0), BITS)
+            packed = _pack(flip_signs(tl.where(feature < last, fields, 0), feature, BITS), BITS)
             tl.store(value_codes + ((stored * BLOCK + row) * VALUE_BYTES + byte), packed, byte < (last * BITS + 7) // 8)
             scales = value_scales + ((stored * VALUES[3] * GROUPS + group) * BLOCK + row)
             tl.store(scales, scale)

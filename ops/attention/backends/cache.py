@@ -35,6 +35,7 @@ class Buffers(NamedTuple):
 
     Codes are packed along their last dimension, low bits first. Integer codes are unsigned. A code stands for
     `code * scale + offset`. Symmetric values have no offset, and stand for `(code - centre) * scale`.
+    Each eighth code of 4 bits has its top bit flipped. That is a word's sign bit, so the CPU decodes it with no shift.
     """
 
     key_codes: Tensor  # [batch, kv_heads, blocks, key features, BLOCK / packing]

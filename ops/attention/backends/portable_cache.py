@@ -67,13 +67,21 @@ def _encode(layout: CacheLayout, x: Tensor, live: Tensor | None, has_offset: boo
     return codes if centre else codes.view(torch.uint8), scales
 
 
+def _flip_signs(layout: CacheLayout, packed: Tensor) -> Tensor:
+    """Of the words of 4-bit codes. It is its own inverse."""
+    if layout.bits != 4:
+        return packed
+    is_last = torch.arange(packed.size(-1), device=packed.device) % 4 == 3
+    return packed ^ is_last.to(torch.uint8) << 7
+
+
 def _pack(layout: CacheLayout, codes: Tensor) -> Tensor:
     packing = layout.packing
     codes = F.pad(codes, (0, -codes.size(-1) % packing))
     packed = codes[..., ::packing]
     for field in range(1, packing):
         packed = packed | codes[..., field::packing] << field * layout.bits
-    return packed
+    return _flip_signs(layout, packed)
 
 
 def _encode_blocks(layout: CacheLayout, tokens: Tensor, live: Tensor | None) -> tuple[Tensor, ...]:
@@ -145,6 +153,7 @@ def _unpack(layout: CacheLayout, packed: Tensor, dtype: torch.dtype) -> Tensor:
     format = FORMATS[layout.encoding]
     if format.packing == 1:
         return packed.view(format.dtype).to(dtype)
+    packed = _flip_signs(layout, packed)
     fields = [packed >> shift & format.highest for shift in range(0, 8, format.bits)]
     return torch.stack(fields, -1).flatten(-2).to(dtype)
 

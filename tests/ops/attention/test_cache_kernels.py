@@ -142,6 +142,17 @@ def test_wider_tokens_are_rounded_to_the_caches_dtype_first(device):
     assert_close(cache.buffers, expected.buffers, rtol=0, atol=0)
 
 
+@with_kernels
+@pytest.mark.parametrize("format", ["int4", "float8_e4m3fn", "float8_e5m2"])
+def test_every_byte_is_decoded_as_plain_torch_decodes_it(format, device):
+    keys, values = tokens(48, (16, 256), device, batch=1)
+    cache = Cache(keys, values, format, 48, 256).write(keys, values)
+    for head in range(2):
+        cache.buffers.value_codes[0, head, 0, 0] = torch.arange(cache.buffers.value_codes.size(4)) + 128 * head & 255
+    is_first = torch.arange(48, device=device) == 0
+    assert_attends(cache, queries(keys, 1), is_first)
+
+
 def test_any_number_of_threads_gives_the_same_bits(request):
     keys, values = tokens(1300, (16, 64), "cpu")
     query = queries(keys, 4)

@@ -65,9 +65,9 @@ def _plan_launch(launch: Any, query: Tensor, shape: tuple[int, ...], fields: Any
     return result if query.dtype == torch.float32 else step(Tensor.to, result, query.dtype)
 
 
-def _reader(layout: Layout, is_summed: bool) -> Any:
+def _reader(layout: Layout) -> Any:
     block = layout.features if layout.block_shape[3] == WHOLE else min(layout.block_shape[3], layout.features)
-    return code_reader(layout.format.name, layout.features, block, layout.zero_point_dtype is not None, is_summed)
+    return code_reader(layout.format.name, layout.features, block, layout.zero_point_dtype is not None)
 
 
 def _fields(operand: Cache, layout: Layout) -> tuple[Any, ...]:
@@ -91,7 +91,7 @@ def plan(bucket: Bucket, problem: Problem, operands: Operands) -> Tensor:
         _fields(values, problem.values),
         (0, 0, 0, tokens) if lengths is None else (lengths.data_ptr(), lengths.itemsize, lengths.stride(0), tokens),
     )
-    source = qtensors.source_for(_reader(problem.keys, is_summed=False), _reader(problem.values, is_summed=True))
+    source = qtensors.source_for(_reader(problem.keys), _reader(problem.values))
     launch = _KERNEL.bind(bucket, problem, source, (fields[0][3] is None, fields[1][3] is None))
     shape = (batch, query.size(1), problem.queries, features)
     cost = batch * kv_heads * tokens * (features * (problem.rows + 2))

@@ -11,7 +11,7 @@ from ....quantized.backends.cpu.bytes import bytes_at
 from ....quantized.formats import FORMATS
 from .. import MAX_DECODE_QUERIES
 from ..cache import BLOCK, RECENT, CacheLayout
-from .online_softmax import attend_tile, put_in_order
+from .online_softmax import attend_tile
 from .readers import code_reader, float_reader
 from .tile_products import TILE, Tile, score, score_blocks
 
@@ -29,7 +29,7 @@ def _live_tokens(fields: Any, sequence: int) -> Any:
 
 @inline
 def _stage_value_scales(factors: Any, source: Any, scales: Any, count: int) -> None:
-    """Joins those of a tile's blocks. The centre of symmetric codes becomes a bias."""
+    """Joins those of a tile's blocks."""
     groups = source.values.groups
     biases = factors + groups * TILE
     for first in range(0, count, BLOCK):
@@ -37,12 +37,9 @@ def _stage_value_scales(factors: Any, source: Any, scales: Any, count: int) -> N
             stored = scales + (first * source.value_arrays * groups + index)
             target = index // BLOCK * TILE + first + index % BLOCK
             simd.prefetch(stored + TILE * source.value_arrays * groups)
-            factor = simd.load(stored, LANES)
-            simd.store(factors + target, factor, LANES)
+            simd.store(factors + target, simd.load(stored, LANES), LANES)
             if source.value_arrays == 2:
                 simd.store(biases + target, simd.load(stored + groups * BLOCK, LANES), LANES)
-            elif source.centre:
-                simd.store(biases + target, factor * -source.centre, LANES)
 
 
 @inline
@@ -80,7 +77,6 @@ def _attend(source: Any, fields: Any, split: Any, first: int, last: int) -> None
         count = min(TILE, boundary - token, (blocks - block) * BLOCK)
         _attend_blocks(source, buffers, split, head * blocks + block, token, (max(first - token, 0), count))
         token += count
-    put_in_order(split, source.values)
     while token < last:
         slot = token % RECENT
         count = min(last - token, RECENT - slot)
@@ -91,18 +87,16 @@ def _attend(source: Any, fields: Any, split: Any, first: int, last: int) -> None
 @functools.cache
 def source_for(layout: CacheLayout) -> Any:
     """Its fields are the buffers, the numbers of their blocks and slots, the length and the span."""
-    centre = FORMATS[layout.encoding].centre
-    has_bias = centre > 0 or not layout.symmetric
+    centre = FORMATS[layout.encoding].centre if layout.symmetric else 0
     key_floats = float_reader(layout.dtype, layout.key_features)
     return Strategy.make(
         __name__,
         "_".join(map(str, layout)),
-        keys=code_reader(layout.encoding, layout.key_features, layout.key_features, True, True),
-        values=code_reader(layout.encoding, layout.value_features, layout.group, has_bias, True),
+        keys=code_reader(layout.encoding, layout.key_features, layout.key_features, True, 0),
+        values=code_reader(layout.encoding, layout.value_features, layout.group, not layout.symmetric, centre),
         key_floats=key_floats,
         value_floats=float_reader(layout.dtype, layout.value_features),
         value_arrays=1 if layout.symmetric else 2,
-        centre=centre,
         query_order=key_floats,
         queries_first=True,
         live_tokens=_live_tokens,

@@ -7,7 +7,6 @@ import numpy as np
 from ...._cpu import floats, simd
 from ...._cpu.jit import inline, outline
 from ...._cpu.simd import LANES
-from .readers import from_lanes
 from .staging import offset, stage
 from .tile_products import TILE, Tile, accumulate, stride_of
 
@@ -87,8 +86,8 @@ def attend_tile(split: Any, score: Any, keys: Any, values: Any, token: int, live
     row_stride = features + LANES
     biases = scores + len(rows) * TILE
     next_keys = Tile(keys.reader, keys.codes + TILE * stride_of(keys), keys.stride, keys.scales)
-    if values.reader.has_bias and count - first < TILE:
-        _clear_dead(values.scales + values.reader.groups * TILE, values.reader.groups, first, count)
+    if values.reader.is_scaled and count - first < TILE:
+        _clear_dead(values.scales, 2 * values.reader.groups, first, count)
     for top in range(0, sizes.rows, len(rows)):
         score(scores, rows, queries + top * keys.reader.features, keys, count, values)
         if options.softcap:
@@ -104,12 +103,3 @@ def attend_tile(split: Any, score: Any, keys: Any, values: Any, token: int, live
                 _mask(row_scores, biases, first, visible, count)
             _weigh(row_scores, count, partials + row * row_stride, features)
         accumulate(partials + top * row_stride, rows, scores, values, live, next_keys)
-
-
-@inline
-def put_in_order(split: Any, reader: Any) -> None:
-    """Ends the tiles whose values had this reader."""
-    row_stride = reader.features + LANES
-    for row in range(split.sizes.rows if reader.bits == 4 else 0):
-        for index in range(row * row_stride, row * row_stride + reader.features, LANES):
-            simd.store(split.partials + index, from_lanes(reader, simd.load(split.partials + index, LANES)), LANES)

@@ -12,7 +12,7 @@ from ...._cpu.jit import inline, outline, primitive
 from ...._cpu.pointer import on_stack, pointer_to
 from ...._cpu.simd import LANES
 from ....quantized.backends.cpu.bytes import bytes_at
-from .online_softmax import attend_tile, put_in_order
+from .online_softmax import attend_tile
 from .staging import ZEROS, Strided, offset, stage
 from .tile_products import TILE, Tile, score
 
@@ -97,7 +97,6 @@ def _attend(source: Any, fields: Any, split: Any, first: int, last: int) -> None
         key_tile = _tile(keys, split.key_scales, split, token, count)
         value_tile = _tile(values, split.value_scales, split, token, count)
         attend_tile(split, score, key_tile, value_tile, token, (0, count))
-    put_in_order(split, source.values)
 
 
 @functools.cache

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from ...._cpu import simd
+from ...._cpu.compiler import halves
 from ...._cpu.compiler.access import load_as
-from ...._cpu.compiler.types import F32, I8, I32, U8
+from ...._cpu.compiler.types import F32, I8, I32, U8, U16
 from ...._cpu.compiler.values import Value, constant, convert, shuffled
 from ...._cpu.generic import Strategy
 from ...._cpu.jit import inline, primitive
@@ -16,47 +17,40 @@ from ...._cpu.simd import LANES
 from ....quantized.backends.cpu.bytes import read_lanes
 from ....quantized.backends.cpu.formats import DECODERS
 
+_HALF = LANES // 2
 _EVEN_THEN_ODD = [*range(0, LANES, 2), *range(1, LANES, 2)]
+_NIBBLE_UNITS = [16**position for position in range(_HALF)]  # Within a word.
 
 
 @primitive
-def _read_nibbles(reader: Any, source: Value) -> Value:
+def _read_bytes_of_nibbles(reader: Any, source: Value) -> Value:
     """The low halves of eight bytes, and then their high halves, which takes no shuffle."""
-    whole = convert(load_as(source, (I8 if reader.is_signed else U8).of(LANES // 2)), I32.of(LANES // 2))
-    return shuffled(reader.decode(whole, 4), whole if reader.keeps_bytes else whole >> 4, range(LANES))
+    whole = convert(load_as(source, (I8 if reader.format == "int4" else U8).of(_HALF)), I32.of(_HALF))
+    return convert(shuffled(reader.decode(whole, 4), whole >> 4, range(LANES)), F32.of(LANES))
 
 
 @primitive
-def to_lanes(reader: Any, vector: Value) -> Value:
-    """Consecutive elements, in the order of the reader's lanes."""
-    return shuffled(vector, vector, _EVEN_THEN_ODD) if reader.bits == 4 else vector
+def _read_words_of_nibbles(reader: Any, source: Value) -> Value:
+    """Each lane masks its code out of a broadcast word, and leaves it where it is. The last one has the sign bit."""
+    masks = constant([15 * unit for unit in _NIBBLE_UNITS[:-1]] + [-_NIBBLE_UNITS[-1]], I32.of(_HALF))
+    words = [convert(masks & load_as(source + byte, I32), F32.of(_HALF)) for byte in (0, 4)]
+    return shuffled(words[0], words[1], range(LANES))
 
 
 @primitive
-def ones(reader: Any) -> Value:
-    """The vector that the reader gives for elements that are all 1."""
-    return constant([1] * 8 + [17 if reader.keeps_bytes else 1] * 8, F32.of(LANES))
-
-
-@primitive
-def from_lanes(reader: Any, sums: Value) -> Value:
-    """Consecutive elements, from a weighted sum of the reader's vectors."""
-    if reader.bits != 4:
-        return sums
-    even, odd = (shuffled(sums, sums, range(first, first + LANES // 2)) for first in (0, LANES // 2))
-    return shuffled(
-        even, (odd - even) * (1 / 16) if reader.keeps_bytes else odd, list(map(_EVEN_THEN_ODD.index, range(LANES)))
-    )
+def _read_float8(reader: Any, source: Value) -> Value:
+    """By way of float16, in which the exponent and mantissa of e4m3 stand for a 256th."""
+    fields = convert(load_as(source, U8.of(LANES)), U16.of(LANES))
+    if reader.format == "float8_e5m2":
+        return halves.widen(fields << 8, "float16")
+    magnitude = fields & 0x7F
+    bits = simd.where(magnitude == 0x7F, 0x7E00, magnitude << 7) | (fields ^ magnitude) << 8
+    return halves.widen(bits, "float16") * 256
 
 
 @inline
 def _read_codes(reader: Any, source: Any) -> Any:
-    codes = (
-        _read_nibbles(reader, source)
-        if reader.bits == 4
-        else reader.decode(read_lanes(source, reader.bits), reader.bits)
-    )
-    return simd.cast(codes, np.float32(0))
+    return simd.cast(reader.decode(read_lanes(source, reader.bits), reader.bits), np.float32(0))
 
 
 @inline
@@ -70,45 +64,63 @@ def read(reader: Any, row: Any, first: int) -> Any:
     return reader.read(reader, row + (first * reader.bits >> 3))
 
 
+@primitive
+def to_lanes(reader: Any, vector: Value) -> Value:
+    """Consecutive elements, in the order of the reader's lanes."""
+    return shuffled(vector, vector, _EVEN_THEN_ODD) if reader.is_permuted else vector
+
+
+@primitive
+def from_lanes(reader: Any, sums: Value, bias: Any, weight: Any) -> Value:
+    """A weighted sum of consecutive elements, from that of the reader's vectors.
+
+    `bias` is the same sum of the biases. `weight` is the sum of the weights, if the reader has `origins`.
+    """
+    if reader.is_permuted:
+        sums = shuffled(sums, sums, list(map(_EVEN_THEN_ODD.index, range(LANES))))
+    addend = bias if reader.has_bias else None
+    if reader.origins:
+        origins = constant(list(reader.origins), sums.type)
+        addend = origins * weight if addend is None else simd.multiply_add(origins, weight, addend)
+    if reader.read is _read_words_of_nibbles:
+        return simd.multiply_add(sums, constant([1 / unit for unit in _NIBBLE_UNITS] * 2, sums.type), addend)
+    return sums if addend is None else sums + addend
+
+
+def _reader(name: str, read_vector: Any, features: int, bits: int, block: int, **members: Any) -> Any:
+    sizes = {"features": features, "bits": bits, "row_bytes": features * bits // 8, "block": block}
+    plain = {"is_scaled": True, "has_bias": False, "is_permuted": False, "origins": ()}
+    return Strategy.make(
+        __name__, name, read=staticmethod(read_vector), **sizes, groups=-(-features // block), **plain | members
+    )
+
+
 @functools.cache
-def code_reader(format: str, features: int, block: int, has_bias: bool, is_summed: bool) -> Any:
+def code_reader(format: str, features: int, block: int, has_bias: bool, centre: int | None = None) -> Any:
     """For rows of `features` codes. Each `block` of them has a factor, and perhaps a bias.
 
-    If its vectors are only weighted and summed, one of uint4 `keeps_bytes`: it gives each byte in place of the high
-    code. That is 16 times this code plus the low one, which `from_lanes` undoes once for the whole sum.
+    With a `centre` they are a KV cache's, and stand for their distance from it. Its `origins` are what each lane then
+    lacks, which is added to a whole sum at once.
     """
     decoder = type(DECODERS[format])
-    return Strategy.make(
-        __name__,
-        f"{format}_{features}_{block}_{has_bias:d}_{is_summed:d}",
-        read=_read_codes,
-        decode=decoder.decode,
-        bits=decoder.bits,
-        is_signed=format.startswith("int"),
-        keeps_bytes=is_summed and format == "uint4",
-        features=features,
-        row_bytes=features * decoder.bits // 8,
-        block=block,
-        groups=-(-features // block),
-        is_scaled=True,
-        has_bias=has_bias,
-    )
+    members = {"format": format, "decode": decoder.decode, "has_bias": has_bias}
+    origins = [-(centre or 0)] * _HALF
+    read_vector = _read_float8 if format.startswith("float8") else _read_codes
+    if decoder.bits == 4 and centre is None:
+        read_vector = _read_bytes_of_nibbles
+        members["is_permuted"] = True
+    elif decoder.bits == 4:
+        read_vector = _read_words_of_nibbles
+        origins[-1] += 8
+    if any(origins):
+        members["origins"] = (*origins, *origins)
+    name = f"{format}_{features}_{block}_{has_bias:d}_{centre}"
+    return _reader(name, read_vector, features, decoder.bits, block, **members)
 
 
 @functools.cache
 def float_reader(dtype: Any, features: int) -> Any:
     name = str(dtype).removeprefix("torch.")
-    return Strategy.make(
-        __name__,
-        f"{name}_{features}",
-        read=_read_floats,
-        dtype=name,
-        bits=8 * dtype.itemsize,
-        keeps_bytes=False,
-        features=features,
-        row_bytes=features * dtype.itemsize,
-        block=features,
-        groups=1,
-        is_scaled=False,
-        has_bias=False,
+    return _reader(
+        f"{name}_{features}", _read_floats, features, 8 * dtype.itemsize, features, dtype=name, is_scaled=False
     )

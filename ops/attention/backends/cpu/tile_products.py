@@ -14,13 +14,14 @@ from ...._cpu.jit import inline, outline, primitive, processor_has
 from ...._cpu.pointer import on_stack
 from ...._cpu.simd import LANES
 from ..cache import BLOCK
-from .readers import from_lanes, ones, read
+from .readers import from_lanes, read
 
 TILE = 64
 MAX_ROWS = 4
 _CACHE_LINE = 64
 _PRODUCTS = MAX_ROWS * LANES * LANES
 _UNROLLED = 4
+_NARROW = 8  # The lanes of a vector where each row has two accumulators besides.
 _PAIRED_ROWS = MAX_ROWS if processor_has("avx512f") else 2  # That have the registers for two vectors each.
 
 
@@ -36,6 +37,8 @@ class Tile(NamedTuple):
 _load = mapped(inline(lambda row, start, stride: simd.load(start + row * stride, LANES)))
 _store = mapped(inline(lambda row, vector, start, stride: simd.store(start + row * stride, vector, LANES)))
 _zeros = mapped(inline(lambda row, like: simd.cast(0, like)))
+_narrow_load = mapped(inline(lambda row, start, stride: simd.load_lanes(start + row * stride, _NARROW, _NARROW)))
+_narrow_zeros = mapped(inline(lambda row, like: simd.cast(0 * simd.lane_numbers(_NARROW), like)))
 _times = mapped(inline(lambda vector, other: vector * other))
 _plus = mapped(inline(lambda vector, other: vector + other))
 _add_products = mapped(inline(lambda total, left, right: simd.multiply_add(right, left, total)))
@@ -50,9 +53,8 @@ def _constant(rows: tuple[Value, ...]) -> tuple[int, ...]:
 
 @primitive
 def _totals(vectors: tuple[Value, ...]) -> Value:
-    """The sums of up to four vectors, in the first lanes of one. It merges pairs of them as `simd.totals` does."""
-    halves = [shuffled(each, each, range(8)) + shuffled(each, each, range(8, LANES)) for each in vectors]
-    halves += halves[-1:] * (MAX_ROWS - len(halves))
+    """The sums of up to four narrow vectors, in the first lanes of one. It merges pairs, as `simd.totals` does."""
+    halves = [*vectors, *vectors[-1:] * (MAX_ROWS - len(vectors))]
     while len(halves) > 1:
         orders = [[first + lane for lane in (0, 2, 8, 10, 4, 6, 12, 14)] for first in (0, 1)]
         pairs = zip(halves[::2], halves[1::2], strict=True)
@@ -112,18 +114,35 @@ def score(scores: Any, rows: Any, queries: Any, tile: Any, count: int, upcoming:
 
 @inline
 def _scale_weights(scaled: Any, rows: Any, weights: Any, stride: int, reader: Any, scales: Any, count: int) -> None:
-    """Multiplies rows of `weights` by the factors of `scales`. Behind them go their dot products with its biases."""
+    """Multiplies rows of `weights` by the factors of `scales`.
+
+    Behind them go what `_finished` needs: the rows' dot products with the biases, and then the sums of the products.
+    """
     factors, biases = scales
-    totals = _zeros(rows, weights)
+    dots = _narrow_zeros(rows, weights)
+    sums = dots
     index = 0
     while index < count:  # Unrolled, it would spill.
-        vectors = _load(rows, weights + index, stride)
-        _store(rows, _times(vectors, simd.load(factors + index, LANES)), scaled + index, stride)
+        vectors = _narrow_load(rows, weights + index, stride)
+        products = _times(vectors, simd.load_lanes(factors + index, _NARROW, _NARROW))
+        _store(rows, products, scaled + index, stride)
         if reader.has_bias:
-            totals = _add_products(totals, vectors, simd.load(biases + index, LANES))
-        index += LANES
+            dots = _add_products(dots, vectors, simd.load_lanes(biases + index, _NARROW, _NARROW))
+        if reader.origins:
+            sums = _plus(sums, products)
+        index += _NARROW
     if reader.has_bias:
-        simd.store_first(scaled + len(rows) * stride, _totals(totals), MAX_ROWS)
+        simd.store_first(scaled + len(rows) * stride, _totals(dots), MAX_ROWS)
+    if reader.origins:
+        simd.store_first(scaled + (len(rows) * stride + MAX_ROWS), _totals(sums), MAX_ROWS)
+
+
+@inline
+def _finished(totals: Any, row: int, reader: Any, behind: Any) -> Any:
+    """A row's vector from `_gemm`, as a sum of what the codes stand for."""
+    if not reader.is_scaled:
+        return totals[row]
+    return from_lanes(reader, totals[row], behind[row], behind[MAX_ROWS + row])
 
 
 @inline
@@ -171,7 +190,7 @@ def score_blocks(scores: Any, rows: Any, queries: Any, tile: Any, count: int, up
     features = reader.features
     is_paired = len(rows) <= _PAIRED_ROWS
     width = LANES << is_paired
-    scaled = on_stack(len(rows) * features + MAX_ROWS, scores[0])
+    scaled = on_stack(len(rows) * features + 2 * MAX_ROWS, scores[0])
     for first in range(0, count, BLOCK):
         factors = tile.scales + first // BLOCK * 2 * features
         _scale_weights(scaled, rows, queries, features, reader, (factors, factors + features), features)
@@ -184,23 +203,20 @@ def score_blocks(scores: Any, rows: Any, queries: Any, tile: Any, count: int, up
             totals = _gemm(is_paired, rows, scaled, features, channels, (0, features), ahead)
             for vector in (0, 1)[: len(totals)]:
                 for row in rows:
-                    sums = from_lanes(reader, totals[vector][row]) + scaled[len(rows) * features + row]
+                    sums = _finished(totals[vector], row, reader, scaled + len(rows) * features)
                     simd.store(scores + (row * TILE + token + vector * LANES), sums, LANES)
 
 
 @outline
 def accumulate(partials: Any, rows: Any, weights: Any, tile: Any, tokens: Any, upcoming: Any) -> None:
-    """Adds weights times a range of values to the rows' partial results, which are a vector longer than those.
-
-    They are sums of the reader's vectors, until `from_lanes` has put them in order.
-    """
+    """Adds weights times a range of values to the rows' partial results, which are a vector longer than those."""
     rows = _constant(rows)
     reader = tile.reader
     row_stride = reader.features + LANES
     is_paired = len(rows) <= _PAIRED_ROWS and (reader.features | reader.block) % (2 * LANES) == 0
     width = LANES << is_paired
     term_bytes = -(-width * upcoming.reader.row_bytes // reader.features)
-    scaled = on_stack(MAX_ROWS * TILE + MAX_ROWS, weights[0]) if reader.is_scaled else weights
+    scaled = on_stack(MAX_ROWS * TILE + 2 * MAX_ROWS, weights[0]) if reader.is_scaled else weights
     for group in range(reader.groups):
         if reader.is_scaled:
             factors = tile.scales + group * TILE
@@ -214,7 +230,5 @@ def accumulate(partials: Any, rows: Any, weights: Any, tile: Any, tokens: Any, u
             for vector in (0, 1)[: len(totals)]:
                 for row in rows:
                     target = partials + (row * row_stride + feature + vector * LANES)
-                    sums = simd.load(target, LANES)
-                    if reader.has_bias:
-                        sums = simd.multiply_add(ones(reader), scaled[len(rows) * TILE + row], sums)
-                    simd.store(target, sums + totals[vector][row], LANES)
+                    sums = _finished(totals[vector], row, reader, scaled + len(rows) * TILE)
+                    simd.store(target, simd.load(target, LANES) + sums, LANES)

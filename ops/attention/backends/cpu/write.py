@@ -92,6 +92,8 @@ def _write_codes(target: Any, quotients: Any, count: int, centre: int, layout: A
             steps = clamp(steps, -1024.0, 1024.0) + ROUNDER - ROUNDER + centre
         steps = simd.where(steps == steps, clamp(steps, layout.lowest, layout.highest), 0)
         fields = float8_bits(steps, layout.mantissa) if layout.mantissa else simd.cast(steps, np.int32(0))
+        if layout.bits == 4:
+            fields = simd.where(simd.lane_numbers(LANES) & 7 == 7, fields ^ 8, fields)
         write_lanes(target + (index * layout.bits >> 3), fields, layout.bits, LANES)
 
 
