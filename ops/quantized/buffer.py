@@ -112,8 +112,3 @@ def _refuse_another_layout(buffer: QBuffer, state: dict[str, Tensor], prefix: st
     if any(part.dtype != own[name].dtype for name, part in given.items()):
         for name, part in own.items():  # All of them, or an earlier `q` would get new codes under its old scales.
             setattr(buffer, name, part.to(given[name].dtype, copy=True))
-
-
-def holds_own_layout(buffer: QBuffer) -> bool:
-    """For a loader that sets the buffers itself."""
-    return buffer.layout.is_meta or bytes(buffer.layout.tolist()) == buffer._layout.encode()

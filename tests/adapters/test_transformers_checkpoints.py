@@ -36,6 +36,7 @@ def assert_survives_saving(model, folder, **options):
     model.save_pretrained(folder, **options)
     loaded, report = load(folder, output_loading_info=True)
     assert not any(report.values())
+    assert not any(part.requires_grad for name, part in loaded.named_parameters() if "quantized" in name)
     assert_same(loaded, model)
     return loaded
 
@@ -158,14 +159,15 @@ def test_a_damaged_file_is_an_error_that_names_the_tensor(part, damage, tmp_path
         load(tmp_path, ignore_mismatched_sizes=True)
 
 
-def test_a_config_of_another_scheme_is_an_error(tmp_path):
+@pytest.mark.parametrize("options", [{}, {"device_map": {"": "disk"}, "offload_buffers": True}], ids=str)
+def test_a_config_of_another_scheme_is_an_error(options, tmp_path):
     """As a save leaves it that was interrupted in a folder with older weights."""
     adapter.quantize_experts(mixtral(), "uint8").save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     config["quantization_config"]["symmetric"] = False
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(RuntimeError, match="in the scheme of their config"):
-        load(tmp_path)
+        load(tmp_path, **options)
 
 
 def test_a_config_of_floats_is_an_error(tmp_path):
@@ -220,3 +222,55 @@ def test_a_model_on_meta_is_a_frame_for_a_state():
     frame = adapter.quantize_experts(mixtral().to("meta"))
     frame.load_state_dict(model.state_dict(), assign=True)
     assert_close(frame.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_any_blocks_and_dtypes_that_a_layer_is_given_are_saved(tmp_path):
+    model = mixtral()
+    for layer in model.model.layers:
+        experts = layer.mlp.experts
+        up = ops.quantize(experts.gate_up_proj, "float8_e4m3fn", block_shape=(1, 16, 16), scale_dtype=torch.bfloat16)
+        down = ops.quantize(experts.down_proj.detach(), "uint4", block_shape=(1, -1, 8), symmetric=False)
+        down = ops.QTensor(down.data, down.scale, down.zero_point.half(), down.format, down.block_shape)
+        adapter.expert_weights.store_codes(experts, {"gate_up_proj": up, "down_proj": down})
+    assert_survives_saving(model, tmp_path)
+
+
+# Offloading
+
+
+@pytest.mark.parametrize("offload_buffers", [False, True])
+def test_device_map_offloads_the_codes(offload_buffers, tmp_path):
+    needs("accelerate")
+    model = adapter.quantize_experts(mixtral(), "uint4", group_size=16, symmetric=False)
+    model.save_pretrained(tmp_path / "first")
+    in_memory = ("model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.norm", "lm_head")
+    device_map = dict.fromkeys(in_memory, "cpu") | {"model.layers.1": "disk", "model.layers.2": "disk"}
+    loaded = load(tmp_path / "first", device_map=device_map, offload_buffers=offload_buffers)
+    gradients = []
+    for each in (loaded, model):
+        gradients.append(torch.autograd.grad(each(TOKENS, labels=TOKENS).loss, each.model.embed_tokens.weight))
+    assert_close(*gradients, rtol=0, atol=0)
+    assert torch.equal(*(each.generate(TOKENS, max_new_tokens=3) for each in (loaded, model)))
+    offloaded = loaded.model.layers[1:].state_dict()
+    assert all(part.is_meta for name, part in offloaded.items() if not name.endswith("layout"))
+    with pytest.warns(UserWarning, match="offloaded modules"):
+        loaded.save_pretrained(tmp_path / "second")
+    assert_same(load(tmp_path / "second"), model)
+
+
+def test_a_budget_counts_the_bytes_of_the_codes(tmp_path):
+    needs("accelerate")
+    model = adapter.quantize_experts(build(tiny_config("mixtral", num_hidden_layers=6)), "int4", group_size=32)
+    model.save_pretrained(tmp_path)
+    budget = sum(part.nbytes for part in model.state_dict().values()) * 3 // 4
+    loaded = load(tmp_path, device_map="auto", max_memory={"cpu": budget})
+    assert budget / 2 < sum(part.nbytes for part in loaded.state_dict().values() if not part.is_meta) <= budget
+    assert_close(loaded(TOKENS).logits, model(TOKENS).logits, rtol=0, atol=0)
+
+
+def test_accelerate_offloads_a_model_that_was_quantized_in_memory():
+    model = adapter.quantize_experts(mixtral(), "float8_e4m3fn")
+    expected = model(TOKENS).logits
+    needs("accelerate").cpu_offload(model, execution_device="cpu")
+    assert_close(model(TOKENS).logits, expected, rtol=0, atol=0)
+    assert all(part.is_meta for part in model.parameters())

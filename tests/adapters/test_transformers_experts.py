@@ -42,9 +42,13 @@ def model_of(name, implementation="fanout"):
     return model
 
 
+def trainable(model):
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
 def loss_and_gradients(model, forward=None):
     loss = (model if forward is None else forward)(TOKENS, labels=TOKENS, use_cache=False).loss
-    return loss, torch.autograd.grad(loss, list(model.parameters()))
+    return loss, torch.autograd.grad(loss, trainable(model))
 
 
 def experts_of(layout):
@@ -66,7 +70,7 @@ def run(experts, implementation, index, x, gates):
         result = experts(x, index.clamp(max=3), gates * (index < 4))
     else:
         result = experts(x, index, gates)
-    return result, *torch.autograd.grad(result.sin().sum(), [x, gates, *experts.parameters()])
+    return result, *torch.autograd.grad(result.sin().sum(), [x, gates, *trainable(experts)])
 
 
 def tokens_for_experts():
@@ -130,7 +134,7 @@ def test_quantized_experts_act_as_their_rounded_weights(layout):
         weight = weight.mT if experts.is_transposed else weight
         weight.copy_(ops.dequantize(ops.quantize(weight, "uint4", block_shape=(1, 1, 16), symmetric=False)))
     assert_close(run(quantized, "fanout", *given)[:3], run(experts, "eager", *given)[:3], rtol=1e-4, atol=1e-4)
-    assert all(tensor.ndim < 3 for tensor in quantized.parameters())
+    assert all(tensor.ndim < 3 for tensor in trainable(quantized))
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from ...quantized.buffer import QBuffer, holds_own_layout
-from .expert_weights import Scheme, experts_in, is_key_of_codes, quantized_names, scheme_of
+from .codes import Codes
+from .expert_weights import codes_of, experts_in, is_key_of_codes, storages_of
 from .options import NAME
+from .schemes import Scheme
 
 
 def stubs(model: torch.nn.Module) -> dict[str, Tensor]:
@@ -18,7 +19,7 @@ def stubs(model: torch.nn.Module) -> dict[str, Tensor]:
 
     A transformers that does not know our codes would give the missing weights random values. A wrong shape it refuses.
     """
-    quantized = {experts: quantized_names(experts) for experts in experts_in(model)}
+    quantized = {experts: codes_of(experts) for experts in experts_in(model)}
     return {
         f"{path}.{name}": torch.full((1, 1, 1), torch.nan, device="cpu")
         for path, module in model.named_modules()
@@ -34,8 +35,7 @@ def _configs_in(config: Any) -> list[Any]:
 @contextlib.contextmanager
 def described(model: Any) -> Iterator[None]:
     """Inside it, the model's config says how this model's experts are stored, and nothing else."""
-    schemes = [scheme_of(experts) for experts in experts_in(model)]
-    used = [scheme for scheme in schemes if scheme is not None]
+    scheme = Scheme.of([storages_of(experts) for experts in experts_in(model)])
     with contextlib.ExitStack() as undo:
 
         def change(owner: Any, name: str, value: Any) -> None:
@@ -50,11 +50,10 @@ def described(model: Any) -> Iterator[None]:
             if _is_ours(vars(config).get("quantization_config")):
                 change(config, "quantization_config", None)
                 change(config, "experts_implementation", None)
-        if used:
+        if scheme is not None:
             if (other := getattr(model.config, "quantization_config", None)) is not None:
                 raise RuntimeError(f"save_pretrained: the model has quantized experts, but its config says {other}")
-            per_module = None if schemes.count(used[0]) == len(schemes) else schemes
-            change(model.config, "quantization_config", Scheme(*used[0], per_module=per_module))  # type: ignore[misc]
+            change(model.config, "quantization_config", scheme)
             # A process without the adapter refuses this name before it reads any weight.
             change(model.config, "experts_implementation", NAME)
             # With a quantizer, transformers saves the model's own state in place of one that it is given.
@@ -96,11 +95,12 @@ def check_loaded(model: Any, loading_info: Any) -> None:
     for name in names:  # Experts that shared their floats each have their own codes.
         model.all_tied_weights_keys.pop(name, None)
     lacking = _lacking(loading_info)
-    for path, module in model.named_modules():
-        if not isinstance(module, QBuffer):
+    for path, codes in model.named_modules():
+        if not isinstance(codes, Codes):
             continue
-        absent = sorted(lacking & module.state_dict(prefix=f"{path}.").keys())
-        if absent or not holds_own_layout(module):
+        if absent := sorted(lacking & codes.state_dict(prefix=f"{path}.").keys()):
             raise RuntimeError(
-                f"from_pretrained: the files hold no {', '.join(absent) or path} in the scheme of their config.json"
+                f"from_pretrained: the files hold no {', '.join(absent)} in the scheme of their config.json"
             )
+        codes.check_layout(path, codes.layout)
+        codes.requires_grad_(False)  # transformers makes every float that it loads trainable.

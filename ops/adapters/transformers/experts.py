@@ -13,17 +13,9 @@ from ..._core.dtypes import autocast_dtype
 from ...experts.switch_linear import switch_linear
 from ...quantized.quantize import quantize
 from ...routing.route import Route, route
-from .expert_weights import (
-    Scheme,
-    experts_in,
-    float_weights,
-    note_scheme,
-    replace_weights,
-    scheme_of,
-    weight_names,
-    weight_of,
-)
+from .expert_weights import experts_in, float_weights, replace_weights, storages_of, weight_names, weight_of
 from .options import NAME
+from .schemes import Scheme, note_scheme
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 _KNOWN_FLAGS = {"is_concatenated", "is_transposed", "has_bias", "has_gate", "has_post_expert_norm"}
@@ -82,8 +74,9 @@ def quantize_experts(
 ) -> _Model:
     """Quantizes the weights of a model's experts in place, switches it to `"fanout"`, and returns it.
 
-    Each weight becomes an `ops.QBuffer` of shape `[experts, out, in]`. `save_pretrained` stores the model, and
-    `from_pretrained` loads it in any process that has imported this adapter, and raises in any other.
+    Each weight becomes an `ops.QBuffer` of shape `[experts, out, in]`, whose parts are frozen parameters.
+    `save_pretrained` stores the model, and `from_pretrained` loads it in any process that has imported this adapter,
+    and raises in any other.
 
     It goes one layer at a time. If it is interrupted, the model works and can be saved, and the same call resumes.
 
@@ -95,8 +88,8 @@ def quantize_experts(
 
     Raises:
         TypeError: An argument has the wrong Python type.
-        RuntimeError: The model has no experts or is quantized already, some experts are offloaded or parametrized, or
-            `ops.quantize` refuses the scheme. Nothing has changed then.
+        RuntimeError: The model has no experts or is quantized already, some experts are offloaded, parametrized or
+            under FSDP, or `ops.quantize` refuses the scheme. Nothing has changed then.
 
     Example:
         >>> from transformers import MixtralConfig, MixtralForCausalLM
@@ -116,7 +109,8 @@ def quantize_experts(
     owners = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
     # A `Scheme` beside floats is that of another model, or another part, with the same config object.
     methods = [getattr(config, "quantization_config", None) for config in owners]
-    pending = [experts for experts in modules if scheme_of(experts) != scheme.options()]
+    done = (scheme.format, scheme.group_size, scheme.symmetric)
+    pending = [experts for experts in modules if not all(each and each[:3] == done for each in storages_of(experts))]
     weights = [weight for experts in pending for weight in float_weights(op, experts)]
     if not pending or any(method and not isinstance(method, Scheme) for method in methods):
         raise RuntimeError(f"{op}: the model is quantized already, expected experts with weights of floats")
@@ -127,7 +121,9 @@ def quantize_experts(
     del weights  # So that each layer's floats are freed as soon as it has its codes.
     for experts in pending:
         _refuse_unknown_flags(experts)
-    note_scheme((model if isinstance(model, PreTrainedModel) else modules[0]).config, scheme)
+    config = (model if isinstance(model, PreTrainedModel) else modules[0]).config
+    note_scheme(config, scheme)
     for experts in pending:
         replace_weights(experts, lambda weight: quantize(weight, **arguments))
+    note_scheme(config, Scheme.of([storages_of(experts) for experts in modules]) or scheme)
     return model

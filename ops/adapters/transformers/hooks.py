@@ -9,10 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 from transformers import GenerationMixin, PreTrainedModel, masking_utils, modeling_utils
+from transformers.distributed.expert_parallel import EpDispatchExpertsParallel
 from transformers.generation.continuous_batching import ContinuousBatchingManager
 
-from . import checkpoints, support
+from . import checkpoints, parallel, support
 from .cache import prepare_forward, prepare_generation
+from .expert_weights import is_key_of_codes
 from .options import NAME
 
 
@@ -102,13 +104,14 @@ def _notice_experts_later(original: Any, model: Any, experts_implementation: Any
 def _save(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     """A config may be shared or be that of a part, so only the modules know what is quantized."""
     with checkpoints.described(model):
-        stubs = checkpoints.stubs(model)
-        if not stubs:
-            return original(model, *args, **kwargs)
-        call = inspect.signature(original).bind(model, *args, **kwargs)
-        state = call.arguments.get("state_dict")
-        call.arguments["state_dict"] = {**(model.state_dict() if state is None else state), **stubs}
-        return original(*call.args, **call.kwargs)
+        return original(model, *args, **kwargs)
+
+
+@_around(modeling_utils, "remove_tied_weights_from_state_dict")
+def _add_stubs(original: Any, state_dict: dict[str, Any], model: Any) -> dict[str, Any]:
+    """Every state that is saved passes here, once its shards are gathered. That of an adapter has no codes."""
+    has_codes = any(map(is_key_of_codes, state_dict))
+    return original(state_dict, model) | (checkpoints.stubs(model) if has_codes else {})
 
 
 @_around(modeling_utils, "revert_weight_conversion")
@@ -125,3 +128,16 @@ def _check_loaded(original: Any, model: Any, load_config: Any, loading_info: Any
     """transformers only warns of a missing tensor, and tells a quantizer nothing of it."""
     checkpoints.check_loaded(model, loading_info)
     return original(model, load_config, loading_info)
+
+
+@_around(EpDispatchExpertsParallel, "install_forward")
+def _shard_codes(original: Any, style: Any, module: Any, ep_mesh: Any, **options: Any) -> Any:
+    """The dispatcher that this installs counts the experts of a rank, so they must be sharded by now."""
+    parallel.shard_codes(module, ep_mesh)
+    return original(style, module, ep_mesh, **options)
+
+
+@_around(PreTrainedModel, "_validate_parallel_plan")
+def _check_plan(original: Any, model: Any, plan: Any, styles: Any, plan_name: str, *args: Any, **kwargs: Any) -> None:
+    """transformers would warn that the rules for the float weights are not applied, and go on."""
+    original(model, parallel.without_codes(model, plan, plan_name), styles, plan_name, *args, **kwargs)
