@@ -26,7 +26,7 @@ from .states import READ_ONLY, LazyStates, ReadOnly, Visible, gradient_guard
 from .storage import Storage, lasting
 
 OP = "QuantizedCache"
-_SPARE_BYTES = 32 * 1024  # A short cache may double, as far as that takes no more than this in blocks or in slots.
+_SPARE_BYTES = 32 * 1024  # The most by which a short cache grows ahead of its needs, in blocks and in slots each.
 _SPARE_FRACTION = 16  # A long one grows by a sixteenth.
 _DRAFT_TOKENS = 64  # That a sliding window of a fixed size can take back, unless it is asked for more.
 
@@ -216,7 +216,7 @@ class QuantizedLayer(CacheLayerMixin):
         most = sys.maxsize if self.record_past else self._window_blocks()
         needed = min(max(coded(length) // BLOCK - storage.first // BLOCK, int(length >= FIRST_CODED)), most)
         affordable = _SPARE_BYTES * 8 // (numbers * BLOCK * (storage.layout.bits + 2))  # Scales add about 2 bits.
-        spare = max(needed // _SPARE_FRACTION, min(needed, affordable, 2), int(self.is_sliding and needed > 0))
+        spare = max(needed // _SPARE_FRACTION, min(needed // 4, affordable, 2), int(self.is_sliding and needed > 0))
         blocks = _capacity(storage.blocks, needed, spare, most)
         spare = min(length, _SPARE_BYTES // (numbers * storage.layout.dtype.itemsize))
         slots = _capacity(storage.slots, min(length, RECENT), spare, RECENT)
