@@ -160,6 +160,20 @@ def test_padding_has_no_say_in_the_codes(prompt, size):
     assert torch.equal(*results)
 
 
+@growing_and_fixed
+@torch.no_grad()
+def test_a_layer_that_is_called_by_itself_attends_from_the_codes(size):
+    model = model_of("llama").model
+    states = torch.randn(1, 61, 32)
+    rotation = model.rotary_emb(states, torch.arange(61)[None])
+    cache = adapter.QuantizedCache(model.config, "int32", **size)
+    with counting() as on_codes:
+        for part in (slice(60), slice(60, 61)):
+            actual = model.layers[0](states[:, part], position_embeddings=[x[:, part] for x in rotation], cache=cache)
+    assert on_codes.call_count == 1
+    assert_close(actual, model.layers[0](states, position_embeddings=rotation)[:, 60:], rtol=0, atol=1e-4)
+
+
 def test_with_a_float_cache_our_attention_is_sdpa():
     assert_close(*(generated(model_of("llama", name), None, **PADDED) for name in ("fanout", "sdpa")), rtol=0, atol=0)
 

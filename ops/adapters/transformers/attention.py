@@ -12,6 +12,7 @@ from transformers.masking_utils import sdpa_mask
 
 from ..._core.dtypes import autocast_dtype, wide
 from ...attention.cache_attention import cache_attention
+from .layers import notice_reader
 from .options import NAME
 from .states import LazyStates, Visible, as_floats, gradient_guard
 from .support import is_served
@@ -47,6 +48,7 @@ def attend(
         if result is not None:
             return result, None
     key = as_floats(key)
+    notice_reader(key)
     value = as_floats(value)
     if softcap is None and sinks is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling, is_causal, **kwargs)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers.cache_utils import CacheLayerMixin
 
 from autotune.gpus import on_host
@@ -43,6 +44,18 @@ class ForwardPass(NamedTuple):
     takes_codes: bool = False  # Whether the model's attention is ours.
     queries: int = 0
     live: Tensor | None = None  # `[batch, positions]`, false for padding.
+
+
+_FLOAT_KEYS: Any = WeakIdKeyDictionary()  # Those of layers that no mask has told who attends, each with its layer.
+
+
+def notice_reader(keys: Tensor) -> None:
+    """Our attention calls this with its floats. If they are a layer's own, it gets that layer's codes from now on.
+
+    This serves code that calls a model's layers by itself, or makes its own masks.
+    """
+    if not torch.compiler.is_compiling() and _FLOAT_KEYS and keys in _FLOAT_KEYS:
+        _FLOAT_KEYS.pop(keys).forward_pass = ForwardPass(takes_codes=True)
 
 
 def _capacity(current: int, needed: int, spare: int, most: int) -> int:
@@ -194,6 +207,8 @@ class QuantizedLayer(CacheLayerMixin):
         lazy_values = LazyStates(visible, 1, values.dtype)
         if floats is None and self.forward_pass.takes_codes:
             return lazy_keys, lazy_values
+        if not (self.forward_pass.takes_codes or self.forward_pass.queries or torch.compiler.is_compiling()):
+            _FLOAT_KEYS[lazy_keys.floats()] = self
         return lazy_keys.floats(), lazy_values.floats()
 
     def _window_blocks(self) -> int:
