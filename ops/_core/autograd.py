@@ -124,7 +124,7 @@ def kernel_of(
 
     def kernel(keys: Any, *values: Any) -> Any:
         if composed and (schema.arguments(*values).forward_mode or any(map(is_sharded, values))):
-            return composed(*values)
+            return symbolic.with_hidden_sizes(functools.partial(composed, *values), values)
         if not dispatcher.needs_autograd(values):
             return call_below(keys, *values)
         args = schema.arguments(*values)
@@ -136,7 +136,7 @@ def kernel_of(
         with dispatcher.allow_single_level_functions() if is_transformed else contextlib.nullcontext():
             if not inputs.hides_extras:
                 return apply()
-            return with_hidden_extras(schema, symbolic.with_dropped_results(apply, tensors))
+            return with_hidden_extras(schema, symbolic.with_hidden_sizes(apply, tensors))
 
     dispatcher.hide_from_dynamo(kernel)
     return kernel

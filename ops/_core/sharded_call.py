@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DeviceMesh, DTensor, Placement, Replicate, Shard
 
-from .._torch_private import dispatcher, dtensor
+from .._torch_private import dispatcher, dtensor, symbolic
 
 WHOLE = Replicate()
 
@@ -186,7 +186,8 @@ def dispatch(
     """The `__torch_dispatch__` of our ops for DTensors."""
     dtensor.keep_compiled_code_to_this_rank()
     call = Call(op, declare, args)
-    if (decomposed := rule.decompose(call)) is not None:
+    decomposed = symbolic.with_hidden_sizes(lambda: rule.decompose(call), args)
+    if decomposed is not None:
         return decomposed
     call.choose(list(rule.splits(call)), rule.heavy)
     is_member = call.mesh.get_coordinate() is not None

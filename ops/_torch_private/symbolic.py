@@ -1,9 +1,11 @@
 """Symbolic numbers. Their helpers are documented, but live in `torch.fx.experimental`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+
+_Results = TypeVar("_Results")
 
 
 def holds(condition: bool | torch.SymBool) -> bool:
@@ -37,19 +39,24 @@ def unknown_size() -> int:
     return size
 
 
-def with_dropped_results(call: Callable[[], torch.Tensor], inputs: Sequence[torch.Tensor]) -> torch.Tensor:
-    """`call()`, which drops some results of an op. A tracer would refuse a size from data that only those have."""
-    shape_env = getattr(torch._guards.detect_fake_mode(inputs), "shape_env", None)
+def with_hidden_sizes(call: Callable[[], _Results], inputs: Sequence[Any]) -> _Results:
+    """`call()`, which stands for one op but makes other calls, or drops some results.
+
+    A tracer would refuse a size from data that it cannot read off the results' shapes. It is told of no such size, and
+    finds it when it traces the inner calls.
+    """
+    tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
+    shape_env = getattr(torch._guards.detect_fake_mode(tensors), "shape_env", None)
     if shape_env is None:
         return call()
-    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-
-    earlier = set(shape_env.pending_fresh_unbacked_symbols)
-    result = call()
-    kept = earlier.union(free_unbacked_symbols(result))
+    kept = set(shape_env.pending_fresh_unbacked_symbols)
+    results = call()
+    for result in results if isinstance(results, tuple | list) else (results,):
+        sizes = () if result is None else result.shape
+        kept.update(size.node._expr for size in sizes if isinstance(size, torch.SymInt))
     pending = shape_env.pending_fresh_unbacked_symbols
     pending[:] = [symbol for symbol in pending if symbol in kept]
-    return result
+    return results
 
 
 def is_constant(index: Any) -> bool:

@@ -179,7 +179,7 @@ def bad_calls_are_refused_on_every_rank(mesh):
     lengths = LENGTHS.to(mesh.device_type)
     with pytest.raises(RuntimeError, match="must sum to the number of rows, 7"):
         ops.segment_reduce(data, "sum", lengths=lengths[:3])
-    with pytest.raises(RuntimeError, match="segment_reduce: data must be a DTensor, as offsets is"):
+    with pytest.raises(RuntimeError, match="segment_reduce: data must be a DTensor, as lengths is"):
         ops.segment_reduce(data.full_tensor(), "sum", lengths=distribute(lengths, mesh, R))
     wide, narrow = (distribute(_data(4, features), mesh, S(1)) for features in (4, 3))  # The same on the first rank.
     with pytest.raises(RuntimeError, match=r"grad must have shape \[4, 3\]"):

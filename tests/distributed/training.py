@@ -70,8 +70,17 @@ def sizes_from_values_compile(mesh):
     def expand(values, lengths):
         return ops.segment_expand(values, lengths=lengths)
 
-    torch._dynamo.reset()
-    for f in (function, expand):
+    functions = [
+        function,
+        expand,
+        lambda data, indices: ops.segment_logsumexp(data, indices=indices),
+        lambda data, indices: ops.segment_softmax(data, indices=indices),
+        lambda data, index: ops.compat.scatter_sum(data, index, 0),
+        lambda data, index: ops.compat.scatter_max(data, index, 0)[0],
+        ops.compat.segment_sum_coo,
+    ]
+    for f in functions:
+        torch._dynamo.reset()
         compare(
             mesh, torch.no_grad()(f), (torch.randn(4, 6), torch.tensor([0, 0, 2, 3])), (S(1), PLAIN), through=traced
         )
