@@ -30,7 +30,18 @@ from bench.lengths import read_lengths
 from bench.measure import Row, WrongResultError, measure
 from bench.results import Results
 
-USUAL = ("segments", "graphs", "quantized", "attention", "experts", "branching", "calls", "tuning", "training")
+USUAL = (
+    "segments",
+    "graphs",
+    "scatter",
+    "quantized",
+    "attention",
+    "experts",
+    "branching",
+    "calls",
+    "tuning",
+    "training",
+)
 # On request only: `generation` downloads a model, `host` needs Triton and a C compiler, and `scaling` needs 8 GB.
 FAMILIES = (*USUAL, "generation", "decoding", "host", "widths", "scaling")
 MODELLED = ("segments", "graphs", "quantized", "attention")  # The model knows no tensor cores.

@@ -10,8 +10,8 @@ __all__ = ["PRESETS", "use_backend"]
 
 PRESETS = Path(__file__).parent / "presets"
 
-for _path in sorted(Path(__file__).parent.glob("*/workloads.py")):
-    _family = f"{__package__}.{_path.parent.name}"
+for _path in sorted(Path(__file__).parent.rglob("workloads.py")):
+    _family = ".".join(_path.parent.relative_to(Path(__file__).parent.parent).parts)
     importlib.import_module(f"{_family}.workloads")
     for _name, _compiler in backends.COMPILERS.items():
         if backends.is_installed(_compiler):

@@ -63,8 +63,8 @@ def define(
             would answer them alike.
         sharding: The name of its `Rule` in the `sharding.py` beside `declare`, which is slow to import.
         composite: For a plan that chains the steps of other ops: its results by calls of those. It stands for the op
-            on DTensors and while calls are recorded, where each of them has its own rule or line, and with the op's
-            argument `bool forward_mode`. The caller sets that, as torch does not tell a compiled graph's ops the mode.
+            on DTensors, while calls are recorded unless it has a line of its own, and with the op's argument
+            `bool forward_mode`. The caller sets that, as torch does not tell a compiled graph's ops the mode.
         save: `save(ctx, args, results)`.
         backward: `backward(ctx, needs, *grads)`, where `needs` has the fields of `args`. Leave it out only if no
             result is differentiable.
@@ -86,8 +86,9 @@ def define(
             return step(composed, *given)
         is_differentiated = skips_dispatcher and differentiated and dispatcher.records_autograd(values)
         args = autograd.for_backward(given) if is_differentiated else given
-        results = plan(args, declare(args))
-        if RECORD.get() and composite:
+        declared = declare(args)
+        results = plan(args, declared)
+        if RECORD.get() and composite and not hasattr(declared, "workload"):
             results = step(untracked(composed), *args)
         elif RECORD.get():
             results = in_order(results, step(_record, family, declare, args), results)

@@ -51,7 +51,8 @@ def with_hidden_sizes(call: Callable[[], _Results], inputs: Sequence[Any]) -> _R
         return call()
     kept = set(shape_env.pending_fresh_unbacked_symbols)
     results = call()
-    for result in results if isinstance(results, tuple | list) else (results,):
+    listed: Any = results if isinstance(results, tuple | list) else (results,)
+    for result in listed:
         sizes = () if result is None else result.shape
         kept.update(size.node._expr for size in sizes if isinstance(size, torch.SymInt))
     pending = shape_env.pending_fresh_unbacked_symbols

@@ -36,11 +36,11 @@ def evaluate(evaluator: Evaluator, call: Call, segments: Segments, eps: Any = 0)
             output = evaluator.reduce(data, segments, call.formula)
         case "total":
             output = evaluator.reduce(data, segments, "sum")
-            integers = _counts(evaluator, call, segments)
+            integers = counts_of(evaluator, call, segments)
         case "squares":
             saved = apply(torch.sub, data, evaluator.expand(evaluator.reduce(data, segments, "mean"), segments))
             output = evaluator.reduce(apply(torch.mul, saved, saved), segments, "sum")
-            integers = _counts(evaluator, call, segments)
+            integers = counts_of(evaluator, call, segments)
         case "min" | "max":
             output, integers = evaluator.extremum(data, segments, call.formula)
             if call.is_flattened:
@@ -69,7 +69,7 @@ def evaluate(evaluator: Evaluator, call: Call, segments: Segments, eps: Any = 0)
     return tuple(Results(output, offsets, order, integers, saved))
 
 
-def _counts(evaluator: Evaluator, call: Call, segments: Segments) -> Tensor:
+def counts_of(evaluator: Evaluator, call: Call, segments: Segments) -> Tensor:
     apply = evaluator.apply
     counts = apply(torch.clamp_min, apply(torch.diff, segments.offsets), 1)
     if call.is_flattened:

@@ -29,8 +29,13 @@ def check_range(ids: Tensor, lowest: int, end: int, op: str, name: str) -> None:
     if not on_host(ids):
         assert_on_device((least >= lowest) & (most < end), f"{op}: {name} is out of range")
     elif int(least) < lowest or int(most) >= end:
-        where = ((ids < lowest) | (ids >= end)).nonzero()[0].tolist()
-        raise IndexError(f"{op}: {name} must lie in [{lowest}, {end}), got {name}{where} = {int(ids[*where])}")
+        raise stray_error(ids, lowest, end, op, name)
+
+
+def stray_error(ids: Tensor, lowest: int, end: int, op: str, name: str) -> IndexError:
+    """Names the first id that is out of range."""
+    where = ((ids < lowest) | (ids.long() >= end)).nonzero()[0].tolist()
+    return IndexError(f"{op}: {name} must lie in [{lowest}, {end}), got {name}{where} = {int(ids[*where])}")
 
 
 def bind_range_check(most_entries: int) -> RangeCheck:

@@ -16,6 +16,11 @@ def with_an_id_for_each_element(size):
 
 CALLS = [
     Call(
+        "compat-scatter_mean",
+        lambda data, ids: compat.scatter_mean(data, ids, 0, dim_size=data.shape[0] + 1),
+        in_any_order,
+    ),
+    Call(
         "compat-scatter_max",
         lambda data, ids: compat.scatter_max(data, ids, 0, dim_size=data.shape[0] + 1),
         in_any_order,

@@ -120,15 +120,36 @@ def test_conventions():
 def test_an_expanded_index_is_sorted_as_a_vector():
     src = torch.randn(6, 3)
     index = torch.tensor([1, 0, 1, 2, 2, 0])
-    order = torch.ops.fanout.scatter("scatter_sum", src, index[:, None].expand_as(src), 0, None, None)[2]
+    order = torch.ops.fanout.scatter("scatter_max", src, index[:, None].expand_as(src), 0, None, None, "max")[2]
     assert order.tolist() == [1, 5, 0, 2, 3, 4]
+
+
+@pytest.mark.usefixtures("portable")
+@pytest.mark.parametrize("reduce", FUNCTIONS)
+def test_an_index_of_copies_is_sorted_once(reduce, monkeypatch):
+    sorted_entries = []
+    sort = torch.Tensor.sort
+    monkeypatch.setattr(torch.Tensor, "sort", lambda ids, **how: sorted_entries.append(len(ids)) or sort(ids, **how))
+    src = (torch.randint(1, 5, SHAPE) / 2).requires_grad_()
+    vector = torch.tensor([1, 0, 1, 2, 2, 0])
+    nearly = vector[None, :, None].repeat(2, 1, 3)
+    nearly[1, 5, 2] = 1
+    indexes = {6: vector[None, :, None], 12: torch.stack([vector, vector.flip(0)])[..., None], 36: nearly}
+    for entries, index in indexes.items():
+        index = index.expand(SHAPE).contiguous()
+        result = getattr(compat, f"scatter_{reduce}")(src, index, 1, dim_size=SEGMENTS)
+        assert sorted_entries.pop() == entries
+        result = result[0] if reduce in ("min", "max") else result
+        expected = loop(reduce, src, index, 1, SEGMENTS)[0]
+        grad = torch.randn_like(expected)
+        assert_close(*([each, torch.autograd.grad(each, src, grad)] for each in (result, expected)))
 
 
 @pytest.mark.usefixtures("portable")
 @pytest.mark.parametrize("shape", [(6,), (1, 6, 3)], ids=str)
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("std", {}), ("max", {}), ("logsumexp", {"eps": 0.5}), ("log_softmax", {"eps": 0.5})],
+    [("sum", {}), ("mean", {}), ("std", {}), ("max", {}), ("logsumexp", {"eps": 0.5}), ("log_softmax", {"eps": 0.5})],
     ids=str,
 )
 def test_first_and_second_derivatives(name, options, shape):
@@ -142,11 +163,12 @@ def test_first_and_second_derivatives(name, options, shape):
     assert torch.autograd.gradgradcheck(function, src, fast_mode=True)
 
 
-@pytest.mark.usefixtures("portable")
-def test_the_index_may_be_edited_before_the_backward():
+@pytest.mark.parametrize("name", ["portable", "auto"])
+def test_the_index_may_be_edited_before_the_backward(name):
     src = torch.ones(3, requires_grad=True)
     index = torch.tensor([1, 0, 1])
-    result = compat.scatter_sum(src, index)
+    with ops.use_backend(name):
+        result = compat.scatter_sum(src, index)
     index.zero_()
     assert torch.autograd.grad(result, src, torch.tensor([2.0, 3.0]))[0].tolist() == [3, 2, 3]
 
