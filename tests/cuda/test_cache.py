@@ -40,7 +40,9 @@ def addresses(cache):
     return [part.data_ptr() for layer in cache.layers for part in (*layer.storage.buffers, layer.position)]
 
 
-@pytest.mark.parametrize("compiler", [None, "eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "compiler", ["eager", *(pytest.param(each, marks=pytest.mark.slow) for each in (None, "inductor"))]
+)
 @outside_interpreter
 @torch.no_grad()
 def test_a_step_has_one_graph_no_sync_and_no_copy_of_the_cache(compiler):
