@@ -5,6 +5,8 @@ import torch
 from .._torch_private.dispatcher import is_autocasting
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+E8M0 = torch.float8_e8m0fnu  # An exponent alone: `2 ** (byte - 127)`, and NaN for 255.
+SCALES = (*FLOATS, E8M0)
 COMPLEX = (torch.complex64, torch.complex128)
 INEXACT = (*FLOATS, *COMPLEX)
 INDICES = (torch.int64, torch.int32)
@@ -17,7 +19,7 @@ INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int6
 
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The dtype that `dtype` accumulates in."""
-    return _WIDE.get(dtype, dtype)
+    return torch.float32 if dtype == E8M0 else _WIDE.get(dtype, dtype)
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:

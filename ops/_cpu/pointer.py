@@ -1,7 +1,7 @@
 """How a compiled kernel sees a tensor: as a typed pointer to its first element. Also scratch memory.
 
-`pointer[i]`, `pointer[i] = x` and `pointer + i` work as in C, with no bounds checks. float16 and bfloat16 are read as
-float32 and rounded when written, so a kernel never computes in them.
+`pointer[i]`, `pointer[i] = x` and `pointer + i` work as in C, with no bounds checks. float16, bfloat16 and
+float8_e8m0fnu are read as float32 and rounded when written, so a kernel never computes in them.
 """
 
 from typing import Any

@@ -75,7 +75,7 @@ def declare_buffers(op: str, args: Arguments, length: Tensor | None) -> CacheLay
             f"{op}: got {key_features} key features, and {value_features} value features in groups of {args.group}; "
             "expected at least 1 of each"
         )
-    symmetric = operator.index(buffers.value_scales.size(3)) == 1 or format.dtype.is_floating_point
+    symmetric = operator.index(buffers.value_scales.size(3)) == 1 or format.mantissa > 0
     layout = cache_layout(args.format, args.group, symmetric, key_features, value_features, recent.dtype)
     for name, part, like in zip(Buffers._fields, buffers, _expected(layout, batch, heads, blocks, slots), strict=True):
         checks.dtype(op, name, part, (like.dtype,))

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from .._core import checks as _checks
-from .._core.dtypes import FLOATS, INTEGERS
+from .._core.dtypes import E8M0, FLOATS, INTEGERS
 from .._torch_private.modules import FixedDtypeModule
 from .copy import own_copy
 from .formats import FORMATS
 from .qtensor import QTensor, mapped
 
 _NAMES = ("data", "scale", "zero_point", "layout")
+_DTYPES = {"scale": (*FLOATS, torch.uint8), "zero_point": INTEGERS + FLOATS}
 
 
 class QBuffer(FixedDtypeModule):
@@ -54,7 +55,7 @@ class QBuffer(FixedDtypeModule):
         self._layout = json.dumps(layout | {"symmetric": q.zero_point is None or q.is_centred})
         # Loaders that cast take float8 for a float like any other.
         self.register_buffer("data", q.data.view(torch.uint8) if q.data.is_floating_point() else q.data)
-        self.register_buffer("scale", q.scale)
+        self.register_buffer("scale", q.scale.view(torch.uint8) if q.scale.dtype == E8M0 else q.scale)
         self.register_buffer("zero_point", q.zero_point)
         self.register_buffer("layout", self._encoded_layout(q.device))
         self.register_load_state_dict_pre_hook(_refuse_another_layout)
@@ -64,7 +65,8 @@ class QBuffer(FixedDtypeModule):
         """It shares the buffers' memory, so `ops.quantize_into` writes to them."""
         dtype = FORMATS[self._options[0]].stored_dtype
         data = self.data.view(dtype) if dtype.is_floating_point else self.data
-        return QTensor(data, self.scale, self.zero_point, *self._options)
+        scale = self.scale.view(E8M0) if self.scale.dtype == torch.uint8 else self.scale
+        return QTensor(data, scale, self.zero_point, *self._options)
 
     def extra_repr(self) -> str:
         return repr(self.q)
@@ -95,7 +97,7 @@ def _refuse_another_layout(buffer: QBuffer, state: dict[str, Tensor], prefix: st
         return
     own = {name: getattr(buffer, name) for name in _NAMES if getattr(buffer, name) is not None}
     for name, part in given.items():
-        dtypes = {"scale": FLOATS, "zero_point": INTEGERS + FLOATS}.get(name) or (own[name].dtype,)
+        dtypes = _DTYPES.get(name) or (own[name].dtype,)
         _checks.tensor("QBuffer", prefix + name, part, dtypes)
     if "layout" in given and not given["layout"].is_meta:
         layout = bytes(given["layout"].flatten().tolist()).decode(errors="replace")

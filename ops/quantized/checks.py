@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._core import checks as _checks
-from .._core.dtypes import FLOATS, INDICES, INTEGERS
+from .._core.dtypes import E8M0, FLOATS, INDICES, INTEGERS, SCALES
 from .._torch_private.symbolic import holds
 from .formats import FORMATS, WHOLE, Format, code_shape, scale_shape
 
@@ -19,11 +19,17 @@ def known_format(op: str, format: Any) -> Format:
     return FORMATS[format]
 
 
-def result_dtype(op: str, dtype: Any, name: str = "dtype") -> None:
+def result_dtype(op: str, dtype: Any, name: str = "dtype", known: Sequence[torch.dtype] = FLOATS) -> None:
     if not isinstance(dtype, torch.dtype):
         raise _checks.wrong_type(op, name, dtype, "a torch.dtype")
-    if dtype not in FLOATS:
-        raise RuntimeError(f"{op}: {name} is {dtype}, expected {' or '.join(map(str, FLOATS))}")
+    if dtype not in known:
+        raise RuntimeError(f"{op}: {name} is {dtype}, expected {' or '.join(map(str, known))}")
+
+
+def has_gradient(op: str, scale_dtype: torch.dtype) -> None:
+    """For a backward that is asked for that of the scales. Autograd would cast it to their dtype."""
+    if scale_dtype == E8M0:
+        raise RuntimeError(f"{op}: scales of {E8M0} cannot hold a gradient; train them as float32, or detach them")
 
 
 # Layouts
@@ -95,7 +101,7 @@ def scales(
 ) -> None:
     """That they fit codes of `shape`."""
     blocks(op, block_shape, len(shape))
-    for name, part, dtypes in (("scale", scale, FLOATS), ("zero_point", zero_point, INTEGERS + FLOATS)):
+    for name, part, dtypes in (("scale", scale, SCALES), ("zero_point", zero_point, INTEGERS + FLOATS)):
         if part is not None:
             _checks.dtype(op, name, part, dtypes)
             _checks.same_device(op, name, part, "the codes", codes)
@@ -146,8 +152,8 @@ def scheme(op: str, ndim: int, symmetric: int, format: str, block_shape: Sequenc
     known = known_format(op, format)
     packable(op, ndim, known.packing)
     blocks(op, block_shape, ndim)
-    result_dtype(op, scale_dtype, "scale_dtype")
-    if not symmetric and known.dtype.is_floating_point:
+    result_dtype(op, scale_dtype, "scale_dtype", SCALES)
+    if not symmetric and known.mantissa:
         raise RuntimeError(f"{op}: symmetric=False needs an integer format, got {format}")
     return known
 
@@ -166,11 +172,12 @@ def index_values(op: str, index: torch.Tensor, dim: int, size: int) -> None:
 def code_values(op: str, codes: torch.Tensor, format: Format) -> None:
     if not codes.numel():
         return
+    lowest, highest = (0, (1 << format.bits) - 1) if format.mantissa else (format.lowest, format.highest)
     extremes = torch.stack(torch.aminmax(codes)).long()
-    fits = (extremes.clamp(format.lowest, format.highest) == extremes).all()
+    fits = (extremes.clamp(lowest, highest) == extremes).all()
     if not _checks.passes(fits, f"{op}: codes must lie in the range of {format.name}"):
         low, high = extremes.tolist()
         raise RuntimeError(
-            f"{op}: codes holds {low if low < format.lowest else high}, which is outside the range of {format.name}; "
-            f"expected {format.lowest} to {format.highest}"
+            f"{op}: codes holds {low if low < lowest else high}, which is outside the range of {format.name}; "
+            f"expected {lowest} to {highest}"
         )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._core import checks as _checks
 from .._core.autograd import Backward, Gradients, saved_arguments
-from .._core.dtypes import wide
+from .._core.dtypes import E8M0, wide
 from .._core.jit_trace import traced_whole
 from .._core.op import Arguments, Result, define
 from .._core.steps import in_order, step
@@ -30,7 +30,7 @@ _INTERLEAVE = "dequantize_repeat_interleave"
 def dequantize(q: QTensor | Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """`(code - zero_point) * scale`, computed in float32, or float64 for a float64 scale, and rounded to `dtype`.
 
-    `dtype` defaults to that of the scale, and to float32 for PyTorch's quantized tensors.
+    `dtype` defaults to that of the scale, and to float32 for `float8_e8m0fnu` and PyTorch's quantized tensors.
 
     Raises:
         RuntimeError: `dtype` is not float16, bfloat16, float32 or float64.
@@ -86,7 +86,9 @@ def _operands(op: str, given: Any, dtype: torch.dtype | None) -> tuple[QTensor, 
     """With the default dtype. Where ATen's values are not those of our formula, they become the scales of ones."""
     q = as_qtensor(op, given)
     if q is given:
-        return q, q.scale.dtype if dtype is None else dtype
+        if dtype is None:
+            dtype = torch.float32 if q.scale.dtype == E8M0 else q.scale.dtype
+        return q, dtype
     if native.rounds_otherwise(given):
         q = QTensor(q.data.new_ones(q.data.shape, dtype=torch.int8), given.dequantize(), None, "int8", (1,) * q.ndim)
     return q, torch.float32 if dtype is None else dtype
@@ -151,11 +153,12 @@ def scale_gradients(grad: Tensor, parts: Parts, needed: Sequence[bool]) -> tuple
     scale_grad = None
     zero_point_grad = None
     if needed[0]:
+        checks.has_gradient("dequantize", scale.dtype)
         ones = torch.ones_like(scale, dtype=grad.dtype)
         products = grad * dequantize_op(data, ones, zero_point, padding, format, block_shape, grad.dtype)
         scale_grad = gradients.block_sum(products, block_shape).to(scale.dtype)
     if zero_point is not None and needed[1]:
-        zero_point_grad = (gradients.block_sum(grad, block_shape) * -scale).to(zero_point.dtype)
+        zero_point_grad = (gradients.block_sum(grad, block_shape) * -scale.to(grad.dtype)).to(zero_point.dtype)
     return scale_grad, zero_point_grad
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._core import symbols
-from .._core.dtypes import wide
+from .._core.dtypes import E8M0, wide
 from .._torch_private.symbolic import holds
 
 WHOLE = -1
@@ -20,11 +20,11 @@ AnyQTensor = Any
 class Format(NamedTuple):
     name: str
     bits: int
-    dtype: torch.dtype  # Of unpacked codes.
+    dtype: torch.dtype  # Of unpacked codes. Those of float4 are bit patterns, as torch has no dtype for one alone.
     packing: int  # How many codes an element of `data` holds.
     stored_dtype: torch.dtype  # Of `data`.
     zero_point_dtype: torch.dtype  # Of those that `quantize` makes.
-    mantissa: int  # Its bits in a float8 code, and 0 for integers.
+    mantissa: int  # Its bits in a float code, and 0 for integers.
     centre: int  # The zero point of symmetric codes.
     lowest: int
     highest: int
@@ -55,13 +55,9 @@ FORMATS = {
         _integers("uint2", 2, torch.uint8),
         _float8("float8_e4m3fn", torch.float8_e4m3fn, 3),
         _float8("float8_e5m2", torch.float8_e5m2, 2),
+        Format("float4_e2m1fn", 4, torch.uint8, 2, torch.uint8, torch.int8, 1, 0, -6, 6),
     )
 }
-
-
-def largest(dtype: torch.dtype, scale_dtype: torch.dtype) -> float:
-    """Just under the largest float, so that it stays finite when it is divided into a scale and multiplied back."""
-    return torch.finfo(dtype).max * (1 - max(torch.finfo(wide(dtype)).eps, torch.finfo(scale_dtype).eps))
 
 
 class Scheme(NamedTuple):
@@ -75,6 +71,19 @@ class Scheme(NamedTuple):
     def run(self, length: int) -> int:
         """How many elements of a row of `length` share a scale."""
         return length if self.block_shape[-1] == WHOLE else min(self.block_shape[-1], length)
+
+    def largest(self, dtype: torch.dtype) -> float:
+        """The most that a code may stand for, so that it stays finite in `dtype`.
+
+        Where the furthest code would overflow, the scale shrinks, and this has room for its rounding. A power of two
+        could only be halved, so there the codes are clamped instead.
+        """
+        most = torch.finfo(dtype).max
+        if self.scale_dtype != E8M0:
+            return most * (1 - max(torch.finfo(wide(dtype)).eps, torch.finfo(self.scale_dtype).eps))
+        if not self.format.mantissa:
+            return most
+        return math.ldexp(1 - 0.5 ** (self.format.mantissa + 1), math.frexp(most)[1])
 
 
 def padding_of(shape: Sequence[int], packing: int) -> int:

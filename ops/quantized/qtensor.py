@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _migrations
+from .._core.dtypes import E8M0
 from .._core.jit_trace import refuse, traced_whole
 from . import codes as _codes
 from . import layouts, native, slices
@@ -28,9 +29,10 @@ class QTensor:
     Attributes:
         data: The codes. Sub-byte ones are packed into uint8 along the last dimension, low bits first, and each row
             starts on a byte.
-        scale: A float for each block: `ceil(size / block)` along each dimension, and 1 for a block of -1.
+        scale: A float for each block: `ceil(size / block)` along each dimension, and 1 for a block of -1. It may
+            also be a power of two, in `torch.float8_e8m0fnu`.
         zero_point: Integers or floats in the shape of `scale`, or `None` for zeros.
-        format: `int8`, `uint8`, `int32`, `int4`, `uint4`, `uint2`, `float8_e4m3fn` or `float8_e5m2`.
+        format: `int8`, `uint8`, `int32`, `int4`, `uint4`, `uint2`, `float8_e4m3fn`, `float8_e5m2` or `float4_e2m1fn`.
         block_shape: For each dimension, how many elements share a scale, or -1 for all of them.
         padding: The empty slots at the end of a packed row. It stands in for the shape, which a trace may vary.
         is_centred: Whether it is symmetric although it has zero points, as an unsigned format does. A write keeps that.
@@ -107,7 +109,7 @@ class QTensor:
         """Zeros of `shape` in the scheme that `ops.quantize` has for these arguments: room for `ops.quantize_into`.
 
         Raises:
-            RuntimeError: The format is unknown, `block_shape` does not fit `shape`, or float8 is not symmetric.
+            RuntimeError: The format is unknown, `block_shape` does not fit `shape`, or float codes are not symmetric.
 
         Example:
             >>> ops.QTensor.zeros((8, 64), "int4", block_shape=(1, 32), scale_dtype=torch.float16).nbytes
@@ -117,6 +119,8 @@ class QTensor:
         shape, data_shape, counts, block_shape = layout
         known = FORMATS[format]
         data = torch.zeros(data_shape, dtype=known.stored_dtype, device=device)
+        if scale_dtype == E8M0 and symmetric and known.centre:  # No such scale is 0, so the codes must be.
+            data.fill_(sum([known.centre << shift for shift in range(0, 8, known.bits)]))
         scale = torch.zeros(counts, dtype=scale_dtype, device=device)
         zero_point = torch.full_like(scale, known.centre if symmetric else 0, dtype=known.zero_point_dtype)
         return in_scheme(data, scale, zero_point, format, block_shape, shape, symmetric)
@@ -126,7 +130,7 @@ class QTensor:
     def from_codes(
         codes: Tensor, scale: Tensor, zero_point: Tensor | None = None, *, format: str, block_shape: Sequence[int]
     ) -> "QTensor":
-        """From one code for each element: integers, or floats of a float8 format's own dtype.
+        """From one code for each element: integers, floats of a float8 format's own dtype, or float4's bit patterns.
 
         `scale` and `zero_point` have `ceil(size / block)` elements along each dimension, and 1 for a block of -1.
         It shares all parts if the codes have the stored dtype and are not packed. Otherwise it copies all, but for
@@ -206,7 +210,9 @@ class QTensor:
 
     @traced_whole
     def codes(self) -> Tensor:
-        """One code for each element: int8 for `int4`, uint8 for `uint4` and `uint2`, and otherwise `data` itself.
+        """One code for each element: int8 for `int4`, uint8 for the other packed formats, and otherwise `data` itself.
+
+        Those of `float4_e2m1fn` are bit patterns: 0 to 7 for 0, 0.5, 1, 1.5, 2, 3, 4 and 6, plus 8 for a minus sign.
 
         Example:
             >>> ops.quantize(torch.tensor([1.0, -2.0, 7.0]), "int4").codes()

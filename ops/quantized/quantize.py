@@ -86,10 +86,11 @@ def quantize(
         block_shape: For each dimension, how many elements share a scale, or -1 for all. `None` is one scale in all.
         symmetric: Whether a block's largest magnitude gets the largest positive code. Otherwise its range, widened to
             hold 0, spans all codes.
-        scale_dtype: By default float32, or float64 for float64. Scales are rounded up to it before they divide.
+        scale_dtype: By default float32, or float64 for float64. Scales are rounded up to it before they divide, so
+            those of `torch.float8_e8m0fnu` are powers of two.
 
     Raises:
-        RuntimeError: The format is unknown, `block_shape` does not fit `x`, or a float8 format is not symmetric.
+        RuntimeError: The format is unknown, `block_shape` does not fit `x`, or a float format is not symmetric.
 
     Example:
         >>> ops.quantize(torch.tensor([[7.0, -2.5], [0.5, 0.5]]), "int4", block_shape=(1, -1)).codes()
@@ -211,7 +212,7 @@ def _declare_into(args: Arguments) -> _Call:
         raise RuntimeError(
             f"{_INTO}: q has no zero points, but quantizing to {format.name} makes them; see QTensor.zeros"
         )
-    symmetric = bool(args.symmetric) or format.dtype.is_floating_point
+    symmetric = bool(args.symmetric) or format.mantissa > 0
     if zero_point is not None and not symmetric and not _holds_codes(zero_point.dtype, format):
         raise RuntimeError(
             f"{_INTO}: zero_point has dtype {zero_point.dtype}, expected one that holds any {format.name} code"

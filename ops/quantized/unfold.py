@@ -44,7 +44,7 @@ def quantized_unfold(q: Quantized, dimension: int, size: int, step: int) -> Quan
         if within == WHOLE:
             part = (part if across == WHOLE else part.narrow(dim, 0, block_count(windows, across))).unsqueeze(-1)
         elif across == WHOLE:  # The windows are empty. The sum keeps them in autograd's graph.
-            return part.sum(dim, keepdim=True, dtype=part.dtype).unsqueeze(-1)[..., :0]
+            return part.float().sum(dim, keepdim=True).to(part.dtype).unsqueeze(-1)[..., :0]
         else:
             if within != block:
                 part = sharding.repeat_interleave(part, block // within, dim)

@@ -36,7 +36,7 @@ def dequantize(
 
     `pattern` is an argument, since one instruction cannot take both it and the mask as constants.
     """
-    if FORMAT == "float8_e4m3fn" or FORMAT == "float8_e5m2":
+    if FORMAT == "float8_e4m3fn" or FORMAT == "float8_e5m2" or FORMAT == "float4_e2m1fn":
         values = decode(fields, FORMAT, BITS) * factor + bias
     else:
         ZERO: tl.constexpr = 3 << BITS - 1 if FORMAT == "int8" or FORMAT == "int4" else 1 << BITS

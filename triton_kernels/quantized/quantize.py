@@ -7,6 +7,7 @@ import triton.language as tl
 
 from ..launch import Launcher, any_size
 from ..numerics import divide, narrow, widen
+from .dequantize import widen_scale
 from .division import split
 from .tiling import locate
 
@@ -27,9 +28,18 @@ def _round_steps(distance: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _exponent_above(scale: tl.tensor) -> tl.tensor:
+    """The bits of the next float8_e8m0fnu, which are those of its NaN if there is none."""
+    bits = scale.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    return tl.where(bits > 254 << 23, 255, tl.where(bits > 1 << 22, bits + 0x7FFFFF >> 23, 0)).to(tl.uint8)
+
+
+@triton.jit
 def _round_up(scale: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """The next value that `dtype` holds, or NaN if there is none."""
-    if dtype != tl.float32:
+    """The next value that `dtype` holds, or NaN if there is none. uint8 stands for float8_e8m0fnu."""
+    if dtype == tl.uint8:
+        scale = widen_scale(_exponent_above(scale))
+    elif dtype != tl.float32:
         nearest = narrow(scale, dtype)
         bits = nearest.to(tl.int16, bitcast=True) + (widen(nearest) < scale).to(tl.int16)
         above = widen(bits.to(dtype, bitcast=True))
@@ -50,7 +60,8 @@ def _scale_and_zero_point(
 ) -> tl.tuple:
     """For a block's range. `CENTRE` is `None` unless the scheme is symmetric.
 
-    Where the furthest code would overflow `dtype`, the scale shrinks so that it stands for `LARGEST`.
+    Where the furthest code would overflow `dtype`, the scale shrinks so that it stands for `LARGEST`, unless it is a
+    power of two. The caller then clamps the values.
     """
     low = tl.minimum(widen(low), 0)
     high = tl.where(high != high, float("inf"), tl.maximum(widen(high), 0))
@@ -66,20 +77,23 @@ def _scale_and_zero_point(
         steps = tl.maximum(zero_point - LOWEST, HIGHEST - zero_point).to(tl.float32)
     else:
         zero_point = tl.full(high.shape, CENTRE, tl.int32)
-    overflows = widen(narrow(steps * scale, dtype)) == float("inf")
-    shrunk = narrow(divide(tl.full(high.shape, LARGEST, tl.float32), steps), scale_dtype)
-    return tl.where(overflows, widen(shrunk), scale), zero_point
+    if scale_dtype != tl.uint8:
+        overflows = widen(narrow(steps * scale, dtype)) == float("inf")
+        shrunk = narrow(divide(tl.full(high.shape, LARGEST, tl.float32), steps), scale_dtype)
+        scale = tl.where(overflows, widen(shrunk), scale)
+    return scale, zero_point
 
 
 @triton.jit
 def float8_bits(values: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
-    """The bits of the nearest float8 to values in its range. Not every GPU has these two types."""
-    BIAS: tl.constexpr = (1 << 6 - MANTISSA) - 1
+    """The bits of the nearest float8 or float4 to values in its range. Not every GPU has these types."""
+    BITS: tl.constexpr = 4 if MANTISSA == 1 else 8
+    BIAS: tl.constexpr = (1 << BITS - 2 - MANTISSA) - 1
     DROPPED: tl.constexpr = 23 - MANTISSA
     bits = tl.abs(values).to(tl.int32, bitcast=True)
     normal = ((bits + (1 << DROPPED - 1) - 1 + (bits >> DROPPED & 1)) >> DROPPED) - (127 - BIAS << MANTISSA)
     subnormal = (tl.abs(values) + 2.0 ** (24 - BIAS - MANTISSA)).to(tl.int32, bitcast=True) & 0xFF
-    sign = values.to(tl.int32, bitcast=True) >> 24 & 0x80
+    sign = values.to(tl.int32, bitcast=True) >> 32 - BITS & 1 << BITS - 1
     return tl.where(tl.abs(values) < 2.0 ** (1 - BIAS), subnormal, normal) | sign
 
 
@@ -168,9 +182,17 @@ def _quantize_runs(
         stored = (scale, zero_point)
     for part in tl.static_range(1, len(results)):
         offset = stored_block if len(ranges) else _row_offset(row, outer, strides[part + 1], first_slice) + run_in_row
-        value = narrow(stored[0], scale_dtype) if part == 1 else stored[1]
+        if part > 1:
+            value = stored[1]
+        elif scale_dtype == tl.uint8:
+            value = _exponent_above(stored[0])
+        else:
+            value = narrow(stored[0], scale_dtype)
         tl.store(results[part] + offset, value, stored_block < blocks)
 
+    if scale_dtype == tl.uint8:
+        bound = LARGEST - scale * (0.0 if MANTISSA else 0.5)
+        values = tl.where(values < -bound, -bound, tl.where(values > bound, bound, values))
     divisor = tl.where(scale == 0, 1, scale)
     if MANTISSA:
         codes = float8_bits(_steps(values, divisor, HIGHEST * 1.0), MANTISSA)

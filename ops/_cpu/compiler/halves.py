@@ -1,9 +1,9 @@
-"""Converts float16 and bfloat16, held as 16-bit integers, to and from float32. Scalars or vectors."""
+"""Converts float16, bfloat16 and float8_e8m0fnu, held as integers, to and from float32. Scalars or vectors."""
 
 from typing import Any
 
 from .target import processor_has
-from .types import F16, F32, HALVES, U16, U32
+from .types import E8M0, F16, F32, HALVES, U8, U16, U32
 from .values import Value, bitcast, convert, select
 
 
@@ -18,7 +18,7 @@ def _as_vector(scalar: Value) -> Value:
 
 
 def widen(stored: Value, element: Any) -> Value:
-    if element not in HALVES:
+    if element not in (*HALVES, E8M0):
         return stored
     lanes = stored.type.lanes
     if _is_native(element):
@@ -27,6 +27,8 @@ def widen(stored: Value, element: Any) -> Value:
         return bitcast(widen(_as_vector(stored), element), F32)
     words = U32.of(lanes)
     bits = convert(stored, words)
+    if element == E8M0:  # 0 is a subnormal, and 255 a NaN: both have the mantissa's first bit.
+        return bitcast(select(bits + 1 & 0xFE == 0, bits << 23 | 1 << 22, bits << 23, words), F32.of(lanes))
     if element == "bfloat16":
         return bitcast(bits << 16, F32.of(lanes))
     magnitude = bits & 0x7FFF
@@ -36,15 +38,19 @@ def widen(stored: Value, element: Any) -> Value:
 
 
 def narrow(value: Value, element: Any) -> Value:
-    """Rounds to nearest, ties to even."""
-    if element not in HALVES:
+    """Rounds to nearest, ties to even. float8_e8m0fnu holds scales, whose magnitude is rounded up."""
+    if element not in (*HALVES, E8M0):
         return value
     lanes = value.type.lanes
     if _is_native(element):
         return bitcast(convert(value, F16.of(lanes)), U16.of(lanes))
     if not lanes:
-        return bitcast(narrow(_as_vector(value), element), U16)
+        return bitcast(narrow(_as_vector(value), element), U8 if element == E8M0 else U16)
     bits = bitcast(value, U32.of(lanes))
+    if element == E8M0:
+        magnitude = bits & 0x7FFFFFFF
+        exponent = select(magnitude > 254 << 23, 255, magnitude + 0x7FFFFF >> 23, bits.type)
+        return convert(select(magnitude > 1 << 22, exponent, 0, bits.type), U8.of(lanes))
     rounded = _drop_bits(bits, 16) if element == "bfloat16" else _float16_bits(bits)
     return convert(select(value != value, 0x7FC0, rounded, bits.type), U16.of(lanes))
 

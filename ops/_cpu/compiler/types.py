@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 HALVES = ("float16", "bfloat16")
+E8M0 = "float8_e8m0fnu"
 
 _FLOAT_TEXTS = {16: "half", 32: "float", 64: "double"}
 _CATEGORY_NAMES = {"f": "float", "i": "int", "u": "uint", "b": "bool"}
@@ -44,13 +45,14 @@ U8, U16, U32, U64 = (number("u", bits, 0) for bits in (8, 16, 32, 64))
 I8, I16, I32, I64 = (number("i", bits, 0) for bits in (8, 16, 32, 64))
 F16, F32, F64 = (number("f", bits, 0) for bits in (16, 32, 64))
 
-_STORED = {repr(each): each for each in (U8, I8, I16, I32, I64, F32, F64)} | dict.fromkeys(HALVES, U16) | {"bool": U8}
+_STORED = {repr(each): each for each in (U8, I8, I16, I32, I64, F32, F64)} | dict.fromkeys(HALVES, U16)
+_STORED |= {"bool": U8, E8M0: U8}
 
 
 class Pointer(Type):
     """`element` is torch's name for a dtype, or for scratch memory a type or a tuple of types.
 
-    Memory holds the type `stored`, and a read gives `value`. They differ for the 16-bit floats.
+    Memory holds the type `stored`, and a read gives `value`. They differ for the floats of under 32 bits.
     """
 
     def __init__(self, element: Any) -> None:
@@ -60,7 +62,7 @@ class Pointer(Type):
         if isinstance(element, str) and element not in _STORED:
             raise TypeError(f"a kernel cannot take {element}")
         self.stored = _STORED.get(element, element)
-        self.value = F32 if element in HALVES else self.stored
+        self.value = F32 if element in (*HALVES, E8M0) else self.stored
         is_record = isinstance(element, tuple)
         self.item = f"{{{', '.join(field.text for field in element)}}}" if is_record else self.stored.text
 

@@ -15,6 +15,7 @@ from autotune import Bucket
 from ..._core.dtypes import wide
 from ..._core.steps import step
 from ..._torch_private.tensors import assert_on_device
+from ...quantized.backends.portable.codes import codes_of, numbers_of
 from ...quantized.formats import FORMATS
 from . import portable
 from .cache import BLOCK, RECENT, Buffers, CacheLayout, CacheOperands, CacheProblem, CacheWrite, coded
@@ -63,7 +64,7 @@ def _encode(layout: CacheLayout, x: Tensor, live: Tensor | None, has_offset: boo
     codes = x / scales[0].masked_fill(scales[0] == 0, 1)[..., None]
     if centre:
         codes = codes.round_() if has_offset else codes.round_().add_(centre)
-    codes = codes.clamp_(lowest, highest).nan_to_num_(0).to(format.dtype)
+    codes = codes_of(codes.clamp_(lowest, highest).nan_to_num_(0), format)
     return codes if centre else codes.view(torch.uint8), scales
 
 
@@ -154,8 +155,8 @@ def _unpack(layout: CacheLayout, packed: Tensor, dtype: torch.dtype) -> Tensor:
     if format.packing == 1:
         return packed.view(format.dtype).to(dtype)
     packed = _flip_signs(layout, packed)
-    fields = [packed >> shift & format.highest for shift in range(0, 8, format.bits)]
-    return torch.stack(fields, -1).flatten(-2).to(dtype)
+    fields = [packed >> shift & (1 << format.bits) - 1 for shift in range(0, 8, format.bits)]
+    return numbers_of(torch.stack(fields, -1).flatten(-2), format, dtype)
 
 
 def _decode(layout: CacheLayout, buffers: Buffers, first: int, last: int) -> tuple[Tensor, Tensor]:

@@ -73,6 +73,12 @@ class Source(NamedTuple):
         return math.prod(self.shape[:-1])
 
 
+def plan_bytes(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A tensor of `dtype` as a Triton kernel takes it. Not every GPU has the float8 types, so those become uint8."""
+    is_float8 = dtype.is_floating_point and dtype.itemsize == 1
+    return step(Tensor.view, tensor, torch.uint8) if is_float8 else tensor  # type: ignore[arg-type]
+
+
 class Scales(NamedTuple):
     """Arguments of an op."""
 

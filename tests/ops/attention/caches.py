@@ -8,6 +8,7 @@ from ops.attention.cache_attention import cache_attention
 from ops.attention.cache_buffers import cache_layout, new_buffers
 from ops.attention.cache_write import cache_write
 from ops.quantized.formats import FORMATS
+from tests.ops.quantized.reference import FLOAT4_VALUES, nearest_float4
 
 
 class Cache:
@@ -54,10 +55,11 @@ def _rounded_run(x, format, has_offset, live=None):
     format = FORMATS[format]
     ranged = x if live is None else x[..., live]
     low, high = ranged.aminmax(dim=-1, keepdim=True) if ranged.size(-1) else (x[..., :1] * 0,) * 2
-    if format.dtype.is_floating_point:
+    if format.mantissa:
         offset = (low + high) / 2 if has_offset else 0
         scale = torch.maximum(high - offset, offset - low) / format.highest
-        codes = ((x - offset) / scale).nan_to_num().clamp(format.lowest, format.highest).to(format.dtype).double()
+        codes = ((x - offset) / scale).nan_to_num().clamp(format.lowest, format.highest)
+        codes = (FLOAT4_VALUES[nearest_float4(codes)] if format.bits == 4 else codes.to(format.dtype)).double()
         return codes * scale + offset, scale * codes.abs().clamp(min=1) / 2**format.mantissa
     half = 2 ** (min(format.bits, 24) - 1)
     scale = (high - low) / (2 * half - 1) if has_offset else torch.where(high > -low, high, low) / -half

@@ -21,6 +21,7 @@ CASES = {
     "int4 with offsets": (("int4", 32, False), (48, 48), 1, 1),
     "uint2, 16 queries": (("uint2", 64, True), (32, 64), 1, 16),
     "float8": (("float8_e4m3fn", None, True), (32, 32), 1, 2),
+    "float4": (("float4_e2m1fn", None, True), (32, 64), 2, 1),
     "float8 in groups": (("float8_e5m2", 16, True), (16, 32), 5, 1),
     "odd features": (("int4", 6, False), (7, 13), 2, 1),
 }

@@ -44,7 +44,7 @@ def quantized(weight, format, block_shape, symmetric=True):
 
 def check_codes(index, x, q, bias, gates, of_scales=False):
     """Against the loop over rows, with values that are worked out from the codes in float64."""
-    codes = quantized_reference.codes_of(q).double()
+    codes = quantized_reference.numbers_of(q).double()
     names = ["scale", "zero_point"][: 1 + (q.zero_point is not None)]
     scales = [getattr(q, name).detach() for name in names]
     scales = [part.requires_grad_(of_scales) for part in scales if part.is_floating_point()]

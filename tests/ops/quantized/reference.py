@@ -16,15 +16,26 @@ RANGES = {
     "uint2": (0, 3, torch.uint8),
 }
 FLOAT8 = {"float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2}
-FORMATS = [*RANGES, *FLOAT8]
-PACKED_BITS = {"int4": 4, "uint4": 4, "uint2": 2}
+FLOAT4 = "float4_e2m1fn"
+FLOAT4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+FORMATS = [*RANGES, *FLOAT8, FLOAT4]
+PACKED_BITS = {"int4": 4, "uint4": 4, "uint2": 2, FLOAT4: 4}
+E8M0 = torch.float8_e8m0fnu
+_PATTERNS = RANGES | {FLOAT4: RANGES["uint4"]}
+
+
+def nearest_float4(values):
+    """The bit patterns. Of two that are equally near, `argmin` takes the first, so the even ones are listed first."""
+    patterns = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])
+    distances = (values.double().abs()[..., None] - FLOAT4_VALUES[patterns]).abs()
+    return patterns[distances.argmin(-1)] + 8 * values.signbit()
 
 
 def random_codes(format, shape):
     """Any bit pattern, so also the infinities and NaNs of float8."""
     if format in FLOAT8:
         return torch.randint(256, shape, dtype=torch.uint8).view(FLOAT8[format])
-    low, high, dtype = RANGES[format]
+    low, high, dtype = _PATTERNS[format]
     return torch.randint(low, high + 1, shape, dtype=dtype)
 
 
@@ -50,7 +61,12 @@ def codes_of(q):
     for column in range(q.shape[-1]):
         byte, shift = divmod(column * bits, 8)
         codes[..., column] = data[..., byte] // 2**shift % 2**bits
-    return torch.where(codes > RANGES[q.format][1], codes - 2**bits, codes).to(RANGES[q.format][2])
+    return torch.where(codes > _PATTERNS[q.format][1], codes - 2**bits, codes).to(_PATTERNS[q.format][2])
+
+
+def numbers_of(q):
+    codes = codes_of(q)
+    return FLOAT4_VALUES[codes.long()] if q.format == FLOAT4 else codes
 
 
 def by_element(values, shape, block_shape):
@@ -64,10 +80,11 @@ def by_element(values, shape, block_shape):
 
 def dequantize(q, dtype=None):
     computing = torch.float64 if q.scale.dtype == torch.float64 else torch.float32
-    values = codes_of(q).to(computing)
+    values = numbers_of(q).to(computing)
+    dtype = dtype or (torch.float32 if q.scale.dtype == E8M0 else q.scale.dtype)
     if q.zero_point is not None:
         values = values - by_element(q.zero_point.cpu().to(computing), q.shape, q.block_shape)
-    return (values * by_element(q.scale.cpu().to(computing), q.shape, q.block_shape)).to(dtype or q.scale.dtype)
+    return (values * by_element(q.scale.cpu().to(computing), q.shape, q.block_shape)).to(dtype)
 
 
 def each_block(shape, block_shape):

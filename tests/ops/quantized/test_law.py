@@ -8,12 +8,12 @@ import torch
 import ops
 
 from . import reference
-from .reference import FORMATS, PACKED_BITS, assert_same_bits, random_qtensor
+from .reference import E8M0, FORMATS, PACKED_BITS, assert_same_bits, random_qtensor
 
 SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 32, 33)
 BLOCKS = (-1, -1, 1, 1, 2, 3, 4, 8, 16, 40)
 ZERO_POINTS = (None, None, torch.int8, torch.int64, torch.float32, torch.bfloat16, torch.float64)
-SCALES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+SCALES = (torch.float32, torch.float16, torch.bfloat16, torch.float64, E8M0)
 
 
 def laid_out(draw, tensor):
@@ -159,6 +159,8 @@ def test_fused_dequantization(format, backend, device):
         ("uint8", torch.float64, torch.float32),
         ("uint2", torch.float32, torch.float64),
         ("float8_e5m2", torch.float64, torch.bfloat16),
+        ("float4_e2m1fn", E8M0, None),
+        ("uint4", E8M0, torch.bfloat16),
     ],
     ids=str,
 )

@@ -6,7 +6,7 @@ import torch
 import ops
 
 from . import reference
-from .reference import FLOAT8, FORMATS, RANGES, assert_same_bits
+from .reference import FLOAT4, FLOAT8, FORMATS, RANGES, assert_same_bits
 
 SCHEMES = [(format, True) for format in FORMATS] + [(format, False) for format in RANGES]
 every_scheme = pytest.mark.parametrize(("format", "symmetric"), SCHEMES)
@@ -17,6 +17,9 @@ def quantize_block(values, format, symmetric):
     if format in FLOAT8:
         scale = values.abs().max() / torch.finfo(FLOAT8[format]).max
         return (values / scale).to(FLOAT8[format]).double(), scale, 0
+    if format == FLOAT4:
+        scale = values.abs().max() / 6
+        return reference.nearest_float4(values / scale).double(), scale, 0
     low, high, _ = RANGES[format]
     if symmetric:
         zero_point = 0 if low else (high + 1) // 2

@@ -54,6 +54,12 @@ def _read_codes(reader: Any, source: Any) -> Any:
 
 
 @inline
+def _read_cached_float4(reader: Any, source: Any) -> Any:
+    """A cache flips the top bit of each eighth code of 4 bits."""
+    return reader.decode(read_lanes(source, 4) ^ (simd.lane_numbers(LANES) & 7) + 1 & 8, 4)
+
+
+@inline
 def _read_floats(reader: Any, source: Any) -> Any:
     return simd.load(pointer_to(source, reader.dtype), LANES)
 
@@ -106,12 +112,15 @@ def code_reader(format: str, features: int, block: int, has_bias: bool, centre: 
     members = {"format": format, "decode": decoder.decode, "has_bias": has_bias}
     origins = [-(centre or 0)] * _HALF
     read_vector = _read_float8 if format.startswith("float8") else _read_codes
-    if decoder.bits == 4 and centre is None:
+    is_nibble = format in ("int4", "uint4")
+    if is_nibble and centre is None:
         read_vector = _read_bytes_of_nibbles
         members["is_permuted"] = True
-    elif decoder.bits == 4:
+    elif is_nibble:
         read_vector = _read_words_of_nibbles
         origins[-1] += 8
+    elif decoder.bits == 4 and centre is not None:
+        read_vector = _read_cached_float4
     if any(origins):
         members["origins"] = (*origins, *origins)
     name = f"{format}_{features}_{block}_{has_bias:d}_{centre}"

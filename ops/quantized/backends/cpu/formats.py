@@ -31,11 +31,19 @@ def _float8(fields: Any, mantissa: int, bias: int, first_special: int, infinity:
     return simd.from_bits(simd.where(magnitude >= first_special, special, finite) | (fields & 0x80) << 24)
 
 
+@inline
+def _float4(fields: Any, bits: int) -> Any:
+    magnitude = fields & 7
+    unsigned = simd.where(magnitude < 2, (0 - magnitude) & 126 << 23, (magnitude << 22) + (126 << 23))
+    return simd.from_bits(unsigned | (fields & 8) << 28)
+
+
 _DECODE = {
     "int": _signed,
     "uint": _unsigned,
     "float8_e4m3fn": inline(lambda fields, bits: _float8(fields, 3, 7, 0x7F, -1)),
     "float8_e5m2": inline(lambda fields, bits: _float8(fields, 2, 15, 0x7C, 0x7C)),
+    "float4_e2m1fn": _float4,
 }
 DECODERS = {
     name: Strategy.make(__name__, name, bits=bits, decode=_DECODE.get(name) or _DECODE[name.removesuffix(str(bits))])

@@ -13,12 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...._core.dtypes import E8M0
 from ...._core.steps import in_order, step
 from ...._cpu import simd, threads
 from ...._cpu.jit import inline, kernel
 from ...._cpu.simd import LANES
 from ...._cpu.threads import Team, parallel
-from ...formats import Scheme, largest, scale_shape, stored_shape
+from ...formats import Scheme, scale_shape, stored_shape
 from ..portable import quantize as portable
 from ..portable.codes import by_element
 from .bytes import bytes_at, write_lanes
@@ -26,6 +27,7 @@ from .bytes import bytes_at, write_lanes
 _MAX_RUN = 1 << 14
 _MIN_RUN = 4  # Below this, plain torch is quicker than a SIMD vector for each run.
 ROUNDER = 1.5 * 2**23  # A float32 sum with this has no fraction, and is rounded to even.
+_MOST_STEPS = 1024.0  # More than any code has, and few enough for `ROUNDER`.
 _COST = 16  # Of an element, in the bytes of a plain copy.
 
 
@@ -34,7 +36,7 @@ class _Codes(NamedTuple):
     highest: int
     centre: int
     symmetric: int
-    mantissa: int  # Its bits in a float8 code, and 0 for integers.
+    mantissa: int  # Its bits in a float code, and 0 for integers.
     bits: int
 
 
@@ -43,23 +45,24 @@ class _Limits(NamedTuple):
     largest_scale: float
     scale_epsilon: float
     smallest_scale: float
+    clamps_codes: int  # Instead of shrinking the scale: see `Scheme.largest`.
 
 
 @inline
-def clamp(values: Any, lowest: float, highest: float) -> Any:
+def clamp(values: Any, lowest: Any, highest: Any) -> Any:
     values = simd.where(values < lowest, lowest, values)
     return simd.where(values > highest, highest, values)
 
 
 @inline
-def _steps(distance: Any, divisor: Any, limit: float) -> Any:
+def _steps(distance: Any, divisor: Any, limit: Any) -> Any:
     steps = distance / divisor
-    return clamp(simd.where(steps == steps, steps, 0), -limit, limit)
+    return clamp(simd.where(steps == steps, steps, 0), 0 - limit, limit)
 
 
 @inline
-def _round_steps(distance: Any, divisor: Any) -> Any:
-    return _steps(distance, divisor, 1024.0) + ROUNDER - ROUNDER
+def _round_steps(distance: Any, divisor: Any, limit: Any) -> Any:
+    return _steps(distance, divisor, limit) + ROUNDER - ROUNDER
 
 
 @inline
@@ -91,34 +94,39 @@ def _scale_and_zero_point(low: Any, high: Any, x: Any, scales: Any, codes: Any, 
         increment = simd.maximum(scale * (0.75 * limits.scale_epsilon), simd.cast(limits.smallest_scale, scale))
         scale = simd.rounded(scale + increment, scales)
     if not codes.symmetric:
-        below_zero = _round_steps(low, simd.where(scale == 0, 1, scale))
+        below_zero = _round_steps(low, simd.where(scale == 0, 1, scale), _MOST_STEPS)
         zero_point = clamp(codes.lowest - below_zero, codes.lowest, codes.highest)
         steps = simd.maximum(zero_point - codes.lowest, codes.highest - zero_point)
-    if simd.lane(simd.rounded(simd.cast(steps * scale, high), x), 0) == np.inf:
+    if not limits.clamps_codes and simd.lane(simd.rounded(simd.cast(steps * scale, high), x), 0) == np.inf:
         scale = simd.rounded(limits.largest_value / steps, scales)
     return simd.cast(scale, high), zero_point
 
 
 @inline
 def float8_bits(values: Any, mantissa: int) -> Any:
-    """The bits of the nearest float8 to values in its range."""
-    bias = (1 << 6 - mantissa) - 1
+    """The bits of the nearest float8 or float4 to values in its range."""
+    width = 4 if mantissa == 1 else 8
+    sign = 1 << width - 1
+    bias = (1 << width - 2 - mantissa) - 1
     dropped = 23 - mantissa
     bits = simd.to_bits(values) & 0x7FFFFFFF
     normal = ((bits + (1 << dropped - 1) - 1 + (bits >> dropped & 1)) >> dropped) - (127 - bias << mantissa)
     subnormal = simd.to_bits(simd.from_bits(bits) + (1 << 24 - bias - mantissa))
-    return simd.where(bits < 128 - bias << 23, subnormal, normal) & 0x7F | simd.to_bits(values) >> 24 & 0x80
+    return simd.where(bits < 128 - bias << 23, subnormal, normal) & sign - 1 | simd.to_bits(values) >> 32 - width & sign
 
 
 @inline
-def _encode(target: Any, values: Any, count: int, scale: Any, zero_point: Any, codes: Any) -> None:
+def _encode(target: Any, values: Any, count: int, scale: Any, zero_point: Any, codes: Any, limits: Any) -> None:
     divisor = simd.where(scale == 0, 1, scale)
+    limit = simd.cast(float(codes.highest) if codes.mantissa else _MOST_STEPS, scale)
+    if limits.clamps_codes:
+        limit = simd.minimum((limits.largest_value - scale * (0.0 if codes.mantissa else 0.5)) / divisor, limit)
     for index in range(0, count, LANES):
         vector = simd.load(values + index, count - index)
         if codes.mantissa:
-            fields = float8_bits(_steps(vector, divisor, codes.highest), codes.mantissa)
+            fields = float8_bits(_steps(vector, divisor, limit), codes.mantissa)
         else:
-            rounded = clamp(_round_steps(vector, divisor) + zero_point, codes.lowest, codes.highest)
+            rounded = clamp(_round_steps(vector, divisor, limit) + zero_point, codes.lowest, codes.highest)
             fields = simd.cast(rounded, np.int32(0))
         write_lanes(target + (index * codes.bits >> 3), fields, codes.bits, count - index)
 
@@ -157,7 +165,7 @@ def _quantize_runs(
             if zero_points:
                 bytes_at(zero_points)[zero_point_offset] = np.int32(simd.lane(zero_point, 0))
             target = bytes_at(data + _offset(index, data_strides) + (number * run * codes.bits >> 3))
-            _encode(target, values, count, scale, zero_point, codes)
+            _encode(target, values, count, scale, zero_point, codes, limits)
 
 
 @kernel
@@ -182,7 +190,8 @@ def _prepare(dtype: torch.dtype, scheme: Scheme) -> Callable[..., None]:
     format = scheme.format
     scales = torch.finfo(scheme.scale_dtype)
     codes = _Codes(format.lowest, format.highest, format.centre, int(scheme.symmetric), format.mantissa, format.bits)
-    limits = _Limits(largest(dtype, scheme.scale_dtype), scales.max, scales.eps, scales.smallest_normal * scales.eps)
+    smallest = scales.smallest_normal * scales.eps
+    limits = _Limits(scheme.largest(dtype), scales.max, scales.eps, smallest, int(scheme.scale_dtype == E8M0))
     constants = (tuple(codes), tuple(limits))
     variant = (dtype, scheme.scale_dtype)
 

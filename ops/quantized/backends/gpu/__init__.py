@@ -15,7 +15,7 @@ from ...._core.steps import step
 from ...formats import Format, stored_shape
 from ...index_map import Axis, IndexMap, to_axes
 from ..portable import plan_empty, plan_index  # noqa: F401
-from ..source import Scales, Source
+from ..source import Scales, Source, plan_bytes
 from . import quantize  # noqa: F401
 
 
@@ -77,7 +77,8 @@ def plan_dequantize(
     axes = to_axes(index_map, strides, block_shape=scales.block_shape)
     axes = _by_matrices(axes, math.prod(index_map.result[-2:]))
     variant, sizes = kernels.copy.tile_values(axes, _limit(index_map), codes.address, dtype, format.name, format.bits)
-    operands = tuple(part.contiguous() for part in (scales.scale, scales.zero_point) if part is not None)
+    parts = [part for part in (scales.scale, scales.zero_point) if part is not None]
+    operands = tuple(plan_bytes(part.contiguous(), part.dtype) for part in parts)
     return step(_DEQUANTIZE.bind(bucket, variant), _as_integers(codes), operands, index, index_map.result, sizes)
 
 

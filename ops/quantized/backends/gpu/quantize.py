@@ -12,8 +12,9 @@ from autotune import size_bucket
 from ...._core.gpu import quantized as kernels
 from ...._core.steps import in_order, step
 from ... import index_map
-from ...formats import Scheme, largest, scale_shape, stored_shape
+from ...formats import Scheme, scale_shape, stored_shape
 from ..portable import quantize as portable
+from ..source import plan_bytes
 
 _RUN_WITH_RANGES = 1024
 
@@ -49,7 +50,7 @@ def _plan_launch(
     ranges: _Ranges | None = None,
 ) -> Any:
     """`rows` has `shape`, and `strides` are its own and those of the parts, whose offsets stay below `reach`."""
-    (data, *scales), target_shape, x, scheme, dim, start, is_start_on_device = write
+    parts, target_shape, x, scheme, dim, start, is_start_on_device = write
     format = scheme.format
     length = shape[-1]
     runs = math.prod(shape[:-1]) * ((length + run - 1) // run)
@@ -60,19 +61,18 @@ def _plan_launch(
         LOWEST=format.lowest,
         HIGHEST=format.highest,
         CENTRE=format.centre if scheme.symmetric else None,
-        LARGEST=largest(x.dtype, scheme.scale_dtype),
+        LARGEST=scheme.largest(x.dtype),
         MANTISSA=format.mantissa,
         PACKING=format.packing,
         KEEPS_PADDING=keeps_padding,
         HUGE=reach >= kernels.tiling.INT32_REACH or runs * padded_run >= kernels.tiling.INT32_REACH,
     )
-    if format.dtype.is_floating_point:  # Not every GPU has the float8 types.
-        data = step(Tensor.view, data, torch.uint8)
+    dtypes = (format.stored_dtype, scheme.scale_dtype, format.zero_point_dtype)
     return step(
         launch,
         (runs + runs_per_program - 1) // runs_per_program,
         rows,
-        (data, *scales),
+        tuple(map(plan_bytes, parts, dtypes)),
         tuple(step(kernels.division.divisor, size) for size in shape[-2:0:-1]),
         tuple((*each[-2::-1], each[dim]) for each in strides),
         () if ranges is None else ranges.extremes,

@@ -26,6 +26,24 @@ def unpack(data: torch.Tensor, packing: int, length: int, dtype: torch.dtype = t
     return torch.stack(slots, -1).flatten(-2)[..., :length].contiguous()
 
 
+def codes_of(numbers: torch.Tensor, format: Format) -> torch.Tensor:
+    """Unpacked codes for numbers in their range, which for an integer format are whole. Ties go to even."""
+    if format.name != "float4_e2m1fn":
+        return numbers.to(format.dtype)
+    magnitude = numbers.abs()  # The codes are 0.5 apart up to 2, then 1 up to 4, and then 2.
+    bits = (magnitude * 2).round_().minimum(magnitude.round().add_(2)).minimum((magnitude / 2).round_().add_(4))
+    return bits.add_(numbers.signbit(), alpha=8).to(torch.uint8)
+
+
+def numbers_of(codes: torch.Tensor, format: Format, dtype: torch.dtype) -> torch.Tensor:
+    """What unpacked codes stand for, before their scales."""
+    if format.name != "float4_e2m1fn":
+        return codes.to(dtype)
+    bits = codes.to(torch.int16)
+    # As float16, the same exponent and mantissa are 2**14 times too small.
+    return ((bits & 8) << 12 | (bits & 7) << 9).view(torch.float16).to(dtype).mul_(2**14)
+
+
 def by_element(values: torch.Tensor, shape: Sequence[int], block_shape: Sequence[int]) -> torch.Tensor:
     """One value for each block, in a form that broadcasts over `shape`."""
     for dim, (size, block) in enumerate(zip(shape, block_shape, strict=True)):
@@ -44,7 +62,8 @@ def values_of(
 ) -> torch.Tensor:
     """In the dtype that they are computed in."""
     dtype = wide(scale.dtype)
-    centred = (unpack(data, format.packing, shape[-1], format.dtype) if format.packing > 1 else data).to(dtype)
+    codes = unpack(data, format.packing, shape[-1], format.dtype) if format.packing > 1 else data
+    centred = numbers_of(codes, format, dtype)
     if zero_point is not None:
         centred = centred - by_element(zero_point, shape, block_shape).to(dtype)
-    return centred * by_element(scale, shape, block_shape).to(dtype)
+    return centred * by_element(scale.to(dtype), shape, block_shape)

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...._core.dtypes import as_integers, wide
+from ...._core.dtypes import E8M0, as_integers, wide
 from ...._core.steps import step, untracked
 from ...._torch_private.tensors import assert_on_device
-from ...formats import WHOLE, Scheme, block_count, largest, padding_of, scale_shape, stored_shape
-from .codes import pack, unpack
+from ...formats import WHOLE, Scheme, block_count, padding_of, scale_shape, stored_shape
+from .codes import codes_of, pack, unpack
 
 
 class Write(NamedTuple):
@@ -79,7 +79,7 @@ def plan_quantize(x: Tensor, scheme: Scheme) -> tuple[Tensor, ...]:
     """The data, scales and zero points. Those of a symmetric signed format are zeros."""
     widened = x if wide(x.dtype) == x.dtype else step(Tensor.to, x, wide(x.dtype))
     blocks = _plan_blocks(widened, x.shape, scheme.block_shape)
-    quantize = untracked(functools.partial(_quantize, scheme, x.dtype, largest(x.dtype, scheme.scale_dtype)))
+    quantize = untracked(functools.partial(_quantize, scheme, x.dtype, scheme.largest(x.dtype)))
     return step(quantize, blocks, *_plan_extremes(blocks, x.ndim), x.shape)
 
 
@@ -111,17 +111,21 @@ def _quantize(
         zero_point = (lowest - _round_steps(low, scale, format.bits)).clamp_(lowest, highest).to(format.dtype)
         middle = zero_point.to(scale.dtype)
         steps = torch.maximum(middle - lowest, highest - middle)
-    # The code furthest from the zero point may stand for a little more than any value, but must not overflow.
-    shrunk = (steps.new_full((), limit) / steps).to(scale_dtype).to(scale.dtype)
-    scale = torch.where((steps * scale).to(dtype).isinf(), shrunk, scale)
+    # The code furthest from the zero point may stand for more than any value, but none in use must overflow.
+    if scale_dtype == E8M0:
+        bound = limit - scale * (0 if format.mantissa else 0.5)
+        blocks = blocks.clamp(-bound, bound)
+    else:
+        shrunk = (steps.new_full((), limit) / steps).to(scale_dtype).to(scale.dtype)
+        scale = torch.where((steps * scale).to(dtype).isinf(), shrunk, scale)
 
-    if format.dtype.is_floating_point:
+    if format.mantissa:
         codes = (blocks / torch.where(scale == 0, 1, scale)).nan_to_num_(0)
     else:
         codes = _round_steps(blocks, scale, format.bits).add_(zero_point)
     counts = blocks.shape[::2]
     padded_shape = tuple(map(int.__mul__, counts, blocks.shape[1::2]))
-    codes = codes.clamp_(lowest, highest).to(format.dtype).reshape(padded_shape)[tuple(map(slice, shape))]
+    codes = codes_of(codes.clamp_(lowest, highest), format).reshape(padded_shape)[tuple(map(slice, shape))]
     data = pack(codes, format.packing) if format.bits < 8 else codes.contiguous()
     return data, scale.reshape(counts).to(scale_dtype).contiguous(), zero_point.reshape(counts).contiguous()
 
@@ -134,6 +138,10 @@ def _round_steps(distance: Tensor, scale: Tensor, bits: int) -> Tensor:
 def _round_up(scale: Tensor, dtype: torch.dtype) -> Tensor:
     """The next value that `dtype` holds, or NaN if there is none. A smaller scale would clip the extremes."""
     most = torch.finfo(dtype).max
+    if dtype == E8M0:
+        scale = torch.where(scale > most, torch.nan, scale.clamp(min=torch.finfo(dtype).smallest_normal))
+        mantissa = scale.frexp().mantissa
+        return torch.where(mantissa == 0.5, scale, scale / mantissa)
     nearest = torch.where(scale > most, torch.nan, scale).to(dtype)
     return torch.where(nearest < scale, nearest.nextafter(nearest.new_full((), most)), nearest).to(scale.dtype)
 
@@ -186,8 +194,8 @@ def _keep_padding(data: Tensor, new: Tensor, dim: int, start: int | Tensor, used
 def _overwrite(
     parts: Sequence[Tensor], new: Sequence[Tensor], dim: int, data_start: Any, start: Any, block: int
 ) -> None:
-    targets = (as_integers(parts[0]), *parts[1:])
-    sources = (as_integers(new[0]), *new[1:])
+    targets = (*map(as_integers, parts[:2]), *parts[2:])
+    sources = (*map(as_integers, new[:2]), *new[2:])
     firsts = (data_start, start // block, start // block)
     for target, source, first in zip(targets, sources, firsts, strict=False):
         if isinstance(first, int):
