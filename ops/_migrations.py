@@ -180,6 +180,11 @@ OPS: dict[str, Callable[..., Any]] = {
     "Tensor back_offsets, Tensor back_order, Tensor targets, str reduce, Scalar empty) -> (Tensor, Tensor)": (
         lambda *args: _fanout.gather_reduce.v3(*args, True)
     ),
+    "gather_extremum_backward(Tensor grad, Tensor data, Tensor? weights, Tensor output, Tensor ties, Tensor offsets, "
+    "Tensor order, Tensor sources, Tensor back_offsets, Tensor back_order, Tensor targets, bool of_weights) "
+    "-> Tensor": lambda grad, data, weights, *args: _fanout.gather_reduce_backward.default(
+        grad, data, weights, None, *args[:-1], None, [not args[-1], args[-1], False]
+    )[args[-1]],
     "quantized_repeat(Tensor data, int packing, SymInt padding, SymInt[] repeats) -> Tensor": _copy(
         "quantized_repeat", Tensor.repeat
     ),

@@ -4,6 +4,7 @@ Each op takes its floats, then a graph, then its options. A graph is six tensors
 offsets, order and sources, and then the same sorted by source. So swapping its halves reverses every edge.
 """
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -14,14 +15,14 @@ from torch import Tensor
 
 from .._core import batching, checks
 from .._core.dtypes import FLOATS
-from .._core.op import Arguments
+from .._core.op import Arguments, Result
 from .._core.steps import step
 from .._core.symbols import pinned
 from .._torch_private.symbolic import holds
 from ..segments.backends import backend as segment_backend
-from ..segments.layout import Layout, vector
-from ..segments.passes import Reduction, Tensors
-from .backends import Formula, backend
+from ..segments.layout import Layout, Segments, vector
+from ..segments.passes import Message, Reduction, Tensors
+from .backends import Formula, Operands, backend
 
 GRAPH = ("offsets", "order", "sources", "back_offsets", "back_order", "targets")
 PART = "each part of edges"  # What errors call them.
@@ -45,7 +46,9 @@ class Call(NamedTuple):
     workload: str = "gather_reduce"
     reduce: str = "sum"
     ties: bool = False
-    backward: str = "no"
+    addend: bool = False
+    relu: bool = False
+    backward: str = "no"  # Or the arguments whose gradients are wanted, joined by `+`.
 
     @property
     def features(self) -> int:
@@ -56,8 +59,15 @@ class Call(NamedTuple):
         return self.segments, *self.feature_shape
 
     @property
+    def edge_shape(self) -> tuple[int, ...]:
+        return self.rows, *self.feature_shape
+
+    @property
     def has_work(self) -> bool:
         return all((self.rows, self.segments, self.sources, self.features))
+
+    def reversed(self) -> "Call":
+        return self._replace(sources=self.segments, segments=self.sources)
 
     def layout(self) -> Layout:
         """Of the largest call that has the same plan."""
@@ -77,11 +87,9 @@ def declare(op: str, name: str, data: Tensor, args: Arguments) -> Call:
     return Call(data.device, data.dtype, edges, data.size(0), args.offsets.size(0) - 1, tuple(data.shape[1:]))
 
 
-def check_shape(op: str, name: str, found: Sequence[int], expected: Sequence[int], dtype: torch.dtype) -> None:
+def check_shape(op: str, name: str, found: Sequence[int], expected: Sequence[int]) -> None:
     if checks.differ(found, expected):
-        raise RuntimeError(
-            f"{op}: {name} must have shape {list(expected)} and dtype {dtype}, got {list(found)} and {dtype}"
-        )
+        raise RuntimeError(f"{op}: {name} must have shape {list(expected)}, got {list(found)}")
 
 
 def promoted(op: str, name: str, other: Tensor, data: Tensor) -> torch.dtype:
@@ -89,6 +97,45 @@ def promoted(op: str, name: str, other: Tensor, data: Tensor) -> torch.dtype:
     checks.dtype(op, name, other, FLOATS)
     checks.same_device(op, name, other, "the data", data)
     return torch.promote_types(data.dtype, other.dtype)
+
+
+def with_operand(op: str, name: str, call: Call, operand: Tensor, shape: Sequence[int], data: Tensor) -> Call:
+    """Checks a further tensor of floats, whose dtype takes part in the call's."""
+    dtype = torch.promote_types(call.dtype, promoted(op, name, operand, data))
+    check_shape(op, name, operand.shape, shape)
+    return call._replace(dtype=dtype)
+
+
+def with_addend(op: str, call: Call, addend: Tensor | None, data: Tensor) -> Call:
+    if addend is None:
+        return call
+    return with_operand(op, "addend", call, addend, call.edge_shape, data)._replace(addend=True)
+
+
+def declare_message(op: str, args: Arguments) -> Call:
+    """Checks the graph, and the `data`, `weights`, `addend` and `activation` of its messages."""
+    call = declare(op, "data", args.data, args)
+    if args.weights is not None:
+        dtype = promoted(op, "weights", args.weights, args.data)
+        dims = head_dims(args.weights, args.data.ndim)
+        head_shape = call.feature_shape[: max(dims, 0)]
+        check_shape(op, "weights", args.weights.shape[: dims + 1], (call.rows, *head_shape))
+        call = call._replace(dtype=dtype, heads=math.prod(head_shape))
+    if args.activation is not None:
+        checks.one_of(op, "activation", args.activation, ("relu",))
+    return with_addend(op, call, args.addend, args.data)._replace(relu=args.activation is not None)
+
+
+def wanted(op: str, names: Sequence[str], output_mask: Sequence[bool]) -> str:
+    """A backward's `output_mask` as `Call.backward`."""
+    if len(output_mask) != len(names) or not any(output_mask):
+        raise RuntimeError(f"{op}: output_mask must choose among {', '.join(names)}, got {list(output_mask)}")
+    return "+".join(itertools.compress(names, output_mask))
+
+
+def masked_results(call: Call, shapes: Sequence[Sequence[int]], output_mask: Sequence[bool]) -> tuple[Any, ...]:
+    pairs = zip(shapes, output_mask, strict=True)
+    return tuple(Result(shape, call.dtype) if is_wanted else None for shape, is_wanted in pairs)
 
 
 def head_dims(weights: Tensor, ndim: int) -> int:
@@ -106,46 +153,78 @@ def plan_floats(call: Call, tensor: Tensor) -> Tensor:
     return step(Tensor.to, tensor, call.dtype, memory_format=torch.contiguous_format)  # type: ignore[call-overload]
 
 
+class EdgeOperands(NamedTuple):
+    """A `Message`, and its tensors as the kernels take them."""
+
+    message: Message
+    weights: Tensor | None
+    addend: Tensor | None
+    vector: Tensor | None
+
+
+def plan_edge_operands(
+    call: Call, weights: Tensor | None, addend: Tensor | None, vector: Tensor | None = None
+) -> EdgeOperands:
+    """A tensor of edges × features keeps its dtype, which spares a copy of that size: the kernels widen it."""
+    message = Message(None, None if addend is None else addend.dtype, call.relu, vector is not None)
+    if weights is not None:
+        is_wide = call.layout().has_feature_heads
+        message = message._replace(weights=weights.dtype if is_wide else call.dtype)
+        weights = weights.contiguous() if is_wide else plan_floats(call, weights)
+    addend = None if addend is None else addend.contiguous()
+    return EdgeOperands(message, weights, addend, None if vector is None else plan_floats(call, vector))
+
+
 def plan_spmm(
     call: Call,
     reduction: Reduction,
     graph: Tensors,
-    weights: Tensor | None,
+    of_edges: EdgeOperands,
     of_sources: Tensors,
     of_targets: Tensors,
-    empty: float,
+    initial: float,
 ) -> Tensors:
     """The reduction's results for each target. `of_sources` and `of_targets` are its inputs, from `plan_floats`."""
     offsets, order, sources = graph[:3]
     if not call.has_work:
-        dtypes = reduction.dtypes(call.dtype)
-        return tuple(step(_filled, offsets, call.target_shape, empty, dtype) for dtype in dtypes)
+        empty = initial if reduction.only_if_empty else 0.0
+        return tuple(step(_filled, offsets, call.target_shape, empty, dtype) for dtype in reduction.dtypes(call.dtype))
     links: Tensors = (sources.contiguous(),)
-    if weights is not None:
-        links += (order.contiguous(), plan_floats(call, weights))
+    if of_targets or of_edges.message != Message():
+        reduction = reduction._replace(message=of_edges.message)
+        links += (order.contiguous(), *(operand for operand in of_edges[1:] if operand is not None))
     launch = segment_backend(call.device).bind(call.layout(), reduction, None)
-    return step(launch, offsets.contiguous(), call.rows, call.segments, of_sources, of_targets, empty, links)
+    return step(launch, offsets.contiguous(), call.rows, call.segments, of_sources, of_targets, initial, links)
 
 
-def plan_sddmm(call: Call, formula: Formula, graph: Tensors, data: Tensors, head_shape: Sequence[int]) -> Tensor:
-    """`[edges, *head_shape]`, from the `data` of `backends.Sddmm`."""
+def plan_sddmm(call: Call, formula: Formula, graph: Tensors, operands: Operands, trailing: Sequence[int]) -> Tensor:
+    """`[edges, *trailing]`: a number for each head, or for each feature."""
     offsets, order, sources = graph[:3]
-    shape = (call.rows, *head_shape)
+    shape = (call.rows, *trailing)
     if not call.has_work:
         return step(_filled, offsets, shape, 0.0, call.dtype)
     launch = backend(call.device).bind_sddmm(call.layout(), formula)
-    return step(launch, offsets.contiguous(), sources.contiguous(), order.contiguous(), data, shape)
+    return step(launch, offsets.contiguous(), sources.contiguous(), order.contiguous(), operands, shape)
 
 
 def _filled(like: Tensor, shape: tuple[int, ...], value: float, dtype: torch.dtype) -> Tensor:
     return like.new_full(shape, value, dtype=dtype)
 
 
+def has_mapped_graph(dims: Arguments) -> bool:
+    return any(getattr(dims, name, None) is not None for name in GRAPH)
+
+
+def sides(args: Arguments) -> tuple[Segments, Segments]:
+    """The edges by target and by source, for the segment ops on tensors with a row for each edge."""
+    return Segments(0, args.offsets, args.order), Segments(0, args.back_offsets, args.back_order)
+
+
 def vmap_as_heads(
     op: Callable[..., Any], floats: Sequence[str], info: Any, dims: Arguments, args: Arguments, **options: Any
 ) -> tuple[Any, Any]:
     """The mapped dimension of the `floats` becomes their first of heads. A mapped graph takes a loop."""
-    if any(getattr(dims, name, None) is not None for name in GRAPH):
+    if has_mapped_graph(dims):
         return batching.by_loop(op, info, dims, args)
     for name in floats:
         tensor = batching.in_front(info, getattr(dims, name), getattr(args, name))

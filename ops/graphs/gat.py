@@ -21,6 +21,7 @@ from ..segments.passes import Broadcast, Reduction, Tensors, Work
 from ..segments.reduce import expanded, summed
 from ..segments.softmax import softmax_backward_op
 from . import calls
+from .backends import Formula, Operands
 from .calls import Call, graph_in, plan_floats
 from .edges import Edges, graph_of
 
@@ -44,19 +45,17 @@ def gat_weights(
 
 def _declare(args: Arguments) -> Call:
     call = calls.declare(_OP, "source_scores", args.source_scores, args)
-    shape = (call.rows, *call.feature_shape)
-    dtype = calls.promoted(_OP, "target_scores", args.target_scores, args.source_scores)
-    calls.check_shape(_OP, "target_scores", args.target_scores.shape, call.target_shape, dtype)
+    call = calls.with_operand(_OP, "target_scores", call, args.target_scores, call.target_shape, args.source_scores)
     if args.edge_scores is not None:
-        dtype = torch.promote_types(dtype, calls.promoted(_OP, "edge_scores", args.edge_scores, args.source_scores))
-        calls.check_shape(_OP, "edge_scores", args.edge_scores.shape, shape, dtype)
-    results = (Result(shape, dtype), Result(shape, dtype) if args.for_backward else None)
-    return call._replace(dtype=dtype, heads=call.features, results=results, workload=_OP)
+        call = calls.with_operand(_OP, "edge_scores", call, args.edge_scores, call.edge_shape, args.source_scores)
+    result = Result(call.edge_shape, call.dtype)
+    results = (result, result if args.for_backward else None)
+    return call._replace(heads=call.features, results=results, workload=_OP)
 
 
 def _plan(args: Arguments, call: Call) -> tuple[Tensor, Tensor | None]:
-    of_nodes = (plan_floats(call, args.source_scores), plan_floats(call, args.target_scores))
-    scores = calls.plan_sddmm(call, "add", graph_in(args), of_nodes, call.feature_shape)
+    of_nodes = Operands(plan_floats(call, args.source_scores), plan_floats(call, args.target_scores))
+    scores = calls.plan_sddmm(call, Formula("add"), graph_in(args), of_nodes, call.feature_shape)
     if args.edge_scores is not None:
         scores = step(Tensor.add_, scores, args.edge_scores)
     logits = step(functional.leaky_relu, scores, args.negative_slope)

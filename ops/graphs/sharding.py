@@ -10,27 +10,31 @@ from .calls import head_dims
 from .gat import OF_EDGES, SCORES
 from .gather import sddmm_heads
 
-_OF_NODES = ("data", "source_data", "target_data", "grad", "output", "ties")
+_ROWS = ("addend", "data", "source_data", "target_data", "grad", "output", "ties")
 
 
-def _splits(call: Call, heads: int, sums_features: bool) -> Iterator[Split]:
-    """`heads` counts dimensions. A sum over split features is left partial."""
-    names = [name for name in _OF_NODES if name in call.args]
+def _splits(call: Call, heads: int, results: Sequence[str], of_heads: str = "weights") -> Iterator[Split]:
+    """`heads` counts dimensions, and the argument `of_heads` has no others.
+
+    Each result is of `rows`, a `vector`, or of `heads`: a sum over features, which is left partial if they are split.
+    """
+    names = [name for name in _ROWS if name != of_heads and call.args.get(name) is not None]
     for dim in range(1, min(call[name].ndim for name in names)):
-        inputs = dict.fromkeys([*names, "weights"] if dim <= heads else names, Shard(dim))
-        yield Split("independent", inputs, (Partial() if sums_features and dim > heads else Shard(dim),) * 2)
+        inputs = dict.fromkeys([*names, of_heads] if dim <= heads else names, Shard(dim))
+        placed = {"rows": Shard(dim), "vector": Shard(dim - 1), "heads": Partial() if dim > heads else Shard(dim)}
+        yield Split("independent", {**inputs, "vector": placed["vector"]}, [placed[result] for result in results])
 
 
-def _spmm_splits(call: Call) -> Iterator[Split]:
-    return _splits(call, 0 if call["weights"] is None else head_dims(call["weights"], call["data"].ndim), False)
+def _spmm_splits(results: Sequence[str], call: Call) -> Iterator[Split]:
+    return _splits(call, 0 if call["weights"] is None else head_dims(call["weights"], call["data"].ndim), results)
 
 
 def _sddmm_splits(call: Call) -> Iterator[Split]:
-    return _splits(call, sddmm_heads(call["heads"], call["source_data"].ndim), True)
+    return _splits(call, sddmm_heads(call["heads"], call["source_data"].ndim), ["heads"])
 
 
-def _extremum_backward_splits(call: Call) -> Iterator[Split]:
-    return _splits(call, 0 if call["weights"] is None else call["weights"].ndim - 1, call["of_weights"])
+def _score_splits(results: Sequence[str], call: Call) -> Iterator[Split]:
+    return _splits(call, call["source_data"].ndim - 2, results, "grad")
 
 
 def _by_heads(names: Sequence[str], call: Call) -> Iterator[Split]:
@@ -40,7 +44,9 @@ def _by_heads(names: Sequence[str], call: Call) -> Iterator[Split]:
 
 GAT_WEIGHTS = Rule(functools.partial(_by_heads, SCORES))
 GAT_WEIGHTS_BACKWARD = Rule(functools.partial(_by_heads, OF_EDGES))
-SPMM = Rule(_spmm_splits, heavy=_OF_NODES)
-SDDMM = Rule(_sddmm_splits, heavy=_OF_NODES)
-EXTREMUM_BACKWARD = Rule(_extremum_backward_splits, heavy=_OF_NODES)
+SPMM = Rule(functools.partial(_spmm_splits, ["rows", "rows"]), heavy=_ROWS)
+SPMM_BACKWARD = Rule(functools.partial(_spmm_splits, ["rows", "heads", "rows"]), heavy=_ROWS)
+SDDMM = Rule(_sddmm_splits, heavy=_ROWS)
+SCORE = Rule(functools.partial(_score_splits, ["heads"]), heavy=_ROWS)
+SCORE_BACKWARD = Rule(functools.partial(_score_splits, ["rows", "rows", "vector", "rows"]), heavy=_ROWS)
 GATHERED = Rule()  # A sort needs all edges.

@@ -1,7 +1,7 @@
 """The workload lines of the ops on graphs. Each makes just the one call that is recorded as that line."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 
@@ -9,9 +9,10 @@ import autotune
 
 from .._core.dtypes import INDICES, wide
 from ..segments.workloads import Sizes
-from . import gat, sort
-from .extremum import extremum_backward
+from . import gat, gather_backward, score, sort
 from .gather import sddmm, spmm
+
+_SUMS = ("sum", "mean")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,29 +43,71 @@ class _Graph(Sizes):
         return self.normal((count, heads, self.features // heads), device)
 
 
-@autotune.workload("gather_reduce")
-class GatherReduce(_Graph):
-    reduce: Literal["sum", "mean", "max", "amax", "min", "amin"]
-    ties: bool = False
-    backward: Literal["no", "data", "weights"] = "no"  # That of a sum is a sum and an `edge_dot`.
+@dataclass(frozen=True, kw_only=True)
+class _WithAddend(_Graph):
+    differentiated: ClassVar[tuple[str, ...]]
+
+    addend: bool = False
+    backward: str = "no"  # Or the arguments whose gradients it gives, joined by `+`.
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (self.ties or self.backward != "no") and self.reduce in ("sum", "mean"):
-            raise ValueError(f"{'ties' if self.ties else 'backward'}: only max and min have it, got {self.reduce}")
-        if self.backward == "weights" and not self.heads:
+        if self.backward != "no" and not set(self.backward.split("+")) <= set(self.differentiated):
+            names = ", ".join(self.differentiated)
+            raise ValueError(f"backward: expected no, or some of {names} joined by +, got {self.backward}")
+
+    def nbytes(self) -> int:
+        return super().nbytes() + 16 * self.rows * self.features * (self.addend or self.output_mask()[-1])
+
+    def output_mask(self) -> list[bool]:
+        return [name in self.backward.split("+") for name in self.differentiated]
+
+
+@autotune.workload("gather_reduce")
+class GatherReduce(_WithAddend):
+    """The backward of a sum or mean without `relu` is a sum and an `edge_dot`, which have their own lines."""
+
+    differentiated = gather_backward.DIFFERENTIATED
+
+    reduce: Literal["sum", "mean", "max", "amax", "min", "amin"]
+    ties: bool = False
+    relu: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ties and self.reduce in _SUMS:
+            raise ValueError(f"ties: only max and min have it, got {self.reduce}")
+        if self.backward != "no" and self.reduce in _SUMS and not self.relu:
+            raise ValueError(f"backward: without relu only max and min have it, got {self.reduce}")
+        if self.output_mask()[1] and not self.heads:
             raise ValueError("heads: expected at least 1 for the backward of the weights, got 0")
 
     def run(self, device: torch.device) -> None:
         data = self.nodes(self.sources, device)
         graph = self.graph(device)
         weights = self.normal((self.rows, self.heads), device) if self.heads else None
+        addend = self.nodes(self.rows, device) if self.addend else None
+        activation = "relu" if self.relu else None
         if self.backward == "no":
-            spmm(data, weights, *graph, self.reduce, 0, self.ties)
+            spmm(data, weights, *graph, self.reduce, 0, self.ties, addend, activation)
         else:
             grad = self.nodes(self.segments, device)
-            ties = torch.ones_like(grad, dtype=wide(self.dtype))
-            extremum_backward(grad, data, weights, grad, ties, *graph, self.backward == "weights")
+            extremum = (None, None) if self.reduce in _SUMS else (grad, torch.ones_like(grad, dtype=wide(self.dtype)))
+            gather_backward.backward_op(grad, data, weights, addend, *extremum, *graph, activation, self.output_mask())
+
+
+@autotune.workload("edge_score")
+class EdgeScore(_WithAddend):
+    differentiated = score.DIFFERENTIATED
+
+    def run(self, device: torch.device) -> None:
+        nodes = (self.nodes(self.sources, device), self.nodes(self.segments, device))
+        addend = self.nodes(self.rows, device) if self.addend else None
+        arguments = (*nodes, self.nodes(1, device)[0], addend, *self.graph(device), 0.2)
+        if self.backward == "no":
+            score.forward_op(*arguments)
+        else:
+            score.backward_op(self.normal((self.rows, max(self.heads, 1)), device), *arguments, self.output_mask())
 
 
 @autotune.workload("edge_dot")

@@ -48,6 +48,11 @@ class Layout(NamedTuple):
         return math.prod(self.trailing)
 
     @property
+    def has_feature_heads(self) -> bool:
+        """Whether each feature is a head, so that kernels take several heads as one vector."""
+        return 1 < self.heads == self.features
+
+    @property
     def row_shape(self) -> tuple[int, ...]:
         return *self.leading, self.rows, *self.trailing
 

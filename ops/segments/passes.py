@@ -16,6 +16,19 @@ from .layout import Bounds, Layout
 Tensors = tuple[Tensor, ...]
 
 
+class Message(NamedTuple):
+    """What an edge of a graph makes of its source's row: `relu(weights * row + addend)`, as far as it has each part."""
+
+    weights: torch.dtype | None = None
+    addend: torch.dtype | None = None
+    relu: bool = False
+    has_vector: bool = False  # Whether the formula also takes one row that all edges share.
+
+    def streams(self, layout: Layout) -> int:
+        """How many of an edge's own operands are as wide as a row."""
+        return (self.addend is not None) + (self.weights is not None and layout.has_feature_heads)
+
+
 class Reduction(NamedTuple):
     name: str
     results: tuple[str, ...] = ("same",)  # Each in the call's dtype, in its `wide` one, or an int64 `index`.
@@ -23,6 +36,7 @@ class Reduction(NamedTuple):
     row_inputs: int = 1
     segment_inputs: int = 0
     only_if_empty: bool = False  # Whether `initial` is for empty segments alone.
+    message: Message | None = None
 
     def dtypes(self, dtype: torch.dtype) -> list[torch.dtype]:
         """Those of its results."""
@@ -41,8 +55,8 @@ class Work(NamedTuple):
     appended to `per_segment` for the broadcast.
 
     `links` is `(index,)` where the layout has `table_rows`: row `i` is then read and written at `index[i]`. A reduction
-    whose layout has `heads` takes `(index, order, weights)`, and multiplies that row by `weights[order[i]]`, head by
-    head.
+    with a `message` takes `(index, order, weights, addend, vector)`, without those of the last three that it lacks. The
+    weights and the addend of row `i` are at `order[i]`, and there is a weight for each of the layout's `heads`.
     """
 
     layout: Layout
@@ -73,7 +87,13 @@ FACTORS = Reduction("factors", ("wide", "index"), 1.0)  # A product as a mantiss
 EXP_SUM = Reduction("exp_sum", ("wide", "wide"))  # The peak, and the sum of exp(data - peak).
 WIDE_SUM = Reduction("sum", ("wide",))
 DOT = Reduction("dot", ("wide",), row_inputs=2)
-CHOSEN = Reduction("chosen", row_inputs=2, segment_inputs=1)  # Sums the (grad) of the rows whose (output) is (data).
+
+# Gradients on a graph. Each with its inputs, per row | per segment.
+CHOSEN = Reduction("chosen", row_inputs=2, segment_inputs=1)  # output, grad | data: over the messages that won
+ACTIVE = Reduction("active", segment_inputs=1)  # grad | data: over the messages that the ReLU lets through
+# Those of `edge_score`, where the weights are the scores' gradient and `initial` is the negative slope.
+SCORE_GRAD = Reduction("score_grad", segment_inputs=1)  # the far end's data | the near end's
+SCORE_GRADS = Reduction("score_grads", ("same", "wide"), segment_inputs=1)  # Also each segment's part of the vector's.
 
 # Each with its inputs, per row | per segment.
 COPY = Broadcast("copy")  # | values

@@ -131,9 +131,20 @@ def on_edges(reduce):
     return call
 
 
+def on_edge_features(reduce):
+    def call(data):
+        own = data[:1].expand(20, -1, -1, -1)
+        scores = torch.ops.fanout.edge_score(data, data, data[0], own, *GRAPH, 0.2)
+        weights = scores if reduce == "max" else own
+        return torch.ops.fanout.gather_reduce.v3(data, weights, *GRAPH, reduce, 0, False, own, "relu")[0]
+
+    return call
+
+
 ROUTE = ops.Route(torch.arange(50), torch.arange(50), torch.tensor([0, 3, 50]))
 CALLS = {
     **{f"{reduce} on edges": on_edges(reduce) for reduce in ("mean", "min")},
+    **{f"{reduce} of edge features": on_edge_features(reduce) for reduce in ("mean", "max")},
     "gat": lambda data: torch.ops.fanout.gat_weights(data[:, 0], data[:, 1], None, *GRAPH, 0.2)[0],
     "routed": lambda data: ops.segment_reduce(
         ops.segment_softmax(data, route=ROUTE, axis=1), "max", route=ROUTE, axis=1

@@ -123,7 +123,12 @@ def test_every_call_and_the_largest_tiles_of_the_other_kernels(target):
             data = torch.ones(5000, features, dtype=dtype, requires_grad=True)
             for reduce in ("max", "prod"):
                 ops.segment_reduce(data, reduce, lengths=torch.full((50,), 100)).sum().backward()
-            ops.edge_dot(data, data, ops.Edges(torch.arange(50), torch.arange(50), 5000, 5000))
+            edges = ops.Edges(torch.arange(50), torch.arange(50), 5000, 5000)
+            ops.edge_dot(data, data, edges)
+            ops.edge_score(data, data, data[0], edges, addend=data[:50]).sum().backward()
+            ops.gather_reduce(
+                data, edges, "max", weights=data[:50], addend=data[:50], activation="relu"
+            ).sum().backward()
         for entries in (100, 100_000):
             ops.route(torch.zeros(entries, dtype=torch.int64), 2047)
         ops.quantize(torch.ones(3, 4096), "uint2", block_shape=(1, -1), symmetric=False)

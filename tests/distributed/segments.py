@@ -94,6 +94,17 @@ def edges_split_by_heads_or_features(mesh):
         compare(mesh, function, inputs, (S(2),), gives=S(2))
         compare(mesh, function, inputs, (S(0),))
 
+    def with_edge_features(data, own, vector):
+        edges = ops.Edges(source.to(data.device), target.to(data.device), 5, 5)
+        scores = ops.edge_score(data, 2 * data, vector, edges, addend=own)
+        data = ops.gather_reduce(data, edges, "sum", weights=scores, addend=own, activation="relu")
+        return ops.gather_reduce(data, edges, "sum", weights=own, addend=own)
+
+    inputs = (_data(5, 3, 5), _data(6, 3, 5), _data(3, 5))
+    compare(mesh, with_edge_features, inputs, (S(1), S(1), S(0)), gives=S(1), collectives=(0, 0))
+    compare(mesh, with_edge_features, inputs, (S(2), S(2), S(1)), gives=S(2))
+    compare(mesh, with_edge_features, inputs, (S(0), S(0), S(1)))
+
     def weigh(scores):
         edges = ops.Edges(source.to(scores.device), target.to(scores.device), 5, 5)
         return gat_weights(scores, 2 * scores, None, edges, 0.2)

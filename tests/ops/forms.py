@@ -134,6 +134,25 @@ add(
             "weighted {}",
         ),
         "heads": lambda x: (x.floats(x.size, 2, 4), x.edges(), "sum", {"weights": x.floats(x.rows, 2)}),
+        "a weight for each feature": lambda x: (x.values(), x.edges(), "sum", {"weights": x.data()}),
+        "addend": lambda x: (x.values(), x.edges(), "sum", {"addend": x.data()}),
+        **each(
+            REDUCTIONS[:3],
+            lambda reduce, x: (
+                x.values(),
+                x.edges(),
+                reduce,
+                {"weights": x.floats(x.rows), "addend": x.data(), "activation": "relu"},
+            ),
+            "rectified {}",
+        ),
+    },
+)
+add(
+    ops.edge_score,
+    {
+        "heads": lambda x: (x.floats(x.size, 2, 4), x.floats(x.size, 2, 4), x.floats(2, 4), x.edges()),
+        "addend": lambda x: (x.values(), x.values(), x.floats(4), x.edges(), {"addend": x.data()}),
     },
 )
 add(

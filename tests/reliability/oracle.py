@@ -75,9 +75,12 @@ def edges_op(name, given):
     target = target[order.argsort()]
     if name == "edge_dot":
         return graphs.edge_dot(data, given["target_data"], source, target) if len(data) and spans else None
+    if name == "edge_score":
+        options = (float(given["negative_slope"]), given["addend"])
+        return graphs.edge_score(data, given["target_data"], given["vector"], source, target, *options)
     reduction = given["reduce"].removeprefix("a")
-    empty = float(given["empty"])
-    return graphs.gather_reduce(data, source, target, len(spans), reduction, given["weights"], empty)
+    options = (given["weights"], float(given["empty"]), given["addend"], given["activation"])
+    return graphs.gather_reduce(data, source, target, len(spans), reduction, *options)
 
 
 def scatter_op(name, given, result):

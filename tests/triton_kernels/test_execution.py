@@ -19,7 +19,7 @@ from tests.ops.attention import test_cache_kernels as cache
 from tests.ops.experts import reference as branching
 from tests.ops.experts.test_switch_linear import layer, operands
 from tests.ops.graphs import test_edges as edges
-from tests.ops.graphs import test_sort
+from tests.ops.graphs import test_messages, test_sort
 from tests.ops.quantized import reference as quantized
 from tests.ops.quantized import test_quantize_into as quantize_into
 from tests.ops.segments import reference as segments
@@ -144,6 +144,14 @@ def routed(device, name, features, batches=()):
 
 def gathered(device, kind, shape, heads, dtype=F32):
     edges.check_gather(kind, shape, heads, device, 1500, dtype)
+
+
+def messages(device, reduce, shape, heads, activation, dtype=F32):
+    test_messages.check_message(reduce, shape, heads, True, activation, device, 500, dtype)
+
+
+def scored(device, shape, has_addend, dtype=F32):
+    test_messages.check_score(shape, has_addend, device, 500, dtype)
 
 
 def dotted(device, shape):
@@ -289,6 +297,9 @@ CHECKS = [
     (gathered, "min", (4, 8), (4,), BF16),
     (dotted, (3, 700)),
     (dotted, (3,)),
+    (messages, "sum", (64,), (64,), "relu"),
+    (messages, "max", (3, 8), (3,), None, BF16),
+    (scored, (4, 16), True),
     (gat, 4),
     (test_sort.check_edges, 1100, 2500, 5),
     (test_sort.check_edge_index, True, 7),

@@ -32,6 +32,25 @@ def test_the_kernels_on_edges_do_not_spill_and_load_128_bits(target):
         assert kernel.loads_128_bits or kernel.name == "_fix_up_tiles", kernel.name
 
 
+def on_edge_features(dtype):
+    ids = torch.arange(4096)
+    data = torch.zeros(256, 4, 16, dtype=dtype, requires_grad=True)
+    own = torch.zeros(4096, 4, 16, dtype=dtype, requires_grad=True)
+    graph = (torch.arange(0, 4097, 16), ids, ids // 16) * 2
+    for addend in (None, own):
+        torch.ops.fanout.edge_score(data, data, data[0], addend, *graph, 0.2).sum().backward()
+    for reduce, weights, *options in (("sum", own, None, None), ("sum", None, own, "relu"), ("max", own, own, "relu")):
+        torch.ops.fanout.gather_reduce.v3(data, weights, *graph, reduce, 0, False, *options)[0].sum().backward()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_kernels_on_edge_features_do_not_spill_and_load_128_bits(target, dtype):
+    kernels = [kernel for kernel in compile_for(target, on_edge_features, dtype) if kernel.name != "_fix_up_tiles"]
+    assert [(kernel.spilled_bytes, kernel.loads_128_bits) for kernel in kernels] == [(0, True)] * 16
+
+
 def long_dots():
     ids = torch.arange(256)
     data = torch.zeros(256, 8192)
@@ -56,6 +75,15 @@ def test_a_hub_with_half_of_all_edges_is_split_evenly(launches):
     assert (writes_by_byte(launches, ops.edge_dot(data, values, edges)) == 1).all()
     moved = launches[0].bytes_by_program()
     assert moved.max() <= 1.5 * moved.mean()
+    launches.clear()
+    own = torch.randn(2000, FEATURES, requires_grad=True)
+    result = ops.gather_reduce(data, edges, "sum", addend=own, activation="relu")
+    assert_sound(launches, result, data.nbytes + own.nbytes + values.nbytes, 1.25)
+    launches.clear()
+    (grad,) = torch.autograd.grad(result, own, values)
+    assert_sound(launches, grad, data.nbytes + 2 * own.nbytes + values.nbytes, 1.25)
+    launches.clear()
+    assert (writes_by_byte(launches, ops.edge_score(data, values, values[0], edges)) == 1).all()
 
 
 def sorts():

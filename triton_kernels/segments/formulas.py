@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from ..numerics import divide, divide_by_count, narrow, widen
+from ..numerics import divide, divide_by_count
+from .messages import message, rounded_message, score_terms, weighted, where_active
 from .products import evaluate, factor, multiply
 
 
@@ -32,6 +33,9 @@ REDUCTIONS = {
     "dot": ReductionTraits(),
     "grad_per_tie": ReductionTraits(),
     "chosen": ReductionTraits(),
+    "active": ReductionTraits(),
+    "score_grad": ReductionTraits(),
+    "score_grads": ReductionTraits(),
     "max": ReductionTraits(),
     "max_and_ties": ReductionTraits(),
     "max_and_row": ReductionTraits(),
@@ -92,35 +96,54 @@ def identity(REDUCTION: constexpr, zeros: tensor, rows: tensor) -> tl.tuple:
         state = zeros + 1, tl.zeros(zeros.shape, tl.int64)
     elif REDUCTION == "exp_sum" or REDUCTION == "logsumexp":  # The peak, and the sum of exp(row - peak).
         state = zeros - float("inf"), zeros
+    elif REDUCTION == "score_grads":
+        state = zeros, zeros
     else:
         state = (zeros,)
     return state
 
 
 @triton.jit
-def rounded_product(value: tensor, weight: tensor, DTYPE: constexpr) -> tensor:
-    """A product that is compared is rounded first, as the output that it may be."""
-    return widen(narrow(value * weight, DTYPE))
+def chosen(
+    data: tensor, weight: tensor, addend: tensor, RELU: constexpr, DTYPE: constexpr, output: tensor, terms: tensor
+) -> tensor:
+    """The terms of the features whose message has won a maximum or minimum, and has passed the ReLU."""
+    wins = attains(rounded_message(data, weight, addend, RELU, DTYPE), output)
+    return tl.where(wins, where_active(data, weight, addend, RELU, terms), 0)
 
 
 @triton.jit
-def weigh(REDUCTION: constexpr, row: tl.tuple, segment: tl.tuple, weight: tensor, DTYPE: constexpr) -> tl.tuple:
-    """The inputs of `lift` for a row that has a weight."""
+def along_edge(
+    REDUCTION: constexpr,
+    RELU: constexpr,
+    DTYPE: constexpr,
+    row: tl.tuple,
+    segment: tl.tuple,
+    weight: tensor,
+    addend: tensor,
+    vector: tensor,
+    initial: tensor,
+) -> tl.tuple:
+    """On a graph, the row that is lifted."""
     if REDUCTION == "chosen":
-        inputs = (row[0], row[1] * weight), (rounded_product(segment[0], weight, DTYPE),)
+        made = (chosen(segment[0], weight, addend, RELU, DTYPE, row[0], weighted(row[1], weight)),)
+    elif REDUCTION == "active":
+        made = (where_active(segment[0], weight, addend, RELU, weighted(row[0], weight)),)
+    elif REDUCTION == "score_grad" or REDUCTION == "score_grads":
+        made = score_terms(row[0], segment[0], weight, addend, vector, initial)
     elif REDUCTION == "max" or REDUCTION == "max_and_ties":
-        inputs = (rounded_product(row[0], weight, DTYPE),), segment
+        made = (rounded_message(row[0], weight, addend, RELU, DTYPE),)
     else:
-        inputs = (row[0] * weight,), segment
-    return inputs
+        made = (message(row[0], weight, addend, RELU),)
+    return made
 
 
 @triton.jit
 def lift(REDUCTION: constexpr, SIGN: constexpr, row: tl.tuple, segment: tl.tuple, index: tensor) -> tl.tuple:
     if REDUCTION == "grad_per_tie":
         state = (attains(row[0], segment[0]).to(index.dtype),)
-    elif REDUCTION == "chosen":
-        state = (tl.where(attains(segment[0], row[0]), row[1], 0),)
+    elif REDUCTION == "score_grads":
+        state = row
     elif REDUCTION == "max_and_ties":
         state = row[0] * SIGN, tl.full(index.shape, 1, index.dtype)
     elif REDUCTION == "max_and_row":
@@ -154,6 +177,8 @@ def combine(REDUCTION: constexpr, a: tl.tuple, b: tl.tuple) -> tl.tuple:
         rises = b[0] > a[0]
         shrink = tl.exp(tl.where(a[0] == b[0], 0, -tl.abs(a[0] - b[0])))
         state = _larger(a[0], b[0]), tl.where(rises, a[1], b[1]) * shrink + tl.where(rises, b[1], a[1])
+    elif REDUCTION == "score_grads":
+        state = a[0] + b[0], a[1] + b[1]
     else:
         state = (a[0] + b[0],)
     return state

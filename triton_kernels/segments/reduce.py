@@ -19,7 +19,7 @@ from . import fixup
 from .bounds import bisect, bracket, span
 from .chunks import lane_numbers, load_entries, load_packed_rows, load_remainder, load_rows, load_rows_at
 from .fixup import partials_in, scan_lanes
-from .formulas import REDUCTIONS, combine, finish, identity, lift, weigh
+from .formulas import REDUCTIONS, along_edge, combine, finish, identity, lift
 from .tiling import UNSPECIALISED, Sizes, own_block, tiling
 from .tuples import advance_each, load_each, store_each, take_each, where_each
 from .validation import validate
@@ -65,6 +65,9 @@ def _reduce_tiles(
     PACKED: tl.constexpr,
     HEADS: tl.constexpr,
     HEAD_FEATURES: tl.constexpr,
+    ADDEND: tl.constexpr,
+    RELU: tl.constexpr,
+    HAS_VECTOR: tl.constexpr,
     LANES: tl.constexpr,
     FEATURES: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -82,7 +85,8 @@ def _reduce_tiles(
     for one scan across them at the end. What crosses the tile's borders goes to `scratch`, for the fix-up, so a
     call of one tile needs neither.
 
-    `links` is empty, or `(index,)` for rows that are found through it, or `(index, order, weights)` with `HEADS`.
+    `links` is empty, or `(index,)` for rows that are found through it, or on a graph `(index, order, weights,
+    addend, vector)`, without those of the last three that it lacks. `ADDEND` is that one's position, or 0.
     `marks`, if given, is `[items, features]` and gets a bit for each row whose lifted state is 1 and not 0.
     """
     features, tile, column = own_block(row_vectors, FEATURES, VECTOR, BLOCK_FEATURES, INDEX)
@@ -97,6 +101,7 @@ def _reduce_tiles(
     lane = lane_numbers(per_row[0], features, column, LANES)
     if PACKED:
         remainder = load_remainder(per_row, all_rows * FEATURES, CHUNK * FEATURES, PACKED)
+    vector = load_each((links[len(links) - 1],), column, in_row)[0] if HAS_VECTOR else None
 
     top = tile * LANES * run
     item = top + lane * run
@@ -120,12 +125,16 @@ def _reduce_tiles(
         live = (-1 << low) & ~(-1 << high)
         if len(links) > 0:
             numbers = load_entries(links[0], chunk * CHUNK - base, live, tl.cast(table_rows, INDEX), CHUNK)
-            if HEADS:
-                weight_rows = load_entries(links[1], chunk * CHUNK, live, rows, CHUNK)
-                if HEADS > 1:
-                    weights = load_rows_at(links[2:], weight_rows, live, HEADS, column // HEAD_FEATURES, in_row)
-                else:
-                    weights = load_rows_at(links[2:], weight_rows, live, 1, 0, True)
+            if len(links) > 2:
+                edges = load_entries(links[1], chunk * CHUNK, live, rows, CHUNK)
+            if HEADS == 1:
+                weights = load_rows_at(links[2:3], edges, live, 1, 0, True)
+            elif HEAD_FEATURES == 1:
+                weights = load_rows_at(links[2:3], edges, live, features, column, in_row)
+            elif HEADS:
+                weights = load_rows_at(links[2:3], edges, live, HEADS, column // HEAD_FEATURES, in_row)
+            if ADDEND:
+                addends = load_rows_at((links[ADDEND],), edges, live, features, column, in_row)
             tables = advance_each(per_row, base * features) if BATCHED else per_row
             loaded = load_rows_at(tables, numbers, live, features, column, in_row)
         elif PACKED:
@@ -137,11 +146,15 @@ def _reduce_tiles(
         of_segment = load_each(per_segment, segment * features + column, exists)
         bits = tl.zeros(zeros.shape, tl.int32)
         for step in tl.static_range(CHUNK):
-            inputs = loaded[step], of_segment
-            if HEADS:
-                inputs = weigh(REDUCTION, loaded[step], of_segment, weights[step][0], per_row[0].dtype.element_ty)
+            row = loaded[step]
+            if len(links) > 1:
+                weight = weights[step][0] if HEADS else None
+                addend = addends[step][0] if ADDEND else None
+                row = along_edge(
+                    REDUCTION, RELU, per_row[0].dtype.element_ty, row, of_segment, weight, addend, vector, initial
+                )
             number = numbers[step] if len(links) > 0 else chunk * CHUNK + step - base
-            lifted = lift(REDUCTION, SIGN, inputs[0], inputs[1], tl.broadcast_to(number, zeros.shape))
+            lifted = lift(REDUCTION, SIGN, row, of_segment, tl.broadcast_to(number, zeros.shape))
             if marks is None:
                 state = where_each(live & 1 << step != 0, combine(REDUCTION, state, lifted), state)
             else:
@@ -204,7 +217,11 @@ def prepare(config: Config, sizes: Sizes, formula: str, neutral: float | None) -
     features = sizes.features
     traits = REDUCTIONS[formula]
     is_heavy = traits.is_product and size == 2  # Eight wide states a thread leave few registers.
-    chunk = chunk_rows(sizes, min(config.unroll, 2) if is_heavy else config.unroll)
+    has_addend, relu, has_vector = sizes.message or (False, False, False)
+    unroll = max(
+        config.unroll >> has_addend + (1 < sizes.heads == features), 1
+    )  # An edge's own rows take registers too.
+    chunk = chunk_rows(sizes, min(unroll, 2) if is_heavy else unroll)
     lanes, block_features, blocks, row_vectors, tiling_constants = tiling(sizes, size, config.num_warps)
     wide = tl.float64 if sizes.dtype == torch.float64 else tl.float32
     constants = {
@@ -217,6 +234,7 @@ def prepare(config: Config, sizes: Sizes, formula: str, neutral: float | None) -
     is_direct = sizes.most_table_rows is None
     packed = is_direct and features * size < VECTOR_BYTES and features == block_features and VECTOR_BYTES // size
     reads = {"PACKED": packed, "HEADS": sizes.heads, "HEAD_FEATURES": sizes.heads > 1 and features // sizes.heads}
+    reads |= {"ADDEND": has_addend and 2 + (sizes.heads > 0), "RELU": relu, "HAS_VECTOR": has_vector}
     registers = {} if traits.is_plain_sum and is_direct else all_registers()
     start = Launcher(_reduce_tiles, **reads, LANES=lanes, **constants, **tiling_constants, **registers)
     fix_up = fixup.prepare(sizes, TILE_LANES=lanes, **constants)

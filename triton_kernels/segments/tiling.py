@@ -17,6 +17,14 @@ _WIDEST_BLOCK_BYTES = 512
 _FIXED_FEATURES = 16  # Each smaller number of features is compiled for itself.
 
 
+class Message(NamedTuple):
+    """The parts that an edge's message has, besides the weights of any `heads`."""
+
+    has_addend: bool
+    relu: bool
+    has_vector: bool
+
+
 class Sizes(NamedTuple):
     """Calls on contiguous `[batches, rows, features]` and `[batches, segments, features]`, with int64 offsets.
 
@@ -31,6 +39,7 @@ class Sizes(NamedTuple):
     features: int
     most_table_rows: int | None = None
     heads: int = 0
+    message: Message | None = None
 
 
 class Tiling(NamedTuple):
@@ -47,7 +56,7 @@ class Tiling(NamedTuple):
 
 
 def tiling(sizes: Sizes, element_bytes: int, num_warps: int, widest_bytes: int = _WIDEST_BLOCK_BYTES) -> Tiling:
-    _, batches, rows, segments, features, table_rows, _ = sizes
+    _, batches, rows, segments, features, table_rows, *_ = sizes
     rows = max(rows, table_rows or 0)
     vector = math.gcd(features, VECTOR_BYTES // element_bytes)
     block_features = min(power_of_two(features), widest_bytes // element_bytes, warp_size() * vector)

@@ -10,11 +10,42 @@ from autotune import Bucket
 from ..._core import backends
 from ...segments.backends import tuning
 from ...segments.layout import Layout
-from ...segments.passes import Reduction, Tensors
+from ...segments.passes import Message, Reduction
 
-Formula = Literal["dot", "chosen", "add"]
-"""What an SDDMM gives for a head: the dot product of a source's and a target's features, the same over only the
-features that won a maximum or minimum, or the sum of the one feature that each has."""
+
+class Formula(NamedTuple):
+    """An SDDMM's term for each feature of an edge, from the rows `source` and `target` of its two ends.
+
+    | `name`         | Term                                                              | Summed over a head |
+    |----------------|-------------------------------------------------------------------|--------------------|
+    | `dot`          | `source * target`                                                 | Yes                |
+    | `add`          | `source + target`                                                 | No                 |
+    | `weights_grad` | `source * target`, where the gradient `target` reaches the message | Yes                |
+    | `addend_grad`  | `target`, likewise                                                | No                 |
+    | `score`        | `leaky_relu(source + target + addend) * vector`                   | Yes                |
+    | `score_grad`   | Its derivative by the addend, times the weights                   | No                 |
+    """
+
+    name: Literal["dot", "add", "weights_grad", "addend_grad", "score", "score_grad"]
+    message: Message = Message()
+    has_output: bool = False  # That of a maximum or minimum, whose gradient reaches only the messages that attain it.
+
+    def sums(self, layout: Layout) -> bool:
+        """A head of one feature has nothing to sum."""
+        return self.name in ("dot", "weights_grad", "score") and not layout.has_feature_heads
+
+
+class Operands(NamedTuple):
+    """Contiguous and not empty. Those that the formula lacks are `None`."""
+
+    source: Tensor
+    target: Tensor
+    output: Tensor | None = None
+    weights: Tensor | None = None
+    addend: Tensor | None = None
+    vector: Tensor | None = None
+    negative_slope: float = 0.0
+
 
 Pair = tuple[Tensor, Tensor]
 """Of the sources, and of the targets."""
@@ -34,13 +65,9 @@ class Ids(NamedTuple):
 
 class Sddmm(Protocol):
     def __call__(
-        self, offsets: Tensor, sources: Tensor, order: Tensor, data: Tensors, shape: tuple[int, ...], /
+        self, offsets: Tensor, sources: Tensor, order: Tensor, operands: Operands, shape: tuple[int, ...], /
     ) -> Tensor:
-        """One number for each edge and head, and 0 for padding. No tensor is empty, and all are contiguous.
-
-        `data` is the rows of the sources and of the targets. For `chosen`, the output of the maximum or minimum and its
-        weights follow.
-        """
+        """One number for each edge and head, or for each edge and feature. Padding gets 0."""
 
 
 class Backend(Protocol):
@@ -58,7 +85,8 @@ def backend(device: torch.device) -> Backend:
 
 
 def sddmm_bucket(layout: Layout, formula: Formula) -> Bucket:
-    return tuning.bucket(layout, Reduction(formula), None)
+    name = f"chosen_{formula.name}" if formula.has_output else formula.name
+    return tuning.bucket(layout, Reduction(name, message=formula.message), None)
 
 
 if TYPE_CHECKING:

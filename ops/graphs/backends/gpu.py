@@ -13,8 +13,10 @@ from . import Formula, Ids, Pair, Sddmm, portable, sddmm_bucket
 
 def _prepare_sddmm(config: kernels.sddmm.Config, layout: Layout, formula: Formula) -> Sddmm:
     most_rows = max(layout.rows, layout.segments, layout.table_rows or 0)
-    features = layout.features // layout.heads
-    return kernels.sddmm.prepare(config, formula, layout.dtype, most_rows, layout.heads, features)
+    heads = 1 if layout.has_feature_heads else max(layout.heads, 1)
+    terms = kernels.sddmm.Terms(formula.name, formula.sums(layout), formula.message.relu, layout.has_feature_heads)
+    rows = 1 + formula.message.streams(layout) + formula.has_output
+    return kernels.sddmm.prepare(config, terms, layout.dtype, most_rows, heads, layout.features // heads, rows)
 
 
 _CANDIDATES = [kernels.sddmm.Config(vectors, num_warps) for vectors, num_warps in ((8, 4), (4, 4), (4, 8), (8, 2))]

@@ -6,24 +6,38 @@ from torch import Tensor
 from ..._core.dtypes import wide
 from ..._core.steps import untracked
 from ...routing.ids import ids_in_range
-from ...segments.backends.portable.formulas import attains, rounded_product
+from ...segments.backends.portable.formulas import chosen
+from ...segments.backends.portable.messages import load_edges
 from ...segments.backends.portable.rows import Rows
 from ...segments.layout import Layout
-from ...segments.passes import Tensors
-from . import Formula, Ids, Pair, Sddmm
+from . import Formula, Ids, Operands, Pair, Sddmm
 
 
 def bind_sddmm(layout: Layout, formula: Formula) -> Sddmm:
-    def launch(offsets: Tensor, sources: Tensor, order: Tensor, data: Tensors, shape: tuple[int, ...]) -> Tensor:
+    def matrix(nodes: Tensor) -> Tensor:
+        return nodes.view(-1, layout.features).to(wide(layout.dtype))
+
+    def launch(offsets: Tensor, sources: Tensor, order: Tensor, operands: Operands, shape: tuple[int, ...]) -> Tensor:
         rows = Rows(offsets, 1, shape[0])
-        order = order.clamp(0, shape[0] - 1)
-        values, *of_targets = (each.view(len(each), layout.heads, -1).to(wide(layout.dtype)) for each in data[:3])
-        values = values[sources.clamp(0, len(values) - 1)]
-        terms = (torch.add if formula == "add" else torch.mul)(values, rows.expand(of_targets[0]))
-        if formula == "chosen":
-            products = rounded_product(data[3].view(-1, layout.heads, 1)[order], values)
-            terms = torch.where(attains(products, rows.expand(of_targets[1])), terms, 0)
-        return terms.sum(-1).masked_fill(rows.is_outside, 0).to(layout.dtype)[order.argsort()].view(shape)
+        source = matrix(operands.source)[sources.clamp(0, len(operands.source) - 1)]
+        target = rows.expand(matrix(operands.target))
+        given = (operands.weights, operands.addend, operands.vector)
+        edge = load_edges(layout, formula.message, order, tuple(each for each in given if each is not None))
+        if formula.name == "add":
+            terms = source + target
+        elif formula.name == "score":
+            terms = edge.score_terms(source, target, operands.negative_slope)[1] * edge.vector  # type: ignore[operator]
+        elif formula.name == "score_grad":
+            terms = edge.score_terms(source, target, operands.negative_slope)[0]
+        else:
+            terms = target if formula.name == "addend_grad" else source * target
+            if operands.output is None:
+                terms = edge.where_active(source, terms)
+            else:
+                terms = chosen(edge, source, rows.expand(matrix(operands.output)), terms)
+        if formula.sums(layout):
+            terms = terms.view(shape[0], layout.heads, -1).sum(-1)
+        return terms.masked_fill(rows.is_outside, 0).to(layout.dtype)[order.argsort()].view(shape)
 
     return untracked(launch)
 

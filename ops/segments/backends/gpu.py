@@ -17,7 +17,7 @@ from ..._core.steps import in_order, step
 from ..._core.symbols import pinned
 from .. import passes
 from ..layout import MOST_ROWS, Bounds, Layout
-from ..passes import Broadcast, Reduction, Tensors, Work
+from ..passes import Broadcast, Message, Reduction, Tensors, Work
 from . import Launch, ToOffsets, tuning
 from .offsets import fault, to_offsets
 
@@ -87,16 +87,17 @@ class PairConfig(NamedTuple):
     num_warps: int
 
 
-def kernel_sizes(layout: Layout) -> Any:
+def kernel_sizes(layout: Layout, message: Message | None = None) -> Any:
     sizes = (layout.batches, layout.rows, layout.segments, layout.features, layout.table_rows, layout.heads)
-    return kernels.tiling.Sizes(layout.dtype, *sizes)
+    parts = message and kernels.tiling.Message(message.addend is not None, message.relu, message.has_vector)
+    return kernels.tiling.Sizes(layout.dtype, *sizes, parts)
 
 
 def _prepare(config: Any, layout: Layout, reduction: Reduction | None, broadcast: Broadcast | None) -> Launcher:
     """A `Launch` that may also take the `(error_flag, least_end, unwritten)` of `validation.py`."""
     _, dtype, leading, _, _, trailing, shares_offsets, *_ = layout
     batches = layout.batches
-    sizes = kernel_sizes(layout)
+    sizes = kernel_sizes(layout, reduction.message if reduction else None)
     chunk = None
     if reduction is passes.TIES:  # It leaves a bit for each tie, so the data is read only once.
         reduction = Reduction("grad_per_tie", segment_inputs=2)

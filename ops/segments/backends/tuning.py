@@ -23,6 +23,10 @@ def bucket(layout: Layout, reduction: Reduction | None, broadcast: Broadcast | N
         "features": features if features < 16 else size_bucket(features),
     }
     if layout.table_rows is not None:
-        exact["heads"] = min(layout.heads, 2)
+        exact["heads"] = min(layout.heads, 2) + layout.has_feature_heads
+    if reduction and reduction.message and reduction.message.addend:
+        exact["addend"] = True
+    if reduction and reduction.message and reduction.message.relu:
+        exact["relu"] = True
     sizes = {"rows": rows, "mean_length": length << (1 - length.bit_length() % 2)}
     return Bucket(layout.device, exact, sizes, is_worth_tuning(rows * features * layout.dtype.itemsize))

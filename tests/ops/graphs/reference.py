@@ -3,14 +3,18 @@
 import torch
 
 
-def gather_reduce(data, source, target, num_targets, reduce, weights=None, empty=0):
-    """Autograd gives its gradient. A product that is compared is rounded to the data's dtype."""
+def gather_reduce(data, source, target, num_targets, reduce, weights=None, empty=0, addend=None, activation=None):
+    """Autograd gives its gradient. A message that is compared is rounded to the data's dtype."""
     results = []
     for node in range(num_targets):
         (own,) = ((target == node) & (source >= 0)).nonzero(as_tuple=True)
         rows = data.double()[source[own]]
         if weights is not None:
             rows = rows * weights.double()[own][(..., *[None] * (data.ndim - weights.ndim))]
+        if addend is not None:
+            rows = rows + addend.double()[own]
+        if activation == "relu":
+            rows = rows.relu()
         if reduce in ("max", "min"):
             rounded = rows.detach().to(data.dtype).double()
             rows = rounded + (rows - rows.detach()).nan_to_num(0)
@@ -22,6 +26,15 @@ def gather_reduce(data, source, target, num_targets, reduce, weights=None, empty
 def edge_dot(source_data, target_data, source, target):
     dots = (source_data.double()[source] * target_data.double()[target]).sum(-1)
     return dots.masked_fill(((source < 0) | (target < 0)).view(-1, *[1] * (dots.ndim - 1)), 0)
+
+
+def edge_score(source_data, target_data, vector, source, target, negative_slope=0.2, addend=None):
+    (own,) = ((source >= 0) & (target >= 0)).nonzero(as_tuple=True)
+    sums = source_data.double()[source[own]] + target_data.double()[target[own]]
+    if addend is not None:
+        sums = sums + addend.double()[own]
+    scores = (torch.nn.functional.leaky_relu(sums, negative_slope) * vector.double()).sum(-1)
+    return scores.new_zeros(len(source), *scores.shape[1:]).index_copy(0, own, scores)
 
 
 def gat_weights(source_scores, target_scores, edge_scores, source, target, negative_slope):

@@ -184,16 +184,19 @@ def test_second_derivatives_of_gat_weights(without_kernels):
     assert torch.autograd.gradgradcheck(lambda *given: gat_weights(*given, edges, 0.25), scores, fast_mode=True)
 
 
+class Largest(TorchDispatchMode):
+    """Notes the most elements that a result has."""
+
+    size = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        self.size = max([self.size, *(leaf.numel() for leaf in tree_leaves(result) if leaf is not None)])
+        return result
+
+
 @pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
 def test_no_pass_makes_a_tensor_of_edges_by_features(reduce):
-    class Largest(TorchDispatchMode):
-        size = 0
-
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            result = op(*args, **(kwargs or {}))
-            self.size = max([self.size, *(leaf.numel() for leaf in tree_leaves(result) if leaf is not None)])
-            return result
-
     edges = ops.Edges(*some_edges(500), SOURCES, TARGETS)
     data = torch.randn(SOURCES, 3, requires_grad=True)
     with Largest() as largest:

@@ -9,9 +9,8 @@ from torch import Tensor
 from ...._core.backends import tuned_by
 from ...._cpu import memory, threads
 from ....segments.layout import Layout
-from ....segments.passes import Tensors
-from .. import Formula, Ids, Pair, Sddmm, portable, sddmm_bucket
-from . import sddmm, sort
+from .. import Formula, Ids, Operands, Pair, Sddmm, portable, sddmm_bucket
+from . import sddmm, sort, terms
 
 _INDEXED_COST = 32  # A row that is found through an index takes as long as so many more bytes.
 _KEY_BYTES = 32  # Read and written for each edge.
@@ -19,22 +18,26 @@ _KEY_BYTES = 32  # Read and written for each edge.
 
 class Config(NamedTuple):
     lookahead_bytes: int
+    stream_bytes: int = memory.STREAM_BYTES  # Results from this size on get non-temporal stores.
 
 
 def _prepare_sddmm(config: Config, layout: Layout, formula: Formula) -> Sddmm:
     dtype = layout.dtype
-    features = layout.features // layout.heads
-    terms = sddmm.FORMULAS[formula]
-    vector = sddmm.vector_for(math.gcd(layout.heads, 16) if terms.is_across_heads else features)
-    key = repr((formula, type(vector), dtype))
+    heads = 1 if layout.has_feature_heads else max(layout.heads, 1)
+    features = layout.features // heads
+    strategy = terms.strategy_for(layout, formula, features)
+    key = repr((formula, strategy, dtype))
     row_bytes = layout.features * dtype.itemsize
-    row = (layout.heads, features, row_bytes, config.lookahead_bytes)
+    row = (heads, features, row_bytes, config.lookahead_bytes // (1 + formula.message.streams(layout)))
+    fills_lines = not (formula.sums(layout) or features % strategy.lanes or row_bytes % 64)
+    least_streamed = config.stream_bytes / row_bytes if fills_lines else math.inf
 
-    def launch(offsets: Tensor, sources: Tensor, order: Tensor, data: Tensors, shape: tuple[int, ...]) -> Tensor:
+    def launch(offsets: Tensor, sources: Tensor, order: Tensor, operands: Operands, shape: tuple[int, ...]) -> Tensor:
         result = memory.empty(shape, dtype)
         team = threads.team(shape[0] * (row_bytes + _INDEXED_COST))
-        sizes = (shape[0], data[0].shape[0], data[1].shape[0], *row)
-        sddmm.dots[key](team, terms, vector, data, (offsets, sources, order), result, sizes)
+        streams = shape[0] >= least_streamed and memory.is_paged_in(result)
+        sizes = (shape[0], operands.source.shape[0], operands.target.shape[0], streams, *row)
+        sddmm.dots[key](team, strategy, operands, (offsets, sources, order), result, sizes)
         return result
 
     return launch

@@ -1,143 +1,156 @@
-"""The SDDMM: for each edge and head, a sum of terms of its source's and its target's features."""
+"""The SDDMM: for each edge, terms of its source's, its target's and its own features, or each head's sum of them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...._cpu import simd
-from ...._cpu.generic import Strategy
 from ...._cpu.jit import inline, kernel
 from ...._cpu.pointer import per_line
 from ...._cpu.sums import compensated_add
 from ...._cpu.threads import Team, parallel
-from ....segments.backends.cpu.formulas import attains
 from ....segments.backends.cpu.readers import ENTRIES_AHEAD, in_range
 from ....segments.backends.cpu.tiles import rows_ahead
+from .. import Operands
+from .terms import terms
 
-_VECTORS = {
-    (lanes, is_single): Strategy.make(__name__, f"Lanes{lanes}x{is_single}", lanes=lanes, is_single=is_single)
-    for lanes in (1, 2, 4, 8, 16)
-    for is_single in (0, 1)
-}
-_SCALAR = _VECTORS[1, 1]
 _TARGETS_AHEAD = 4
 _CHAIN = 128  # Features, which are 8 additions in each of 16 lanes.
 
 
-def vector_for(features: int) -> Any:
-    """With `is_single`, one vector holds a head's features, and no loop is compiled."""
-    lanes = min(1 << features.bit_length() - 1, 16)
-    return _VECTORS[lanes, lanes == features]
+class _Sizes(NamedTuple):
+    edges: int
+    num_sources: int
+    num_targets: int
+    streams: bool  # Whether the terms get non-temporal stores. Each vector must then be aligned.
+    heads: int
+    features: int  # Of a head.
+    row_bytes: int
+    lookahead_bytes: int
 
 
 @inline
-def _load(vector: Any, pointer: Any) -> Any:
-    return simd.load_lanes(pointer, vector.lanes, vector.lanes)
-
-
-class Dot(Strategy):
-    is_across_heads = False
-    terms = inline(
-        lambda vector, data, source, target, _: _load(vector, data[0] + source) * _load(vector, data[1] + target)
-    )
-
-
-class Add(Strategy):
-    """A head has one feature, so a vector holds several heads."""
-
-    is_across_heads = True
-    terms = inline(
-        lambda vector, data, source, target, _: _load(vector, data[0] + source) + _load(vector, data[1] + target)
-    )
-
-
-class Chosen(Dot):
-    """`data` ends with the output of a maximum or minimum, and its weights. Only the features that won it count."""
-
-    @inline
-    def terms(vector: Any, data: Any, source: int, target: int, weight: int) -> Any:
-        values = _load(vector, data[0] + source)
-        wins = attains(simd.rounded(values * data[3][weight], data[3]), _load(vector, data[2] + target))
-        return simd.where(wins, values * _load(vector, data[1] + target), 0)
-
-
-FORMULAS: dict[str, Dot | Add] = {"dot": Dot(), "chosen": Chosen(), "add": Add()}
-
-
-@inline
-def _chain(formula: Any, vector: Any, data: Any, source: int, target: int, weight: int, features: int) -> Any:
+def _chain(formula: Any, lanes: int, rows: Any, head: int, start: int, end: int) -> Any:
     """The terms of one or more full vectors of features, added lane by lane."""
-    sums = formula.terms(vector, data, source, target, weight)
-    for feature in range(vector.lanes, features, vector.lanes):
-        sums += formula.terms(vector, data, source + feature, target + feature, weight)
+    sums = terms(formula, lanes, rows, head, start)
+    for column in range(start + lanes, end, lanes):
+        sums += terms(formula, lanes, rows, head, column)
     return sums
 
 
 @inline
-def _dot(formula: Any, vector: Any, data: Any, source: int, target: int, weight: int, features: int) -> Any:
+def _head_sum(formula: Any, rows: Any, head: int, features: int) -> Any:
     """Short chains, joined by compensated summation, keep the error of a long row at that of a short one."""
-    if vector.is_single:
-        return simd.total(formula.terms(vector, data, source, target, weight))
-    full = features - features % vector.lanes
-    sums = _chain(formula, vector, data, source, target, weight, min(full, _CHAIN))
+    lanes = formula.lanes
+    if formula.is_single:
+        return simd.total(terms(formula, lanes, rows, head, head * lanes))
+    start = head * features
+    end = start + (features & -lanes)
+    sums = _chain(formula, lanes, rows, head, start, min(start + _CHAIN, end))
     excess = simd.cast(0, sums)
-    for feature in range(_CHAIN, full, _CHAIN):
-        part = _chain(formula, vector, data, source + feature, target + feature, weight, min(full - feature, _CHAIN))
+    for column in range(start + _CHAIN, end, _CHAIN):
+        part = _chain(formula, lanes, rows, head, column, min(column + _CHAIN, end))
         sums, excess = compensated_add(sums, excess, part)
     total = simd.total(sums)
-    if full < features:
-        total += simd.total(_chain(formula, _SCALAR, data, source + full, target + full, weight, features - full))
+    if end < start + features:
+        total += simd.total(_chain(formula, 1, rows, head, end, start + features))
     return total
 
 
 @inline
-def _prefetch(row: Any, features: int) -> None:
-    for feature in range(0, features, per_line(row)):
-        simd.prefetch(row + feature)
-    simd.prefetch(row + (features - 1))
+def _write_terms(formula: Any, rows: Any, head: int, sizes: Any, result: Any) -> None:
+    """A head's last vector overlaps its neighbour rather than take a mask."""
+    lanes = formula.lanes
+    features = lanes if formula.is_single else sizes.features
+    for feature in range(0, features, lanes):
+        column = head * features + min(feature, features - lanes)
+        values = terms(formula, lanes, rows, head, column)
+        if sizes.streams:
+            simd.stream(result + column, values)
+        else:
+            simd.store(result + column, values, lanes)
+
+
+@inline
+def _advanced(operand: Any, offset: int) -> Any:
+    return None if operand is None else operand + offset
+
+
+@inline
+def _prefetch(operand: Any, number: int, features: int) -> None:
+    """A row that does not start on a cache line may end in one more."""
+    if operand is not None:
+        row = operand + number * features
+        for feature in range(0, features, per_line(row)):
+            simd.prefetch(row + feature)
+        simd.prefetch(row + (features - 1))
+
+
+@inline
+def _target_of(offsets: Any, edge: int, num_targets: int) -> int:
+    low = 0
+    high = num_targets
+    while low < high:
+        middle = (low + high) >> 1
+        if offsets[middle + 1] <= edge:
+            low = middle + 1
+        else:
+            high = middle
+    return low
 
 
 @parallel
 @inline
-def _dots(first: int, last: int, formula: Any, vector: Any, data: Any, links: Any, result: Any, sizes: Any) -> None:
+def _dots(first: int, last: int, formula: Any, operands: Any, links: Any, result: Any, sizes: Any) -> None:
     offsets, sources, order = links
-    edges, num_sources, num_targets, heads, features, row_bytes, lookahead = sizes
+    edges, num_sources, num_targets, streams, heads, features, row_bytes, lookahead_bytes = sizes
     row = heads * features
-    ahead = rows_ahead(lookahead, row_bytes)
-    target = 0
-    high = num_targets
-    while target < high:
-        middle = (target + high) >> 1
-        if offsets[middle + 1] <= first:
-            target = middle + 1
-        else:
-            high = middle
-    for edge in range(first, last):
-        while target < num_targets and offsets[target + 1] <= edge:
+    weights_row = row if formula.has_wide_weights else heads
+    result_row = heads if formula.sums else row
+    ahead = rows_ahead(lookahead_bytes, row_bytes)
+    target = _target_of(offsets, first, num_targets)
+    for position in range(first, last):
+        while target < num_targets and offsets[target + 1] <= position:
             target += 1
-            _prefetch(data[1] + (target + _TARGETS_AHEAD) * row, row)
-        later = min(edge + ahead, edges - 1)
-        _prefetch(data[0] + in_range(sources[later], num_sources) * row, row)
-        simd.prefetch(sources + (edge + ENTRIES_AHEAD))
-        simd.prefetch(order + (edge + ENTRIES_AHEAD))
-        simd.prefetch(result + in_range(order[later], edges) * heads)
-        source = in_range(sources[edge], num_sources) * row
-        output = in_range(order[edge], edges) * heads
+            _prefetch(operands.target, target + _TARGETS_AHEAD, row)
+            _prefetch(operands.output, target + _TARGETS_AHEAD, row)
+        later = min(position + ahead, edges - 1)
+        later_edge = in_range(order[later], edges)
+        simd.prefetch(sources + (position + ENTRIES_AHEAD))
+        simd.prefetch(order + (position + ENTRIES_AHEAD))
+        _prefetch(operands.source, in_range(sources[later], num_sources), row)
+        _prefetch(operands.weights, later_edge, weights_row)
+        _prefetch(operands.addend, later_edge, row)
+        if formula.sums:
+            simd.prefetch(result + later_edge * heads)
+        elif not streams:
+            _prefetch(result, later_edge, row)
+        edge = in_range(order[position], edges)
+        own = result + edge * result_row
         if target >= num_targets:
-            for head in range(heads):
-                result[output + head] = 0
-        elif formula.is_across_heads:
-            for head in range(0, heads, vector.lanes):
-                terms = formula.terms(vector, data, source + head, target * row + head, 0)
-                simd.store(result + (output + head), terms, vector.lanes)
-        else:
-            for head in range(heads):
-                starts = (source + head * features, target * row + head * features, output + head)
-                result[output + head] = _dot(formula, vector, data, *starts, features)
+            for column in range(result_row):
+                own[column] = 0
+            continue
+        rows = Operands(
+            operands.source + in_range(sources[position], num_sources) * row,
+            operands.target + target * row,
+            _advanced(operands.output, target * row),
+            _advanced(operands.weights, edge * weights_row),
+            _advanced(operands.addend, edge * row),
+            operands.vector,
+            operands.negative_slope,
+        )
+        for head in range(heads):
+            if formula.sums:
+                own[head] = _head_sum(formula, rows, head, features)
+            else:
+                _write_terms(formula, rows, head, sizes, own)
+    if streams:
+        simd.end_streaming()
 
 
 @kernel
-def dots(team: Team, formula: Any, vector: Any, data: Any, links: Any, result: Any, sizes: Any) -> None:
+def dots(team: Team, formula: Any, operands: Any, links: Any, result: Any, sizes: Any) -> None:
     """Each thread owns an equal run of the edges sorted by target, and writes their results in the edges' own order.
 
-    A target's row so stays in L1, and only the source's comes from memory.
+    A target's row so stays in L1, and only the source's and the edge's own come from memory.
     """
-    _dots(team, sizes[0], (formula, vector, data, links, result, sizes))
+    _dots(team, sizes[0], (formula, Operands(*operands), links, result, _Sizes(*sizes)))

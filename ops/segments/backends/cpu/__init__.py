@@ -29,7 +29,6 @@ from .rows import indexed_packing_for, packing_for
 _LEAST_ROW_COST = 4  # A narrow row takes as long as so many more bytes.
 _SEGMENT_COST = 16  # Bytes that the prefix sum moves.
 _INDEXED_COST = 32  # The same through an index.
-_INDEXED = (readers.Indexed(), readers.Weighted(), readers.Headed())
 _LEAST_ENDS = {
     "lengths": 0,
     "offsets": conversions.AS_OFFSETS,
@@ -124,12 +123,24 @@ def _prepare(
     batches = layout.batches
     features = layout.features
     axis = len(leading)
+    message = reduction and reduction.message
+    reader = readers.reader_for(layout, message)
+    heads = 1 if layout.has_feature_heads else max(heads, 1)
     packing = packing_for(features) if table_rows is None else indexed_packing_for(features, heads)
-    reader = readers.Direct() if table_rows is None else _INDEXED[min(heads, 2)]
-    of_heads = (heads, torch.arange(features, device="cpu") // (features // heads)) if heads else ()
+    of_heads = (heads, torch.arange(features, device="cpu") // (features // heads)) if message else ()
+    lookahead_bytes = config.lookahead_bytes // (1 + message.streams(layout) if message else 1)
     index_type = (np.int32 if most_rows < 2**31 else np.int64)(0)
     key = repr((reduction, broadcast, dtype, *map(type, (packing, reader, index_type)), bounds.dtype))
-    facts = (packing, batches, shares_offsets, features, dtype.itemsize, index_type, *_least_end(bounds), *config[:2])
+    facts: tuple[Any, ...] = (
+        packing,
+        batches,
+        shares_offsets,
+        features,
+        dtype.itemsize,
+        index_type,
+        *_least_end(bounds),
+    )
+    facts += (config.tile_bytes, lookahead_bytes)
     row_bytes = batches * features * dtype.itemsize
     row_cost = row_bytes * config.byte_cost // 4 + (_LEAST_ROW_COST if table_rows is None else _INDEXED_COST) * batches
     may_use_threads = _team(most_rows, most_segments, row_cost) > threads.ALONE

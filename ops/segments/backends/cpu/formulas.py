@@ -1,10 +1,9 @@
 """The formulas of `passes.py` on SIMD vectors. They touch no memory, so each serves every tiling.
 
 A reduction's state is a tuple of vectors. `identity` is the state of no rows, `lift` that of one row, `combine` joins
-two, and `finish` gives the results. Under weights, `weigh` first changes the inputs; a product that is compared, it
-rounds as the output that it may be. A broadcast `prepare`s what a segment's rows have in common, and `apply`s it to
-each. What goes into `result` unchanged, it encodes just once. `index` is a row's number in its batch, and `rows` is the
-number past the last.
+two, and `finish` gives the results. On a graph, `along_edge` first makes the row that is lifted. A broadcast
+`prepare`s what a segment's rows have in common, and `apply`s it to each. What goes into `result` unchanged, it encodes
+just once. `index` is a row's number in its batch, and `rows` is the number past the last.
 """
 
 from typing import Any
@@ -14,7 +13,8 @@ import numpy as np
 from ...._cpu import floats
 from ...._cpu.generic import Strategy, mapped
 from ...._cpu.jit import inline
-from ...._cpu.simd import cast, encoded, rounded, swap_lanes, where
+from ...._cpu.simd import cast, encoded, swap_lanes, where
+from .messages import message, rounded_message, score_terms, weighted, where_active
 
 _swap_each = mapped(swap_lanes)
 
@@ -45,12 +45,18 @@ def attains(data: Any, output: Any) -> Any:
     return (data == output) | (data != data)
 
 
+@inline
+def chosen(edge: Any, data: Any, output: Any, terms: Any) -> Any:
+    """The terms of the features whose message has won a maximum or minimum, and has passed the ReLU."""
+    return where(attains(rounded_message(edge, data), output), where_active(edge, data, terms), 0)
+
+
 class Sum(Strategy):
     identity = inline(lambda zero, rows: (zero,))
     lift = inline(lambda row, segment, index: (row[0],))
     combine = inline(lambda a, b: (a[0] + b[0],))
     finish = inline(lambda state, length, initial: (state[0] + initial,))
-    weigh = inline(lambda row, segment, weight, like: ((row[0] * weight,), segment))
+    along_edge = inline(lambda edge, row, segment: (message(edge, row[0]),))
     across = _across
 
 
@@ -73,12 +79,26 @@ class Ties(Sum):
 
 
 class Chosen(Sum):
-    lift = inline(lambda row, segment, index: (where(attains(segment[0], row[0]), row[1], 0),))
-    weigh = inline(lambda row, own, weight, like: ((row[0], row[1] * weight), (rounded(own[0] * weight, like),)))
+    along_edge = inline(lambda edge, row, segment: (chosen(edge, segment[0], row[0], weighted(edge, row[1])),))
+
+
+class Active(Sum):
+    along_edge = inline(lambda edge, row, segment: (where_active(edge, segment[0], weighted(edge, row[0])),))
+
+
+class ScoreGrad(Sum):
+    along_edge = inline(lambda edge, row, segment: score_terms(edge, row[0], segment[0]))
+    finish = inline(lambda state, length, initial: state)
+
+
+class ScoreGrads(ScoreGrad):
+    identity = inline(lambda zero, rows: (zero, zero))
+    lift = inline(lambda row, segment, index: row)
+    combine = inline(lambda a, b: (a[0] + b[0], a[1] + b[1]))
 
 
 class Max(Sum):
-    weigh = inline(lambda row, segment, weight, like: ((rounded(row[0] * weight, like),), segment))
+    along_edge = inline(lambda edge, row, segment: (rounded_message(edge, row[0]),))
     identity = inline(lambda zero, rows: (zero - np.inf,))
     combine = inline(lambda a, b: (_larger(a[0], b[0]),))
     finish = inline(lambda state, length, initial: (_larger(state[0], initial),))
@@ -262,6 +282,9 @@ _BY_NAME: dict[str, type[Strategy]] = {
     "dot": Dot,
     "ties": Ties,
     "chosen": Chosen,
+    "active": Active,
+    "score_grad": ScoreGrad,
+    "score_grads": ScoreGrads,
     "max": Max,
     "min": Min,
     "max_and_ties": MaxAndTies,

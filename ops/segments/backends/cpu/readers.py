@@ -1,9 +1,11 @@
-"""How a CPU kernel finds a row: directly, or through an index and perhaps with weights.
+"""How a CPU kernel finds a row: directly, through an index, or as the message of a graph's edge.
 
-`locate` gives a row's number in its batch, where it starts, where a row starts that is read some time later, and where
-its weights are. `grid.links` is `(index, order, weights, heads, each feature's head)`, as far as a reader needs them.
+`locate` gives a row's number in its batch, where it starts, where a row starts that is read some time later, and the
+numbers of the two rows' edges. `grid.links` are those of `passes.Work`, and after a message's come the number of heads
+and each feature's head.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,10 @@ import numpy as np
 from ...._cpu import simd
 from ...._cpu.generic import Strategy
 from ...._cpu.jit import inline
+from ...._cpu.pointer import per_line
+from ...layout import Layout
+from ...passes import Message
+from .messages import Edge
 
 ENTRIES_AHEAD = 256  # Of an index. Among so many random accesses, the hardware prefetcher loses its stream.
 
@@ -21,10 +27,16 @@ def in_range(number: int, count: int) -> int:
     return np.int64(min(np.uint64(number), np.uint64(count - 1)))  # type: ignore[return-value]
 
 
+@inline
+def prefetch_vector(pointer: Any, offset: int, packing: Any) -> None:
+    for lane in range(0, packing.lanes, per_line(pointer)):
+        simd.prefetch(pointer + (offset + lane))
+
+
 class Direct(Strategy):
     is_direct = 1
+    has_message = 0
     locate = inline(lambda grid, base, row: (row - base, row * grid.features, row * grid.features + grid.lookahead, 0))
-    weigh = inline(lambda grid, reduction, weights, column, row, segment: (row, segment))
 
 
 @inline
@@ -48,29 +60,76 @@ class Indexed(Direct):
 
 
 @inline
-def _with_weights(grid: Any, base: int, row: int, heads: int) -> tuple[int, int, int, int]:
-    _, order, weights, _, _ = grid.links
-    number, start, later, _ = _indexed(grid, base, row)
-    simd.prefetch(order + (row + ENTRIES_AHEAD))
-    simd.prefetch(weights + in_range(order[_later(grid, row + grid.rows_ahead)], grid.rows) * heads)
-    return number, start, later, in_range(order[row], grid.rows) * heads
+def _heads(grid: Any) -> int:
+    return grid.links[-2] if grid.reader.has_heads else 1
 
 
-class Weighted(Indexed):
-    """Only a graph has weights, and it has no batches."""
+@inline
+def _load_own(packing: Any, grid: Any, operand: Any, edges: Any, column: int, like: Any) -> Any:
+    """A vector of an operand of `[edges, features]`. It also prefetches that of the later edge."""
+    offset = edges[0] * grid.features + column
+    prefetch_vector(operand, edges[1] * grid.features + column, packing)
+    count = packing.lanes if packing.is_full else grid.rows * grid.features - offset
+    return simd.cast(simd.load_lanes(operand + offset, count, packing.lanes), like)
 
-    locate = inline(lambda grid, base, row: _with_weights(grid, 0, row, 1))
 
-    @inline
-    def weigh(grid: Any, reduction: Any, weights: int, column: int, row: Any, segment: Any) -> Any:
-        return reduction.formula.weigh(row, segment, grid.links[2][weights], grid.links[2])
+class _OnEdges(Indexed):
+    """A graph has no batches. Unless each feature has a weight, no vector may cross from one head into the next."""
 
-
-class Headed(Weighted):
-    """No vector may cross from one head into the next."""
-
-    locate = inline(lambda grid, base, row: _with_weights(grid, 0, row, grid.links[3]))
+    has_message = 1
 
     @inline
-    def weigh(grid: Any, reduction: Any, weights: int, column: int, row: Any, segment: Any) -> Any:
-        return reduction.formula.weigh(row, segment, grid.links[2][weights + grid.links[4][column]], grid.links[2])
+    def locate(grid: Any, base: int, row: int) -> Any:
+        reader = grid.reader
+        order = grid.links[1]
+        number, start, later, _ = _indexed(grid, 0, row)
+        edges = (in_range(order[row], grid.rows), in_range(order[_later(grid, row)], grid.rows))
+        if reader.has_weights or reader.has_addend:
+            simd.prefetch(order + (row + ENTRIES_AHEAD))
+        if reader.has_weights and not reader.has_wide_weights:
+            simd.prefetch(grid.links[2] + edges[1] * _heads(grid))
+        return number, start, later, edges
+
+    @inline
+    def prefetch_end(grid: Any, edges: Any, column: int) -> None:
+        if grid.reader.has_wide_weights:
+            simd.prefetch(grid.links[2] + (edges[1] * grid.features + column))
+        if grid.reader.has_addend:
+            simd.prefetch(grid.links[2 + grid.reader.has_weights] + (edges[1] * grid.features + column))
+
+    @inline
+    def edge(packing: Any, grid: Any, reduction: Any, edges: Any, column: int) -> Edge:
+        reader = grid.reader
+        links = grid.links
+        like = reduction.per_row[0]
+        weight = None
+        addend = None
+        vector = None
+        if reader.has_wide_weights:
+            weight = _load_own(packing, grid, links[2], edges, column, like)
+        elif reader.has_weights:
+            weight = links[2][edges[0] * _heads(grid) + (links[-1][column] if reader.has_heads else 0)]
+        if reader.has_addend:
+            addend = _load_own(packing, grid, links[2 + reader.has_weights], edges, column, like)
+        if reader.has_vector:
+            count = packing.lanes if packing.is_full else grid.features
+            vector = simd.load_lanes(links[-3] + column, count, packing.lanes)
+        return Edge(weight, addend, vector, reader.relu, reduction.initial, like)
+
+
+@functools.cache
+def _on_edges(**traits: int) -> Any:
+    return _OnEdges.make(__name__, "OnEdges" + "".join(map(str, traits.values())), **traits)
+
+
+def reader_for(layout: Layout, message: Message | None) -> Any:
+    if message is None:
+        return Direct() if layout.table_rows is None else Indexed()
+    return _on_edges(
+        has_weights=int(layout.heads > 0),
+        has_heads=int(layout.heads > 1 and not layout.has_feature_heads),
+        has_wide_weights=int(layout.has_feature_heads),
+        has_addend=int(message.addend is not None),
+        has_vector=int(message.has_vector),
+        relu=int(message.relu),
+    )

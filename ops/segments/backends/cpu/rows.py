@@ -7,8 +7,9 @@ from typing import Any
 from ...._cpu import simd
 from ...._cpu.generic import Strategy, mapped
 from ...._cpu.jit import inline
-from ...._cpu.pointer import on_stack, per_line
+from ...._cpu.pointer import on_stack
 from ...._cpu.simd import cast
+from .readers import prefetch_vector
 from .tiles import PANEL, PANEL_ALIGNMENT
 
 _load_each = mapped(
@@ -27,23 +28,18 @@ _where_each = mapped(simd.where)
 _SEGMENTS_AHEAD = 8
 _CHAIN = 128  # Hierarchical summation: a sum starts afresh after so many steps, which keeps long ones accurate.
 
-
-@inline
-def _prefetch(pointer: Any, offset: int, packing: Any) -> None:
-    for lane in range(0, packing.lanes, per_line(pointer)):
-        simd.prefetch(pointer + (offset + lane))
-
-
-_prefetch_each = mapped(_prefetch)
+_prefetch_each = mapped(prefetch_vector)
 _prefetch_one_each = mapped(inline(lambda pointer, offset: simd.prefetch(pointer + offset)))
 
 
 @inline
-def _located(grid: Any, tile: Any, inputs: Any, base: int, row: int) -> tuple[int, int, int, int]:
+def _located(grid: Any, tile: Any, inputs: Any, base: int, row: int) -> Any:
     """A row that does not start on a cache line may end in one in which none of its vectors starts."""
     found = grid.reader.locate(grid, base, row)
     if not grid.reader.is_direct:
         _prefetch_one_each(inputs, found[2] + tile.right - 1)
+    if grid.reader.has_message:
+        grid.reader.prefetch_end(grid, found[3], tile.right - 1)
     return found
 
 
@@ -107,7 +103,7 @@ class _Wide(Strategy):
             for vector in range(vectors):
                 chains[vector] = nothing
             for row in range(start, min(start + _CHAIN, high)):
-                number, first, later, weights = _located(grid, tile, reduction.per_row, base, row)
+                number, first, later, edges = _located(grid, tile, reduction.per_row, base, row)
                 index = _filled(packing, number, grid.index_type)
                 for vector in range(vectors):
                     column = _column(packing, tile, vector)
@@ -118,7 +114,9 @@ class _Wide(Strategy):
                     values = _load_each(reduction.per_row, offset, count, packing)
                     count = _readable(packing, grid, grid.segments, segment_offset)
                     of_segment = _load_each(reduction.per_segment, segment_offset, count, packing)
-                    values, of_segment = grid.reader.weigh(grid, reduction, weights, column, values, of_segment)
+                    if grid.reader.has_message:
+                        edge = grid.reader.edge(packing, grid, reduction, edges, column)
+                        values = reduction.formula.along_edge(edge, values, of_segment)
                     item = reduction.formula.lift(values, of_segment, index)
                     chains[vector] = reduction.formula.combine(chains[vector], item)
             if start == low:
@@ -163,7 +161,7 @@ class _Wide(Strategy):
                 if packing.is_full and broadcast.streams:
                     simd.stream(broadcast.result + offset, result)
                 else:
-                    _prefetch(broadcast.result, later + column, packing)
+                    prefetch_vector(broadcast.result, later + column, packing)
                     count = packing.lanes if packing.is_full else end - offset if grid.reader.is_direct else features
                     simd.store(broadcast.result + offset, result, count)
 
@@ -229,7 +227,7 @@ class _Packed(Strategy):
             index = _indices(packing, grid, (offset >> packing.shift) - base)
             result = broadcast.formula.apply(_load_each(broadcast.per_row, offset, count, packing), prepared, index)
             _prefetch_each(broadcast.per_row, offset + grid.lookahead, packing)
-            _prefetch(broadcast.result, offset + grid.lookahead, packing)
+            prefetch_vector(broadcast.result, offset + grid.lookahead, packing)
             simd.store(broadcast.result + offset, result, count)
             offset += packing.lanes
 
@@ -256,8 +254,8 @@ def packing_for(features: int) -> Any:
 
 
 def indexed_packing_for(features: int, heads: int) -> Any:
-    """Rows that are found through an index are not neighbours, and a vector has one weight."""
+    """Rows that are found through an index are not neighbours, and a vector lies in one of the `heads`."""
     if heads > 1 or features in _PACKED:
-        lanes = math.gcd(features // max(heads, 1), 16)
+        lanes = math.gcd(features // heads, 16)
         return _wide(lanes, features // lanes if features <= 8 * lanes else 0)
     return packing_for(features)

@@ -14,7 +14,8 @@ from ...layout import Bounds, Layout
 from ...passes import Broadcast, Reduction, Tensors, Work
 from .. import Launch, ToOffsets
 from ..offsets import to_offsets
-from .formulas import BROADCASTS, REDUCTIONS, weighed
+from .formulas import BROADCASTS, REDUCTIONS, along_edges
+from .messages import load_edges
 from .rows import Rows
 
 
@@ -49,9 +50,9 @@ def bind(layout: Layout, reduction: Reduction | None, broadcast: Broadcast | Non
         reduced = []
         if reduction:
             inputs = [*of_rows[: reduction.row_inputs], *of_segments[: reduction.segment_inputs]]
-            if layout.heads:
-                weights = links[2].view(count, layout.heads)[links[1].clamp(0, count - 1)]
-                inputs = weighed(reduction.name, weights.repeat_interleave(features // layout.heads, 1), *inputs)
+            if reduction.message:
+                edge = load_edges(layout, reduction.message, links[1], links[2:])
+                inputs = [*along_edges(reduction.name, rows, edge, initial, *inputs)]
             included = reduction.neutral if reduction.only_if_empty else initial
             reduced = list(REDUCTIONS[reduction.name](rows, included, *inputs))
             if reduction.only_if_empty:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...passes import Tensors
+from .messages import Edge
 from .rows import Rows
 
 
@@ -99,33 +100,27 @@ def _logsumexp(rows: Rows, initial: float, data: Tensor) -> Tensors:
     return (peak + total.log(),)
 
 
-def _product(weights: Tensor, data: Tensor) -> list[Tensor]:
-    return [data * weights]
+def chosen(edge: Edge, data: Tensor, output: Tensor, terms: Tensor) -> Tensor:
+    """The terms of the features whose message has won a maximum or minimum, and has passed the ReLU."""
+    return torch.where(attains(edge.rounded_message(data), output), edge.where_active(data, terms), 0)
 
 
-def rounded_product(weights: Tensor, data: Tensor) -> Tensor:
-    """A product that is compared is rounded first, as the output that it may be."""
-    return (data * weights).to(weights.dtype).to(data.dtype)
+def along_edges(formula: str, rows: Rows, edge: Edge, initial: float, *inputs: Tensor) -> Tensors:
+    """What a reduction with a message reduces."""
+    if formula in ("sum", "mean_from_initial"):
+        return (edge.message(inputs[0]),)
+    if formula in ("max", "min", "max_and_ties", "min_and_ties"):
+        return (edge.rounded_message(inputs[0]),)
+    own = rows.expand(inputs[-1])
+    if formula == "chosen":
+        return (chosen(edge, own, inputs[0], edge.weighted(inputs[1])),)
+    if formula == "active":
+        return (edge.where_active(own, edge.weighted(inputs[0])),)
+    return edge.score_terms(inputs[0], own, initial)[: 1 + (formula == "score_grads")]
 
 
-_WEIGHTED: dict[str, Callable[..., list[Tensor]]] = {
-    **dict.fromkeys(("sum", "mean_from_initial"), _product),
-    **dict.fromkeys(("max", "min", "max_and_ties", "min_and_ties"), lambda *inputs: [rounded_product(*inputs)]),
-    "chosen": lambda weights, *inputs: [*inputs, weights],
-}
-
-
-def weighed(formula: str, weights: Tensor, *inputs: Tensor) -> list[Tensor]:
-    """A reduction's inputs under weights."""
-    return _WEIGHTED[formula](weights, *inputs)
-
-
-def _chosen(rows: Rows, _: float, output: Tensor, grad: Tensor, data: Tensor, *weights: Tensor) -> Tensors:
-    data = rows.expand(data)
-    if weights:
-        data = rounded_product(weights[0], data)
-        grad = grad * weights[0]
-    return (rows.sum(torch.where(attains(data, output), grad, 0)),)
+def _sums(rows: Rows, _: float, *terms: Tensor) -> Tensors:
+    return tuple(map(rows.sum, terms))
 
 
 REDUCTIONS: dict[str, Callable[..., Tensors]] = {
@@ -134,7 +129,7 @@ REDUCTIONS: dict[str, Callable[..., Tensors]] = {
     "mean_from_initial": lambda rows, initial, data: ((rows.sum(data) + initial) / rows.lengths.clamp(min=1),),
     "dot": lambda rows, initial, a, b: (rows.sum(a * b),),
     "ties": lambda rows, initial, data, output: (rows.count(attains(data, rows.expand(output))),),
-    "chosen": _chosen,
+    **dict.fromkeys(("chosen", "active", "score_grad", "score_grads"), _sums),
     "max": _extremum("amax"),
     "min": _extremum("amin"),
     "max_and_ties": _extremum_and_ties("amax"),
