@@ -14,7 +14,7 @@ from .segment_data import zipf
 
 _TABLE = "Scatters by an unsorted index, forward + backward"
 _INPUTS = 4  # They take turns, each with another length.
-_SIZES = ((800, 32), (800, 400), (20_000, 2_000), (1_000_000, 1_000), (1_000_000, 100_000))
+_SIZES = ((800, 32), (800, 400), (20_000, 2_000), (1_000_000, 1_000), (1_000_000, 100_000), (500_000, 500_000))
 _FEATURES = (1, 3, 8)
 _REPEATED = (200_000, 15_000, 64)
 

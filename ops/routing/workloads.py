@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 import autotune
+from autotune.gpus import on_host
 
 from .._core.dtypes import INDICES
+from .backends import backend
 from .ids import ids_in_range
 from .route import route
 
@@ -26,6 +28,15 @@ def skewed_index(rows: int, k: int, branches: int, device: torch.device) -> Tens
     return ((4 ** torch.rand(rows, k, device=device) - 1) / 3 * branches).long()
 
 
+def read_as_scatters_do(device: torch.device) -> None:
+    """Before it groups its rows, a scatter checks the index, and the host looks for copies in it."""
+    ids_in_range(torch.zeros(1, dtype=torch.int64, device=device), 0, 1, "route", "index")
+    for dtype in INDICES:
+        ids = torch.zeros(2, dtype=dtype, device=device)
+        if on_host(ids):
+            backend(device).are_copies(ids, 0)
+
+
 @autotune.workload("route")
 class Route:
     rows: int
@@ -40,5 +51,5 @@ class Route:
         return 8 * (5 * self.rows * self.k + 2 * self.branches)
 
     def run(self, device: torch.device) -> None:
-        ids_in_range(torch.zeros(1, dtype=torch.int64, device=device), 0, 1, "route", "index")  # Scatters check first.
+        read_as_scatters_do(device)
         route(skewed_index(self.rows, self.k, self.branches, device).to(self.index_dtype), self.branches)

@@ -23,7 +23,7 @@ def reduce(
     op: str, src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size: int | None, reduce: str
 ) -> tuple[Tensor, Any]:
     """The result, and for a minimum or maximum its positions along `dim`."""
-    index = without_copies(index, src, dim)
+    index = without_copies(op, src, index, dim) if getattr(index, "ndim", 0) > 1 else index
     if reduce in ("sum", "add") or (reduce == "mean" and out is None and getattr(src, "dtype", None) in INEXACT):
         output = scatter_sum(op, src, index, dim, out, dim_size, reduce, in_forward_mode())[0]
         return output if out is None else out.copy_(output + out), None
@@ -35,7 +35,7 @@ def reduce(
 
 
 def std(src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size: int | None, unbiased: bool) -> Tensor:
-    index = without_copies(index, src, dim)
+    index = without_copies("scatter_std", src, index, dim) if getattr(index, "ndim", 0) > 1 else index
     squares, _, _, counts, _ = _scatter("scatter_std", src, index, dim, out, dim_size, forward_mode=in_forward_mode())
     if out is not None:
         squares = squares + out
@@ -48,7 +48,7 @@ def std(src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size: int 
 
 
 def softmax(op: str, src: Tensor, index: Tensor, dim: int, dim_size: int | None, eps: float) -> Tensor:
-    index = without_copies(index, src, dim)
+    index = without_copies(op, src, index, dim) if getattr(index, "ndim", 0) > 1 else index
     output = _scatter(op, src, index, dim, None, dim_size, "sum", eps, in_forward_mode())[0]
     # The op keeps its output for the backward, and the caller may edit this one. Inside `vmap` no tensor says that it
     # requires a gradient.
@@ -61,7 +61,7 @@ def logsumexp(src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size
         if not are_in_memory((src,)):
             checks.tensor("scatter_logsumexp", "src", src)
         src = src.clone(memory_format=torch.contiguous_format)
-    index = without_copies(index, src, dim)
+    index = without_copies("scatter_logsumexp", src, index, dim) if getattr(index, "ndim", 0) > 1 else index
     output = _scatter("scatter_logsumexp", src, index, dim, out, dim_size, "sum", eps, in_forward_mode())[0]
     if out is not None:
         output = torch.logaddexp(output, out.clone())

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from autotune.gpus import on_host
 from ..._core import batching, checks
 from ..._core.dtypes import FLOATS, INDICES, INEXACT
 from ..._core.op import Arguments
+from ..._core.plan_cache import PlanCache
+from ..._core.schema import Schema
 from ..._core.sharding import is_sharded
-from ..._torch_private.dispatcher import has_plain_keys
+from ..._core.steps import step
 from ..._torch_private.symbolic import holds
-from ..._torch_private.tensors import are_in_memory
+from ...routing.backends import backend
 from ...segments.layout import MOST_SEGMENTS, Segments, check_count
 from ...segments.reduce import NUMBERS, ORDERED
 from . import formulas
@@ -25,25 +28,33 @@ from .evaluators import Evaluator, composer_for
 _DTYPES = {"sum": NUMBERS, "mean": NUMBERS, "prod": NUMBERS, "min": ORDERED, "max": ORDERED, "squares": ORDERED}
 
 
-def without_copies(index: Any, src: Any, dim: Any) -> Any:
-    """An index that holds copies of itself along some dimensions, as after `repeat`, as an expanded view of the first.
+def _plan_without_copies(args: Arguments, _: Any) -> Tensor:
+    _, src, index, dim = args
+    if not (src.ndim and index.dtype in INDICES and on_host(index)):
+        return index
+    others = [each for each in reversed(range(index.ndim)) if each != dim % src.ndim and index.size(each) > 1]
+    if not any(index.stride(each) for each in others):
+        return index
+    return step(_drop_copies, index, tuple(others), backend(index.device).are_copies)
 
-    Only the values tell that, and the shapes of what an op saves follow from it. So it is done before the op, and only
-    where the host can read them and no tracer records it. Any other index shows a difference within a few entries.
-    """
-    if torch.compiler.is_dynamo_compiling() or type(index) is not Tensor or index.ndim < 2:
-        return index
-    if not (isinstance(src, Tensor) and type(dim) is int and src.ndim and index.dtype in INDICES):
-        return index
-    if not (has_plain_keys((index,)) and on_host(index) and are_in_memory((index,))):
-        return index
+
+def _drop_copies(index: Tensor, dims: tuple[int, ...], are_copies: Callable[[Tensor, int], bool]) -> Tensor:
     distinct = index
-    for each in reversed(range(index.ndim)):
-        if each != dim % src.ndim and index.size(each) > 1 and index.stride(each):
-            first = distinct.narrow(each, 0, 1)
-            if torch.equal(distinct, first.expand_as(distinct)):
-                distinct = first
-    return index if distinct is index else distinct.expand_as(index)
+    for dim in dims:
+        if distinct.stride(dim) == 0:
+            distinct = distinct.narrow(dim, 0, 1)
+        elif are_copies(distinct, dim):
+            distinct = distinct.narrow(dim, 0, 1).contiguous()
+    return distinct.expand_as(index)
+
+
+_AS_GIVEN = Schema("(str op, Tensor src, Tensor index, int dim)", lambda op, src, index, dim: index, "", {})
+without_copies = PlanCache(_AS_GIVEN, _plan_without_copies, skips_dispatcher=True).call
+"""An index that holds copies of itself along some dimensions, as after `repeat`, as an expanded view of the first.
+
+Only the values tell that, and the shapes of what an op saves follow from it. So it is no part of the op, and tracers,
+modes and subclasses get the index as it is. Any other index shows a difference within its first rows.
+"""
 
 
 def declare(args: Arguments) -> Call:

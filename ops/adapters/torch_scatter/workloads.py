@@ -7,7 +7,7 @@ import torch
 import autotune
 
 from ..._core.dtypes import INDICES
-from ...routing.workloads import check
+from ...routing.workloads import check, read_as_scatters_do
 from ...segments.workloads import Sizes
 from .sums import scatter_sum
 
@@ -31,6 +31,7 @@ class Scatter(Sizes):
         return self.groups * (self.batch * self.features * per_feature + 40 * self.rows)
 
     def run(self, device: torch.device) -> None:
+        read_as_scatters_do(device)
         lengths = self.skewed_offsets(self.segments, torch.device("cpu")).diff()
         picks = torch.randint(self.rows, (1, self.rows, self.groups))
         index = torch.repeat_interleave(lengths)[picks].to(device, self.index_dtype)

@@ -25,6 +25,9 @@ class Backend(Protocol):
 
     def bind_range_check(self, most_entries: int) -> RangeCheck: ...
 
+    def are_copies(self, ids: Tensor, dim: int) -> bool:
+        """Whether all slices of int32 or int64 ids along `dim` are equal. The host reads them."""
+
 
 def backend(device: torch.device) -> Backend:
     return backends.backend("ops.routing", device)

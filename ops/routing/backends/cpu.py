@@ -3,6 +3,7 @@
 The entries are cut into chunks, one a thread, and each chunk has counters of its own: `counts[chunk * stride + key]`.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from autotune import Bucket
 
-from ..._cpu import threads
+from ..._cpu import simd, threads
 from ..._cpu.jit import inline, kernel
 from ..._cpu.memory import allocation_for
 from ..._cpu.pointer import on_stack
@@ -19,6 +20,7 @@ from ..._cpu.threads import Team, parallel
 from . import RangeCheck, Sort, portable
 
 _UNROLLED = 8
+_ENTRIES_AHEAD = 512
 _BYTES_PER_ENTRY = 24
 
 
@@ -135,3 +137,39 @@ def bind_range_check(most_entries: int) -> RangeCheck:
             portable.check_range(ids, lowest, end, op, name)  # It finds the entry to name in the error.
 
     return check_range
+
+
+@parallel
+@inline
+def _flag_differences(first: int, last: int, ids: Any, total: int, size: int, inner: int, error_flag: Any) -> None:
+    """Compares each id of a block of `size` with the one that lies `inner` before it."""
+    for block in range(first, last):
+        end = (block + 1) * size
+        differences = simd.cast(0, ids)
+        for entry in range(block * size + inner, end, simd.LANES):
+            simd.prefetch(ids + (entry + _ENTRIES_AHEAD))
+            simd.prefetch(ids + (entry + _ENTRIES_AHEAD + simd.LANES // 2))
+            bits = simd.load(ids + entry, total - entry) ^ simd.load(ids + (entry - inner), total - entry)
+            differences = differences | simd.where(
+                simd.lane_numbers(simd.LANES) < min(end - entry, simd.LANES), bits, 0
+            )
+        if simd.total(simd.where(differences == 0, differences, 1)):
+            error_flag[0] = 1
+            break
+
+
+@kernel
+def _are_copies(team: Team, ids: Any, blocks: int, size: int, inner: int) -> bool:
+    error_flag = on_stack(1, blocks)
+    error_flag[0] = 0
+    _flag_differences(team, blocks, (ids, blocks * size, size, inner, error_flag))
+    return error_flag[0] == 0
+
+
+def are_copies(ids: Tensor, dim: int) -> bool:
+    """It takes half the time of `torch.equal`, which compares one id at a time."""
+    if not (ids.is_contiguous() and ids.numel()):
+        return portable.are_copies(ids, dim)
+    inner = math.prod(ids.shape[dim + 1 :])
+    size = ids.size(dim) * inner
+    return _are_copies[ids.dtype](threads.team(ids.nbytes), ids, ids.numel() // size, size, inner)

@@ -22,3 +22,4 @@ def bind(bucket: Bucket) -> Sort:
 
 
 bind_range_check = portable.bind_range_check
+are_copies = portable.are_copies

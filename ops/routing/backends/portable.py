@@ -40,3 +40,7 @@ def stray_error(ids: Tensor, lowest: int, end: int, op: str, name: str) -> Index
 
 def bind_range_check(most_entries: int) -> RangeCheck:
     return check_range
+
+
+def are_copies(ids: Tensor, dim: int) -> bool:
+    return torch.equal(ids, ids.narrow(dim, 0, 1).expand_as(ids))

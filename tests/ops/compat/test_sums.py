@@ -98,3 +98,14 @@ def test_integers_are_exact():
     src = torch.tensor([[2**60, 1], [1, 2], [5, 6]])
     assert compat.scatter_sum(src, torch.tensor([1, 1, 0]), 0).tolist() == [[5, 6], [2**60 + 1, 3]]
     assert compat.scatter_sum(src, torch.tensor([[1, 0], [1, 1], [0, 0]]), 0).tolist() == [[5, 7], [2**60 + 1, 2]]
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32], ids=str)
+def test_one_id_that_differs_among_copies_is_found_anywhere(dtype):
+    for shape, dim in (((3, 19, 1), 1), ((2, 3, 7), 1), ((2, 3, 2), 2), ((4, 9, 1), 0)):
+        ids = torch.randint(9, shape, dtype=dtype).narrow(dim, 0, 1).expand(shape).contiguous()
+        assert routing.are_copies(ids, dim)
+        for position in range(ids.numel()):
+            other = ids.clone()
+            other.view(-1)[position] += torch.iinfo(dtype).min
+            assert not routing.are_copies(other, dim)
