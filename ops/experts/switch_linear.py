@@ -18,6 +18,7 @@ from ..routing.route import LABELS, Route
 from . import checks
 from .layer import DIFFERENTIABLE, declare, declare_backward, has_dtype_of_x
 from .linear_plans import plan_backward, plan_forward
+from .recompute import producer_of, recompute
 
 
 @traced_whole
@@ -116,8 +117,14 @@ def _gradients(grad: Tensor, args: Arguments, needs: Arguments) -> dict[str, Ten
     return grads
 
 
+def _save(ctx: Any, args: Arguments, result: Tensor) -> None:
+    ctx.producer = producer_of(args.x)
+    save_arguments(ctx, args if ctx.producer is None else args._replace(x=None))
+
+
 def _backward(ctx: Any, needs: Arguments, grad: Tensor) -> Gradients:
-    return _gradients(grad, saved_arguments(ctx), needs)
+    args = saved_arguments(ctx)
+    return _gradients(grad, args if ctx.producer is None else args._replace(x=recompute(ctx.producer)), needs)
 
 
 def _save_for_double_backward(ctx: Any, args: Arguments, results: Any) -> None:
@@ -165,6 +172,7 @@ linear = define(
     "str? format=None, int[]? block_shape=None) -> Tensor",
     declare=declare,
     plan=plan_forward,
+    save=_save,
     backward=_backward,
     sharding="LINEAR",
     labels=LABELS,

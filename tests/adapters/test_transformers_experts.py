@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+from unittest import mock
 
 import pytest
 import torch
@@ -119,6 +120,62 @@ def test_mixed_dtypes_give_the_dtype_of_the_hidden_states(layout):
         results = [experts(x, index, gates)]
     results += [experts.bfloat16()(x, index, gates), adapter.quantize_experts(experts)(x, index, gates)]
     assert_close(results, [expected] * 3, rtol=0, atol=0.03 * expected.abs().max().item())
+
+
+# What a layer saves
+
+
+def saved_bytes(experts, index, x, gates, forward=None):
+    """Of all storages that autograd keeps, but for the weights'."""
+    storages = {}
+
+    def pack(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        result = (experts if forward is None else forward)(x, index, gates)
+    result.sum().backward()
+    weights = {weight.data_ptr() for weight in experts.parameters()}
+    return sum(size for address, size in storages.items() if address not in weights)
+
+
+@pytest.mark.parametrize("how", ["eager", "quantized", "compiled"])
+@pytest.mark.parametrize("layout", ["gated", "transposed", "interleaved, with bias", "no gate"])
+def test_a_layer_saves_its_input_and_its_preactivation(layout, how, fresh_compiler):
+    experts = experts_of(layout)
+    experts.config._experts_implementation = "fanout"
+    preactivation = 2 * 24 if experts.has_gate else 24
+    if how == "quantized":
+        adapter.quantize_experts(experts)
+    forward = (
+        torch.compile(experts, backend="aot_eager_decomp_partition", fullgraph=True) if how == "compiled" else None
+    )
+    index, x, gates = tokens_for_experts()
+    routing = 3 * index.nbytes + gates.nbytes + 5 * 8
+    assert saved_bytes(experts, index, x, gates, forward) == x.nbytes + index.numel() * preactivation * 4 + routing
+
+
+def with_hook(act_fn):
+    act_fn.register_forward_hook(lambda module, args, result: result * torch.rand(()))
+    return act_fn
+
+
+@pytest.mark.parametrize(
+    "act_fn",
+    [torch.nn.PReLU, torch.nn.RReLU, torch.nn.Dropout, lambda: with_hook(torch.nn.SiLU())],
+    ids=["trainable", "random", "unknown", "hooked"],
+)
+def test_an_activation_that_may_not_repeat_itself_runs_once(act_fn):
+    experts = experts_of("gated")
+    experts.act_fn = act_fn()
+    index, x, gates = tokens_for_experts()
+    outcomes = []
+    for is_pure in (adapter.experts._is_pure, lambda experts: False):
+        torch.manual_seed(0)
+        with mock.patch.object(adapter.experts, "_is_pure", is_pure):
+            outcomes.append(run(experts, "fanout", index, x, gates))
+    assert_close(*outcomes, rtol=0, atol=0)
 
 
 # Quantized experts

@@ -15,6 +15,8 @@ from .options import NAME
 
 # The codes get names of their own. `save_pretrained` would cut whatever begins like a weight's into experts.
 _PREFIX = "quantized_"
+LORA_LAYERS = "lora_layers"
+"""The attribute of an experts module that has the layers of `ops.adapters.peft`, by the names of their weights."""
 
 
 def is_experts(module: torch.nn.Module) -> bool:
@@ -67,6 +69,17 @@ def float_weights(op: str, experts: Any) -> list[Tensor]:
     if is_split or getattr(experts, "_is_fsdp_managed_module", False):
         raise RuntimeError(f"{op}: the experts are under FSDP or tensor parallelism; quantize them first, then shard")
     return weights
+
+
+def refuse_pefts_own_layers(op: str, model: torch.nn.Module) -> None:
+    """Those add their change to a float weight at each call."""
+    for layer in model.modules():
+        name = vars(layer).get("parameter_name")
+        if name is None or not hasattr(layer, "get_base_layer"):
+            continue
+        base = layer.get_base_layer()  # type: ignore[operator]
+        if is_experts(base) and name in weight_names(base) and name not in vars(base).get(LORA_LAYERS, ()):
+            raise RuntimeError(f"{op}: the experts have peft's own LoRA layers, which need floats; use add_lora")
 
 
 def store_codes(experts: Any, weights: Mapping[str, QTensor]) -> None:

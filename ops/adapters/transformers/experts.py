@@ -1,5 +1,6 @@
 """`experts_implementation="fanout"`, and `quantize_experts`. Importing this registers the first."""
 
+import functools
 import inspect
 from typing import Any, TypeVar
 
@@ -10,10 +11,20 @@ from transformers.integrations.moe import ExpertsInterface, use_experts_implemen
 
 from ..._core import checks
 from ..._core.dtypes import autocast_dtype
+from ...experts.recompute import recomputed
 from ...experts.switch_linear import switch_linear
 from ...quantized.quantize import quantize
 from ...routing.route import Route, route
-from .expert_weights import experts_in, float_weights, replace_weights, storages_of, weight_names, weight_of
+from .expert_weights import (
+    LORA_LAYERS,
+    experts_in,
+    float_weights,
+    refuse_pefts_own_layers,
+    replace_weights,
+    storages_of,
+    weight_names,
+    weight_of,
+)
 from .options import NAME
 from .schemes import Scheme, note_scheme
 
@@ -41,7 +52,32 @@ def _project(
     if isinstance(weight, Tensor) and x.dtype != weight.dtype and autocast_dtype(x) is None:
         x = x.to(weight.dtype)  # As transformers' own implementations do.
     bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
-    return switch_linear(index, x, weight, None if bias is None else bias.to(x.dtype), gates=gates, route=routing)
+    result = switch_linear(index, x, weight, None if bias is None else bias.to(x.dtype), gates=gates, route=routing)
+    lora_layers = experts.__dict__.get(LORA_LAYERS)
+    for a, b, scaling in lora_layers[name].factors(result.dtype) if lora_layers and name in lora_layers else ():
+        low_rank = switch_linear(index, x, a, route=routing) * scaling
+        result = result + switch_linear(index, low_rank, b, gates=gates, route=routing)
+    return result
+
+
+def _is_pure(experts: Any) -> bool:
+    """Whether the activation is sure to give the same again in the backward: it is a library's, and has no state."""
+    if experts.has_gate and not experts._apply_gate.__module__.startswith("transformers."):
+        return False
+    act_fn = getattr(experts, "act_fn", None)
+    if act_fn is None:
+        return True
+    if not isinstance(act_fn, torch.nn.Module):
+        return getattr(act_fn, "__module__", "").startswith(("transformers.", "torch."))
+    if act_fn._parameters or act_fn._buffers or act_fn._modules or act_fn._forward_hooks or act_fn._forward_pre_hooks:
+        return False
+    is_known = type(act_fn).__module__.startswith(("transformers.", "torch.nn.modules.activation"))
+    return is_known and not (isinstance(act_fn, torch.nn.RReLU) or act_fn.__dict__.get("inplace"))
+
+
+def _activate(experts: Any, up: Tensor) -> Tensor:
+    activation = experts._apply_gate if experts.has_gate else experts.act_fn
+    return torch.unflatten(activation(up.flatten(0, 1)), 0, up.shape[:2])
 
 
 def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -54,8 +90,10 @@ def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_wei
     count = (down_weight if isinstance(down_weight, Tensor) else down_weight.data).shape[0]
     routing = route(index, count)
     up = _project(experts, up_name, weight_of(experts, up_name), index, hidden_states, None, routing)
-    activation = experts._apply_gate if experts.has_gate else experts.act_fn
-    hidden = torch.unflatten(activation(up.flatten(0, 1)), 0, index.shape)
+    if up.requires_grad and _is_pure(experts):
+        hidden = recomputed(functools.partial(_activate, experts), up)
+    else:
+        hidden = _activate(experts, up)
     if experts.has_post_expert_norm:
         down = _project(experts, down_name, down_weight, index, hidden, None, routing)
         ids = index.clamp(0, count - 1)
@@ -106,6 +144,7 @@ def quantize_experts(
     modules = experts_in(model)
     if not modules:
         raise RuntimeError(f"{op}: {type(model).__name__} has no module that takes an experts_implementation")
+    refuse_pefts_own_layers(op, model)
     owners = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
     # A `Scheme` beside floats is that of another model, or another part, with the same config object.
     methods = [getattr(config, "quantization_config", None) for config in owners]
