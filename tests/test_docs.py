@@ -41,7 +41,11 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-ADAPTERS = {"ops.adapters.pyg": "torch_geometric", "ops.adapters.transformers": "transformers"}
+ADAPTERS = {
+    "ops.adapters.peft": "peft",
+    "ops.adapters.pyg": "torch_geometric",
+    "ops.adapters.transformers": "transformers",
+}
 
 
 @pytest.mark.parametrize("module", ADAPTERS)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from examples.spmd import LAYOUTS
+from tests.support.optional import needs
 from tests.support.process import python
 
 from . import ranks
@@ -27,6 +28,12 @@ def assert_all_pass(folder, modules, count):
 @(pytest.mark.gpu if torch.cuda.device_count() >= 2 else lambda test: test)
 def test_two_ranks(tmp_path):
     assert_all_pass(tmp_path, ["segments", "quantized", "branching", "meshes", "training"], 2)
+
+
+@(pytest.mark.gpu if torch.cuda.device_count() >= 2 else lambda test: test)
+def test_quantized_experts_on_two_ranks(tmp_path):
+    needs("peft")
+    assert_all_pass(tmp_path, ["experts"], 2)
 
 
 @pytest.mark.slow

@@ -103,4 +103,4 @@ def check_loaded(model: Any, loading_info: Any) -> None:
                 f"from_pretrained: the files hold no {', '.join(absent)} in the scheme of their config.json"
             )
         codes.check_layout(path, codes.layout)
-        codes.requires_grad_(False)  # transformers makes every float that it loads trainable.
+        codes.finish_loading()

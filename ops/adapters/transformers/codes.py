@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..._core.sharding import is_sharded
 from ..._torch_private.tensors import pytree
 from ...quantized.buffer import QBuffer
 from ...quantized.formats import FORMATS, WHOLE, padding_of, scale_shape, stored_shape
@@ -84,6 +85,12 @@ class Codes(QBuffer):
         """For transformers, which sets the parts itself, past the checks of `load_state_dict`."""
         if not layout.is_meta and bytes(layout.tolist()) != self._layout.encode():
             raise RuntimeError(f"from_pretrained: the files hold no {path} in the scheme of their config.json")
+
+    def finish_loading(self) -> None:
+        """transformers makes each float that it loads trainable, and a shard on the CPU a view of the whole tensor."""
+        for name, part in list(self.requires_grad_(False).named_parameters()):
+            if is_sharded(part) and _local(part).untyped_storage().nbytes() > _local(part).nbytes:
+                setattr(self, name, part.clone())
 
     def shard(self, mesh: Any) -> None:
         """Keeps this rank's experts alone."""

@@ -1,0 +1,259 @@
+"""`add_lora` and `load_lora` against peft's own layers on the float model."""
+
+import copy
+import json
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import ops
+from tests.adapters.test_transformers_experts import LAYOUTS, experts_of, tokens_for_experts, trainable
+from tests.adapters.transformers_models import build, tiny_config
+from tests.support.allocations import largest_allocation
+from tests.support.optional import needs
+
+peft = needs("peft")
+transformers = needs("transformers")
+safetensors = needs("safetensors.torch")
+adapter = needs("ops.adapters.transformers")
+lora = needs("ops.adapters.peft")
+pytestmark = [pytest.mark.usefixtures("without_kernels"), pytest.mark.filterwarnings("ignore:.*(rank|alpha)_pattern")]
+
+TOKENS = torch.arange(3, 21).view(2, 9)
+WEIGHTS = ["experts.gate_up_proj", "experts.up_proj", "experts.down_proj"]
+both = pytest.mark.parametrize("format", [None, "int4"], ids=["floats", "codes"])
+load = transformers.AutoModelForCausalLM.from_pretrained
+
+
+def config_of(**options):
+    defaults = {"r": 3, "lora_alpha": 5, "target_modules": ["q_proj"], "target_parameters": WEIGHTS}
+    return peft.LoraConfig(**defaults | {"init_lora_weights": False} | options)
+
+
+def pair(model, format):
+    """The model with its experts in `format`, and a float model with the same values."""
+    floats = copy.deepcopy(model)
+    if format is not None:
+        adapter.quantize_experts(model, format, group_size=8)
+        for ours, theirs in zip(*map(adapter.expert_weights.experts_in, (model, floats)), strict=True):
+            for name, codes in adapter.expert_weights.codes_of(ours).items():
+                values = ops.dequantize(codes.q, torch.float32)
+                getattr(theirs, name).data = values.mT.contiguous() if theirs.is_transposed else values
+    return model, floats
+
+
+def models(format, model_type="mixtral", **changes):
+    return pair(build(tiny_config(model_type, **changes), experts_implementation="eager"), format)
+
+
+def adapted(model, floats, **options):
+    """Ours and peft's own, which draw the same numbers."""
+    results = []
+    for add, each in ((lora.add_lora, model), (peft.get_peft_model, floats)):
+        torch.manual_seed(1)
+        results.append(add(each, config_of(**options)))
+    return results
+
+
+def outcome(model, forward=None):
+    loss = (model if forward is None else forward)(TOKENS, labels=TOKENS, use_cache=False).loss
+    model.zero_grad()
+    loss.backward()
+    return loss, {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+@torch.no_grad()
+def assert_same_logits(model, other):
+    assert_close(model(TOKENS).logits, other(TOKENS).logits, rtol=1e-4, atol=1e-4)
+
+
+@both
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_has_pefts_values_and_gradients(layout, format):
+    experts = experts_of(layout)
+    experts.config._experts_implementation = "eager"
+    index, x, gates = tokens_for_experts()
+    outcomes = []
+    for model in adapted(*pair(torch.nn.ModuleDict({"experts": experts}), format), target_modules=[]):
+        result = model.experts(x, index.clamp(max=3), gates)
+        outcomes.append((result, *torch.autograd.grad(result.sin().sum(), [x, gates, *trainable(model)])))
+    assert len(outcomes[0]) == 7
+    assert_close(*outcomes, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("gpt_oss", {"target_parameters": [*WEIGHTS, "experts.down_proj_bias"], "use_rslora": True}),
+        ("granitemoe", {"target_parameters": ["1.block_sparse_moe.experts.down_proj"], "task_type": "CAUSAL_LM"}),
+        ("mixtral", {"rank_pattern": {"gate_up_proj": 5}, "modules_to_save": ["lm_head"]}),
+        ("qwen3_moe", {"target_modules": "all-linear", "target_parameters": None}),
+        ("qwen2_moe", {"target_modules": ".*_proj", "target_parameters": None}),
+    ],
+    ids=["a bias", "one weight", "ranks", "all-linear", "a pattern"],
+)
+def test_the_adapter_is_pefts_own_and_opens_on_both_sides(model_type, options, tmp_path):
+    ours, theirs = adapted(*models("int4", model_type), **options)
+    assert any("experts" in name for name in outcome(ours)[1])
+    assert_close(outcome(ours), outcome(theirs), rtol=1e-3, atol=1e-5)
+    ours.save_pretrained(tmp_path / "ours")
+    theirs.save_pretrained(tmp_path / "theirs")
+    states = [safetensors.load_file(tmp_path / name / "adapter_model.safetensors") for name in ("ours", "theirs")]
+    assert_close(*states, rtol=0, atol=0)
+    assert "ops." not in (tmp_path / "ours/adapter_config.json").read_text()
+    model, floats = models("int4", model_type)
+    assert_same_logits(peft.PeftModel.from_pretrained(floats, tmp_path / "ours"), ours)
+    assert_same_logits(lora.load_lora(model, tmp_path / "theirs"), theirs)
+
+
+@both
+def test_no_step_builds_a_whole_change(format):
+    ours, theirs = adapted(*models(format, num_local_experts=32))
+    smallest_weight = 32 * 64 * 32 * 4
+    assert largest_allocation(outcome, ours) < smallest_weight / 2
+    assert largest_allocation(outcome, theirs) >= smallest_weight
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_gradient_checkpointing(use_reentrant, tmp_path):
+    models("int4")[0].save_pretrained(tmp_path)
+    model = lora.add_lora(load(tmp_path), config_of()).train()
+    expected = outcome(model)
+    model.activation_checkpointing_enable({"use_reentrant": use_reentrant})
+    assert_close(outcome(model), expected)
+
+
+def test_it_compiles(fresh_compiler):
+    model = lora.add_lora(models("int4")[0], config_of(target_modules=[]))
+    assert_close(outcome(model, torch.compile(model, backend="aot_eager", fullgraph=True)), outcome(model))
+
+
+@pytest.mark.parametrize("how", ["bfloat16", "autocast"])
+def test_float32_factors_in_a_16_bit_layer(how):
+    experts = adapter.quantize_experts(experts_of("interleaved, with bias"))
+    model = lora.add_lora(torch.nn.ModuleDict({"experts": experts}), config_of(target_modules=[]))
+    index, x, gates = tokens_for_experts()
+    expected = torch.autograd.grad(model.experts(x, index, gates).sum(), trainable(model))
+    with torch.autocast("cpu", torch.bfloat16, enabled=how == "autocast"):
+        result = model.experts(x if how == "autocast" else x.bfloat16(), index, gates)
+    for grad, wanted in zip(torch.autograd.grad(result.sum(), trainable(model)), expected, strict=True):
+        assert_close(grad, wanted, rtol=0, atol=0.05 * wanted.abs().max().item())
+
+
+def test_trainer_trains_saves_and_resumes(tmp_path):
+    models("int4")[0].save_pretrained(tmp_path / "base")
+
+    def train(**options):
+        model = lora.add_lora(load(tmp_path / "base"), config_of(init_lora_weights=True, task_type="CAUSAL_LM"))
+        arguments = transformers.TrainingArguments(
+            tmp_path, max_steps=4, save_steps=2, learning_rate=0.02, activation_checkpointing=True, use_cpu=True
+        )
+        rows = [{"input_ids": row, "labels": row} for row in TOKENS]
+        transformers.Trainer(model, arguments, train_dataset=rows).train(**options)
+        return model.eval()
+
+    model = train()
+    assert outcome(model)[0] < load(tmp_path / "base")(TOKENS, labels=TOKENS).loss - 0.5
+    assert_same_logits(train(resume_from_checkpoint=str(tmp_path / "checkpoint-2")), model)
+    assert_same_logits(lora.load_lora(load(tmp_path / "base"), tmp_path / "checkpoint-4"), model)
+
+
+@both
+def test_several_adapters_are_added_switched_and_removed(format, tmp_path):
+    ours, theirs = adapted(*models(format))
+    theirs.add_adapter("second", config_of(r=2))
+    theirs.save_pretrained(tmp_path)
+    ours.load_adapter(tmp_path / "second", "second")
+    for active in (["second"], ["default", "second"]):
+        for each in (ours, theirs):
+            each.base_model.set_adapter(active)
+        assert_same_logits(ours, theirs)
+    assert_same_logits(copy.deepcopy(ours), theirs)
+    with ours.disable_adapter():
+        assert_same_logits(ours, models(format)[0])
+    for each in (ours, theirs):
+        each.delete_adapter("default")
+    assert_same_logits(ours, theirs)
+    base = ours.unload()
+    assert_close(base.state_dict(), models(format)[0].state_dict(), rtol=0, atol=0)
+    assert_same_logits(base, models(format)[0])
+
+
+def test_floats_merge_and_take_another_implementation():
+    ours, theirs = adapted(*models(None))
+    ours.set_experts_implementation("eager")
+    assert_same_logits(ours, theirs)
+    ours.set_experts_implementation("fanout")
+    ours.merge_adapter()
+    assert_same_logits(ours, theirs)
+    ours.unmerge_adapter()
+    assert_same_logits(ours, theirs)
+    assert_same_logits(ours.merge_and_unload(), theirs)
+
+
+def test_codes_refuse_to_merge_with_nothing_changed():
+    ours, theirs = adapted(*models("int4"))
+    for merge in (ours.merge_adapter, ours.merge_and_unload, ours.base_model.model.model.layers[0].mlp.experts.merge):
+        with pytest.raises(RuntimeError, match="merge it into the float model"):
+            merge()
+    assert_close(outcome(ours), outcome(theirs), rtol=1e-3, atol=1e-5)
+
+
+def test_experts_are_quantized_under_their_adapter():
+    ours = lora.add_lora(models(None)[0], config_of())
+    adapter.quantize_experts(ours, "int4", group_size=8)
+    expected = lora.add_lora(models("int4")[0], config_of())
+    expected.load_state_dict(ours.state_dict())
+    assert_same_logits(ours, expected)
+    theirs = peft.get_peft_model(models(None)[0], config_of())
+    with pytest.raises(RuntimeError, match="add_lora"):
+        adapter.quantize_experts(theirs)
+
+
+@both
+def test_on_a_model_that_is_offloaded(format, tmp_path):
+    model, floats = models(format)
+    model.save_pretrained(tmp_path / "base")
+    checkpoint = (tmp_path / "base/model.safetensors").read_bytes()
+    theirs = peft.get_peft_model(floats, config_of())
+    theirs.save_pretrained(tmp_path / "adapter")
+    device_map = dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.norm"), "cpu")
+    device_map |= {"model.layers.1": "disk", "lm_head": "disk"}
+    offloaded = load(tmp_path / "base", device_map=device_map, offload_folder=tmp_path / "offloaded")
+    with pytest.raises(RuntimeError, match="some are offloaded"):
+        lora.add_lora(offloaded, config_of(target_parameters=None, use_dora=True))
+    ours = lora.load_lora(offloaded, tmp_path / "adapter", is_trainable=True)
+    assert_close(outcome(ours), outcome(theirs), rtol=1e-3, atol=1e-5)
+    assert all(weight.is_meta != weight.requires_grad for weight in offloaded.model.layers[1].parameters())
+    assert (tmp_path / "base/model.safetensors").read_bytes() == checkpoint
+
+
+@pytest.mark.parametrize(
+    ("config", "error", "message"),
+    [
+        ({"r": 2}, TypeError, "add_lora: config must be a LoraConfig"),
+        (peft.AdaLoraConfig(total_step=9), TypeError, "add_lora: config must be a LoraConfig"),
+        (config_of(modules_to_save=["mlp"]), RuntimeError, "modules_to_save would copy weights that are quantized"),
+        (config_of(layer_replication=[(0, 2), (1, 2)]), RuntimeError, "layer_replication would copy"),
+        (config_of(lora_dropout=0.1), ValueError, "lora_dropout"),
+    ],
+    ids=["a dict", "AdaLoRA", "modules_to_save", "layer_replication", "dropout"],
+)
+def test_bad_configs_change_nothing(config, error, message):
+    model, floats = models("int4")
+    names = list(model.state_dict())
+    with pytest.raises(error, match=message):
+        lora.add_lora(model, config)
+    assert list(model.state_dict()) == names
+    assert_same_logits(model, floats)
+
+
+def test_an_adapter_that_lacks_a_tensor_is_an_error(tmp_path):
+    lora.add_lora(models("int4")[0], config_of()).save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["peft_type"] == "LORA"
+    tensors = safetensors.load_file(tmp_path / "adapter_model.safetensors")
+    del tensors["base_model.model.model.layers.1.mlp.experts.lora_B.weight"]
+    safetensors.save_file(tensors, tmp_path / "adapter_model.safetensors")
+    with pytest.raises(RuntimeError, match=r"layers\.1\.mlp\.experts\.lora_B"):
+        lora.load_lora(models("int4")[0], tmp_path)
