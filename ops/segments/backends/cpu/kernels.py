@@ -151,6 +151,8 @@ def reduce(call: Any, operands: Any) -> bool:
     partials = allocate(_partial_offset(packing, grid, tile_count(grid), False), identity(packing, grid, reduction))
     _reduce_tiles(team, tile_count(grid), (packing, grid, reduction, partials))
     _fix_up(packing, grid, reduction, partials)
+    if grid.reader.sorts_weights:
+        release(grid.links[2])
     release(scratch)
     return grid.batches > 0
 

@@ -13,7 +13,8 @@ import numpy as np
 from ...._cpu import simd
 from ...._cpu.generic import Strategy
 from ...._cpu.jit import inline
-from ...._cpu.pointer import per_line
+from ...._cpu.pointer import allocate, per_line
+from ...._cpu.threads import Team, parallel
 from ...layout import Layout
 from ...passes import Message
 from .messages import Edge
@@ -36,6 +37,7 @@ def prefetch_vector(pointer: Any, offset: int, packing: Any) -> None:
 class Direct(Strategy):
     is_direct = 1
     has_message = 0
+    sorts_weights = 0
     locate = inline(lambda grid, base, row: (row - base, row * grid.features, row * grid.features + grid.lookahead, 0))
 
 
@@ -59,9 +61,22 @@ class Indexed(Direct):
     locate = _indexed
 
 
+@parallel
 @inline
-def _heads(grid: Any) -> int:
-    return grid.links[-2] if grid.reader.has_heads else 1
+def _sort_weights(first: int, last: int, order: Any, weights: Any, edges: int, result: Any) -> None:
+    for position in range(first, last):
+        result[position] = weights[in_range(order[position], edges)]
+
+
+@inline
+def with_sorted_weights(team: Team, links: Any, edges: int) -> Any:
+    """The links, with each edge's one weight copied to scratch memory in the order of the index.
+
+    In a pass of their own the weights stay in the cache. Among the rows, each would cost a miss and most of a line.
+    """
+    result = allocate(edges, links[2][0])
+    _sort_weights(team, edges, (links[1], links[2], edges, result))
+    return (*links[:2], result, *links[3:])
 
 
 @inline
@@ -84,11 +99,11 @@ class _OnEdges(Indexed):
         order = grid.links[1]
         number, start, later, _ = _indexed(grid, 0, row)
         edges = (in_range(order[row], grid.rows), in_range(order[_later(grid, row)], grid.rows))
-        if reader.has_weights or reader.has_addend:
+        if reader.has_heads or reader.has_wide_weights or reader.has_addend:
             simd.prefetch(order + (row + ENTRIES_AHEAD))
-        if reader.has_weights and not reader.has_wide_weights:
-            simd.prefetch(grid.links[2] + edges[1] * _heads(grid))
-        return number, start, later, edges
+        if reader.has_heads:
+            simd.prefetch(grid.links[2] + edges[1] * grid.links[-2])
+        return number, start, later, (*edges, grid.links[2][row] if reader.sorts_weights else None)
 
     @inline
     def prefetch_end(grid: Any, edges: Any, column: int) -> None:
@@ -102,13 +117,13 @@ class _OnEdges(Indexed):
         reader = grid.reader
         links = grid.links
         like = reduction.per_row[0]
-        weight = None
+        weight = edges[2]
         addend = None
         vector = None
         if reader.has_wide_weights:
             weight = _load_own(packing, grid, links[2], edges, column, like)
-        elif reader.has_weights:
-            weight = links[2][edges[0] * _heads(grid) + (links[-1][column] if reader.has_heads else 0)]
+        elif reader.has_heads:
+            weight = links[2][edges[0] * links[-2] + links[-1][column]]
         if reader.has_addend:
             addend = _load_own(packing, grid, links[2 + reader.has_weights], edges, column, like)
         if reader.has_vector:
@@ -127,6 +142,7 @@ def reader_for(layout: Layout, message: Message | None) -> Any:
         return Direct() if layout.table_rows is None else Indexed()
     return _on_edges(
         has_weights=int(layout.heads > 0),
+        sorts_weights=int(layout.heads == 1),
         has_heads=int(layout.heads > 1 and not layout.has_feature_heads),
         has_wide_weights=int(layout.has_feature_heads),
         has_addend=int(message.addend is not None),

@@ -129,12 +129,14 @@ class _Wide(Strategy):
     @inline
     def finish(packing: Any, grid: Any, reduction: Any, tile: Any, segment: int, length: int, states: Any) -> None:
         initial = _filled(packing, reduction.initial if length else reduction.empty, reduction.per_row[0])
+        if not grid.reader.is_direct and packing.is_full and reduction.streams:
+            for vector in range(vectors_in(packing, tile)):
+                results = reduction.formula.finish(states[vector], length, initial)
+                _stream_each(reduction.results, segment * grid.features + _column(packing, tile, vector), results)
+            return
         for vector in range(vectors_in(packing, tile)):
             results = reduction.formula.finish(states[vector], length, initial)
             offset = segment * grid.features + _column(packing, tile, vector)
-            if not grid.reader.is_direct and packing.is_full and reduction.streams:
-                _stream_each(reduction.results, offset, results)
-                continue
             if not grid.reader.is_direct:
                 _prefetch_each(reduction.results, offset + _SEGMENTS_AHEAD * grid.features, packing)
             _store_each(reduction.results, offset, results, packing.lanes if packing.is_full else grid.features)

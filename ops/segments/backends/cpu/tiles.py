@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ...._cpu.jit import inline, outline
 from ...._cpu.pointer import allocate, retyped
 from .bounds import TRUSTED, to_offsets
+from .readers import with_sorted_weights
 
 PANEL = 1024
 PANEL_ALIGNMENT = 64  # Panels are about equal, and at most this much wider than `PANEL`.
@@ -59,6 +60,7 @@ def make_grid(call: Any) -> tuple[Any, Any, Grid, Any]:
     tile_items = min(tile_bytes // item_bytes, batches * (rows + segments) // _LEAST_TILES)
     tile_items = max(tile_items, max(_LEAST_TILE_BYTES // item_bytes, _LEAST_TILE_ITEMS))
     lookahead += -lookahead % features if features > PANEL else 0  # A panel goes on in the next row.
+    links = with_sorted_weights(team, links, rows) if reader.sorts_weights else links
     sizes = (batches * is_valid, rows, segments, features, index_type, tile_items, lookahead)
     grid = Grid(offsets, stride, *sizes, reader, links, table_rows, rows_ahead(lookahead_bytes, item_bytes))
     return team, packing, grid, scratch
