@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from rich.console import Console
 
-from . import cache_commands, devices, gpus, offline, replay, settings, workload_files
+from . import cache_commands, devices, environment, gpus, offline, replay, settings, workload_files
 from .workloads import MOST_FILE_BYTES
 
 _EPILOG = """\
@@ -57,6 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(console: Console, arguments: argparse.Namespace) -> bool:
+    if arguments.command == "env":  # A bad setting is among the things to report.
+        return environment.show(console, _library())
     try:
         settings.TUNE.get()  # No command obeys it, but the servers that share this environment will.
     except RuntimeError as error:
@@ -176,4 +178,8 @@ def _parser() -> argparse.ArgumentParser:
     details = "Entries of other devices, other compiler versions, unknown kernels and newer formats stay."
     prune = command("prune", "remove configs and code that are damaged, or of kernels that have changed", details)
     prune.add_argument("--dry-run", action="store_true", help="only list what would be removed")
+
+    command(
+        "env", "print what a bug report needs", "Versions, the processor, devices, back ends, folders and variables."
+    )
     return parser

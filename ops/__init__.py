@@ -1,4 +1,4 @@
-"""Fast segment reductions, quantized repeats and branch dispatch for PyTorch.
+"""Fast, exact kernels for PyTorch's irregular ops: segment reductions, quantized tensors and branching.
 
 The names in `__all__` are the public interface. Every other module below is private.
 """
@@ -28,6 +28,8 @@ from .quantized.unfold import quantized_unfold
 from .routing.route import Route, route
 from .segments.reduce import segment_expand, segment_reduce, segment_reduce_backward
 from .segments.softmax import segment_log_softmax, segment_logsumexp, segment_softmax
+
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "Edges",

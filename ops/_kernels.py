@@ -3,10 +3,11 @@
 import importlib
 from pathlib import Path
 
+from . import __version__ as VERSION
 from ._core import backends
-from ._core.backends import use_backend
+from ._core.backends import backend_for, use_backend
 
-__all__ = ["PRESETS", "use_backend"]
+__all__ = ["PRESETS", "VERSION", "backend_for", "use_backend"]
 
 PRESETS = Path(__file__).parent / "presets"
 

@@ -11,6 +11,7 @@ from types import ModuleType, SimpleNamespace
 import pytest
 import torch
 
+import ops
 from autotune import cli, store, tuning
 
 from .toys import FAST, MIDDLE, SLOW, Toy
@@ -166,6 +167,19 @@ def test_an_unknown_mode_is_bad_usage(command, monkeypatch):
     assert (done.code, "auto, online, cached, off" in done.err) == (2, True)
 
 
+def test_env_reports_even_bad_settings_as_they_are(monkeypatch, capsys, folder):
+    assert cli.main(["env"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    facts = (f"fanout-ops: {ops.__version__}", f"torch: {torch.__version__}", "cpu: cpu", f"cache: {folder} (writable)")
+    assert {f"  {fact}" for fact in facts} <= set(lines)
+    monkeypatch.setenv("FANOUT_BACKEND", "[bold]gpu")
+    monkeypatch.setenv("FANOUT_TUNE", "yes")
+    assert cli.main(["env"]) == 0
+    report = capsys.readouterr().out
+    assert "cpu: none: FANOUT_BACKEND: unknown value '[bold]gpu'" in report
+    assert "FANOUT_TUNE: yes" in report
+
+
 def test_another_package_named_ops_is_named(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "ops", ModuleType("ops"))
     monkeypatch.delitem(sys.modules, "ops._kernels", raising=False)
@@ -191,7 +205,7 @@ def test_a_line_beyond_the_machines_memory_is_refused(command, workload):
     assert "GiB of memory" in done.err
 
 
-@pytest.mark.parametrize("name", ["warm", "verify", "precompile", "show", "merge", "prune"])
+@pytest.mark.parametrize("name", ["warm", "verify", "precompile", "show", "merge", "prune", "env"])
 def test_help(command, name):
     assert name in command("--help").out
     assert f"{name} [-h]" in command(name, "--help").out
