@@ -82,6 +82,19 @@ def test_every_layout_has_pefts_values_and_gradients(layout, format):
     assert_close(*outcomes, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("layout", ["gated", "no gate, transposed, with a norm for each"])
+def test_decoding_gives_what_training_does_with_dropped_choices(layout, dtype):
+    experts = adapter.quantize_experts(experts_of(layout).to(dtype))
+    model = lora.add_lora(torch.nn.ModuleDict({"experts": experts}), config_of(target_modules=[]))
+    index, x, gates = tokens_for_experts()
+    expected = model.experts(x.to(dtype), index, gates)
+    with torch.no_grad():
+        actual = model.experts(x.to(dtype), index, gates)
+    assert_close(actual, expected, rtol=0, atol=8 * torch.finfo(dtype).eps * expected.abs().max().item())
+    assert not actual[-1].any()
+
+
 @pytest.mark.parametrize(
     ("model_type", "options"),
     [

@@ -7,10 +7,14 @@ import torch
 from peft.tuners import lora
 from torch import Tensor
 
+from ..._torch_private.symbolic import holds
+from ...experts.switch_linear import linear
+from ...routing.route import Route
 from ..transformers.expert_weights import LORA_LAYERS, codes_of
 from ..transformers.options import NAME
 from .stand_ins import stand_in_for_codes
 
+_MOST_DENSE_ROWS = 16  # A matmul of so many rows with all of B takes about as long as transposing B.
 CANNOT_MERGE = (
     "merge: quantized experts cannot take an adapter's change without rounding most of it away; "
     "keep the adapter beside them, or merge it into the float model and quantize that"
@@ -51,8 +55,17 @@ class _ReduceGradient(torch.autograd.Function):
         return grad, None
 
 
+def _dense_product(index: Tensor, low_rank: Tensor, b: Tensor, gates: Tensor | None) -> Tensor:
+    """For decoding. Each row gets zeros for the other experts, so that one matmul reads B where it lies."""
+    is_chosen = index[..., None] == torch.arange(b.shape[1] // low_rank.shape[2], device=index.device)
+    weights = (is_chosen if gates is None else gates[..., None].where(is_chosen, 0)).to(b.dtype)
+    rows = low_rank.to(b.dtype)
+    spread = rows[..., None] * weights[:, :, None] if gates is None else rows.mT @ weights
+    return torch.nn.functional.linear(spread.flatten(-2), b).to(low_rank.dtype)
+
+
 class ParamWrapper(lora.ParamWrapper):
-    """It keeps peft's state, and the class name that peft looks for. The experts' forward asks it for `factors`."""
+    """It keeps peft's state, and the class name that peft looks for. The experts' forward calls `adapted`."""
 
     ranks: ExpertParallel | None = None
     dtype_of_floats: torch.dtype
@@ -67,21 +80,30 @@ class ParamWrapper(lora.ParamWrapper):
         vars(experts).setdefault(LORA_LAYERS, {})[layer.parameter_name] = layer  # Not as a child, which is a cycle.
         experts.config._experts_implementation = NAME
 
-    def factors(self, dtype: torch.dtype) -> list[tuple[Tensor, Tensor, float]]:
-        """For each active adapter, A as `[experts, rank, in]`, B as `[experts, out, rank]`, and their scaling."""
+    def adapted(self, result: Tensor, index: Tensor, x: Tensor, gates: Tensor | None, routing: Route) -> Tensor:
+        """Adds each active adapter's `scaling * B[expert] @ A[expert] @ x` to the result of the frozen projection.
+
+        The factors stay in their own dtype, since the op rounds a weight to that of `x` as it reads it.
+        """
         if self.disable_adapters or self.merged:
-            return []
-        found = []
+            return result
+        x = x.to(result.dtype)
         for adapter in self.active_adapters:
-            if adapter in self.lora_A:
-                a = self.lora_A[adapter].weight.unflatten(0, (self.num_experts, -1))
-                # peft's B has the experts innermost. Its transpose has each expert's columns contiguous.
-                b = self.lora_B[adapter].weight.T.contiguous().unflatten(0, (-1, self.num_experts)).permute(1, 2, 0)
-                if self.ranks is not None:
-                    a = self.ranks.own_experts(a)
-                    b = self.ranks.own_experts(b)
-                found.append((a.to(dtype), b.to(dtype), self.scaling[adapter]))
-        return found
+            if adapter not in self.lora_A:
+                continue
+            a = self.lora_A[adapter].weight.unflatten(0, (self.num_experts, -1))
+            b = self.lora_B[adapter].weight
+            low_rank = linear(index, x, self._own(a), None, None, *routing) * self.scaling[adapter]
+            rows = index.numel() if gates is None else index.shape[0]
+            if self.ranks is None and not torch.is_grad_enabled() and holds(rows <= _MOST_DENSE_ROWS):
+                result = result + _dense_product(index, low_rank, b, gates)
+            else:  # peft's B has the experts innermost. Its transpose has each expert's columns contiguous.
+                b = b.T.contiguous().unflatten(0, (-1, self.num_experts)).permute(1, 2, 0)
+                result = result + linear(index, low_rank, self._own(b), None, gates, *routing)
+        return result
+
+    def _own(self, factor: Tensor) -> Tensor:
+        return factor if self.ranks is None else self.ranks.own_experts(factor)
 
     def _activate_lora(self, active_adapters: list[str]) -> Any:
         """Another implementation of float experts gets peft's own way."""

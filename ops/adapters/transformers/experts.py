@@ -54,9 +54,8 @@ def _project(
     bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
     result = switch_linear(index, x, weight, None if bias is None else bias.to(x.dtype), gates=gates, route=routing)
     lora_layers = experts.__dict__.get(LORA_LAYERS)
-    for a, b, scaling in lora_layers[name].factors(result.dtype) if lora_layers and name in lora_layers else ():
-        low_rank = switch_linear(index, x, a, route=routing) * scaling
-        result = result + switch_linear(index, low_rank, b, gates=gates, route=routing)
+    if lora_layers and name in lora_layers:
+        result = lora_layers[name].adapted(result, index, x, gates, routing)
     return result
 
 
