@@ -61,7 +61,9 @@ def _in_memory(module: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        module._parameters.update({name: each.requires_grad_(False) for name, each in originals.items()})
+        module._parameters.update(originals)
+        for weight in originals.values():
+            weight.requires_grad_(False)
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ def shard_codes(module: Any, mesh: Any) -> None:
 
 def without_codes(model: Any, plan: dict[str, str], plan_name: str) -> dict[str, str]:
     """The rules of a plan that are left for transformers. It refuses those that would cut inside an expert."""
-    served = {}
+    served: dict[str, str] = {}
     for path, module in model.named_modules():
         if is_experts(module) and (names := codes_of(module)):
             path = replace_layer_number_by_wildcard(path)
