@@ -3,6 +3,7 @@
 import doctest
 import importlib
 import re
+import runpy
 import sys
 import types
 
@@ -10,10 +11,11 @@ import pytest
 import torch
 
 import ops
+from tests.distributed.ranks import torchrun
 from tests.support.optional import needs
 from tests.support.process import ROOT, python
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -21,7 +23,17 @@ def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+ON_RANKS = [page for page in PAGES if code_of(page).startswith("# torchrun")]
+IN_ONE_PROCESS = [page for page in PAGES if code_of(page) and page not in ON_RANKS]
+
+
+@pytest.mark.parametrize("page", ON_RANKS, ids=lambda page: page.name)
+def test_the_code_of_a_page_runs_on_two_ranks(page, tmp_path):
+    (tmp_path / "script.py").write_text(code_of(page))
+    torchrun(2, tmp_path / "script.py")
+
+
+@pytest.mark.parametrize("page", IN_ONE_PROCESS, ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
@@ -84,3 +96,10 @@ def assert_examples_run(public, name):
 def test_the_api_page_names_everything_public():
     page = (ROOT / "docs/api.md").read_text()
     assert [name for name in ops.__all__ if not re.search(rf"\b{name}\b", page)] == []
+
+
+def test_the_api_page_has_the_signatures_of_the_code():
+    for library in ADAPTERS.values():
+        needs(library)
+    script = runpy.run_path(ROOT / "docs/signatures.py")
+    assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "run `python docs/signatures.py`"

@@ -18,10 +18,17 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from tests.support.process import ROOT
+from tests.support.process import ROOT, python
 
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
+
+
+def torchrun(processes, *args, **environment):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    options = ["--nproc-per-node", processes, "--master-addr", "127.0.0.1", "--master-port", port]
+    return python("-m", "torch.distributed.run", *options, *args, **ON_LOOPBACK, **environment)
 
 
 def launch(folder, modules, ranks=2):

@@ -1,7 +1,6 @@
 """Starts the processes that run the checks in this folder, and the example."""
 
 import importlib
-import socket
 
 import pytest
 import torch
@@ -43,11 +42,7 @@ def test_four_ranks(tmp_path):
 
 def losses_of_example(processes, *options, **environment):
     """A row for each layout and optimiser, with the losses of two steps."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    address = ["--master-addr", "127.0.0.1", "--master-port", port]
-    command = ["-m", "torch.distributed.run", "--nproc-per-node", processes, *address, "examples/spmd.py"]
-    lines = python(*command, "--steps", 2, *options, **ranks.ON_LOOPBACK, **environment).stdout.splitlines()
+    lines = ranks.torchrun(processes, "examples/spmd.py", "--steps", 2, *options, **environment).stdout.splitlines()
     return torch.tensor(
         [[float(word) for word in line.split()[-2:]] for line in lines if "foreach" in line or "fused" in line]
     )
