@@ -23,6 +23,7 @@ from autotune import code_store  # noqa: E402
 from autotune.settings import outdate_launchers  # noqa: E402
 from tests.support import audit, compiled  # noqa: E402
 from tests.support.poison import poisoned_memory  # noqa: E402
+from tests.support.pyg import sorting_pays  # noqa: E402
 from tests.support.shards import pytest_addoption, pytest_configure  # noqa: E402, F401
 
 settings.register_profile(
@@ -91,6 +92,12 @@ def seven_threads(monkeypatch):
     monkeypatch.setattr(threads, "team", lambda moved_bytes: 7)
     outdate_launchers()  # One that was bound for small sizes would not ask.
     with ops.use_backend("cpu"), poisoned_memory():
+        yield
+
+
+@pytest.fixture
+def pyg_at_any_size():
+    with sorting_pays(True):
         yield
 
 

@@ -12,7 +12,7 @@ from tests.support.optional import needs
 
 pyg = needs("torch_geometric")
 nn = pyg.nn
-pytestmark = pytest.mark.usefixtures("without_kernels")
+pytestmark = pytest.mark.usefixtures("without_kernels", "pyg_at_any_size")
 NODES = 12
 EDGES = 50
 WIDTH = 4
@@ -24,7 +24,10 @@ LAYERS = {
     "graph": lambda **options: nn.GraphConv(WIDTH, 3, **options),
     "gin": lambda **options: nn.GINConv(torch.nn.Linear(WIDTH, 3), train_eps=True, **options),
     "gat": lambda **options: nn.GATConv(WIDTH, 3, heads=2, dropout=0.3, **options),
+    "gatv2": lambda **options: nn.GATv2Conv(WIDTH, 3, heads=2, dropout=0.3, **options),
     "transformer": lambda **options: nn.TransformerConv(WIDTH, 3, heads=2, dropout=0.3, **options),
+    "appnp": lambda **options: nn.APPNP(2, 0.1, **options),
+    "cheb": lambda **options: nn.ChebConv(WIDTH, 3, 3, **options),
 }
 
 
@@ -71,7 +74,7 @@ def test_each_layer(name):
     assert_close(ours.state_dict(), model.state_dict())
     assert_kept(model, features(), pyg.EdgeIndex(graph(), sparse_size=(NODES, NODES)))
     assert_kept(model, features(), graph()[:, :0])
-    assert_kept(LAYERS[name](flow="target_to_source"), features(), graph(), fused=name not in ("gat", "transformer"))
+    assert_kept(LAYERS[name](flow="target_to_source"), features(), graph(), fused=name != "gatv2")
 
 
 @pytest.mark.parametrize(
@@ -129,16 +132,16 @@ def test_a_cached_gcn_keeps_its_first_graph():
         assert_close(ours(x, edge_index), model(x, edge_index))
 
 
-@pytest.mark.parametrize("name", ["sage", "graph", "gin", "gat", "transformer"])
+@pytest.mark.parametrize("name", ["sage", "graph", "gin", "gat", "gatv2", "transformer"])
 def test_bipartite(name):
     assert_kept(LAYERS[name](), (features(), features(7)), graph(NODES, 7))
-    if name != "transformer":
+    if name not in ("gatv2", "transformer"):
         assert_kept(LAYERS[name](), (features(), None), graph(NODES, 7), size=(NODES, 7))
 
 
-@pytest.mark.parametrize("name", ["gat", "transformer"])
+@pytest.mark.parametrize("name", ["gat", "gatv2", "transformer"])
 def test_edge_attributes_and_returned_attention(name):
-    assert_kept(LAYERS[name](edge_dim=2), features(), graph(), features(EDGES, 2), fused=name == "gat")
+    assert_kept(LAYERS[name](edge_dim=2), features(), graph(), features(EDGES, 2), fused=name != "transformer")
     assert_kept(LAYERS[name](), features(), graph(), return_attention_weights=True)
 
 
@@ -160,12 +163,12 @@ class Shifted(nn.GCNConv):
         return super().forward(x + 1, edge_index)
 
 
-def test_what_it_cannot_reproduce_keeps_pygs_path():
+def test_subclasses_batches_sparse_matrices_hooks_and_explainers():
     x = features()
     edge_index = graph()
-    assert_kept(Doubled(WIDTH, 3), x, edge_index, fused=False)
+    assert_kept(Doubled(WIDTH, 3), x, edge_index)
     assert_kept(Shifted(WIDTH, 3), x, edge_index)
-    assert_kept(LAYERS["gcn"](), torch.randn(2, NODES, WIDTH), edge_index, fused=False)
+    assert_kept(LAYERS["gcn"](), torch.randn(2, NODES, WIDTH), edge_index)
     assert_kept(LAYERS["sage"](), x, pyg.utils.to_torch_coo_tensor(edge_index, size=NODES), fused=False)
     for name in ("gcn", "gat"):
         model = LAYERS[name]().eval()
@@ -202,7 +205,7 @@ def test_copies_and_files_stay_accelerated_and_other_models_do_not_change():
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.parametrize("name", ["gcn", "sage", "gat", "transformer"])
+@pytest.mark.parametrize("name", ["gcn", "sage", "gin", "gat", "gatv2", "transformer"])
 def test_compiled_as_one_graph_it_still_sorts_once(name):
     model = LAYERS[name]().eval()
     x = features()

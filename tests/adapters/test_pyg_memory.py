@@ -11,7 +11,7 @@ from ops.adapters.pyg import accelerate, memory
 from tests.support.optional import needs
 
 nn = needs("torch_geometric").nn
-pytestmark = pytest.mark.usefixtures("without_kernels")
+pytestmark = pytest.mark.usefixtures("without_kernels", "pyg_at_any_size")
 NODES = 12
 WIDTH = 4
 

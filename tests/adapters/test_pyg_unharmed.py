@@ -19,7 +19,7 @@ from .test_pyg import EDGES, LAYERS, NODES, WIDTH, assert_kept, features, graph,
 
 edge_values = needs("ops.adapters.pyg.edge_values")
 node_scores = needs("ops.adapters.pyg.node_scores")
-pytestmark = [pytest.mark.usefixtures("without_kernels"), pytest.mark.filterwarnings("ignore:.*torch.jit")]
+pytestmark = [pytest.mark.usefixtures("without_kernels", "pyg_at_any_size"), pytest.mark.filterwarnings("ignore:.*torch.jit")]
 needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 RELEASED = Path(__file__).parents[1] / "released/v2/accelerated-layers.pt"
 
@@ -51,7 +51,7 @@ def on_any_device(request, monkeypatch):
             monkeypatch.setattr(module, "is_readable", lambda tensor: False)
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", [name for name in LAYERS if name != "cheb"])
 def test_a_users_own_edges_are_refused(name):
     """They lack the layer's self-loops and norm."""
     with pytest.raises(TypeError, match="edge_index must be a Tensor"):
@@ -148,6 +148,20 @@ def test_edge_weights_may_be_edited_if_the_features_need_no_gradient(aggr, is_tr
     x = features().detach()
     edge_index = graph()
     start = torch.rand(EDGES, requires_grad=is_trained)
+    assert_close(edited(accelerate(copy.deepcopy(model))), edited(model), rtol=1e-4, atol=1e-4)
+
+
+def test_computed_edge_attributes_may_be_edited():
+    def edited(model):
+        attributes = start * 1
+        result = model(x, edge_index, attributes)
+        attributes += 1
+        return torch.autograd.grad(result.sin().sum(), [x, start])
+
+    model = nn.GINEConv(torch.nn.Linear(WIDTH, 3))
+    x = features()
+    edge_index = graph()
+    start = features(EDGES)
     assert_close(edited(accelerate(copy.deepcopy(model))), edited(model), rtol=1e-4, atol=1e-4)
 
 

@@ -1,4 +1,4 @@
-"""Gives a module a subclass of its own class, with a mixin of `layers.py` in front. Its state is not touched."""
+"""Gives a module a subclass of its own class, with a mixin in front. Its state is not touched."""
 
 import functools
 import types
@@ -6,19 +6,23 @@ from typing import Any
 
 from torch.nn.utils import parametrize
 from torch_geometric import nn
+from torch_geometric.nn.aggr.fused import FusedAggregation
 
 from ..._torch_private.script import scripted_as
-from . import layers
+from . import aggregations, attention, layers, passing, relations, reports
 
-# For each layer its mixin, and the one for a subclass that has its own `forward`.
+_NORMALISING = (nn.GCNConv, nn.LGConv, nn.APPNP, nn.TAGConv, nn.SGConv, nn.SSGConv, nn.MixHopConv)
+
+# For the layers that have more to spare than their messages: the mixin, and that for a subclass with its own `forward`.
 _MIXINS = {
-    nn.GCNConv: (layers.Normalising, layers.Neighbours),
-    nn.LGConv: (layers.Normalising, layers.Neighbours),
-    nn.SAGEConv: (layers.Sage, layers.Neighbours),
-    nn.GraphConv: (layers.Graph, layers.Neighbours),
-    nn.GINConv: (layers.Neighbours,) * 2,
-    nn.GATConv: (layers.Gat, layers.Attention),
-    nn.TransformerConv: (layers.Transformer,) * 2,
+    **dict.fromkeys(_NORMALISING, (layers.Normalising, passing.Passing)),
+    nn.SAGEConv: (layers.Sage, passing.Passing),
+    nn.GraphConv: (layers.Graph, passing.Passing),
+    nn.RGCNConv: (relations.Relational, passing.Passing),
+    nn.FastRGCNConv: (relations.Relational, passing.Passing),
+    nn.GATConv: (attention.Gat, attention.GatScores),
+    nn.GATv2Conv: (attention.GatV2, attention.GatV2Scores),
+    nn.TransformerConv: (attention.Transformer, attention.Transformer),
 }
 
 
@@ -41,21 +45,23 @@ class _Adopted:
 
 
 def _passes_messages_as(original: Any, layer: Any) -> bool:
-    def is_pygs(name: str) -> bool:
-        method = getattr(original, name)
-        return method is getattr(nn.MessagePassing, name) or method.__module__.endswith(f"_{name}")
-
-    same_steps = all(getattr(original, name) is getattr(layer, name) for name in layers.STEPS)
-    return same_steps and is_pygs("propagate") and is_pygs("edge_updater")
+    same_steps = all(getattr(original, name) is getattr(layer, name) for name in passing.STEPS)
+    return issubclass(original, layer) and same_steps and passing.is_pygs(original, "edge_updater")
 
 
 def _mixin(original: Any) -> type | None:
+    if original is FusedAggregation:
+        return aggregations.Listed
     if issubclass(original, nn.Aggregation):
-        return layers.Aggregation if original.reduce is nn.Aggregation.reduce else None
+        return aggregations.Routed if original.reduce is nn.Aggregation.reduce else None
+    if not issubclass(original, nn.MessagePassing):
+        return None
+    if passing.has_own_propagation(original):
+        return passing.Reporting
     for layer, mixins in _MIXINS.items():
-        if issubclass(original, layer) and _passes_messages_as(original, layer):
+        if _passes_messages_as(original, layer):
             return mixins[original.forward is not layer.forward]
-    return None
+    return passing.Passing
 
 
 def _keep_scriptable(subclass: Any) -> None:
@@ -67,6 +73,8 @@ def _keep_scriptable(subclass: Any) -> None:
             setattr(subclass, name, scripted_as(method, getattr(mixin, name)))
     if hasattr(mixin, "propagate"):
         subclass._jinja_propagate = subclass.propagate  # What PyG goes back to when an explainer has finished.
+        if "_orig_propagate" not in vars(subclass) and hasattr(original, "_orig_propagate"):
+            subclass._orig_propagate = scripted_as(original._orig_propagate, passing.step_by_step)
 
 
 @functools.cache
@@ -89,13 +97,38 @@ def blank(original: type) -> Any:
     return object.__new__(_subclass(original))
 
 
-def adopt(module: Any) -> None:
-    original: Any = parametrize.type_before_parametrizations(module)
-    subclass = _subclass(original)
-    if subclass is original:
+def _set_class(module: Any, cls: Any) -> None:
+    former: Any = parametrize.type_before_parametrizations(module)
+    if cls is former:
         return
-    if getattr(vars(module).get("propagate"), "__func__", ()) is getattr(original, "_jinja_propagate", None):
-        del module.propagate  # An explainer has left the class's own method here.
+    own = getattr(vars(module).get("propagate"), "__func__", ())  # PyG puts one of the class's two methods here.
+    if own is getattr(former, "_jinja_propagate", None):
+        del module.propagate
+    elif own is getattr(former, "_orig_propagate", None):
+        module.propagate = types.MethodType(cls._orig_propagate, module)
     if parametrize.is_parametrized(module):  # torch's class stays in front, as it takes that off again itself.
-        subclass = type(type(module).__name__, (subclass,), dict(vars(type(module))))
-    module.__class__ = subclass
+        cls = type(type(module).__name__, (cls,), dict(vars(type(module))))
+    module.__class__ = cls
+
+
+def adopt(module: Any) -> None:
+    _set_class(module, _subclass(parametrize.type_before_parametrizations(module)))
+
+
+def disown(module: Any) -> None:
+    if isinstance(module, _Adopted):
+        _set_class(module, module._original)  # type: ignore[attr-defined]
+        reports.forget(module)
+
+
+def rows(model: Any) -> list[reports.Row]:
+    """One for each layer, and for each aggregation that is no part of a layer or of another aggregation."""
+    found = []
+    parts: set[Any] = set()
+    for name, module in model.named_modules():
+        if isinstance(module, nn.MessagePassing | nn.Aggregation) and module not in parts:
+            owner = module.aggr_module if isinstance(module, nn.MessagePassing) else module
+            inner = [] if owner is None else [each for each in owner.modules() if isinstance(each, nn.Aggregation)]
+            parts.update(inner)
+            found.append(reports.row(name, module, inner, isinstance(module, _Adopted)))
+    return found

@@ -1,7 +1,7 @@
 """Remembers what was made from an index, for as long as the index lives and stays the same, within a budget."""
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -28,8 +28,8 @@ _EDITED = (
 class _Entry(NamedTuple):
     made: Any  # It must not refer to the index.
     nbytes: int
-    storage: weakref.ref[torch.UntypedStorage]  # A weak reference to the tensor would forbid swapping it.
-    copy: Tensor | None
+    storages: list[weakref.ref[torch.UntypedStorage]]  # A weak reference to the tensor would forbid swapping it.
+    copies: list[Tensor]
     versions: tuple[int, ...]
 
 
@@ -40,25 +40,28 @@ def held_bytes() -> int:
     return sum(entry.nbytes for entry in _entries.copy().values())
 
 
-def remembered(index: Tensor, key: Hashable, make: Callable[[], _Made], wrapper: Tensor | None = None) -> _Made:
-    """`make()`, or its result from an earlier call with this `key` and the same view of the same memory.
+def plain(index: Any) -> Tensor:
+    """Without PyG's `EdgeIndex` or `Index` around it."""
+    return index.as_tensor() if type(index) is not Tensor and hasattr(index, "as_tensor") else index
 
-    On the host the index is compared with a copy. A GPU would have to sync for that. So there torch's count of edits
+
+def remembered(given: Sequence[Tensor], key: Hashable, make: Callable[[], _Made]) -> _Made:
+    """`make()`, or its result from an earlier call with this `key` and the same views of the same memory.
+
+    On the host each index is compared with a copy. A GPU would have to sync for that. So there torch's count of edits
     decides, and the device asserts the comparison. An inference tensor has no such count, and is not remembered there.
-
-    Args:
-        wrapper: A subclass around the index, which counts the edits that go through it.
+    A subclass around an index counts the edits that go through it.
     """
-    on_host = gpus.on_host(index)
-    counters = [] if on_host else [index] if wrapper is None else [index, wrapper]
-    if not _can_remember(index) or any(counter.is_inference() for counter in counters):
+    indices = [plain(index) for index in given]
+    counters = [] if gpus.on_host(indices[0]) else [*indices, *given]
+    if not all(map(_can_remember, indices)) or any(counter.is_inference() for counter in counters):
         return make()
-    key = _full_key(index, key)
+    key = tuple(_full_key(index, key) for index in indices)
     versions = tuple(map(version_of, counters))
     entry = _entries.pop(key, None)
-    if entry is None or entry.copy is None or entry.versions != versions or not _is_same(index, entry.copy):
+    if entry is None or entry.versions != versions or not all(map(_is_same, indices, entry.copies)):
         del entry  # Its memory is free before the new one's is taken.
-        return _add(key, index, make, versions, is_copied=True)
+        return _add(key, indices, make, versions, is_copied=True)
     _entries[key] = entry
     return entry.made
 
@@ -70,7 +73,7 @@ def derived(own: Tensor, key: Hashable, make: Callable[[], _Made]) -> _Made:
     key = _full_key(own, key)
     entry = _entries.pop(key, None)
     if entry is None:
-        return _add(key, own, make, (), is_copied=False)
+        return _add(key, [own], make, (), is_copied=False)
     _entries[key] = entry
     return entry.made
 
@@ -96,14 +99,16 @@ def _is_same(index: Tensor, copy: Tensor) -> bool:
     return True
 
 
-def _add(key: Hashable, index: Tensor, make: Callable[[], _Made], versions: tuple[int, ...], is_copied: bool) -> _Made:
+def _add(
+    key: Hashable, indices: list[Tensor], make: Callable[[], _Made], versions: tuple[int, ...], is_copied: bool
+) -> _Made:
     with torch.inference_mode(False):  # So that training and evaluation share an entry.
         made = make()
-        copy = index.clone() if is_copied else None
-    nbytes = sum(leaf.nbytes for leaf in pytree.tree_leaves([made, copy]) if leaf is not None)
+        copies = [index.clone() for index in indices] if is_copied else []
+    nbytes = sum(leaf.nbytes for leaf in pytree.tree_leaves([made, copies]) if leaf is not None)
     forget = _entries.pop  # The module's names may be gone when the last storages are.
-    storage = weakref.ref(index.untyped_storage(), lambda _: forget(key, None))
-    _entries[key] = _Entry(made, nbytes, storage, copy, versions)
+    storages = [weakref.ref(index.untyped_storage(), lambda _: forget(key, None)) for index in indices]
+    _entries[key] = _Entry(made, nbytes, storages, copies, versions)
     _keep_to_budget()
     return made
 
