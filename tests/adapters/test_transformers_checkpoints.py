@@ -103,7 +103,7 @@ def test_an_interrupted_call_leaves_a_whole_model_and_resumes(weight, tmp_path):
 
     model = mixtral()
     with (
-        mock.patch.object(adapter.experts, "quantize", wraps=quantize) as interrupted,
+        mock.patch.object(adapter.rounding, "quantize", wraps=quantize) as interrupted,
         pytest.raises(KeyboardInterrupt),
     ):
         adapter.quantize_experts(model)

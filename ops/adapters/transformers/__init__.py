@@ -20,6 +20,7 @@ if _Version(_transformers.__version__).release < (5, 27):
 
 from . import attention, hooks  # noqa: F401
 from .cache import QuantizedCache, quantize_cache
-from .experts import quantize_experts
+from .loading import load_quantized
+from .quantizing import quantize_experts
 
-__all__ = ["QuantizedCache", "quantize_cache", "quantize_experts"]
+__all__ = ["QuantizedCache", "load_quantized", "quantize_cache", "quantize_experts"]

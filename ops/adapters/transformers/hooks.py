@@ -15,6 +15,7 @@ from transformers.generation.continuous_batching import ContinuousBatchingManage
 from . import checkpoints, parallel, support
 from .cache import prepare_forward, prepare_generation
 from .expert_weights import is_key_of_codes
+from .loading import Reader, Request
 from .options import NAME
 
 
@@ -121,6 +122,30 @@ def _keep_stubs_unsplit(original: Any, model: Any, state_dict: dict[str, Any]) -
     if not stubs:
         return original(model, state_dict)
     return original(model, {name: tensor for name, tensor in state_dict.items() if name not in stubs}) | stubs
+
+
+@_around(modeling_utils, "get_hf_quantizer")
+def _choose_reader(
+    original: Any, config: Any, request: Any, device_map: Any, weights_only: bool, *args: Any, **kwargs: Any
+) -> Any:
+    """A checkpoint's own scheme would win over that of `load_quantized`."""
+    if isinstance(request, Request):
+        if (reader := request.reader(config, weights_only)) is not None:
+            return reader, config, device_map
+        request = None
+    return original(config, request, device_map, weights_only, *args, **kwargs)
+
+
+@_around(PreTrainedModel, "_load_pretrained_model")
+def _load_from_reader(
+    original: Any, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """A quantizer cannot give the tensors to load. Without files, what is offloaded is written anew, as it must be."""
+    reader = load_config.hf_quantizer
+    if isinstance(reader, Reader) and reader.state is not None:
+        state_dict, load_config = reader.take(load_config)
+        checkpoint_files = None
+    return original(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
 
 
 @_around(PreTrainedModel, "_finalize_model_loading")
