@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import ops
+from tests.ops.attention.caches import Cache
 
 pytestmark = pytest.mark.slow
 
@@ -43,3 +44,29 @@ def test_a_cache(data):
     token = -data[-1].float().view(1, 1, 1, -1)
     ops.quantize_into(cache, token, 2, ROWS - 2)
     assert_close(ops.quantized_attention(token, cache, cache), token)  # No other token gets any weight.
+
+
+def test_a_cache_with_keys_by_channel(data):
+    """The token that is looked for lies past 2**31 elements, and is old enough to be held as codes."""
+    data[-200] = -data[-1]
+    tokens = data[None, None]
+    query = data[-200].view(1, 1, 1, -1)
+    attended = Cache(tokens, tokens, "int8", ROWS).write(tokens, tokens).attend(query)
+    assert_close(attended, query, rtol=0, atol=1)
+
+
+def test_mxfp4(data):
+    data[-1] = 3
+    q = ops.quantize(data, "float4_e2m1fn", block_shape=(1, 32), scale_dtype=torch.float8_e8m0fnu)
+    assert_close(ops.dequantize(q, data.dtype)[[0, 1, -1]], data[[0, 1, -1]])
+    assert_close(ops.dequantize(ops.quantized_index_select(q, 0, torch.tensor([ROWS - 1])), data.dtype), data[-1:])
+
+
+@pytest.mark.parametrize("features", [8, FEATURES])
+def test_a_scatter(data, features):
+    src = data.view(-1, features)
+    ids = torch.zeros(len(src), dtype=torch.int32)
+    ids[-1] = 1
+    sums = ops.compat.scatter_sum(src, ids, 0, dim_size=2)
+    assert_close(sums[1], src[-1])
+    assert_close(sums[0], src[: FEATURES // features].sum(0) + src[-FEATURES // features : -1].sum(0))

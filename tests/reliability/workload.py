@@ -4,6 +4,7 @@ import torch
 from torch.testing import assert_close
 
 import ops
+from tests.ops.attention.caches import Cache
 
 
 def all_families(seed=0, rows=4000, with_autograd=True):
@@ -28,14 +29,26 @@ def all_families(seed=0, rows=4000, with_autograd=True):
     mixed = ops.switch_linear(index[:8], data.detach()[:8], weight, route=ops.route(index[:8], 2))
     assert_close(mixed, (data.sum(1) * (2 * index - 1))[:8, None].expand(-1, 3))
 
+    sixes = 6.0 * signs.expand(2, 3, 32)
+    weight = ops.quantize(sixes, "float4_e2m1fn", block_shape=(1, 1, 32), scale_dtype=torch.float8_e8m0fnu)
+    assert_close(ops.switch_linear(index[:1], torch.ones(1, 32), weight), sixes[index[:1]].sum(2))
+
     edges = ops.Edges(torch.arange(rows), index, rows, 2)
-    assert_close(ops.gather_reduce(data, edges, "sum"), torch.zeros(2, 20).index_add(0, index, data))
+    sums = torch.zeros(2, 20).index_add(0, index, data)
+    assert_close(ops.gather_reduce(data, edges, "sum"), sums)
+    assert_close(ops.compat.scatter_sum(data[:, :3], index, 0, dim_size=2), sums[:, :3])
+    rectified = ops.gather_reduce(data, edges, "sum", addend=data, activation="relu")
+    assert_close(rectified, torch.zeros(2, 20).index_add(0, index, 2 * data.relu()))
+    scores = ops.edge_score(data[:, None], sums[:, None], torch.ones(1, 20), edges, negative_slope=0.0)
+    assert_close(scores[:, 0], (data + sums[index]).relu().sum(1))
 
     tokens = data.detach()[None, None, :, :16]
     cache = ops.QTensor.zeros((1, 1, rows + 3, 16), "int8", block_shape=(1, 1, 1, -1))
     ops.quantize_into(cache, tokens, 2, 0)
     attended = ops.quantized_attention(torch.zeros(1, 2, 1, 16), cache, cache, lengths=torch.tensor([rows]))
     assert_close(attended, tokens.mean(2).expand(1, 2, 1, 16), rtol=0, atol=9 / 254)  # Half a step of the codes.
+    attended = Cache(tokens, tokens, "int4", rows).write(tokens, tokens).attend(torch.zeros(1, 2, 1, 16))
+    assert_close(attended, tokens.mean(2).expand(1, 2, 1, 16), rtol=0, atol=9 / 8)  # One step.
     return seed
 
 
