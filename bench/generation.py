@@ -9,14 +9,14 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.table import Table
 from torch import Tensor
 from torch.nn.functional import kl_div, nll_loss
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, StaticCache
 
+from autotune import devices
 from ops.adapters.transformers import QuantizedCache
 
+from . import tables
 from .case import Case, Contest, Options
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -168,7 +168,8 @@ def _quality(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Measures how far each cache moves a model's predictions.")
+    description = "Measures how far each cache moves a model's predictions."
+    parser = argparse.ArgumentParser(description=description, parents=[tables.OPTIONS])
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--passages", type=int, default=4)
     parser.add_argument("--prompt", type=int, default=448, help="its number of tokens")
@@ -184,11 +185,18 @@ def main() -> None:
     if arguments.outliers:
         _add_outliers(model)
     passages = text.unfold(0, length, len(text) // arguments.passages)[: arguments.passages].to(model.device)
-    title = f"{arguments.model}, {len(passages)} × {arguments.tokens} tokens after {arguments.prompt}"
-    table = Table("cache", "perplexity", "KL divergence", "bytes", title=title)
-    for name, perplexity, divergence, fraction in _quality(model, passages, arguments.prompt, arguments.schemes):
-        table.add_row(name, f"{perplexity:.2f}", f"{divergence:.6f}", f"{fraction:.1%}")
-    Console().print(table)
+    setting = f"{len(passages)} × {arguments.tokens} after {arguments.prompt}{', outliers' * arguments.outliers}"
+    records = [
+        {
+            "Tokens": setting,
+            "Cache": name,
+            "Perplexity": f"{perplexity:.2f}",
+            "Divergence": f"{divergence:.6f}",
+            "Bytes": f"{fraction:.1%}",
+        }
+        for name, perplexity, divergence, fraction in _quality(model, passages, arguments.prompt, arguments.schemes)
+    ]
+    tables.report({f"{arguments.model}, on {devices.name(model.device)}:": records}, arguments.json)
 
 
 if __name__ == "__main__":

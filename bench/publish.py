@@ -1,22 +1,30 @@
 """Makes the tables of the README and the manual, and the plot, from the files in `bench/results`."""
 
 import functools
+import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
+from . import tables
 from .headlines import Figure, headlines, times, to_aten, to_peer
 from .measure import FLOAT32, FLOOR, OURS, Row
 from .report import duration, grouped, write_plot
 from .results import Results
 
 _ROOT = Path(__file__).resolve().parents[1]
-_MADE = re.compile(r"(?<=<!-- bench.publish -->\n).*(?=<!-- end -->)", re.DOTALL)
+_RESULTS = _ROOT / "bench/results"
+_PAGES = (_ROOT / "README.md", _ROOT / "docs/benchmarks.md")
+_BLOCK = re.compile(r"<!-- bench.publish ([\w-]+) -->\n.*?<!-- end -->", re.DOTALL)
+
+
+def _files(pattern: str) -> list[Path]:
+    return sorted(_RESULTS.glob(pattern), key=lambda path: path.stem)
 
 
 def _machines() -> list[Results]:
     """A machine may have further files, for the families that run only on request. The fullest comes first."""
-    files = [Results.read(path) for path in sorted(_ROOT.glob("bench/results/*.json"), key=lambda path: path.stem)]
+    files = [Results.read(path) for path in _files("*.json")]
     machines = [functools.reduce(_joined, own) for own in grouped(files, lambda results: results.hardware).values()]
     return sorted(machines, key=lambda results: len(results.rows), reverse=True)
 
@@ -28,36 +36,28 @@ def _joined(first: Results, second: Results) -> Results:
     )
 
 
-def _table(records: Sequence[dict[str, str]]) -> str:
-    """Without the columns that are empty throughout."""
-    headings = [heading for heading in records[0] if any(record[heading] for record in records)]
-    lines = [headings, *([record[heading] for heading in headings] for record in records)]
-    first, *others = (f"| {' | '.join(cells)} |" for cells in lines)
-    return "\n".join([first, "|---" * len(headings) + "|", *others])
-
-
 def _ratio(ratio: float | Figure | None) -> str:
     return times(ratio.middle if isinstance(ratio, Figure) else ratio) if ratio else ""
 
 
-def _headlines(results: Results, is_detailed: bool) -> str:
+def _headlines(results: Results) -> str:
     records = [
         {
             "Op": re.sub(r"(\w*_\w+)", r"`\1`", name),
             "Against the fastest peer": _ratio(peer),
             "Range over runs": peer.range if peer and peer.runs > 1 else "",
             "Against ATen": _ratio(aten),
-            "Its range": aten.range if is_detailed and aten and aten.runs > 1 else "",
+            "Its range": aten.range if aten and aten.runs > 1 else "",
             "Against the fastest peer, in a default process": _ratio(by_default),
         }
         for name, peer, aten, by_default in headlines(results)
     ]
     runs = len(results.more_runs) + 1
     method = f"the middle of {runs} runs" if runs > 1 else "one run"
-    return f"On {results.hardware}, with torch {results.machine['torch']}; {method}.\n\n{_table(records)}"
+    return f"On {results.hardware}, with torch {results.machine['torch']}; {method}.\n\n{tables.markdown(records)}"
 
 
-def _record(row: Row) -> dict[str, str]:
+def _record(row: Row) -> tables.Record:
     return {
         "Case": row.name,
         "Time": duration(row.timings[OURS].median),
@@ -76,21 +76,44 @@ def _details(results: Results) -> Iterable[str]:
     yield (
         ", ".join(f"{name} {value}" for name, value in results.machine.items() if name not in ("cpu", "threads")) + "."
     )
-    if headlines(results):
-        yield _headlines(results, is_detailed=True)
     for title, rows in grouped(results.rows, lambda row: row.table).items():
         yield f"#### {title}"
-        yield _table([*map(_record, rows)])
+        yield tables.markdown([*map(_record, rows)])
+
+
+def _modelled() -> tables.Tables:
+    made: tables.Tables = {}
+    for path in _files("model/*.json"):
+        run = json.loads(path.read_bytes())
+        conditions = f"Triton {run['triton']}, {'a sample of each grid' if run['sampled'] else 'whole grids'}"
+        for row in run["rows"]:
+            record = {
+                "Case": row["name"],
+                "Modelled µs": f"{row['time']:.1f}",
+                "Efficiency": f"{row['efficiency']:.0%}",
+                "Bound by": row["bound"],
+            }
+            made.setdefault(f"{row['table']} ({run['model']}; {conditions}):", []).append(record)
+    return made
+
+
+def _block(marked: re.Match[str]) -> str:
+    """A name that is not listed here stands for the files `tables/NAME*.json`."""
+    name = marked[1]
+    if name == "headlines":
+        parts = [_headlines(results) for results in _machines() if headlines(results)]
+    elif name == "rows":
+        parts = [part for results in _machines() for part in _details(results)]
+    else:
+        parts = tables.captioned(_modelled() if name == "model" else tables.read(_files(f"tables/{name}*.json")))
+    if not parts:
+        raise FileNotFoundError(f"{_RESULTS} has no results for {name!r}")
+    return "\n\n".join([f"<!-- bench.publish {name} -->", *parts, "<!-- end -->"])
 
 
 def pages() -> dict[Path, str]:
     """What each page should hold."""
-    parts = {
-        _ROOT / "README.md": [_headlines(results, is_detailed=False) for results in _machines() if headlines(results)],
-        _ROOT / "docs/benchmarks.md": [part for results in _machines() for part in _details(results)],
-    }
-    made = {path: "\n" + "\n\n".join(texts) + "\n\n" for path, texts in parts.items()}
-    return {path: text.join(_MADE.split(path.read_text(encoding="utf-8"))) for path, text in made.items()}
+    return {path: _BLOCK.sub(_block, path.read_text(encoding="utf-8")) for path in _PAGES}
 
 
 def main() -> None:

@@ -3,6 +3,8 @@
 It needs no GPU and times nothing. Compilations are counted over the stand-in driver, and times are the H100 model's.
 """
 
+import argparse
+import importlib.metadata
 import os
 from typing import Any
 
@@ -12,6 +14,8 @@ import autotune
 import ops
 from tests.support.driver import stand_in
 from tests.support.settings import default_settings
+
+from . import tables
 
 MIXTRAL = {"up": (28672, 4096), "down": (4096, 14336)}  # A projection's outputs and inputs.
 _SAMPLED_BLOCKS = 32
@@ -84,18 +88,32 @@ def token_through_experts(format: str, group_size: int, projection: str) -> list
     return [cost(launch).time for launch in device.executed]
 
 
-def main() -> None:
-    print(f"Compilations of a 2-layer GAT, on 3,000 to 9,000 nodes: {gat_compilations()}")
+def _compilations() -> list[tables.Record]:
+    counts = {"Training a 2-layer GAT, on graphs of 3,000 to 9,000 nodes": gat_compilations()}
     for label, lengths in (("a prompt of 401", [401]), ("a padded batch of 4", [401, 37, 256, 400])):
         late = late_compilations(tiny_decoder(), prompts_of(*lengths), 200)
-        print(f"Compilations after the third of 200 tokens, {label}: {late}")
-    for format, group_size in (("int8", -1), ("int4", 128)):
-        for projection in MIXTRAL:
-            default, *candidates = token_through_experts(format, group_size, projection)
-            print(
-                f"One token through Mixtral's {projection} projection in {format}, H100 model, not a measurement: "
-                f"{default:.0f} µs, {default / min(candidates):.2f}× the best of {[round(each) for each in candidates]}"
-            )
+        counts[f"After the third of 200 generated tokens, {label}"] = late
+    return [{"Work": work, "Compilations": str(count)} for work, count in counts.items()]
+
+
+def _default_and_best(format: str, group_size: int, projection: str) -> tables.Record:
+    default, *candidates = token_through_experts(format, group_size, projection)
+    return {
+        "Weights": format if group_size < 0 else f"{format} in groups of {group_size}",
+        "Projection": projection,
+        "Default": f"{default:.0f} µs",
+        "Best candidate": f"{min(candidates):.0f} µs",
+    }
+
+
+def main() -> None:
+    arguments = argparse.ArgumentParser(description=__doc__, parents=[tables.OPTIONS]).parse_args()
+    times = [_default_and_best(*scheme, each) for scheme in (("int8", -1), ("int4", 128)) for each in MIXTRAL]
+    figures = {
+        f"For sm_90, with Triton {importlib.metadata.version('triton')} and default settings:": _compilations(),
+        "One token through two of Mixtral's experts (H100 model, not a measurement):": times,
+    }
+    tables.report(figures, arguments.json)
 
 
 if __name__ == "__main__":

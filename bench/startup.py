@@ -1,8 +1,7 @@
-"""Times first calls in new processes, with an empty and a filled compile cache: `python -m bench.startup`.
+"""Times first calls in new processes, with an empty and a filled compile cache: `python -m bench.startup`."""
 
-Arguments, if any, are patterns for the rows to measure.
-"""
-
+import argparse
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -11,6 +10,10 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from autotune import devices
+
+from . import tables
 
 _ROOT = Path(__file__).parents[1]
 _RUNS = 3
@@ -44,6 +47,7 @@ _CALLS = {
     "`compat.scatter_max`": "ops.compat.scatter_max(data, ids, 0)",
     "`Edges` and `gather_reduce`": "ops.gather_reduce(data, ops.Edges(ids, ids, 8, 8), 'sum')",
     "`Edges` and `edge_dot`": "ops.edge_dot(data, data, ops.Edges(ids, ids, 8, 8))",
+    "`Edges` and `edge_score`": "ops.edge_score(data[:, None], data[:, None], data[:1], ops.Edges(ids, ids, 8, 8))",
     "`quantize`": "ops.quantize(data, 'int8', block_shape=(1, -1))",
     "`quantize_into`": "ops.quantize_into(q, data[None, None], 2, 0)",
     "`dequantize`": "ops.dequantize(q)",
@@ -67,17 +71,27 @@ def _cold_and_cached(setup: str, call: str) -> tuple[float, float]:
         return _seconds(setup, call, folder), _seconds(setup, call, folder)
 
 
+def _record(name: str, setup: str, call: str) -> tables.Record:
+    print(name, file=sys.stderr)
+    runs = [_cold_and_cached(setup, call) for _ in range(_RUNS)]
+    cold, cached = map(statistics.median, zip(*runs, strict=True))
+    return {"First call": name, "Empty compile cache": f"{cold:.2f} s", "Filled": f"{cached:.3f} s"}
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, parents=[tables.OPTIONS])
+    parser.add_argument("--match", metavar="TEXT", default="", help="only rows whose label holds this text")
+    arguments = parser.parse_args()
     rows = {name: ("", call) for name, call in _CALLS.items()}
     snippet = re.findall(r"```python\n(.*?)```", (_ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[0]
     rows["The README's snippet"] = ("", snippet)
     if importlib.util.find_spec("torch_geometric"):
         rows["Forward and backward of a 2-layer GAT"] = (_GAT, "model(nodes, edge_index).sum().backward()")
-    print("| First call | Empty compile cache | Filled |\n|---|---|---|")
-    for name, (setup, call) in rows.items():
-        if re.search("|".join(sys.argv[1:]), name):
-            cold, cached = zip(*(_cold_and_cached(setup, call) for _ in range(_RUNS)), strict=True)
-            print(f"| {name} | {statistics.median(cold):.2f} s | {statistics.median(cached):.3f} s |", flush=True)
+    records = [_record(name, *row) for name, row in rows.items() if arguments.match in name]
+    if not records:
+        parser.error(f"--match {arguments.match}: no row has this in its label")
+    caption = f"On {devices.processor()}, with llvmlite {importlib.metadata.version('llvmlite')}:"
+    tables.report({caption: records}, arguments.json)
 
 
 if __name__ == "__main__":
