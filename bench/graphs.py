@@ -127,6 +127,43 @@ def _dot(options: Options, heads: int) -> Contest:
     return _contest(functools.partial(ops.edge_dot, edges=edges), peers, grad, sides, *moved)
 
 
+def _with_edge_features(options: Options, layer: str) -> Contest:
+    """The messages of GINE and of SchNet. Each edge's own features get a gradient too."""
+    graph = Graph(options)
+    edges = graph.sorted()
+    inputs = [graph.normal(graph.nodes, _FEATURES), graph.normal(graph.edges, _FEATURES)]
+    grad = graph.normal(graph.nodes, _FEATURES)
+
+    def ours(data: Tensor, own: Tensor) -> Tensor:
+        if layer == "GINE":
+            return ops.gather_reduce(data, edges, "sum", addend=own, activation="relu")
+        return ops.gather_reduce(data, edges, "sum", weights=own)
+
+    def theirs(data: Tensor, own: Tensor) -> Tensor:
+        rows = data.index_select(0, graph.source)
+        return graph.scatter((rows + own).relu() if layer == "GINE" else rows * own, "sum")
+
+    # Each way reads a source's row and the edge's own, and the backward also a row of `grad`.
+    moved = (5 * inputs[1].nbytes + 32 * graph.edges, inputs[1].nbytes + 2 * grad.nbytes)
+    return _contest(ours, {"PyG": theirs}, grad, inputs, *moved)
+
+
+def _score(options: Options, heads: int) -> Contest:
+    graph = Graph(options)
+    edges = graph.sorted()
+    sides = [graph.normal(graph.nodes, heads, _FEATURES // heads) for _ in range(2)]
+    grad = graph.normal(graph.edges, heads)
+
+    def theirs(source_data: Tensor, target_data: Tensor, vector: Tensor) -> Tensor:
+        sums = source_data.index_select(0, graph.source) + target_data.index_select(0, graph.target)
+        return (functional.leaky_relu(sums, 0.2) * vector).sum(-1)
+
+    read = 3 * graph.edges * (4 * _FEATURES + 16) + 2 * grad.nbytes + 3 * sides[0].nbytes
+    ours = functools.partial(ops.edge_score, edges=edges)
+    inputs = [*sides, graph.normal(heads, _FEATURES // heads)]
+    return _contest(ours, {"PyG": theirs}, grad, inputs, read, grad.nbytes + 2 * sides[0].nbytes)
+
+
 def _scatter(options: Options, reduce: str) -> Contest:
     graph = Graph(options)
     data = graph.normal(graph.edges, _FEATURES)
@@ -194,7 +231,10 @@ def cases(options: Options) -> Iterator[Case]:
     missing = tuple(name for name in ("torch_geometric", "torch_scatter") if not is_installed(name))
     rows: list[tuple[Any, ...]] = [
         *[("gather_reduce", f"weighted {reduce}", _gather, reduce) for reduce in ("sum", "max")],
+        ("gather_reduce", "sum with an addend and a ReLU", _with_edge_features, "GINE"),
+        ("gather_reduce", "sum with a weight for each feature", _with_edge_features, "SchNet"),
         *[("edge_dot", f"{heads} head{'s' * (heads > 1)}", _dot, heads) for heads in (1, _HEADS)],
+        ("edge_score", f"{_HEADS} heads", _score, _HEADS),
         *[("scatter", f"{reduce}, with its sort", _scatter, reduce) for reduce in ("sum", "max")],
         *[
             ("segment_softmax", f"{size} features, with its sort", _softmax, size)

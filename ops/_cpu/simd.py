@@ -87,6 +87,25 @@ def total(vector: Value) -> Value:
 
 
 @primitive
+def four_totals(*vectors: Value) -> Value:
+    """The horizontal sums of four vectors of 4 or more lanes, as one vector. It takes half the work of four `total`s."""
+
+    def folded(vector: Value, lanes: int) -> Value:
+        while (half := vector.type.lanes // 2) >= lanes:
+            vector = shuffled(vector, vector, range(half)) + shuffled(vector, vector, range(half, 2 * half))
+        return vector
+
+    def pair_sums(first: Value, second: Value) -> Value:
+        """No lane leaves its group of four, within which shuffles are quick."""
+        lanes = first.type.lanes
+        even = [group + lane for group in range(0, lanes, 4) for lane in (0, 2, lanes, lanes + 2)]
+        return shuffled(first, second, even) + shuffled(first, second, [lane + 1 for lane in even])
+
+    rows = [folded(vector, 8) for vector in vectors]
+    return folded(pair_sums(pair_sums(*rows[:2]), pair_sums(*rows[2:])), 4)
+
+
+@primitive
 def swap_lanes(vector: Value, distance: int) -> Value:
     """Lane `i` takes lane `i ^ distance`: one step of a butterfly reduction."""
     lanes = vector.type.lanes

@@ -25,7 +25,7 @@ def _prepare_sddmm(config: Config, layout: Layout, formula: Formula) -> Sddmm:
     dtype = layout.dtype
     heads = 1 if layout.has_feature_heads else max(layout.heads, 1)
     features = layout.features // heads
-    strategy = terms.strategy_for(layout, formula, features)
+    strategy = terms.strategy_for(layout, formula, heads)
     key = repr((formula, strategy, dtype))
     row_bytes = layout.features * dtype.itemsize
     row = (heads, features, row_bytes, config.lookahead_bytes // (1 + formula.message.streams(layout)))

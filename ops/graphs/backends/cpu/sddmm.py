@@ -1,6 +1,6 @@
 """The SDDMM: for each edge, terms of its source's, its target's and its own features, or each head's sum of them."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...._cpu import simd
 from ...._cpu.jit import inline, kernel
@@ -16,57 +16,59 @@ _TARGETS_AHEAD = 4
 _CHAIN = 128  # Features, which are 8 additions in each of 16 lanes.
 
 
-class _Sizes(NamedTuple):
-    edges: int
-    num_sources: int
-    num_targets: int
-    streams: bool  # Whether the terms get non-temporal stores. Each vector must then be aligned.
-    heads: int
-    features: int  # Of a head.
-    row_bytes: int
-    lookahead_bytes: int
-
-
 @inline
-def _chain(formula: Any, lanes: int, rows: Any, head: int, start: int, end: int) -> Any:
+def _chain(formula: Any, lanes: int, rows: Any, head: int, start: int, features: int) -> Any:
     """The terms of one or more full vectors of features, added lane by lane."""
     sums = terms(formula, lanes, rows, head, start)
-    for column in range(start + lanes, end, lanes):
-        sums += terms(formula, lanes, rows, head, column)
+    for feature in range(lanes, features, lanes):
+        sums += terms(formula, lanes, rows, head, start + feature)
     return sums
 
 
 @inline
-def _head_sum(formula: Any, rows: Any, head: int, features: int) -> Any:
-    """Short chains, joined by compensated summation, keep the error of a long row at that of a short one."""
-    lanes = formula.lanes
-    if formula.is_single:
-        return simd.total(terms(formula, lanes, rows, head, head * lanes))
-    start = head * features
-    end = start + (features & -lanes)
-    sums = _chain(formula, lanes, rows, head, start, min(start + _CHAIN, end))
+def _lane_sums(formula: Any, rows: Any, head: int, features: int) -> Any:
+    """The terms of a head's full vectors, added lane by lane.
+
+    Short chains, joined by compensated summation, keep the error of a long row at that of a short one.
+    """
+    full = features & -formula.lanes
+    sums = _chain(formula, formula.lanes, rows, head, head * features, min(full, _CHAIN))
     excess = simd.cast(0, sums)
-    for column in range(start + _CHAIN, end, _CHAIN):
-        part = _chain(formula, lanes, rows, head, column, min(column + _CHAIN, end))
+    for feature in range(_CHAIN, full, _CHAIN):
+        part = _chain(formula, formula.lanes, rows, head, head * features + feature, min(full - feature, _CHAIN))
         sums, excess = compensated_add(sums, excess, part)
-    total = simd.total(sums)
-    if end < start + features:
-        total += simd.total(_chain(formula, 1, rows, head, end, start + features))
-    return total
+    return sums
 
 
 @inline
-def _write_terms(formula: Any, rows: Any, head: int, sizes: Any, result: Any) -> None:
+def _write_sums(formula: Any, rows: Any, heads: int, features: int, result: Any) -> None:
+    if formula.sums_in_fours:
+        for head in range(0, heads, 4):
+            sums = ()  # type: tuple[Any, ...]
+            for offset in (0, 1, 2, 3):
+                sums = (*sums, _lane_sums(formula, rows, head + offset, features))
+            simd.store(result + head, simd.four_totals(*sums), 4)
+    else:
+        rest = features & formula.lanes - 1
+        for head in range(heads):
+            total = simd.total(_lane_sums(formula, rows, head, features))
+            if rest:
+                total += simd.total(_chain(formula, 1, rows, head, (head + 1) * features - rest, rest))
+            result[head] = total
+
+
+@inline
+def _write_terms(formula: Any, rows: Any, heads: int, features: int, streams: bool, result: Any) -> None:
     """A head's last vector overlaps its neighbour rather than take a mask."""
     lanes = formula.lanes
-    features = lanes if formula.is_single else sizes.features
-    for feature in range(0, features, lanes):
-        column = head * features + min(feature, features - lanes)
-        values = terms(formula, lanes, rows, head, column)
-        if sizes.streams:
-            simd.stream(result + column, values)
-        else:
-            simd.store(result + column, values, lanes)
+    for head in range(heads):
+        for feature in range(0, features, lanes):
+            column = head * features + min(feature, features - lanes)
+            values = terms(formula, lanes, rows, head, column)
+            if streams:
+                simd.stream(result + column, values)
+            else:
+                simd.store(result + column, values, lanes)
 
 
 @inline
@@ -102,6 +104,8 @@ def _target_of(offsets: Any, edge: int, num_targets: int) -> int:
 def _dots(first: int, last: int, formula: Any, operands: Any, links: Any, result: Any, sizes: Any) -> None:
     offsets, sources, order = links
     edges, num_sources, num_targets, streams, heads, features, row_bytes, lookahead_bytes = sizes
+    heads = formula.heads or heads
+    features = formula.features or features
     row = heads * features
     weights_row = row if formula.has_wide_weights else heads
     result_row = heads if formula.sums else row
@@ -138,11 +142,10 @@ def _dots(first: int, last: int, formula: Any, operands: Any, links: Any, result
             operands.vector,
             operands.negative_slope,
         )
-        for head in range(heads):
-            if formula.sums:
-                own[head] = _head_sum(formula, rows, head, features)
-            else:
-                _write_terms(formula, rows, head, sizes, own)
+        if formula.sums:
+            _write_sums(formula, rows, heads, features, own)
+        else:
+            _write_terms(formula, rows, heads, features, streams, own)
     if streams:
         simd.end_streaming()
 
@@ -151,6 +154,7 @@ def _dots(first: int, last: int, formula: Any, operands: Any, links: Any, result
 def dots(team: Team, formula: Any, operands: Any, links: Any, result: Any, sizes: Any) -> None:
     """Each thread owns an equal run of the edges sorted by target, and writes their results in the edges' own order.
 
-    A target's row so stays in L1, and only the source's and the edge's own come from memory.
+    A target's row so stays in L1, and only the source's and the edge's own come from memory. With `streams`, terms
+    get non-temporal stores, for which each vector must be aligned.
     """
-    _dots(team, sizes[0], (formula, Operands(*operands), links, result, _Sizes(*sizes)))
+    _dots(team, sizes[0], (formula, Operands(*operands), links, result, sizes))

@@ -11,6 +11,8 @@ from ....segments.backends.cpu.messages import Edge, score_terms, where_active
 from ....segments.layout import Layout
 from .. import Formula
 
+_LONGEST_SHORT_ROW = 128
+
 
 @inline
 def _load(row: Any, column: int, lanes: int, like: Any) -> Any:
@@ -52,14 +54,18 @@ def _strategy(name: str, **traits: int) -> Any:
     return Strategy.make(__name__, "_".join([name, *map(str, traits.values())]), apply=_APPLY[name], **traits)
 
 
-def strategy_for(layout: Layout, formula: Formula, features: int) -> Any:
-    """For heads of so many `features`. With `is_single`, one vector holds them, and no loop is compiled."""
+def strategy_for(layout: Layout, formula: Formula, heads: int) -> Any:
+    """A short row's `heads` and their `features` are constants, which unrolls its loops. Otherwise 0."""
+    features = layout.features // heads
+    is_short = layout.features <= _LONGEST_SHORT_ROW
     lanes = min(1 << features.bit_length() - 1, simd.LANES)
     return _strategy(
         formula.name,
+        heads=heads * is_short,
+        features=features * (is_short or lanes == features),
         lanes=lanes,
-        is_single=lanes == features,
         sums=formula.sums(layout),
+        sums_in_fours=formula.sums(layout) and heads % 4 == 0 and lanes >= 4 and features % lanes == 0,
         relu=formula.message.relu,
         has_wide_weights=layout.has_feature_heads,
     )
