@@ -1,13 +1,12 @@
 """Allocation of results."""
 
 import ctypes
-import math
 import mmap
 from collections.abc import Callable
 
 import torch
 
-from .._torch_private.tensors import contiguous_strides, empty_strided_cpu
+from .._torch_private.tensors import empty_strided_cpu
 
 STREAM_BYTES = 24 << 20
 """A result so large would not stay in the caches, and is written with non-temporal stores by default."""
@@ -51,14 +50,3 @@ def is_paged_in(tensor: torch.Tensor) -> bool:
     middle = tensor.data_ptr() + tensor.nbytes // 2
     status = ctypes.create_string_buffer(1)
     return _ADVICE is not None and not _mincore(middle - middle % mmap.PAGESIZE, 1, status) and status.raw[0] & 1 == 1
-
-
-def allocator(leading: tuple[int, ...], trailing: tuple[int, ...], dtype: torch.dtype) -> Callable[[int], torch.Tensor]:
-    """`empty` for the shapes `(*leading, size, *trailing)`, which is quicker for those with one set of strides."""
-    strides = contiguous_strides((1, *trailing))
-    small = 0 if leading else _HUGE_PAGE // (math.prod(trailing) * dtype.itemsize)
-    return lambda size: (
-        empty_strided_cpu((size, *trailing), strides, dtype)
-        if size < small
-        else empty((*leading, size, *trailing), dtype)
-    )

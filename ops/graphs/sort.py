@@ -14,7 +14,6 @@ from .._core.dtypes import INDICES
 from .._core.op import Arguments, Result, define
 from .._core.steps import step
 from .._torch_private.symbolic import holds
-from ..routing.route import plan_sort
 from ..segments.backends.offsets import to_offsets
 from ..segments.layout import MOST_SEGMENTS, Bounds
 from .backends import Ids, backend
@@ -48,17 +47,8 @@ def _count(name: str, nodes: int) -> int:
 
 
 def _plan(device: torch.device, ids: Ids, call: _Call) -> list[Tensor]:
-    kernels = backend(device)
-    keys = step(kernels.sort_keys, ids)
-    by_target = plan_sort(device, keys[1], call.rows, call.segments)
-    by_source = plan_sort(device, keys[0], call.rows, call.sources)
-    neighbours = step(kernels.neighbours, ids, keys, by_target[2], by_target[0], by_source[0])
-    return [by_target[0], by_target[1], by_target[2], by_source[0], by_source[1], by_source[2], *_both(neighbours)]
-
-
-def _both(pair: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
-    """A step cannot be unpacked."""
-    return pair[0], pair[1]
+    tensors = backend(device).plan_sort(device, ids, call.rows)
+    return [tensors[position] for position in range(len(call.results))]  # A step cannot be unpacked.
 
 
 # From the two ends of each edge

@@ -10,7 +10,7 @@ from autotune import Bucket
 from ..._core import backends
 from ...segments.backends import tuning
 from ...segments.layout import Layout
-from ...segments.passes import Message, Reduction
+from ...segments.passes import Message, Reduction, Tensors
 
 
 class Formula(NamedTuple):
@@ -73,11 +73,8 @@ class Sddmm(Protocol):
 class Backend(Protocol):
     def bind_sddmm(self, layout: Layout, formula: Formula) -> Sddmm: ...
 
-    def sort_keys(self, ids: Ids) -> Pair:
-        """Both ends of each edge as new int64 vectors, with −1 in both for padding. It checks the ids' range."""
-
-    def neighbours(self, ids: Ids, keys: Pair, offsets: Tensor, order: Tensor, back_order: Tensor) -> Pair:
-        """The sources' keys in the `order` by target, and the targets' in the `back_order`. It may overwrite `keys`."""
+    def plan_sort(self, device: torch.device, ids: Ids, edges: int) -> Tensors:
+        """The steps that check the ids' range, and give the tensors of an `Edges`. `edges` includes any self-loops."""
 
 
 def backend(device: torch.device) -> Backend:

@@ -8,6 +8,7 @@ from autotune.gpus import on_host
 from ..._core.backends import tuned_by
 from ..._core.gpu import graphs as kernels
 from ...segments.layout import Layout
+from ...segments.passes import Tensors
 from . import Formula, Ids, Pair, Sddmm, portable, sddmm_bucket
 
 
@@ -31,7 +32,7 @@ def _sizes(ids: Ids) -> tuple[int, int, int, int]:
     return ids.given, ids.given + (ids.loops or 0), ids.num_sources, ids.num_targets
 
 
-def sort_keys(ids: Ids) -> Pair:
+def _sort_keys(ids: Ids) -> Pair:
     if on_host(ids.source):  # In Triton's interpreter, where an error can name the id.
         portable.sort_keys(ids)
     sizes = _sizes(ids)
@@ -41,6 +42,10 @@ def sort_keys(ids: Ids) -> Pair:
     return keys
 
 
-def neighbours(ids: Ids, keys: Pair, offsets: Tensor, order: Tensor, back_order: Tensor) -> Pair:
+def _neighbours(ids: Ids, keys: Pair, offsets: Tensor, order: Tensor, back_order: Tensor) -> Pair:
     kernels.sort.write_neighbours(ids.source, ids.target, _sizes(ids), keys, offsets, order, back_order)
     return keys
+
+
+def plan_sort(device: torch.device, ids: Ids, edges: int) -> Tensors:
+    return portable.plan_sort(device, ids, edges, _sort_keys, _neighbours)

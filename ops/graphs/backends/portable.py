@@ -1,15 +1,19 @@
 """The back end in plain torch."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from ..._core.dtypes import wide
-from ..._core.steps import untracked
+from ..._core.steps import step, untracked
 from ...routing.ids import ids_in_range
+from ...routing.route import plan_sort as plan_route
 from ...segments.backends.portable.formulas import chosen
 from ...segments.backends.portable.messages import load_edges
 from ...segments.backends.portable.rows import Rows
 from ...segments.layout import Layout
+from ...segments.passes import Tensors
 from . import Formula, Ids, Operands, Pair, Sddmm
 
 
@@ -43,7 +47,7 @@ def bind_sddmm(layout: Layout, formula: Formula) -> Sddmm:
 
 
 def sort_keys(ids: Ids) -> Pair:
-    """The other back ends call it for its errors."""
+    """Both ends of each edge as new int64 vectors, with −1 in both for padding. It checks the ids' range."""
     source = ids.source
     target = ids.target
     if ids.edge_index is not None:
@@ -59,5 +63,20 @@ def sort_keys(ids: Ids) -> Pair:
     return source | padding, target | padding
 
 
-def neighbours(ids: Ids, keys: Pair, offsets: Tensor, order: Tensor, back_order: Tensor) -> Pair:
+def _neighbours(ids: Ids, keys: Pair, offsets: Tensor, order: Tensor, back_order: Tensor) -> Pair:
     return keys[0].gather(0, order), keys[1].gather(0, back_order)
+
+
+def plan_sort(
+    device: torch.device,
+    ids: Ids,
+    edges: int,
+    make_keys: Callable[[Ids], Pair] = sort_keys,
+    neighbours: Callable[[Ids, Pair, Tensor, Tensor, Tensor], Pair] = _neighbours,
+) -> Tensors:
+    """By two routes. `neighbours` gives each edge's far end in the order of either, and may overwrite the keys."""
+    keys = step(make_keys, ids)
+    by_target = plan_route(device, keys[1], edges, ids.num_targets)
+    by_source = plan_route(device, keys[0], edges, ids.num_sources)
+    far_ends = step(neighbours, ids, keys, by_target[2], by_target[0], by_source[0])
+    return by_target[0], by_target[1], by_target[2], by_source[0], by_source[1], by_source[2], far_ends[0], far_ends[1]

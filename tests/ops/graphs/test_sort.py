@@ -39,6 +39,8 @@ def test_edges(device, count, sources, targets):
 
 def test_edges_on_several_threads(seven_threads):
     check_edges("cpu", 600, 11, 7)
+    check_edges("cpu", 600, 2500, 5)
+    check_edge_index("cpu", True, 7)
 
 
 @pytest.mark.parametrize(("flips", "loops"), [(False, None), (True, 7), (False, 0)])

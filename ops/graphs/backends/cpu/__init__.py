@@ -6,14 +6,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from autotune import size_bucket
+
 from ...._core.backends import tuned_by
+from ...._core.steps import step
 from ...._cpu import memory, threads
 from ....segments.layout import Layout
-from .. import Formula, Ids, Operands, Pair, Sddmm, portable, sddmm_bucket
+from ....segments.passes import Tensors
+from .. import Formula, Ids, Operands, Sddmm, portable, sddmm_bucket
 from . import sddmm, sort, terms
 
 _INDEXED_COST = 32  # A row that is found through an index takes as long as so many more bytes.
-_KEY_BYTES = 32  # Read and written for each edge.
+_SORTED_BYTES = 112  # Read and written for each edge.
+_EDGES_PER_COUNTER = 4  # With fewer, most of a sort's work is to add up counters.
 
 
 class Config(NamedTuple):
@@ -44,21 +49,26 @@ def _prepare_sddmm(config: Config, layout: Layout, formula: Formula) -> Sddmm:
 
 
 _SDDMM = tuned_by("llvmlite", sddmm)("edge_dot", _prepare_sddmm, [Config(size) for size in (4096, 1024, 16384)])
-_new_keys = memory.allocator((), (), torch.int64)
 
 
 def bind_sddmm(layout: Layout, formula: Formula) -> Sddmm:
     return _SDDMM.bind(sddmm_bucket(layout, formula), layout, formula)
 
 
-def sort_keys(ids: Ids) -> Pair:
-    source, target, given, num_sources, num_targets, edge_index, loops = ids
-    edges = given + (loops or 0)
-    keys = (_new_keys(edges), _new_keys(edges))
-    ends = (source, target, source.stride(0), target.stride(0), given)
-    limits = (num_sources, num_targets, -1 if edge_index is None else 0, 0 if loops is None else given)
-    is_valid = sort.write_keys[source.dtype, target.dtype](threads.team(edges * _KEY_BYTES), edges, ends, limits, keys)
-    return keys if is_valid else portable.sort_keys(ids)
+def plan_sort(device: torch.device, ids: Ids, edges: int) -> Tensors:
+    new = memory.allocation_for(8 * max(map(size_bucket, (edges, ids.num_sources + 1, ids.num_targets + 1))))
+    team_for = threads.team_for(_SORTED_BYTES * size_bucket(edges))
 
+    def launch(ids: Ids, edges: int) -> Tensors:
+        source, target, given, num_sources, num_targets, edge_index, loops = ids
+        sizes = (edges, edges, num_targets + 1, edges, edges, num_sources + 1, edges, edges)
+        results = tuple([new((size,), (1,), torch.int64) for size in sizes])
+        team = team_for(_SORTED_BYTES * edges)
+        chunks = max(min(team // 2, edges // (_EDGES_PER_COUNTER * max(num_sources, num_targets, 1))), 1)
+        ends = (source, target, source.stride(0), target.stride(0), given, edges)
+        limits = (num_sources, num_targets, -1 if edge_index is None else 0, 0 if loops is None else given)
+        if not sort.sort[source.dtype, target.dtype](min(team, 2 * chunks), chunks, ends + limits, results):
+            portable.sort_keys(ids)  # It finds the id to name in the error.
+        return results
 
-neighbours = portable.neighbours
+    return step(launch, ids, edges)
