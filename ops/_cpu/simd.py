@@ -88,7 +88,7 @@ def total(vector: Value) -> Value:
 
 @primitive
 def four_totals(*vectors: Value) -> Value:
-    """The horizontal sums of four vectors of 4 or more lanes, as one vector. It takes half the work of four `total`s."""
+    """The horizontal sums of four vectors of 4 or more lanes, as one vector. That is half the work of `total`s."""
 
     def folded(vector: Value, lanes: int) -> Value:
         while (half := vector.type.lanes // 2) >= lanes:

@@ -105,7 +105,7 @@ def test_16_bit_products_tie_where_their_rounded_values_do(device):
     check_gather("max", (20,), (), device, dtype=torch.bfloat16)
 
 
-@pytest.mark.parametrize("shape", [(3,), (2, 8), (3, 5)], ids=str)
+@pytest.mark.parametrize("shape", [(3,), (4, 8), (3, 5)], ids=str)
 def test_edge_dot(shape, device):
     check_dot(shape, device)
 
@@ -132,7 +132,7 @@ def test_a_long_dot_product_keeps_its_infinities(device):
 def test_a_hub_that_crosses_tiles_and_rows_that_cross_panels(seven_threads):
     check_gather("sum", (3,), (), "cpu", 20_000)
     check_gather("sum", (3, 400), (3,), "cpu", 300)
-    check_dot((3, 400), "cpu", 300)
+    check_dot((4, 400), "cpu", 300)
 
 
 def test_the_bits_do_not_depend_on_the_threads():

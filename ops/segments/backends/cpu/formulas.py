@@ -1,9 +1,10 @@
 """The formulas of `passes.py` on SIMD vectors. They touch no memory, so each serves every tiling.
 
 A reduction's state is a tuple of vectors. `identity` is the state of no rows, `lift` that of one row, `combine` joins
-two, and `finish` gives the results. On a graph, `along_edge` first makes the row that is lifted. A broadcast
-`prepare`s what a segment's rows have in common, and `apply`s it to each. What goes into `result` unchanged, it encodes
-just once. `index` is a row's number in its batch, and `rows` is the number past the last.
+two, and `finish` gives the results. On a graph, `along_edge` makes the row that is lifted, and `join_edge` also joins
+it to a state. A broadcast `prepare`s what a segment's rows have in common, and `apply`s it to each. What goes into
+`result` unchanged, it encodes just once. `index` is a row's number in its batch, and `rows` is the number past the
+last.
 """
 
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from ...._cpu import floats
 from ...._cpu.generic import Strategy, mapped
 from ...._cpu.jit import inline
-from ...._cpu.simd import cast, encoded, swap_lanes, where
+from ...._cpu.simd import cast, encoded, multiply_add, swap_lanes, where
 from .messages import message, rounded_message, score_terms, weighted, where_active
 
 _swap_each = mapped(swap_lanes)
@@ -51,20 +52,36 @@ def chosen(edge: Any, data: Any, output: Any, terms: Any) -> Any:
     return where(attains(rounded_message(edge, data), output), where_active(edge, data, terms), 0)
 
 
+@inline
+def _join_edge(formula: Any, state: Any, edge: Any, row: Any, segment: Any, index: Any) -> Any:
+    return formula.combine(state, formula.lift(formula.along_edge(edge, row, segment), segment, index))
+
+
 class Sum(Strategy):
     identity = inline(lambda zero, rows: (zero,))
     lift = inline(lambda row, segment, index: (row[0],))
     combine = inline(lambda a, b: (a[0] + b[0],))
     finish = inline(lambda state, length, initial: (state[0] + initial,))
     along_edge = inline(lambda edge, row, segment: (message(edge, row[0]),))
+    join_edge = _join_edge
     across = _across
+
+
+class FusedSum(Sum):
+    """A message that is just a product joins the sum by a fused multiply-add."""
+
+    @inline
+    def join_edge(formula: Any, state: Any, edge: Any, row: Any, segment: Any, index: Any) -> Any:
+        if edge.weight is None or edge.addend is not None or edge.relu:
+            return _join_edge(formula, state, edge, row, segment, index)
+        return (multiply_add(row[0], edge.weight, state[0]),)
 
 
 class Mean(Sum):
     finish = inline(lambda state, length, initial: (state[0] / length,))
 
 
-class MeanFromInitial(Sum):
+class MeanFromInitial(FusedSum):
     finish = inline(lambda state, length, initial: ((state[0] + initial) / max(length, 1),))
 
 
@@ -276,7 +293,7 @@ class LogsumexpGrad(Softmax):
 
 
 _BY_NAME: dict[str, type[Strategy]] = {
-    "sum": Sum,
+    "sum": FusedSum,
     "mean": Mean,
     "mean_from_initial": MeanFromInitial,
     "dot": Dot,

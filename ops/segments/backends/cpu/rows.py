@@ -96,6 +96,7 @@ class _Wide(Strategy):
     def reduce(packing: Any, grid: Any, reduction: Any, tile: Any, piece: Any, states: Any) -> None:
         segment, base, _, low, high = piece
         features = grid.features
+        formula = reduction.formula
         nothing = identity(packing, grid, reduction)
         vectors = vectors_in(packing, tile)
         chains = on_stack(packing.most_vectors, nothing)
@@ -116,15 +117,15 @@ class _Wide(Strategy):
                     of_segment = _load_each(reduction.per_segment, segment_offset, count, packing)
                     if grid.reader.has_message:
                         edge = grid.reader.edge(packing, grid, reduction, edges, column)
-                        values = reduction.formula.along_edge(edge, values, of_segment)
-                    item = reduction.formula.lift(values, of_segment, index)
-                    chains[vector] = reduction.formula.combine(chains[vector], item)
+                        chains[vector] = formula.join_edge(formula, chains[vector], edge, values, of_segment, index)
+                    else:
+                        chains[vector] = formula.combine(chains[vector], formula.lift(values, of_segment, index))
             if start == low:
                 for vector in range(vectors):
                     states[vector] = chains[vector]
             else:
                 for vector in range(vectors):
-                    states[vector] = reduction.formula.combine(states[vector], chains[vector])
+                    states[vector] = formula.combine(states[vector], chains[vector])
 
     @inline
     def finish(packing: Any, grid: Any, reduction: Any, tile: Any, segment: int, length: int, states: Any) -> None:
