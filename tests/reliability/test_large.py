@@ -1,5 +1,6 @@
 """Edges, routes and caches of more than 2**31 elements on the CPU. Each test needs up to 12 GB."""
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -16,8 +17,8 @@ PER_TOKEN = (1, 1, 1, -1)
 
 @pytest.fixture
 def data():
-    """Zeros, but for the first row and the last."""
-    data = torch.zeros(ROWS, FEATURES, dtype=torch.bfloat16)
+    """Zeros, but for the first row and the last. numpy's zeros take no memory until they are written."""
+    data = torch.from_numpy(np.zeros((ROWS, FEATURES), np.int16)).view(torch.bfloat16)
     data[0] = 1
     data[-1] = torch.arange(FEATURES)
     return data
@@ -28,6 +29,32 @@ def test_edges_reach_the_last_source_and_the_last_target(data):
     gathered = ops.gather_reduce(data, edges, "sum", weights=torch.tensor([2, 3], dtype=data.dtype))
     assert_close(gathered[[0, 1, -1]], torch.stack([2 * data[-1], data[1], 3 * data[0]]))
     assert ops.edge_dot(data, data, edges).tolist() == [sum(range(FEATURES))] * 2
+
+
+def test_edge_score_reaches_the_last_source_and_the_last_target(data):
+    edges = ops.Edges(torch.tensor([ROWS - 1, 1]), torch.tensor([0, ROWS - 1]), ROWS, ROWS)
+    vector = torch.zeros(FEATURES, dtype=data.dtype).index_fill_(0, torch.tensor(5), 2)
+    data.requires_grad_()
+    scores = ops.edge_score(data, data.detach(), vector, edges)
+    assert scores.tolist() == [12, 10]
+    assert torch.autograd.grad(scores.sum(), data)[0][[0, 1, -1], 5].tolist() == [0, 2, 2]
+
+
+def test_the_last_edge_has_its_own_features(data):
+    """The first edge leads from node 0 to 1, the last from 1 to 0, and all others from 2 to 2."""
+    source = torch.full((ROWS,), 2)
+    source[[0, -1]] = torch.tensor([0, 1])
+    edges = ops.Edges(source, torch.tensor([1, 0, 2])[source], 3, 3)
+    nodes = torch.tensor([[2], [-3], [0]], dtype=data.dtype).repeat(1, FEATURES)
+    own = data[[-1, 0, 1]]
+    senders = nodes[[1, 0, 2]]
+    assert_close(ops.gather_reduce(nodes, edges, "max", weights=data), senders * own)
+    scores = ops.edge_score(nodes, nodes, nodes[0], edges, negative_slope=0, addend=data)
+    assert_close(scores[[-1, 0, 1]], 2 * (senders + nodes + own).relu().sum(-1))
+    result = ops.gather_reduce(nodes, edges, "sum", addend=data.requires_grad_(), activation="relu")
+    assert_close(result, (senders + own).relu())
+    (grad,) = torch.autograd.grad(result.sum(), data)
+    assert_close(grad[[-1, 0, 1]], (senders + own > 0).to(grad.dtype))
 
 
 def test_a_route(data):

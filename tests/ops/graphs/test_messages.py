@@ -8,9 +8,10 @@ import torch
 from torch.testing import assert_close
 
 import ops
+from tests.support.allocations import allocations
 
 from . import reference
-from .test_edges import SOURCES, TARGETS, Largest, assert_with_gradients, some_edges
+from .test_edges import SOURCES, TARGETS, assert_with_gradients, some_edges
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 
@@ -79,7 +80,7 @@ def test_edge_score(shape, has_addend, device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cpu", "portable"])
-@pytest.mark.parametrize("shape", [(1, 1), (4, 1), (1, 7), (2, 8), (4, 6), (8, 16), (3, 50), (2, 640)], ids=str)
+@pytest.mark.parametrize("shape", [(4, 1), (1, 7), (4, 4), (4, 6), (8, 16), (3, 50), (4, 320)], ids=str)
 def test_every_form(shape, backend):
     dtypes = itertools.cycle((torch.float32, torch.bfloat16, torch.float64, torch.float16, torch.float32))
     forms = itertools.product(("sum", "max"), (None, (), shape[:1], shape), (False, True), (None, "relu"))
@@ -174,15 +175,23 @@ def test_both_derivatives_of_edge_score(without_kernels):
         assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
 
 
-@pytest.mark.parametrize("reduce", REDUCTIONS)
-def test_only_gradients_are_of_edges_by_features(reduce):
+@pytest.mark.parametrize("is_trained", [False, True])
+@pytest.mark.parametrize("reduce", [*REDUCTIONS, "edge_score"])
+def test_only_gradients_are_of_edges_by_features(reduce, is_trained):
     edges = ops.Edges(*some_edges(500), SOURCES, TARGETS)
-    data = torch.randn(SOURCES, 3, requires_grad=True)
-    own = torch.randn(500, 3)
-    with Largest() as largest:
-        scores = ops.edge_score(data, data[:TARGETS], data[0], edges, addend=own)
-        ops.gather_reduce(data, edges, reduce, weights=scores, addend=own, activation="relu").sum().backward()
-    assert largest.size == 500
+    data = torch.randn(SOURCES, 20, requires_grad=True)
+    weights, addend = (torch.randn(500, 20, requires_grad=is_trained) for _ in range(2))
+
+    def step(activation):
+        if reduce == "edge_score":
+            result = ops.edge_score(data, data[:TARGETS], data[0], edges, addend=addend)
+        else:
+            result = ops.gather_reduce(data, edges, reduce, weights=weights, addend=addend, activation=activation)
+        torch.autograd.grad(result.sum(), [data, weights, addend] if is_trained else data, allow_unused=True)
+
+    gradients = is_trained * (1 if reduce == "edge_score" else 2)
+    for activation in (None, "relu"):
+        assert [size for size in allocations(step, activation) if size >= addend.numel()] == [addend.nbytes] * gradients
 
 
 def test_no_edges_or_no_features():
