@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import ops
 from tests.adapters.test_transformers_experts import LAYOUTS, experts_of, tokens_for_experts, trainable
+from tests.adapters.test_transformers_sweep import assert_alike, gradients, mixtures, reference, sweep
 from tests.adapters.transformers_models import build, tiny_config
 from tests.support.allocations import largest_allocation
 from tests.support.optional import needs
@@ -120,6 +121,22 @@ def test_the_adapter_is_pefts_own_and_opens_on_both_sides(model_type, options, t
     assert_same_logits(lora.load_lora(model, tmp_path / "theirs"), theirs)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_every_mixture_has_pefts_gradients():
+    def check(task, model_type):
+        with reference():
+            model = build(tiny_config(model_type, task), task, experts_implementation="eager")
+            gradients(model, task)
+        if adapter.expert_weights.experts_in(model):
+            ours, theirs = adapted(*pair(model, "int4"), target_modules=[])
+            assert_alike(gradients(ours, task), gradients(theirs, task))
+            assert_close(*map(peft.get_peft_model_state_dict, (ours, theirs)), rtol=0, atol=0)
+            yield "right"
+
+    assert len(sweep(check, mixtures())["right"]) >= 45
+
+
 @both
 def test_no_step_builds_a_whole_change(format):
     ours, theirs = adapted(*models(format, num_local_experts=32))
@@ -224,6 +241,12 @@ def test_experts_are_quantized_under_their_adapter():
         adapter.quantize_experts(theirs)
 
 
+def load_offloaded(folder):
+    device_map = dict.fromkeys(("model.rotary_emb", "model.layers.0", "model.norm"), "cpu")
+    device_map |= dict.fromkeys(("model.embed_tokens", "model.layers.1", "lm_head"), "disk")
+    return load(folder / "base", device_map=device_map, offload_folder=folder / "offloaded")
+
+
 @both
 def test_on_a_model_that_is_offloaded(format, tmp_path):
     model, floats = models(format)
@@ -231,11 +254,7 @@ def test_on_a_model_that_is_offloaded(format, tmp_path):
     checkpoint = (tmp_path / "base/model.safetensors").read_bytes()
     theirs = peft.get_peft_model(floats, config_of())
     theirs.save_pretrained(tmp_path / "adapter")
-    device_map = dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.norm"), "cpu")
-    device_map |= {"model.layers.1": "disk", "lm_head": "disk"}
-    offloaded = load(tmp_path / "base", device_map=device_map, offload_folder=tmp_path / "offloaded")
-    with pytest.raises(RuntimeError, match="some are offloaded"):
-        lora.add_lora(offloaded, config_of(target_parameters=None, use_dora=True))
+    offloaded = load_offloaded(tmp_path)
     ours = lora.load_lora(offloaded, tmp_path / "adapter", is_trainable=True)
     assert_close(outcome(ours), outcome(theirs), rtol=1e-3, atol=1e-5)
     assert all(weight.is_meta != weight.requires_grad for weight in offloaded.model.layers[1].parameters())
@@ -249,9 +268,13 @@ def test_on_a_model_that_is_offloaded(format, tmp_path):
         (peft.AdaLoraConfig(total_step=9), TypeError, "add_lora: config must be a LoraConfig"),
         (config_of(modules_to_save=["mlp"]), RuntimeError, "modules_to_save would copy weights that are quantized"),
         (config_of(layer_replication=[(0, 2), (1, 2)]), RuntimeError, "layer_replication would copy"),
-        (config_of(lora_dropout=0.1), ValueError, "lora_dropout"),
+        (
+            config_of(target_modules="all-linear", target_parameters=None, init_lora_weights="pissa"),
+            RuntimeError,
+            "init_lora_weights must be",
+        ),
     ],
-    ids=["a dict", "AdaLoRA", "modules_to_save", "layer_replication", "dropout"],
+    ids=["a dict", "AdaLoRA", "modules_to_save", "layer_replication", "PiSSA"],
 )
 def test_bad_configs_change_nothing(config, error, message):
     model, floats = models("int4")
@@ -260,6 +283,89 @@ def test_bad_configs_change_nothing(config, error, message):
         lora.add_lora(model, config)
     assert list(model.state_dict()) == names
     assert_same_logits(model, floats)
+
+
+def options_of_peft():
+    """A value for each field of `LoraConfig` that changes the layers, and that no test above sets."""
+    configs = peft.tuners.lora.config
+    inits = ("gaussian", "eva", "olora", "pissa", "pissa_niter_2", "corda", "orthogonal", "mica", "nora", "lora_ga")
+    yield from ({"init_lora_weights": init, "r": 4} for init in inits)
+    yield from ({"bias": bias} for bias in ("all", "lora_only"))
+    yield from ({flag: True} for flag in ("fan_in_fan_out", "use_dora", "use_qalora", "lora_bias"))
+    yield {"lora_dropout": 0.1}
+    yield {"exclude_modules": ["model.layers.0.self_attn.q_proj"]}
+    yield {"layers_to_transform": [1], "layers_pattern": "layers"}
+    yield {"alpha_pattern": {"down_proj": 9}}
+    yield {"trainable_token_indices": [3, 4]}
+    yield {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}
+    yield {"alora_invocation_tokens": [5, 6], "task_type": "CAUSAL_LM"}
+    yield {"velora_config": configs.VeloraConfig()}
+    yield {"monteclora_config": configs.MontecloraConfig()}
+    yield {"kasa_config": configs.KasaConfig()}
+    yield {"use_bdlora": configs.BdLoraConfig(target_modules_bd_a=["q_proj"], nblocks=1, match_strict=False)}
+    yield {"arrow_config": configs.ArrowConfig()}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("targets", [WEIGHTS, None], ids=["on the experts", "beside them"])
+@pytest.mark.parametrize("is_offloaded", [False, True], ids=["in memory", "offloaded"])
+def test_every_option_is_pefts_or_is_refused_by_name(is_offloaded, targets, tmp_path):
+    def outcome_with(add, model, options):
+        torch.manual_seed(1)
+        return outcome(add(model, config_of(target_parameters=targets, **copy.deepcopy(options))))
+
+    codes, floats = models("int4", "gpt_oss")
+    codes.save_pretrained(tmp_path / "base")
+    right = 0
+    for options in options_of_peft():
+        name = next(iter(options))
+        if targets is None and (name == "arrow_config" or options[name] == "corda"):  # They need a step of their own.
+            continue
+        model = load_offloaded(tmp_path) if is_offloaded else copy.deepcopy(codes)
+        try:
+            actual = outcome_with(lora.add_lora, model, options)
+        except (RuntimeError, ValueError) as error:
+            assert name in str(error)  # noqa: PT017
+            assert_same_logits(model, floats)
+        else:
+            expected = outcome_with(peft.get_peft_model, copy.deepcopy(floats), options)
+            assert_close(actual, expected, rtol=1e-3, atol=1e-5, msg=lambda text: f"{options}: {text}")  # noqa: B023
+            right += 1
+    assert right >= 5
+
+
+@pytest.mark.filterwarnings("ignore:.*no parameter was matched")
+@pytest.mark.parametrize("weights", [WEIGHTS, WEIGHTS[2:]], ids=["both weights", "one"])
+def test_no_other_loader_drops_the_experts_part_of_an_adapter(weights, tmp_path):
+    models("int4")[0].save_pretrained(tmp_path / "base")
+    folder = str(tmp_path / "adapter")
+    lora.add_lora(load(tmp_path / "base"), config_of(target_parameters=weights)).save_pretrained(folder)
+    for open_it in (
+        lambda: peft.PeftModel.from_pretrained(load(tmp_path / "base"), folder),
+        lambda: peft.AutoPeftModelForCausalLM.from_pretrained(folder),
+        lambda: load(tmp_path / "base").load_adapter(folder),
+        lambda: load(folder),
+    ):
+        with pytest.raises(RuntimeError, match=r"use ops\.adapters\.peft\.load_lora"):
+            open_it()
+
+
+def test_an_adapter_beside_the_experts_needs_no_load_lora(tmp_path):
+    ours, theirs = adapted(*models("int4"), target_parameters=None)
+    ours.save_pretrained(tmp_path)
+    assert_same_logits(peft.PeftModel.from_pretrained(models("int4")[0], tmp_path), theirs)
+    model = models("int4")[0]
+    model.load_adapter(str(tmp_path))
+    assert_same_logits(model, theirs)
+
+
+def test_pefts_preparation_for_quantized_models(tmp_path):
+    models(None)[0].bfloat16().save_pretrained(tmp_path)
+    model = adapter.load_quantized(tmp_path, "int4")
+    expected = lora.add_lora(copy.deepcopy(model).to(torch.float32), config_of())
+    model = lora.add_lora(peft.prepare_model_for_kbit_training(model), config_of())
+    peft.set_peft_model_state_dict(model, peft.get_peft_model_state_dict(expected))
+    assert_close(outcome(model), outcome(expected))
 
 
 def test_an_adapter_that_lacks_a_tensor_is_an_error(tmp_path):

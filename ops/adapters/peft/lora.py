@@ -12,6 +12,7 @@ from peft.tuners import lora
 from ..._core import checks
 from ..transformers.expert_weights import LORA_LAYERS, codes_of, experts_in, is_experts, weight_names
 from .layers import CANNOT_MERGE, ExpertParallel, ParamWrapper
+from .refusals import refuse_initialisations_of_matrices, refuse_to_copy_or_read
 from .stand_ins import as_floats
 
 _HUB_OPTIONS = ("subfolder", "revision", "cache_dir", "token", "local_files_only")
@@ -30,7 +31,8 @@ def add_lora(model: torch.nn.Module, config: peft.LoraConfig, **options: Any) ->
 
     Raises:
         TypeError: An argument has the wrong Python type.
-        RuntimeError: `config` would copy or read weights that are quantized or offloaded. Nothing has changed then.
+        RuntimeError: `config` would copy or read weights that are quantized or offloaded, or has an initialisation
+            such as PiSSA for the experts. Nothing has changed then.
         ValueError: peft refuses `config`, as it does `lora_dropout` and `use_dora` with `target_parameters`.
 
     Example:
@@ -95,7 +97,9 @@ def _check(op: str, model: Any, config: Any) -> None:
 @contextlib.contextmanager
 def _injection(op: str, model: Any, config: Any, adapter: str) -> Iterator[None]:
     """Inside it peft adds its own layers. Those on the weights of experts then become ours."""
-    with as_floats(op, model, config):
+    refuse_to_copy_or_read(op, model, config)
+    with as_floats(model):
+        refuse_initialisations_of_matrices(op, model, config)
         try:
             yield
         finally:  # peft's own layers would fail on codes, so even those that an error leaves behind.

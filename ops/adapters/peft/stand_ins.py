@@ -13,10 +13,8 @@ from torch import nn
 
 from ..transformers.expert_weights import codes_of, experts_in
 
-_INITIALISATIONS_WITHOUT_WEIGHTS = (True, False, "gaussian")
 
-
-def _is_offloaded(module: nn.Module) -> bool:
+def is_offloaded(module: nn.Module) -> bool:
     return _offloading_hook(module) is not None
 
 
@@ -38,19 +36,6 @@ def stand_in_for_codes(experts: Any, name: str, dtype: torch.dtype) -> nn.Parame
     count, out_features, in_features = codes.q.shape
     shape = (count, in_features, out_features) if experts.is_transposed else (count, out_features, in_features)
     return _stand_in(codes, shape, dtype, codes.data.device)
-
-
-def _refuse_to_copy_or_read(op: str, model: nn.Module, config: Any) -> None:
-    """These options of peft would take the stand-ins' values."""
-    offloads = any(map(_is_offloaded, model.modules()))
-    if offloads and (config.use_dora or config.init_lora_weights not in _INITIALISATIONS_WITHOUT_WEIGHTS):
-        raise RuntimeError(f"{op}: use_dora and init_lora_weights read the weights, but some are offloaded")
-    copied = [("layer_replication", model)] if config.layer_replication else []
-    names = tuple(config.modules_to_save or ())
-    copied += [("modules_to_save", module) for path, module in model.named_modules() if path.endswith(names)]
-    for option, module in copied:
-        if any(map(_is_offloaded, module.modules())) or any(map(codes_of, experts_in(module))):
-            raise RuntimeError(f"{op}: {option} would copy weights that are quantized or offloaded")
 
 
 @contextlib.contextmanager
@@ -81,11 +66,10 @@ def _without_codes(experts: Any, dtype: torch.dtype) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def as_floats(op: str, model: Any, config: Any) -> Iterator[None]:
+def as_floats(model: Any) -> Iterator[None]:
     """Inside it, codes are hidden, and they and offloaded weights have stand-ins."""
-    _refuse_to_copy_or_read(op, model, config)
     dtype = getattr(model, "dtype", torch.get_default_dtype())
-    offloaded = list(filter(_is_offloaded, model.modules()))
+    offloaded = list(filter(is_offloaded, model.modules()))
     with contextlib.ExitStack() as stack:
         for module in offloaded:
             stack.enter_context(_in_memory(module))

@@ -1,6 +1,6 @@
 """Where an experts module keeps its weights, as floats or as codes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -82,6 +82,18 @@ def refuse_pefts_own_layers(op: str, model: torch.nn.Module) -> None:
             raise RuntimeError(f"{op}: the experts have peft's own LoRA layers, which need floats; use add_lora")
 
 
+def refuse_lost_factors(op: str, keys: Iterable[str], prefix: str) -> None:
+    """peft finds no weight to adapt among codes, and would load the rest of an adapter with only a warning.
+
+    Args:
+        keys: Those of a state.
+        prefix: That of quantized experts. With the layers of `load_lora` around them, the factors lie outside it.
+    """
+    for key in keys:
+        if key.startswith((f"{prefix}lora_", f"{prefix}base_layer.")):
+            raise RuntimeError(f"{op}: quantized experts have no place for {key}; use ops.adapters.peft.load_lora")
+
+
 def store_codes(experts: Any, weights: Mapping[str, QTensor]) -> None:
     """Puts codes in place of both float weights, or of neither, wherever an exception or Ctrl-C comes.
 
@@ -109,7 +121,8 @@ def replace_weights(experts: Any, encode: Callable[[Tensor], QTensor]) -> None:
 
 
 def _check_state(experts: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """With `strict=False`, torch would pass over float weights without a word."""
+    """With `strict=False`, torch would pass over float weights, or an adapter's factors, without a word."""
+    refuse_lost_factors("load_state_dict", state, prefix)
     for name in codes_of(experts):
         if prefix + name in state and state.pop(prefix + name).numel() > 1:  # A stub has one element.
             raise RuntimeError(f"load_state_dict: {prefix}{name} is floats, but these experts are quantized")

@@ -14,7 +14,7 @@ from transformers.generation.continuous_batching import ContinuousBatchingManage
 
 from . import checkpoints, parallel, support
 from .cache import prepare_forward, prepare_generation
-from .expert_weights import is_key_of_codes
+from .expert_weights import codes_of, is_experts, is_key_of_codes, refuse_lost_factors
 from .loading import Reader, Request
 from .options import NAME
 
@@ -153,6 +153,16 @@ def _check_loaded(original: Any, model: Any, load_config: Any, loading_info: Any
     """transformers only warns of a missing tensor, and tells a quantizer nothing of it."""
     checkpoints.check_loaded(model, loading_info)
     return original(model, load_config, loading_info)
+
+
+@_around(PreTrainedModel, "load_adapter")
+def _check_adapter(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers only reports the tensors that it has no place for."""
+    loading_info = original(model, *args, **kwargs)
+    for path, module in model.named_modules():
+        if is_experts(module) and codes_of(module):
+            refuse_lost_factors("load_adapter", sorted(loading_info.unexpected_keys), f"{path}.")
+    return loading_info
 
 
 @_around(EpDispatchExpertsParallel, "install_forward")
