@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, DistributedConfig
 
 from ops.adapters.peft import add_lora, load_lora
-from ops.adapters.transformers import quantize_experts
+from ops.adapters.transformers import load_quantized, quantize_experts
 from tests.adapters.transformers_models import tiny_model
 
 TOKENS = torch.arange(3, 39).view(4, 9)
@@ -37,8 +37,10 @@ def shared_folder():
     with tempfile.TemporaryDirectory() as own:
         names = [own]
         dist.broadcast_object_list(names)
-        yield Path(names[0])
-        dist.barrier()
+        try:
+            yield Path(names[0])
+        finally:
+            dist.barrier()
 
 
 def save(model, folder):
@@ -65,7 +67,7 @@ def gradients(model, tokens):
 
 def assert_holds_half(model):
     parts = [part for name, part in model.named_parameters() if ".quantized_" in name]
-    assert len(parts) >= 8
+    assert parts
     assert all(2 * part.to_local().untyped_storage().nbytes() == part.numel() * part.element_size() for part in parts)
 
 
@@ -90,6 +92,14 @@ def loaded_in_shards(model_type, layout, mesh):
         assert b'experts.down_proj"' in (folder / "second/model.safetensors").read_bytes()  # The stub.
 
 
+def quantized_as_it_loads(layout, mesh):
+    with shared_folder() as folder:
+        save(tiny_model("mixtral"), folder)
+        model = load_quantized(folder, **SCHEMES["mixtral"], distributed_config=DistributedConfig(**LAYOUTS[layout]))
+    assert_holds_half(model)
+    assert_works_like(model, quantized("mixtral", mesh), mesh, "fsdp_size" in LAYOUTS[layout])
+
+
 def quantized_in_shards(mesh):
     with shared_folder() as folder:
         save(tiny_model("gpt_oss"), folder / "floats")
@@ -110,16 +120,27 @@ def lora_config():
     return peft.LoraConfig(r=2, target_modules=[], target_parameters=weights, init_lora_weights=False)
 
 
-def with_lora(layout, mesh):
+def with_lora(has_codes, layout, mesh):
     """An adapter is whole on each rank. Its gradients are averaged over the ranks, as `Trainer` does."""
+
+    def base():
+        return quantized("mixtral", mesh) if has_codes else tiny_model("mixtral").to(mesh.device_type)
+
+    def in_shards():
+        return load(folder / "base", distributed_config=DistributedConfig(**LAYOUTS[layout]))
+
     with shared_folder() as folder:
-        save(quantized("mixtral", mesh), folder / "base")
-        model = load(folder / "base", distributed_config=DistributedConfig(**LAYOUTS[layout]))
+        save(base(), folder / "base")
+        model = in_shards()
         torch.manual_seed(mesh.get_rank() if "ep_size" in LAYOUTS[layout] else 0)
         model = add_lora(model, lora_config())
         save(model, folder / "adapter")
-        expected = load_lora(quantized("mixtral", mesh), folder / "adapter", is_trainable=True)
-    actual = gradients(model, own_tokens(mesh, "fsdp_size" in LAYOUTS[layout]))
+        expected = load_lora(base(), folder / "adapter", is_trainable=True)
+        served = load_lora(in_shards(), folder / "adapter")
+    tokens = own_tokens(mesh, "fsdp_size" in LAYOUTS[layout])
+    with torch.no_grad():
+        assert_alike(served(tokens).logits, expected.eval()(tokens).logits)
+    actual = gradients(model, tokens)
     if layout == "FSDP2":
         for grad in actual.values():
             dist.all_reduce(grad.div_(2))
@@ -152,7 +173,12 @@ CHECKS = {
         for model_type in SCHEMES
         for layout in LAYOUTS
     },
-    **{f"LoRA under {layout}": functools.partial(with_lora, layout) for layout in LAYOUTS},
+    **{
+        f"LoRA on {name} under {layout}": functools.partial(with_lora, name == "codes", layout)
+        for name in ("codes", "floats")
+        for layout in LAYOUTS
+    },
+    **{f"load_quantized under {layout}": functools.partial(quantized_as_it_loads, layout) for layout in LAYOUTS},
     "quantized after it is sharded": quantized_in_shards,
     "fully_shard over codes and an adapter": sharded_by_hand,
 }

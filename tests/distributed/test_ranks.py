@@ -36,6 +36,12 @@ def test_quantized_experts_on_two_ranks(tmp_path):
 
 
 @pytest.mark.slow
+def test_every_mixture_on_two_ranks(tmp_path):
+    needs("peft")
+    assert_all_pass(tmp_path, ["mixtures"], 2)
+
+
+@pytest.mark.slow
 def test_four_ranks(tmp_path):
     assert_all_pass(tmp_path, ["meshes"], 4)
 

@@ -6,12 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from ..._core.sharding import is_sharded
+from ..._torch_private.fsdp import allow_integer_parameters
 from ..._torch_private.tensors import pytree
 from ...quantized.buffer import QBuffer
 from ...quantized.formats import FORMATS, WHOLE, padding_of, scale_shape, stored_shape
 from ...quantized.qtensor import QTensor
 
 _PARTS = ("data", "scale", "zero_point")
+
+allow_integer_parameters()
 
 
 def _name(dtype: torch.dtype) -> str:
