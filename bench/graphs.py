@@ -63,7 +63,7 @@ def _step(forward: Callable[..., Tensor], grad: Tensor, *inputs: Tensor) -> tupl
     return output.detach(), *torch.autograd.grad(output, leaves, grad)
 
 
-def _check_against(right: Implementation) -> Callable[[Any], None]:
+def check_against(right: Implementation) -> Callable[[Any], None]:
     expected = right()
 
     def check(results: Any) -> None:
@@ -78,7 +78,7 @@ def _check_against(right: Implementation) -> Callable[[Any], None]:
 def _contest(ours: Any, peers: Mapping[str, Any], grad: Tensor, inputs: list[Tensor], *moved: int) -> Contest:
     """The first peer is the reference."""
     steps = {name: functools.partial(_step, peer, grad, *inputs) for name, peer in peers.items()}
-    check = _check_against(next(iter(steps.values())))
+    check = check_against(next(iter(steps.values())))
     return Contest(functools.partial(_step, ours, grad, *inputs), steps, check, *moved)  # type: ignore[arg-type]
 
 
@@ -223,7 +223,7 @@ def _training(options: Options, name: str, is_batched: bool) -> Contest:
         peers["torch.compile of PyG"] = functools.partial(step, torch.compile(theirs, dynamic=False))
     peaks = [peak_bytes(functools.partial(step, model, graph.edge_index.clone())) for model in (ours, theirs)]
     note = f"peak memory {peaks[0] / 1e6:,.0f} MB with the sort, {peaks[0] / peaks[1]:.0%} of PyG's"
-    return Contest(functools.partial(step, ours), peers, _check_against(peers["PyG"]), note=note)
+    return Contest(functools.partial(step, ours), peers, check_against(peers["PyG"]), note=note)
 
 
 def cases(options: Options) -> Iterator[Case]:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch_geometric import nn
 
-from ops.adapters.pyg import accelerate
+from ops.adapters.pyg import accelerate, report
 
 
 def flight_graph(flights: int | None) -> tuple[Tensor, Tensor]:
@@ -30,8 +30,10 @@ def flight_graph(flights: int | None) -> tuple[Tensor, Tensor]:
     return torch.cat([edge_index, edge_index.flip(0)], 1), labels
 
 
-def training(name: str, is_accelerated: bool, edge_index: Tensor, labels: Tensor) -> Callable[[], float]:
-    """Gives the function that takes a step, and returns its loss."""
+def training(
+    name: str, is_accelerated: bool, edge_index: Tensor, labels: Tensor
+) -> tuple[torch.nn.Module, Callable[[], float]]:
+    """Gives the model, and the function that takes a step and returns its loss."""
     torch.manual_seed(0)
     x = torch.randn(int(edge_index.max()) + 1, 64)
     model = getattr(nn, name)(64, 64, num_layers=2, out_channels=int(labels.max()) + 1)
@@ -46,7 +48,7 @@ def training(name: str, is_accelerated: bool, edge_index: Tensor, labels: Tensor
         optimizer.step()
         return loss.item()
 
-    return step
+    return model, step
 
 
 def peak_bytes(function: Callable[[], Any]) -> int:
@@ -59,14 +61,20 @@ def peak_bytes(function: Callable[[], Any]) -> int:
 
 
 def compare(name: str, steps: int, flights: int | None = None) -> dict[str, tuple[list[float], float, int]]:
-    """For each variant its losses, the median seconds of a step, and the peak bytes of the first. They take turns."""
+    """For each variant its losses, the median seconds of a step, and the peak bytes of the first. They take turns.
+
+    It prints what each accelerated layer did.
+    """
     graph = flight_graph(flights)
-    variants = {"PyG": training(name, False, *graph), "accelerate": training(name, True, *graph)}
+    _, their_step = training(name, False, *graph)
+    model, our_step = training(name, True, *graph)
+    variants = {"PyG": their_step, "accelerate": our_step}
     peaks = {variant: peak_bytes(step) for variant, step in variants.items()}
     taken: dict[str, list[tuple[float, float]]] = {variant: [] for variant in variants}
     for _, (variant, step) in itertools.product(range(steps), variants.items()):
         start = time.perf_counter()
         taken[variant].append((step(), time.perf_counter() - start))
+    print(report(model))
     return {
         variant: (
             [loss for loss, _ in taken[variant]],

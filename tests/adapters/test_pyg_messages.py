@@ -227,10 +227,19 @@ def test_compiled_as_one_graph(name):
     assert assert_as_pyg(Own((FUSED | MADE)[name]), compiled).path == ("fused" if is_fused else "routed")
 
 
-def test_an_exported_layer_gathers_no_rows():
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_layer_gathers_no_rows(strict):
+    model = nn.GINConv(torch.nn.Linear(WIDTH, WIDTH))
+    args = inputs()[:2]
+    exported = torch.export.export(accelerate(copy.deepcopy(model)), args, strict=strict)
+    assert "index_select" not in str(exported.graph)
+    assert_close(exported.module()(*args), model(*args))
+
+
+def test_the_decompositions_of_an_export_drop_the_rows_that_were_watched():
     model = Own(FUSED["functions"])
     args = inputs()
-    exported = torch.export.export(accelerate(copy.deepcopy(model)), args)
+    exported = torch.export.export(accelerate(copy.deepcopy(model)), args).run_decompositions({})
     assert "index_select" not in str(exported.graph)
     assert_close(exported.module()(*args), model(*args))
 

@@ -239,9 +239,10 @@ def test_a_released_pickle_opens_in_a_new_process():
     """There PyG has not yet generated the layers' `propagate`, without which they cannot be scripted."""
     code = f"""
 import torch
+from tests.support.pyg import sorting_pays
 layers, x, edge_index, results = torch.load({str(RELEASED)!r}, weights_only=False)
 for layer, expected in zip(layers, results, strict=True):
-    with torch.profiler.profile() as profile:
+    with sorting_pays(True), torch.profiler.profile() as profile:
         torch.testing.assert_close(layer(x, edge_index), expected)
     assert any(event.name.startswith("fanout::") for event in profile.events())
 if hasattr(torch.jit, "script"):

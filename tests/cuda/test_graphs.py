@@ -11,6 +11,7 @@ from ops.adapters.pyg import accelerate
 from tests.support.compiled import outside_interpreter
 from tests.support.driver import stand_in
 from tests.support.optional import needs
+from tests.support.pyg import sorting_pays
 
 pyg = needs("torch_geometric")
 NODES = 30
@@ -35,6 +36,7 @@ class ThreeGraphs(torch.nn.Module):
         return x
 
 
+@sorting_pays(True)
 def three_graphs(device):
     theirs = ThreeGraphs().to(device)
     ours = torch.compile(accelerate(copy.deepcopy(theirs)), fullgraph=True)
@@ -48,6 +50,7 @@ def test_compiled_layers_each_get_their_own_graph(run_on_cuda):
     run_on_cuda(three_graphs)
 
 
+@sorting_pays(True)
 def counted_edits(device):
     theirs = pyg.nn.SAGEConv(WIDTH, WIDTH).to(device)
     ours = accelerate(copy.deepcopy(theirs))
@@ -82,6 +85,7 @@ WRITES = {
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("name", ["GCNConv", "SAGEConv", "GATv2Conv"])
 @outside_interpreter
+@sorting_pays(True)
 def test_a_write_that_torch_does_not_count_is_an_error(name, write):
     """The last layer is not fused, and remembers the route of its aggregation."""
     options = {"add_self_loops": False} if name == "GATv2Conv" else {}
@@ -105,11 +109,15 @@ LAYERS = {
     ),
     "GraphSAGE": lambda: (pyg.nn.GraphSAGE(WIDTH, WIDTH, 2), {}),
     "GIN": lambda: (pyg.nn.GIN(WIDTH, WIDTH, 2), {}),
+    "GATv2": lambda: (pyg.nn.GAT(WIDTH, WIDTH, 2, heads=2, v2=True), {}),
+    "GINE": lambda: (pyg.nn.GINEConv(torch.nn.Linear(WIDTH, WIDTH)), {"edge_attr": torch.rand(EDGES, WIDTH)}),
+    "RGCN": lambda: (pyg.nn.RGCNConv(WIDTH, WIDTH, 3), {"edge_type": torch.randint(3, (EDGES,))}),
 }
 
 
 @pytest.mark.parametrize("name", LAYERS)
 @outside_interpreter
+@sorting_pays(True)
 def test_no_graph_costs_a_sync_and_a_known_one_is_not_sorted(name):
     model, options = LAYERS[name]()
     x = torch.randn(NODES, WIDTH)

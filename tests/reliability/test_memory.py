@@ -9,6 +9,7 @@ import torch
 import ops
 from tests.support.optional import needs
 from tests.support.process import python
+from tests.support.pyg import sorting_pays
 
 from .workload import all_families
 
@@ -46,6 +47,7 @@ def memory_stays_flat(rounds):
     assert resident() - before < 1 << 20
 
 
+@sorting_pays(True)
 def memory_stays_flat_over_graphs():
     from torch_geometric import nn
 

@@ -28,8 +28,7 @@ _GETTERS = ("shape", "ndim", "dtype", "device", "layout", "is_cuda", "is_cpu", "
 _READ_NO_VALUES = frozenset(
     [getattr(Tensor, name).__get__ for name in _GETTERS]
     + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, torch.is_floating_point]
-    + [Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_empty, Tensor.new_tensor]
-    + [torch.zeros_like, torch.ones_like, torch.full_like, torch.empty_like]
+    + list(messages.READ_NO_VALUES)
 )
 _READ_ONLY_THE_FIRST = frozenset([Tensor.expand_as, Tensor.view_as, Tensor.type_as, Tensor.to])
 _IN_PLACE_OPERATORS = frozenset(
@@ -44,7 +43,7 @@ class Pending(NamedTuple):
     make: Callable[[], Tensor]
 
 
-def written_by(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _written_by(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The argument that a call edits in place, or `None`."""
     name = getattr(function, "__name__", "")
     is_in_place = (name.endswith("_") and not name.endswith("__")) or name in _IN_PLACE_OPERATORS
@@ -57,7 +56,7 @@ def are_plain(values: Sequence[Any]) -> bool:
     return are_in_memory(tensors) and all(type(each) in (Tensor, torch.nn.Parameter) for each in tensors)
 
 
-def reason_of(function: Callable[..., Any]) -> str:
+def _reason_of(function: Callable[..., Any]) -> str:
     name = getattr(function, "__name__", "a function")
     return "its message looks into its rows" if name in ("__get__", "__set__") else f"its message needs `{name}`"
 
@@ -155,7 +154,7 @@ class _Placeholder(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for each in pytree.tree_leaves((args, kwargs)):
             if type(each) is _Placeholder and each.gather.values is None:
-                each.gather.reason = reason_of(function)
+                each.gather.reason = _reason_of(function)
                 each.gather.make()
         with deferral.without_subclass_functions():
             return function(*args, **(kwargs or {}))
@@ -225,7 +224,7 @@ class _Deferring(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        written = written_by(function, args, kwargs)
+        written = _written_by(function, args, kwargs)
         for tensor in () if written is None else pytree.tree_leaves(written):
             for gather in self.gathers:
                 if isinstance(tensor, Tensor) and type(tensor) is not _Placeholder and gather.reads(tensor):
@@ -274,7 +273,7 @@ def _derived(function: Any, args: Sequence[Any], kwargs: dict[str, Any], written
     if written is not None and (written is not rows or any(step.function in messages.VIEWS for step in gather.steps)):
         return None
     for other in filter(is_deferred, others):
-        other.gather.reason = reason_of(function)
+        other.gather.reason = _reason_of(function)
         other.gather.make()
     if gather.values is not None or not are_plain(others):
         return None

@@ -120,6 +120,10 @@ _QUOTIENTS = (torch.div, torch.divide, Tensor.div, Tensor.divide, Tensor.div_, T
 _SUMS = (torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__)
 _NEGATIONS = (torch.neg, Tensor.neg, Tensor.__neg__)
 _RELUS = (torch.relu, torch.relu_, Tensor.relu, Tensor.relu_, functional.relu)
+READ_NO_VALUES = (
+    *(Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_empty),
+    *(torch.zeros_like, torch.ones_like, torch.empty_like),
+)
 VIEWS = (
     *(Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.unflatten, Tensor.squeeze, Tensor.unsqueeze),
     *(torch.reshape, torch.flatten, torch.unflatten, torch.squeeze, torch.unsqueeze),
@@ -160,7 +164,7 @@ def evaluate(message: Message, sources: Tensor) -> Tensor:
 
 
 def can_square(message: Message) -> bool:
-    return not (message.addends or message.activation)
+    return len(message.addends) == 0 and message.activation is None
 
 
 def reduce(message: Message, edges: Edges, reduction: str, squares: bool = False, is_private: bool = False) -> Tensor:

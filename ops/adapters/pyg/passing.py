@@ -12,7 +12,7 @@ from torch_geometric import EdgeIndex, nn
 from ..._core import checks
 from ..._core.dtypes import FLOATS, INDICES
 from ..._torch_private.deferral import shares_storage
-from ..._torch_private.dispatcher import in_transform
+from ..._torch_private.dispatcher import in_transform, is_exporting
 from ...graphs.edges import Edges
 from . import aggregations, deferred, messages, sizes, watched
 from .aggregations import TRACED, is_dense, keeps_pygs_path
@@ -55,6 +55,14 @@ def is_pygs(original: Any, name: str) -> bool:
 def has_own_propagation(original: Any) -> bool:
     own_gather = any(getattr(original, name) is not getattr(nn.MessagePassing, name) for name in _GATHERING)
     return own_gather or not is_pygs(original, "propagate")
+
+
+@torch.compiler.assume_constant_result
+def _returns_its_rows(message: Any) -> bool:
+    """Whether it is `return x_j`, as that of `MessagePassing` is."""
+    code = getattr(message, "__code__", None)
+    usual = nn.MessagePassing.message.__code__
+    return code is not None and (code.co_code, code.co_varnames) == (usual.co_code, usual.co_varnames)
 
 
 def _refuse_edges(edge_index: Any) -> None:
@@ -177,7 +185,11 @@ class Passing:
             return self.aggregate(rows, **self.inspector.collect_param_data("aggregate", collected))
 
         can_defer = deferred.are_plain([plain(edge_index), *sources.values()]) and not in_transform()
-        result, reason = (deferred if can_defer else watched).read(message, arguments, graph)
+        result: Any
+        if is_exporting() and _returns_its_rows(self._original.message):  # An export keeps even rows that are unused.
+            result, reason = arguments[0], None
+        else:
+            result, reason = (deferred if can_defer else watched).read(message, arguments, graph)
         is_own_aggregate = self._original.aggregate is not nn.MessagePassing.aggregate
         if not isinstance(result, Pending):
             note(self, PYG, str(reason))

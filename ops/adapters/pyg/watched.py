@@ -1,7 +1,7 @@
 """Learns the form of a message under a compiler or a transform, where a placeholder cannot stand in for a tensor.
 
 The layer's `message` gets real rows, and is watched. If its result has the form, nothing uses the rows, and a compiler
-drops them.
+drops them. Dynamo traces this file, so it asks no more of a function than whether it is a known one.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,16 +12,16 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from . import messages
-from .deferred import Pending, reason_of, written_by
+from .deferred import Pending
 from .graphs import Graph
 from .messages import Message
 
-_READ_NO_VALUES = ("size", "dim", "numel", "__len__", "is_floating_point")
+_METADATA = (int, torch.SymInt, torch.Size, torch.dtype, torch.device, torch.layout)
 
 
-def _copied(value: Any) -> Any:
+def _with_copies(message: Message) -> Message:
     """A tracer cannot tell whether an edit reaches a tensor, so a form holds copies. A compiler drops those too."""
-    return value.clone() if isinstance(value, Tensor) else value
+    return message.with_operands([each.clone() if isinstance(each, Tensor) else each for each in message.operands()])
 
 
 class _Watching(TorchFunctionMode):
@@ -29,68 +29,65 @@ class _Watching(TorchFunctionMode):
         super().__init__()
         self.rows = rows
         self.forms = forms
-        self.is_grad_enabled = torch.is_grad_enabled()
+        self.origins = list(range(len(rows)))  # The argument that each of the rows was derived from.
+        self.is_spoiled = [False] * len(rows)  # Whether an argument was put to another use, which may have edited it.
         self.has_views = False
-        self.origins = list(range(len(rows)))  # The argument that each was derived from.
-        self.reasons: list[str | None] = [None] * len(rows)  # For each argument that was put to another use.
+        self.is_grad_enabled = torch.is_grad_enabled()
 
     def find(self, value: Any) -> int | None:
+        """The latest number under which it has a form."""
         if isinstance(value, Tensor):
             for number in reversed(range(len(self.rows))):
-                if self.rows[number] is value:
+                if self.rows[number] is value and not self.is_spoiled[self.origins[number]]:
                     return number
         return None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = function(*args, **kwargs)
-        is_getter = getattr(function, "__name__", "") == "__get__" and not isinstance(result, Tensor)
-        if is_getter or getattr(function, "__name__", "") in _READ_NO_VALUES:
+        if isinstance(result, _METADATA):
             return result
-        written = written_by(function, args, kwargs)
-        if torch.is_grad_enabled() != self.is_grad_enabled and written is None:
-            return result  # Its result has no form. Dynamo allows no side effect here if this is inside a `Function`.
-        origin = None
-        if written is None or self._is_alone(written):
-            origin = self._derive(function, args, kwargs, written, result)
+        used = []
         for argument in (*args, *kwargs.values()):
-            for number in map(self.find, argument if isinstance(argument, (list, tuple)) else [argument]):
-                if number is not None and self.origins[number] != origin and not self.reasons[self.origins[number]]:
-                    self.reasons[self.origins[number]] = reason_of(function)
+            for each in argument if isinstance(argument, (list, tuple)) else [argument]:
+                number = self.find(each)
+                if number is not None:
+                    used.append(self.origins[number])
+        if used and torch.is_grad_enabled() == self.is_grad_enabled:
+            origin = self._derive(function, args, kwargs, result)
+            if origin is not None:
+                used.remove(origin)
+        for origin in used:
+            self.is_spoiled[origin] = True
         return result
 
-    def _is_alone(self, written: Any) -> bool:
-        """Whether an edit of it would reach nothing else that has a form."""
-        return not self.has_views and torch.is_grad_enabled() == self.is_grad_enabled and self.find(written) is not None
-
-    def _derive(self, function: Any, args: Sequence[Any], kwargs: Any, written: Any, result: Any) -> int | None:
+    def _derive(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int | None:
         """Notes the form of the result if it has one, and gives its origin."""
         for position, argument in enumerate(args):
             number = self.find(argument)
-            if number is None or self.reasons[self.origins[number]]:
+            if number is None or not isinstance(result, Tensor):
                 continue
-            if written is not None and (written is not argument or sum(each is argument for each in args) > 1):
+            if function in messages.READ_NO_VALUES or (function is Tensor.contiguous and result is argument):
+                return self.origins[number]
+            if result is args[0] and (position != 0 or self.has_views):  # An edit, that reaches more than these rows.
                 continue
             message = messages.after(self.forms[number], position, function, args, kwargs)
-            if message is None or message.dtype != result.dtype:
-                continue
-            self.forms.append(message.with_operands([_copied(each) for each in message.operands()]))
-            self.has_views = self.has_views or function in messages.VIEWS
-            self.rows.append(result)
-            self.origins.append(self.origins[number])
-            return self.origins[number]
+            if message is not None and message.dtype == result.dtype:
+                self.rows.append(result)
+                self.forms.append(_with_copies(message))
+                self.origins.append(self.origins[number])
+                self.has_views = self.has_views or function in messages.VIEWS
+                return self.origins[number]
         return None
 
 
 def read(call: Callable[..., Any], arguments: list[Pending], graph: Graph) -> tuple[Any, str | None]:
     """As `deferred.read`."""
     rows = [each.make() for each in arguments]
-    forms = [each.message._replace(data=each.message.data.clone()) for each in arguments]
-    mode = _Watching(list(rows), forms)
+    mode = _Watching(list(rows), [_with_copies(each.message) for each in arguments])
     with mode:
         result = call(*rows)
     number = mode.find(result)
-    if number is not None and not mode.reasons[mode.origins[number]]:
-        return Pending(mode.forms[number], lambda: result), None
-    reasons = [reason for reason in mode.reasons if reason]
-    return result, reasons[0] if reasons else "its message is not made of `x_j`"
+    if number is None:
+        return result, "its message has another form"
+    return Pending(mode.forms[number], lambda: result), None

@@ -8,7 +8,7 @@ import torch
 from tests.support.optional import needs
 
 
-def test_graph_network_trains_to_the_same_losses_in_less_memory():
+def test_graph_network_trains_to_the_same_losses_in_less_memory(capsys):
     needs("torch_geometric"), needs("pandas")
     results = importlib.import_module("examples.graph_network").compare("GraphSAGE", steps=3, flights=20_000)
     (theirs, _, their_peak) = results["PyG"]
@@ -16,6 +16,7 @@ def test_graph_network_trains_to_the_same_losses_in_less_memory():
     assert ours == pytest.approx(theirs, rel=1e-5)
     assert ours[-1] < ours[0]
     assert 0 < our_peak < their_peak
+    assert capsys.readouterr().out.count("SAGEConv  fused") == 2
 
 
 def test_sentence_pooling_agrees_with_the_padded_form():
