@@ -42,8 +42,8 @@ USUAL = (
     "tuning",
     "training",
 )
-# On request only: `generation` downloads a model, `host` needs Triton and a C compiler, `layers` compiles 34 models,
-# and `scaling` needs 8 GB.
+# On request only: `generation` downloads a model, `host` needs Triton and a C compiler, `layers` compiles 34 models
+# and needs 20 GB, and `scaling` needs 8 GB.
 FAMILIES = (*USUAL, "generation", "decoding", "host", "layers", "widths", "scaling")
 MODELLED = ("segments", "graphs", "quantized", "attention")  # The model knows no tensor cores.
 

@@ -1,6 +1,7 @@
 """Every layer and aggregation of PyG, each way forced, against its own values and gradients."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch.nn import Linear
 from torch.testing import assert_close
 
 from ops.adapters.pyg import accelerate, report
+from tests.support.process import ROOT
 from tests.support.pyg import sorting_pays
 
 from .test_pyg import EDGES, NODES, WIDTH, features, graph, nn, ops_of, pyg
@@ -194,3 +196,11 @@ def test_a_sorted_edge_index(name):
     with sorting_pays(True):
         assert_close(outcome(ours, x, edge_index), outcome(theirs, x, edge_index.as_tensor()), rtol=1e-4, atol=1e-4)
     assert report(ours)[0].path == ("routed" if name == "EdgeConv" else "fused")
+
+
+def test_the_manuals_snippet_prints_the_manuals_report(capsys):
+    """Neither way is forced. Its block is marked `py`, as the other blocks must also run without PyG."""
+    page = (ROOT / "docs/graphs.md").read_text(encoding="utf-8")
+    ((code, printed),) = re.findall(r"```py\n(.*?)```\s+```text\n(.*?)```", page, re.DOTALL)
+    exec(code, {"__name__": __name__})
+    assert capsys.readouterr().out == printed

@@ -151,6 +151,7 @@ MADE = {
     "inner broadcast": lambda layer, x, w, a: (x.view(-1, 2, 2) * a[:, None, :2]).flatten(1),
     "other rows": lambda layer, x, w, a: (x.view(-1, 2) * a.view(-1, 2)).view(-1, WIDTH),
     "linear": lambda layer, x, w, a: layer.lin(x * w),
+    "gather": lambda layer, x, w, a: x.gather(1, a.argsort(1)),
     "list": lambda layer, x, w, a: torch.stack([x, x * w]).sum(0),
     "keyword": lambda layer, x, w, a: torch.mul(a, other=x),
     "dropout": lambda layer, x, w, a: functional.dropout(x * w, 0.5),
@@ -221,7 +222,9 @@ def compiled(model):
 QUICK = ("functions", "heads", "in place", "linear", "edit through a view", "Function")
 
 
-@pytest.mark.parametrize("name", [pytest.param(each, marks=[pytest.mark.slow] * (each not in QUICK)) for each in FUSED | MADE])
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=[pytest.mark.slow] * (each not in QUICK)) for each in FUSED | MADE]
+)
 def test_compiled_as_one_graph(name):
     is_fused = name in FUSED or name == "edit of the weights"  # There the form holds a copy.
     assert assert_as_pyg(Own((FUSED | MADE)[name]), compiled).path == ("fused" if is_fused else "routed")

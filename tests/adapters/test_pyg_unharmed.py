@@ -19,7 +19,10 @@ from .test_pyg import EDGES, LAYERS, NODES, WIDTH, assert_kept, features, graph,
 
 edge_values = needs("ops.adapters.pyg.edge_values")
 node_scores = needs("ops.adapters.pyg.node_scores")
-pytestmark = [pytest.mark.usefixtures("without_kernels", "pyg_at_any_size"), pytest.mark.filterwarnings("ignore:.*torch.jit")]
+pytestmark = [
+    pytest.mark.usefixtures("without_kernels", "pyg_at_any_size"),
+    pytest.mark.filterwarnings("ignore:.*torch.jit"),
+]
 needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 RELEASED = Path(__file__).parents[1] / "released/v2/accelerated-layers.pt"
 

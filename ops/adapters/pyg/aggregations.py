@@ -135,7 +135,13 @@ class Routed:
     """For any aggregation that is written with `Aggregation.reduce`."""
 
     def reduce(
-        self: Any, x: Tensor, index: Any = None, ptr: Any = None, dim_size: Any = None, dim: int = -2, reduce: str = "sum"
+        self: Any,
+        x: Tensor,
+        index: Any = None,
+        ptr: Any = None,
+        dim_size: Any = None,
+        dim: int = -2,
+        reduce: str = "sum",
     ) -> Tensor:
         if is_deferred(x) and index is not None and reduce in ("sum", "mean"):  # PyG's `scatter` keeps it so.
             return super().reduce(x, index, None, dim_size, dim, reduce)

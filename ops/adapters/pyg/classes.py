@@ -116,8 +116,8 @@ def adopt(module: Any) -> None:
 
 
 def disown(module: Any) -> None:
-    if isinstance(module, _Adopted):
-        _set_class(module, module._original)  # type: ignore[attr-defined]
+    if issubclass(type(module), _Adopted):
+        _set_class(module, module._original)
         reports.forget(module)
 
 

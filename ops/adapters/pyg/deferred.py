@@ -100,7 +100,7 @@ class _Gather:
     def placeholder(self, number: int) -> Any:
         with deferral.without_torch_functions():
             placeholder = _Standing.apply(self.forms[number], self.graph, *self.forms[number].operands())
-        placeholder.gather = self
+        placeholder.origin = self
         placeholder.number = number
         self._placeholders.append(weakref.ref(placeholder))
         return placeholder
@@ -132,7 +132,7 @@ class _Gather:
 class _Placeholder(Tensor):
     """It has no storage. Code that goes round `__torch_function__` gets values and gradients from the form."""
 
-    gather: _Gather
+    origin: _Gather
     number: int
     opened: Tensor | None = None  # The values, once such code has asked for them.
 
@@ -145,22 +145,22 @@ class _Placeholder(Tensor):
 
     def open(self) -> Tensor:
         if self.opened is None:
-            self.gather.check_unedited()
+            self.origin.check_unedited()
             with torch.no_grad():
-                self.opened = messages.evaluate(self.gather.forms[self.number], self.gather.graph.sources())
+                self.opened = messages.evaluate(self.origin.forms[self.number], self.origin.graph.sources())
         return self.opened
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for each in pytree.tree_leaves((args, kwargs)):
-            if type(each) is _Placeholder and each.gather.values is None:
-                each.gather.reason = _reason_of(function)
-                each.gather.make()
+            if type(each) is _Placeholder and each.origin.values is None:
+                each.origin.reason = _reason_of(function)
+                each.origin.make()
         with deferral.without_subclass_functions():
             return function(*args, **(kwargs or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = pytree.tree_map_only(_Placeholder, _Placeholder.open, (args, kwargs or {}))
         return function(*args, **kwargs)
 
@@ -204,7 +204,7 @@ def is_deferred(value: Any) -> bool:
 
 
 def _form_of(placeholder: Any) -> Message:
-    return placeholder.gather.forms[placeholder.number]
+    return placeholder.origin.forms[placeholder.number]
 
 
 def _without_values(value: Any) -> Any:
@@ -248,15 +248,17 @@ class _Deferring(TorchFunctionMode):
         if not (is_deferred(rows) and type(out) is Tensor and type(index) is Tensor and isinstance(axis, int)):
             return None
         message = _form_of(rows)
-        graph = rows.gather.graph
+        graph = rows.origin.graph
         is_by_row = function is Tensor.index_add_
         shape = message.shape[: message.axis] + message.shape[message.axis + 1 :]
         fits = axis in (message.axis, message.axis - out.ndim) and out.ndim == len(message.shape)
-        fits = fits and out.dtype == message.dtype and out.shape[: message.axis] + out.shape[message.axis + 1 :] == shape
+        fits = (
+            fits and out.dtype == message.dtype and out.shape[: message.axis] + out.shape[message.axis + 1 :] == shape
+        )
         fits = fits and index.shape == ((message.shape[message.axis],) if is_by_row else message.shape)
         if not (fits and graph.is_targets(index, 0 if is_by_row else message.axis)):
             return None
-        rows.gather.check_unedited()
+        rows.origin.check_unedited()
         self.has_summed = True
         return out.add_(messages.reduce(message, graph._replace(num_targets=out.size(axis)).sorted(), "sum"))
 
@@ -266,15 +268,15 @@ def _derived(function: Any, args: Sequence[Any], kwargs: dict[str, Any], written
     positions = [position for position, each in enumerate(args) if is_deferred(each)]
     position = max(positions, key=lambda each: torch.Size(_form_of(args[each]).shape).numel())
     rows = args[position]
-    gather = rows.gather
+    gather = rows.origin
     others = [*args[:position], *args[position + 1 :]]
     if deferral.AutogradState.current() != gather.state:
         return None
     if written is not None and (written is not rows or any(step.function in messages.VIEWS for step in gather.steps)):
         return None
     for other in filter(is_deferred, others):
-        other.gather.reason = _reason_of(function)
-        other.gather.make()
+        other.origin.reason = _reason_of(function)
+        other.origin.make()
     if gather.values is not None or not are_plain(others):
         return None
     message = messages.after(_form_of(rows), position, function, args, kwargs)
@@ -304,7 +306,7 @@ def read(call: Callable[..., Any], arguments: list[Pending], graph: Graph) -> tu
     with _Deferring(gathers) as mode:
         result = call(*placeholders)
     del placeholders
-    last = (result.gather, result.number) if is_deferred(result) else None
+    last = (result.origin, result.number) if is_deferred(result) else None
     result = None if last else result
     for gather in gathers:
         if gather.in_use():  # The layer has kept one, or returns it among other things.
