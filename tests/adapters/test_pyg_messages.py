@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from ops.adapters.pyg import accelerate, report, restore
 from tests.support.pyg import sorting_pays
 
-from .test_pyg import EDGES, NODES, WIDTH, features, graph, nn, ops_of, outcome, pyg
+from .test_pyg import EDGES, WIDTH, features, graph, nn, ops_of, outcome, pyg
 
 pytestmark = [
     pytest.mark.usefixtures("without_kernels", "pyg_at_any_size"),
@@ -111,8 +111,7 @@ def first_uses_the_rows_without_gradients(layer, x, w, a):
 
 def multiplies_without_gradients(layer, x, w, a):
     with torch.no_grad():
-        rows = x * w
-    return rows
+        return x * w
 
 
 def differentiates_inside(layer, x, w, a):

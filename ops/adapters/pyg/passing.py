@@ -124,9 +124,9 @@ class Passing:
         return TRACED if keeps_pygs_path() else None
 
     def _obstacle_in(self: Any, edge_index: Any, values: dict[str, Any]) -> str | None:
-        if isinstance(edge_index, EdgeIndex) and self.fuse and self.SUPPORTS_FUSED_EDGE_INDEX:
-            if not self.message_and_aggregate.__module__.startswith("torch_geometric."):
-                return "it has its own `message_and_aggregate`"
+        pyg_fuses = isinstance(edge_index, EdgeIndex) and self.fuse and self.SUPPORTS_FUSED_EDGE_INDEX
+        if pyg_fuses and not self.message_and_aggregate.__module__.startswith("torch_geometric."):
+            return "it has its own `message_and_aggregate`"
         for name in self._user_args:
             if name[-2:] in ("_i", "_j"):
                 sides = pair(values.get(name[:-2]))
