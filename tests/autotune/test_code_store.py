@@ -141,11 +141,12 @@ def test_the_mode_cached_writes_nothing(folder, compiles, monkeypatch):
 
 
 def test_verify_misses_code_until_warm_has_stored_it(folder, run, monkeypatch):
+    """The kernels are the sort, the range check, and the search for copies in int32 and in int64."""
     monkeypatch.setenv("FANOUT_TUNE", "cached")
     for _ in range(2):
         code, output = run("verify")
-        assert (code, "CPU code: 0 stored, 2 missing" in output) == (1, True)  # The sort, and the range check.
-    assert "CPU code: 2 compiled, 0 already stored" in run("warm")[1]
+        assert (code, "CPU code: 0 stored, 4 missing" in output) == (1, True)
+    assert "CPU code: 4 compiled, 0 already stored" in run("warm")[1]
     assert run("verify")[0] == 0
 
 
