@@ -19,7 +19,10 @@ TARGETS = {  # With intrinsics that only such a processor has. On Windows, llvml
     "Apple silicon": (("arm64-apple-darwin", "apple-m1", "+neon"), ["aarch64.neon.tbl1"]),
     "Graviton 3": (("aarch64-unknown-linux-gnu", "neoverse-v1", "+neon,+sve,+bf16"), ["aarch64.neon.tbl1"]),
     "Windows": (("x86_64-pc-windows-msvc-elf", "haswell", AVX2), ["ssse3.pshuf"]),
-    "Zen 4": (("x86_64-unknown-linux-gnu", "znver4", AVX512), ["dpbf16ps", "cvtneps2bf16", "avx512.permvar"]),
+    "Zen 4": (
+        ("x86_64-unknown-linux-gnu", "znver4", AVX512),
+        ["dpbf16ps", "cvtneps2bf16", "avx512.permvar", "pshuf.b.512"],
+    ),
 }
 LINKED = {"malloc", "free", "memcpy", "memset", "bzero", "fanout_parallel_for", "__chkstk"}  # And Python's C API.
 
@@ -63,11 +66,13 @@ def call_every_kernel():
     with ops.use_backend("portable"):
         by_rows = ops.route(ids[:, None], 2)
     train(layer, (8, 32), (2, 4, 32), (2, 4), (8, 1), dtype=torch.bfloat16)
-    longer = ids.repeat(2)
-    with ops.use_backend("portable"):
-        long_route = ops.route(longer, 2)
-    ops.switch_linear(longer, torch.ones(16, 32, dtype=torch.bfloat16), codes, route=long_route)
-    ops.switch_linear(ids, torch.ones(8, 32), codes, route=route)
+    strategies = [(1, "float4_e2m1fn", 32), (1, "float8_e4m3fn", -1), (3, "int4", 32), (20, "int8", 8), (20, "int4", 3)]
+    for repeats, format, group in strategies:  # The GEMV, panels, and tiles with and without panels.
+        index = ids.repeat(repeats)
+        with ops.use_backend("portable"):
+            by_entries = ops.route(index, 2)
+            weight = ops.quantize(torch.ones(2, 4, 64), format, block_shape=(1, 1, group))
+        ops.switch_linear(index, torch.ones(len(index), 64, dtype=torch.bfloat16), weight, route=by_entries)
     ops.switch_rows(ids, [torch.neg, torch.abs], (torch.ones(8, 3),), route=route)
 
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from ...._core.backends import tuned_by
 from ...._core.dtypes import wide
 from ...._cpu.memory import allocation_for, empty
-from ...._cpu.simd import LANES
 from ...._cpu.threads import team_for
 from .. import Combine, Dot, Gather
 from ..in_order import Gemm, Launchers, Multiply, Outer, Runs, SumOuter, SumRuns, multiply_with_torch
@@ -21,6 +20,11 @@ from . import matmul, readers, short_runs
 from . import outer as outer_kernels
 from . import rows as row_kernels
 from .blas import BY_PROCESSOR, NEVER, shortest_for_torch
+from .code_dots import BY_QUARTERS, BY_STEPS
+from .halves import PANEL_READERS
+from .panel_runs import PANELS
+from .panels import STEP
+from .parts import PART_READERS, QUARTER, STEP_BYTES
 from .tiles import TILE_M, TILE_N
 
 _MULTIPLICATIONS_PER_BYTE = 4  # They take as long as moving a byte.
@@ -36,6 +40,7 @@ class GemmConfig(NamedTuple):
     block_n: int = 256
     few_rows: int = 6  # Runs up to this length read the weight where it lies.
     blas_from: int = BY_PROCESSOR  # Runs from this length go to torch.
+    panel_rows: int = 48  # Longer runs on codes, up to this length, multiply each panel as it is decoded.
 
 
 class OuterConfig(NamedTuple):
@@ -103,35 +108,73 @@ def _round_up(size: int, unit: int) -> int:
     return max(-(-size // unit), 1) * unit
 
 
-def _reader(weight: Weight, dtype: torch.dtype) -> tuple[Any, tuple[int, ...], Any]:
-    """A weight's reader and layout, and the strategy for short runs that suits it, if one does."""
+class _Tier(NamedTuple):
+    """A strategy with its reader, for runs of up to `longest` rows."""
+
+    strategy: Any
+    reader: Any
+    longest: int
+
+
+def _layout(weight: Weight) -> tuple[int, ...]:
+    if weight.format is None:
+        return (*weight.strides, *weight.shape, 0, 0, 0)
+    return (*weight.strides, *weight.blocks, *weight.scale_strides)
+
+
+def _code_dots(weight: Weight, reader: Any) -> Any:
+    """The GEMV for K-major codes, if there is one for these blocks."""
+    block = weight.blocks[2]
+    if block == weight.K or block * reader.bits % (8 * STEP_BYTES) == 0:
+        return BY_STEPS
+    return BY_QUARTERS if reader.keeps_quarters and block * reader.bits % (8 * QUARTER) == 0 else None
+
+
+def _tiers(weight: Weight, dtype: torch.dtype, config: GemmConfig) -> list[_Tier]:
+    """The strategies that suit a weight, from that for the shortest runs to that for all the others."""
+    is_contiguous = weight.strides[2] == 1
     if weight.format is None:
         reader = readers.FLOATS if weight.dtype == dtype else readers.ROUNDED
         gemv = short_runs.DOTS if weight.k_major else short_runs.AXPY
-        return reader, (*weight.strides, *weight.shape, 0, 0, 0), gemv if weight.strides[2] == 1 else None
+        return [_Tier(gemv, reader, config.few_rows if is_contiguous else 0), _Tier(matmul.TILES, reader, NEVER)]
+    tiers = []
     reader = readers.CODES[weight.format]
-    codes = LANES * reader.packing
-    fills_vectors = weight.strides[2] == 1 and weight.shape[2] % codes == weight.blocks[2] % codes == 0
-    layout = (*weight.strides, *weight.blocks, *weight.scale_strides)
-    return reader, layout, short_runs.DOTS if weight.k_major and fills_vectors else None
+    if weight.k_major and is_contiguous and weight.K:
+        if gemv := _code_dots(weight, PART_READERS[weight.format]):
+            tiers.append(_Tier(gemv, PART_READERS[weight.format], config.few_rows))
+        if weight.format in PANEL_READERS and (weight.blocks[2] % STEP == 0 or weight.blocks[2] == weight.K):
+            reader = PANEL_READERS[weight.format]
+            tiers.append(_Tier(PANELS, reader, config.panel_rows))
+    return [*tiers, _Tier(matmul.TILES, reader, NEVER)]
 
 
 def _prepare_multiply(config: GemmConfig, gemm: Gemm) -> Multiply:
-    """Each run takes one of three strategies, by its length: a GEMV, packed tiles, or torch's matmul."""
+    """Each run takes a strategy by its length: a GEMV, panels of codes, packed tiles, or torch's matmul."""
     dtype, weight, top_k, by_entry, most_entries = gemm
     experts = weight.shape[0]
     N = weight.N
     K = weight.K
-    reader, layout, gemv = _reader(weight, dtype)
-    types = (dtype, reader, weight.dtype, *weight.scale_dtypes)
+    layout = _layout(weight)
+    types = (dtype, weight.dtype, *weight.scale_dtypes)
     blas_from = shortest_for_torch(config.blas_from, dtype)
-    few_rows = 0 if gemv is None else min(config.few_rows, blas_from - 1)
+    tiers = [tier._replace(longest=min(tier.longest, blas_from - 1)) for tier in _tiers(weight, dtype, config)]
     block_n = _round_up(min(config.block_n, N), TILE_N)
     strides = (max(N, 1), 1)
     most_bytes = most_entries * N * dtype.itemsize
     new = allocation_for(most_bytes)
     most_cost = most_entries + matmul.COST_OF_RUN * min(most_entries, experts)
     team = team_for(most_cost * N * K // _MULTIPLICATIONS_PER_BYTE + most_bytes)
+
+    def launch(tier: _Tier, taken: list[int], out: Tensor, operands: tuple[Any, ...]) -> bool:
+        strategy, reader, _ = tier
+        source, tensors, bias, order, offsets = operands
+        has_bias = bias is not None
+        rows = (source, bias if has_bias else source, order, out)  # A placeholder spares a compilation.
+        cost = (sum(taken) + matmul.COST_OF_RUN * len(taken)) * N * K // _MULTIPLICATIONS_PER_BYTE + out.nbytes
+        block_m = -(-min(config.block_m, taken[-1]) // TILE_M) * TILE_M
+        sizes = (experts, N, K, top_k, has_bias, by_entry, weight.k_major, taken[0], taken[-1], block_m, block_n)
+        kernel = matmul.multiply[strategy, reader, types]
+        return kernel(team(cost), strategy, rows, reader, tensors, layout, offsets, sizes)
 
     def multiply(source: Tensor, tensors: WeightTensors, bias: Tensor | None, runs: Runs) -> Tensor:
         order, offsets, bounds = runs
@@ -143,32 +186,19 @@ def _prepare_multiply(config: GemmConfig, gemm: Gemm) -> Multiply:
 
         lengths = sorted(map(operator.sub, bounds[1:], bounds))
         longest = lengths[-1]
-        first_short = bisect.bisect_right(lengths, 0)
-        first_long = bisect.bisect_right(lengths, few_rows)
-        if few_rows < longest < blas_from and (first_long - first_short) * N * K < _WORTH_A_PASS:
-            first_long = first_short
-        short = lengths[first_short:first_long]
-        long = lengths[first_long : bisect.bisect_left(lengths, blas_from)]
-
-        rows = (source, source if bias is None else bias, order, out)  # A placeholder spares a compilation.
-        block_m = -(-min(config.block_m, longest) // TILE_M) * TILE_M
-        for strategy, taken in ((gemv, short), (matmul.TILES, long)):
-            if taken:
-                cost = (sum(taken) + matmul.COST_OF_RUN * len(taken)) * N * K // _MULTIPLICATIONS_PER_BYTE + out.nbytes
-                sizes = (
-                    experts,
-                    N,
-                    K,
-                    top_k,
-                    bias is not None,
-                    by_entry,
-                    weight.k_major,
-                    taken[0],
-                    taken[-1],
-                    block_m,
-                    block_n,
-                )
-                matmul.multiply[strategy, types](team(cost), strategy, rows, reader, tensors, layout, offsets, sizes)
+        ours = bisect.bisect_left(lengths, blas_from)
+        operands = (source, tensors, bias, order, offsets)
+        first = bisect.bisect_right(lengths, 0)
+        for tier in tiers:
+            end = bisect.bisect_right(lengths, tier.longest)
+            if end <= first or (end < ours and (end - first) * N * K < _WORTH_A_PASS):
+                continue
+            if not launch(tier, lengths[first:end], out, operands):
+                # A sum may overflow before its scale. The tiles scale each code, and replace what is not finite.
+                again = out.clone()
+                launch(tiers[-1], lengths[first:end], again, operands)
+                torch.where(out.isfinite(), out, again, out=out)
+            first = end
         if longest >= blas_from:
             multiply_with_torch(gemm, source.flatten(0, -2), tensors, bias, order, bounds, blas_from, out)
         return out
@@ -251,7 +281,8 @@ _OUTERS = (
 
 def _each_strategy(gemm: Gemm) -> list[Multiply]:
     """The strategy of a run follows from its length, which a workload line does not tell."""
-    configs = (GemmConfig(few_rows=NEVER, blas_from=NEVER), GemmConfig(few_rows=0, blas_from=NEVER))
+    limits = ((NEVER, 0), (0, NEVER), (0, 0))
+    configs = [GemmConfig(few_rows=few, panel_rows=more, blas_from=NEVER) for few, more in limits]
     return [_prepare_multiply(config, gemm) for config in (*configs, GemmConfig(blas_from=1))]
 
 

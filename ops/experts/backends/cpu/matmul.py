@@ -13,6 +13,7 @@ from ...._cpu.pointer import allocate, on_stack, per_line, release
 from ...._cpu.simd import LANES
 from ...._cpu.threads import Team, parallel
 from ....quantized.backends.cpu.loop_nest import divide
+from .panels import PANEL_K, STEP, Lines, centred, fill_panel, gather_scales, new_panel, of_block, room_for_scales
 from .readers import Layout, Weight, line_of
 from .tiles import (
     BLOCK_K,
@@ -27,7 +28,7 @@ from .tiles import (
     write_row,
     zeros,
 )
-from .words import interleave, narrowed, numbers_in, per_word
+from .words import interleave, narrowed, numbers_in, per_word, words_of
 
 _STRIDE = BLOCK_K + LANES  # Between packed rows, so that they use other sets of the cache.
 COST_OF_RUN = 16  # Reading a weight takes as long as multiplying so many rows with it.
@@ -39,6 +40,7 @@ class Rows(NamedTuple):
     bias: Any
     order: Any
     out: Any
+    is_finite: Any  # A flag, which `note_overflow` clears.
 
 
 class Sizes(NamedTuple):
@@ -85,10 +87,46 @@ def result_row(rows: Rows, position: int, sizes: Sizes) -> Any:
 
 
 @inline
+def note_overflow(totals: Any, rows: Rows) -> None:
+    """For the strategies that scale sums. With a huge row those may overflow where the scaled products would not."""
+    if simd.total(totals - totals) != 0:
+        rows.is_finite[0] = 0
+
+
+@inline
 def _in_lines(block: _Block, k_major: int) -> tuple[int, int, int, int]:
     """A block's first line, its number of lines, and its start and length along them."""
     n_start, n_count, k_start, k_count = block
     return (n_start, n_count, k_start, k_count) if k_major else (k_start, k_count, n_start, n_count)
+
+
+@inline
+def _pack_codes(panels: Any, staged: Any, weight: Weight, expert: int, block: _Block, like: Any) -> None:
+    """`_pack_weight` for a reader that makes panels, which are transposed already."""
+    length_block = weight.layout.length_block
+    first_block = block.k_start // length_block
+    blocks = ceil_div(block.k_start + block.k_count, length_block) - first_block
+    scales = (staged, staged + room_for_scales(2 * BLOCK_K))
+    panel = new_panel()
+    for line in range(0, block.n_count, LANES):
+        lines = Lines(expert, block.n_start + line, min(block.n_count - line, LANES))
+        gather_scales(scales, weight, lines, first_block, blocks)
+        target = panels + (line // TILE_N * BLOCK_K * TILE_N + line % TILE_N)
+        gathered = 0
+        block_end = (first_block + 1) * length_block - block.k_start
+        for k in range(0, block.k_count, STEP):
+            if k % PANEL_K == 0:
+                fill_panel(panel, weight, lines, block.k_start + k, min(block.k_count - k, PANEL_K))
+            if k == block_end:
+                gathered += 1
+                block_end += length_block
+            factor, centre = of_block(scales, gathered, weight)
+            for step in range(0, STEP, per_word(like)):
+                halves = panel + (k % PANEL_K + step) * LANES
+                first = centred(halves, centre, weight, like) * factor
+                second = centred(halves + LANES, centre, weight, like) * factor if per_word(like) == 2 else first
+                simd.store(target, words_of(first, second, like), LANES)
+                target = target + TILE_N
 
 
 @inline
@@ -98,6 +136,9 @@ def _pack_weight(panels: Any, staged: Any, weight: Weight, expert: int, block: _
     words = ceil_div(block.k_count, per_word(like))
     for word in range(words if block.n_count % TILE_N else 0):
         simd.store(panels + (block.n_count // TILE_N * BLOCK_K + word) * TILE_N, zeros(panels), TILE_N)
+    if reader.makes_panels:
+        _pack_codes(panels, staged, weight, expert, block, like)
+        return
     first, lines, start, count = _in_lines(block, k_major)
     for line in range(lines):
         upcoming = line_of(weight, expert, first + line + _PREFETCH_DISTANCE) + start // reader.packing
@@ -215,7 +256,7 @@ def _by_tiles(scratch: Any, rows: Rows, weight: Weight, job: Job, sizes: Sizes) 
                     totals = totals + (TILE_M * TILE_N if block_k < sizes.K else 0)
 
 
-TILES = Strategy.make(__name__, "Tiles", scratch=_scratch_for_tiles, run=_by_tiles)
+TILES = Strategy.make(__name__, "Tiles", scratch=_scratch_for_tiles, run=_by_tiles, cost_of_run=COST_OF_RUN)
 
 
 @inline
@@ -239,7 +280,7 @@ def _multiply(first: int, last: int, strategy: Any, rows: Rows, weight: Weight, 
             continue
         for start in range(offsets[expert], offsets[expert + 1], sizes.block_m):
             end = min(start + sizes.block_m, offsets[expert + 1])
-            cost = end - start + (COST_OF_RUN if start == offsets[expert] else 0)
+            cost = end - start + (strategy.cost_of_run if start == offsets[expert] else 0)
             left, right = jobs_in_range(first, last, before, cost, panels)
             if left < right:
                 job = Job(expert, start, end, left * TILE_N, min(right * TILE_N, sizes.N))
@@ -251,13 +292,21 @@ def _multiply(first: int, last: int, strategy: Any, rows: Rows, weight: Weight, 
 @kernel
 def multiply(
     team: Team, strategy: Any, rows: Any, reader: Any, tensors: Any, layout: Any, offsets: Any, numbers: Any
-) -> None:
-    """The tuples have the fields of `Rows`, of a weight's three tensors, of its `Layout`, and of `Sizes`."""
+) -> bool:
+    """The tuples have the tensors of `Rows` and of a weight, and the fields of its `Layout` and of `Sizes`.
+
+    It returns the flag `is_finite`.
+    """
+    is_finite = on_stack(1, 1)
+    is_finite[0] = 1
     sizes = Sizes(*numbers)
+    source, bias, order, out = rows
     data, scale, zero_point = tensors
     weight = Weight(reader, data, scale, zero_point, Layout(*layout))
     cost = 0
     for expert in range(sizes.experts):
         if _is_taken(offsets, expert, sizes):
-            cost += offsets[expert + 1] - offsets[expert] + COST_OF_RUN
-    _multiply(team, cost * ceil_div(sizes.N, TILE_N), (strategy, Rows(*rows), weight, offsets, sizes))
+            cost += offsets[expert + 1] - offsets[expert] + strategy.cost_of_run
+    job = (strategy, Rows(source, bias, order, out, is_finite), weight, offsets, sizes)
+    _multiply(team, cost * ceil_div(sizes.N, TILE_N), job)
+    return is_finite[0] != 0

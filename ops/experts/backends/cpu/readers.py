@@ -2,8 +2,9 @@
 
 - `copy(target, gap, weight, expert, line, start, count, like)`, which writes `count` values of a line to `target`, in
   pieces of `TILE_N` that start `gap` apart, for a product with rows that `like` points to;
-- `value(line, offset, part, count, centre, like)`, one vector of a contiguous line before its scale. Of packed codes it
-  takes one from each of `LANES` bytes, the one at `part`.
+- `value(source, count, like)`, if it reads floats: one vector of a contiguous line.
+
+Those of `halves.py` have neither, and `makes_panels` instead.
 """
 
 from typing import Any, NamedTuple
@@ -72,13 +73,11 @@ def _copy_floats(
     source = line_of(weight, expert, line) + start * stride
     if stride == 1:
         for index in range(0, count, LANES):
-            vector = weight.reader.value(source, index, 0, count - index, 0, like)
+            vector = weight.reader.value(source + index, count - index, like)
             simd.store(target + _packed_offset(index, gap), narrowed(vector, target), LANES)
     else:
         for index in range(count):
-            target[_packed_offset(index, gap)] = simd.lane(
-                weight.reader.value(source, index * stride, 0, 1, 0, like), 0
-            )
+            target[_packed_offset(index, gap)] = simd.lane(weight.reader.value(source + index * stride, 1, like), 0)
 
 
 @inline
@@ -143,30 +142,25 @@ def _looked_up(table: Value, fields: Value) -> Value:
 def _of_codes(name: str) -> Any:
     bits = FORMATS[name].bits
     packing = FORMATS[name].packing
-    lane_bits = max(bits, 8)
     decode = type(DECODERS[name]).decode
     computed = inline(lambda fields, like: simd.cast(decode(fields, bits), like))
     looked_up = inline(lambda fields, like: _looked_up(computed(simd.lane_numbers(LANES), like), fields))
     codes = looked_up if bits <= 4 and processor_has("avx512f") else computed
-
-    @inline
-    def value(line: Any, offset: int, part: int, count: int, centre: Any, like: Any) -> Any:
-        return codes(read_lanes(bytes_at(line + offset), lane_bits) >> part * bits, like) - centre
-
-    return Strategy.make(__name__, name, bits=bits, packing=packing, codes=codes, copy=_copy_codes, value=value)
+    members = {"bits": bits, "packing": packing, "codes": codes, "copy": _copy_codes}
+    return Strategy.make(__name__, name, makes_panels=False, **members)
 
 
 @inline
-def _float(line: Any, offset: int, part: int, count: int, centre: Any, like: Any) -> Any:
-    return load(line + offset, count)
+def _float(source: Any, count: int, like: Any) -> Any:
+    return load(source, count)
 
 
 @inline
-def _rounded_float(line: Any, offset: int, part: int, count: int, centre: Any, like: Any) -> Any:
+def _rounded_float(source: Any, count: int, like: Any) -> Any:
     """For a weight of another dtype than the rows, as under autocast."""
-    return simd.rounded(load(line + offset, count), like)
+    return simd.rounded(load(source, count), like)
 
 
 CODES = {name: _of_codes(name) for name in FORMATS}
-FLOATS = Strategy.make(__name__, "floats", packing=1, copy=_copy_floats, value=_float)
-ROUNDED = Strategy.make(__name__, "rounded", packing=1, copy=_copy_floats, value=_rounded_float)
+FLOATS = Strategy.make(__name__, "floats", makes_panels=False, packing=1, copy=_copy_floats, value=_float)
+ROUNDED = Strategy.make(__name__, "rounded", makes_panels=False, packing=1, copy=_copy_floats, value=_rounded_float)

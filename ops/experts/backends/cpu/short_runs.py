@@ -1,4 +1,4 @@
-"""The two GEMV strategies of `matmul.multiply`, for runs too short to repay packing, as in decoding.
+"""The two GEMV strategies of `matmul.multiply` on floats, for runs too short to repay packing, as in decoding.
 
 They read the weight once, where it lies, in four streams that are far apart: a processor prefetches one to a page.
 """
@@ -10,27 +10,26 @@ from ...._cpu.generic import Strategy, mapped
 from ...._cpu.jit import inline
 from ...._cpu.pointer import per_line
 from ...._cpu.simd import LANES
-from ....quantized.backends.cpu.loop_nest import divide
-from .matmul import Job, Rows, Sizes, result_row, source_row
-from .readers import Weight, line_of, scales_of_line
+from .matmul import COST_OF_RUN, Job, Rows, Sizes, result_row, source_row
+from .readers import Weight, line_of
 from .rows import DOT_BLOCK
-from .tiles import BLOCK_K, ceil_div, load, repeated
+from .tiles import BLOCK_K, added, ceil_div, load, repeated
 
-_STREAMS = 4
-_NUMBERS = tuple(range(_STREAMS))
+STREAMS = 4
+NUMBERS = tuple(range(STREAMS))
 _PREFETCH_DISTANCE = 8  # In cache lines.
 
 
 @mapped
 @inline
-def _in_stream(stream: int, first: int, apart: int, end: int) -> int:
+def in_stream(stream: int, first: int, apart: int, end: int) -> int:
     """A stream that has ended repeats the last line."""
     return min(first + stream * apart, end - 1)
 
 
 @mapped
 @inline
-def _advanced(line: int, data: Any, stride: int) -> Any:
+def advanced(line: int, data: Any, stride: int) -> Any:
     return data + line * stride
 
 
@@ -45,55 +44,30 @@ def _prefetch(line: Any, offset: int) -> None:
 
 @mapped
 @inline
-def _first_scale(line: int, first: int, block: int, stride: int) -> int:
-    return first + divide(line, block)[0] * stride
+def _add_products(total: Any, line: Any, reader: Any, row: Any, offset: int, count: int, like: Any) -> Any:
+    return simd.multiply_add(reader.value(line + offset, count, like), simd.load(row + offset, LANES), total)
 
 
-@mapped
-@inline
-def _of_block(first: int, values: Any, offset: int, otherwise: int, like: Any) -> Any:
-    return simd.cast(otherwise, like) if values is None else simd.cast(values[first + offset], like)
-
-
-@mapped
-@inline
-def _add_products(total: Any, line: Any, centre: Any, reader: Any, row: Any, offset: int, count: int, like: Any) -> Any:
-    for part in range(reader.packing):
-        vector = simd.load(row + (offset * reader.packing + part * LANES), LANES)
-        total = simd.multiply_add(reader.value(line, offset, part, count, centre, like), vector, total)
-    return total
-
-
-_scaled = mapped(simd.multiply_add)
 _total = mapped(simd.total)
 
 
 @inline
-def _dots(row: Any, weight: Weight, lines: Any, first_scales: Any, K: int, like: Any) -> Any:
-    """The products of a packed row with a line of each stream. A block's scale multiplies its sum."""
-    reader = weight.reader
-    length = K // reader.packing
-    block = weight.layout.length_block // reader.packing
-    scale_offset = 0
-    zeros = repeated(_NUMBERS, simd.cast(0, like))
+def _dots(row: Any, reader: Any, lines: Any, K: int, like: Any) -> Any:
+    """The products of a packed row with a line of each stream."""
+    zeros = repeated(NUMBERS, simd.cast(0, like))
     totals = zeros
     offset = 0
-    while offset < length:
-        block_end = min(offset + block, length)
-        centres = _of_block(first_scales, weight.zero_point, scale_offset, 0, like)
-        factors = _of_block(first_scales, weight.scale, scale_offset, 1, like)
-        while offset < block_end:
-            sums = zeros
-            end = min(offset + DOT_BLOCK, block_end)
-            while offset + LANES <= end:
-                _prefetch(lines, offset)
-                sums = _add_products(sums, lines, centres, reader, row, offset, LANES, like)
-                offset += LANES
-            if offset < end:
-                sums = _add_products(sums, lines, centres, reader, row, offset, end - offset, like)
-            totals = _scaled(sums, factors, totals)
-            offset = end
-        scale_offset += weight.layout.scale_stride
+    while offset < K:
+        sums = zeros
+        end = min(offset + DOT_BLOCK, K)
+        while offset + LANES <= end:
+            _prefetch(lines, offset)
+            sums = _add_products(sums, lines, reader, row, offset, LANES, like)
+            offset += LANES
+        if offset < end:
+            sums = _add_products(sums, lines, reader, row, offset, end - offset, like)
+        totals = added(totals, sums)
+        offset = end
     return _total(totals)
 
 
@@ -109,35 +83,26 @@ def _scratch_for_dots(sizes: Sizes) -> int:
 
 @inline
 def _by_dots(scratch: Any, rows: Rows, weight: Weight, job: Job, sizes: Sizes) -> None:
-    """Codes must fill whole vectors of bytes in each block. The rows are permuted to the order in which they unpack."""
     expert, start, end, left, right = job
-    packing = weight.reader.packing
-    layout = weight.layout
     stride = _stride(sizes.K)
     for position in range(start, end):
         row = source_row(rows, position, sizes)
         packed = scratch + (position - start) * stride
-        for offset in range(0, sizes.K, LANES * packing):
-            if packing == 1:
-                simd.store(packed + offset, load(row + offset, sizes.K - offset), LANES)
-                continue
-            for part in range(packing):
-                for lane in range(LANES):
-                    packed[offset + part * LANES + lane] = row[offset + lane * packing + part]
-    apart = ceil_div(right - left, _STREAMS)
+        for offset in range(0, sizes.K, LANES):
+            simd.store(packed + offset, load(row + offset, sizes.K - offset), LANES)
+    apart = ceil_div(right - left, STREAMS)
     for first in range(left, left + apart):
-        columns = _in_stream(_NUMBERS, first, apart, right)
-        lines = _advanced(columns, line_of(weight, expert, 0), layout.line_stride)
-        scales = _first_scale(columns, scales_of_line(layout, expert, 0), layout.line_block, layout.scale_line_stride)
+        columns = in_stream(NUMBERS, first, apart, right)
+        lines = advanced(columns, line_of(weight, expert, 0), weight.layout.line_stride)
         for position in range(start, end):
-            dots = _dots(scratch + (position - start) * stride, weight, lines, scales, sizes.K, rows.source)
+            dots = _dots(scratch + (position - start) * stride, weight.reader, lines, sizes.K, rows.source)
             out = result_row(rows, position, sizes)
-            for stream in range(_STREAMS):
+            for stream in range(STREAMS):
                 column = columns[stream]
                 out[column] = dots[stream] + rows.bias[expert * sizes.N + column] if sizes.has_bias else dots[stream]
 
 
-DOTS = Strategy.make(__name__, "Dots", scratch=_scratch_for_dots, run=_by_dots)
+DOTS = Strategy.make(__name__, "Dots", scratch=_scratch_for_dots, run=_by_dots, cost_of_run=COST_OF_RUN)
 
 # N-major weights: sums of scaled lines, as by AXPY
 
@@ -145,26 +110,26 @@ DOTS = Strategy.make(__name__, "Dots", scratch=_scratch_for_dots, run=_by_dots)
 @mapped
 @inline
 def _values(line: Any, stream: int, live: int, reader: Any, offset: int, count: int, like: Any) -> Any:
-    return reader.value(line, offset, 0, count, 0, like) if stream < live else simd.cast(0, like)
+    return reader.value(line + offset, count, like) if stream < live else simd.cast(0, like)
 
 
 @inline
 def _add_lines(sums: Any, factors: Any, count: int, vectors: Any) -> None:
     for row in range(count):
         total = simd.load(sums + row * LANES, LANES)
-        for stream in range(_STREAMS):
-            total = simd.multiply_add(vectors[stream], factors[row * _STREAMS + stream], total)
+        for stream in range(STREAMS):
+            total = simd.multiply_add(vectors[stream], factors[row * STREAMS + stream], total)
         simd.store(sums + row * LANES, total, LANES)
 
 
 @inline
 def _scratch_for_axpy(sizes: Sizes) -> int:
-    return sizes.longest * (2 * (sizes.N + LANES) + _STREAMS)
+    return sizes.longest * (2 * (sizes.N + LANES) + STREAMS)
 
 
 @inline
 def _by_axpy(scratch: Any, rows: Rows, weight: Weight, job: Job, sizes: Sizes) -> None:
-    """For floats. The sums, `[vector, row, LANES]`, stay in the cache, and go into the totals after each block of K."""
+    """The sums, `[vector, row, LANES]`, stay in the cache, and go into the totals after each block of K."""
     expert, start, end, left, right = job
     reader = weight.reader
     count = end - start
@@ -178,23 +143,23 @@ def _by_axpy(scratch: Any, rows: Rows, weight: Weight, job: Job, sizes: Sizes) -
         simd.store(sums + offset, 0, LANES)
     for k_start in range(0, sizes.K, BLOCK_K):
         k_end = min(k_start + BLOCK_K, sizes.K)
-        apart = ceil_div(k_end - k_start, _STREAMS)
+        apart = ceil_div(k_end - k_start, STREAMS)
         for first in range(k_start, k_start + apart):
-            ks = _in_stream(_NUMBERS, first, apart, k_end)
-            live = _STREAMS if first + (_STREAMS - 1) * apart < k_end else ceil_div(k_end - first, apart)
-            lines = _advanced(ks, corner, weight.layout.line_stride)
+            ks = in_stream(NUMBERS, first, apart, k_end)
+            live = STREAMS if first + (STREAMS - 1) * apart < k_end else ceil_div(k_end - first, apart)
+            lines = advanced(ks, corner, weight.layout.line_stride)
             for row in range(count):
                 source = source_row(rows, start + row, sizes)
-                for stream in range(_STREAMS):
-                    factors[row * _STREAMS + stream] = source[ks[stream]] if stream < live else 0
-            unmasked = columns & -LANES if count == 1 and live == _STREAMS else 0  # One token's loop has no branch.
+                for stream in range(STREAMS):
+                    factors[row * STREAMS + stream] = source[ks[stream]] if stream < live else 0
+            unmasked = columns & -LANES if count == 1 and live == STREAMS else 0  # One token's loop has no branch.
             for column in range(0, unmasked, LANES):
                 _prefetch(lines, column)
-                vectors = _values(lines, _NUMBERS, _STREAMS, reader, column, LANES, rows.source)
+                vectors = _values(lines, NUMBERS, STREAMS, reader, column, LANES, rows.source)
                 _add_lines(sums + column, factors, 1, vectors)
             for column in range(unmasked, columns, LANES):
                 _prefetch(lines, column)
-                vectors = _values(lines, _NUMBERS, live, reader, column, columns - column, rows.source)
+                vectors = _values(lines, NUMBERS, live, reader, column, columns - column, rows.source)
                 _add_lines(sums + column * count, factors, count, vectors)
         for offset in range(0, size, LANES):
             simd.store(totals + offset, simd.load(totals + offset, LANES) + simd.load(sums + offset, LANES), LANES)
@@ -207,4 +172,4 @@ def _by_axpy(scratch: Any, rows: Rows, weight: Weight, job: Job, sizes: Sizes) -
             simd.store(result_row(rows, start + row, sizes) + (left + column), total, columns - column)
 
 
-AXPY = Strategy.make(__name__, "Axpy", scratch=_scratch_for_axpy, run=_by_axpy)
+AXPY = Strategy.make(__name__, "Axpy", scratch=_scratch_for_axpy, run=_by_axpy, cost_of_run=COST_OF_RUN)

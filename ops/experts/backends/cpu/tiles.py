@@ -31,6 +31,12 @@ def repeated(position: int, value: Any) -> Any:
 
 @mapped
 @inline
+def added(total: Any, other: Any) -> Any:
+    return total + other
+
+
+@mapped
+@inline
 def _accumulate(total: Any, row: int, vector: Any, column: Any, row_stride: int, like: Any) -> Any:
     return add_products(total, vector, column[row * row_stride], like)
 
