@@ -154,6 +154,19 @@ def test_every_byte_is_decoded_as_plain_torch_decodes_it(format, device):
     assert_attends(cache, queries(keys, 1), is_first)
 
 
+@with_kernels
+@pytest.mark.parametrize("name", ["int4", "int4 with offsets"])
+def test_huge_values_and_huge_masked_keys_do_not_overflow(name, device):
+    scheme, features, group, _ = CASES[name]
+    keys, values = tokens(120, features, device)
+    keys[0, :, :32] *= 1e32
+    factor = torch.tensor([1, 2.0**115], device=device).view(2, 1, 1, 1)
+    query = queries(keys, group)
+    mask = torch.arange(120, device=device) >= 32
+    expected = assert_attends(written(keys, values, scheme, (120,)), query, mask)
+    assert_close(written(keys, values * factor, scheme, (120,)).attend(query, mask) / factor, expected)
+
+
 def test_any_number_of_threads_gives_the_same_bits(request):
     keys, values = tokens(1300, (16, 64), "cpu")
     query = queries(keys, 4)

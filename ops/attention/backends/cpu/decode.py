@@ -32,11 +32,12 @@ from ...._cpu.threads import ALONE, Team, parallel
 from ...._torch_private.tensors import empty_strided_cpu
 from .. import Problem
 from ..cache import CacheProblem
-from .online_softmax import Split
+from .online_softmax import Split, multiply
 from .readers import to_lanes
 from .staging import Strided, offset, stage
 from .tile_products import MAX_ROWS, TILE
 
+_SHRINK = 2.0**-32  # Of a split whose sums have overflowed.
 _LEAST_SHARED = 1 << 15  # Floats of partial results. One thread combines fewer before another has started.
 
 
@@ -71,7 +72,7 @@ def _splits(source: Any, fields: Any, sequence: int, sizes: Any) -> int:
 @outline
 def _start_split(split: Any, source: Any) -> None:
     """Stages the scaled queries, and clears their partial results. Rows that pad the last pass repeat the last row."""
-    sequence, kv_head, _, _, sizes, options, partials, queries, _, _, _ = split
+    sequence, kv_head, _, _, sizes, options, partials, queries, _, _, _, shrink = split
     query = options.query
     key_features = source.keys.features
     row_stride = source.values.features + LANES
@@ -80,11 +81,21 @@ def _start_split(split: Any, source: Any) -> None:
         start = offset(query, sequence, kv_head * sizes.group + head, position, 0)
         stage(queries + row * key_features, query.address, query.dtype, start, query.strides[3], key_features)
         for index in range(row * key_features, (row + 1) * key_features, LANES):
-            scaled = simd.load(queries + index, LANES) * options.scale
+            scaled = simd.load(queries + index, LANES) * (options.scale * shrink)
             simd.store(queries + index, to_lanes(source.query_order, scaled), LANES)
         for index in range(row * row_stride, (row + 1) * row_stride, LANES):
             simd.store(partials + index, 0, LANES)
         partials[row * row_stride + source.values.features] = -np.inf
+
+
+@outline
+def _is_finite(partials: Any, rows: int, features: int) -> bool:
+    """Of the weighted values of a split."""
+    zeros = simd.cast(0, partials)
+    for row in range(rows):
+        for feature in range(0, features, LANES):
+            zeros += simd.load(partials + (row * (features + LANES) + feature), LANES) * 0
+    return simd.total(zeros) == 0
 
 
 @parallel
@@ -92,7 +103,11 @@ def _start_split(split: Any, source: Any) -> None:
 def _attend_splits(
     first: int, last: int, partials: Any, source: Any, fields: Any, rows: Any, options: Any, sizes: Any
 ) -> None:
-    """Splits are numbered through the live tokens of all sequences, so ragged lengths leave no thread idle."""
+    """Splits are numbered through the live tokens of all sequences, so ragged lengths leave no thread idle.
+
+    A split that a reader may have made overflow is attended to once more, with smaller terms.
+    """
+    features = source.values.features
     score_floats = (len(rows) + 1) * TILE + LANES  # With a row for the mask, which is staged in whole vectors.
     tile_floats = score_floats + 2 * (source.keys.groups + source.values.groups) * TILE
     scores = allocate(tile_floats + sizes.padded_rows * source.keys.features, np.float32(0))
@@ -109,10 +124,17 @@ def _attend_splits(
         kv_head, index = divmod(number - earlier_splits, _splits(source, fields, sequence, sizes))
         oldest, length = source.live_tokens(fields, sequence)
         start = oldest // TILE * TILE + index * sizes.split_tokens
-        target = partials + number * sizes.padded_rows * (source.values.features + LANES)
-        split = Split(sequence, kv_head, length, rows, sizes, options, target, *scratch)
-        _start_split(split, source)
-        source.attend(source, fields, split, max(start, oldest), min(start + sizes.split_tokens, length))
+        target = partials + number * sizes.padded_rows * (features + LANES)
+        for attempt in range(2):
+            shrink = _SHRINK if source.values.may_overflow and attempt else 1.0
+            split = Split(sequence, kv_head, length, rows, sizes, options, target, *scratch, shrink)
+            _start_split(split, source)
+            source.attend(source, fields, split, max(start, oldest), min(start + sizes.split_tokens, length))
+            if shrink != 1:
+                for row in range(sizes.rows):
+                    multiply(target + row * (features + LANES), features, 1 / shrink)
+            if not source.values.may_overflow or _is_finite(target, sizes.rows, features):
+                break
     release(scores)
 
 

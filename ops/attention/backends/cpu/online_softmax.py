@@ -25,6 +25,13 @@ class Split(NamedTuple):
     scores: Any
     key_scales: Any  # These two are for a `Tile`.
     value_scales: Any
+    shrink: float  # A power of two on the queries and on the weights, which keeps their sums with the codes finite.
+
+
+@outline
+def multiply(vectors: Any, count: int, factor: float) -> None:
+    for index in range(0, count, LANES):
+        simd.store(vectors + index, simd.load(vectors + index, LANES) * factor, LANES)
 
 
 @outline
@@ -79,7 +86,7 @@ def attend_tile(split: Any, score: Any, keys: Any, values: Any, token: int, live
 
     While its keys are multiplied its values are prefetched, and while those are, the next tile's keys.
     """
-    sequence, kv_head, length, rows, sizes, options, partials, queries, scores, _, _ = split
+    sequence, kv_head, length, rows, sizes, options, partials, queries, scores, _, _, shrink = split
     mask = options.mask
     first, count = live
     features = values.reader.features
@@ -90,6 +97,8 @@ def attend_tile(split: Any, score: Any, keys: Any, values: Any, token: int, live
         _clear_dead(values.scales, 2 * values.reader.groups, first, count)
     for top in range(0, sizes.rows, len(rows)):
         score(scores, rows, queries + top * keys.reader.features, keys, count, values)
+        if shrink != 1:
+            multiply(scores, len(rows) * TILE, 1 / shrink)
         if options.softcap:
             _cap(scores, len(rows) * TILE, options.softcap)
         for row in range(top, min(top + len(rows), sizes.rows)):
@@ -102,4 +111,6 @@ def attend_tile(split: Any, score: Any, keys: Any, values: Any, token: int, live
             if mask.address or visible - first < TILE:
                 _mask(row_scores, biases, first, visible, count)
             _weigh(row_scores, count, partials + row * row_stride, features)
+        if shrink != 1:
+            multiply(scores, len(rows) * TILE, shrink)
         accumulate(partials + top * row_stride, rows, scores, values, live, next_keys)

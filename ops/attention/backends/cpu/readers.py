@@ -95,7 +95,7 @@ def from_lanes(reader: Any, sums: Value, bias: Any, weight: Any) -> Value:
 
 def _reader(name: str, read_vector: Any, features: int, bits: int, block: int, **members: Any) -> Any:
     sizes = {"features": features, "bits": bits, "row_bytes": features * bits // 8, "block": block}
-    plain = {"is_scaled": True, "has_bias": False, "is_permuted": False, "origins": ()}
+    plain = {"is_scaled": True, "has_bias": False, "is_permuted": False, "may_overflow": False, "origins": ()}
     return Strategy.make(
         __name__, name, read=staticmethod(read_vector), **sizes, groups=-(-features // block), **plain | members
     )
@@ -118,6 +118,7 @@ def code_reader(format: str, features: int, block: int, has_bias: bool, centre: 
         members["is_permuted"] = True
     elif is_nibble:
         read_vector = _read_words_of_nibbles
+        members["may_overflow"] = True  # It reads a code as up to 2 ** 28 times its value.
         origins[-1] += 8
     elif decoder.bits == 4 and centre is not None:
         read_vector = _read_cached_float4

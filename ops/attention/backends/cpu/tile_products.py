@@ -204,6 +204,8 @@ def score_blocks(scores: Any, rows: Any, queries: Any, tile: Any, count: int, up
             for vector in (0, 1)[: len(totals)]:
                 for row in rows:
                     sums = _finished(totals[vector], row, reader, scaled + len(rows) * features)
+                    if reader.may_overflow:  # A score of -inf would pass for a masked one, so it becomes NaN.
+                        sums = simd.multiply_add(sums, 0, sums)
                     simd.store(scores + (row * TILE + token + vector * LANES), sums, LANES)
 
 
