@@ -217,6 +217,20 @@ def test_a_prompt_from_inference_mode_goes_on_in_beams_and_a_copy_under_another_
     assert_close(generated(model, copied, num_beams=2, max_new_tokens=2), expected, rtol=0, atol=1e-4)
 
 
+@growing_and_fixed
+def test_a_copy_from_inference_mode_goes_on_outside_it(size):
+    model = model_of("llama")
+    cache = adapter.QuantizedCache(model.config, "int32", **size)
+    with torch.inference_mode():
+        generated(
+            model, cache, inputs=PROMPT[:, :-1], attention_mask=PADDED["attention_mask"][:, :-1], max_new_tokens=1
+        )
+        copies = [copy.deepcopy(cache), pickle.loads(pickle.dumps(cache))]
+    options = {"max_new_tokens": 2, **PADDED}
+    for each in copies:
+        assert_close(generated(model, each, **options), generated(model, None, **options), rtol=0, atol=1e-4)
+
+
 def test_it_iterates_and_offloads_as_a_float_cache():
     config = transformers.MistralConfig(num_hidden_layers=1, sliding_window=6)
     states = torch.randn(2, 1, 1, 9, 8)
@@ -301,6 +315,15 @@ def test_a_crop_beyond_a_window_changes_no_layer(size):
     with pytest.raises(RuntimeError, match="the sliding window has moved on"):
         cache.crop(-200)
     assert [cache.get_seq_length(layer) for layer in range(2)] == [300, 300]
+
+
+def test_a_crop_that_another_kind_of_layer_refuses_changes_no_layer():
+    cache = adapter.QuantizedCache(transformers.JambaConfig(num_hidden_layers=2, attn_layer_offset=0))
+    cache.update(*torch.randn(2, 1, 1, 60, 8), 0)
+    cache.update_conv_state(torch.randn(1, 8, 4), 1)
+    with pytest.raises(RuntimeError, match="activate_past_recording"):
+        cache.crop(-3)
+    assert cache.layers[0].get_seq_length() == 60
 
 
 @pytest.mark.parametrize(("format", "most"), [("int8", 0.34), ("int4", 0.215)])
@@ -440,6 +463,16 @@ def test_a_trained_prefix_gets_that_error_and_the_last_queries_their_gradient():
         caches[0].update(*torch.randn(2, 2, 1, 3, 32, requires_grad=True), layer)
     with pytest.raises(RuntimeError, match="no gradient can reach them"):
         model(PROMPT, labels=PROMPT, cache=caches[0]).loss.backward()
+
+
+def test_a_step_compiles_with_gradients_enabled_and_only_its_backward_raises(fresh_compiler):
+    model = model_of("llama")
+    cache = adapter.QuantizedCache(model.config, "int32", **FIXED)
+    model(PROMPT[:, :-1], cache=cache)
+    logits = torch.compile(model, backend="aot_eager", fullgraph=True)(PROMPT[:, -1:], cache=cache).logits
+    assert_close(logits, model(PROMPT).logits[:, -1:], rtol=0, atol=1e-4)
+    with pytest.raises(RuntimeError, match="no gradient can reach them"):
+        logits.sum().backward()
 
 
 @torch.no_grad()

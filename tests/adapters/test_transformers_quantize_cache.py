@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -48,6 +49,22 @@ def test_a_call_gets_what_it_asks_for():
     trained = adapter.quantize_cache(build(tiny_config("llama", use_cache=False)))
     assert isinstance(cache_of(trained), adapter.QuantizedCache)
     assert type(cache_of(build(model.config))) is transformers.DynamicCache
+
+
+def test_an_offloaded_cache_is_left_to_transformers():
+    model = adapter.quantize_cache(tiny_model("llama"))
+    with mock.patch.object(model, "_prepare_static_cache", return_value=transformers.DynamicCache()) as prepare:
+        assert cache_of(model, cache_implementation="offloaded_static") is prepare.return_value
+
+
+def test_a_shorter_call_with_a_fixed_size_does_not_compile_again(fresh_compiler):
+    model = adapter.quantize_cache(tiny_model("llama"))
+    backend = mock.Mock(side_effect=lambda graph, inputs: graph)
+    options = transformers.CompileConfig(fullgraph=True, backend=lambda *args: backend(*args), mode=None)
+    options._compile_all_devices = True
+    for prompt in (PROMPT, PROMPT[:, :60]):
+        model.generate(prompt, **OPTIONS, cache_implementation="static", compile_config=options)
+    assert backend.call_count == 1
 
 
 def test_a_quantized_assistant_drafts_for_a_quantized_model():

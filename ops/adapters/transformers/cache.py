@@ -24,11 +24,13 @@ from transformers.generation.configuration_utils import ALL_STATIC_CACHE_IMPLEME
 
 from ..._core import checks
 from ..._torch_private.tensors import pytree
-from .layers import OP, FixedLayer, ForwardPass, QuantizedLayer, Scheme, crop_layers, read_beams
+from .fixed_layer import FixedLayer
+from .layers import OP, ForwardPass, QuantizedLayer, Scheme, crop_layers, read_beams
 from .options import NAME, grouped
 from .support import switch_attention
 
 _QUANTIZED_LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
+_FIXED_IMPLEMENTATIONS = tuple(name for name in ALL_STATIC_CACHE_IMPLEMENTATIONS if "offloaded" not in name)
 _SCHEME = "_fanout_cache_scheme"  # The attribute by which `quantize_cache` marks a model.
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
@@ -102,10 +104,8 @@ class QuantizedCache(DynamicCache):
 
     def crop(self, tokens_to_remove: int) -> None:
         """Checks that each quantized layer can take the tokens back, before any layer changes."""
-        crop_layers(self._quantized_layers(), tokens_to_remove)
-        for layer in self.layers:
-            if not isinstance(layer, QuantizedLayer):
-                layer.crop(tokens_to_remove)
+        others = [layer for layer in self.layers if not isinstance(layer, QuantizedLayer)]
+        crop_layers(self._quantized_layers(), tokens_to_remove, others)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         """Reads the indices once for all layers, and checks them before any layer changes."""
@@ -195,9 +195,8 @@ def prepare_generation(model: Any, generation_config: Any, model_kwargs: dict[st
     """Before `generate()` looks for a cache. Gives whether this has made one, as `quantize_cache` has asked."""
     is_made = model_kwargs.get("cache") is None and _wants_our_cache(model, generation_config)
     if is_made:
-        is_fixed = generation_config.cache_implementation in ALL_STATIC_CACHE_IMPLEMENTATIONS
-        max_length += generation_config.prompt_lookup_num_tokens or 0  # Its last drafts may go beyond the end.
-        size = max(max_length, generation_config.max_cache_len or 0) if is_fixed else None
+        is_fixed = generation_config.cache_implementation in _FIXED_IMPLEMENTATIONS
+        size = _fixed_size(model, generation_config, max_length) if is_fixed else None
         model_kwargs["cache"] = QuantizedCache(model.config, *getattr(model, _SCHEME), max_cache_len=size)
         if generation_config.is_assistant:
             drafts = generation_config.num_assistant_tokens
@@ -213,10 +212,18 @@ def prepare_generation(model: Any, generation_config: Any, model_kwargs: dict[st
     return is_made
 
 
+def _fixed_size(model: Any, generation_config: Any, max_length: int) -> int:
+    """As for a `StaticCache` it never shrinks, so that a shorter call runs the graph of an earlier one."""
+    max_length += generation_config.prompt_lookup_num_tokens or 0  # Its last drafts may go beyond the end.
+    size = max(max_length, generation_config.max_cache_len or 0, getattr(model, "_previous_max_cache_length", 0))
+    model._previous_max_cache_length = size
+    return size
+
+
 def _wants_our_cache(model: Any, generation_config: Any) -> bool:
     """A checkpoint's `use_cache=False` is a leftover of training, but a caller's is meant."""
     is_refused = generation_config.use_cache is False and model.generation_config.use_cache is not False
-    is_plain = generation_config.cache_implementation in (None, "dynamic", *ALL_STATIC_CACHE_IMPLEMENTATIONS)
+    is_plain = generation_config.cache_implementation in (None, "dynamic", *_FIXED_IMPLEMENTATIONS)
     return hasattr(model, _SCHEME) and is_plain and not is_refused and model._supports_default_dynamic_cache()
 
 
@@ -227,12 +234,10 @@ def prepare_forward(cache: Any, config: Any, queries: int, mask: Any) -> None:
     layers = cache._quantized_layers() if isinstance(cache, QuantizedCache) else []
     if not layers:
         return
-    if config.model_type == "git":  # Without an image it shifts the mask after the prompt, and so attends to padding.
-        mask = None
     live = layers[0].live_tokens(mask, queries)
     forward = ForwardPass(config._attn_implementation == NAME, queries, live)
     for layer in layers:
-        layer.forward_pass = forward
+        layer.begin(forward)
 
 
 def _checked_scheme(op: str, format: str, group_size: int | None, symmetric: bool) -> Scheme:

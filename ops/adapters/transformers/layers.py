@@ -1,4 +1,4 @@
-"""The layers of a `QuantizedCache`: one that grows, and one of a fixed size that compiles."""
+"""The layer of a `QuantizedCache` that grows, and what is done to all layers at once."""
 
 import copy
 import sys
@@ -7,29 +7,24 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.cache_utils import CacheLayerMixin
 
-from autotune.gpus import on_host
-
 from ..._core import checks
 from ..._core.dtypes import FLOATS
-from ..._torch_private.tensors import mark_static_address
 from ...attention.backends import MAX_DECODE_QUERIES
 from ...attention.backends.cache import BLOCK, FIRST_CODED, RECENT, coded
 from ...attention.backends.portable_cache import read
 from ...attention.cache_buffers import cache_layout
-from ...attention.cache_write import cache_write, check_tokens, full_cache
+from ...attention.cache_write import cache_write, check_tokens
 from ...quantized.dequantize import dequantize
 from .states import READ_ONLY, LazyStates, ReadOnly, Visible, gradient_guard
-from .storage import Storage, lasting
+from .storage import Storage
 
 OP = "QuantizedCache"
 _SPARE_BYTES = 32 * 1024  # The most by which a short cache grows ahead of its needs, in blocks and in slots each.
 _SPARE_FRACTION = 16  # A long one grows by a sixteenth.
-_DRAFT_TOKENS = 64  # That a sliding window of a fixed size can take back, unless it is asked for more.
 
 
 class Scheme(NamedTuple):
@@ -63,7 +58,7 @@ def _capacity(current: int, needed: int, spare: int, most: int) -> int:
     return current if needed <= current <= needed + 2 * spare else min(needed + spare, most)
 
 
-def _count(keys: Any, values: Any) -> int:
+def token_count(keys: Any, values: Any) -> int:
     """Of new tokens. What has none gets a number that leads to the checks."""
     return keys.size(2) if isinstance(keys, Tensor) and isinstance(values, Tensor) and keys.ndim == 4 else sys.maxsize
 
@@ -73,6 +68,7 @@ class QuantizedLayer(CacheLayerMixin):
 
     is_croppable = True
     storage: Storage  # Once it is initialized.
+    position: Any = None  # The length as a tensor, in a layer whose steps do not count on the host.
     forward_pass = ForwardPass()
     owes_gradient = False  # Whether a token came with a graph, which its codes have lost.
 
@@ -147,12 +143,25 @@ class QuantizedLayer(CacheLayerMixin):
             check_tokens(OP, keys, values, cache_layout(*self.scheme, keys.size(3), values.size(3), keys.dtype), keys)
 
     def live_tokens(self, mask: Any, queries: int) -> Tensor | None:
-        """`ForwardPass.live`, from the `attention_mask` of a forward pass."""
-        return mask.bool() if isinstance(mask, Tensor) and mask.ndim == 2 else None
+        """`ForwardPass.live`, from the `attention_mask` of a forward pass. Only the host can set masked keys aside."""
+        is_padding = isinstance(mask, Tensor) and mask.ndim == 2
+        return mask.bool().cpu() if is_padding and not torch.compiler.is_compiling() else None
+
+    def begin(self, forward_pass: ForwardPass) -> None:
+        self.forward_pass = forward_pass
+        if self.is_initialized and self.storage.masked is not None:
+            if self.is_sliding:
+                self._slide()
+            self.storage.unmask(forward_pass.live)
+
+    def _live_for(self, keys: Any, count: int) -> Tensor | None:
+        """`ForwardPass.live`, if these keys belong to that pass."""
+        _, queries, live = self.forward_pass
+        return live if live is not None and queries == count and live.size(0) == keys.size(0) else None
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """Appends the tokens, and gives all that their queries may see. The new ones among these are exact."""
-        count = _count(key_states, value_states)
+        count = token_count(key_states, value_states)
         if not self.is_initialized or count > MAX_DECODE_QUERIES or self.storage.length + count > self.room:
             self._check(key_states, value_states)
             if not self.is_initialized:
@@ -161,10 +170,14 @@ class QuantizedLayer(CacheLayerMixin):
         start = self.storage.length
         end = start + count
         first = max(start - self.sliding_window + 1, 0) if self.sliding_window else 0
-        live = self.forward_pass.live
-        if live is not None and (coded(end) == coded(start) or live.size(1) != end):
-            live = None
-        result = self._append(key_states, value_states, live, None, end, first, start)
+        live = self._live_for(key_states, count)
+        masked = None
+        if live is not None and coded(end) > coded(start) and live.size(1) == end:
+            self._check(key_states, value_states)
+            live, masked = self.storage.set_aside(key_states, live)
+        result = self._append(key_states, value_states, None if masked is None else live, None, end, first, start)
+        if masked is not None:
+            self.storage.keep(masked)
         self.storage.length = end
         return result
 
@@ -189,8 +202,7 @@ class QuantizedLayer(CacheLayerMixin):
             guard = gradient_guard(keys, values)
             written = (keys.detach(), values.detach())
         if live is not None:
-            is_ours = self.forward_pass.queries == count and live.size(0) == keys.size(0)
-            live = live.to(keys.device) if is_ours else None
+            live = live.to(keys.device)
         # A long write turns some of its own tokens into codes, and may overwrite what its first queries see.
         floats = read(layout, buffers, first, end, start, layout.dtype) if count > MAX_DECODE_QUERIES else None
         cache_write(*buffers, *written, live, position, end, format, layout.group)
@@ -310,8 +322,9 @@ class QuantizedLayer(CacheLayerMixin):
             parents = read_beams(beam_idx, [self]) if parents is None else parents
             self._slide()
             is_in_place = len(parents) == self.storage.sequences
-            self.storage.reorder(beam_idx.to(self.device), parents)
-            self._after_selection(is_in_place)
+            index = beam_idx.to(self.device)
+            self.storage.reorder(index, parents)
+            self._after_selection(index, is_in_place)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.is_initialized:
@@ -321,10 +334,11 @@ class QuantizedLayer(CacheLayerMixin):
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.is_initialized:
-            self.storage.select(torch.arange(self.storage.sequences, device=self.device)[indices])
-            self._after_selection(is_in_place=False)
+            index = torch.arange(self.storage.sequences, device=self.device)[indices]
+            self.storage.select(index)
+            self._after_selection(index, is_in_place=False)
 
-    def _after_selection(self, is_in_place: bool) -> None:
+    def _after_selection(self, index: Tensor, is_in_place: bool) -> None:
         self._forget_padding()
 
     def _forget_padding(self) -> None:
@@ -332,108 +346,9 @@ class QuantizedLayer(CacheLayerMixin):
             self.forward_pass = ForwardPass(self.forward_pass.takes_codes)
 
 
-class FixedLayer(QuantizedLayer):
-    """Its buffers never move, and its length is the tensor `position`, so a step is one graph that needs no sync.
-
-    Compiled steps do not count on the host. So `storage.length` is only a lower bound, until `read_lengths`.
-    """
-
-    is_compileable = True
-
-    def __init__(self, scheme: Scheme, sliding_window: int | None, max_cache_len: int) -> None:
-        super().__init__(scheme, sliding_window)
-        self.max_cache_len = max_cache_len
-        self.draft_tokens = _DRAFT_TOKENS
-
-    def reset(self) -> None:
-        self.forward_pass = ForwardPass()
-        self.owes_gradient = False
-        if self.is_initialized:
-            self.crop_to(0)
-
-    def _blocks(self) -> int:
-        return min(coded(self.max_cache_len) // BLOCK, self._window_blocks() + -(-self.draft_tokens // BLOCK))
-
-    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        self._initialize(key_states, value_states, self._blocks(), min(self.max_cache_len, RECENT))
-        with lasting():
-            self.position = torch.zeros((), dtype=torch.int64, device=self.device)
-        self._mark_static()
-
-    def _mark_static(self) -> None:
-        """Or else a CUDA graph could not write to them."""
-        if not torch.compiler.is_compiling():
-            for tensor in (*self.storage.buffers, self.position):
-                mark_static_address(tensor)
-
-    def live_tokens(self, mask: Any, queries: int) -> Tensor | None:
-        """It has one shape at all steps. `generate()` makes the full mask before a compiled step, and that keeps it."""
-        live = super().live_tokens(mask, queries)
-        if live is None:
-            return None if mask is None else self.forward_pass.live
-        size = self.max_cache_len
-        if live.size(1) > size:  # The host can tell this without asking the device.
-            raise RuntimeError(f"{OP}: the cache is full: {live.size(1)} tokens exceed max_cache_len={size}")
-        length = self.position.to(live.device) if self.is_initialized else 0
-        is_later = torch.arange(-queries, size - queries, device=live.device) >= length
-        return F.pad(live, (0, size - live.size(1)), value=True) | is_later
-
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        """Appends the tokens. Like a `StaticLayer`, it gives all positions, of which a mask hides the unused."""
-        count = _count(key_states, value_states)
-        is_new = not self.is_initialized
-        if is_new or count > MAX_DECODE_QUERIES:
-            self._check(key_states, value_states)
-        is_eager = not torch.compiler.is_compiling()
-        known = self.storage.length if is_eager and not is_new else 0
-        if known + count > self.max_cache_len:
-            raise full_cache(OP, known, count, self.max_cache_len)
-        if is_new:
-            self.lazy_initialization(key_states, value_states)
-        start: int | Tensor = 0 if is_new else self.position
-        if is_eager and count > MAX_DECODE_QUERIES and on_host(key_states):  # A prompt then decodes no unused capacity.
-            start = int(start)
-        live = self.forward_pass.live
-        result = self._append(key_states, value_states, live, self.position, self.max_cache_len, 0, start)
-        if is_eager:
-            self.storage.length += count
-        return result
-
-    def get_seq_length(self) -> Any:
-        return self.position if self.is_initialized else 0
-
-    def get_max_length(self) -> int:
-        return self.max_cache_len
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        """Also for a sliding window, since transformers takes no tensor for the mask's offset."""
-        return self.max_cache_len, 0
-
-    def activate_past_recording(self, recurrent_states_to_keep: int = 0, **kwargs: Any) -> None:
-        """A window keeps `draft_tokens` more than it shows. transformers passes how many it may take back."""
-        self.draft_tokens = max(self.draft_tokens, recurrent_states_to_keep or 0)
-        if self.is_initialized and self._blocks() != self.storage.blocks:
-            read_lengths([self])
-            self._slide()
-            self.storage.resize(self._blocks(), self.storage.slots)
-            self._mark_static()
-
-    def _slide(self) -> None:
-        self.storage.forget()
-
-    def _after_crop(self, length: int) -> None:
-        self.position.fill_(length)
-        self._forget_padding()
-
-    def _after_selection(self, is_in_place: bool) -> None:
-        super()._after_selection(is_in_place)
-        if not is_in_place:
-            self._mark_static()
-
-
 def read_lengths(layers: Sequence[QuantizedLayer], *others: Tensor) -> list[int]:
     """Brings the lengths of initialized layers to the host, and gives the numbers in `others`, in one sync."""
-    fixed = [layer for layer in layers if isinstance(layer, FixedLayer)]
+    fixed = [layer for layer in layers if layer.position is not None]
     parts = [*(layer.position[None] for layer in fixed), *others]
     if not parts:
         return []
@@ -458,13 +373,18 @@ def read_beams(beam_idx: Tensor, layers: Sequence[QuantizedLayer]) -> np.ndarray
     return parents
 
 
-def crop_layers(layers: Sequence[QuantizedLayer], tokens_to_remove: int) -> None:
-    """All of them, or none. `generate()` may call `crop(0)` at each step, so that does not sync."""
+def crop_layers(layers: Sequence[QuantizedLayer], tokens_to_remove: int, others: Sequence[Any] = ()) -> None:
+    """All of them, or none. `generate()` may call `crop(0)` at each step, so that does not sync.
+
+    `others` are layers of transformers. They cannot be asked beforehand, so they go first.
+    """
     count = -checks.integer("crop", "tokens_to_remove", tokens_to_remove)
     if count < 0:
         raise ValueError(f"crop: got {tokens_to_remove}, expected minus the number of tokens to remove")
     layers = [layer for layer in layers if layer.is_initialized and (count or layer.record_past)]
     read_lengths(layers)
     lengths = [layer.cropped_length(count) for layer in layers]
+    for other in others:
+        other.crop(tokens_to_remove)
     for layer, length in zip(layers, lengths, strict=True):
         layer.crop_to(length)

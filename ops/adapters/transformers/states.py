@@ -1,41 +1,50 @@
 """The keys and values that a layer of the cache hands out. Each type acts as the floats would, or raises."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from autotune.gpus import on_host
 
-from ..._torch_private.tensors import pytree, version_of
+from ..._torch_private.tensors import assert_on_device, pytree, version_of
 from ...attention.backends.cache import Buffers, CacheLayout
 from ...attention.backends.portable_cache import read
 
 READ_ONLY = "QuantizedCache: keys and values are read-only copies of the codes; change them with update() and crop()"
+_NO_GRADIENT = (
+    "QuantizedCache: keys and values were rounded to codes, so no gradient can reach them; "
+    "train with a DynamicCache or with none"
+)
 
 
 class _NoGradient(torch.autograd.Function):
     @staticmethod
-    def forward(*states: Tensor) -> Tensor:
-        return states[0].new_zeros(())
+    def forward(total: Tensor) -> Tensor:
+        return torch.zeros_like(total)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         pass
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> NoReturn:
-        raise RuntimeError(
-            "QuantizedCache: keys and values were rounded to codes, so no gradient can reach them; "
-            "train with a DynamicCache or with none"
-        )
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        """The compiler traces a backward that may never run, so there the error is part of the graph."""
+        if not torch.compiler.is_compiling():
+            raise RuntimeError(_NO_GRADIENT)
+        assert_on_device(grad.abs() < 0, _NO_GRADIENT)  # It reads `grad`, or else it could move to the forward.
+        return grad * torch.nan
 
 
 def gradient_guard(*states: Tensor) -> Tensor:
     """A zero to add to what is made from the codes. A backward raises there, where it would skip `states`."""
-    earlier_tokens = states[0].new_zeros(()).requires_grad_()
-    return _NoGradient.apply(*states, earlier_tokens)
+    total = states[0].new_zeros(())
+    if not any(each.requires_grad for each in states):
+        total.requires_grad_()  # It stands for earlier tokens.
+    for each in states:
+        total = total + each[None][:0].sum().to(total.dtype)
+    return _NoGradient.apply(total)
 
 
 class Visible:

@@ -85,21 +85,21 @@ def _pack(layout: CacheLayout, codes: Tensor) -> Tensor:
     return _flip_signs(layout, packed)
 
 
+def encode_keys(layout: CacheLayout, keys: Tensor, live: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The codes and scales of blocks of `[..., BLOCK, key features]`."""
+    codes, scales = _encode(layout, keys.mT, live, has_offset=True)
+    return _pack(layout, codes), torch.stack(scales, -2)
+
+
 def _encode_blocks(layout: CacheLayout, tokens: Tensor, live: Tensor | None) -> tuple[Tensor, ...]:
     """The first four buffers, for `tokens` of `[batch, kv_heads, blocks, BLOCK, key features + value features]`."""
     keys, values = tokens.to(wide(tokens.dtype)).split([layout.key_features, layout.value_features], -1)
-    key_codes, key_scales = _encode(layout, keys.mT, live, has_offset=True)
     missing = layout.groups * layout.group - layout.value_features
     if missing:  # Repeating the last feature leaves the range of a short group as it is.
         values = torch.cat([values, values[..., -1:].expand(*values.shape[:-1], missing)], -1)
     value_codes, value_scales = _encode(layout, values.unflatten(-1, (-1, layout.group)), None, not layout.symmetric)
     value_codes = value_codes.flatten(-2)[..., : layout.value_features]
-    return (
-        _pack(layout, key_codes),
-        torch.stack(key_scales, 3),
-        _pack(layout, value_codes),
-        torch.stack(value_scales, 3).mT,
-    )
+    return *encode_keys(layout, keys, live), _pack(layout, value_codes), torch.stack(value_scales, 3).mT
 
 
 def _store(buffer: Tensor, index: Tensor, new: Tensor, is_wanted: Tensor | None) -> None:
