@@ -47,7 +47,7 @@ _model = functools.cache(functools.partial(_load, MODEL))
 
 
 @functools.cache
-def _text(name: str = MODEL) -> Tensor:
+def text_tokens(name: str = MODEL) -> Tensor:
     """The tokens of Python's language reference, which every installation has."""
     text = " ".join(" ".join(topics.values()).split())
     return torch.tensor(AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids)
@@ -67,7 +67,7 @@ def _prompt(tokens: int, device: torch.device) -> tuple[DynamicCache, Tensor]:
     """Its keys and values, and what follows it. It attends to its own floats, so these are the same for all caches."""
     model = _model("sdpa", device)
     cache = DynamicCache(config=model.config)
-    return cache, _chances(model, _text()[None, :tokens].to(device), cache)[0]
+    return cache, _chances(model, text_tokens()[None, :tokens].to(device), cache)[0]
 
 
 def _filled(cache: Any, floats: DynamicCache) -> Any:
@@ -177,7 +177,7 @@ def main() -> None:
     parser.add_argument("--schemes", nargs="+", choices=_SCHEMES, default=list(_SCHEMES))
     parser.add_argument("--outliers", action="store_true", help=f"multiply two key channels by {_OUTLIER}")
     arguments = parser.parse_args()
-    text = _text(arguments.model)
+    text = text_tokens(arguments.model)
     length = arguments.prompt + arguments.tokens + 1
     if min(arguments.passages, arguments.prompt, arguments.tokens) < 1 or arguments.passages * length > len(text):
         parser.error(f"the sizes must be at least 1, and the passages must fit into {len(text):,} tokens")

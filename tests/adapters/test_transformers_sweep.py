@@ -168,14 +168,13 @@ def gradients(model, task):
     return torch.cat([each.flatten() for each in torch.autograd.grad(loss, parameters, materialize_grads=True)])
 
 
+def has_experts(config_class):
+    names = " ".join(config_class.__dataclass_fields__)
+    parts = [part for part in config_class.sub_configs.values() if hasattr(part, "__dataclass_fields__")]
+    return "expert" in names or "moe" in names or any(map(has_experts, parts))
+
+
 def mixtures():
-    def has_experts(config_class):
-        names = " ".join(config_class.__dataclass_fields__)
-        return "expert" in names or "moe" in names or any(map(has_experts, parts_of(config_class)))
-
-    def parts_of(config_class):
-        return [part for part in config_class.sub_configs.values() if hasattr(part, "__dataclass_fields__")]
-
     return [(task, name) for task, name in TYPES if has_experts(transformers.CONFIG_MAPPING[name])]
 
 

@@ -77,7 +77,7 @@ def find_sources(model: Any, tensors: Mapping[str, Piece], conversions: Sequence
 
 def _description(piece: Piece) -> str:
     if isinstance(piece, Lazy):
-        return f"{list(piece.shape)} of {'floats' if piece.dtype in FLOATS else piece.dtype}"
+        return f"{list(piece.shape)} of floats"
     return f"{list(piece.frame.shape)} of {Storage.of(_stacked(piece.frame))}"
 
 
@@ -107,6 +107,9 @@ class Assembly:
         self._operations = source.converter.operations if source.converter else []
         self._targets = source.converter.target_patterns if source.converter else [""]
         self._lists = {pattern: list(pieces.values()) for pattern, pieces in source.pieces.items()}
+        for piece in source.all_pieces:
+            if isinstance(piece, Lazy) and piece.dtype not in FLOATS:
+                raise RuntimeError(f"{OP}: {piece.name} has dtype {piece.dtype}, but config.json has no scheme for it")
         for pattern, pieces in source.pieces.items():
             if "*" in pattern:
                 self._check_list(pieces)
@@ -133,7 +136,7 @@ class Assembly:
 
         def frame(piece: Piece, rows: range | None) -> Tensor:
             whole = (piece if isinstance(piece, Lazy) else piece.floats()).meta()
-            return whole if rows is None else whole[rows.start :]
+            return whole if rows is None else whole[rows.start :]  # So a stack of too many experts shows.
 
         cause = None
         try:
@@ -154,8 +157,7 @@ class Assembly:
             if "*" in pattern:
                 tensors[pattern] = [get(piece, None) for piece in pieces[expert :: len(self._weight)]]
             else:
-                is_stack = isinstance(pieces[0], Coded) or len(pieces[0].shape) > 0
-                tensors[pattern] = [get(pieces[0], range(expert, expert + 1) if is_stack else None)]
+                tensors[pattern] = [get(pieces[0], range(expert, expert + 1))]
         for operation in operations:
             tensors = operation.convert(
                 tensors,

@@ -8,6 +8,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -57,12 +58,21 @@ def open_files(paths: Sequence[str], weights_only: bool) -> dict[str, Lazy]:
     """All their tensors, by name."""
     tensors = {}
     for path in paths:
+        if not os.path.exists(path):
+            raise RuntimeError(f"{OP}: {path} is missing, and with it {_first_listed(Path(path))}")
         if path.endswith(".safetensors"):
             tensors |= _open_safetensors(path)
         else:
             state = modeling_utils.load_state_dict(path, weights_only=weights_only)
             tensors |= {name: in_memory(name, tensor) for name, tensor in state.items()}
     return tensors
+
+
+def _first_listed(shard: Path) -> str:
+    """Of the tensors that an index beside it has in this shard."""
+    indexes = [json.loads(path.read_bytes()) for path in shard.parent.glob("*.index*.json")]
+    names = (name for index in indexes for name, file in index["weight_map"].items() if file == shard.name)
+    return min(names, default="its tensors")
 
 
 def _open_safetensors(path: str) -> dict[str, Lazy]:

@@ -177,8 +177,7 @@ class Reader(Loader):
         return model
 
     def _open(self, paths: list[str]) -> dict[str, Piece]:
-        """A file that is missing shows as the first tensor that is."""
-        files = open_files([path for path in paths if os.path.exists(path)], self._weights_only)
+        files = open_files(paths, self._weights_only)
         coded = {} if self._layout is None else self._layout(files)
         return {**files, **coded}
 

@@ -20,7 +20,7 @@ _MX_BLOCK = (1, 32)
 _WORD_BITS = 32
 # Activations and the KV cache stay floats, so these have no use.
 _OF_ACTIVATIONS = re.compile(
-    r"(activation_scale|\.qscale_act|\.(input|output)_(scale|zero_point)|\.[qkv]_(scale|zero_point))$"
+    r"(activation_scale|\.qscale_act|\.(input|output)_(scale|zero_point)|\.(q|k|v|kv)_(scale|zero_point))$"
 )
 _COMPRESSED_FORMATS = (
     "pack-quantized",
@@ -118,11 +118,12 @@ def _blocks(shape: Sequence[int], block: Block) -> tuple[int, ...]:
     return (*[1] * (len(shape) - 2), *block)
 
 
-def _per_block(tensor: Lazy, dtypes: Sequence[torch.dtype], shape: Sequence[int], block: Block) -> Lazy:
-    """Scales or zero points for codes of `shape`. Files may leave out the dimensions that have one block."""
+def _per_block(tensor: Lazy, dtypes: Sequence[torch.dtype], codes: Lazy, shape: Sequence[int], block: Block) -> Lazy:
+    """Scales or zero points for `codes` of `shape`. Files may leave out the dimensions that have one block."""
+    _expect(tensor, dtypes)
     counts = scale_shape(shape, _blocks(shape, block))
-    is_squeezed = [size for size in tensor.shape if size != 1] == [count for count in counts if count != 1]
-    _expect(tensor, dtypes, None if is_squeezed else counts)
+    if [size for size in tensor.shape if size != 1] != [count for count in counts if count != 1]:
+        raise RuntimeError(f"{OP}: {tensor.name} has shape {list(tensor.shape)}, but {codes.name} needs {list(counts)}")
     if tensor.shape == counts:
         return tensor
     return Lazy(tensor.name, counts, tensor.dtype, lambda rows: tensor.read(None).view(counts)[_as_slice(rows)])
@@ -137,7 +138,7 @@ def _coded(codes: Lazy, scale: Lazy, zero_point: Lazy | None, format: str, shape
     known = FORMATS[format]
     width = stored_shape(shape, known.packing)[-1]
     codes = _mapped(codes, lambda data: data.view(known.stored_dtype)[..., :width])
-    scale = _per_block(scale, (*FLOATS, E8M0, torch.uint8), shape, block)
+    scale = _per_block(scale, (*FLOATS, E8M0, torch.uint8), codes, shape, block)
     is_centred = zero_point is None and known.centre > 0
 
     def assembled(get: Callable[[Lazy], Tensor]) -> QTensor:
@@ -162,7 +163,10 @@ def _coded(codes: Lazy, scale: Lazy, zero_point: Lazy | None, format: str, shape
 
 
 def _block_fp8(tensors: Tensors, block: Block) -> dict[str, Coded]:
-    """Despite its name, `weight_scale_inv` multiplies. Codes of int8 are pairs of float4, with a scale for 32."""
+    """Despite its name, `weight_scale_inv` multiplies. Codes of int8 are pairs of float4, with a scale for 32.
+
+    Older checkpoints have one scale for each matrix, and do not say so in their config.
+    """
     weights = {}
     for name, codes in list(tensors.items()):
         is_float4 = codes.dtype in (torch.int8, torch.float4_e2m1fn_x2)
@@ -176,7 +180,8 @@ def _block_fp8(tensors: Tensors, block: Block) -> dict[str, Coded]:
         if is_float4:
             weights[name] = _coded(codes, scale, None, _FLOAT4, shape, _MX_BLOCK)
         else:
-            weights[name] = _coded(codes, scale, None, _FLOAT8[codes.dtype], shape, block)
+            own_block = block if len(scale.shape) >= 2 else (WHOLE, WHOLE)
+            weights[name] = _coded(codes, scale, None, _FLOAT8[codes.dtype], shape, own_block)
     for name in tensors:
         if name.endswith("_scale_inv"):
             _expect(_take(tensors, name.removesuffix("_scale_inv"), name), list(_FLOAT8))
@@ -237,13 +242,16 @@ def _compressed_groups(config: dict[str, Any]) -> list[_Group]:
         kind = weights.get("type", "int")
         if (kind, bits) not in {("int", 2), ("int", 4), ("int", 8), ("float", 4), ("float", 8)}:
             raise refuse(f"weights of {kind}{bits}")
+        symmetric = weights.get("symmetric", True)
+        if kind == "float" and not symmetric:
+            raise refuse(f"asymmetric weights of {kind}{bits}")
         group_size = weights.get("group_size") or 0
         strategy = weights.get("strategy") or ("tensor", "group", "channel")[max(min(group_size, 1), -1)]
         blocks = {"tensor": (WHOLE, WHOLE), "channel": (1, WHOLE), "group": (1, group_size)}
         block = weights.get("block_structure") if strategy == "block" else blocks.get(strategy)
         if not block or 0 in block:
             raise refuse(f"strategy {strategy!r}")
-        groups.append(_Group(group["targets"], bits, kind == "float", weights.get("symmetric", True), tuple(block)))
+        groups.append(_Group(group["targets"], bits, kind == "float", symmetric, tuple(block)))
     return groups
 
 
@@ -293,26 +301,27 @@ def _compressed_weight(parts: Tensors, name: str, found: str, group: _Group) -> 
         _expect(codes, (torch.uint8,) if bits == 4 else list(_FLOAT8))
         format = _FLOAT4 if bits == 4 else _FLOAT8[codes.dtype]
         return _coded(codes, scale, None, format, _codes_shape(codes, 8 // bits), block)
-    zero_point = None if group.symmetric else _take(parts, f"{name}_zero_point", found)
+    is_centred = group.symmetric and f"{name}_zero_point" not in parts  # Its makers use any that they find.
+    zero_point = None if is_centred else _take(parts, f"{name}_zero_point", found)
     shape = _codes_shape(codes, 1)
     if not is_packed:
         _expect(codes, (torch.int8,))
-        zero_point = None if zero_point is None else _per_block(zero_point, (torch.int8,), shape, block)
+        zero_point = None if zero_point is None else _per_block(zero_point, (torch.int8,), codes, shape, block)
         return _coded(codes, scale, zero_point, "int8", shape, block)
     sizes = _take(parts, f"{name}_shape", found)
     _expect(sizes, (torch.int64, torch.int32), (len(shape),))
     shape = tuple(sizes.read(None).tolist())
     _expect(codes, (torch.int32,), stored_shape(shape, _WORD_BITS // bits))
     if zero_point is not None:
-        zero_point = _unsigned_zero_points(zero_point, shape, group)
+        zero_point = _unsigned_zero_points(zero_point, codes, shape, group)
     return _coded(codes, scale, zero_point, f"uint{bits}", shape, block)
 
 
-def _unsigned_zero_points(zero_point: Lazy, shape: Sequence[int], group: _Group) -> Lazy:
+def _unsigned_zero_points(zero_point: Lazy, codes: Lazy, shape: Sequence[int], group: _Group) -> Lazy:
     """Those of channels and groups are packed as the codes are, but down the columns."""
     bits = group.bits
     if zero_point.dtype == torch.int8:
-        signed = _per_block(zero_point, (torch.int8,), shape, group.block)
+        signed = _per_block(zero_point, (torch.int8,), codes, shape, group.block)
         return _mapped(signed, lambda values: values.view(torch.uint8) + (1 << bits - 1))
     *stack, rows, columns = scale_shape(shape, _blocks(shape, group.block))
     _expect(zero_point, (torch.int32,), (*stack, -(-rows * bits // _WORD_BITS), columns))

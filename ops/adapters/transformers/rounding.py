@@ -20,7 +20,7 @@ _NARROW_SCALE = torch.bfloat16
 # Where a group's extreme value is tried, as a share of the lowest code. On Granite's weights these three leave 0.90 of
 # the squared error of 1 alone without a fit, which is ggml's rule, and 25 of them leave 0.89.
 _REACHES = (0.91, 1.0, 1.075)
-_THREAD_CHUNK = 1 << 16  # Elements, whose few temporaries stay in L2.
+_THREAD_CHUNK = 1 << 18  # Elements, whose few temporaries stay in the caches.
 _DEVICE_CHUNK = 1 << 24
 
 
@@ -49,7 +49,7 @@ class Rounding:
             return quantize(weight, **self._arguments, scale_dtype=self._scale_dtype)
         q = QTensor.zeros(weight.shape, **self._arguments, scale_dtype=self._scale_dtype, device=weight.device)
         length = weight.size(2)
-        group = min(q.block_shape[2], length)
+        group = length if q.block_shape[2] == WHOLE else min(q.block_shape[2], length)
         chunk = _THREAD_CHUNK * torch.get_num_threads() if on_host(weight) else _DEVICE_CHUNK
         rows = max(chunk // length, 1)
         for expert in zip(weight, q.data, q.scale, strict=True):
