@@ -4,28 +4,25 @@ It is not timed, and has a command of its own: `python -m bench.rounding`.
 """
 
 import argparse
-import json
 import math
 import resource
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.table import Table
 from torch import Tensor
 from torch.nn.functional import kl_div, nll_loss
 from torch.nn.utils.parametrize import register_parametrization
 from transformers import AutoModelForCausalLM
 
 import ops
+from autotune import devices
 from ops.adapters.transformers import load_quantized
 from ops.adapters.transformers.expert_weights import codes_of, experts_in, weight_names
 
+from . import tables
 from .generation import text_tokens
-from .results import machine
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -86,9 +83,10 @@ def _peak() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _memory(model: Any, rise: int) -> dict[str, int]:
+def _memory(scheme: str, model: Any, rise: int) -> tables.Record:
     layer = sum(math.prod(codes.q.shape) for codes in codes_of(experts_in(model)[0]).values()) * model.dtype.itemsize
-    return {"peak": rise, "result": model.get_memory_footprint(), "one layer's experts as floats": layer}
+    sizes = {"Peak": rise, "The result": model.get_memory_footprint(), "One layer's experts as floats": layer}
+    return {"Experts": scheme} | {heading: f"{size / 1e6:,.0f} MB" for heading, size in sizes.items()}
 
 
 def _bits(model: Any) -> float:
@@ -97,49 +95,46 @@ def _bits(model: Any) -> float:
 
 
 @torch.no_grad()
-def measure(name: str, schemes: list[str], passages: Tensor) -> dict[str, Any]:
-    """All arithmetic is float32. The peak is that of the first scheme, whose loading must be the first of the process."""
-    memory: dict[str, int] = {}
+def _measure(name: str, schemes: list[str], passages: Tensor) -> tables.Tables:
+    """All arithmetic is float32. Only the first loading of a process can show its peak."""
+    memory: tables.Record = {}
     outcomes = {}
     for scheme in schemes:
         before = _peak()
         model = load_quantized(name, **_SCHEMES[scheme])
-        memory = memory or _memory(model, _peak() - before)
+        memory = memory or _memory(scheme, model, _peak() - before)
         outcomes[scheme] = (_bits(model), _chances(model.to(torch.float32), passages))
         del model
     exact, ggml = _floats_and_ggml(name, passages)
-    rows = []
-    for scheme, (bits, chances) in ({"floats": (None, exact), "ggml's q4_0": (_GGML_BITS, ggml)} | outcomes).items():
-        divergences = kl_div(chances, exact, reduction="none", log_target=True).sum(1)
-        row = {"scheme": scheme, "bits": bits, "divergence": float(divergences.mean())}
-        row["by passage"] = divergences.view(len(passages), -1).mean(1).tolist()
-        rows.append(row | {"perplexity": math.exp(nll_loss(chances, passages[:, 1:].flatten()))})
-    return {"bytes of loading": {"scheme": schemes[0], **memory}, "rows": rows}
+    records = []
+    for scheme, (bits, chances) in ({"Floats": (0, exact), "ggml's q4_0": (_GGML_BITS, ggml)} | outcomes).items():
+        divergences = kl_div(chances, exact, reduction="none", log_target=True).sum(1).view(len(passages), -1).mean(1)
+        records.append(
+            {
+                "Experts": scheme,
+                "Bits a weight": f"{bits:.2f}" if bits else "",
+                "Perplexity": f"{math.exp(nll_loss(chances, passages[:, 1:].flatten())):.2f}",
+                "Divergence": f"{divergences.mean():.4f}" if bits else "",
+                "Range over passages": f"{divergences.min():.4f}–{divergences.max():.4f}" if bits else "",
+            }
+        )
+    setting = f"{len(passages)} × {passages.size(1) - 1} tokens, on {devices.name(passages.device)}"
+    return {f"{name}, {setting}:": records, "What `load_quantized` adds to the resident memory:": [memory]}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, parents=[tables.OPTIONS])
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--passages", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=128, help="how many are predicted in each passage")
     parser.add_argument("--schemes", nargs="+", choices=_SCHEMES, default=list(_SCHEMES))
-    parser.add_argument("--json", type=Path, help="where to write the results")
     arguments = parser.parse_args()
     text = text_tokens(arguments.model)
     length = arguments.tokens + 1
     if min(arguments.passages, arguments.tokens) < 1 or arguments.passages * length > len(text):
         parser.error(f"the sizes must be at least 1, and the passages must fit into {len(text):,} tokens")
     passages = text.unfold(0, length, len(text) // arguments.passages)[: arguments.passages]
-    results = {"machine": machine(torch.device("cpu")), "model": arguments.model}
-    results |= {"passages": len(passages), "tokens": arguments.tokens}
-    results |= measure(arguments.model, arguments.schemes, passages)
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
-    table = Table("experts", "bits a weight", "KL divergence", "perplexity", title=arguments.model)
-    for row in results["rows"]:
-        bits = f"{row['bits']:.2f}" if row["bits"] else ""
-        table.add_row(row["scheme"], bits, f"{row['divergence']:.4f}", f"{row['perplexity']:.2f}")
-    Console().print(table, results["bytes of loading"])
+    tables.report(_measure(arguments.model, arguments.schemes, passages), arguments.json)
 
 
 if __name__ == "__main__":
