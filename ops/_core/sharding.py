@@ -90,4 +90,6 @@ def _whole_along(tensor: Any, dim: int, keep_partial: bool = True) -> Any:
         one if (one.is_shard() and not one.is_shard(dim)) or (keep_partial and one.is_partial()) else Replicate()
         for one in tensor.placements
     ]
+    if tensor.is_floating_point() and tensor.itemsize == 1:  # gloo has no float8.
+        return tensor.view(torch.uint8).redistribute(placements=placements).view(tensor.dtype)
     return tensor.redistribute(placements=placements)

@@ -28,6 +28,8 @@ def shard_of(tensor: DTensor, placements: Sequence[Placement]) -> Tensor:
     wanted = DTensorSpec(current.mesh, tuple(placements), current.tensor_meta)
     if (current.placements, current.shard_order) == (wanted.placements, wanted.shard_order):
         return tensor._local_tensor
+    if tensor.is_floating_point() and tensor.itemsize == 1:  # gloo has no float8.
+        return redistribute_local_tensor(tensor._local_tensor.view(torch.uint8), current, wanted).view(tensor.dtype)
     return redistribute_local_tensor(tensor._local_tensor, current, wanted)
 
 

@@ -13,6 +13,7 @@ from .._core.autograd import Gradients, saved_arguments
 from .._core.dtypes import wide
 from .._core.op import Arguments, Result, define
 from .._core.steps import step
+from ..quantized.checks import has_gradient
 from ..quantized.dequantize import dequantize_op
 from ..quantized.formats import block_count
 from ..quantized.gradients import plan_block_sum
@@ -48,6 +49,8 @@ def _declare(args: Arguments) -> _Call:
         tensor = getattr(args, name)
         if is_needed and tensor is None:
             raise RuntimeError(f"{op}: there is no {name} to give a gradient of")
+        if is_needed and name.endswith("scale"):
+            has_gradient(OP, tensor.dtype)
         results.append(Result(tensor.shape, tensor.dtype) if is_needed else None)
     return _Call(forward, tuple(results))
 
@@ -82,7 +85,7 @@ class _LiveTokens:
 
     def zero_point_grad(self, grad: Tensor) -> Tensor:
         sums = plan_block_sum(grad, self._shape, self._operand.block_shape)
-        factors = step(Tensor.to, step(Tensor.neg, self._scale), self._dtype)
+        factors = step(Tensor.neg, step(Tensor.to, self._scale, self._dtype))
         return self._padded(_plan_product(sums, factors), self._operand.zero_point_dtype)
 
     def _padded(self, grad: Tensor, dtype: torch.dtype | None) -> Tensor:

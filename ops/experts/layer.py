@@ -231,4 +231,6 @@ def declare_backward(args: Arguments) -> Call:
     checks.same_device(op, args.index, grad=args.grad)
     if len(args.output_mask) != len(DIFFERENTIABLE):
         raise RuntimeError(f"{op}: output_mask must have an entry for each of {', '.join(DIFFERENTIABLE)}")
+    if args.scale is not None and args.output_mask[DIFFERENTIABLE.index("scale")]:
+        quantized_checks.has_gradient("switch_linear", args.scale.dtype)
     return call._replace(backward=True)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._core.backends import backend_for
+from .._core.dtypes import wide
 from .._core.op import Arguments, Result
 from .._core.steps import step
 from ..quantized.dequantize import dequantize_op
@@ -160,7 +161,7 @@ def _scale_gradients(
 ) -> list[Tensor]:
     """Those of the scales and zero points, from the gradient of the values of `count` experts at a time."""
     needs_scale, needs_zero_point = args.output_mask[4:]
-    dtype = torch.promote_types(args.scale.dtype, torch.float32)
+    dtype = wide(args.scale.dtype)
     experts = args.weight.shape[0]
     expert_block = experts if args.block_shape[0] == WHOLE else args.block_shape[0]
     block_shape = (1, *args.block_shape[1:])
@@ -184,7 +185,7 @@ def _scale_gradients(
             if needs_scale:
                 of_scale[block] += sums[-1, expert - first]
             if needs_zero_point:
-                of_zero_point[block] -= sums[0, expert - first] * args.scale[block]
+                of_zero_point[block] -= sums[0, expert - first] * args.scale[block].to(dtype)
     return [of_scale, of_zero_point]
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import autotune
 
-from .._core.dtypes import FLOATS, INDICES, INEXACT, INTEGERS
+from .._core.dtypes import FLOATS, INDICES, INEXACT, INTEGERS, SCALES
 from ..quantized import checks as quantized_checks
 from ..quantized.formats import WHOLE
 from ..quantized.qtensor import QTensor
@@ -96,7 +96,8 @@ class SwitchLinear:
     zero_point_dtype: torch.dtype | None = None
 
     def __post_init__(self) -> None:
-        check(self, "rows branches k in_features out_features", FLOATS, "dtype gates_dtype weight_dtype scale_dtype")
+        check(self, "rows branches k in_features out_features", FLOATS, "dtype gates_dtype weight_dtype")
+        check(self, "", SCALES, "scale_dtype")
         check(self, "", INDICES, "index_dtype")
         check(self, "", INTEGERS + FLOATS, "zero_point_dtype")
         if self.format is None:
@@ -128,7 +129,7 @@ class SwitchLinear:
             return self._laid_out(floats).requires_grad_(self.backward)
         q = quantize(floats, self.format, block_shape=self.block_shape, scale_dtype=self.scale_dtype)
         zero_point = None if self.zero_point_dtype is None else torch.ones_like(q.scale, dtype=self.zero_point_dtype)
-        q.scale.requires_grad_(self.backward)
+        q.scale.requires_grad_(self.backward and self.scale_dtype in FLOATS)
         return dataclasses.replace(q, data=self._laid_out(q.data), zero_point=zero_point)
 
     def run(self, device: torch.device) -> None:

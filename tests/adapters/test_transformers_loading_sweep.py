@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tests.adapters import transformers_models
 from tests.adapters.published_checkpoints import block_fp8, compressed, float_state, publish, read
 from tests.adapters.test_transformers_sweep import has_experts, reference, sweep
 from tests.adapters.transformers_models import TASKS, auto, build, tiny_config
@@ -19,6 +20,19 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_kernels"), pyte
 MORE_TASKS = {
     "multimodal": (transformers.AutoModelForImageTextToText, auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
     "base": (transformers.AutoModel, auto.MODEL_MAPPING_NAMES),
+}
+INKLING = {"unpadded_vocab_size": 128, "swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "swa_head_dim": 16}
+LOOP = {"loop_layer_index_start": 1, "loop_layer_index_end": 3, "n_layers_per_attn_res_block": 1}
+# These have conversions of their own. At these sizes they load, which is all that is asked of them here.
+MORE_SIZES = {
+    "ernie4_5_vl_moe_text": {
+        "moe_intermediate_size": [32, 16],
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]},
+    },
+    "glm4v_moe_vision": {"out_hidden_size": 64},
+    "inkling2_text": INKLING,
+    "inkling2_loop_text": INKLING | LOOP | {"num_hidden_layers": 4, "layer_types": None},
+    "inkling2_vision": {"text_hidden_size": 64, "projection_hidden_dim": 64},
 }
 
 
@@ -45,6 +59,7 @@ def files_of_experts(model, folder):
 
 
 @mock.patch.dict(TASKS, MORE_TASKS)
+@mock.patch.dict(transformers_models._EXCEPTIONS, MORE_SIZES)
 def test_every_mixture_is_right_or_refused(tmp_path):
     makers = {
         "block FP8": block_fp8((16, 32)),
@@ -62,6 +77,8 @@ def test_every_mixture_is_right_or_refused(tmp_path):
             load = type(model).from_pretrained
             plain, report = load(folder, output_loading_info=True)
             assert not report["missing_keys"]
+            plain.save_pretrained(folder / "again")
+            survives_saving = not load(folder / "again", output_loading_info=True)[1]["missing_keys"]
         if not names:
             with pytest.raises(RuntimeError, match="has no module that takes an experts_implementation"):
                 adapter.load_quantized(folder, "int4")
@@ -85,9 +102,12 @@ def test_every_mixture_is_right_or_refused(tmp_path):
                 yield f"refuses {layout}"
                 continue
             assert_close(float_state(loaded), dict(load(floats).state_dict()), rtol=0, atol=0)
+            yield f"keeps {layout}"
+            if not survives_saving:
+                yield "transformers cannot load what it saves of the floats"
+                continue
             loaded.save_pretrained(folder / layout / "again")
             assert_close(float_state(load(folder / layout / "again")), float_state(loaded), rtol=0, atol=0)
-            yield f"keeps {layout}"
 
     outcomes = sweep(check, mixtures())
     assert len(outcomes["quantizes"]) >= 60

@@ -10,6 +10,7 @@ import ops
 from ops.attention.cache_attention import cache_attention
 from ops.attention.cache_write import cache_write
 from tests.ops.attention.caches import Cache
+from tests.ops.quantized.reference import E8M0
 
 from .compare import PLAIN, P, R, S, compare
 
@@ -184,6 +185,31 @@ def slices_of_shards(mesh):
     _compare(mesh, "cat", (3, 5, 7), "int4", (1, 2, 4), S(1), R, copies=copies)
 
 
+def float_codes_under_powers_of_two(mesh):
+    for format in ("float4_e2m1fn", "float8_e4m3fn"):
+        _compare_microscaled(mesh, format)
+
+
+def _compare_microscaled(mesh, format):
+    """The parts go in as bytes, since they hold no gradient."""
+    layout = {"format": format, "block_shape": (1, 1, 4)}
+    q = ops.quantize(torch.randn(4, 5, 16), **layout, scale_dtype=E8M0)
+    others = {
+        "slice": lambda q, index: q[:, 1:, 3:],
+        "again": lambda q, index: ops.quantize(ops.dequantize(q), **layout, scale_dtype=E8M0),
+        "experts": lambda q, index: ops.switch_linear(index % 4, ops.dequantize(q)[0], q),
+    }
+    for copy in (COPIES | UNFOLD | others).values():
+
+        def function(data, scale, index, copy=copy):
+            parts = (data.view(q.data.dtype), scale.view(E8M0))
+            result = copy(ops.QTensor.from_packed(*parts, **layout, shape=q.shape), index)
+            return result if isinstance(result, torch.Tensor) else ops.dequantize(result)
+
+        for codes, scales in ((S(0), S(0)), (S(1), R), (S(2), S(2))):
+            compare(mesh, function, (q.data.view(torch.uint8), q.scale.view(torch.uint8), INDEX), (codes, scales, R))
+
+
 CHECKS = {
     f"quantized: {check.__name__}": check
     for check in (
@@ -199,5 +225,6 @@ CHECKS = {
         a_write_reaches_each_ranks_own_shard,
         a_write_leaves_the_copies_of_shards_alone,
         slices_of_shards,
+        float_codes_under_powers_of_two,
     )
 }

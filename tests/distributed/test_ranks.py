@@ -42,6 +42,13 @@ def test_every_mixture_on_two_ranks(tmp_path):
 
 
 @pytest.mark.slow
+def test_published_experts_load_in_shards(tmp_path):
+    needs("peft")
+    needs("compressed_tensors")
+    assert_all_pass(tmp_path, ["loading"], 2)
+
+
+@pytest.mark.slow
 def test_four_ranks(tmp_path):
     assert_all_pass(tmp_path, ["meshes"], 4)
 

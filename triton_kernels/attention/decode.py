@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..launch import AnyAddress, Launcher, any_stride
 from ..numerics import narrow, steps, widen
+from ..quantized.dequantize import widen_scale
 from . import split_k
 from .codes import dequantize, float_bits, load_fields
 from .tiles import Config, Queries, fit, padded
@@ -45,10 +46,10 @@ def _layout_constants(layout: Layout) -> tuple[Any, ...]:
 
 
 @triton.jit
-def _load_scales(
+def _load_by_group(
     scales: tl.tensor, strides: tl.tuple, index: tl.tuple, is_live: tl.tensor, LAYOUT: tl.constexpr
 ) -> tl.tensor:
-    """`[tokens, groups, 1]` scales or zero points."""
+    """`[tokens, groups]` scales or zero points, as they are stored."""
     FEATURES: tl.constexpr = LAYOUT[2]
     PADDED: tl.constexpr = LAYOUT[3]
     GROUP: tl.constexpr = LAYOUT[4]
@@ -60,8 +61,7 @@ def _load_scales(
     scales += sequence // SEQUENCE_BLOCK * strides[0] + head // HEAD_BLOCK * strides[1]
     block = tl.minimum(tl.arange(0, PADDED // GROUP) * GROUP, FEATURES - 1) // FEATURE_BLOCK
     offsets = token[:, None] // TOKEN_BLOCK * strides[2] + block[None, :] * strides[3]
-    loaded = tl.load(scales + offsets, is_live[:, None], 0)
-    return (widen(loaded) if loaded.dtype.is_floating() else loaded).to(tl.float32)[:, :, None]
+    return tl.load(scales + offsets, is_live[:, None], 0)
 
 
 @triton.jit
@@ -86,8 +86,12 @@ def _load_tile(
     word = tl.arange(0, PADDED * BITS // WORD)
     fields = load_fields(rows, word, is_live[:, None] & (word < (FEATURES * BITS + WORD - 1) // WORD), BITS, WORD)
     fields = tl.reshape(fields, (token.shape[0], PADDED // GROUP, GROUP))
-    factor = _load_scales(cache[1], strides[1], index, is_live, LAYOUT)
-    bias = -factor * _load_scales(cache[2], strides[2], index, is_live, LAYOUT) if len(cache) > 2 else -0.0
+    factor = widen_scale(_load_by_group(cache[1], strides[1], index, is_live, LAYOUT)).to(tl.float32)[:, :, None]
+    if len(cache) > 2:
+        loaded = _load_by_group(cache[2], strides[2], index, is_live, LAYOUT)
+        bias = -factor * (widen(loaded) if loaded.dtype.is_floating() else loaded).to(tl.float32)[:, :, None]
+    else:
+        bias = -0.0
     values = tl.reshape(dequantize(fields, factor, bias, pattern, FORMAT, BITS), (token.shape[0], PADDED))
     if FEATURES < PADDED:
         values = tl.where(tl.arange(0, PADDED)[None, :] < FEATURES, values, 0)

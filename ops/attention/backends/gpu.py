@@ -10,6 +10,7 @@ from autotune import Bucket
 from ..._core.backends import tuned_by
 from ..._core.gpu import attention as kernels
 from ..._core.steps import step
+from ...quantized.backends.source import plan_bytes
 from ...quantized.formats import FORMATS, WHOLE
 from . import Cache, Layout, Operands, Problem, broadcast_strides
 from .cache import BLOCK, CacheLayout, CacheOperands, CacheProblem, CacheWrite, most_tokens
@@ -87,8 +88,7 @@ def supports_cache(layout: CacheLayout) -> bool:
 def _plan_cache(cache: Cache) -> tuple[tuple[Tensor, ...], tuple[tuple[int, ...], ...]]:
     """Its tensors and their strides. Not every GPU has the float8 types, so the kernel decodes their bytes."""
     parts = [part for part in cache if part is not None]
-    codes = step(Tensor.view, parts[0], torch.uint8) if parts[0].is_floating_point() else parts[0]
-    return (codes, *parts[1:]), tuple(part.stride() for part in parts)
+    return tuple(plan_bytes(part, part.dtype) for part in parts), tuple(part.stride() for part in parts)
 
 
 def _plan_mask(mask: Tensor | None, codes: Tensor, byte_dtype: torch.dtype) -> Tensor:

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...._core.dtypes import FLOATS, INTEGERS
+from ...._core.dtypes import INTEGERS, SCALES
 from ...._cpu import simd
 from ...._cpu.jit import inline, outline
 from ...._cpu.pointer import pointer_to
 from ...._cpu.simd import LANES
 
-DTYPE_IDS = {dtype: number for number, dtype in enumerate((*FLOATS, *INTEGERS, torch.bool))}
-_FLOAT32, _BFLOAT16, _FLOAT16, _FLOAT64, _INT64, _INT32, _INT16, _INT8, _UINT8, _BOOL = DTYPE_IDS.values()
+DTYPE_IDS = {dtype: number for number, dtype in enumerate((*SCALES, *INTEGERS, torch.bool))}
+_FLOAT32, _BFLOAT16, _FLOAT16, _FLOAT64, _E8M0, _INT64, _INT32, _INT16, _INT8, _UINT8, _BOOL = DTYPE_IDS.values()
 
 
 class Strided(NamedTuple):
@@ -55,6 +55,8 @@ def stage(target: Any, address: int, dtype: int, start: int, stride: int, count:
         _convert(target, pointer_to(address, "float16") + start, stride, count)
     elif dtype == _FLOAT64:
         _convert(target, pointer_to(address, "float64") + start, stride, count)
+    elif dtype == _E8M0:
+        _convert(target, pointer_to(address, "float8_e8m0fnu") + start, stride, count)
     elif dtype == _INT64:
         _convert(target, pointer_to(address, "int64") + start, stride, count)
     elif dtype == _INT32:
