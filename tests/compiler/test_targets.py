@@ -74,6 +74,7 @@ def call_every_kernel():
             weight = ops.quantize(torch.ones(2, 4, 64), format, block_shape=(1, 1, group))
         ops.switch_linear(index, torch.ones(len(index), 64, dtype=torch.bfloat16), weight, route=by_entries)
     ops.switch_rows(ids, [torch.neg, torch.abs], (torch.ones(8, 3),), route=route)
+    train(lambda src: ops.compat.scatter_mean(src, ids[:, None].repeat(1, 3), 0, dim_size=2), (8, 3))
 
 
 def undefined_symbols(code):
