@@ -27,6 +27,17 @@ MODELS = {  # The module, the experts, how many a token takes, and their hidden 
 }
 SERVED = (64, 1536, 2048)  # Half of a Qwen3-30B-A3B layer's first weight: 100 MB even in 4 bits.
 SERVED_K = 8
+GRANITE = {"hidden_size": 1024, "intermediate_size": 512, "num_local_experts": 32}  # A layer of Granite 3.1 1B-A400M.
+GRANITE_K = 8
+LORA_RANK = 16
+LORA_ROWS = (  # The tokens, the dtype, and the experts' format.
+    (64, "bfloat16", "int4"),
+    (64, "float32", "int4"),
+    (256, "float32", None),
+    (256, "float32", "int8"),
+    (256, "float32", "int4"),
+    (2048, "float32", "int4"),
+)
 RUNS = ((32, 64, 1024, 512), (64, 256, 512, 512), (8, 512, 2048, 512), (4, 1024, 2048, 2048))  # Runs, rows, out, in.
 
 
@@ -46,6 +57,17 @@ def agrees_with(expected: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], None
         for actual, wanted in zip(flat, expected, strict=True):
             tolerance = max(4 * torch.finfo(actual.dtype).eps, 1e-4) * float(wanted.abs().max())
             torch.testing.assert_close(actual, wanted.flatten(), rtol=0, atol=tolerance, check_dtype=False)
+
+    return check
+
+
+def _agrees_in_norm(expected: Sequence[Tensor], dtype: torch.dtype) -> Callable[[Sequence[Tensor]], None]:
+    """`grouped_mm` rounds after each term of a bias's gradient, and so has outliers in 16 bits."""
+
+    def check(result: Sequence[Tensor]) -> None:
+        for actual, wanted in zip(result, expected, strict=True):
+            error = float((actual - wanted).norm() / wanted.norm())
+            assert error <= max(4 * torch.finfo(dtype).eps, 1e-5), f"a relative error of {error:.2g}"
 
     return check
 
@@ -75,17 +97,82 @@ def _block(model: str, tokens: int, dtype: torch.dtype, device: torch.device) ->
         inputs = [*floats, *module.parameters()]
         return with_gradients(lambda: module(floats[0], index, floats[1]), inputs, upstream.to(dtype))
 
-    expected = step("grouped_mm", torch.float32)()
-
-    def check(result: Sequence[Tensor]) -> None:
-        """By norm, as `grouped_mm` rounds after each term of a bias's gradient, and so has outliers in 16 bits."""
-        for actual, wanted in zip(result, expected, strict=True):
-            error = float((actual - wanted).norm() / wanted.norm())
-            assert error <= max(4 * torch.finfo(dtype).eps, 1e-5), f"a relative error of {error:.2g}"
-
+    check = _agrees_in_norm(step("grouped_mm", torch.float32)(), dtype)
     # `batched_mm` would copy gigabytes of weights, and the eager backward fills a whole gradient for each expert.
     peers = {each: step(each) for each in ("grouped_mm", "eager")[: 2 if count <= 8 else 1]}
     return Contest(step("fanout"), peers, check)
+
+
+class _GraniteLayer:
+    """Random experts of Granite's sizes, with tokens for them."""
+
+    def __init__(self, tokens: int, dtype: torch.dtype, device: torch.device) -> None:
+        from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeConfig, GraniteMoeExperts
+
+        importlib.import_module("ops.adapters.transformers")
+        width = GRANITE["hidden_size"]
+        self.experts = GraniteMoeExperts(GraniteMoeConfig(**GRANITE)).to(device, dtype)
+        for parameter in self.experts.parameters():
+            parameter.detach().uniform_(-(width**-0.5), width**-0.5)
+        gates, self.index = torch.randn(tokens, GRANITE["num_local_experts"], device=device).softmax(1).topk(GRANITE_K)
+        self.gates = gates.to(dtype).requires_grad_()
+        self.x = torch.randn(tokens, width, device=device, dtype=dtype, requires_grad=True)
+        self.upstream = torch.randn_like(self.x)
+
+    def copy(self, implementation: str) -> Any:
+        experts = copy.deepcopy(self.experts)
+        experts.config._experts_implementation = implementation
+        return experts
+
+    def step(self, experts: torch.nn.Module) -> Callable[[], Any]:
+        inputs = [self.x, self.gates, *(parameter for parameter in experts.parameters() if parameter.requires_grad)]
+        return with_gradients(lambda: experts(self.x, self.index, self.gates), inputs, self.upstream)
+
+    def saved_over_least(self, experts: torch.nn.Module) -> float:
+        """The bytes that autograd keeps beside the weights, over those of the input and the pre-activation."""
+        saved: list[Tensor] = []
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda nothing: torch.empty(0)):
+            experts(self.x, self.index, self.gates)
+        sizes = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in saved}
+        weights = {parameter.data_ptr() for parameter in experts.parameters()}
+        least = self.x.nbytes + self.index.numel() * 2 * GRANITE["intermediate_size"] * self.x.itemsize
+        return sum(size for address, size in sizes.items() if address not in weights) / least
+
+
+def _lora(tokens: int, dtype: torch.dtype, format: str | None, device: torch.device) -> Contest:
+    """peft gets floats with the values of our codes, and draws the same factors."""
+    import peft
+
+    from ops.adapters.peft import add_lora
+    from ops.adapters.transformers import quantize_experts
+
+    def adapted(add: Callable[..., Any], experts: torch.nn.Module) -> Callable[[], Any]:
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=LORA_RANK, target_modules=[], target_parameters=names, init_lora_weights=False)
+        return layer.step(add(torch.nn.ModuleDict({"experts": experts}), config).experts)
+
+    layer = _GraniteLayer(tokens, dtype, device)
+    names = ["gate_up_proj", "down_proj"]
+    ours = layer.copy("fanout")
+    if format is not None:
+        quantize_experts(ours, format)
+        for name in names:
+            getattr(layer.experts, name).data = ops.dequantize(getattr(ours, f"quantized_{name}").q, dtype)
+    peers = {f"peft on {each}": adapted(peft.get_peft_model, layer.copy(each)) for each in ("grouped_mm", "fanout")}
+    check = _agrees_in_norm(peers["peft on grouped_mm"](), dtype)
+    frozen = layer.step(copy.deepcopy(ours).requires_grad_(False))
+    return Contest(adapted(add_lora, ours), peers, check, floor=frozen)
+
+
+def _recomputation(tokens: int, dtype: torch.dtype, device: torch.device) -> Contest:
+    layer = _GraniteLayer(tokens, dtype, device)
+    ours = layer.copy("fanout")
+    saving = layer.copy("fanout")
+    saving.act_fn.register_forward_hook(lambda *_: None)  # An activation with a hook runs only once.
+    ratios = [layer.saved_over_least(experts) for experts in (ours, saving)]
+    note = "it saves {:.2f}× its input and pre-activation, and the peer {:.2f}×".format(*ratios)
+    peer = layer.step(saving)
+    return Contest(layer.step(ours), {"ours, saving the activation": peer}, _agrees_in_norm(peer(), dtype), note=note)
 
 
 class _Serving:
@@ -167,6 +254,14 @@ def cases(options: Options) -> Iterator[Case]:
     models = MODELS if is_installed("transformers") and not options.quick else ()
     for (name, dtype), model in itertools.product(dtypes.items(), models):
         yield Case(op, table, f"{model}, {name}", partial(_block, model, batch, dtype, device), name, (), HEADLINE)
+
+    table = "A layer of Granite that recomputes its activation, forward + backward"
+    for tokens, name in ((256, "float32"), (2048, "float32"), (2048, "bfloat16")) if models else ():
+        yield Case(op, table, f"{name}, {tokens} tokens", partial(_recomputation, tokens, dtypes[name], device))
+    table = f"A LoRA step of a layer of Granite, rank {LORA_RANK} (floor: no adapter)"
+    for tokens, name, codes in LORA_ROWS if models and is_installed("peft") else ():
+        label = f"{name}, {codes or 'float'} experts, {tokens} tokens"
+        yield Case("add_lora", table, label, partial(_lora, tokens, dtypes[name], codes, device))
 
     sizes = "top-{} of {} experts, {} × {}".format(SERVED_K, *SERVED)
     for (format, group), tokens in itertools.product((("int8", -1), ("int4", 128)), (1, 64)[: 2 - options.quick]):

@@ -42,9 +42,9 @@ USUAL = (
     "tuning",
     "training",
 )
-# On request only: `generation` downloads a model, `host` needs Triton and a C compiler, `layers` compiles 34 models
-# and needs 20 GB, and `scaling` needs 8 GB.
-FAMILIES = (*USUAL, "generation", "decoding", "host", "layers", "widths", "scaling")
+# On request only: `generation` and `granite` download models, `host` needs Triton and a C compiler, `layers` compiles
+# 34 models and needs 20 GB, and `scaling` needs 8 GB.
+FAMILIES = (*USUAL, "generation", "granite", "decoding", "host", "layers", "widths", "scaling")
 MODELLED = ("segments", "graphs", "quantized", "attention")  # The model knows no tensor cores.
 
 _Row = TypeVar("_Row")
