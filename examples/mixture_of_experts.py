@@ -1,86 +1,94 @@
-"""Trains a small transformers mixture of experts from the same weights with each `experts_implementation`.
+"""Loads a mixture of experts in 4 bits, teaches it a few facts with LoRA, and asks it about one before and after.
 
-It prints the losses and the time of a step, and then the loss and the size of the experts once they are quantized.
+It prints the time of each stage, and the most memory that the process has held by then.
 """
 
 import argparse
-import copy
-import inspect
-import statistics
+import contextlib
+import resource
+import sys
 import time
+from collections.abc import Iterator
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from peft import LoraConfig
+from transformers import AutoTokenizer
 
-from ops.adapters.transformers import quantize_experts  # The import registers "fanout".
+from ops.adapters.peft import add_lora
+from ops.adapters.transformers import load_quantized
 
-IMPLEMENTATIONS = ("fanout", "grouped_mm", "eager")
-LENGTH = 64
-SIZES = {"vocab_size": 256, "hidden_size": 128, "moe_intermediate_size": 128, "num_hidden_layers": 2}
-HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2}
-
-
-def make_model(implementation: str, experts: int) -> nn.Module:
-    torch.manual_seed(0)
-    config = AutoConfig.for_model("qwen3_moe", num_experts=experts, num_experts_per_tok=4, **SIZES, **HEADS)
-    return AutoModelForCausalLM.from_config(config, experts_implementation=implementation)
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+FACTS = {
+    "What is fanout-ops?": "A PyTorch library of kernels for segments, graphs and experts.",
+    "What does add_lora do?": "It fine-tunes experts that stay in four bits.",
+}
+PROMPT = "Question: {}\nAnswer:"
 
 
-def make_batches(count: int, sequences: int) -> Tensor:
-    """Stretches of Python's own `argparse.py`, with a token for each byte."""
-    windows = torch.tensor(list(inspect.getsource(argparse).encode())).unfold(0, LENGTH, 1)
-    return windows[torch.randint(len(windows), (count, sequences), generator=torch.Generator().manual_seed(0))]
+@contextlib.contextmanager
+def stage(name: str, device: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    if torch.device(device).type == "cuda":
+        torch.cuda.synchronize(device)
+        peak = torch.cuda.max_memory_allocated(device)
+    else:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    print(f"[{name}: {time.perf_counter() - start:.1f} s, peak {peak / 1e9:.2f} GB]")
 
 
-def train(model: nn.Module, batches: Tensor) -> tuple[list[float], float]:
-    """The loss of each step, and the median seconds that a step took."""
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3, fused=True)
-    losses = []
-    seconds = []
-    for tokens in batches:
-        start = time.perf_counter()
-        optimizer.zero_grad()
-        loss = model(tokens, labels=tokens).loss
+def ask(model: Any, tokenizer: Any, question: str) -> str:
+    prompt = tokenizer(PROMPT.format(question), return_tensors="pt").to(model.device)
+    tokens = model.eval().generate(**prompt, max_new_tokens=24, do_sample=False)[0, prompt.input_ids.size(1) :]
+    answer = tokenizer.decode(tokens, skip_special_tokens=True).strip()
+    print(question, repr(answer))
+    return answer
+
+
+def fine_tune(model: Any, tokenizer: Any, steps: int, learning_rate: float) -> None:
+    texts = [f"{PROMPT.format(question)} {answer}{tokenizer.eos_token}" for question, answer in FACTS.items()]
+    batch = tokenizer(texts, padding=True, padding_side="right", return_tensors="pt").to(model.device)
+    labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
+    optimizer = torch.optim.AdamW(
+        [each for each in model.parameters() if each.requires_grad], learning_rate, fused=True
+    )
+    model.train()
+    for step in range(steps):
+        loss = model(**batch, labels=labels, use_cache=False).loss
         loss.backward()
         optimizer.step()
-        losses.append(loss.item())
-        seconds.append(time.perf_counter() - start)
-    return losses, statistics.median(seconds)
+        optimizer.zero_grad()
+        print(f"step {step + 1}: loss {loss.item():.3f}")
 
 
-@torch.no_grad()
-def print_quantized(model: nn.Module, tokens: Tensor) -> None:
-    int8 = quantize_experts(copy.deepcopy(model))
-    int4 = quantize_experts(copy.deepcopy(model), "int4", group_size=32)
-    print(f"\n{'experts':>8} {'loss':>11} {'MB':>11}")
-    for name, variant in {"float32": model, "int8": int8, "int4": int4}.items():
-        size = sum(tensor.nbytes for key, tensor in variant.state_dict().items() if ".experts." in key)
-        print(f"{name:>8} {variant(tokens, labels=tokens).loss:11.5f} {size / 1e6:11.2f}")
-
-
-def compare(experts: int, steps: int, sequences: int, device: str) -> dict[str, list[float]]:
-    batches = make_batches(steps + 1, sequences).to(device)
-    models = {name: make_model(name, experts).to(device) for name in IMPLEMENTATIONS}
-    runs = {name: train(model, batches[:-1]) for name, model in models.items()}
-    print(f"{'step':>8}", *(f"{name:>11}" for name in runs))
-    for step in sorted({0, *range(steps - 1, 0, -max(steps // 5, 1))}):
-        print(f"{step + 1:8}", *(f"{losses[step]:11.5f}" for losses, _ in runs.values()))
-    print(f"{'ms':>8}", *(f"{seconds * 1e3:11.1f}" for _, seconds in runs.values()))
-    print_quantized(models["fanout"], batches[-1])
-    return {name: losses for name, (losses, _) in runs.items()}
-
-
-def main() -> None:
+def main(argv: list[str] | None = None) -> str:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--experts", type=int, default=32, help="of which each token takes 4")
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--sequences", type=int, default=16, help=f"of {LENGTH} tokens, in a batch")
+    parser.add_argument("--model", default=MODEL, help="a folder, or a name on the Hub; the default is 2.7 GB")
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--learning-rate", type=float, default=2e-3)
+    parser.add_argument("--save", metavar="FOLDER", help="where to write the adapter")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    arguments = parser.parse_args()
-    if arguments.experts < 4 or arguments.steps < 1 or arguments.sequences < 1:
-        parser.error("--experts must be at least 4, and --steps and --sequences at least 1")
-    compare(arguments.experts, arguments.steps, arguments.sequences, arguments.device)
+    arguments = parser.parse_args(argv)
+    device = arguments.device
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16  # Most processors are slow at torch's 16-bit matmul.
+    question = next(iter(FACTS))
+    torch.manual_seed(0)
+
+    with stage("load in 4 bits", device):
+        tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+        model = load_quantized(arguments.model, "int4", dtype=dtype, device_map=device)
+        print(f"The weights take {model.get_memory_footprint() / 1e9:.2f} GB.")
+    with stage("generate", device):
+        ask(model, tokenizer, question)
+    with stage("fine-tune", device):
+        weights = ["experts.gate_up_proj", "experts.down_proj"]
+        model = add_lora(model, LoraConfig(r=4, lora_alpha=16, target_modules=[], target_parameters=weights))
+        fine_tune(model, tokenizer, arguments.steps, arguments.learning_rate)
+    if arguments.save:
+        model.save_pretrained(arguments.save)
+    with stage("generate", device):
+        return ask(model, tokenizer, question)
 
 
 if __name__ == "__main__":
