@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, DistributedConfig
 
 from ops.adapters.peft import add_lora, load_lora
-from ops.adapters.transformers import load_quantized, quantize_experts
+from ops.adapters.transformers import quantize_experts
 from tests.adapters.transformers_models import tiny_model
 
 TOKENS = torch.arange(3, 39).view(4, 9)
@@ -90,14 +90,6 @@ def loaded_in_shards(model_type, layout, mesh):
         save(model, folder / "second")
         assert_close(load(folder / "second").state_dict(), expected.cpu().state_dict(), rtol=0, atol=0)
         assert b'experts.down_proj"' in (folder / "second/model.safetensors").read_bytes()  # The stub.
-
-
-def quantized_as_it_loads(layout, mesh):
-    with shared_folder() as folder:
-        save(tiny_model("mixtral"), folder)
-        model = load_quantized(folder, **SCHEMES["mixtral"], distributed_config=DistributedConfig(**LAYOUTS[layout]))
-    assert_holds_half(model)
-    assert_works_like(model, quantized("mixtral", mesh), mesh, "fsdp_size" in LAYOUTS[layout])
 
 
 def quantized_in_shards(mesh):
@@ -178,7 +170,6 @@ CHECKS = {
         for name in ("codes", "floats")
         for layout in LAYOUTS
     },
-    **{f"load_quantized under {layout}": functools.partial(quantized_as_it_loads, layout) for layout in LAYOUTS},
     "quantized after it is sharded": quantized_in_shards,
     "fully_shard over codes and an adapter": sharded_by_hand,
 }

@@ -4,6 +4,7 @@ A check is a function of the mesh that asserts. Each rank writes how each one we
 """
 
 import datetime
+import functools
 import gc
 import importlib
 import json
@@ -68,6 +69,8 @@ def main(folder, rank, ranks, modules):
         timeout=datetime.timedelta(seconds=300),
     )
     mesh = init_device_mesh(device, (ranks,))
+    # transformers makes a mesh at each load. Its groups are never freed, and each has a thread that polls.
+    dist.init_device_mesh = functools.cache(init_device_mesh)
     report = {}
     for module in modules:
         for name, check in importlib.import_module(module).CHECKS.items():
