@@ -32,6 +32,12 @@ def retyped(address: Any, like: Value) -> Value:
 
 
 @primitive
+def as_stored(pointer: Value) -> Value:
+    """Reads 16-bit floats as their bits, which a store to a pointer of the same dtype takes as they are."""
+    return pointer_to(pointer, pointer.type.stored) if pointer.type.element in types.HALVES else pointer
+
+
+@primitive
 def address_of(pointer: Value) -> Value:
     return emit(I64, f"ptrtoint {pointer} to i64")
 

@@ -50,6 +50,13 @@ def where(mask: Value, chosen: Any, otherwise: Any) -> Value:
 
 
 @primitive
+def opaque(vector: Value) -> Value:
+    """The vector itself, at no cost. LLVM rewrites no expression across it, so it keeps a form that is quicker."""
+    floats = number("f", vector.type.bits, vector.type.lanes)
+    return bitcast(call(f"llvm.arithmetic.fence.{floats.suffix}", floats, bitcast(vector, floats)), vector.type)
+
+
+@primitive
 def multiply_add(left: Value, right: Any, addend: Any) -> Value:
     """`left * right + addend`, in one instruction where the processor has it."""
     value_type = left.type

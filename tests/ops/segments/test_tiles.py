@@ -79,6 +79,37 @@ def test_every_width_of_the_cpu_with_and_without_streaming(features, monkeypatch
             check_all_passes([*range(40), 300, 0, 1], features, "cpu", ["max" if features % 3 == 2 else "mean"])
 
 
+@pytest.mark.parametrize(("features", "kind"), [(1, "max"), (2, "mean"), (4, "min"), (8, "sum")])
+def test_runs_of_short_segments_on_the_cpu(features, kind):
+    lengths = [*range(70), 0, 0, 4096 // features, 1, 4096 // features + 1, *[2, 0, 1] * 20]
+    check_all_passes(lengths, features, "cpu", [kind], batches=(2,))
+    own = torch.tensor([lengths, lengths[::-1]])
+    data = torch.randn(2, sum(lengths), features)
+    output = ops.segment_reduce(data, kind, lengths=own, axis=1, empty=7)
+    pieces = [piece for rows, sizes in zip(data, own.tolist(), strict=True) for piece in rows.split(sizes)]
+    alone = [ops.segment_reduce(piece, kind, lengths=torch.tensor([len(piece)]), empty=7) for piece in pieces]
+    assert torch.equal(output.flatten(0, 1), torch.cat(alone))
+
+
+@pytest.mark.parametrize("bad", [[-3, 5], [2**63 - 1, -(2**63)], [9, 4], [500, 505], [-(2**63), 1 - 2**63]], ids=str)
+def test_a_run_stops_at_trusted_offsets_that_are_bad(bad):
+    offsets = torch.tensor([0, 1, 2, *bad, 20, 30, 40, 300])
+    data = torch.full((1000,), torch.nan)[100:400].fill_(1)
+    sums = torch.ops.fanout.segment_reduce.v3(data, "sum", None, None, 0, offsets, None)[0]
+    assert sums.tolist() == offsets.clamp(0, 300).diff().clamp(min=0).tolist()
+    rows = torch.ops.fanout.segment_expand.v3(torch.ones(8), 300, False, 0, offsets, None)[0]
+    assert set(rows.tolist()) <= {0, 1}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("features", [1, 4, 5, 40])
+def test_the_cpu_copies_every_16_bit_float_exactly(features, dtype):
+    bits = torch.arange(-(2**15), 2**15).short()[:, None].repeat(1, features)
+    lengths = torch.arange(len(bits)) % 2 + 1
+    rows = ops.segment_expand(bits.view(dtype), lengths=lengths)
+    assert torch.equal(rows.view(torch.int16), bits.repeat_interleave(lengths, 0))
+
+
 @pytest.mark.parametrize("form", ["lengths", "offsets"])
 @pytest.mark.parametrize("needs_grad", [False, True])
 def test_bounds_that_several_threads_check(form, needs_grad):

@@ -3,7 +3,7 @@
 import ctypes
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from ...._core.dtypes import INDICES
 from ...._core.steps import Run, Step, checked, inlined, step
 from ...._core.symbols import pinned, read
 from ...._cpu import memory, threads
+from ...._cpu.compiler import target
 from ...._torch_private.tensors import contiguous_strides
 from ...layout import MOST_ROWS, MOST_SEGMENTS, TRUSTED, Bounds, Layout
 from ...passes import Broadcast, Reduction, Tensors, Work
@@ -201,9 +202,21 @@ def _for_any_bounds(layout: Layout, reduction: Any, broadcast: Any, bounds: Boun
     return [convert, from_int32] if layout.table_rows is None and bounds is TRUSTED else [convert]
 
 
-# On long rows, a Zen 4 does better without a lookahead, and an Ice Lake worse.
+_NEAR = Config(lookahead_bytes=512)
+_PREFETCHES_BY_ITSELF = ("znver3", "znver4")
+_MEMORY_BOUND = ("sum", "mean", "mean_from_initial", "max", "min", "ties+extremum_grad")
+
+
+def _default(bucket: Mapping[str, Any]) -> Config:
+    """Where wide rows are only read in order, a far prefetch slows a Zen's own prefetcher. An Ice Lake needs it."""
+    is_stream = bucket["formula"] in _MEMORY_BOUND and "heads" not in bucket and bucket["features"] >= 16
+    is_widened = str(bucket["dtype"]).endswith("float16")  # That is more work for each line.
+    return _NEAR if is_stream and not is_widened and target.current.cpu in _PREFETCHES_BY_ITSELF else Config()
+
+
 _REDUCTIONS = (
     Config(),
+    _NEAR,
     Config(byte_cost=1),
     Config(byte_cost=16),
     Config(tile_bytes=1 << 18),
@@ -211,7 +224,7 @@ _REDUCTIONS = (
 )
 _BROADCASTS = (*_REDUCTIONS, Config(stream_bytes=0), Config(stream_bytes=1 << 62))
 _KERNELS = {
-    name: tuned_by("llvmlite", kernels)(name, _prepare, candidates, variants=_for_any_bounds)
+    name: tuned_by("llvmlite", kernels)(name, _prepare, candidates, default=_default, variants=_for_any_bounds)
     for name, candidates in zip(tuning.KERNEL_NAMES, (_REDUCTIONS, _BROADCASTS, _BROADCASTS), strict=True)
 }
 

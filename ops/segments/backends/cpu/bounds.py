@@ -26,20 +26,28 @@ def _add_up(first: int, last: int, lengths: Any, totals: Any, chunk_size: int) -
         totals[chunk + 1] = total
 
 
+@inline
+def _write_ends(given: Any, ends: Any, first: int, last: int, end: int, are_ends: bool) -> int:
+    signs = end
+    for segment in range(first, last):
+        length = given[segment] - end if are_ends else given[segment]
+        end += length
+        ends[segment] = end
+        signs |= length | end  # A sum that overflows turns negative.
+    return signs
+
+
 @parallel
 @inline
 def _scan(first: int, last: int, given: Any, ends: Any, totals: Any, sizes: Any) -> None:
     """A chunk finds its first row in `totals`, and leaves a negative number there if its bounds are bad."""
     segments, chunk_size, are_ends = sizes
     for chunk in range(first, last):
-        end = given[chunk * chunk_size - 1] if are_ends else totals[chunk]
-        signs = end
-        for segment in range(chunk * chunk_size, min((chunk + 1) * chunk_size, segments)):
-            length = given[segment] - end if are_ends else given[segment]
-            end += length
-            ends[segment] = end
-            signs |= length | end  # A sum that overflows turns negative.
-        totals[chunk] = signs
+        run = (given, ends, chunk * chunk_size, min((chunk + 1) * chunk_size, segments))
+        if are_ends:
+            totals[chunk] = _write_ends(*run, given[chunk * chunk_size - 1], True)
+        else:
+            totals[chunk] = _write_ends(*run, totals[chunk], False)
 
 
 @inline

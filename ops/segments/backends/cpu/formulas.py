@@ -14,7 +14,7 @@ import numpy as np
 from ...._cpu import floats
 from ...._cpu.generic import Strategy, mapped
 from ...._cpu.jit import inline
-from ...._cpu.simd import cast, encoded, multiply_add, swap_lanes, where
+from ...._cpu.simd import cast, encoded, maximum, multiply_add, opaque, swap_lanes, where
 from .messages import message, rounded_message, score_terms, weighted, where_active
 
 _swap_each = mapped(swap_lanes)
@@ -37,8 +37,8 @@ def _across(formula: Any, state: Any, packing: Any) -> Any:
 
 @inline
 def _larger(a: Any, b: Any) -> Any:
-    """The maximum, in which NaN wins."""
-    return where(b != b, b, where(b > a, b, a))
+    """The maximum, in which NaN wins. LLVM would merge the two choices into one, and lose the `max` instruction."""
+    return where(b != b, b, opaque(maximum(b, a)))
 
 
 @inline
@@ -90,8 +90,10 @@ class Dot(Sum):
 
 
 class Ties(Sum):
+    """Of a 1 that it can see, LLVM makes a conversion of the mask, which packs that into bytes and back."""
+
     identity = inline(lambda zero, rows: (cast(0, rows),))
-    lift = inline(lambda row, segment, index: (cast(attains(row[0], segment[0]), index),))
+    lift = inline(lambda row, segment, index: (where(attains(row[0], segment[0]), opaque(cast(1, index)), 0),))
     finish = inline(lambda state, length, initial: state)
 
 
@@ -130,7 +132,7 @@ class Min(Max):
 
 class MaxAndTies(Max):
     identity = inline(lambda zero, rows: (zero - np.inf, cast(0, rows)))
-    lift = inline(lambda row, segment, index: (row[0], cast(1, index)))
+    lift = inline(lambda row, segment, index: (row[0], opaque(cast(1, index))))
     finish = inline(lambda state, length, initial: (_larger(state[0], initial), state[1]))
 
     @inline
@@ -140,7 +142,7 @@ class MaxAndTies(Max):
 
 
 class MinAndTies(MaxAndTies):
-    lift = inline(lambda row, segment, index: (row[0] * -1, cast(1, index)))
+    lift = inline(lambda row, segment, index: (row[0] * -1, opaque(cast(1, index))))
     finish = inline(lambda state, length, initial: (_larger(state[0], initial * -1) * -1, state[1]))
 
 
@@ -239,26 +241,31 @@ class Logsumexp(ExpSum):
     finish = inline(lambda state, length, initial: (state[0] + floats.log(state[1]),))
 
 
-class Copy(Strategy):
-    prepare = inline(lambda segment, length, result: (encoded(segment[0], result),))
+class _Broadcast(Strategy):
+    reads_bits = 0  # Whether 16-bit floats of the segments come as they are stored, and not widened.
     apply = inline(lambda row, prepared, index: prepared[0])
 
 
-class MeanGrad(Copy):
+class Copy(_Broadcast):
+    reads_bits = 1
+    prepare = inline(lambda segment, length, result: segment)
+
+
+class MeanGrad(_Broadcast):
     prepare = inline(lambda segment, length, result: (encoded(segment[0] / length, result),))
 
 
-class ToRow(Copy):
+class ToRow(_Broadcast):
     prepare = inline(lambda segment, length, result: (encoded(segment[0], result), segment[1]))
     apply = inline(lambda row, prepared, index: where(cast(prepared[1], index) == index, prepared[0], 0))
 
 
-class ExtremumGrad(Copy):
+class ExtremumGrad(_Broadcast):
     prepare = inline(lambda segment, length, result: (segment[0], encoded(segment[1] / segment[2], result)))
     apply = inline(lambda row, prepared, index: where(attains(row[0], prepared[0]), prepared[1], 0))
 
 
-class ProdGrad(Copy):
+class ProdGrad(_Broadcast):
     prepare = inline(lambda segment, length, result: _multiply(segment[1:], _factor(segment[0])))
 
     @inline
@@ -267,19 +274,19 @@ class ProdGrad(Copy):
         return _evaluate((product[0] / mantissa, product[1] - tally))
 
 
-class Softmax(Copy):
+class Softmax(_Broadcast):
     """`peak - peak` makes a segment with an infinite peak NaN throughout, as `torch.softmax` does."""
 
     prepare = inline(lambda segment, length, result: (segment[0], 1 / segment[1] + (segment[0] - segment[0])))
     apply = inline(lambda row, prepared, index: floats.exp(row[0] - prepared[0]) * prepared[1])
 
 
-class LogSoftmax(Copy):
+class LogSoftmax(_Broadcast):
     prepare = inline(lambda segment, length, result: (segment[0], floats.log(segment[1]) + (segment[0] - segment[0])))
     apply = inline(lambda row, prepared, index: row[0] - prepared[0] - prepared[1])
 
 
-class SoftmaxGrad(Copy):
+class SoftmaxGrad(_Broadcast):
     prepare = inline(lambda segment, length, result: segment)
     apply = inline(lambda row, prepared, index: row[1] * (row[0] - prepared[0]))
 

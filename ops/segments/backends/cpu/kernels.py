@@ -42,7 +42,8 @@ def _partial_offset(packing: Any, grid: Any, number: int, is_tail: bool) -> int:
 @outline
 def _reduce_tile(packing: Any, grid: Any, reduction: Any, partials: Any, number: int, tile: Any) -> None:
     states = on_stack(packing.most_vectors, identity(packing, grid, reduction))
-    for segment in range(tile.first - tile.closes, tile.last + (tile.tail < tile.end)):
+    segment = tile.first - tile.closes
+    while segment < tile.last + (tile.tail < tile.end):
         start, end, base = span(grid, segment)
         piece = (segment, base, end - start, max(start, tile.head), min(end, tile.end))
         packing.reduce(packing, grid, reduction, tile, piece, states)
@@ -51,6 +52,9 @@ def _reduce_tile(packing: Any, grid: Any, reduction: Any, partials: Any, number:
         else:
             for vector in range(vectors_in(packing, tile)):
                 partials[_partial_offset(packing, grid, number, segment == tile.last) + vector] = states[vector]
+        segment += 1
+        if packing.has_runs and segment < tile.last:
+            segment = packing.reduce_run(packing, grid, reduction, segment, tile.last)
 
 
 @outline
@@ -86,7 +90,8 @@ def _broadcast_rows(
     packing: Any, grid: Any, broadcast: Any, tile: Any, first: int, last: int, row: int, stop: int
 ) -> None:
     """Writes the rows `[row, stop)`, which lie in the segments `[first, last)` or in none."""
-    for segment in range(first, last):
+    segment = first
+    while segment < last:
         start, end, base = span(grid, segment)
         if start > row:
             _fill(grid, broadcast, tile, row, min(start, stop))
@@ -94,6 +99,9 @@ def _broadcast_rows(
         if row < min(end, stop):
             packing.broadcast(packing, grid, broadcast, tile, (segment, base, end - start, row, min(end, stop)), stop)
             row = min(end, stop)
+        segment += 1
+        if packing.has_runs and segment < last:
+            segment, row = packing.broadcast_run(packing, grid, broadcast, segment, last, row, stop)
     _fill(grid, broadcast, tile, row, stop)
 
 

@@ -20,6 +20,7 @@ from ...passes import Message
 from .messages import Edge
 
 ENTRIES_AHEAD = 256  # Of an index. Among so many random accesses, the hardware prefetcher loses its stream.
+_WEIGHTS_AHEAD = 64
 
 
 @inline
@@ -65,6 +66,7 @@ class Indexed(Direct):
 @inline
 def _sort_weights(first: int, last: int, order: Any, weights: Any, edges: int, result: Any) -> None:
     for position in range(first, last):
+        simd.prefetch(weights + order[min(position + _WEIGHTS_AHEAD, edges - 1)])
         result[position] = weights[in_range(order[position], edges)]
 
 

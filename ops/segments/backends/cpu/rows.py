@@ -4,13 +4,15 @@ import functools
 import math
 from typing import Any
 
+import numpy as np
+
 from ...._cpu import simd
 from ...._cpu.generic import Strategy, mapped
-from ...._cpu.jit import inline
-from ...._cpu.pointer import on_stack
+from ...._cpu.jit import inline, outline
+from ...._cpu.pointer import as_stored, on_stack
 from ...._cpu.simd import cast
 from .readers import prefetch_vector
-from .tiles import PANEL, PANEL_ALIGNMENT
+from .tiles import PANEL, PANEL_ALIGNMENT, batch_of
 
 _load_each = mapped(
     inline(lambda pointer, offset, count, packing: simd.load_lanes(pointer + offset, count, packing.lanes))
@@ -24,6 +26,8 @@ _store_row_each = mapped(
     inline(lambda pointer, offset, value, packing: simd.store_first(pointer + offset, value, packing.period))
 )
 _where_each = mapped(simd.where)
+_opaque_each = mapped(simd.opaque)
+_as_stored_each = mapped(as_stored)
 
 _SEGMENTS_AHEAD = 8
 _CHAIN = 128  # Hierarchical summation: a sum starts afresh after so many steps, which keeps long ones accurate.
@@ -77,8 +81,13 @@ def _readable(packing: Any, grid: Any, rows: int, offset: int) -> int:
 
 
 @inline
+def _of_segments(broadcast: Any) -> Any:
+    return _as_stored_each(broadcast.per_segment) if broadcast.formula.reads_bits else broadcast.per_segment
+
+
+@inline
 def _prepared(packing: Any, grid: Any, broadcast: Any, offset: int, length: int) -> Any:
-    of_segment = _load_each(broadcast.per_segment, offset, _readable(packing, grid, grid.segments, offset), packing)
+    of_segment = _load_each(_of_segments(broadcast), offset, _readable(packing, grid, grid.segments, offset), packing)
     return broadcast.formula.prepare(of_segment, length, broadcast.result)
 
 
@@ -91,6 +100,7 @@ class _Wide(Strategy):
 
     is_full = 1
     is_long = 0
+    has_runs = 0
 
     @inline
     def reduce(packing: Any, grid: Any, reduction: Any, tile: Any, piece: Any, states: Any) -> None:
@@ -175,13 +185,53 @@ def _indices(packing: Any, grid: Any, row: int) -> Any:
 
 
 @inline
-def _some_rows(packing: Any, grid: Any, reduction: Any, of_segment: Any, base: int, offset: int, stop: int) -> Any:
-    """The state of the vector at `offset`, without its lanes from `stop` on."""
+def _lifted(packing: Any, grid: Any, reduction: Any, of_segment: Any, base: int, offset: int, count: int) -> Any:
     _prefetch_each(reduction.per_row, offset + grid.lookahead, packing)
-    values = _load_each(reduction.per_row, offset, (grid.batches * grid.rows << packing.shift) - offset, packing)
-    item = reduction.formula.lift(values, of_segment, _indices(packing, grid, (offset >> packing.shift) - base))
-    is_inside = simd.lane_numbers(packing.lanes) < min(stop - offset, packing.lanes)
-    return _where_each(is_inside, item, identity(packing, grid, reduction))
+    values = _load_each(reduction.per_row, offset, count, packing)
+    return reduction.formula.lift(values, of_segment, _indices(packing, grid, (offset >> packing.shift) - base))
+
+
+@inline
+def _chain(packing: Any, grid: Any, reduction: Any, segment: int, base: int, offset: int, size: int, count: int) -> Any:
+    """The state of `size` elements. Only its first vector, of which `count` lanes can be read, is not a full one."""
+    of_segment = _repeat_each(reduction.per_segment, segment << packing.shift, packing)
+    kept = min((size - 1 & packing.lanes - 1) + 1, size)
+    state = _opaque_each(_lifted(packing, grid, reduction, of_segment, base, offset, count))  # Keeps two masks apart.
+    state = _where_each(simd.lane_numbers(packing.lanes) < kept, state, identity(packing, grid, reduction))
+    while kept < size:
+        item = _lifted(packing, grid, reduction, of_segment, base, offset + kept, packing.lanes)
+        state = reduction.formula.combine(state, item)
+        kept += packing.lanes
+    return state
+
+
+@inline
+def _initials(packing: Any, reduction: Any) -> Any:
+    like = reduction.per_row[0]
+    return _filled(packing, reduction.initial, like), _filled(packing, reduction.empty, like)
+
+
+@inline
+def _finish_packed(packing: Any, reduction: Any, segment: int, length: int, state: Any, initials: Any) -> None:
+    state = reduction.formula.across(reduction.formula, state, packing)
+    has_rows = simd.lane_numbers(packing.lanes) < min(length << packing.shift, packing.lanes)  # A scalar would branch.
+    results = reduction.formula.finish(state, length, simd.where(has_rows, *initials))
+    _store_row_each(reduction.results, segment << packing.shift, results, packing)
+
+
+@inline
+def _prepare_packed(packing: Any, broadcast: Any, segment: int, length: int) -> Any:
+    of_segment = _repeat_each(_of_segments(broadcast), segment << packing.shift, packing)
+    return broadcast.formula.prepare(of_segment, length, broadcast.result)
+
+
+@inline
+def _write_packed(packing: Any, grid: Any, broadcast: Any, prepared: Any, base: int, offset: int, count: int) -> None:
+    index = _indices(packing, grid, (offset >> packing.shift) - base)
+    result = broadcast.formula.apply(_load_each(broadcast.per_row, offset, count, packing), prepared, index)
+    _prefetch_each(broadcast.per_row, offset + grid.lookahead, packing)
+    prefetch_vector(broadcast.result, offset + grid.lookahead, packing)
+    simd.store(broadcast.result + offset, result, count)
 
 
 class _Packed(Strategy):
@@ -189,50 +239,83 @@ class _Packed(Strategy):
 
     Masked stores are slow on many processors. So a broadcast writes full vectors up to the row `room`, past its own
     rows, and the later rows overwrite the excess. Narrow rows of `_Wide` do the same, unless they go through an index.
+
+    Finding and clamping a short segment takes longer than its rows. So a *run* takes complete segments of one batch in
+    a tight loop, for as long as they need no clamp and no masked access. It gives the segment at which it stopped.
     """
 
     lanes = 32  # Most short segments take one step, so their branches are predicted.
     most_vectors = 1
     is_long = 0
+    has_runs = 1
 
     @inline
     def reduce(packing: Any, grid: Any, reduction: Any, tile: Any, piece: Any, states: Any) -> None:
         segment, base, _, low, high = piece
-        nothing = identity(packing, grid, reduction)
-        of_segment = _repeat_each(reduction.per_segment, segment << packing.shift, packing)
-        offset = low << packing.shift
         stop = high << packing.shift
-        state = _some_rows(packing, grid, reduction, of_segment, base, offset, stop) if offset < stop else nothing
-        for start in range(offset + packing.lanes, stop, _CHAIN * packing.lanes):
-            chain = nothing
-            end = min(start + _CHAIN * packing.lanes, stop)
-            while start < end:
-                item = _some_rows(packing, grid, reduction, of_segment, base, start, stop)
-                chain = reduction.formula.combine(chain, item)
-                start += packing.lanes
+        state = identity(packing, grid, reduction)
+        for offset in range(low << packing.shift, stop, _CHAIN * packing.lanes):
+            size = min(stop - offset, _CHAIN * packing.lanes)
+            count = (grid.batches * grid.rows << packing.shift) - offset
+            chain = _chain(packing, grid, reduction, segment, base, offset, size, count)
             state = reduction.formula.combine(state, chain)
-        states[0] = reduction.formula.across(reduction.formula, state, packing)
+        states[0] = state
 
     @inline
     def finish(packing: Any, grid: Any, reduction: Any, tile: Any, segment: int, length: int, states: Any) -> None:
-        initial = _filled(packing, reduction.initial if length else reduction.empty, reduction.per_row[0])
-        results = reduction.formula.finish(states[0], length, initial)
-        _store_row_each(reduction.results, segment << packing.shift, results, packing)
+        _finish_packed(packing, reduction, segment, length, states[0], _initials(packing, reduction))
+
+    @outline
+    def reduce_run(packing: Any, grid: Any, reduction: Any, segment: int, last: int) -> int:
+        offsets, base, batch_end = batch_of(grid, segment)
+        last = min(last, batch_end)
+        limit = min(grid.rows, grid.batches * grid.rows - base - (packing.lanes >> packing.shift))
+        initials = _initials(packing, reduction)
+        start = offsets[segment]
+        if not 0 <= start <= limit:
+            return segment
+        while segment < last:
+            end = offsets[segment + 1]
+            length = end - start
+            if end > limit or np.uint64(length) > np.uint64(_CHAIN * packing.lanes >> packing.shift):
+                break
+            offset = base + start << packing.shift
+            state = _chain(packing, grid, reduction, segment, base, offset, length << packing.shift, packing.lanes)
+            _finish_packed(packing, reduction, segment, length, state, initials)
+            start = end
+            segment += 1
+        return segment
 
     @inline
     def broadcast(packing: Any, grid: Any, broadcast: Any, tile: Any, piece: Any, room: int) -> None:
         segment, base, length, low, high = piece
-        of_segment = _repeat_each(broadcast.per_segment, segment << packing.shift, packing)
-        prepared = broadcast.formula.prepare(of_segment, length, broadcast.result)
-        offset = low << packing.shift
-        while offset < high << packing.shift:
-            count = (room << packing.shift) - offset
-            index = _indices(packing, grid, (offset >> packing.shift) - base)
-            result = broadcast.formula.apply(_load_each(broadcast.per_row, offset, count, packing), prepared, index)
-            _prefetch_each(broadcast.per_row, offset + grid.lookahead, packing)
-            prefetch_vector(broadcast.result, offset + grid.lookahead, packing)
-            simd.store(broadcast.result + offset, result, count)
-            offset += packing.lanes
+        prepared = _prepare_packed(packing, broadcast, segment, length)
+        for offset in range(low << packing.shift, high << packing.shift, packing.lanes):
+            _write_packed(packing, grid, broadcast, prepared, base, offset, (room << packing.shift) - offset)
+
+    @outline
+    def broadcast_run(packing: Any, grid: Any, broadcast: Any, segment: int, last: int, row: int, room: int) -> Any:
+        """It also gives the row up to which it has written."""
+        offsets, base, batch_end = batch_of(grid, segment)
+        last = min(last, batch_end)
+        limit = min(grid.rows, room - base - (packing.lanes >> packing.shift))
+        start = row - base
+        if start < 0 or start != offsets[segment]:
+            return segment, row
+        while segment < last:
+            end = offsets[segment + 1]
+            if end > limit or end < start:
+                break
+            prepared = _prepare_packed(packing, broadcast, segment, end - start)
+            offset = base + start << packing.shift
+            while True:  # An empty segment writes one vector too, which spares a branch.
+                _write_packed(packing, grid, broadcast, prepared, base, offset, packing.lanes)
+                offset += packing.lanes
+                if offset >= base + end << packing.shift:
+                    break
+            start = end
+            segment += 1
+        return segment, base + start
 
 
 @functools.cache

@@ -85,15 +85,21 @@ class Tile(NamedTuple):
 
 
 @inline
+def batch_of(grid: Any, segment: int) -> tuple[Any, int, int]:
+    """The offsets of a segment's batch, to be indexed by the segment; its first row; and the segment past its last."""
+    if segment < grid.segments:
+        return grid.offsets, 0, grid.segments
+    batch = segment // grid.segments
+    offsets = grid.offsets + batch * (grid.offsets_stride - grid.segments)
+    return offsets, batch * grid.rows, (batch + 1) * grid.segments
+
+
+@inline
 def span(grid: Any, segment: int) -> tuple[int, int, int]:
     """A segment's first row, the row past its last, and its batch's first row."""
-    base = 0
-    if segment >= grid.segments:
-        batch = segment // grid.segments
-        base = batch * grid.rows
-        segment += batch * (grid.offsets_stride - grid.segments)
-    start = min(max(grid.offsets[segment], 0), grid.rows)
-    return base + start, base + min(max(grid.offsets[segment + 1], start), grid.rows), base
+    offsets, base, _ = batch_of(grid, segment)
+    start = min(max(offsets[segment], 0), grid.rows)
+    return base + start, base + min(max(offsets[segment + 1], start), grid.rows), base
 
 
 @inline
@@ -152,8 +158,8 @@ def first_strip(grid: Any, tile: Any) -> tuple[Tile, Tile, bool]:
     cut = first
     row = body
     while cut < last and (row - body) * (right - left) < _STRIP:
-        row = min(max(span(grid, cut)[1], row), tail)
-        cut += 1
+        cut = min(cut + 1 + (cut - first) // 4, last)  # Short segments are too many to visit each.
+        row = min(max(span(grid, cut - 1)[1], row), tail)
     if cut >= last:
         return tile, tile, True
     strip = Tile(head, body, row, row, first, cut, closes, left, right)
