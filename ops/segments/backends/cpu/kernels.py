@@ -33,10 +33,23 @@ class _Broadcast(NamedTuple):
     streams: bool  # Whether to use non-temporal stores. Each vector must then be aligned.
 
 
+class _Partials(NamedTuple):
+    states: Any
+    is_used: Any  # A flag that any thread may set. While no segment is split, nothing has to find the tiles again.
+
+
 @inline
 def _partial_offset(packing: Any, grid: Any, number: int, is_tail: bool) -> int:
     """Where the states of a tile's head or tail lie in the scratch memory."""
     return (2 * number + is_tail) * min(-(-grid.features // packing.lanes), packing.most_vectors)
+
+
+@inline
+def _new_partials(packing: Any, grid: Any, reduction: Any) -> _Partials:
+    is_used = on_stack(1, grid.rows)
+    is_used[0] = 0
+    count = _partial_offset(packing, grid, tile_count(grid), False)
+    return _Partials(allocate(count, identity(packing, grid, reduction)), is_used)
 
 
 @outline
@@ -50,8 +63,9 @@ def _reduce_tile(packing: Any, grid: Any, reduction: Any, partials: Any, number:
         if tile.first <= segment < tile.last:
             packing.finish(packing, grid, reduction, tile, segment, end - start, states)
         else:
+            partials.is_used[0] = 1
             for vector in range(vectors_in(packing, tile)):
-                partials[_partial_offset(packing, grid, number, segment == tile.last) + vector] = states[vector]
+                partials.states[_partial_offset(packing, grid, number, segment == tile.last) + vector] = states[vector]
         segment += 1
         if packing.has_runs and segment < tile.last:
             segment = packing.reduce_run(packing, grid, reduction, segment, tile.last)
@@ -62,19 +76,19 @@ def _fix_up(packing: Any, grid: Any, reduction: Any, partials: Any) -> None:
     """Finishes the split segments from the tiles' tails and heads, and frees `partials`."""
     carried = on_stack(packing.most_vectors, identity(packing, grid, reduction))
     is_open = False
-    for number in range(tile_count(grid)):
+    for number in range(tile_count(grid) if partials.is_used[0] else 0):
         tile = tile_at(grid, number)
         for is_tail in (False, True):
             if tile.tail < tile.end if is_tail else tile.closes:
                 for vector in range(vectors_in(packing, tile)):
-                    state = partials[_partial_offset(packing, grid, number, is_tail) + vector]
+                    state = partials.states[_partial_offset(packing, grid, number, is_tail) + vector]
                     carried[vector] = reduction.formula.combine(carried[vector], state) if is_open else state
                 is_open = is_tail
                 if not is_tail:
                     start, end, _ = span(grid, tile.first - 1)
                     packing.finish(packing, grid, reduction, tile, tile.first - 1, end - start, carried)
     simd.end_streaming()
-    release(partials)
+    release(partials.states)
 
 
 @outline
@@ -156,7 +170,7 @@ def reduce(call: Any, operands: Any) -> bool:
     """Each thread owns a run of tiles, reads their rows once and writes their segments. `False` means bad bounds."""
     team, packing, grid, scratch = make_grid(call)
     reduction = _Reduction(*operands)
-    partials = allocate(_partial_offset(packing, grid, tile_count(grid), False), identity(packing, grid, reduction))
+    partials = _new_partials(packing, grid, reduction)
     _reduce_tiles(team, tile_count(grid), (packing, grid, reduction, partials))
     _fix_up(packing, grid, reduction, partials)
     if grid.reader.sorts_weights:
@@ -180,9 +194,10 @@ def reduce_and_broadcast(call: Any, reduction_operands: Any, broadcast_operands:
     team, packing, grid, scratch = make_grid(call)
     reduction = _Reduction(*reduction_operands)
     broadcast = _Broadcast(*broadcast_operands)
-    partials = allocate(_partial_offset(packing, grid, tile_count(grid), False), identity(packing, grid, reduction))
+    partials = _new_partials(packing, grid, reduction)
     _reduce_and_broadcast_bodies(team, tile_count(grid), (packing, grid, reduction, partials, broadcast))
     _fix_up(packing, grid, reduction, partials)
-    _broadcast_heads_and_tails(team, tile_count(grid), (packing, grid, broadcast))
+    if partials.is_used[0]:
+        _broadcast_heads_and_tails(team, tile_count(grid), (packing, grid, broadcast))
     release(scratch)
     return grid.batches > 0
