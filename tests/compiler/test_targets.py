@@ -1,6 +1,5 @@
 """Every kernel compiles for the processors and systems that the suite may not be running on."""
 
-import contextlib
 import struct
 import sys
 
@@ -46,8 +45,7 @@ def call_every_kernel():
     train(lambda data, weights: ops.gather_reduce(data, edges, "sum", weights=weights), (2, 40), (8,))
     ops.route(ids, 2)
     ops.segment_reduce(torch.ones(8), "sum", indices=ids * 9)
-    with contextlib.suppress(RuntimeError):  # Torch gathers by an order that no kernel has written.
-        ops.Edges(ids, ids, 2, 2)
+    ops.Edges(ids, ids, 2, 2)
 
     ops.quantize(torch.ones(4, 32, dtype=torch.bfloat16), "int4")
     ops.quantized_repeat(codes, 2, 1, 1)
