@@ -238,6 +238,17 @@ def test_on_inductor_with_graphs_of_changing_sizes(name):
             assert_close(outcome(compiled, x, edge_index), outcome(model, x, edge_index), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["gine", "rgcn"])
+def test_compiled_layers_that_read_their_edges(name):
+    model = nn.GINEConv(torch.nn.Linear(WIDTH, 3)) if name == "gine" else nn.RGCNConv(WIDTH, 3, 3)
+    torch.compiler.reset()
+    ours = torch.compile(accelerate(copy.deepcopy(model)), backend="aot_eager", fullgraph=True, dynamic=True)
+    for edges in (EDGES, EDGES - 7):
+        of_edges = features(edges) if name == "gine" else torch.randint(3, (edges,))
+        args = (features(), graph()[:, :edges].clone(), of_edges)
+        assert_close(outcome(ours, *args), outcome(model, *args), rtol=1e-4, atol=1e-4)
+
+
 def test_export():
     model = LAYERS["gcn"]()
     x = features()

@@ -1,6 +1,7 @@
 """Every layer and aggregation of PyG, each way forced, against its own values and gradients."""
 
 import copy
+import pickle
 import re
 
 import pytest
@@ -111,12 +112,16 @@ NEED_OTHER_LIBRARIES = {"DynamicEdgeConv", "FusedGATConv", "GravNetConv", "PANCo
 PASS_NO_MESSAGES = {"MessagePassing", "WLConv"}
 
 
-def outcome(model, *args, **kwargs):
+def trained(model, args):
+    leaves = torch.utils._pytree.tree_leaves([args, list(model.parameters())])
+    return [leaf for leaf in leaves if getattr(leaf, "requires_grad", False)]
+
+
+def outcome(model, *args, create_graph=False, **kwargs):
     torch.manual_seed(1)
     results = torch.utils._pytree.tree_leaves(model(*args, **kwargs))
-    leaves = torch.utils._pytree.tree_leaves([args, list(model.parameters())])
-    wanted = [leaf for leaf in leaves if getattr(leaf, "requires_grad", False)]
-    return results, torch.autograd.grad(sum(each.sin().sum() for each in results), wanted, materialize_grads=True)
+    loss = sum(each.sin().sum() for each in results)
+    return results, torch.autograd.grad(loss, trained(model, args), create_graph=create_graph, materialize_grads=True)
 
 
 def test_no_layer_is_left_out():
@@ -136,6 +141,43 @@ def test_a_layer(name, args, options, inputs, path):
     with sorting_pays(False):
         assert_close(outcome(ours, *inputs), expected, rtol=0, atol=0)
     assert {row.path for row in report(ours)} == {"PyG"}
+
+
+def strided_doubles(tensor):
+    if not tensor.is_floating_point():
+        return tensor
+    return torch.stack([tensor, tensor], -1).detach().double()[..., 0].requires_grad_()
+
+
+def second_derivatives(model, *args):
+    _, gradients = outcome(model, *args, create_graph=True)
+    loss = sum(each.square().sum() for each in gradients)
+    return torch.autograd.grad(loss, trained(model, args), materialize_grads=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "args", "options", "inputs", "path"), CASES, ids=[case[0] for case in CASES])
+def test_the_second_derivatives_of_a_pickled_layer_on_strided_doubles(name, args, options, inputs, path):
+    if name == "GPSConv":
+        pytest.skip("torch's attention has no second derivative")
+    theirs = getattr(nn, name)(*copy.deepcopy(args), **options).double()
+    ours = pickle.loads(pickle.dumps(accelerate(copy.deepcopy(theirs))))
+    inputs = torch.utils._pytree.tree_map_only(torch.Tensor, strided_doubles, [INPUTS[letter]() for letter in inputs])
+    expected = second_derivatives(theirs, *inputs)  # Those of a PPFConv are NaN at self-loops.
+    with sorting_pays(True):
+        assert_close(second_derivatives(ours, *inputs), expected, rtol=1e-5, atol=1e-5, equal_nan=True)
+
+
+@pytest.mark.parametrize("width", [4, 32])
+@pytest.mark.parametrize("name", ["SAGEConv", "GINConv", "EdgeConv", "TransformerConv"])
+def test_a_small_int32_graph_gives_what_its_int64_twin_does(name, width):
+    """PyG's own path does not, on torch 2.14."""
+    arguments = {"GINConv": [Linear(width, 3)], "EdgeConv": [Linear(2 * width, width)]}
+    theirs = getattr(nn, name)(*arguments.get(name, (width, width)))
+    ours = accelerate(copy.deepcopy(theirs))
+    x = features(NODES, width)
+    edge_index = graph()
+    assert_close(outcome(ours, x, edge_index.int()), outcome(theirs, x, edge_index), rtol=1e-4, atol=1e-4)
 
 
 def test_schnet_on_forces():

@@ -106,7 +106,7 @@ def fused(module: Any, message: Message, edges: Edges, is_private: bool = False)
 
 def _obstacle(x: Tensor, index: Any, ptr: Any, dim_size: Any, dim: int) -> str | None:
     """Why the rows are left to PyG. Without an index nothing is sorted, so any size pays."""
-    if index is not None and not sizes.pays(x.size(dim), x.numel() // max(x.size(dim), 1)):
+    if index is not None and not sizes.pays(index, x.numel() // max(x.size(dim), 1)):
         return sizes.TOO_SMALL
     if not is_dense(x, FLOATS):
         return "its rows are not dense floats"

@@ -106,7 +106,7 @@ class Passing:
                 data = pair(values.get(name[:-2]))[0]
                 if isinstance(data, Tensor) and data.ndim:
                     features += data.numel() // max(data.size(self.node_dim), 1)
-        return features != 0 and not sizes.pays(edge_index.size(1), features)
+        return features != 0 and not sizes.pays(edge_index, features)
 
     def _obstacle(self: Any, edge_index: Any) -> str | None:
         """Why somebody would miss PyG's own steps."""
@@ -237,7 +237,7 @@ class Known(Passing):
         if not isinstance(edge_index, Tensor) or edge_index.ndim != 2:
             _refuse_edges(edge_index)
             return False
-        if sizes.pays(edge_index.size(1), features, spared) or (syncs and not is_readable(plain(edge_index))):
+        if sizes.pays(edge_index, features, spared) or (syncs and not is_readable(plain(edge_index))):
             return self._takes(edge_index)
         return False
 

@@ -5,6 +5,7 @@ checkpoint's second forward saves what its first one did.
 """
 
 import torch
+from torch import Tensor
 
 from ..._torch_private.dispatcher import is_exporting
 from ..._torch_private.symbolic import holds, holds_for_all
@@ -27,9 +28,11 @@ PAIRS = 400_000
 TOO_SMALL = "too few edges × features to repay a sort"
 
 
-def pays(edges: int, features: int, spared: int = 0) -> bool:
-    """`spared` is any other work of PyG's that our path does without."""
-    is_small = edges * (features - SORT_COST) + spared < LEAST_WORK
+def pays(index: Tensor, features: int, spared: int = 0) -> bool:
+    """`index` has the edges along its last dimension. `spared` is any other work of PyG's that our path does without."""
+    if index.dtype == torch.int32:  # On the CPU, torch 2.14's `scatter_add_` refuses it or gives a wrong gradient.
+        return True
+    is_small = index.size(-1) * (features - SORT_COST) + spared < LEAST_WORK
     if not torch.compiler.is_compiling():
         return not is_small
     return not (holds_for_all(is_small) if is_exporting() else holds(is_small))  # An export may not narrow its sizes.
