@@ -429,6 +429,31 @@ def test_a_write_to_the_dequantized_keys_is_an_error(write, inference):
 
 
 @torch.no_grad()
+def test_keys_that_are_first_read_after_the_cache_has_changed_are_an_error():
+    model = model_of("llama")
+    cache = adapter.QuantizedCache(model.config)
+    model(PROMPT, cache=cache)
+    states = torch.randn(2, 2, 1, 16, 32)
+    for change in (lambda: cache.update(*states, 0), lambda: cache.reorder_cache(torch.tensor([1, 0]))):
+        kept = cache.update(*states, 0)[0].clone()
+        late, _ = cache.update(*states, 0)
+        change()
+        assert torch.equal(kept[:, :, -16:], states[0])
+        with pytest.raises(RuntimeError, match="the cache has changed since"):
+            late.clone()
+    late, _ = cache.update(*states, 0)
+    cache.crop(-3)  # As before Gemma 4's assistant reads them.
+    assert torch.equal(late[:, :, -16:], states[0])
+
+
+def test_values_that_are_wider_than_the_keys_are_read_whole():
+    cache = one_layer("int32")
+    values = torch.randn(1, 1, 60, 16) * 1e6
+    cache.update(torch.randn(1, 1, 60, 8).half(), values, 0)
+    assert_close(held(cache)[1], values, rtol=0, atol=1)
+
+
+@torch.no_grad()
 @pytest.mark.parametrize("name", ["llama", "mistral"])
 def test_a_shallow_copy_of_each_layer_is_independent(name):
     model = model_of(name)

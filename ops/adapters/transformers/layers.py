@@ -214,7 +214,9 @@ class QuantizedLayer(CacheLayerMixin):
         if guard is not None:
             self.owes_gradient = True
         span = self.sliding_window - 1 + count if self.sliding_window else end
-        visible = Visible(layout, buffers, format, position, first, end, span, guard, floats)
+        if position is None:
+            self.storage.version += 1
+        visible = Visible(self.storage, format, position, first, end, span, guard, floats)
         lazy_keys = LazyStates(visible, 0, keys.dtype)
         lazy_values = LazyStates(visible, 1, values.dtype)
         if floats is None and self.forward_pass.takes_codes:
@@ -262,7 +264,7 @@ class QuantizedLayer(CacheLayerMixin):
         storage = self.storage
         first = max(storage.first, self._window_start())
         with torch.inference_mode(False):  # Inference tensors do not count their writes.
-            floats = read(storage.layout, storage.buffers, first, storage.length, storage.length, self.dtype)
+            floats = read(storage.layout, storage.buffers, first, storage.length, storage.length, storage.layout.dtype)
             return floats[side].as_subclass(ReadOnly)
 
     def _refuse_assignment(self, states: Any) -> NoReturn:

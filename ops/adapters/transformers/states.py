@@ -9,10 +9,11 @@ from torch import Tensor
 from autotune.gpus import on_host
 
 from ..._torch_private.tensors import assert_on_device, pytree, version_of
-from ...attention.backends.cache import Buffers, CacheLayout
 from ...attention.backends.portable_cache import read
+from .storage import Storage
 
 READ_ONLY = "QuantizedCache: keys and values are read-only copies of the codes; change them with update() and crop()"
+_OUTDATED = "QuantizedCache: the cache has changed since update() gave these keys or values; clone() them to keep them"
 _NO_GRADIENT = (
     "QuantizedCache: keys and values were rounded to codes, so no gradient can reach them; "
     "train with a DynamicCache or with none"
@@ -55,8 +56,7 @@ class Visible:
 
     def __init__(
         self,
-        layout: CacheLayout,
-        buffers: Buffers,
+        storage: Storage,
         format: str,
         position: Tensor | None,
         first: int,
@@ -65,8 +65,10 @@ class Visible:
         guard: Tensor | None,
         floats: tuple[Tensor, Tensor] | None,
     ) -> None:
-        self.layout = layout
-        self.buffers = buffers
+        self.storage = storage
+        self.version = storage.version if position is None else None  # A fixed size shows later writes.
+        self.layout = storage.layout
+        self.buffers = storage.buffers
         self.format = format
         self.position = position
         self.first = first
@@ -77,6 +79,8 @@ class Visible:
 
     def read(self) -> tuple[Tensor, Tensor]:
         if self.floats is None:
+            if self.version is not None and self.version != self.storage.version:
+                raise RuntimeError(_OUTDATED)
             length = self.end if self.position is None else self.position
             if isinstance(length, Tensor) and not torch.compiler.is_compiling() and on_host(length):
                 length = int(length)

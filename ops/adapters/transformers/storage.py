@@ -40,6 +40,8 @@ def _ring_slices(first: int, last: int, size: int) -> list[slice]:
 class Storage:
     """Holds the positions `first` to `length`. Steps only write to the buffers and raise `length`."""
 
+    version = 0  # It counts the writes of a growing layer, and reorderings.
+
     def __init__(self, layout: CacheLayout, like: Tensor, blocks: int, slots: int) -> None:
         self.layout = layout
         with lasting():
@@ -187,6 +189,7 @@ class Storage:
         """Beams differ in their last few tokens, so only those are copied. `parents` is `index` on the host."""
         prefixes = self._prefixes or Prefixes.unrelated(self.sequences)
         if len(parents) == self.sequences:
+            self.version += 1
             shared = prefixes.shared_with(parents, self.length)
             blocks = _ring_slices(max(shared, self.first) // BLOCK, coded(self.length) // BLOCK, self.blocks)
             tails = [part[:, :, each] for each in blocks for part in self.buffers[:4]]
