@@ -29,7 +29,7 @@ TOO_SMALL = "too few edges × features to repay a sort"
 
 
 def pays(index: Tensor, features: int, spared: int = 0) -> bool:
-    """`index` has the edges along its last dimension. `spared` is any other work of PyG's that our path does without."""
+    """The edges lie along the last dimension. `spared` is any other work of PyG's that our path does without."""
     if index.dtype == torch.int32:  # On the CPU, torch 2.14's `scatter_add_` refuses it or gives a wrong gradient.
         return True
     is_small = index.size(-1) * (features - SORT_COST) + spared < LEAST_WORK
