@@ -17,13 +17,15 @@ PRODUCTS = ("multiply_rows", "sum_outer_products")
 DEFAULT = 0
 PERSISTENT = 5
 SPLIT = 6
-CANDIDATES = 7
+GEMV = 7
+CANDIDATES = 8
 
 
 class Case(NamedTuple):
     dtype: torch.dtype = BF16
     widths: tuple = (512, 256)
     scheme: tuple = ()  # A format and a block shape. The unsigned formats get zero points.
+    scale_dtype: torch.dtype = F32
     is_transposed: bool = False
     is_misaligned: bool = False
     is_tf32: bool = False
@@ -39,7 +41,8 @@ class Case(NamedTuple):
             format, block_shape = self.scheme
             with ops.use_backend("portable"):  # Blocks differ in size, so that a wrong scale shows.
                 values = weight.float() * 2 ** torch.rand(weight.shape, device=device).mul(2)
-                q = ops.quantize(values, format, block_shape=block_shape, symmetric=format[0] != "u")
+                options = {"block_shape": block_shape, "symmetric": format[0] != "u", "scale_dtype": self.scale_dtype}
+                q = ops.quantize(values, format, **options)
             weight = ops.QTensor(self._laid_out(q.data), q.scale, q.zero_point, format, block_shape, q.padding)
         else:
             weight = self._laid_out(weight).requires_grad_()
@@ -90,6 +93,7 @@ CASES = {
     "uint2 in ragged blocks": Case(widths=(333, 131), scheme=("uint2", (2, 5, 24))),
     "uint8 per element": Case(scheme=("uint8", (1, 1, 1))),
     "float8 in squares": Case(scheme=("float8_e4m3fn", (1, 128, 128))),
+    "MXFP4": Case(scheme=("float4_e2m1fn", (1, 1, 32)), scale_dtype=torch.float8_e8m0fnu),
     "transposed float8 per input": Case(scheme=("float8_e5m2", (1, -1, 1)), is_transposed=True),
     "uint4 for float32": Case(F32, scheme=("uint4", (1, 1, 64))),
     "int32 per tensor for float32": Case(F32, scheme=("int32", (-1, -1, -1))),

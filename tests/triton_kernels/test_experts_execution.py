@@ -11,7 +11,7 @@ from tests.ops.experts.test_switch_linear import operands
 from tests.ops.quantized import reference as quantized
 from tests.support.compiled import run_in_executor
 
-from .experts_cases import BF16, CANDIDATES, CASES, DEFAULT, F32, PERSISTENT, PRODUCTS, SPLIT, tf32
+from .experts_cases import BF16, CANDIDATES, CASES, DEFAULT, F32, GEMV, PERSISTENT, PRODUCTS, SPLIT, tf32
 
 TARGET = "cuda:80"  # The executor knows its matrix instructions.
 BRANCHES = 2
@@ -91,8 +91,8 @@ def test_the_default_runs_with_whole_tiles_and_pipelined_loads():
 @pytest.mark.smoke
 @pytest.mark.parametrize(
     ("name", "rows", "candidate"),
-    [("int8 per channel", 128, PERSISTENT), ("uint4 in small groups", 1, SPLIT)],
-    ids=["persistent", "split"],
+    [("int8 per channel", 128, PERSISTENT), ("uint4 in small groups", 1, SPLIT), ("MXFP4", 1, GEMV)],
+    ids=["persistent", "split", "GEMV"],
 )
 def test_codes(run_compiled, name, rows, candidate):
     run_compiled(layer, name, rows, target=TARGET, candidate=candidate)
@@ -118,7 +118,7 @@ def test_every_candidate(run_compiled, name, candidate):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("rows", "candidate"), [(60, DEFAULT), (1, SPLIT)])
+@pytest.mark.parametrize(("rows", "candidate"), [(60, DEFAULT), (1, SPLIT), (1, GEMV)])
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.is_tf32])
 def test_every_layer(run_compiled, name, rows, candidate):
     run_compiled(layer, name, rows, target=TARGET, candidate=candidate)

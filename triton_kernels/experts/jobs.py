@@ -60,6 +60,17 @@ def find_job(job: tl.tensor, grid: tl.tuple, route: tl.tuple, BLOCK_M: tl.conste
 
 
 @triton.jit
+def find_expert(position: tl.tensor, offsets_ptr: tl.tensor, experts: tl.tensor) -> tl.tensor:
+    """The number of runs that end at or before a position, and so `experts` for an entry with no expert."""
+    expert = tl.full([], 0, tl.int32)
+    for first in steps(0, experts, _RUNS_PER_STEP):
+        run = first + tl.arange(0, _RUNS_PER_STEP)
+        has_ended = tl.load(offsets_ptr + run + 1, mask=run < experts, other=0) <= position
+        expert += tl.sum(tl.where(has_ended & (run < experts), 1, 0))
+    return expert.to(tl.int64)
+
+
+@triton.jit
 def load_entries(route: tl.tuple, start: tl.tensor, count: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
     """Not yet clamped, so that nothing waits for the load before `clamp_entries` is called."""
     order_ptr, _, entries, _ = route

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..launch import VECTOR_BYTES, Launcher, ceil_div
 from ..numerics import steps, widen
 from ..targets import gpu_of
+from . import gemv
 from .jobs import clamp_entries, count_m_tiles, find_job, load_entries
 from .matmul import flush, multiply_add
 from .rows import aligned, alignment, apply_gates, load_rows, store_rows
@@ -135,6 +136,7 @@ class Config(NamedTuple):
         resident: If not 0, the kernel is persistent, with so many programs on each multiprocessor. That is for
             16-bit floats: the tiles of wider ones are small, and leave no registers for the next job.
         programs: Split-K aims for so many jobs, which a few rows would not give.
+        gemv_lines: If not 0, codes with about one entry for each expert take the GEMV, with so many lines a thread.
     """
 
     block_m: int
@@ -144,6 +146,7 @@ class Config(NamedTuple):
     num_stages: int
     resident: int = 0
     programs: int = 0
+    gemv_lines: int = 0
 
 
 class Problem(NamedTuple):
@@ -185,6 +188,8 @@ class Multiply(Protocol):
 
 def prepare(config: Config, problem: Problem) -> Multiply:
     device, dtype, precision, weight, run_length, source_top_k, partner_top_k = problem
+    if config.gemv_lines and run_length == 1 and not partner_top_k and gemv.suits(weight, dtype):
+        return gemv.prepare(config.gemv_lines, config.num_warps, weight, source_top_k)
     gpu = gpu_of(device)
     experts = weight.shape[0]
     N, K = weight.shape[1:] if weight.k_major else weight.shape[:0:-1]

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..launch import VECTOR_BYTES
-from ..quantized.dequantize import decode
+from ..quantized.dequantize import decode, widen_scale
 from .rows import alignment, convert
 
 _LEAST_PATCH = 8  # Codes. With fewer, the scales' addresses take as many registers as those of narrow accesses.
@@ -41,19 +41,18 @@ def _unpack(fields: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _scale_offset(index: tl.tensor, stride: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def scale_offset(index: tl.tensor, stride: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     return (index // BLOCK).to(tl.int64) * stride if BLOCK else index * 0
 
 
 @triton.jit
-def _load_by_patch(
-    values_ptr: tl.tensor, offsets: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr, CODING: tl.constexpr
-) -> tl.tensor:
-    """A scale or a zero point for each code, from one load for each patch."""
-    values = convert(tl.load(values_ptr + offsets, mask=mask, other=0), DTYPE)[:, None, :, None]
-    DOWN: tl.constexpr = offsets.shape[0]
-    ALONG: tl.constexpr = offsets.shape[1]
-    values = tl.broadcast_to(values, [DOWN, CODING.patch_lines, ALONG, CODING.patch_length])
+def _by_patch(values: tl.tensor, DTYPE: tl.constexpr, CODING: tl.constexpr) -> tl.tensor:
+    """A scale or a zero point for each code, from one for each patch."""
+    DOWN: tl.constexpr = values.shape[0]
+    ALONG: tl.constexpr = values.shape[1]
+    values = tl.broadcast_to(
+        convert(values, DTYPE)[:, None, :, None], [DOWN, CODING.patch_lines, ALONG, CODING.patch_length]
+    )
     return tl.reshape(values, [DOWN * CODING.patch_lines, ALONG * CODING.patch_length])
 
 
@@ -85,13 +84,13 @@ def load_tile(
         tile = decode(_unpack(tile.to(tl.int32), CODING.bits), FORMAT, CODING.bits).to(WIDE)
         top = down * LINES + tl.arange(0, LINES // CODING.patch_lines) * CODING.patch_lines
         left = along * SPAN + tl.arange(0, SPAN // CODING.patch_length) * CODING.patch_length
-        offsets = _scale_offset(expert, scale_strides[0], CODING.expert_block)
-        offsets += _scale_offset(top, scale_strides[1], CODING.line_block)[:, None]
-        offsets += _scale_offset(left, scale_strides[2], CODING.length_block)[None, :]
+        offsets = scale_offset(expert, scale_strides[0], CODING.expert_block)
+        offsets += scale_offset(top, scale_strides[1], CODING.line_block)[:, None]
+        offsets += scale_offset(left, scale_strides[2], CODING.length_block)[None, :]
         mask = (top < lines)[:, None] & (left < length)[None, :]
         if len(scales) > 1:
-            tile -= _load_by_patch(scales[1], offsets, mask, WIDE, CODING)
-        tile *= _load_by_patch(scales[0], offsets, mask, WIDE, CODING)
+            tile -= _by_patch(tl.load(scales[1] + offsets, mask=mask, other=0), WIDE, CODING)
+        tile *= _by_patch(widen_scale(tl.load(scales[0] + offsets, mask=mask, other=0)), WIDE, CODING)
     if tl.float64 == DTYPE and data_ptr.dtype.element_ty != DTYPE:
         # Triton lays out the operands of `dot` for their narrowest load, and cannot compile that for float64. It does
         # not look behind a sum.

@@ -9,13 +9,14 @@ from torch import Tensor
 from autotune import Kernel, size_bucket
 
 from ..._core.backends import tuned_by
+from ..._core.dtypes import E8M0
 from ..._core.gpu import experts as kernels
 from ..._core.gpu import launch
 from ..._torch_private.tensors import contiguous_strides
 from ...quantized.formats import FORMATS
 from . import Combine, Dot, Gather, Linear, LinearBackward, Needs, RouteParts
 from .problems import Layer, Rows
-from .weight import Weight
+from .weight import Weight, WeightTensors
 
 _CAST_FROM = 64  # Entries for each expert. From here on a weight is read so often that all of it is cast first.
 _SHORT_RUN = 8  # Entries for each expert, on average. Few runs then need a second tile of 16.
@@ -41,6 +42,7 @@ _GEMMS = (
     _GemmConfig(block_m=128, block_n=256, block_k=64, num_warps=8, num_stages=3, resident=1),
     _GemmConfig(block_m=16, block_n=64, block_k=128, num_warps=4, num_stages=3, programs=1024),
 )
+_GEMV = _GEMMS[-1]._replace(gemv_lines=4)  # Only for the forward, where codes are K-major.
 _WEIGHTS = (  # Rows are found through the route, which takes about half of the stages.
     _WeightConfig(block_m=128, block_n=128, block_k=32, num_warps=8, num_stages=5, programs=256),
     _WeightConfig(block_m=128, block_n=128, block_k=64, num_warps=8, num_stages=5, programs=128),
@@ -60,11 +62,15 @@ def _default_gemm(call: Mapping[str, Any]) -> Any:
     return _GEMMS[-1 if call["entries"] <= _SHORT_RUN * call["experts"] else 0]
 
 
+def _default_forward(call: Mapping[str, Any]) -> Any:
+    return _GEMV if call["entries"] <= call["experts"] and call["weight"] in FORMATS else _default_gemm(call)
+
+
 _tuned = tuned_by("triton", kernels)
 _gather = _tuned("gather_rows", kernels.rows.prepare_gather, _ROWS)
 _combine = _tuned("combine_rows", kernels.rows.prepare_combine, _ROWS)
 _dot = _tuned("dot_rows", kernels.rows.prepare_dot, _ROWS)
-_forward = _tuned("switch_linear", kernels.linear.prepare, _GEMMS, default=_default_gemm)
+_forward = _tuned("switch_linear", kernels.linear.prepare, (*_GEMMS, _GEMV), default=_default_forward)
 _x_grad = _tuned("switch_linear_x_grad", kernels.linear.prepare, _GEMMS, default=_default_gemm)
 _weight_grad = _tuned("switch_linear_weight_grad", kernels.parameter_grads.prepare_weight_grad, _WEIGHTS)
 _bias_grad = _tuned("switch_linear_bias_grad", kernels.parameter_grads.prepare_bias_grad, _BIASES)
@@ -124,9 +130,15 @@ def _copied(data: Tensor, dtype: torch.dtype) -> Tensor:
     return data.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
+def _scales(weight: WeightTensors, dtypes: tuple[torch.dtype, ...]) -> tuple[Any, ...]:
+    """With any zero points. Triton has no float8_e8m0fnu, and gets its bytes."""
+    scales: tuple[Any, ...] = weight[1 : 1 + len(dtypes)]
+    return (scales[0].view(torch.uint8), *scales[1:]) if E8M0 in dtypes else scales
+
+
 def bind_linear(layer: Layer) -> Linear:
     multiply, copy_dtype = _bind_gemm(_forward, layer, layer.weight, layer.x_top_k)
-    scales = slice(1, 1 + len(layer.weight.scale_dtypes))
+    dtypes = layer.weight.scale_dtypes
     top_k = layer.out_top_k
     by_choice = (-1, top_k, layer.weight.N)
 
@@ -134,7 +146,7 @@ def bind_linear(layer: Layer) -> Linear:
         if x.data_ptr() % _VECTOR_BYTES:  # A copy of the rows costs far less than a GEMM without vector loads.
             x = x.clone()
         data = weight.data if copy_dtype is None else _copied(weight.data, copy_dtype)
-        by_entry, _ = multiply(x, data, weight[scales], bias, gates, None, route[0], route[2])
+        by_entry, _ = multiply(x, data, _scales(weight, dtypes), bias, gates, None, route[0], route[2])
         return by_entry if top_k == 1 else by_entry.view(*by_choice).sum(1)
 
     return forward
@@ -158,7 +170,7 @@ def bind_linear_backward(layer: Layer, needs: Needs) -> LinearBackward:
     top_k = layer.x_top_k
     partner_top_k = top_k if needs.gates else 0
     multiply, copy_dtype = _bind_gemm(_x_grad, layer, layer.weight.transposed(), layer.out_top_k, partner_top_k)
-    scales = slice(1, 1 + len(layer.weight.scale_dtypes))
+    dtypes = layer.weight.scale_dtypes
     dot = bind_dot(layer.rows(N, layer.out_top_k))
     # For the weight's gradient, gates are applied first, to the narrower operand, which is then in expert order.
     gates_x = layer.has_gates and 0 < K < N
@@ -188,7 +200,7 @@ def bind_linear_backward(layer: Layer, needs: Needs) -> LinearBackward:
         if needs.x or needs.gates:
             data = weight.data if copy_dtype is None else _copied(weight.data, copy_dtype)
             partner = x if needs.gates else None
-            grad_x, grad_gates = multiply(grad, data, weight[scales], None, gates, partner, order, offsets)
+            grad_x, grad_gates = multiply(grad, data, _scales(weight, dtypes), None, gates, partner, order, offsets)
             if needs.x and top_k > 1:
                 grad_x = grad_x.view(x.shape[0], top_k, K).sum(1)
             if grad_gates is not None and bias is not None:

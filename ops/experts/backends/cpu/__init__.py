@@ -165,17 +165,6 @@ def _prepare_multiply(config: GemmConfig, gemm: Gemm) -> Multiply:
     most_cost = most_entries + matmul.COST_OF_RUN * min(most_entries, experts)
     team = team_for(most_cost * N * K // _MULTIPLICATIONS_PER_BYTE + most_bytes)
 
-    def launch(tier: _Tier, taken: list[int], out: Tensor, operands: tuple[Any, ...]) -> bool:
-        strategy, reader, _ = tier
-        source, tensors, bias, order, offsets = operands
-        has_bias = bias is not None
-        rows = (source, bias if has_bias else source, order, out)  # A placeholder spares a compilation.
-        cost = (sum(taken) + matmul.COST_OF_RUN * len(taken)) * N * K // _MULTIPLICATIONS_PER_BYTE + out.nbytes
-        block_m = -(-min(config.block_m, taken[-1]) // TILE_M) * TILE_M
-        sizes = (experts, N, K, top_k, has_bias, by_entry, weight.k_major, taken[0], taken[-1], block_m, block_n)
-        kernel = matmul.multiply[strategy, reader, types]
-        return kernel(team(cost), strategy, rows, reader, tensors, layout, offsets, sizes)
-
     def multiply(source: Tensor, tensors: WeightTensors, bias: Tensor | None, runs: Runs) -> Tensor:
         order, offsets, bounds = runs
         entries = order.numel()
@@ -187,18 +176,24 @@ def _prepare_multiply(config: GemmConfig, gemm: Gemm) -> Multiply:
         lengths = sorted(map(operator.sub, bounds[1:], bounds))
         longest = lengths[-1]
         ours = bisect.bisect_left(lengths, blas_from)
-        operands = (source, tensors, bias, order, offsets)
+        rows = (source, source if bias is None else bias, order)  # A placeholder spares a compilation.
+        flags = (bias is not None, by_entry, weight.k_major)
         first = bisect.bisect_right(lengths, 0)
-        for tier in tiers:
-            end = bisect.bisect_right(lengths, tier.longest)
+        for strategy, reader, most_rows in tiers:
+            end = bisect.bisect_right(lengths, most_rows)
             if end <= first or (end < ours and (end - first) * N * K < _WORTH_A_PASS):
                 continue
-            if not launch(tier, lengths[first:end], out, operands):
-                # A sum may overflow before its scale. The tiles scale each code, and replace what is not finite.
-                again = out.clone()
-                launch(tiers[-1], lengths[first:end], again, operands)
-                torch.where(out.isfinite(), out, again, out=out)
+            taken = lengths[first:end]
             first = end
+            cost = (sum(taken) + matmul.COST_OF_RUN * len(taken)) * N * K // _MULTIPLICATIONS_PER_BYTE + out.nbytes
+            block_m = -(-min(config.block_m, taken[-1]) // TILE_M) * TILE_M
+            rest = (tensors, layout, offsets, (experts, N, K, top_k, *flags, taken[0], taken[-1], block_m, block_n))
+            if not matmul.multiply[strategy, reader, types](team(cost), strategy, (*rows, out), reader, *rest):
+                # A sum may overflow before its scale. The tiles scale each code, and replace what is not finite.
+                strategy, reader, _ = tiers[-1]
+                again = out.clone()
+                matmul.multiply[strategy, reader, types](team(cost), strategy, (*rows, again), reader, *rest)
+                torch.where(out.isfinite(), out, again, out=out)
         if longest >= blas_from:
             multiply_with_torch(gemm, source.flatten(0, -2), tensors, bias, order, bounds, blas_from, out)
         return out
