@@ -19,7 +19,8 @@ _MADE = re.compile(r"(?<=<!-- docs/signatures.py -->\n).*(?=<!-- end -->)", re.D
 def _result(annotation: ast.expr | None, names: dict[str, Any]) -> str:
     text = ast.unparse(annotation).strip("'") if annotation else "None"
     if isinstance(variable := names.get(text), TypeVar):
-        text = " | ".join(each.__name__ for each in variable.__constraints__ or [variable.__bound__])
+        types: Any = variable.__constraints__ or [variable.__bound__]
+        text = " | ".join(each.__name__ for each in types)
     return "" if text in ("None", "Iterator[None]") else f" -> {text}"
 
 
