@@ -256,7 +256,7 @@ def cases(options: Options) -> Iterator[Case]:
         yield Case(op, table, f"{model}, {name}", partial(_block, model, batch, dtype, device), name, (), HEADLINE)
 
     table = "A layer of Granite that recomputes its activation, forward + backward"
-    for tokens, name in ((256, "float32"), (2048, "float32"), (2048, "bfloat16")) if models else ():
+    for tokens, name in ((256, "float32"), (256, "bfloat16"), (2048, "float32")) if models else ():
         yield Case(op, table, f"{name}, {tokens} tokens", partial(_recomputation, tokens, dtypes[name], device))
     table = f"A LoRA step of a layer of Granite, rank {LORA_RANK} (floor: no adapter)"
     for tokens, name, codes in LORA_ROWS if models and is_installed("peft") else ():

@@ -49,6 +49,12 @@ def test_published_experts_load_in_shards(tmp_path):
 
 
 @pytest.mark.slow
+def test_trainer_on_two_ranks(tmp_path):
+    needs("peft")
+    assert_all_pass(tmp_path, ["trainer"], 2)
+
+
+@pytest.mark.slow
 def test_four_ranks(tmp_path):
     assert_all_pass(tmp_path, ["meshes"], 4)
 
