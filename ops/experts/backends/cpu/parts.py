@@ -12,8 +12,6 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ...._cpu import simd
 from ...._cpu.compiler import halves
 from ...._cpu.compiler.types import BOOL, F32, I32, U8, U16, U32
@@ -92,11 +90,16 @@ def _masked(name: str) -> Any:
     return _reader(name, parts, _in_place(32 // bits), shifts=(*shifts, 0), offset=offset)
 
 
+def _placed(codes: Value, to: int) -> Iterator[Value]:
+    """Each of a word's four bytes in turn, as the byte `to` of a word of zeros."""
+    for byte in range(4):
+        order = [index - to + byte if index % 4 == to else STEP_BYTES for index in range(STEP_BYTES)]
+        yield shuffled(bitcast(codes, _BYTES), constant(0, _BYTES), order)
+
+
 def _int8(words: Value) -> Iterator[Value]:
     """Each byte goes to the top of its word, where its sign counts."""
-    for byte in range(4):
-        order = [index - 3 + byte if index % 4 == 3 else STEP_BYTES for index in range(STEP_BYTES)]
-        yield bitcast(shuffled(bitcast(words, _BYTES), constant(0, _BYTES), order), _INTEGERS)
+    return (bitcast(each, _INTEGERS) for each in _placed(words, 3))
 
 
 def _int32(words: Value) -> Iterator[Value]:
@@ -125,10 +128,10 @@ def _nibbles(words: Value, shift: int) -> Value:
 
 
 def _e2m1(words: Value) -> Iterator[Value]:
-    _, _, low, high = np.array(E2M1, np.float32).view(np.uint8).reshape(-1, 4).T.tolist()
+    """A table gives the one byte that is not 0 in the float32 `(code + 22) * 2**-130`, which is a normal number."""
+    table = [int(8 * (code + 22)) for code in E2M1]
     for shift in (0, 4):
-        codes = _nibbles(words, shift)
-        yield from _from_bytes(look_up(low, codes), look_up(high, codes))
+        yield from (bitcast(each, F32.of(WIDTH)) for each in _placed(look_up(table, _nibbles(words, shift)), 2))
 
 
 # The magnitudes of float8_e4m3fn that are no normal numbers lie in a row: NaN, which is -1, zero, and the subnormals.
@@ -166,7 +169,7 @@ def _e5m2(words: Value) -> Iterator[Value]:
             yield halves.widen(shuffled(bits, bits, range(first, first + WIDTH)), "float16")
 
 
-_E2M1_ORDER = [[2 * byte + nibble for byte in part] for nibble in (0, 1) for part in _BYTES_ORDER]
+_E2M1_ORDER = [*_in_place(8)[::2], *_in_place(8)[1::2]]
 _E5M2_ORDER = [
     [lane // 8 * QUARTER + lane % 8 + byte for lane in range(first, first + WIDTH)]
     for byte in (0, 8)
@@ -178,7 +181,7 @@ PART_READERS = {
     **{name: _masked(name) for name in ("uint8", "int4", "uint4", "uint2")},
     "int8": _reader("int8", _int8, _in_place(4), shifts=(24,) * 4),
     "int32": _reader("int32", _int32, _in_place(1)),
-    "float4_e2m1fn": _reader("float4_e2m1fn", _e2m1, _E2M1_ORDER, together=4),
+    "float4_e2m1fn": _reader("float4_e2m1fn", _e2m1, _E2M1_ORDER, offset=22, shifts=(-130,) * 8),
     "float8_e4m3fn": _reader("float8_e4m3fn", _e4m3, _BYTES_ORDER, together=4, shortcut=_NORMAL),
     "float8_e5m2": _reader("float8_e5m2", _e5m2, _E5M2_ORDER, together=2),
 }
