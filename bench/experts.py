@@ -10,7 +10,7 @@ from torch import Tensor
 
 import ops
 
-from . import mixtures
+from . import expert_codes, mixtures
 from .case import Case, Contest, Options, is_gpu
 from .mixtures import agrees_with, with_gradients
 
@@ -194,3 +194,4 @@ def cases(options: Options) -> Iterator[Case]:
     for rows, count in ((16384, 8), (16384, 1024), (1 << 22, 64))[: 1 if options.quick else 3]:
         yield Case("route", "route", f"{rows} rows, {count} branches", partial(_route, rows, count, device))
     yield from mixtures.cases(options)
+    yield from expert_codes.cases(options)

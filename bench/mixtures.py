@@ -175,16 +175,16 @@ def _recomputation(tokens: int, dtype: torch.dtype, device: torch.device) -> Con
     return Contest(layer.step(ours), {"ours, saving the activation": peer}, _agrees_in_norm(peer(), dtype), note=note)
 
 
-class _Serving:
+class Serving:
     """Tokens for a weight that is too large for the caches. Each call takes other experts than the last."""
 
     def __init__(self, tokens: int, dtype: torch.dtype, device: torch.device) -> None:
         count, _, in_features = SERVED
-        bound = in_features**-0.5
-        self.weight = torch.empty(SERVED, device=device, dtype=dtype).uniform_(-bound, bound)
+        self.weight = torch.empty(SERVED, device=device, dtype=dtype).normal_(std=in_features**-0.5)
         self.x = torch.randn(tokens, in_features, device=device, dtype=dtype)
         index = torch.rand(tokens, count, device=device).topk(SERVED_K if tokens > 1 else count).indices
-        self._indices = itertools.cycle([index] if tokens > 1 else index.split(SERVED_K, 1))
+        shifted = [(index + shift) % count for shift in range(0, count, SERVED_K)]
+        self._indices = itertools.cycle(shifted if tokens > 1 else index.split(SERVED_K, 1))
 
     def call(self, function: Callable[..., Tensor], weight: Any) -> Callable[[], tuple[Tensor, Tensor]]:
         return lambda: (index := next(self._indices), function(index, self.x, weight))
@@ -195,7 +195,7 @@ class _Serving:
         agrees_with([torch.einsum("nkoi,ni->nko", weight.float(), x.float())])([result[1][:4]])
 
 
-def _run_by_run(index: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+def run_by_run(index: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """One of torch's matmuls for each expert that is chosen."""
     if len(x) == 1:
         return torch.stack([F.linear(x, weight[expert]) for expert in index[0].tolist()], 1)
@@ -208,28 +208,19 @@ def _run_by_run(index: Tensor, x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _transposed(tokens: int, dtype: torch.dtype, device: torch.device) -> Contest:
-    serving = _Serving(tokens, dtype, device)
+    serving = Serving(tokens, dtype, device)
     transposed = serving.weight.mT.contiguous().mT
-    peers = {"F.linear": serving.call(_run_by_run, transposed)}
+    peers = {"F.linear": serving.call(run_by_run, transposed)}
     plain = serving.call(ops.switch_linear, serving.weight)
     return Contest(serving.call(ops.switch_linear, transposed), peers, serving.check, floor=plain)
 
 
 def _autocast(device: torch.device) -> Contest:
-    serving = _Serving(1, torch.float32, device)
+    serving = Serving(1, torch.float32, device)
     autocast = torch.autocast(device.type, torch.bfloat16)
-    plain, loop = (serving.call(function, serving.weight) for function in (ops.switch_linear, _run_by_run))
+    plain, loop = (serving.call(function, serving.weight) for function in (ops.switch_linear, run_by_run))
     check = functools.partial(serving.check, dtype=torch.bfloat16)
     return Contest(autocast(plain), {"F.linear": autocast(loop)}, check, floor=plain)
-
-
-def _quantized(tokens: int, format: str, group: int, device: torch.device) -> Contest:
-    serving = _Serving(tokens, torch.bfloat16, device)
-    q = ops.quantize(serving.weight, format, block_shape=(1, 1, group))
-    serving.weight = ops.dequantize(q, torch.bfloat16)
-    functions = {"ours in bfloat16": ops.switch_linear, "F.linear in bfloat16": _run_by_run}
-    peers = {name: serving.call(function, serving.weight) for name, function in functions.items()}
-    return Contest(serving.call(ops.switch_linear, q), peers, serving.check)
 
 
 def _matmuls(count: int, rows: int, outs: int, ins: int, dtype: torch.dtype) -> Contest:
@@ -264,9 +255,6 @@ def cases(options: Options) -> Iterator[Case]:
         yield Case("add_lora", table, label, partial(_lora, tokens, dtypes[name], codes, device))
 
     sizes = "top-{} of {} experts, {} × {}".format(SERVED_K, *SERVED)
-    for (format, group), tokens in itertools.product((("int8", -1), ("int4", 128)), (1, 64)[: 2 - options.quick]):
-        name = f"{format} {'per channel' if group < 0 else f'in groups of {group}'}, {tokens} token{'s' * (tokens > 1)}"
-        yield Case(op, f"Quantized weights, {sizes}", name, partial(_quantized, tokens, format, group, device))
     if options.quick:
         return
     table = f"Autocast, {sizes} (floor: no autocast)"

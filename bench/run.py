@@ -45,7 +45,7 @@ USUAL = (
 # On request only: `generation` and `granite` download models, `host` needs Triton and a C compiler, `layers` compiles
 # 34 models and needs about 18 GB, and `scaling` needs 8 GB.
 FAMILIES = (*USUAL, "generation", "granite", "decoding", "host", "layers", "widths", "scaling")
-MODELLED = ("segments", "graphs", "quantized", "attention")  # The model knows no tensor cores.
+MODELLED = ("segments", "graphs", "quantized", "attention", "expert_token")  # The model knows no tensor cores.
 
 _Row = TypeVar("_Row")
 

@@ -47,7 +47,7 @@ def check_token(device, name, block_shape, dtype, *scale_dtypes):
 
 
 def check_each_code(device, name):
-    """Every byte stands in a line of its own. The scales are so small, and the row so large, that sums would overflow."""
+    """Every byte stands in a line of its own. The row is so large that sums would overflow before their scales."""
     q = codes(name, 256, 16 * FORMATS[name].packing, (1, 1, -1))
     data = q.data.view(torch.uint8).fill_(0x38)
     data[:, range(256), [line * 7 % 16 for line in range(256)]] = torch.arange(256, dtype=torch.uint8)

@@ -86,7 +86,7 @@ def _write_columns(totals: Any, rows: Rows, position: int, job: Job, column: int
 
 @inline
 def _by_panels(scratch: Any, rows: Rows, weight: Weight, job: Job, sizes: Sizes) -> None:
-    """Takes `LANES` columns at a time through all of K, so it reads the codes in memory order, a panel's lines ahead."""
+    """Takes `LANES` columns at a time through all of K, and meanwhile prefetches the lines of the next."""
     expert, start, end, left, right = job
     count = end - start
     length_block = weight.layout.length_block
