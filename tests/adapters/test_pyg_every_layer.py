@@ -180,6 +180,28 @@ def test_a_small_int32_graph_gives_what_its_int64_twin_does(name, width):
     assert_close(outcome(ours, x, edge_index.int()), outcome(theirs, x, edge_index), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("name", "edges", "width", "path"),
+    [
+        ("SAGEConv", 1600, 64, "PyG"),
+        ("SAGEConv", 20_000, 64, "fused"),
+        ("SAGEConv", 40_000, 2, "fused"),
+        ("SAGEConv", 40_000, 1, "PyG"),
+        ("GCNConv", 500, 64, "PyG"),
+        ("GCNConv", 1600, 64, "fused"),
+        ("GCNConv", 40_000, 1, "fused"),
+        ("GATv2Conv", 500, 64, "PyG"),
+        ("GATv2Conv", 1600, 64, "fused"),
+        ("LEConv", 20_000, 64, "PyG"),
+        ("LEConv", 60_000, 64, "routed"),
+    ],
+)
+def test_the_path_follows_the_size(name, edges, width, path):
+    layer = accelerate(getattr(nn, name)(width, width))
+    layer(features(NODES, width), torch.randint(NODES, (2, edges)))
+    assert report(layer)[0].path == path
+
+
 def test_schnet_on_forces():
     def neighbours(positions, batch):
         return edge_index, (positions[edge_index[0]] - positions[edge_index[1]] + 0.1).norm(dim=-1)

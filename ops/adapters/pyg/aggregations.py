@@ -104,9 +104,9 @@ def fused(module: Any, message: Message, edges: Edges, is_private: bool = False)
 # Of rows
 
 
-def _obstacle(x: Tensor, index: Any, ptr: Any, dim_size: Any, dim: int) -> str | None:
+def _obstacle(x: Tensor, index: Any, ptr: Any, dim_size: Any, dim: int, spared: int = 0) -> str | None:
     """Why the rows are left to PyG. Without an index nothing is sorted, so any size pays."""
-    if index is not None and not sizes.pays(index, x.numel() // max(x.size(dim), 1)):
+    if index is not None and not sizes.pays(index, x.numel() // max(x.size(dim), 1), spared):
         return sizes.TOO_SMALL
     if not is_dense(x, FLOATS):
         return "its rows are not dense floats"
@@ -145,7 +145,8 @@ class Routed:
     ) -> Tensor:
         if is_deferred(x) and index is not None and reduce in ("sum", "mean"):  # PyG's `scatter` keeps it so.
             return super().reduce(x, index, None, dim_size, dim, reduce)
-        obstacle = _obstacle(x, index, ptr, dim_size, dim) if reduce in _OF_EMPTY else f"it reduces by `{reduce}`"
+        spared = -sizes.PLAIN_SUM if reduce in ("sum", "mean") else 0
+        obstacle = _obstacle(x, index, ptr, dim_size, dim, spared) if reduce in _OF_EMPTY else f"it takes `{reduce}`"
         if obstacle is not None:
             note(self, PYG, obstacle)
             return super().reduce(x, index, ptr, dim_size, dim, reduce)

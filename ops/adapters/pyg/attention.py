@@ -26,9 +26,8 @@ from .reports import FUSED, note
 
 class _Attending(Known):
     def _attends(self: Any, edge_index: Any, has_loops: bool = False) -> bool:
-        spared = sizes.SOFTMAX + sizes.LOOPS * has_loops
         is_usual = self.flow == "source_to_target" and self.node_dim == 0
-        return is_usual and self._pays(edge_index, self.heads * self.out_channels, spared, has_loops)
+        return is_usual and self._pays(edge_index, self.heads * self.out_channels, sizes.SOFTMAX, has_loops)
 
 
 class _Scoring(_Attending):

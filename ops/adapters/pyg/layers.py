@@ -93,7 +93,7 @@ class Normalising(Known):
         has_loops = options.get("add_self_loops", False)
         is_usual = options.get("normalize", True) and not options.get("cached") and self._is_matrix(x)
         is_usual = is_usual and not (self.training and options.get("dropout"))  # That of APPNP needs an `edge_index`.
-        features = options.get("out_channels", x.size(1)) if is_usual else 0
+        features = options.get("out_channels", x.size(1)) + 1 if is_usual else 0  # The norm is one more.
         spared = sizes.NORM + sizes.LOOPS * has_loops
         if not (is_usual and self._pays(edge_index, features, spared, has_loops) and _fits(edge_weight, edge_index)):
             return super().forward(x, edge_index, edge_weight)

@@ -10,20 +10,23 @@ from torch import Tensor
 from ..._torch_private.dispatcher import is_exporting
 from ..._torch_private.symbolic import holds, holds_for_all
 
-SORT_COST = 4
-"""Sorting an edge costs what PyG spends on so many features of its message."""
+PER_EDGE = 64
+"""What PyG spends on an edge whatever its width, less our sort, in the cost of one feature of a message."""
 
-LEAST_WORK = 200_000
-"""The fixed cost of a sort and of our calls, in the same unit."""
+LEAST_WORK = 2_200_000
+"""In the same unit, where one layer breaks even in inference on a graph that it sees once."""
 
 # What some layers of PyG spend on any graph, and our path does not.
-NORM = 50_000
-LOOPS = 100_000
-SOFTMAX = 100_000
-RELATION = 200_000
+NORM = 1_560_000
+LOOPS = 470_000
+SOFTMAX = 2_030_000
+RELATION = 1_100_000
 
-PAIRS = 400_000
+PAIRS = 1_100_000
 """The fixed cost of also sorting the edges by relation."""
+
+PLAIN_SUM = 4_200_000
+"""How much later a sum or mean of messages that are already made breaks even, as PyG's is quick."""
 
 TOO_SMALL = "too few edges × features to repay a sort"
 
@@ -32,7 +35,8 @@ def pays(index: Tensor, features: int, spared: int = 0) -> bool:
     """The edges lie along the last dimension. `spared` is any other work of PyG's that our path does without."""
     if index.dtype == torch.int32:  # On the CPU, torch 2.14's `scatter_add_` refuses it or gives a wrong gradient.
         return True
-    is_small = index.size(-1) * (features - SORT_COST) + spared < LEAST_WORK
+    per_edge = 0 if holds_for_all(features <= 1) else PER_EDGE + features  # Torch adds up scalars faster than we sort.
+    is_small = index.size(-1) * per_edge + spared < LEAST_WORK
     if not torch.compiler.is_compiling():
         return not is_small
     return not (holds_for_all(is_small) if is_exporting() else holds(is_small))  # An export may not narrow its sizes.
