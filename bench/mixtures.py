@@ -30,14 +30,7 @@ SERVED_K = 8
 GRANITE = {"hidden_size": 1024, "intermediate_size": 512, "num_local_experts": 32}  # A layer of Granite 3.1 1B-A400M.
 GRANITE_K = 8
 LORA_RANK = 16
-LORA_ROWS = (  # The tokens, the dtype, and the experts' format.
-    (64, "bfloat16", "int4"),
-    (64, "float32", "int4"),
-    (256, "float32", None),
-    (256, "float32", "int8"),
-    (256, "float32", "int4"),
-    (2048, "float32", "int4"),
-)
+LORA_ROWS = ((64, "int4"), (256, None), (256, "int8"), (256, "int4"), (2048, "int4"))  # The tokens, and the format.
 RUNS = ((32, 64, 1024, 512), (64, 256, 512, 512), (8, 512, 2048, 512), (4, 1024, 2048, 2048))  # Runs, rows, out, in.
 
 
@@ -139,8 +132,11 @@ class _GraniteLayer:
         return sum(size for address, size in sizes.items() if address not in weights) / least
 
 
-def _lora(tokens: int, dtype: torch.dtype, format: str | None, device: torch.device) -> Contest:
-    """peft gets floats with the values of our codes, and draws the same factors."""
+def _lora(tokens: int, format: str | None, device: torch.device) -> Contest:
+    """peft gets floats with the values of our codes, and draws the same factors.
+
+    In bfloat16 a step of the peer takes many seconds on a processor without instructions for that.
+    """
     import peft
 
     from ops.adapters.peft import add_lora
@@ -151,6 +147,7 @@ def _lora(tokens: int, dtype: torch.dtype, format: str | None, device: torch.dev
         config = peft.LoraConfig(r=LORA_RANK, target_modules=[], target_parameters=names, init_lora_weights=False)
         return layer.step(add(torch.nn.ModuleDict({"experts": experts}), config).experts)
 
+    dtype = torch.bfloat16 if is_gpu(device) else torch.float32
     layer = _GraniteLayer(tokens, dtype, device)
     names = ["gate_up_proj", "down_proj"]
     ours = layer.copy("fanout")
@@ -250,9 +247,9 @@ def cases(options: Options) -> Iterator[Case]:
     for tokens, name in ((256, "float32"), (256, "bfloat16"), (2048, "float32")) if models else ():
         yield Case(op, table, f"{name}, {tokens} tokens", partial(_recomputation, tokens, dtypes[name], device))
     table = f"A LoRA step of a layer of Granite, rank {LORA_RANK} (floor: no adapter)"
-    for tokens, name, codes in LORA_ROWS if models and is_installed("peft") else ():
-        label = f"{name}, {codes or 'float'} experts, {tokens} tokens"
-        yield Case("add_lora", table, label, partial(_lora, tokens, dtypes[name], codes, device))
+    for tokens, codes in LORA_ROWS if models and is_installed("peft") else ():
+        label = f"{codes or 'float'} experts, {tokens} tokens"
+        yield Case("add_lora", table, label, partial(_lora, tokens, codes, device))
 
     sizes = "top-{} of {} experts, {} × {}".format(SERVED_K, *SERVED)
     if options.quick:
