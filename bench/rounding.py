@@ -5,9 +5,8 @@ It is not timed, and has a command of its own: `python -m bench.rounding`.
 
 import argparse
 import math
-import resource
-import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -46,7 +45,7 @@ def q4_0(weight: Tensor) -> Tensor:
 
 
 class _Applied(torch.nn.Module):
-    """Makes a float32 weight of `[experts, out, in]` as it is used, so that the model stays in its stored dtype."""
+    """Makes a float32 weight as it is used, so that the model stays in its stored dtype."""
 
     def __init__(self, is_transposed: bool) -> None:
         super().__init__()
@@ -54,7 +53,10 @@ class _Applied(torch.nn.Module):
         self.rule: Callable[[Tensor], Tensor] = Tensor.float
 
     def forward(self, weight: Tensor) -> Tensor:
-        return torch.stack([self.rule(each.mT).mT if self.is_transposed else self.rule(each) for each in weight])
+        result = torch.empty(weight.shape)
+        for values, stored in zip(result, weight, strict=True):
+            values.copy_(self.rule(stored.mT).mT if self.is_transposed else self.rule(stored))
+        return result
 
 
 def _chances(model: Any, passages: Tensor) -> Tensor:
@@ -78,9 +80,10 @@ def _floats_and_ggml(name: str, passages: Tensor) -> tuple[Tensor, Tensor]:
     return exact, _chances(model, passages)
 
 
-def _peak() -> int:
-    """The most bytes that this process has had resident."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+def _resident(field: str) -> int:
+    """Bytes of this process, by Linux's names: `VmRSS` now, and `VmHWM` at most."""
+    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return 1024 * int(fields[field].split()[0])
 
 
 def _memory(scheme: str, model: Any, rise: int) -> tables.Record:
@@ -100,22 +103,22 @@ def _measure(name: str, schemes: list[str], passages: Tensor) -> tables.Tables:
     memory: tables.Record = {}
     outcomes = {}
     for scheme in schemes:
-        before = _peak()
+        before = _resident("VmRSS")
         model = load_quantized(name, **_SCHEMES[scheme])
-        memory = memory or _memory(scheme, model, _peak() - before)
+        memory = memory or _memory(scheme, model, _resident("VmHWM") - before)
         outcomes[scheme] = (_bits(model), _chances(model.to(torch.float32), passages))
         del model
     exact, ggml = _floats_and_ggml(name, passages)
     records = []
     for scheme, (bits, chances) in ({"Floats": (0, exact), "ggml's q4_0": (_GGML_BITS, ggml)} | outcomes).items():
-        divergences = kl_div(chances, exact, reduction="none", log_target=True).sum(1).view(len(passages), -1).mean(1)
+        divergences = kl_div(chances, exact, reduction="none", log_target=True).sum(1)
         records.append(
             {
                 "Experts": scheme,
                 "Bits a weight": f"{bits:.2f}" if bits else "",
                 "Perplexity": f"{math.exp(nll_loss(chances, passages[:, 1:].flatten())):.2f}",
                 "Divergence": f"{divergences.mean():.4f}" if bits else "",
-                "Range over passages": f"{divergences.min():.4f}–{divergences.max():.4f}" if bits else "",
+                "Its median": f"{divergences.median():.4f}" if bits else "",
             }
         )
     setting = f"{len(passages)} × {passages.size(1) - 1} tokens, on {devices.name(passages.device)}"
@@ -125,9 +128,9 @@ def _measure(name: str, schemes: list[str], passages: Tensor) -> tables.Tables:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, parents=[tables.OPTIONS])
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--passages", type=int, default=8)
-    parser.add_argument("--tokens", type=int, default=128, help="how many are predicted in each passage")
-    parser.add_argument("--schemes", nargs="+", choices=_SCHEMES, default=list(_SCHEMES))
+    parser.add_argument("--passages", type=int, default=2)
+    parser.add_argument("--tokens", type=int, default=512, help="how many are predicted in each passage")
+    parser.add_argument("--schemes", nargs="+", choices=_SCHEMES, default=["int4", "float4_e2m1fn", "int8"])
     arguments = parser.parse_args()
     text = text_tokens(arguments.model)
     length = arguments.tokens + 1

@@ -358,6 +358,22 @@ def test_a_scheme_that_cannot_be_kept_is_refused_by_name(scheme, message, tmp_pa
         adapter.load_quantized(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (lambda: compressed("W8A8", ["re:.*w3"]), r"cannot keep two schemes, but .*w1\.weight_packed .* and .*w3"),
+        (lambda: compressed("W8A8")._replace(encode=lambda *_: None), r"beside floats, but .*w3\.weight is not"),
+    ],
+)
+def test_gate_and_up_projections_that_differ(other, message, tmp_path):
+    gates = compressed("W4A16", ["re:.*w[12]"], group_size=16)
+    ups = other()
+    maker = makers.mixed(gates, ups)._replace(encode=lambda name, x: (ups if "w3" in name else gates).encode(name, x))
+    codes, _ = publish(tiny_model("mixtral"), maker, tmp_path, lambda name, x: ".experts." in name)
+    with pytest.raises(RuntimeError, match=message):
+        adapter.load_quantized(codes)
+
+
 def test_codes_are_never_taken_for_floats(tmp_path):
     codes, floats = publish(tiny_model("mixtral"), block_fp8((16, 16)), tmp_path)
     with pytest.raises(RuntimeError, match="quantized already, by 'fp8'"):

@@ -106,6 +106,7 @@ class Assembly:
         self._config = config
         self._operations = source.converter.operations if source.converter else []
         self._targets = source.converter.target_patterns if source.converter else [""]
+        self._first = source.target * len(weight)
         self._lists = {pattern: list(pieces.values()) for pattern, pieces in source.pieces.items()}
         for piece in source.all_pieces:
             if isinstance(piece, Lazy) and piece.dtype not in FLOATS:
@@ -118,18 +119,23 @@ class Assembly:
         self._check_shape()
 
     def _check_list(self, pieces: dict[str, Piece]) -> None:
-        """That there is a matrix for each expert, and that all are alike."""
+        """That there is a matrix for each expert, and that all are alike. Each target has a run of the list."""
         head, _, tail = _NUMBER.fullmatch(next(iter(pieces))).groups()  # type: ignore[union-attr]
         expected = [f"{head}{number}{tail}" for number in range(len(self._weight) * len(self._targets))]
         if absent := [key for key in expected if key not in pieces]:
             raise RuntimeError(f"{OP}: the files hold no {absent[0]}")
         if extra := pieces.keys() - expected:
             raise RuntimeError(f"{OP}: the files hold {min(extra)}, but the config has {len(expected)} experts")
-        descriptions = {piece.name: _description(piece) for piece in pieces.values()}
+        own = expected[self._first : self._first + len(self._weight)]
+        descriptions = {pieces[key].name: _description(pieces[key]) for key in own}
         usual, _ = Counter(descriptions.values()).most_common(1)[0]
         for name, description in descriptions.items():
             if description != usual:
                 raise RuntimeError(f"{OP}: {name} is {description}, but that of the other experts is {usual}")
+
+    def _samples(self) -> list[Any]:
+        """For each pattern, the piece that has this weight's first expert."""
+        return [pieces[self._first if "*" in pattern else 0] for pattern, pieces in self._lists.items()]
 
     def _check_shape(self) -> None:
         """By a conversion of the last expert, as floats on the meta device."""
@@ -144,8 +150,7 @@ class Assembly:
                 return
         except (RuntimeError, ValueError, IndexError, KeyError) as error:
             cause = error
-        firsts = [pieces[0] for pieces in self._lists.values()]
-        found = " and ".join(f"{piece.name} is {_description(piece)}" for piece in firsts)
+        found = " and ".join(f"{piece.name} is {_description(piece)}" for piece in self._samples())
         patterns = self._source.converter.source_patterns if self._source.converter else ()
         absent = "".join(f", and nothing matches {each}" for each in patterns if each not in self._lists)
         raise RuntimeError(f"{OP}: {self._name} is {list(self._weight.shape)}, but {found}{absent}") from cause
@@ -177,13 +182,13 @@ class Assembly:
 
     def keep(self) -> tuple[Storage, Callable[[int], QTensor]]:
         """How the checkpoint's own codes are stored, and the function that gives those of an expert."""
-        pieces: list[Any] = [each[0] for each in self._lists.values()]
-        for piece in pieces:
-            if isinstance(piece, Lazy) or Storage.of(_stacked(piece.frame)) != Storage.of(_stacked(pieces[0].frame)):
-                found = " and ".join(f"{each.name} is {_description(each)}" for each in pieces)
-                raise RuntimeError(f"{OP}: one weight cannot keep two schemes, but {found}")
+        pieces = self._samples()
         first = pieces[0]
         storage = Storage.of(_stacked(first.frame))
+        for piece in self._source.all_pieces:
+            if isinstance(piece, Lazy) or Storage.of(_stacked(piece.frame)) != storage:
+                found = " and ".join(f"{each.name} is {_description(each)}" for each in (first, piece))
+                raise RuntimeError(f"{OP}: one weight cannot keep two schemes, but {found}")
         operations = [each for each in self._operations if not isinstance(each, loading.Transpose)]
         flips = self._flips(first)
         for operation in operations:

@@ -17,8 +17,7 @@ from .options import grouped
 _NARROW_GROUP = 32
 # It has float32's range, and codes are rounded after it, so its few digits cost nothing.
 _NARROW_SCALE = torch.bfloat16
-# Where a group's extreme value is tried, as a share of the lowest code. On Granite's weights these three leave 0.90 of
-# the squared error of 1 alone without a fit, which is ggml's rule, and 25 of them leave 0.89.
+# Where a group's extreme value is tried, as a fraction of the lowest code. 1 alone, without a fit, is ggml's q4_0.
 _REACHES = (0.91, 1.0, 1.075)
 _THREAD_CHUNK = 1 << 18  # Elements, whose few temporaries stay in the caches.
 _DEVICE_CHUNK = 1 << 24
@@ -65,18 +64,22 @@ def _fitted_scales(groups: Tensor, format: Format, dtype: torch.dtype) -> Tensor
     """Scales with a sign, which send each group's extreme value to the side that has one code more.
 
     For each of `_REACHES` it rounds the group, and fits a scale to those codes by least squares. The best one wins.
+    Errors are weighted by the values' squares. A plain fit has less error, but clips the large values and shrinks the
+    whole weight, and moves a model's predictions no less.
     """
     half = 1 << format.bits - 1
     low = groups.amin(2)
     high = groups.amax(2)
     unit = -torch.where(high > -low, high, low)
-    shares = groups / unit.where(unit != 0, 1).unsqueeze(2)  # Within ±1, so that no square overflows.
+    ratios = groups / unit.where(unit != 0, 1).unsqueeze(2)  # Within ±1, so that no square overflows.
+    importance = ratios.square()
     best_fit = torch.zeros_like(unit)
     best_gain = torch.zeros_like(unit)
     for reach in _REACHES:
-        steps = (shares * (reach * half)).round_().clamp_(-half, half - 1)
-        overlap = (steps * shares).sum(2)
-        fit = overlap / steps.square_().sum(2)
+        steps = (ratios * (reach * half)).round_().clamp_(-half, half - 1)
+        weighted = steps * importance
+        overlap = (weighted * ratios).sum(2)
+        fit = overlap / weighted.mul_(steps).sum(2)
         gain = fit * overlap  # What the codes take off the sum of squares.
         is_better = gain > best_gain
         best_fit = fit.where(is_better, best_fit)
