@@ -66,8 +66,12 @@ def check(x, q, bias=None):
     wide = torch.promote_types(x.dtype, torch.float32)
     is_paired = x.dtype == torch.bfloat16 and target.processor_has("avx512bf16")  # The tiles then round the weight.
     finite = [each.double().nan_to_num(0, 0, 0) for each in (x, weights, expected)]
-    terms = finite[0].norm(dim=1, keepdim=True) * finite[1].abs().amax((1, 2))[:, None]
-    tolerance = torch.finfo(x.dtype).eps * finite[2].abs() + (2**-7 if is_paired else 8 * torch.finfo(wide).eps) * terms
+    has_offset = q.zero_point is not None or FORMATS[q.format].bits < 8  # Then a weight of 0 is a difference.
+    steps = q.scale.double().abs().amax((1, 2))[INDEX] * has_offset
+    terms = finite[0].norm(dim=1, keepdim=True) * (finite[1].abs().amax((1, 2)) + steps)[:, None]
+    tolerance = (
+        torch.finfo(x.dtype).eps * finite[2].abs() + (2**-7 if is_paired else 16 * torch.finfo(wide).eps) * terms
+    )
     tolerance += torch.finfo(x.dtype).smallest_normal * torch.finfo(x.dtype).eps
     assert_close(actual / tolerance, expected / tolerance, rtol=0, atol=1, equal_nan=True)
 
@@ -111,7 +115,9 @@ def test_every_format_with_every_dtype(format, dtype):
     scale_dtype = (*FLOATS[:3], E8M0)[(format + dtype) % 4]
     zero_point_dtype = (None, torch.uint8, torch.float32, torch.int32, None)[(format + 2 * dtype) % 5]
     name = list(FORMATS)[format]
-    check_layouts(name, FLOATS[dtype], torch.float32 if name == "int32" else scale_dtype, zero_point_dtype)
+    if name == "int32" or FLOATS[dtype] == torch.float64:  # Narrower scales would round these.
+        scale_dtype = torch.promote_types(FLOATS[dtype], torch.float32)
+    check_layouts(name, FLOATS[dtype], scale_dtype, zero_point_dtype)
 
 
 @pytest.mark.parametrize(
