@@ -24,7 +24,7 @@ _HEADS = 8
 _RELATIONS = 60
 _BOND_TYPES = 4
 _MOLECULES = 32
-_BATCHES = 16
+_BATCHES = 4
 _CUTOFF = 5.0
 
 _LARGE = f"Two PyG layers, a training step on {_EDGES:,} edges"

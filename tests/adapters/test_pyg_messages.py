@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+import operator
 import pickle
 
 import pytest
@@ -84,6 +85,16 @@ def edits_its_weights_afterwards(layer, x, w, a):
     rows = x + w
     w[:5] = 7
     return rows
+
+
+def edits_a_factor(edit, dtype=torch.float32):
+    def formula(layer, x, w, a):
+        factor = (w > 0).to(dtype)
+        rows = x * factor
+        edit(factor)
+        return rows
+
+    return formula
 
 
 def edits_the_rows_through_a_view(layer, x, w, a):
@@ -315,6 +326,38 @@ def test_an_edit_that_python_does_not_see_is_refused():
 
     with pytest.raises(RuntimeError, match="edited in place by code that Python does not see"):
         accelerate(Own(formula))(*inputs())
+
+
+EDITS = {
+    "data": edits_a_factor(lambda factor: setattr(factor, "data", factor + 2)),
+    "numpy": edits_a_factor(lambda factor: factor.numpy().fill(3)),
+    "DLPack": edits_a_factor(lambda factor: torch.from_dlpack(factor).fill_(3)),
+    "init": edits_a_factor(lambda factor: torch.nn.init.constant_(factor, 2)),
+    "and": edits_a_factor(lambda factor: operator.iand(factor, factor.flip(0)), torch.bool),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_of_a_factor_does_not_reach_its_product(name):
+    model = Own(EDITS[name])
+    args = inputs()
+    with torch.no_grad():
+        assert_close(accelerate(copy.deepcopy(model))(*args), model(*args))
+
+
+REGROUPED = {
+    "float16": lambda layer, x, w, a: x * w.half() * 1000,
+    "float16 rows": lambda layer, x, w, a: x * w * 1000,
+    "float16 weights": lambda layer, x, w, a: x * w.float() * (1e6 * w).half() * (1e6 * w).half(),
+    "float16 addends": lambda layer, x, w, a: x * w + (a + 6e4).half() + (a + 6e4).half(),
+}
+
+
+@pytest.mark.parametrize("name", REGROUPED)
+def test_no_other_order_overflows(name):
+    model = Own(REGROUPED[name])
+    args = ((features() + 100).half(), graph(), torch.full((EDGES, 1), 1e-3), features(EDGES))
+    assert_close(accelerate(copy.deepcopy(model))(*args), model(*args), rtol=1e-2, atol=0)
 
 
 def test_a_nan_that_no_edge_reads_reaches_no_parameter():

@@ -31,9 +31,9 @@ _READ_NO_VALUES = frozenset(
     + list(messages.READ_NO_VALUES)
 )
 _READ_ONLY_THE_FIRST = frozenset([Tensor.expand_as, Tensor.view_as, Tensor.type_as, Tensor.to])
-_IN_PLACE_OPERATORS = frozenset(
-    f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itruediv", "idiv", "ifloordiv", "imod", "ipow")
-)
+_AUGMENTED = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+_EXPOSING = ("numpy", "__array__", "__dlpack__", "data_ptr", "storage", "untyped_storage")
+_MAY_EDIT = frozenset(["__setitem__", "__set__", *(f"__i{name}__" for name in _AUGMENTED), *_EXPOSING])
 
 
 class Pending(NamedTuple):
@@ -44,10 +44,12 @@ class Pending(NamedTuple):
 
 
 def _written_by(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The argument that a call edits in place, or `None`."""
+    """The argument that a call edits in place, or whose memory it hands out, or `None`."""
     name = getattr(function, "__name__", "")
-    is_in_place = (name.endswith("_") and not name.endswith("__")) or name in _IN_PLACE_OPERATORS
-    return args[0] if args and (is_in_place or kwargs.get("inplace")) else kwargs.get("out")
+    is_in_place = (name.endswith("_") and not name.endswith("__")) or name in _MAY_EDIT
+    if is_in_place or kwargs.get("inplace"):
+        return next(iter((*args, *kwargs.values())), None)  # `torch.nn.init` passes its tensor by name.
+    return kwargs.get("out")
 
 
 def are_plain(values: Sequence[Any]) -> bool:
@@ -93,8 +95,11 @@ class _Gather:
     def reads(self, tensor: Tensor) -> bool:
         return any(deferral.shares_storage(tensor, each) for each, _ in self._versions)
 
+    def is_edited(self) -> bool:
+        return any(version is not None and version != version_of(each) for each, version in self._versions)
+
     def check_unedited(self) -> None:
-        if any(version is not None and version != version_of(each) for each, version in self._versions):
+        if self.is_edited():
             raise RuntimeError(_EDITED)
 
     def placeholder(self, number: int) -> Any:
@@ -227,7 +232,8 @@ class _Deferring(TorchFunctionMode):
         written = _written_by(function, args, kwargs)
         for tensor in () if written is None else pytree.tree_leaves(written):
             for gather in self.gathers:
-                if isinstance(tensor, Tensor) and type(tensor) is not _Placeholder and gather.reads(tensor):
+                is_read = isinstance(tensor, Tensor) and type(tensor) is not _Placeholder and gather.reads(tensor)
+                if is_read and not gather.is_edited():  # That error comes later, as TorchScript would garble it here.
                     gather.reason = "its message edits what it has read"
                     gather.make()
         if not any(map(is_deferred, args)):

@@ -72,8 +72,18 @@ def _promoted(message: Message, other: Tensor) -> torch.dtype:
     return message.dtype if keeps_dtype else torch.promote_types(message.dtype, other.dtype)
 
 
+def _can_regroup(message: Message, other: Any) -> bool:
+    """Several factors, or addends, are combined in another order. That must not overflow, or round more."""
+    if message.dtype == torch.float16:
+        return False
+    tensors = [each for each in (*message.operands(), other) if isinstance(each, Tensor)]
+    return all(each.dtype == message.dtype for each in tensors if each.ndim != 0 and each.is_floating_point())
+
+
 def _times(message: Message, other: Any) -> Message | None:
     if message.addends or message.activation or _is_reshaped(message):
+        return None
+    if (message.scales or message.weights) and not _can_regroup(message, other):
         return None
     if isinstance(other, (int, float)):
         return message._replace(scales=(*message.scales, other))
@@ -103,6 +113,8 @@ def _over(message: Message, other: Any) -> Message | None:
 
 def _plus(message: Message, other: Any) -> Message | None:
     if message.activation or _is_reshaped(message) or _lined_up(message, other) is None:
+        return None
+    if message.addends and not _can_regroup(message, other):
         return None
     return message._replace(addends=(*message.addends, other), dtype=_promoted(message, other))
 
