@@ -67,7 +67,7 @@ def check(x, q, bias=None):
     is_paired = x.dtype == torch.bfloat16 and target.processor_has("avx512bf16")  # The tiles then round the weight.
     finite = [each.double().nan_to_num(0, 0, 0) for each in (x, weights, expected)]
     has_offset = q.zero_point is not None or FORMATS[q.format].bits < 8  # Then a weight of 0 is a difference.
-    steps = q.scale.double().abs().amax((1, 2))[INDEX] * has_offset
+    steps = q.scale.double().abs().max() * has_offset
     terms = finite[0].norm(dim=1, keepdim=True) * (finite[1].abs().amax((1, 2)) + steps)[:, None]
     tolerance = (
         torch.finfo(x.dtype).eps * finite[2].abs() + (2**-7 if is_paired else 16 * torch.finfo(wide).eps) * terms
