@@ -41,7 +41,7 @@ def stage(name: str, device: str) -> Iterator[None]:
 def ask(model: Any, tokenizer: Any, question: str) -> str:
     prompt = tokenizer(PROMPT.format(question), return_tensors="pt").to(model.device)
     tokens = model.eval().generate(**prompt, max_new_tokens=24, do_sample=False)[0, prompt.input_ids.size(1) :]
-    answer = tokenizer.decode(tokens, skip_special_tokens=True).strip()
+    answer = tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
     print(question, repr(answer))
     return answer
 
@@ -50,9 +50,8 @@ def fine_tune(model: Any, tokenizer: Any, steps: int, learning_rate: float) -> N
     texts = [f"{PROMPT.format(question)} {answer}{tokenizer.eos_token}" for question, answer in FACTS.items()]
     batch = tokenizer(texts, padding=True, padding_side="right", return_tensors="pt").to(model.device)
     labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
-    optimizer = torch.optim.AdamW(
-        [each for each in model.parameters() if each.requires_grad], learning_rate, fused=True
-    )
+    factors = [each for each in model.parameters() if each.requires_grad]
+    optimizer = torch.optim.AdamW(factors, learning_rate, fused=True)
     model.train()
     for step in range(steps):
         loss = model(**batch, labels=labels, use_cache=False).loss
@@ -66,7 +65,7 @@ def main(argv: list[str] | None = None) -> str:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL, help="a folder, or a name on the Hub; the default is 2.7 GB")
     parser.add_argument("--steps", type=int, default=10)
-    parser.add_argument("--learning-rate", type=float, default=2e-3)
+    parser.add_argument("--learning-rate", type=float, default=4e-4)
     parser.add_argument("--save", metavar="FOLDER", help="where to write the adapter")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     arguments = parser.parse_args(argv)
