@@ -210,9 +210,11 @@ class Assembly:
         def codes(expert: int) -> QTensor:
             data, *scales = self._parts(expert, operations)
             parts = [data, *(part[:, ::block] for part in scales)]
-            likes = (frame.data, frame.scale, frame.zero_point)
-            fields = [(part.mT if flips else part).view(like.dtype) for part, like in zip(parts, likes, strict=False)]
-            return dataclasses.replace(frame, **dict(zip(("data", "scale", "zero_point"), fields, strict=False)))
+            fields: dict[str, Any] = {
+                name: (part.mT if flips else part).view(getattr(frame, name).dtype)
+                for name, part in zip(("data", "scale", "zero_point"), parts, strict=False)
+            }
+            return dataclasses.replace(frame, **fields)
 
         return storage, codes
 

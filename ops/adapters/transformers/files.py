@@ -56,7 +56,7 @@ def in_memory(name: str, tensor: Tensor) -> Lazy:
 
 def open_files(paths: Sequence[str], weights_only: bool) -> dict[str, Lazy]:
     """All their tensors, by name."""
-    tensors = {}
+    tensors: dict[str, Lazy] = {}
     for path in paths:
         if not os.path.exists(path):
             raise RuntimeError(f"{OP}: {path} is missing, and with it {_first_listed(Path(path))}")
@@ -82,7 +82,7 @@ def _open_safetensors(path: str) -> dict[str, Lazy]:
         start = _LENGTH_BYTES + int.from_bytes(file.read(_LENGTH_BYTES), "little")
         try:
             header = json.loads(file.read(start - _LENGTH_BYTES) if start <= size else b"")
-            entries = [
+            entries: list[Any] = [
                 (*map(int, entry["data_offsets"]), name, entry["dtype"], tuple(map(int, entry["shape"])))
                 for name, entry in header.items()
                 if name != "__metadata__"

@@ -77,7 +77,7 @@ def load_quantized(
             raise RuntimeError(f"{OP}: it takes no {option}, as it reads and quantizes the files itself")
     rounding = None if format is None else Rounding(OP, format, group_size, symmetric)
     # transformers would give a tensor that is missing random values, and not say which one has another shape.
-    own = {"quantization_config": Request(rounding, options.get("key_mapping"))}
+    own: dict[str, Any] = {"quantization_config": Request(rounding, options.get("key_mapping"))}
     own |= dict.fromkeys(("output_loading_info", "ignore_mismatched_sizes"), True)
     model, info = _class_of(name, options).from_pretrained(name, **options | own)
     if info["missing_keys"]:

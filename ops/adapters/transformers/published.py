@@ -251,7 +251,7 @@ def _compressed_groups(config: dict[str, Any]) -> list[_Group]:
         block = weights.get("block_structure") if strategy == "block" else blocks.get(strategy)
         if not block or 0 in block:
             raise refuse(f"strategy {strategy!r}")
-        groups.append(_Group(group["targets"], bits, kind == "float", symmetric, tuple(block)))
+        groups.append(_Group(group["targets"], bits, kind == "float", symmetric, (block[0], block[1])))
     return groups
 
 

@@ -16,7 +16,7 @@ from tests.support.keys import keys_of
 from .reference import E8M0, FLOAT4
 
 SHAPE = (2, 2, 20, 64)
-SCHEMES = [(FLOAT4, True), ("float8_e4m3fn", True), ("uint4", False)]
+SCHEMES = [(FLOAT4, True), ("uint4", False), pytest.param("float8_e4m3fn", True, marks=pytest.mark.slow)]
 
 
 def floats(q, *shape):
