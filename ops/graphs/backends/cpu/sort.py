@@ -131,8 +131,8 @@ def sort(team: Team, chunks: int, given: Any, results: Any) -> bool:
     ids = _Ids(*given)
     of_targets = chunks * (ids.num_targets + _COUNTERS_APART)
     counters = allocate(of_targets + chunks * (ids.num_sources + _COUNTERS_APART), chunks)
-    by_target = _Side(*results[:3], results[6], ids.num_targets, counters)
-    by_source = _Side(*results[3:6], results[7], ids.num_sources, counters + of_targets)
+    by_target = _Side(results[0], results[1], results[2], results[6], ids.num_targets, counters)
+    by_source = _Side(results[3], results[4], results[5], results[7], ids.num_sources, counters + of_targets)
     error_flag = on_stack(1, chunks)
     error_flag[0] = 0
     _count(team, 2 * chunks, (ids, (by_target, by_source), chunks, error_flag))
