@@ -29,12 +29,19 @@ from . import oracle
 from .conditions import CONDITIONS
 
 _METHODS = (ops.QTensor.from_codes, ops.QTensor.from_packed, ops.Edges.from_offsets)
+
+
+def _origin(code):
+    """`traced_whole` runs a copy of a function's code, which does not equal it."""
+    return code.co_filename, code.co_qualname
+
+
 PUBLIC = {
-    inspect.unwrap(function).__code__: function
+    _origin(inspect.unwrap(function).__code__): function
     for module in (ops, ops.compat)
     for name in module.__all__
     if inspect.isfunction(function := getattr(module, name)) and name not in ("use_backend", "replace_aten", "install")
-} | {inspect.unwrap(method).__code__: method for method in _METHODS}
+} | {_origin(inspect.unwrap(method).__code__): method for method in _METHODS}
 
 NUMBERS = (-(2**63), -7, -1, 0, 1, 2, 3, 5, 64, 2**45, 2**62, 2**63 - 1)
 ODD_VALUES = (
@@ -73,7 +80,7 @@ def valid_calls():
     seen = []
 
     def profile(frame, event, _):
-        if event == "call" and (function := PUBLIC.get(frame.f_code)):
+        if event == "call" and (function := PUBLIC.get(_origin(frame.f_code))):
             seen.append((function, {name: frame.f_locals[name] for name in inspect.signature(function).parameters}))
 
     with ops.use_backend("portable"):
