@@ -174,6 +174,8 @@ def quantized_op(name, given):
 def attention_op(given):
     caches = [quantized.dequantize(given[name], torch.float32) for name in ("keys", "values")]
     options = {name: given[name] for name in ("mask", "causal", "scale", "lengths", "softcap", "sinks")}
+    if options["softcap"] is not None:
+        options["softcap"] = float(options["softcap"])  # torch takes no int beyond 64 bits.
     if options["lengths"] is not None and not all(0 <= n <= caches[0].size(2) for n in options["lengths"].tolist()):
         raise BadBoundsError
     if not all(tensor.isfinite().all() for tensor in (given["query"], *caches)) or abs(given["scale"] or 0) > 5:
