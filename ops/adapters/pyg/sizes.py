@@ -35,8 +35,11 @@ def pays(index: Tensor, features: int, spared: int = 0) -> bool:
     """The edges lie along the last dimension. `spared` is any other work of PyG's that our path does without."""
     if index.dtype == torch.int32:  # On the CPU, torch 2.14's `scatter_add_` refuses it or gives a wrong gradient.
         return True
-    per_edge = 0 if holds_for_all(features <= 1) else PER_EDGE + features  # Torch adds up scalars faster than we sort.
-    is_small = index.size(-1) * per_edge + spared < LEAST_WORK
+    per_edge = 0 if _is_known(features <= 1) else PER_EDGE + features  # Torch adds up scalars faster than we sort.
+    return not _is_known(index.size(-1) * per_edge + spared < LEAST_WORK)
+
+
+def _is_known(condition: bool) -> bool:
     if not torch.compiler.is_compiling():
-        return not is_small
-    return not (holds_for_all(is_small) if is_exporting() else holds(is_small))  # An export may not narrow its sizes.
+        return bool(condition)  # Under `torch.jit.trace` it is a tensor.
+    return holds_for_all(condition) if is_exporting() else holds(condition)  # An export may not narrow its sizes.
