@@ -36,9 +36,10 @@ def test_quantized_experts_on_two_ranks(tmp_path):
 
 
 @pytest.mark.slow
-def test_every_mixture_on_two_ranks(tmp_path):
+@pytest.mark.parametrize("module", ["mixtures", "trainer"])
+def test_every_mixture_and_trainer_on_two_ranks(module, tmp_path):
     needs("peft")
-    assert_all_pass(tmp_path, ["mixtures"], 2)
+    assert_all_pass(tmp_path, [module], 2)
 
 
 @pytest.mark.slow
@@ -46,12 +47,6 @@ def test_published_experts_load_in_shards(tmp_path):
     needs("peft")
     needs("compressed_tensors")
     assert_all_pass(tmp_path, ["loading"], 2)
-
-
-@pytest.mark.slow
-def test_trainer_on_two_ranks(tmp_path):
-    needs("peft")
-    assert_all_pass(tmp_path, ["trainer"], 2)
 
 
 @pytest.mark.slow
