@@ -37,6 +37,7 @@ _OF_EMPTY: dict[str, Any] = {"sum": {}, "mean": {"initial": 0}, "max": {"empty":
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _LEAST_VARIANCE = 1e-5  # PyG takes a smaller one for 0.
 
+OF_THE_OP = ("sum", "mean", "max", "min")  # The reductions of `gather_reduce` itself.
 TRACED = "under `torch.jit.trace` or in forward mode"
 
 
@@ -89,7 +90,7 @@ def _parts(module: Any) -> list[Any]:
 
 
 def can_fuse(module: Any, can_square: bool = True) -> bool:
-    fusable = ("sum", "mean", "max", "min", "var", "std") if can_square else ("sum", "mean", "max", "min")
+    fusable = (*OF_THE_OP, "var", "std") if can_square else OF_THE_OP
     return all(name_of(part) in fusable for part in _parts(module))
 
 

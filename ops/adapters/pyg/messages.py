@@ -180,12 +180,7 @@ def can_square(message: Message) -> bool:
 
 
 def reduce(message: Message, edges: Edges, reduction: str, squares: bool = False, is_private: bool = False) -> Tensor:
-    """One `gather_reduce` of the messages, or of their squares.
-
-    Args:
-        is_private: Whether nobody can edit the data before the backward. Otherwise the op saves a copy, because PyG
-            saves only the gathered rows, which allows `x += layer(x, edge_index)`.
-    """
+    """One `gather_reduce` of the messages, or of their squares. `is_private` is as for `gathered`."""
     data = _edges_first(message, message.data)
     weights = None
     addend = None
@@ -201,16 +196,34 @@ def reduce(message: Message, edges: Edges, reduction: str, squares: bool = False
     if squares:
         data = data.clone().square()
         weights = None if weights is None else weights.clone().square()
-    if any(_is_trained(operand) for operand in (data, weights, addend)):
-        saves_data = _is_trained(weights) or reduction in ("max", "min") or message.activation is not None
-        if saves_data and not (is_private or squares or message.scales):
-            data = data.clone()
-        if weights is not None and not data.requires_grad:  # PyG would not save them.
-            weights = weights.clone()
-    result = gather_reduce(data, edges, reduction, weights=weights, addend=addend, activation=message.activation)
+    is_private = is_private or squares or bool(message.scales)
+    result = gathered(data, edges, reduction, weights, is_private, addend, message.activation)
     if message.axis != 0:
         return result.movedim(0, message.axis).contiguous()
     return result.reshape(result.size(0), *message.shape[1:]) if _is_reshaped(message) else result
+
+
+def gathered(
+    data: Tensor,
+    edges: Edges,
+    reduction: str,
+    weights: Tensor | None,
+    is_private: bool,
+    addend: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor:
+    """A `gather_reduce` that saves nothing which the caller may edit before the backward of PyG's own layer.
+
+    Args:
+        is_private: Whether nobody can edit the data before the backward. Otherwise the op saves a copy, because PyG
+            saves only the gathered rows, which allows `x += layer(x, edge_index)`.
+    """
+    if _is_trained(data) or _is_trained(weights) or _is_trained(addend):
+        if not is_private and (_is_trained(weights) or reduction in ("max", "min") or activation is not None):
+            data = data.clone()
+        if weights is not None and not data.requires_grad:  # PyG would not save them.
+            weights = weights.clone()
+    return gather_reduce(data, edges, reduction, weights=weights, addend=addend, activation=activation)
 
 
 def _is_trained(operand: Any) -> bool:

@@ -251,6 +251,9 @@ class Known(Passing):
 
     def _weighted(self: Any, data: Tensor, weights: Tensor | None, edges: Edges, is_private: bool) -> Tensor:
         """The aggregation of `weights[..., None] * data[source]`."""
+        name = aggregations.name_of(self.aggr_module)
+        if name in aggregations.OF_THE_OP:
+            return messages.gathered(data, edges, name, weights, is_private)
         message = messages.of_sources(data, 0, edges.by_target.order.size(0))
         if weights is not None:
             dtype = torch.promote_types(data.dtype, weights.dtype)

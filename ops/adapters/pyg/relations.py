@@ -104,9 +104,7 @@ class Relational(Known):
             spared = self.num_relations * sizes.RELATION
         if not self._pays(edge_index, features, spared - sizes.PAIRS, syncs=not is_fast):
             return False
-        if aggregations.name_of(self.aggr_module) not in (
-            ("sum", "mean") if is_fast else ("sum", "mean", "max", "min")
-        ):
+        if aggregations.name_of(self.aggr_module) not in (("sum", "mean") if is_fast else aggregations.OF_THE_OP):
             return False
         if is_fast and self.aggr not in ("add", "sum", "mean"):
             return False
