@@ -187,7 +187,8 @@ class Passing:
         can_defer = deferred.are_plain([plain(edge_index), *sources.values()]) and not in_transform()
         result: Any
         if is_exporting() and _returns_its_rows(self._original.message):  # An export keeps even rows that are unused.
-            result, reason = arguments[0], None
+            result = arguments[0]
+            reason = None
         else:
             result, reason = (deferred if can_defer else watched).read(message, arguments, graph)
         is_own_aggregate = self._original.aggregate is not nn.MessagePassing.aggregate
@@ -237,7 +238,7 @@ class Known(Passing):
         if not isinstance(edge_index, Tensor) or edge_index.ndim != 2:
             _refuse_edges(edge_index)
             return False
-        if sizes.pays(edge_index, features, spared) or (syncs and not is_readable(plain(edge_index))):
+        if (syncs and not is_readable(plain(edge_index))) or sizes.pays(edge_index, features, spared):
             return self._takes(edge_index)
         return False
 
