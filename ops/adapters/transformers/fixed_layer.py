@@ -64,6 +64,10 @@ class FixedLayer(QuantizedLayer):
                 if tensor is not None:
                     mark_static_address(tensor)
 
+    def needs_mask(self, queries: int) -> bool:
+        """Only the device knows its length. It also reads the mask, so that is no sync."""
+        return True
+
     def live_tokens(self, mask: Any, queries: int) -> Tensor | None:
         """It has one shape at all steps. `generate()` makes the full mask before a compiled step, and that keeps it."""
         self.checks_mask = True

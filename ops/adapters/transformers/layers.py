@@ -142,10 +142,18 @@ class QuantizedLayer(CacheLayerMixin):
         else:
             check_tokens(OP, keys, values, cache_layout(*self.scheme, keys.size(3), values.size(3), keys.dtype), keys)
 
+    def needs_mask(self, queries: int) -> bool:
+        """Whether a pass rounds a block, or may unmask a token. Reading a mask is a sync, and compiled code cannot."""
+        if torch.compiler.is_compiling():
+            return False
+        if not self.is_initialized:
+            return coded(queries) > 0
+        storage = self.storage
+        return storage.masked is not None or coded(storage.length + queries) > coded(storage.length)
+
     def live_tokens(self, mask: Any, queries: int) -> Tensor | None:
         """`ForwardPass.live`, from the `attention_mask` of a forward pass. Only the host can set masked keys aside."""
-        is_padding = isinstance(mask, Tensor) and mask.ndim == 2
-        return mask.bool().cpu() if is_padding and not torch.compiler.is_compiling() else None
+        return mask.bool().cpu() if isinstance(mask, Tensor) and mask.ndim == 2 else None
 
     def begin(self, forward_pass: ForwardPass) -> None:
         self.forward_pass = forward_pass
