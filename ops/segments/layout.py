@@ -127,7 +127,8 @@ def size_from_values(op: str, name: str, tensor: Tensor, least: int = 0) -> Any:
 
 def along_axis(vector: Tensor, like: Tensor, axis: int) -> Tensor:
     """`vector`, whose last dimension is the axis, with dimensions of size 1 for the features of `like`."""
-    return vector[(..., *[None] * (like.ndim - axis - 1))]
+    features = like.ndim - axis - 1
+    return vector[(..., *[None] * features)] if features else vector  # A vectorized Hessian cannot batch an alias.
 
 
 def counts_of(offsets: Tensor, like: Tensor, axis: int) -> Tensor:
