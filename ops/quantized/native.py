@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core import storage
-from .._core.dtypes import wide
+from .._core.dtypes import E8M0
 from .._torch_private.tensors import empty_per_channel_quantized, empty_per_tensor_quantized
 from . import codes
 from .formats import FORMATS, WHOLE, AnyQTensor
@@ -154,7 +154,8 @@ def _channels(op: str, q: AnyQTensor, shape: Sequence[int], axis: int, advice: s
         axis = counts.index(q.scale.numel())
     block = shape[axis] if q.block_shape[axis] == WHOLE else min(q.block_shape[axis], shape[axis])
     zero_point = torch.zeros_like(q.scale, dtype=torch.int64) if q.zero_point is None else q.zero_point
-    scale = q.scale.detach().to(wide(q.scale.dtype)).flatten().repeat_interleave(block)[: shape[axis]]
+    scale = q.scale.float() if q.scale.dtype == E8M0 else q.scale
+    scale = scale.detach().flatten().repeat_interleave(block)[: shape[axis]]
     zero_point = zero_point.detach().flatten().repeat_interleave(block)[: shape[axis]]
     format = FORMATS[q.format]
     # PyTorch dequantizes sub-byte channels, and zero points that are not codes, only with float32 parameters.
