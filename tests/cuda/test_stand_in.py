@@ -46,7 +46,8 @@ def test_the_library_asks_in_one_place_whether_a_tensor_is_on_a_gpu():
     sources = [path for folder in ("ops", "autotune", "triton_kernels") for path in (ROOT / folder).rglob("*.py")]
     asking = {str(path.relative_to(ROOT)) for path in sources if question.search(path.read_text())}
     others = {"ops/_core/checks.py", "ops/_torch_private/dispatcher.py"}
-    others |= {"ops/_core/symbols.py", "ops/adapters/torch_scatter/evaluators.py"}  # Their tensor look-alikes answer.
+    look_alikes = ("_core/symbols", "adapters/torch_scatter/evaluators", "adapters/pyg/deferred")  # These answer it.
+    others |= {f"ops/{name}.py" for name in look_alikes}
     assert asking == {"autotune/gpus.py", "triton_kernels/launch.py", "triton_kernels/targets.py", *others}
 
 
@@ -201,3 +202,13 @@ def test_a_compiler_that_cannot_build_the_launcher():
     ):
         assert_close(summed(), SUMS)
     assert device.launches == 0
+
+
+@outside_interpreter
+def test_in_a_cuda_graph_the_kernels_assert_bad_bounds_on_the_device():
+    data = torch.ones(4, 2)
+    with stand_in(execute=True) as device, device.capturing():
+        with pytest.raises(RuntimeError, match="invalid segment lengths"):
+            ops.segment_reduce(data, "sum", lengths=torch.tensor([1, 2]))
+        with pytest.raises(RuntimeError, match="invalid segment indices"):
+            ops.segment_reduce(data, "sum", indices=torch.tensor([1, 1, 0, 0]), num_segments=2)

@@ -107,11 +107,11 @@ def test_in_a_cuda_graph_no_op_reads_values_on_the_host(call, monkeypatch):
 
 
 @pytest.mark.skipif(HAS_GPU, reason="a failed assertion would end this process's use of the GPU")
-@pytest.mark.parametrize("name", ["portable", "triton"])
-def test_in_a_cuda_graph_values_are_asserted_on_the_device(monkeypatch, name):
+def test_in_a_cuda_graph_values_are_asserted_on_the_device(monkeypatch):
+    """`tests/cuda/test_stand_in.py` has the same for the kernels."""
     monkeypatch.setattr(gpus, "is_capturing", lambda tensor: True)
     data, indices = by_indices(7)
-    with ops.use_backend(name):
+    with ops.use_backend("portable"):
         with pytest.raises(RuntimeError, match="invalid segment lengths"):
             ops.segment_reduce(data, "sum", lengths=torch.tensor([1, 2]))
         with pytest.raises(RuntimeError, match="invalid segment indices"):

@@ -134,7 +134,7 @@ def test_launches_of_the_segment_ops(segments):
 
 @outside_interpreter
 def test_launches_through_the_dispatcher():
-    """As compiled code makes the call: op by op, so the check is read between them."""
+    """The call is one op, so here too the check is read only once all work is queued."""
 
     class Mode(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -147,7 +147,7 @@ def test_launches_through_the_dispatcher():
         with Mode():
             ops.segment_reduce(data, "sum", lengths=lengths)
 
-    assert timeline(call) == ["_to_offsets", "read", "_reduce_tiles", "_fix_up_tiles"]
+    assert timeline(call) == ["cumsum", "_reduce_tiles", "_fix_up_tiles", "read"]
 
 
 @outside_interpreter

@@ -37,8 +37,9 @@ def multiplied(q, rows):
 
 
 def with_gradient(function, x):
+    """The upstream gradient does not depend on the result, so both sides of a comparison get the same one."""
     result, backward = torch.func.vjp(function, x)
-    return torch.cat([result.flatten(), backward(result.cos())[0].flatten()])
+    return torch.cat([result.flatten(), backward(floats(result, *result.shape))[0].flatten()])
 
 
 def written(q):
