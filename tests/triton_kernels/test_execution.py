@@ -28,6 +28,8 @@ from tests.support import compiled
 from tests.support.ptx import Fault
 from triton_kernels.quantized.division import divisor, split
 
+from .test_experts_gemv import check_each_code
+
 from .quantized_cases import CASES, values
 
 F16 = torch.float16
@@ -367,10 +369,12 @@ def test_flights(run_compiled, number):
 
 def test_the_checks_launch_every_kernel():
     folder = Path(importlib.import_module("triton_kernels").__path__[0])
-    defined = {name for path in folder.rglob("*.py") for name in re.findall(r"\bLauncher\(\s*(\w+)", path.read_text())}
+    launcher = re.compile(r"\b(?:Launcher|_tiled)\(\s*(\w+)")  # `_tiled` makes a launcher for its parameter `kernel`.
+    defined = {name for path in folder.rglob("*.py") for name in launcher.findall(path.read_text())} - {"kernel"}
     few = [next(check for check in CHECKS if check[0] is each) for each in (reduction, bounds, coding, rows, dotted)]
     few += [(routing, 9000, 1024), (routing, 700, 5000), CHECKS[-2], *((move, name) for name in ONE_OF_EACH_MOVE)]
     few += [(attending, "odd features", F16), (cache.check_case, "odd features", F16)]
+    few += [(check_each_code, "float4_e2m1fn")]
     launched = {kernel.name for check in few for kernel in compiled.run_in_executor(*check, target=target_of(check))}
     assert launched == defined
 

@@ -49,18 +49,24 @@ def _project(
     return result
 
 
+@torch.compiler.assume_constant_result  # Dynamo 2.11 cannot read a function's `__module__`.
+def _is_defined_in(function: Any, *packages: str) -> bool:
+    return getattr(function, "__module__", "").startswith(packages)
+
+
 def _is_pure(experts: Any) -> bool:
     """Whether the activation is sure to give the same again in the backward: it is a library's, and has no state."""
-    if experts.has_gate and not experts._apply_gate.__module__.startswith("transformers."):
+    has_own_gate = "_apply_gate" in experts.__dict__
+    if experts.has_gate and (has_own_gate or not _is_defined_in(type(experts)._apply_gate, "transformers.")):
         return False
     act_fn = getattr(experts, "act_fn", None)
     if act_fn is None:
         return True
     if not isinstance(act_fn, torch.nn.Module):
-        return getattr(act_fn, "__module__", "").startswith(("transformers.", "torch."))
+        return _is_defined_in(act_fn, "transformers.", "torch.")
     if act_fn._parameters or act_fn._buffers or act_fn._modules or act_fn._forward_hooks or act_fn._forward_pre_hooks:
         return False
-    is_known = type(act_fn).__module__.startswith(("transformers.", "torch.nn.modules.activation"))
+    is_known = _is_defined_in(type(act_fn), "transformers.", "torch.nn.modules.activation")
     return is_known and not (isinstance(act_fn, torch.nn.RReLU) or act_fn.__dict__.get("inplace"))
 
 

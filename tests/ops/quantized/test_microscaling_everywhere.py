@@ -7,6 +7,7 @@ import io
 
 import pytest
 import torch
+from torch._export.serde import serialize
 from torch.testing import assert_close
 
 import ops
@@ -137,8 +138,11 @@ class Everything(torch.nn.Module):
 def test_traced(tracer, without_kernels, fresh_compiler):
     q = quantized()
     if tracer == "export":
-        torch.export.save(torch.export.export(Everything(), (q,)), file := io.BytesIO())
-        traced = torch.export.load(io.BytesIO(file.getvalue())).module()
+        program = torch.export.export(Everything(), (q,))
+        if E8M0 in serialize._TORCH_TO_SERIALIZE_DTYPE:  # torch 2.11 cannot save it.
+            torch.export.save(program, file := io.BytesIO())
+            program = torch.export.load(io.BytesIO(file.getvalue()))
+        traced = program.module()
     else:
         # Inductor raises for a write to scales of this dtype, as the manual says.
         others = {name: function for name, function in FUNCTIONS.items() if name != "quantize_into"}
