@@ -28,6 +28,7 @@ from tests.support import compiled
 from tests.support.ptx import Fault
 from triton_kernels.quantized.division import divisor, split
 
+from .experts_cases import GEMV
 from .test_experts_gemv import check_each_code
 
 from .quantized_cases import CASES, values
@@ -374,8 +375,8 @@ def test_the_checks_launch_every_kernel():
     few = [next(check for check in CHECKS if check[0] is each) for each in (reduction, bounds, coding, rows, dotted)]
     few += [(routing, 9000, 1024), (routing, 700, 5000), CHECKS[-2], *((move, name) for name in ONE_OF_EACH_MOVE)]
     few += [(attending, "odd features", F16), (cache.check_case, "odd features", F16)]
-    few += [(check_each_code, "float4_e2m1fn")]
     launched = {kernel.name for check in few for kernel in compiled.run_in_executor(*check, target=target_of(check))}
+    launched |= {kernel.name for kernel in compiled.run_in_executor(check_each_code, "float4_e2m1fn", candidate=GEMV)}
     assert launched == defined
 
 

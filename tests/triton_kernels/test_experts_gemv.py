@@ -82,8 +82,14 @@ def test_each_float_code_has_its_value(device, name):
         check_each_code(device, name)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("scheme", SCHEMES, ids=lambda scheme: scheme[0])
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        pytest.param(each, marks=pytest.mark.smoke if each[0] == "float4_e2m1fn" else pytest.mark.slow)
+        for each in SCHEMES
+    ],
+    ids=lambda scheme: scheme[0],
+)
 def test_values_of_the_compiled_code(run_compiled, scheme):
     run_compiled(check_token, *scheme, target="cuda:90", candidate=GEMV)
     run_compiled(check_each_code, scheme[0], target="cuda:90", candidate=GEMV)
