@@ -99,10 +99,10 @@ class Storage:
                     for part, old_part in zip(new[:4], old[:4], strict=True):
                         part.narrow(2, target, count).copy_(old_part.narrow(2, source, count))
                     block += count
-                self.buffers = new._replace(recent=old.recent)
+                self.buffers = Buffers(*new[:4], old.recent)  # Dynamo 2.11 cannot store what `_replace` makes.
             if slots != self.slots:
                 recent = torch.constant_pad_nd(old.recent, (0, 0, 0, slots - self.slots))
-                self.buffers = self.buffers._replace(recent=recent.contiguous())
+                self.buffers = Buffers(*self.buffers[:4], recent.contiguous())
 
     def set_aside(self, keys: Tensor, live: Tensor) -> tuple[Tensor, MaskedKeys | None]:
         """Before `keys` are written. Gives the tokens that count in their blocks' ranges, and the keys of the others.
