@@ -234,7 +234,7 @@ def prepare_forward(cache: Any, config: Any, queries: int, mask: Any) -> None:
     layers = cache._quantized_layers() if isinstance(cache, QuantizedCache) else []
     if not layers:
         return
-    is_needed = any(layer.needs_mask(queries) for layer in layers)
+    is_needed = mask is None or any(layer.needs_mask(queries) for layer in layers)
     live = layers[0].live_tokens(mask, queries) if is_needed else None
     forward = ForwardPass(config._attn_implementation == NAME, queries, live)
     for layer in layers:
