@@ -29,9 +29,8 @@ from tests.support.ptx import Fault
 from triton_kernels.quantized.division import divisor, split
 
 from .experts_cases import GEMV
-from .test_experts_gemv import check_each_code
-
 from .quantized_cases import CASES, values
+from .test_experts_gemv import check_each_code
 
 F16 = torch.float16
 BF16 = torch.bfloat16
