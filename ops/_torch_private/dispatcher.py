@@ -173,9 +173,12 @@ def under_legacy_vmap(rule: Callable[..., tuple[Any, Any]], *args: Any) -> Any:
     return _pytree.tree_map_only(torch.Tensor, lambda result: torch._add_batch_dim(result, 0, level), results)
 
 
+_HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")  # torch 2.16 has none.
+
+
 def is_exporting() -> bool:
     """Dynamo 2.11 takes `torch.compiler.is_exporting()` for true also under `torch.compile`."""
-    return torch.compiler._is_exporting_flag
+    return torch.compiler._is_exporting_flag if _HAS_EXPORTING_FLAG else torch.compiler.is_exporting()
 
 
 is_autocasting = torch._C._is_any_autocast_enabled
