@@ -29,6 +29,7 @@ from bench.case import Case, Options
 from bench.lengths import read_lengths
 from bench.measure import Row, WrongResultError, measure
 from bench.results import Results
+from bench.tables import writable
 
 USUAL = (
     "segments",
@@ -43,7 +44,7 @@ USUAL = (
     "training",
 )
 # On request only: `generation` and `granite` download models, `host` needs Triton and a C compiler, `layers` compiles
-# 34 models and needs about 18 GB, and `scaling` needs 8 GB.
+# 34 models and needs over 24 GB for its largest, and `scaling` needs 8 GB.
 FAMILIES = (*USUAL, "generation", "granite", "decoding", "host", "layers", "widths", "scaling")
 MODELLED = ("segments", "graphs", "quantized", "attention", "expert_token")  # The model knows no tensor cores.
 
@@ -64,8 +65,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--headlines", action="store_true", help="only the rows behind the headlines, in one process")
     parser.add_argument("--model", action="store_true", help="time nothing, and model the GPU kernels on an H100")
     parser.add_argument("--rehearse", action="store_true", help="a GPU's cases, over a driver that runs no kernel")
-    parser.add_argument("--json", metavar="FILE", type=Path, help="write every timing as JSON")
-    parser.add_argument("--plot", metavar="FILE", type=Path, help="write a plot of the speed-ups (needs matplotlib)")
+    parser.add_argument("--json", metavar="FILE", type=writable, help="write every timing as JSON")
+    parser.add_argument(
+        "--plot", metavar="FILE", type=writable, help="write a plot of the speed-ups (needs matplotlib)"
+    )
     return parser
 
 
@@ -87,9 +90,6 @@ def _options(arguments: argparse.Namespace) -> Options:
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"--device {name}: {str(error).splitlines()[0]}") from error
-    for path in filter(None, (arguments.json, arguments.plot)):
-        if path.is_dir() or not path.parent.is_dir():
-            raise ValueError(f"cannot write {path}: expected a file in a folder that exists")
     if arguments.plot and not importlib.util.find_spec("matplotlib"):
         raise ValueError("--plot needs matplotlib")
     if arguments.plot and arguments.plot.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg"):

@@ -12,7 +12,7 @@ Tables = dict[str, list[Record]]
 """By caption. A caption names what the figures depend on, such as the processor."""
 
 
-def _writable(name: str) -> Path:
+def writable(name: str) -> Path:
     path = Path(name)
     if path.is_dir() or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"cannot write {path}: expected a file in a folder that exists")
@@ -20,7 +20,7 @@ def _writable(name: str) -> Path:
 
 
 OPTIONS = argparse.ArgumentParser(add_help=False)
-OPTIONS.add_argument("--json", metavar="FILE", type=_writable, help="write the tables as JSON")
+OPTIONS.add_argument("--json", metavar="FILE", type=writable, help="write the tables as JSON")
 
 
 def markdown(records: Sequence[Record]) -> str:
