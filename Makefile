@@ -9,7 +9,7 @@ PYTEST := -m pytest -q --numprocesses 2 --dist worksteal
 test test-quick fuzz test-versions: export OMP_WAIT_POLICY := passive
 GPU_STAGES := gpu-first gpu-suite gpu-bench gpu-tune gpu-sanitize gpu-slow
 
-.PHONY: bench test test-quick test-slow test-versions fuzz lint gpu gpu-smoke $(GPU_STAGES)
+.PHONY: bench results test test-quick test-slow test-versions fuzz lint gpu gpu-smoke $(GPU_STAGES)
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -18,6 +18,10 @@ $(READY): pyproject.toml
 
 bench: $(READY)
 	$(BIN)/python bench/run.py $(ARGS)
+
+# Measures all of a machine's files in bench/results, or those of the STAGES, and rewrites the manual's tables.
+results: $(READY)
+	$(BIN)/python -m bench.record $(MACHINE) $(STAGES)
 
 test: $(READY)
 	$(BIN)/python $(PYTEST) $(ARGS)

@@ -1,6 +1,7 @@
 """What a family of ops hands to the benchmark. Each family's file has `cases(options)`, which yields `Case`s."""
 
 import contextlib
+import importlib.util
 import os
 import shutil
 from collections.abc import Callable, Mapping
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from autotune import gpus
+from autotune import devices, gpus
 
 Implementation = Callable[[], Any]
 
@@ -60,6 +61,7 @@ class Case:
         missing: Peers that are not installed.
         headline: The figure of the summary that the row counts towards.
         is_first_look: Whether a plain `--quick` shows it.
+        lacks: What the row needs and this machine does not have. Such a row is named, and not measured.
     """
 
     op: str
@@ -70,6 +72,21 @@ class Case:
     missing: tuple[str, ...] = ()
     headline: str | None = None
     is_first_look: bool = False
+    lacks: str | None = None
+
+    @property
+    def title(self) -> str:
+        return f"{self.table}, {self.name}"
+
+
+def is_installed(name: str) -> bool:
+    return importlib.util.find_spec(name) is not None
+
+
+def lacking_memory(gigabytes: int, device: torch.device) -> str | None:
+    """For `Case.lacks`. The system would end the whole process at a row that does not fit."""
+    memory = devices.memory(device)
+    return f"{gigabytes} GB of memory" if memory is not None and memory < gigabytes * 1e9 else None
 
 
 def is_gpu(device: torch.device) -> bool:
@@ -79,6 +96,16 @@ def is_gpu(device: torch.device) -> bool:
 
 def can_compile(device: torch.device) -> bool:
     return device.type != "cpu" or shutil.which(os.environ.get("CXX", "g++")) is not None
+
+
+def missing_compiler(device: torch.device) -> tuple[str, ...]:
+    """For `Case.missing`."""
+    return () if can_compile(device) else ("a C++ compiler for torch.compile",)
+
+
+def not_installed(*names: str) -> tuple[str, ...]:
+    """For `Case.missing`."""
+    return tuple(name for name in names if not is_installed(name))
 
 
 def compiled(function: Callable[..., Any], device: torch.device) -> dict[str, Any]:

@@ -47,10 +47,19 @@ _model = functools.cache(functools.partial(_load, MODEL))
 
 
 @functools.cache
-def text_tokens(name: str = MODEL) -> Tensor:
+def _text_tokens(name: str = MODEL) -> Tensor:
     """The tokens of Python's language reference, which every installation has."""
     text = " ".join(" ".join(topics.values()).split())
     return torch.tensor(AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids)
+
+
+def passages_of(parser: argparse.ArgumentParser, name: str, count: int, *parts: int) -> Tensor:
+    """Evenly spaced in that text. Each has the tokens of all `parts`, and the one that follows them."""
+    text = _text_tokens(name)
+    length = sum(parts) + 1
+    if min(count, *parts) < 1 or count * length > len(text):
+        parser.error(f"the sizes must be at least 1, and the passages must fit into {len(text):,} tokens")
+    return text.unfold(0, length, len(text) // count)[:count]
 
 
 def _float_bytes(cache: Any) -> int:
@@ -67,7 +76,7 @@ def _prompt(tokens: int, device: torch.device) -> tuple[DynamicCache, Tensor]:
     """Its keys and values, and what follows it. It attends to its own floats, so these are the same for all caches."""
     model = _model("sdpa", device)
     cache = DynamicCache(config=model.config)
-    return cache, _chances(model, text_tokens()[None, :tokens].to(device), cache)[0]
+    return cache, _chances(model, _text_tokens()[None, :tokens].to(device), cache)[0]
 
 
 def _filled(cache: Any, floats: DynamicCache) -> Any:
@@ -177,14 +186,11 @@ def main() -> None:
     parser.add_argument("--schemes", nargs="+", choices=_SCHEMES, default=list(_SCHEMES))
     parser.add_argument("--outliers", action="store_true", help=f"multiply two key channels by {_OUTLIER}")
     arguments = parser.parse_args()
-    text = text_tokens(arguments.model)
-    length = arguments.prompt + arguments.tokens + 1
-    if min(arguments.passages, arguments.prompt, arguments.tokens) < 1 or arguments.passages * length > len(text):
-        parser.error(f"the sizes must be at least 1, and the passages must fit into {len(text):,} tokens")
+    passages = passages_of(parser, arguments.model, arguments.passages, arguments.prompt, arguments.tokens)
     model = _load(arguments.model, "fanout", torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     if arguments.outliers:
         _add_outliers(model)
-    passages = text.unfold(0, length, len(text) // arguments.passages)[: arguments.passages].to(model.device)
+    passages = passages.to(model.device)
     setting = f"{len(passages)} × {arguments.tokens} after {arguments.prompt}{', outliers' * arguments.outliers}"
     records = [
         {

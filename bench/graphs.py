@@ -13,9 +13,8 @@ from torch.nn import functional
 import ops
 from ops.adapters.pyg import accelerate
 
-from .case import Case, Contest, Implementation, Options, is_gpu
-from .segment_data import zipf
-from .segment_peers import is_installed
+from .case import Case, Contest, Implementation, Options, is_gpu, is_installed, not_installed
+from .segment_data import skewed_ids
 
 _NODES = 150_000
 _EDGES = 1_000_000
@@ -34,7 +33,7 @@ class Graph:
         self.nodes = _NODES * options.scale // divisor
         self.edges = _EDGES * options.scale // divisor
         self.device = options.device
-        target = torch.repeat_interleave(zipf(self.edges, self.nodes))[torch.randperm(self.edges)]
+        target = skewed_ids(self.edges, self.nodes)
         self.edge_index = torch.stack([torch.randint(self.nodes, (self.edges,)), target]).to(self.device)
         self.source, self.target = self.edge_index
 
@@ -196,11 +195,17 @@ def _softmax(options: Options, features: int) -> Contest:
     return _contest(ours, peers, grad, [data], 3 * data.nbytes + graph.target.nbytes, 2 * data.nbytes)
 
 
+def memory_note(ours: Implementation, theirs: Implementation) -> str:
+    """Each is a first step, on a graph that is not sorted yet."""
+    from examples.graph_network import peak_bytes
+
+    peak = peak_bytes(ours)
+    return f"peak memory {peak / 1e6:,.0f} MB with the sort, {peak / peak_bytes(theirs):.0%} of PyG's"
+
+
 def _training(options: Options, name: str, is_batched: bool) -> Contest:
     """A mini-batch is a new `edge_index` at each step. The optimiser is left out, so that each step is the same."""
     import torch_geometric
-
-    from examples.graph_network import peak_bytes
 
     graph = Graph(options, _BATCH_DIVISOR if is_batched else 1)
     heads = {"heads": _HEADS} if name == "GAT" else {}
@@ -221,14 +226,13 @@ def _training(options: Options, name: str, is_batched: bool) -> Contest:
     if is_gpu(graph.device) and not is_batched:
         torch.compiler.reset()
         peers["torch.compile of PyG"] = functools.partial(step, torch.compile(theirs, dynamic=False))
-    peaks = [peak_bytes(functools.partial(step, model, graph.edge_index.clone())) for model in (ours, theirs)]
-    note = f"peak memory {peaks[0] / 1e6:,.0f} MB with the sort, {peaks[0] / peaks[1]:.0%} of PyG's"
+    note = memory_note(*(functools.partial(step, model, graph.edge_index.clone()) for model in (ours, theirs)))
     return Contest(functools.partial(step, ours), peers, check_against(peers["PyG"]), note=note)
 
 
 def cases(options: Options) -> Iterator[Case]:
     has_pyg = is_installed("torch_geometric")
-    missing = tuple(name for name in ("torch_geometric", "torch_scatter") if not is_installed(name))
+    missing = not_installed("torch_geometric", "torch_scatter")
     rows: list[tuple[Any, ...]] = [
         *[("gather_reduce", f"weighted {reduce}", _gather, reduce) for reduce in ("sum", "max")],
         ("gather_reduce", "sum with an addend and a ReLU", _with_edge_features, "GINE"),

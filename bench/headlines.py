@@ -8,6 +8,22 @@ from . import heap
 from .measure import ATEN, Row
 from .results import Results
 
+# The library's three core ops, and then what is built on them. Those of a GPU alone follow.
+ORDER = (
+    "segment_reduce",
+    "segment_reduce_backward",
+    "quantized_repeat and _repeat_interleave",
+    "switch_linear, forward + backward",
+    "segment_softmax, forward + backward",
+    "Edges in any order, forward + backward",
+    "A training step of a 2-layer PyG model",
+    "dequantize_repeat_interleave",
+    "quantized_attention, int8",
+    "A token of SmolLM2-135M with an int8 cache, greedy",
+    "A token of SmolLM2-135M with an int8 cache, 4 beams",
+    "transformers' experts, forward + backward",
+)
+
 
 class Figure(NamedTuple):
     """That of the middle run, and the lowest and the highest of all runs."""
@@ -22,7 +38,7 @@ class Figure(NamedTuple):
 
     @property
     def range(self) -> str:
-        return f"{times(self.lowest)[:-1]}–{times(self.highest)}"
+        return span([self.lowest, self.highest], times)
 
 
 class Headline(NamedTuple):
@@ -34,6 +50,17 @@ class Headline(NamedTuple):
 
 def times(ratio: float) -> str:
     return f"{ratio:.{2 if ratio < 9.995 else 1 if ratio < 99.95 else 0}f}×"
+
+
+def percent(fraction: float) -> str:
+    return f"{fraction:.0%}"
+
+
+def span(values: Sequence[float], form: Callable[[float], str]) -> str:
+    """From the lowest to the highest. `form` ends a figure with a sign, which stands only once."""
+    lowest = form(min(values))
+    highest = form(max(values))
+    return highest if lowest == highest else f"{lowest[:-1]}–{highest}"
 
 
 def to_peer(row: Row) -> float | None:
@@ -58,10 +85,11 @@ def _figure(name: str, runs: Sequence[Sequence[Row]], ratio: Callable[[Row], flo
 def headlines(results: Results) -> list[Headline]:
     runs = [results.rows, *results.more_runs]
     default = [results.default_heap]
+    measured = [row.headline for row in results.rows if row.headline is not None]
     return [
         Headline(name, _figure(name, runs, to_peer), _figure(name, runs, to_aten), _figure(name, default, to_peer))
-        for name in dict.fromkeys(row.headline for row in results.rows)
-        if name is not None
+        for name in dict.fromkeys([*ORDER, *measured])
+        if name in measured
     ]
 
 

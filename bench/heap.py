@@ -8,7 +8,9 @@ import argparse
 import ctypes
 import os
 import platform
+import re
 import sys
+from pathlib import Path
 
 WARM = "warm"
 DEFAULT = "default"
@@ -37,12 +39,20 @@ def arrange() -> None:
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {_VARIABLE: tunables})
 
 
-def release() -> bool:
-    """Hands freed memory back to the system, which a warm heap never does by itself. Only glibc can."""
+def release(above: int = 0) -> bool:
+    """Hands freed memory back to the system if the process holds more bytes than `above`. Only glibc can.
+
+    A warm heap never does that by itself.
+    """
     is_glibc = platform.libc_ver()[0] == "glibc"
-    if is_glibc:
+    if is_glibc and resident() > above:
         ctypes.CDLL(None).malloc_trim(0)
     return is_glibc
+
+
+def resident(field: str = "VmRSS") -> int:
+    """Bytes of this process, by Linux's names: `VmRSS` now, and `VmHWM` at most."""
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def page_faults() -> int:

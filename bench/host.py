@@ -19,8 +19,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from tests.support.driver import Device, stand_in
 
-from .case import Case, Contest, Implementation, Options
-from .segment_peers import is_installed
+from .case import Case, Contest, Implementation, Options, not_installed
 
 _TABLE = "Host time on the CUDA path, over the stand-in driver"
 _TARGET = "cuda:90"
@@ -154,7 +153,7 @@ def cases(options: Options) -> Iterator[Case]:
         ("torch_geometric", "accelerate", "a GAT's step on a known graph", functools.partial(_gat_step, False)),
         ("torch_geometric", "accelerate", "a GAT's step on a new graph", functools.partial(_gat_step, True)),
     ]
-    missing = tuple(name for name in ("transformers", "torch_geometric") if not is_installed(name))
+    missing = not_installed("transformers", "torch_geometric")
     for package, op, name, build in rows:
         if package not in missing:
             yield Case(op, _TABLE, name, build, missing=missing)

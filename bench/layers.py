@@ -12,10 +12,9 @@ from torch.nn import Linear, functional
 
 from ops.adapters.pyg import accelerate
 
-from .case import Case, Contest, Options, can_compile
-from .graphs import check_against
-from .segment_data import zipf
-from .segment_peers import is_installed
+from .case import Case, Contest, Options, can_compile, is_installed, lacking_memory
+from .graphs import check_against, memory_note
+from .segment_data import skewed_ids
 
 _NODES = 15_000
 _EDGES = 200_000
@@ -32,6 +31,9 @@ _ONE_THREAD = "Two PyG layers on one thread, against torch.compile"
 _TENFOLD = f"Two PyG layers, a training step on {10 * _EDGES:,} edges"
 _SMALL = f"Two PyG layers, a training step on a new batch of {_MOLECULES} molecules"
 _FORCES = "SchNet on forces"
+# On the larger graph: about twice the peak of PyG's tensors, as the heap has gaps.
+_GIGABYTES = 14
+_GIGABYTES_ON_FORCES = 36
 
 
 class _Batch(NamedTuple):
@@ -60,7 +62,7 @@ def _skewed(options: Options, scale: int = 1) -> _Batch:
     """Targets have Zipf's degrees, and sources are drawn evenly."""
     nodes = _NODES * options.scale * scale
     edges = _EDGES * options.scale * scale
-    target = torch.repeat_interleave(zipf(edges, nodes))[torch.randperm(edges)]
+    target = skewed_ids(edges, nodes)
     return _batch(torch.stack([torch.randint(nodes, (edges,)), target]), nodes, _RELATIONS, options.device)
 
 
@@ -198,14 +200,10 @@ def _compiled_step(theirs: Any, batch: _Batch) -> dict[str, Any]:
 
 
 def _large(options: Options, name: str, scale: int, compiles: bool) -> Contest:
-    from examples.graph_network import peak_bytes
-
     batch = _skewed(options, scale)
     ours, theirs = _both(name, _RELATIONS, options)
     expected = []
-    our_peak = peak_bytes(lambda: _step(ours, _anew(batch)))
-    their_peak = peak_bytes(lambda: expected.append(_step(theirs, _anew(batch))))
-    note = f"peak memory {our_peak / 1e6:,.0f} MB with the sort, {our_peak / their_peak:.0%} of PyG's"
+    note = memory_note(lambda: _step(ours, _anew(batch)), lambda: expected.append(_step(theirs, _anew(batch))))
     peers = {"PyG": functools.partial(_step, theirs, batch)} | (_compiled_step(theirs, batch) if compiles else {})
     return Contest(functools.partial(_step, ours, batch), peers, check_against(expected.pop), note=note)
 
@@ -248,6 +246,8 @@ def cases(options: Options) -> Iterator[Case]:
     for name in compilable if options.device.type == "cpu" else ():
         yield Case("accelerate", _ONE_THREAD, name, functools.partial(_on_one_thread, options, name))
     for name in names:
-        yield Case("accelerate", _TENFOLD, name, functools.partial(_large, options, name, 10, compiles=False))
+        build = functools.partial(_large, options, name, 10, compiles=False)
+        gigabytes = options.scale * (_GIGABYTES_ON_FORCES if name == _FORCES else _GIGABYTES)
+        yield Case("accelerate", _TENFOLD, name, build, lacks=lacking_memory(gigabytes, options.device))
     for name in names:
         yield Case("accelerate", _SMALL, name, functools.partial(_small, options, name))

@@ -71,7 +71,7 @@ def measure(case: Case, device: torch.device, quick: bool, has_values: bool = Tr
             del result
         except AssertionError as error:
             if name == OURS:
-                raise WrongResultError(f"{case.table}, {case.name}: {error}") from error
+                raise WrongResultError(f"{case.title}: {error}") from error
             wrong[name] = " ".join(str(error).split())
         except Exception as error:
             if name == OURS:

@@ -13,8 +13,7 @@ from torch import Tensor
 
 import ops
 
-from .case import Case, Contest, Options, is_gpu
-from .segment_peers import is_installed
+from .case import Case, Contest, Options, is_gpu, is_installed
 
 HEADLINE = "transformers' experts, forward + backward"
 WIDTH = 512
@@ -172,12 +171,19 @@ def _recomputation(tokens: int, dtype: torch.dtype, device: torch.device) -> Con
     return Contest(layer.step(ours), {"ours, saving the activation": peer}, _agrees_in_norm(peer(), dtype), note=note)
 
 
+@functools.lru_cache(maxsize=1)
+def _served_weight(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Drawing it takes longer than most of its rows."""
+    generator = torch.Generator(device).manual_seed(1)
+    return torch.empty(SERVED, device=device, dtype=dtype).normal_(std=SERVED[2] ** -0.5, generator=generator)
+
+
 class Serving:
     """Tokens for a weight that is too large for the caches. Each call takes other experts than the last."""
 
     def __init__(self, tokens: int, dtype: torch.dtype, device: torch.device) -> None:
         count, _, in_features = SERVED
-        self.weight = torch.empty(SERVED, device=device, dtype=dtype).normal_(std=in_features**-0.5)
+        self.weight = _served_weight(dtype, device)
         self.x = torch.randn(tokens, in_features, device=device, dtype=dtype)
         index = torch.rand(tokens, count, device=device).topk(SERVED_K if tokens > 1 else count).indices
         shifted = [(index + shift) % count for shift in range(0, count, SERVED_K)]
@@ -232,6 +238,14 @@ def _matmuls(count: int, rows: int, outs: int, ins: int, dtype: torch.dtype) -> 
     return Contest(lambda: [ops.switch_linear(index, x, weight)], peers, check)
 
 
+def _lacking_matmul(dtype: torch.dtype, device: torch.device) -> str | None:
+    """Without oneDNN's kernels torch takes up to a minute for such a row, and a ratio to that says nothing of ours."""
+    if dtype != torch.bfloat16 or device.type != "cpu" or is_gpu(device):
+        return None
+    is_fast = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return None if is_fast else "a processor on which torch has a fast bfloat16 matmul"
+
+
 def cases(options: Options) -> Iterator[Case]:
     device = options.device
     partial = functools.partial
@@ -241,7 +255,8 @@ def cases(options: Options) -> Iterator[Case]:
     table = f"transformers' experts, width {WIDTH}, {batch} tokens, forward + backward"
     models = MODELS if is_installed("transformers") and not options.quick else ()
     for (name, dtype), model in itertools.product(dtypes.items(), models):
-        yield Case(op, table, f"{model}, {name}", partial(_block, model, batch, dtype, device), name, (), HEADLINE)
+        build = partial(_block, model, batch, dtype, device)
+        yield Case(op, table, f"{model}, {name}", build, name, headline=HEADLINE, lacks=_lacking_matmul(dtype, device))
 
     table = "A layer of Granite that recomputes its activation, forward + backward"
     for tokens, name in ((256, "float32"), (256, "bfloat16"), (2048, "float32")) if models else ():
@@ -258,10 +273,10 @@ def cases(options: Options) -> Iterator[Case]:
     yield Case(op, table, "float32 to bfloat16, 1 token", partial(_autocast, device))
     table = f"Transposed weights, {sizes} (floor: plain weights)"
     for (name, dtype), tokens in itertools.product(dtypes.items(), (1, 8, 64, 256, 2048)):
-        yield Case(
-            op, table, f"{name}, {tokens} token{'s' * (tokens > 1)}", partial(_transposed, tokens, dtype, device)
-        )
+        label = f"{name}, {tokens} token{'s' * (tokens > 1)}"
+        yield Case(op, table, label, partial(_transposed, tokens, dtype, device), lacks=_lacking_matmul(dtype, device))
     table = "switch_linear against libraries of matmuls, rows in order, forward"
     for (name, dtype), (count, rows, outs, ins) in itertools.product(dtypes.items(), () if is_gpu(device) else RUNS):
         label = f"{name}, {count} runs of {rows} rows, {outs} × {ins}"
-        yield Case(op, table, label, partial(_matmuls, count, rows, outs, ins, dtype))
+        build = partial(_matmuls, count, rows, outs, ins, dtype)
+        yield Case(op, table, label, build, lacks=_lacking_matmul(dtype, device))

@@ -47,7 +47,7 @@ def model(case: Case, quick: bool) -> Row:
         try:
             contest.check(result)
         except AssertionError as error:
-            raise WrongResultError(f"{case.table}, {case.name}: {error}") from error
+            raise WrongResultError(f"{case.title}: {error}") from error
     costs = [cost(launch) for launch in launches]
     floor = (contest.read_bytes + contest.written_bytes) / BYTES_PER_US
     time, memory, alu = (sum(getattr(each, part) for each in costs) for part in ("time", "memory_time", "alu_time"))

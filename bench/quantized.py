@@ -16,7 +16,7 @@ from torch import Tensor
 
 import ops
 
-from .case import Case, Contest, Implementation, Options, can_compile, compiled
+from .case import Case, Contest, Implementation, Options, compiled, missing_compiler
 
 Plain = Callable[[Tensor], Tensor]
 
@@ -154,7 +154,7 @@ _CACHES = [
 
 
 def cases(options: Options) -> Iterator[Case]:
-    missing = () if can_compile(options.device) else ("torch.compile (it needs a C++ compiler)",)
+    missing = missing_compiler(options.device)
 
     def case(op: str, table: str, name: str, group: str | None, build: Callable[..., Contest], *args: Any) -> Case:
         headline = {"four layouts": "quantized_repeat and _repeat_interleave", "caches": op}.get(group or "")

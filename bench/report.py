@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from .headlines import headlines, mean, summary, times, to_aten, to_peer
+from .headlines import headlines, mean, percent, summary, times, to_aten, to_peer
 from .measure import FLOAT32, FLOOR, OURS, Row
 from .results import Results
 
@@ -69,7 +69,7 @@ def print_tables(console: Console, results: Results) -> None:
                 *(duration(seconds) for seconds in (ours.median, ours.host, ours.device) if seconds is not None),
                 f"±{(ours.high - ours.low) / 2 / ours.median:.0%}",
                 f"{row.moved_bytes / ours.median / 1e9:.1f}" if row.moved_bytes else "",
-                f"{floor:.0%}" if floor else "",
+                percent(floor) if floor else "",
                 *_ratios([row]),
                 row.fastest_peer,
             )
@@ -102,7 +102,7 @@ def _print_faults(console: Console, results: Results) -> None:
         for peer, reason in row.wrong.items():
             console.print(f"{row.table}, {row.name}: {peer} is wrong: {reason[:200]}", markup=False)
     if results.missing:
-        console.print(f"Not installed, so not measured: {', '.join(results.missing)}.")
+        console.print(results.what_is_missing, markup=False, highlight=False)
 
 
 def write_plot(path: Path, results: Results) -> None:

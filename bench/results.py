@@ -30,7 +30,7 @@ class Results:
 
     Attributes:
         machine: The hardware, versions and settings that the figures depend on.
-        missing: Peers and data that are not installed.
+        missing: Peers and data that are not installed, and what else a row needed.
         rows: The first run, of all cases.
         more_runs: Further runs of the cases that have a headline.
         default_heap: A run of those in a default process.
@@ -45,6 +45,10 @@ class Results:
     @property
     def hardware(self) -> str:
         return self.machine.get("gpu") or f"{self.machine['cpu']}, {self.machine['threads']} threads"
+
+    @property
+    def what_is_missing(self) -> str:
+        return f"Missing here, so not measured: {'; '.join(self.missing)}."
 
     def write(self, path: Path) -> None:
         """One row a line."""

@@ -6,7 +6,6 @@ It is not timed, and has a command of its own: `python -m bench.rounding`.
 import argparse
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,10 +19,9 @@ from autotune import devices
 from ops.adapters.transformers import load_quantized
 from ops.adapters.transformers.expert_weights import codes_of, experts_in, weight_names
 
-from . import tables
-from .generation import text_tokens
-
-MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+from . import heap, tables
+from .generation import passages_of
+from .granite import MODEL
 
 _SCHEMES: dict[str, dict[str, Any]] = {
     "int4": {"format": "int4"},
@@ -80,12 +78,6 @@ def _floats_and_ggml(name: str, passages: Tensor) -> tuple[Tensor, Tensor]:
     return exact, _chances(model, passages)
 
 
-def _resident(field: str) -> int:
-    """Bytes of this process, by Linux's names: `VmRSS` now, and `VmHWM` at most."""
-    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return 1024 * int(fields[field].split()[0])
-
-
 def _memory(scheme: str, model: Any, rise: int) -> tables.Record:
     layer = sum(math.prod(codes.q.shape) for codes in codes_of(experts_in(model)[0]).values()) * model.dtype.itemsize
     sizes = {"Peak": rise, "The result": model.get_memory_footprint(), "One layer's experts as floats": layer}
@@ -103,9 +95,9 @@ def _measure(name: str, schemes: list[str], passages: Tensor) -> tables.Tables:
     memory: tables.Record = {}
     outcomes = {}
     for scheme in schemes:
-        before = _resident("VmRSS")
+        before = heap.resident()
         model = load_quantized(name, **_SCHEMES[scheme])
-        memory = memory or _memory(scheme, model, _resident("VmHWM") - before)
+        memory = memory or _memory(scheme, model, heap.resident("VmHWM") - before)
         outcomes[scheme] = (_bits(model), _chances(model.to(torch.float32), passages))
         del model
     exact, ggml = _floats_and_ggml(name, passages)
@@ -132,11 +124,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=512, help="how many are predicted in each passage")
     parser.add_argument("--schemes", nargs="+", choices=_SCHEMES, default=["int4", "float4_e2m1fn", "int8"])
     arguments = parser.parse_args()
-    text = text_tokens(arguments.model)
-    length = arguments.tokens + 1
-    if min(arguments.passages, arguments.tokens) < 1 or arguments.passages * length > len(text):
-        parser.error(f"the sizes must be at least 1, and the passages must fit into {len(text):,} tokens")
-    passages = text.unfold(0, length, len(text) // arguments.passages)[: arguments.passages]
+    passages = passages_of(parser, arguments.model, arguments.passages, arguments.tokens)
     tables.report(_measure(arguments.model, arguments.schemes, passages), arguments.json)
 
 

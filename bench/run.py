@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import importlib
-import importlib.util
 import os
 import subprocess
 import sys
@@ -24,8 +23,9 @@ import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from autotune import devices
 from bench import report, results
-from bench.case import Case, Options
+from bench.case import Case, Options, is_installed
 from bench.lengths import read_lengths
 from bench.measure import Row, WrongResultError, measure
 from bench.results import Results
@@ -43,8 +43,8 @@ USUAL = (
     "tuning",
     "training",
 )
-# On request only: `generation` and `granite` download models, `host` needs Triton and a C compiler, `layers` compiles
-# 34 models and needs over 24 GB for its largest, and `scaling` needs 8 GB.
+# On request only: `generation` and `granite` download models, `host` needs Triton and a C compiler, and the others
+# take long or need much memory.
 FAMILIES = (*USUAL, "generation", "granite", "decoding", "host", "layers", "widths", "scaling")
 MODELLED = ("segments", "graphs", "quantized", "attention", "expert_token")  # The model knows no tensor cores.
 
@@ -80,7 +80,7 @@ def _options(arguments: argparse.Namespace) -> Options:
     if arguments.model:
         if arguments.plot or arguments.rehearse or arguments.device not in (None, "cpu"):
             raise ValueError("--model runs on the CPU, and draws no plot")
-        if not importlib.util.find_spec("triton"):
+        if not is_installed("triton"):
             raise ValueError("--model needs Triton")
         os.environ.pop("TRITON_INTERPRET", None)  # Kernels that are defined under it cannot be compiled.
     usual = "cuda" if torch.cuda.is_available() else "cpu"
@@ -90,7 +90,7 @@ def _options(arguments: argparse.Namespace) -> Options:
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"--device {name}: {str(error).splitlines()[0]}") from error
-    if arguments.plot and not importlib.util.find_spec("matplotlib"):
+    if arguments.plot and not is_installed("matplotlib"):
         raise ValueError("--plot needs matplotlib")
     if arguments.plot and arguments.plot.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg"):
         raise ValueError(f"--plot {arguments.plot}: expected a name that ends in .png, .svg, .pdf or .jpg")
@@ -116,7 +116,7 @@ def _select(options: Options, arguments: argparse.Namespace) -> list[Case]:
         if only not in known:
             raise ValueError(f"--only {only}: expected one of {', '.join(known)}")
         cases = [case for case in cases if case.op == only]
-    cases = [case for case in cases if match in f"{case.table}, {case.name}"]
+    cases = [case for case in cases if match in case.title]
     if not cases:
         raise ValueError(f"--match {match}: no row has this in its title or label")
     cases = [case for case in cases if case.is_first_look or not _is_first_look(options, arguments)]
@@ -129,17 +129,18 @@ def _run_all(
     """The rows and the exit code. The rows are written after each case, and one that fails loses no other."""
     rows: list[_Row] = []
     code = 0
+    most_held = (devices.memory(torch.device("cpu")) or 0) // 4
     console = Console(stderr=True)
     # No thread redraws the bar, as it would take a core from the timings.
     columns = (MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
     with Progress(*columns, console=console, auto_refresh=False, transient=True) as progress:
         task = progress.add_task("", total=len(cases))
         for done, case in enumerate(cases):
-            progress.update(task, completed=done, description=f"{case.table}, {case.name}", refresh=True)
+            progress.update(task, completed=done, description=case.title, refresh=True)
             if not console.is_terminal:
-                print(f"{done + 1}/{len(cases)} {case.table}, {case.name}", file=sys.stderr, flush=True)
+                print(f"{done + 1}/{len(cases)} {case.title}", file=sys.stderr, flush=True)
             if done and case.table != cases[done - 1].table:
-                heap.release()  # What all tables leave behind adds up to many gigabytes.
+                heap.release(most_held)  # What tables leave behind adds up, but paging it in again is slow.
             torch.manual_seed(0)
             try:
                 rows.append(run(case))
@@ -150,7 +151,7 @@ def _run_all(
                 print(f"Wrong result: {error}", file=sys.stderr)
                 code = 1
             except Exception:
-                print(f"{case.table}, {case.name} failed:\n{traceback.format_exc()}", file=sys.stderr)
+                print(f"{case.title} failed:\n{traceback.format_exc()}", file=sys.stderr)
                 code = 1
             if path:
                 write(path, rows)
@@ -177,11 +178,21 @@ def _run_again(arguments: argparse.Namespace, heap_mode: str) -> tuple[list[Row]
         return Results.read(path).rows if code == 0 else [], code
 
 
+def _missing(cases: Sequence[Case]) -> list[str]:
+    names = sorted({name for case in cases for name in case.missing})
+    left_out = report.grouped((case for case in cases if case.lacks), lambda case: case.lacks)
+    for lacking, members in left_out.items():
+        tables = report.grouped(members, lambda case: case.table)
+        rows = (f"{' / '.join(case.name for case in own)} in “{table}”" for table, own in tables.items())
+        names.append(f"{lacking}, for {' and '.join(rows)}")
+    return names
+
+
 def _measure(console: Console, cases: Sequence[Case], options: Options, arguments: argparse.Namespace) -> int:
     facts = results.machine(options.device) | ({"scale": str(options.scale)} if options.scale > 1 else {})
-    missing = sorted({name for case in cases for name in case.missing})
+    missing = _missing(cases)
     rows, code = _run_all(
-        cases,
+        [case for case in cases if not case.lacks],
         lambda case: measure(case, options.device, options.quick, has_values=not arguments.rehearse),
         arguments.json,
         lambda path, rows: Results(facts, missing, rows).write(path),

@@ -1,7 +1,6 @@
 """One call on ten copies of a benchmark's input, against ten calls on one copy: in time and in peak memory."""
 
 import functools
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -9,12 +8,12 @@ import torch
 from torch import Tensor
 
 import ops
-from autotune.devices import read_text
 
 from . import graphs, heap, quantized, segment_data
-from .case import Case, Contest, Implementation, Options
+from .case import Case, Contest, Implementation, Options, lacking_memory
 
 _COPIES = 10
+_GIGABYTES = 8
 _TABLE = "Ten times the size, against ten calls"
 
 Maker = Callable[[int, torch.device], Implementation]
@@ -106,13 +105,9 @@ def _peak_bytes(call: Implementation, device: torch.device) -> int | None:
     if device.type != "cpu" or not reset.exists() or not heap.release():  # Freed memory would still count as in use.
         return None
     reset.write_text("5")
-    before = _resident_peak()
+    before = heap.resident("VmHWM")
     call()
-    return _resident_peak() - before
-
-
-def _resident_peak() -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", read_text("/proc/self/status"))[0])
+    return heap.resident("VmHWM") - before
 
 
 def _contest(make: Maker, device: torch.device) -> Contest:
@@ -139,4 +134,5 @@ def _contest(make: Maker, device: torch.device) -> Contest:
 
 def cases(options: Options) -> Iterator[Case]:
     for name, make in _MAKERS.items():
-        yield Case(name.partition(",")[0], _TABLE, name, functools.partial(_contest, make, options.device))
+        build = functools.partial(_contest, make, options.device)
+        yield Case(name.partition(",")[0], _TABLE, name, build, lacks=lacking_memory(_GIGABYTES, options.device))

@@ -2,15 +2,15 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 import ops
 
-from .case import Case, Contest, Options
-from .segment_data import zipf
+from .case import Case, Contest, Implementation, Options
+from .segment_data import skewed_ids
 
 _TABLE = "Scatters by an unsorted index, forward + backward"
 _INPUTS = 4  # They take turns, each with another length.
@@ -22,7 +22,7 @@ _Input = tuple[Tensor, Tensor, Tensor]
 
 
 def _input(rows: int, segments: int, features: int, device: torch.device) -> _Input:
-    index = torch.repeat_interleave(zipf(rows, segments))[torch.randperm(rows)].to(device)
+    index = skewed_ids(rows, segments).to(device)
     trailing = (features,) if features > 1 else ()
     src = torch.randn(rows, *trailing, device=device, requires_grad=True)
     return src, index, torch.randn(segments, *trailing, device=device)
@@ -41,7 +41,7 @@ def _ours(src: Tensor, index: Tensor, segments: int, reduce: str) -> Tensor:
     return ops.compat.scatter(src, index, 0, dim_size=segments, reduce=reduce)
 
 
-def _steps(function: functools.partial[Tensor], inputs: list[_Input]) -> functools.partial[list[Tensor]]:
+def _steps(function: Callable[..., Tensor], inputs: list[_Input]) -> Implementation:
     def run() -> list[Tensor]:
         results = []
         for src, index, grad in inputs:
@@ -49,12 +49,14 @@ def _steps(function: functools.partial[Tensor], inputs: list[_Input]) -> functoo
             results += [output, *torch.autograd.grad(output, src, grad)]
         return results
 
-    return functools.partial(run)
+    return run
 
 
-def _against(peer: functools.partial[list[Tensor]], ours: functools.partial[list[Tensor]], name: str) -> Contest:
+def _against(peer: Implementation, ours: Implementation, name: str) -> Contest:
+    right = peer()
+
     def check(results: list[Tensor]) -> None:
-        for result, expected in zip(results, peer(), strict=True):
+        for result, expected in zip(results, right, strict=True):
             torch.testing.assert_close(result, expected, rtol=1e-3, atol=1e-3 * float(expected.detach().abs().max()))
 
     return Contest(ours, {name: peer}, check)

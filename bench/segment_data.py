@@ -50,6 +50,11 @@ def zipf(rows: int, segments: int) -> torch.Tensor:
     return torch.from_numpy(random.multinomial(rows, shares / shares.sum()))
 
 
+def skewed_ids(rows: int, segments: int) -> torch.Tensor:
+    """The segment of each row, with Zipf's lengths and in no order."""
+    return torch.repeat_interleave(zipf(rows, segments))[torch.randperm(rows)]
+
+
 def _uniform(shortest: int, longest: int, segments: int) -> torch.Tensor:
     return torch.from_numpy(np.random.default_rng(0).integers(shortest, longest, segments, endpoint=True))
 

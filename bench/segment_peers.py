@@ -1,7 +1,6 @@
 """The other ways to reduce segments, each given its bounds in the form that it likes best, made before the timing."""
 
 import importlib
-import importlib.util
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,15 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .case import Implementation, compiled
+from .case import Implementation, compiled, is_installed
 
 Forward = Callable[[Tensor], Tensor]
 
 _MOST_PADDING = 4  # A jagged tensor's reductions pad every segment to the longest, which for a graph takes terabytes.
-
-
-def is_installed(name: str) -> bool:
-    return importlib.util.find_spec(name) is not None
 
 
 def torch_scatter() -> Any:

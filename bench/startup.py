@@ -1,35 +1,38 @@
 """Times first calls in new processes, with an empty and a filled compile cache: `python -m bench.startup`."""
 
 import argparse
+import compileall
 import importlib.metadata
-import importlib.util
 import os
 import re
 import statistics
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 from autotune import devices
 
 from . import tables
+from .case import is_installed
+from .record import ROOT
 
-_ROOT = Path(__file__).parents[1]
-_RUNS = 3
-
+# Its exit skips the interpreter's shutdown, which takes longer than most of the calls.
 _PROGRAM = """
-import time, torch, ops
+import os, time, torch
+{setup}
+start = time.perf_counter()
+{call}
+print(time.perf_counter() - start, flush=True)
+os._exit(0)
+"""
+_INPUTS = """
+import ops
 data, weight = torch.randn(8, 64), torch.randn(2, 64, 64)
 lengths, ids = torch.tensor([3, 5]), torch.arange(8) % 2
 codes = torch.ones(1, 1, 8, 64, dtype=torch.int8)
 q = ops.QTensor.from_codes(codes, torch.ones(1, 1, 8, 1), format="int8", block_shape=(1, 1, 1, -1))
 codes, scale = weight.to(torch.int8), torch.ones(2, 64, 1)
 int8, int4 = (ops.QTensor.from_codes(codes, scale, format=name, block_shape=(1, 1, -1)) for name in ("int8", "int4"))
-{setup}
-start = time.perf_counter()
-{call}
-print(time.perf_counter() - start)
 """
 _GAT = """
 from torch_geometric.nn.models import GAT
@@ -63,7 +66,7 @@ _CALLS = {
 def _seconds(setup: str, call: str, folder: str) -> float:
     command = [sys.executable, "-c", _PROGRAM.format(setup=setup, call=call)]
     environment = os.environ | {"FANOUT_CACHE_DIR": folder, "FANOUT_TUNE": "auto"}
-    return float(subprocess.run(command, cwd=_ROOT, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+    return float(subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
 
 def _cold_and_cached(setup: str, call: str) -> tuple[float, float]:
@@ -71,26 +74,33 @@ def _cold_and_cached(setup: str, call: str) -> tuple[float, float]:
         return _seconds(setup, call, folder), _seconds(setup, call, folder)
 
 
-def _record(name: str, setup: str, call: str) -> tables.Record:
+def _record(name: str, setup: str, call: str, runs: int) -> tables.Record:
     print(name, file=sys.stderr)
-    runs = [_cold_and_cached(setup, call) for _ in range(_RUNS)]
-    cold, cached = map(statistics.median, zip(*runs, strict=True))
+    times = [_cold_and_cached(setup, call) for _ in range(runs)]
+    cold, cached = map(statistics.median, zip(*times, strict=True))
     return {"First call": name, "Empty compile cache": f"{cold:.2f} s", "Filled": f"{cached:.3f} s"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, parents=[tables.OPTIONS])
     parser.add_argument("--match", metavar="TEXT", default="", help="only rows whose label holds this text")
+    parser.add_argument("--runs", metavar="N", type=int, default=3, help="a figure is the median of N processes")
     arguments = parser.parse_args()
-    rows = {name: ("", call) for name, call in _CALLS.items()}
-    snippet = re.findall(r"```python\n(.*?)```", (_ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[0]
-    rows["The README's snippet"] = ("", snippet)
-    if importlib.util.find_spec("torch_geometric"):
-        rows["Forward and backward of a 2-layer GAT"] = (_GAT, "model(nodes, edge_index).sum().backward()")
-    records = [_record(name, *row) for name, row in rows.items() if arguments.match in name]
+    if (runs := arguments.runs) < 1:
+        parser.error(f"--runs {runs}: expected at least 1")
+    rows = {"`import ops`, after `import torch`": ("", "import ops")}
+    rows |= {name: (_INPUTS, call) for name, call in _CALLS.items()}
+    snippet = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[0]
+    rows["The README's snippet"] = (_INPUTS, snippet)
+    if is_installed("torch_geometric"):
+        rows["Forward and backward of a 2-layer GAT"] = (_INPUTS + _GAT, "model(nodes, edge_index).sum().backward()")
+    for package in ("autotune", "ops", "triton_kernels"):  # As installing them does.
+        compileall.compile_dir(ROOT / package, quiet=1)
+    records = [_record(name, *row, runs) for name, row in rows.items() if arguments.match in name]
     if not records:
         parser.error(f"--match {arguments.match}: no row has this in its label")
-    caption = f"On {devices.processor()}, with llvmlite {importlib.metadata.version('llvmlite')}:"
+    method = f"medians of {runs} runs" if runs > 1 else "one run"
+    caption = f"On {devices.processor()}, with llvmlite {importlib.metadata.version('llvmlite')}; {method}:"
     tables.report({caption: records}, arguments.json)
 
 
