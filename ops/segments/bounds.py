@@ -79,7 +79,7 @@ def _declare(op: str, tensor: Tensor, axis: int, args: Arguments, rows: int | No
             raise RuntimeError(f"{op}: num_segments is {segments}, but route has {work.layout.segments} segments")
         return work
     if not forms or args.order is not None:
-        raise RuntimeError(f"{op}: expected lengths, offsets or indices, got none of them")
+        raise RuntimeError(f"{op}: expected bounds, such as lengths or offsets, got none")
     if forms[-1] == "indices" and len(forms) > 1:
         raise RuntimeError(f"{op}: expected indices alone, got lengths or offsets with them")
     given = getattr(args, forms[-1])

@@ -35,7 +35,7 @@ BAD_REDUCE = [
     ({"indices": [0] * 6, "num_segments": -1}, RuntimeError, "num_segments must lie in"),
     ({"indices": [0] * 6, "num_segments": 1.0}, TypeError, "num_segments must be an int, got float"),
     ({"indices": [0] * 6, "lengths": [6]}, RuntimeError, "expected indices alone"),
-    ({}, RuntimeError, "expected lengths, offsets or indices"),
+    ({}, RuntimeError, "expected bounds, such as lengths or offsets"),
     ({"lengths": [6], "axis": 2}, IndexError, "axis is 2, expected -2 to 1"),
     ({"lengths": [6], "axis": "0"}, TypeError, "axis must be an int, got str"),
     ({"lengths": [6], "unsafe": "no"}, TypeError, "unsafe must be a bool"),
