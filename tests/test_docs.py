@@ -2,10 +2,14 @@
 
 import doctest
 import importlib
+import os
 import re
 import runpy
+import subprocess
 import sys
+import textwrap
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,27 +23,67 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
+def blocks(page, language):
+    found = re.findall(rf"^ *```{language}\n(.*?)^ *```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    return [textwrap.dedent(block) for block in found]
+
+
+def scripts_for_ranks(page):
+    return [block for block in blocks(page, "python") if block.startswith("# torchrun")]
+
+
 def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+    """A page's other blocks, which continue each other."""
+    return "\n".join(block for block in blocks(page, "python") if block not in scripts_for_ranks(page))
 
 
-ON_RANKS = [page for page in PAGES if code_of(page).startswith("# torchrun")]
-IN_ONE_PROCESS = [page for page in PAGES if code_of(page) and page not in ON_RANKS]
+def put_models_in(folder, code):
+    for name in re.findall(r'^name = "(.+/.+)"', code, re.MULTILINE):
+        needs("tests.support.tiny_hub").save(name, folder)
 
 
-@pytest.mark.parametrize("page", ON_RANKS, ids=lambda page: page.name)
-def test_the_code_of_a_page_runs_on_two_ranks(page, tmp_path):
-    (tmp_path / "script.py").write_text(code_of(page))
-    torchrun(2, tmp_path / "script.py")
+@pytest.mark.parametrize(
+    "code",
+    [pytest.param(code, id=page.name) for page in PAGES for code in scripts_for_ranks(page)],
+)
+def test_the_code_of_a_page_runs_on_two_ranks(code, tmp_path):
+    put_models_in(tmp_path, code)
+    (tmp_path / "script.py").write_text(f"import os\nos.chdir({str(tmp_path)!r})\n{code}")
+    torchrun(2, tmp_path / "script.py", HF_HUB_OFFLINE=1)
 
 
-@pytest.mark.parametrize("page", IN_ONE_PROCESS, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+    put_models_in(tmp_path, code_of(page))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     torch.compiler.reset()
     monkeypatch.setitem(sys.modules, "page", module := types.ModuleType("page"))  # Dynamo 2.11 imports it by name.
     exec(compile(code_of(page), page.name, "exec"), vars(module))
+
+
+SERVER = """
+import ops, torch
+
+device = "cuda" if torch.cuda.is_available() else "cpu"
+data = torch.ones(900, 64, device=device)
+assert (ops.segment_reduce(data, "sum", lengths=torch.full([30], 30, device=device)) == 30).all()
+"""
+
+
+def test_the_commands_that_record_warm_and_ship_run(tmp_path):
+    (tmp_path / "serve.py").write_text(SERVER)
+    commands = "".join(blocks(ROOT / "docs/autotuning.md", "sh"))
+    settings = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
+    subprocess.run(["sh", "-ec", commands], cwd=tmp_path, env=os.environ | settings, check=True)
+    assert list((tmp_path / "tuned").glob("segment_reduce*.json"))
+
+
+@every_page
+def test_no_python_is_hidden_from_these_tests(page):
+    """The one `py` block needs PyG, and test_pyg_every_layer.py compares what it prints."""
+    languages = re.findall(r"^ *```(.*)\n", page.read_text(encoding="utf-8"), re.MULTILINE)[::2]
+    others = [language for language in languages if language not in {"python", "sh", "dockerfile", "json", "text"}]
+    assert others == (["py"] if page.name == "graphs.md" else [])
 
 
 @every_page

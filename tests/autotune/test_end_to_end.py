@@ -279,7 +279,7 @@ def test_a_preset_has_no_repeats_and_fits_a_device_of_8_gib(preset, tmp_path):
 
 
 def test_the_lines_in_the_docs_are_valid(tmp_path):
-    page = (ROOT / "docs/autotuning.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/workloads.md").read_text(encoding="utf-8")
     calls = write(
         tmp_path / "calls.jsonl", *(json.loads(line) for line in page.splitlines() if line.startswith('{"op"'))
     )
