@@ -71,6 +71,21 @@ def test_threads_do_not_change_the_bits(features, reduce, segments):
     assert torch.equal(*results)
 
 
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+@pytest.mark.parametrize(("shape", "ids_shape"), [((300,), (300,)), ((2, 300, 3), (300,)), ((2, 300, 2), (2, 300, 2))])
+def test_far_more_segments_than_rows(shape, ids_shape, reduce):
+    segments = 5 * 2**14 + 3
+    ends = torch.arange(6) * -(-segments // 5)  # Of the five windows.
+    ids = torch.cat([ends - 1, ends, torch.randint(segments, (40,))]).clamp(0, segments - 1)
+    index = ids[torch.randint(len(ids), ids_shape)]
+    dim = min(len(shape) - 1, 1)
+    check(torch.randn(shape), index, dim, segments, reduce)
+    for stray in (-1, segments):
+        index.view(-1)[-1] = stray
+        with pytest.raises(IndexError, match="index must lie in"):
+            compat.scatter(torch.randn(shape), index, dim, dim_size=segments, reduce=reduce)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_a_long_sum_does_not_drift(dtype):
     src = torch.full((2_000_000,), 0.1, dtype=dtype)

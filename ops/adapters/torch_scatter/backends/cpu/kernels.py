@@ -20,6 +20,11 @@ from ....._cpu.threads import Team, parallel
 
 MOST_LANES = 8
 _ROWS_AHEAD = 16
+_SEGMENTS_PER_ROW = 2  # At least so many in a window, as each window reads all ids.
+_LEAST_WINDOW = 1 << 14
+_LEAST_WINDOWS = 4  # With fewer, the processor would often mispredict whether a row is skipped.
+_MOST_CACHED = 1 << 16  # Floats. The entries of a larger table are prefetched.
+_ENTRIES_AHEAD = 64
 
 
 @functools.cache
@@ -47,39 +52,53 @@ def _next_group(form: Any, group: int, groups: int) -> int:
 
 
 @inline
-def _add_rows(form: Any, table: Any, batch: int, low: int, high: int, inputs: Any, sizes: Any) -> bool:
-    """Fills a table with the sums of a batch's rows `[low, high)`. It stops at an id that is out of range."""
+def _add_row(form: Any, entry: Any, row: Any, readable: int, features: int) -> None:
+    width = _width(form, features)
+    for column in range(0, width, form.lanes):
+        values = simd.cast(simd.load_lanes(row + column, readable - column, form.lanes), entry)
+        total = simd.load_lanes(entry + column, form.lanes, form.lanes)
+        if form.parts == 2:
+            excess = simd.load_lanes(entry + (width + column), form.lanes, form.lanes)
+            total, excess = compensated_add(total, excess, values)
+            simd.store(entry + (width + column), excess, form.lanes)
+        else:
+            total = total + values
+        simd.store(entry + column, total, form.lanes)
+    if form.is_mean:
+        entry[_entry_size(form, features) - 1] += 1.0
+
+
+@inline
+def _add_rows(form: Any, table: Any, batch: int, low: int, high: int, window: Any, inputs: Any, sizes: Any) -> bool:
+    """Fills a table with the sums of a batch's rows `[low, high)`. It stops at an id that is out of range.
+
+    `window` has the table's first segment and their number. Rows of other segments are skipped.
+    """
+    first, count = window
     data, ids, kept_ids = inputs
     batches, id_batches, rows, segments, all_groups, features = sizes
     groups = all_groups if form.has_groups else 1
-    width = _width(form, features)
     entry_size = _entry_size(form, features)
-    table_size = segments * groups * entry_size
+    table_size = count * groups * entry_size
     for offset in range(0, table_size, simd.LANES):
         simd.store(table + offset, 0.0, simd.LANES)
     first_id = batch % id_batches * rows * groups
     offset = (batch * rows + low) * groups * features
     end = batches * rows * groups * features
     group = 0
-    for position in range(first_id + low * groups, first_id + high * groups):
+    last_id = first_id + high * groups
+    last_prefetch = last_id - _ENTRIES_AHEAD * groups if count == segments and table_size > _MOST_CACHED else 0
+    for position in range(first_id + low * groups, last_id):
+        if position < last_prefetch:
+            simd.prefetch(table + (ids[position + _ENTRIES_AHEAD * groups] * groups + group) * entry_size)
         segment = ids[position]
-        if np.uint64(segment) >= np.uint64(segments):
+        if np.uint64(segment - first) < np.uint64(count):
+            if kept_ids is not None:
+                kept_ids[position] = segment  # Batches that share ids write the same.
+            entry = table + ((segment - first) * groups + group) * entry_size
+            _add_row(form, entry, data + offset, end - offset, features)
+        elif np.uint64(segment) >= np.uint64(segments):
             return False
-        if kept_ids is not None:
-            kept_ids[position] = segment  # Batches that share ids write the same.
-        entry = table + (segment * groups + group) * entry_size
-        for column in range(0, width, form.lanes):
-            values = simd.cast(simd.load_lanes(data + (offset + column), end - offset - column, form.lanes), table)
-            total = simd.load_lanes(entry + column, form.lanes, form.lanes)
-            if form.parts == 2:
-                excess = simd.load_lanes(entry + (width + column), form.lanes, form.lanes)
-                total, excess = compensated_add(total, excess, values)
-                simd.store(entry + (width + column), excess, form.lanes)
-            else:
-                total = total + values
-            simd.store(entry + column, total, form.lanes)
-        if form.is_mean:
-            entry[entry_size - 1] += 1.0
         offset += features
         group = _next_group(form, group, groups)
     return True
@@ -154,14 +173,22 @@ def _finish(form: Any, tables: Any, chunks: int, batch: int, low: int, high: int
 
 @parallel
 @inline
-def _sum_batches(first: int, last: int, form: Any, inputs: Any, results: Any, sizes: Any, error_flag: Any) -> None:
-    _, _, rows, segments, groups, _ = sizes
-    table = allocate(_table_size(form, sizes), 0.0)
-    for batch in range(first, last):
-        if not _add_rows(form, table, batch, 0, rows, inputs, sizes):
+def _sum_windows(
+    first: int, last: int, form: Any, windows: int, inputs: Any, results: Any, sizes: Any, error_flag: Any
+) -> None:
+    """Each batch's segments are cut into so many `windows`, which take turns in a thread's table."""
+    _, _, rows, segments, groups, features = sizes
+    segment_size = groups * _entry_size(form, features)
+    most = (segments + windows - 1) // windows
+    table = allocate(most * segment_size + simd.LANES, 0.0)
+    for job in range(first, last):
+        batch, window = divmod(job, windows)
+        low = min(window * most, segments)
+        high = min(low + most, segments)
+        if not _add_rows(form, table, batch, 0, rows, (low, high - low), inputs, sizes):
             error_flag[0] = 1
             break
-        _finish(form, table, 1, batch, 0, segments * groups, results, sizes)
+        _finish(form, table + -low * segment_size, 1, batch, low * groups, high * groups, results, sizes)
     release(table)
 
 
@@ -170,11 +197,12 @@ def _sum_batches(first: int, last: int, form: Any, inputs: Any, results: Any, si
 def _sum_chunks(
     first: int, last: int, form: Any, tables: Any, chunks: int, inputs: Any, sizes: Any, error_flag: Any
 ) -> None:
-    rows = sizes[2]
+    _, _, rows, segments, _, _ = sizes
     for job in range(first, last):
         batch, chunk = divmod(job, chunks)
         table = tables + job * _table_size(form, sizes)
-        if not _add_rows(form, table, batch, chunk * rows // chunks, (chunk + 1) * rows // chunks, inputs, sizes):
+        low = chunk * rows // chunks
+        if not _add_rows(form, table, batch, low, (chunk + 1) * rows // chunks, (0, segments), inputs, sizes):
             error_flag[0] = 1
 
 
@@ -190,13 +218,17 @@ def _finish_chunks(first: int, last: int, form: Any, tables: Any, chunks: int, r
 def add(team: Team, form: Any, chunks: int, inputs: Any, results: Any, sizes: Any) -> bool:
     """Whether the ids were in range. A thread owns whole batches, or with several `chunks` runs of a batch's rows.
 
-    Each such run has a table of its own, so the bits depend on `chunks`, and not on the threads.
+    Each such run has a table of its own, so the bits depend on `chunks`, and not on the threads. With far more
+    segments than rows most of the work is to clear and read the table, so a thread owns windows of the segments.
     """
-    batches, _, _, segments, groups, _ = sizes
+    batches, _, rows, segments, groups, _ = sizes
+    windows = segments // max(_SEGMENTS_PER_ROW * rows, _LEAST_WINDOW)
+    windows = windows if windows >= _LEAST_WINDOWS else 1
     error_flag = on_stack(1, batches)
     error_flag[0] = 0
-    if chunks == 1 and batches >= team:
-        _sum_batches(team, batches, (form, inputs, results, sizes, error_flag))
+    if chunks == 1 and (batches >= team or windows > 1):
+        jobs = batches * windows
+        _sum_windows(min(team, jobs), jobs, (form, windows, inputs, results, sizes, error_flag))
     else:
         tables = allocate(batches * chunks * _table_size(form, sizes), 0.0)
         _sum_chunks(min(team, batches * chunks), batches * chunks, (form, tables, chunks, inputs, sizes, error_flag))
