@@ -40,6 +40,8 @@ def pays(index: Tensor, features: int, spared: int = 0) -> bool:
 
 
 def _is_known(condition: bool) -> bool:
+    if condition is True or condition is False:  # A small call asks six times, and feels the frames below.
+        return condition
     if not torch.compiler.is_compiling():
         return bool(condition)  # Under `torch.jit.trace` it is a tensor.
     return holds_for_all(condition) if is_exporting() else holds(condition)  # An export may not narrow its sizes.
