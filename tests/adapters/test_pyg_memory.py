@@ -16,6 +16,10 @@ NODES = 12
 WIDTH = 4
 
 
+def held_bytes():
+    return sum(entry.nbytes for entry in memory._entries.copy().values())
+
+
 def graph(edges=50):
     return torch.randint(NODES, (2, edges))
 
@@ -47,11 +51,11 @@ def test_a_dropped_graph_is_not_held():
     ours = accelerate(nn.GCN(WIDTH, WIDTH, 2))
     edge_index = graph()
     gc.collect()
-    before = memory.held_bytes()
+    before = held_bytes()
     ours(torch.randn(NODES, WIDTH), edge_index).sum().backward()
-    assert memory.held_bytes() > before
+    assert held_bytes() > before
     del edge_index
-    assert memory.held_bytes() == before
+    assert held_bytes() == before
 
 
 def live_bytes():

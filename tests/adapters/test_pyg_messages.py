@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from ops.adapters.pyg import accelerate, report, restore
 from tests.support.pyg import sorting_pays
 
-from .test_pyg import EDGES, WIDTH, features, graph, nn, ops_of, outcome, pyg
+from .test_pyg import EDGES, NODES, WIDTH, features, graph, nn, ops_of, outcome, pyg
 
 pytestmark = [
     pytest.mark.usefixtures("without_kernels", "pyg_at_any_size"),
@@ -360,11 +360,65 @@ def test_no_other_order_overflows(name):
     assert_close(accelerate(copy.deepcopy(model))(*args), model(*args), rtol=1e-2, atol=0)
 
 
+EXTREME = {  # The formula, and the sizes of `x` and of `w`.
+    "a number after the weights": (lambda layer, x, w, a: x * w * 1e30, 1e10, 1e-30),
+    "large weights": (lambda layer, x, w, a: x * w * w, 1e-30, 1e25),
+    "small weights": (lambda layer, x, w, a: x * w * w, 1e30, 1e-25),
+    "a subnormal divisor": (lambda layer, x, w, a: x / w, 1e-30, 1e-40),
+    "a small divisor": (lambda layer, x, w, a: x / w, 1e-30, 1e-25),
+}
+
+
+@pytest.mark.parametrize("name", EXTREME)
+def test_extreme_factors_keep_their_order(name):
+    def derivatives(model):
+        result = model(x, edge_index, w, w)
+        return result, torch.autograd.grad(result.sum(), w)
+
+    formula, of_x, of_w = EXTREME[name]
+    model = Own(formula)
+    x = (torch.rand(NODES, WIDTH) + 1) * of_x
+    w = torch.full((EDGES, 1), of_w, requires_grad=True)
+    edge_index = graph()
+    assert_close(derivatives(accelerate(copy.deepcopy(model))), derivatives(model), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("name", ["x", "w", "a"])
+def test_a_write_through_an_earlier_numpy_view_does_not_reach_the_message(name):
+    class Overwriting(Own):
+        def forward(self, x, edge_index, w, a):
+            given = {"x": x.clone(), "w": w.clone(), "a": a.clone()}
+            self.array = given[name].numpy()
+            return self.propagate(edge_index, **given)
+
+    def formula(layer, x, w, a):
+        rows = x * w + a
+        layer.array.fill(3)
+        return rows
+
+    model = Overwriting(formula)
+    ours = accelerate(copy.deepcopy(model))
+    args = inputs()
+    with torch.no_grad():
+        assert_close(ours(*args), model(*args))
+    assert report(ours)[0].path == "fused"
+
+
+@pytest.mark.parametrize(("aggr", "other"), [("max", -1.0), ("min", 1.0)])
+def test_an_extremum_of_zero_gets_its_whole_gradient(aggr, other):
+    """PyG's is half of it: the backward of `scatter_reduce` counts the zero that it started from as a tie."""
+    layer = accelerate(nn.SimpleConv(aggr))
+    x = torch.tensor([[2.0], [2.0]], dtype=torch.float64)
+    weights = torch.tensor([0.0, other], dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda each: layer(x, torch.tensor([[0, 1], [0, 0]]), each), weights)
+
+
 def test_a_nan_that_no_edge_reads_reaches_no_parameter():
     x, *args = inputs()
     x.data[-1] = math.nan
-    ours = accelerate(Own(FUSED["parameter"]))
+    ours = accelerate(Own(lambda layer, x, w, a: layer.scale * x + a))
     assert torch.autograd.grad(ours(x, *args)[:-1].sum(), ours.scale)[0].isfinite().all()
+    assert report(ours)[0].path == "fused"
 
 
 def with_aggregate(function):

@@ -154,6 +154,15 @@ def test_edge_weights_may_be_edited_if_the_features_need_no_gradient(aggr, is_tr
     assert_close(edited(accelerate(copy.deepcopy(model))), edited(model), rtol=1e-4, atol=1e-4)
 
 
+def test_the_attributes_of_no_edges_may_be_edited():
+    model = accelerate(LAYERS["gat"](edge_dim=2, add_self_loops=False))
+    attributes = torch.randn(0, 2)
+    result = model(features(), graph()[:, :0], attributes)
+    attributes += 1
+    result.sum().backward()
+    assert model.lin_edge.weight.grad is None
+
+
 def test_computed_edge_attributes_may_be_edited():
     def edited(model):
         attributes = start * 1

@@ -77,7 +77,8 @@ class GatScores(_Scoring):
         if of_targets is None:
             of_targets = of_sources.new_zeros(edges.by_target.offsets.size(0) - 1, of_sources.size(1))
         of_edges = None
-        if edge_attr is not None and self.lin_edge is not None:
+        # Without edges PyG does not read `edge_attr`, so it may be edited before the backward.
+        if edge_attr is not None and self.lin_edge is not None and edges.by_target.order.size(0) != 0:
             of_edges = (self._of_edges(edge_attr, edges) * self.att_edge).sum(-1)
         return self._dropped(gat_weights(of_sources, of_targets, of_edges, edges, self.negative_slope), edges)
 

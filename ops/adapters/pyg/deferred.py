@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from autotune.gpus import on_host
+
 from ..._torch_private import deferral
 from ..._torch_private.dispatcher import hide_from_dynamo
 from ..._torch_private.tensors import are_in_memory, pytree, version_of
@@ -56,6 +58,15 @@ def are_plain(values: Sequence[Any]) -> bool:
     """Whether the tensors among them are of no subclass, and no compiler or transform is at work."""
     tensors = [each for each in values if isinstance(each, Tensor)]
     return are_in_memory(tensors) and all(type(each) in (Tensor, torch.nn.Parameter) for each in tensors)
+
+
+def unexposed(operand: Any) -> Any:
+    """A copy, if NumPy may share its memory: a write from there is neither seen nor counted.
+
+    torch marks such a storage by forbidding to resize it.
+    """
+    is_exposed = isinstance(operand, Tensor) and operand.layout == torch.strided and on_host(operand)
+    return operand.clone() if is_exposed and not operand.untyped_storage().resizable() else operand
 
 
 def _reason_of(function: Callable[..., Any]) -> str:
@@ -222,9 +233,10 @@ def _without_values(value: Any) -> Any:
 class _Deferring(TorchFunctionMode):
     """A mode, so that it also sees an edit of a tensor that a placeholder has yet to read."""
 
-    def __init__(self, gathers: list[_Gather]) -> None:
+    def __init__(self, gathers: list[_Gather], is_users: bool) -> None:
         super().__init__()
         self.gathers = gathers
+        self.is_users = is_users
         self.has_summed = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -243,7 +255,7 @@ class _Deferring(TorchFunctionMode):
         if function is Tensor.contiguous and len(args) == 1 and not kwargs:
             return args[0]
         result = self._summed(function, args, kwargs)
-        result = _derived(function, args, kwargs, written) if result is None else result
+        result = _derived(function, args, kwargs, written, self.is_users) if result is None else result
         return function(*args, **kwargs) if result is None else result
 
     def _summed(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
@@ -269,7 +281,7 @@ class _Deferring(TorchFunctionMode):
         return out.add_(messages.reduce(message, graph._replace(num_targets=out.size(axis)).sorted(), "sum"))
 
 
-def _derived(function: Any, args: Sequence[Any], kwargs: dict[str, Any], written: Any) -> Tensor | None:
+def _derived(function: Any, args: Sequence[Any], kwargs: dict[str, Any], written: Any, is_users: bool) -> Tensor | None:
     """The placeholder for a call's result. Of two placeholders, as in `x_j * norm_j`, the narrower one is made."""
     positions = [position for position, each in enumerate(args) if is_deferred(each)]
     position = max(positions, key=lambda each: torch.Size(_form_of(args[each]).shape).numel())
@@ -285,8 +297,13 @@ def _derived(function: Any, args: Sequence[Any], kwargs: dict[str, Any], written
         other.origin.make()
     if gather.values is not None or not are_plain(others):
         return None
+    if is_users:
+        others = [unexposed(each) for each in others]
+        args = [*others[:position], rows, *others[position:]]
     message = messages.after(_form_of(rows), position, function, args, kwargs)
     if message is None or (written is not None and message.dtype != _form_of(rows).dtype):
+        return None
+    if on_host(message.data) and messages.may_overflow(message, function):
         return None
     gather.forms.append(message)
     gather.steps.append(_Step(rows.number, function, tuple(others[:position]), tuple(others[position:]), kwargs))
@@ -301,15 +318,18 @@ hide_from_dynamo(_Deferring.__torch_function__)
 hide_from_dynamo(_Placeholder.__torch_function__.__func__)  # type: ignore[attr-defined]
 
 
-def read(call: Callable[..., Any], arguments: list[Pending], graph: Graph) -> tuple[Any, str | None]:
+def read(call: Callable[..., Any], arguments: list[Pending], graph: Graph, is_users: bool) -> tuple[Any, str | None]:
     """`call` of a placeholder for each argument.
+
+    Args:
+        is_users: Whether the code is a user's, which may write through NumPy. PyG's own does not.
 
     Returns:
         Its result, which is `Pending` if it has the form; and if the messages had to be made, the reason.
     """
     gathers = [_Gather(each, graph) for each in arguments]
     placeholders = [gather.placeholder(0) for gather in gathers]
-    with _Deferring(gathers) as mode:
+    with _Deferring(gathers, is_users) as mode:
         result = call(*placeholders)
     del placeholders
     last = (result.origin, result.number) if is_deferred(result) else None

@@ -36,10 +36,6 @@ class _Entry(NamedTuple):
 _entries: dict[Hashable, _Entry] = {}  # The least recently used comes first.
 
 
-def held_bytes() -> int:
-    return sum(entry.nbytes for entry in _entries.copy().values())
-
-
 def plain(index: Any) -> Tensor:
     """Without PyG's `EdgeIndex` or `Index` around it."""
     return index.as_tensor() if type(index) is not Tensor and hasattr(index, "as_tensor") else index

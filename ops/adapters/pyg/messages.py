@@ -1,6 +1,7 @@
 """The form `activation(weights * data[source] + addend)`: which calls keep it, and its `gather_reduce`."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..._core.dtypes import FLOATS
+from ..._core.dtypes import FLOATS, wide
 from ...graphs.edges import Edges
 from ...graphs.gather import gather_reduce
 
@@ -162,6 +163,29 @@ def after(
     if function in _SUMS:
         return _plus(message, args[1 - position])
     return _over(message, args[1]) if function in _QUOTIENTS and position == 0 else None
+
+
+def may_overflow(message: Message, function: Callable[..., Any]) -> bool:
+    """Whether the call that gave this form regroups factors so large that a partial product may leave the range.
+
+    Below the root of the largest float, no order overflows, nor does a reciprocal's gradient. It reads the factors.
+    """
+    factors = (*message.scales, *message.weights)
+    is_regrouped = function in _QUOTIENTS or (function in _PRODUCTS and len(factors) > 1)
+    if not is_regrouped:
+        return False
+    limit = math.sqrt(torch.finfo(wide(message.dtype)).max)
+    return math.prod(max(_magnitude(each), 1) for each in (message.data, *factors)) > limit
+
+
+def _magnitude(factor: Any) -> float:
+    """A NaN may hide anything."""
+    if not isinstance(factor, Tensor):
+        return abs(factor)
+    if factor.numel() == 0:
+        return 0
+    least, greatest = map(float, factor.detach().aminmax())
+    return math.inf if math.isnan(least) else max(-least, greatest)
 
 
 # Its values

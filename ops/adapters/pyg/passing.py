@@ -65,6 +65,16 @@ def _returns_its_rows(message: Any) -> bool:
     return code is not None and (code.co_code, code.co_varnames) == (usual.co_code, usual.co_varnames)
 
 
+def _is_in_pyg(method: Any) -> bool:
+    return str(getattr(method, "__module__", "")).startswith("torch_geometric.")
+
+
+def _runs_users_code(original: Any) -> bool:
+    """Between its gather and its reduction."""
+    is_known = _is_in_pyg(original.message) or _returns_its_rows(original.message)
+    return not (is_known and _is_in_pyg(original.aggregate))
+
+
 def _refuse_edges(edge_index: Any) -> None:
     if isinstance(edge_index, Edges):
         raise checks.wrong_type("accelerate", "edge_index", edge_index, "a Tensor, which the layer sorts once")
@@ -125,7 +135,7 @@ class Passing:
 
     def _obstacle_in(self: Any, edge_index: Any, values: dict[str, Any]) -> str | None:
         pyg_fuses = isinstance(edge_index, EdgeIndex) and self.fuse and self.SUPPORTS_FUSED_EDGE_INDEX
-        if pyg_fuses and not self.message_and_aggregate.__module__.startswith("torch_geometric."):
+        if pyg_fuses and not _is_in_pyg(self.message_and_aggregate):
             return "it has its own `message_and_aggregate`"
         for name in self._user_args:
             if name[-2:] in ("_i", "_j"):
@@ -169,6 +179,10 @@ class Passing:
         collected = self._collect([name for name in given if name not in sources], edge_index, sides, values)
         graph = self._graph(edge_index, sides)
         edges = edge_index.size(1)
+        can_defer = deferred.are_plain([plain(edge_index), *sources.values()]) and not in_transform()
+        is_users = can_defer and _runs_users_code(self._original)
+        if is_users:
+            sources = {name: deferred.unexposed(data) for name, data in sources.items()}
         arguments = [
             Pending(
                 messages.of_sources(data, self.node_dim % data.ndim, edges),
@@ -184,13 +198,14 @@ class Passing:
         def aggregate(rows: Any) -> Any:
             return self.aggregate(rows, **self.inspector.collect_param_data("aggregate", collected))
 
-        can_defer = deferred.are_plain([plain(edge_index), *sources.values()]) and not in_transform()
         result: Any
         if is_exporting() and _returns_its_rows(self._original.message):  # An export keeps even rows that are unused.
             result = arguments[0]
             reason = None
+        elif can_defer:
+            result, reason = deferred.read(message, arguments, graph, is_users)
         else:
-            result, reason = (deferred if can_defer else watched).read(message, arguments, graph)
+            result, reason = watched.read(message, arguments)
         is_own_aggregate = self._original.aggregate is not nn.MessagePassing.aggregate
         if not isinstance(result, Pending):
             note(self, PYG, str(reason))
@@ -202,7 +217,7 @@ class Passing:
         else:
             note(self, PYG, "its own `aggregate` needs the messages" if is_own_aggregate else _NEEDED)
             if is_own_aggregate and can_defer:
-                result, reason = deferred.read(aggregate, [result], graph)
+                result, reason = deferred.read(aggregate, [result], graph, is_users)
                 if reason is None and not isinstance(result, Pending):
                     note(self, FUSED, _ONE_OP)
             else:

@@ -13,7 +13,6 @@ from torch.overrides import TorchFunctionMode
 
 from . import messages
 from .deferred import Pending
-from .graphs import Graph
 from .messages import Message
 
 _METADATA = (int, torch.SymInt, torch.Size, torch.dtype, torch.device, torch.layout)
@@ -81,7 +80,7 @@ class _Watching(TorchFunctionMode):
         return None
 
 
-def read(call: Callable[..., Any], arguments: list[Pending], graph: Graph) -> tuple[Any, str | None]:
+def read(call: Callable[..., Any], arguments: list[Pending]) -> tuple[Any, str | None]:
     """As `deferred.read`."""
     rows = [each.make() for each in arguments]
     mode = _Watching(list(rows), [_with_copies(each.message) for each in arguments])
