@@ -15,6 +15,7 @@ from .compiler.values import Value, call, convert, emit
 from .jit import primitive
 
 _LINE = 64
+_HEADER = 16  # Before scratch memory stand the address that `malloc` gave, and that of the slot which holds it.
 
 
 @primitive
@@ -57,21 +58,30 @@ def failure_flag() -> Value:
 
 @primitive
 def allocate(count: Any, like: Any) -> Value:
-    """Scratch memory for `count` elements of the type of `like`, a number or a tuple. Give it to `release`."""
+    """Scratch memory for `count` elements of the type of `like`, a number or a tuple. Give it to `release`.
+
+    If the function aborts before that, as when a later allocation fails, the memory is freed.
+    """
     result = types.pointer(trees.types_of(like))
     failure = failure_flag()
-    memory = call("malloc", BYTES, address_of(Value(result, "null") + count) + _LINE)
+    slot = Value(BYTES, builder.reserve("ptr"))
+    builder.function.stack.append(f"store ptr null, {slot}")
+    builder.function.scratch.append(slot)
+    memory = call("malloc", BYTES, address_of(Value(result, "null") + count) + _HEADER + _LINE)
     abort_if(address_of(memory) == 0, lambda: builder.add(f"store atomic i8 1, {failure} monotonic, align 1"))
-    # It starts on the next cache line, and the byte before it says how far that is. Windows has no `aligned_alloc`.
-    skipped = _LINE - (address_of(memory) & _LINE - 1)
-    access.write(memory + (skipped - 1), skipped)
-    return Value(result, (memory + skipped).name)
+    access.store_as(slot, memory)
+    # It starts on the next cache line after its header. Windows has no `aligned_alloc`.
+    header = memory + (_LINE - (address_of(memory + _HEADER) & _LINE - 1))
+    access.store_as(header, memory)
+    access.store_as(header + 8, slot)
+    return Value(result, (header + _HEADER).name)
 
 
 @primitive
 def release(pointer: Value) -> None:
-    start = Value(BYTES, pointer.name)
-    call("free", None, start + -access.read(start + -1))
+    header = Value(BYTES, pointer.name) + -_HEADER
+    access.store_as(access.load_as(header + 8, BYTES), Value(BYTES, "null"))
+    call("free", None, access.load_as(header, BYTES))
 
 
 @primitive

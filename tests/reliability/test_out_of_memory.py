@@ -8,14 +8,19 @@ import pytest
 import torch
 
 import ops
+from ops._cpu.jit import kernel
+from ops._cpu.pointer import address_of, allocate, release
 from tests.support.process import python
+
+
+def address_space():
+    return int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 
 
 @contextlib.contextmanager
 def spare(megabytes):
     limits = resource.getrlimit(resource.RLIMIT_AS)
-    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (used + (megabytes << 20), limits[1]))
+    resource.setrlimit(resource.RLIMIT_AS, (address_space() + (megabytes << 20), limits[1]))
     try:
         yield
     finally:
@@ -28,6 +33,27 @@ def scratch_of_a_parallel_body():
     with spare(2), pytest.raises(torch.OutOfMemoryError, match="scratch of a CPU kernel"):
         ops.switch_linear(*arguments)
     assert (ops.switch_linear(*arguments) == 1 << 20).all()
+
+
+@kernel
+def _allocate_thrice(out, first_size, last_size):
+    release(allocate(first_size, 0))
+    first = allocate(first_size, 0)
+    last = allocate(last_size, 0)
+    out[0] = address_of(first) % 64 + address_of(last) % 64
+    release(first)
+    release(last)
+
+
+def test_a_kernel_that_finds_no_memory_frees_what_it_holds():
+    misalignment = torch.ones(1, dtype=torch.int64)
+    _allocate_thrice(misalignment, 3, 5)
+    assert misalignment == 0
+    before = address_space()
+    for _ in range(16):
+        with pytest.raises(torch.OutOfMemoryError, match="scratch of a CPU kernel"):
+            _allocate_thrice(misalignment, 1 << 24, 1 << 58)
+    assert address_space() - before < 4 * (8 << 24)
 
 
 def bad_values_that_name_a_large_size():

@@ -20,8 +20,9 @@ class Block:
 class Function:
     def __init__(self) -> None:
         self.blocks: list[Block] = []
-        self.stack: list[str] = []  # Its `alloca`s.
-        self.aborts: list[Block] = []  # These return zeros.
+        self.stack: list[str] = []  # Its `alloca`s, and their first values.
+        self.scratch: list[Any] = []  # For each `allocate`, a slot that holds its memory while that is in use.
+        self.aborts: list[Block] = []  # These free that memory, and return zeros.
         self.failure: Any = None  # Points to the flag that has the kernel raise, if the function can abort.
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from .builder import Block, Function, builder
 from .trees import each, held, values_in, with_values
-from .types import BOOL, Type, common
-from .values import Value, convert, emit, type_of
+from .types import BOOL, BYTES, Type, common
+from .values import Value, call, convert, emit, type_of
 
 
 def truth(value: Any) -> Any:
@@ -126,6 +126,9 @@ class Definition:
                 packed = builder.assign(f"insertvalue {returned} {packed}, {part}, {position}")
         builder.block.end = f"ret {returned} {packed}"
         for block in function.aborts:
+            builder.block = block
+            for slot in function.scratch:
+                call("free", None, emit(BYTES, f"load ptr, {slot}"))
             block.end = f"ret {returned} {'zeroinitializer' if parts else ''}"
         return returned
 
