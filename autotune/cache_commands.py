@@ -91,8 +91,8 @@ def prune(console: Console, folder: Path, dry_run: bool) -> bool:
     counts: Counter[str] = Counter()
     removed = "would remove" if dry_run else "removed"
     code = folder / code_store.FOLDER
-    paths = [*store.files(folder), *store.files(folder, store.DRAFT_NAME)]
-    paths += [*store.files(code, code_store.FILE_NAME), *store.files(code, code_store.DRAFT_NAME)]
+    paths = [*store.files(folder), *store.drafts(folder)]
+    paths += [*store.files(code, code_store.FILE_NAME), *store.drafts(code, code_store.FILE_NAME)]
     for path in paths:
         try:
             cause = _obsolete(path)

@@ -12,7 +12,6 @@ import os
 import re
 import stat
 import sys
-import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -20,10 +19,10 @@ from typing import NamedTuple
 from .entries import DamagedError
 from .notices import warn_once
 from .settings import TUNE, cache_dir
+from .store import draft_of
 
 FOLDER = "code"
 FILE_NAME = re.compile(r"\w+-[0-9a-f]{24}\.bin")
-DRAFT_NAME = re.compile(rf"\.{FILE_NAME.pattern}\.[0-9a-f]{{32}}\.tmp")
 
 _MOST_BYTES = 1 << 26
 
@@ -102,14 +101,10 @@ def write(folder: Path, code: Code) -> None:
     _check_writers(folder, folder.stat())
     header = {field: value for field, value in code._asdict().items() if field != "content"}
     rest = json.dumps(header).encode() + b"\n" + code.content
-    draft = folder / f".{code.name}.{uuid.uuid4().hex}.tmp"
-    try:
+    with draft_of(folder / code.name) as draft:
         with open(draft, "xb", opener=functools.partial(os.open, mode=0o644)) as file:
             file.write(digest(rest).encode() + b"\n" + rest)
         draft.replace(folder / code.name)
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
 # What a first call does

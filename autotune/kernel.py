@@ -24,9 +24,8 @@ Launcher = Callable[..., Any]
 Chooser = Callable[["Kernel", Key, Launcher, Sequence[Any]], Config]
 _Candidate = TypeVar("_Candidate", bound=NamedTuple)
 
-_MOST_DOUBLINGS = (
-    2  # Of the sizes, for a borrowed config. Further away, the best tiles and number of programs are others.
-)
+# Of the sizes, for a borrowed config. Further away, the best tiles and number of programs are others.
+_MOST_DOUBLINGS = 2
 
 # An H100's rates, and about what the host takes to queue a call. A quicker kernel ends before the next one is queued.
 _BYTES_PER_SECOND = 3e12

@@ -5,12 +5,10 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from .entries import FILE_NAME, DamagedError, Entry
-
-DRAFT_NAME = re.compile(rf"\.{FILE_NAME.pattern}\.[0-9a-f]{{32}}\.tmp")
 
 _MOST_BYTES = 1 << 20
 
@@ -18,6 +16,22 @@ _MOST_BYTES = 1 << 20
 def files(folder: Path, pattern: re.Pattern[str] = FILE_NAME) -> list[Path]:
     """The store's own files. Whatever else is in the folder is somebody else's."""
     return sorted(path for path in folder.iterdir() if pattern.fullmatch(path.name)) if folder.exists() else []
+
+
+def drafts(folder: Path, pattern: re.Pattern[str] = FILE_NAME) -> list[Path]:
+    """Those of such files, whose writers may have died."""
+    return files(folder, re.compile(rf"\.{pattern.pattern}\.[0-9a-f]{{32}}\.tmp"))
+
+
+@contextlib.contextmanager
+def draft_of(path: Path) -> Iterator[Path]:
+    """A temporary name for an atomic write of `path`. Not `tempfile`, whose files only their owner can read."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        yield draft
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
 
 
 def read(path: Path) -> Entry | None:
@@ -43,8 +57,7 @@ def write(folder: Path, entry: Entry, keep: Callable[[Entry], bool]) -> Entry:
     """
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / entry.key.file_name
-    draft = folder / f".{path.name}.{uuid.uuid4().hex}.tmp"  # Not `tempfile`, whose files only their owner can read.
-    try:
+    with draft_of(path) as draft:
         with draft.open("x", encoding="utf-8") as file:
             file.write(json.dumps(entry.as_dict(), indent=1) + "\n")
             file.flush()
@@ -56,7 +69,4 @@ def write(folder: Path, entry: Entry, keep: Callable[[Entry], bool]) -> Entry:
                 if (present := read(path)) and keep(present):
                     return present
             draft.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
     return entry

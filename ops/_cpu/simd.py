@@ -85,22 +85,22 @@ def look_up(table: Value, indices: Value) -> Value:
     return result
 
 
+def _reduced_to(vector: Value, lanes: int) -> Value:
+    """Adds its halves until so many lanes are left."""
+    while (half := vector.type.lanes // 2) >= lanes:
+        vector = shuffled(vector, vector, range(half)) + shuffled(vector, vector, range(half, 2 * half))
+    return vector
+
+
 @primitive
 def total(vector: Value) -> Value:
     """The horizontal sum of the lanes, as a tree."""
-    while half := vector.type.lanes // 2:
-        vector = shuffled(vector, vector, range(half)) + shuffled(vector, vector, range(half, 2 * half))
-    return lane(vector, 0)
+    return lane(_reduced_to(vector, 1), 0)
 
 
 @primitive
 def four_totals(*vectors: Value) -> Value:
     """The horizontal sums of four vectors of 4 or more lanes, as one vector. That is half the work of `total`s."""
-
-    def folded(vector: Value, lanes: int) -> Value:
-        while (half := vector.type.lanes // 2) >= lanes:
-            vector = shuffled(vector, vector, range(half)) + shuffled(vector, vector, range(half, 2 * half))
-        return vector
 
     def pair_sums(first: Value, second: Value) -> Value:
         """No lane leaves its group of four, within which shuffles are quick."""
@@ -108,8 +108,8 @@ def four_totals(*vectors: Value) -> Value:
         even = [group + lane for group in range(0, lanes, 4) for lane in (0, 2, lanes, lanes + 2)]
         return shuffled(first, second, even) + shuffled(first, second, [lane + 1 for lane in even])
 
-    rows = [folded(vector, 8) for vector in vectors]
-    return folded(pair_sums(pair_sums(*rows[:2]), pair_sums(*rows[2:])), 4)
+    rows = [_reduced_to(vector, 8) for vector in vectors]
+    return _reduced_to(pair_sums(pair_sums(*rows[:2]), pair_sums(*rows[2:])), 4)
 
 
 @primitive

@@ -18,8 +18,8 @@ from .._core.steps import step
 from ..segments import launches, passes
 from ..segments.layout import TRUSTED, Layout, Segments, companion, vector
 from ..segments.passes import Broadcast, Reduction, Tensors, Work
-from ..segments.reduce import expanded, summed
-from ..segments.softmax import softmax_backward_op
+from ..segments.reduce import expanded
+from ..segments.softmax import softmax_backward_grads
 from . import calls
 from .backends import Formula, Operands
 from .calls import Call, graph_in, plan_floats
@@ -131,14 +131,10 @@ def _second_derivative(
     grad, weights, scores, offsets, order, back_offsets, back_order, negative_slope = saved_arguments(ctx)
     edges = order.size(0)
     by_target = Segments(0, offsets, order)
-
-    def total(data: Tensor) -> Tensor:
-        return expanded(summed(data, by_target), by_target, edges)
-
     outer = expanded(of_sources, Segments(0, back_offsets, back_order), edges) + expanded(of_targets, by_target, edges)
     outer = _leaky_relu_backward(outer + of_edges, scores, negative_slope, False)
-    of_weights = outer * (grad - total(grad * weights)) - grad * total(outer * weights)
-    return {"grad": softmax_backward_op(outer, weights, offsets, 0, False, order), "weights": of_weights}
+    gradients = softmax_backward_grads(outer, grad, weights, by_target, log=False)
+    return {"grad": gradients["grad"], "weights": gradients["output"]}
 
 
 def _vmap_backward(info: Any, dims: Arguments, args: Arguments) -> tuple[Any, Any]:

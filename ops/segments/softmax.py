@@ -173,7 +173,12 @@ def _declare_softmax_backward(args: Arguments) -> Call:
 
 def _softmax_second_derivative(ctx: Any, needs: Arguments, outer: Tensor) -> Gradients:
     grad, output, offsets, axis, log, order = saved_arguments(ctx)
-    segments = Segments(axis, offsets, order)
+    return softmax_backward_grads(outer, grad, output, Segments(axis, offsets, order), log)
+
+
+def softmax_backward_grads(outer: Tensor, grad: Tensor, output: Tensor, segments: Segments, log: bool) -> Gradients:
+    """The gradients of the `grad` and the `output` of a softmax's backward, whose result has the gradient `outer`."""
+    axis, offsets, order = segments
 
     def total(data: Tensor) -> Tensor:
         return expanded(summed(data, segments), segments, data.size(axis))
