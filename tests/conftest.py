@@ -2,6 +2,8 @@
 
 import gc
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -41,11 +43,17 @@ def compiled_code(pytestconfig, tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def cache_folders(tmp_path_factory):
+    """Apart from pytest's own, which it lists in full to number each new one."""
+    return tmp_path_factory.mktemp("caches")
+
+
 @pytest.fixture(autouse=True)
-def isolated(tmp_path_factory, monkeypatch, compiled_code):
+def isolated(cache_folders, monkeypatch, compiled_code):
     """No test sees another's random state or tuned configs, or those of whoever runs the suite."""
     torch.manual_seed(0)
-    folder = tmp_path_factory.mktemp("cache")
+    folder = Path(tempfile.mkdtemp(dir=cache_folders))
     (folder / code_store.FOLDER).symlink_to(compiled_code)
     monkeypatch.setenv("FANOUT_CACHE_DIR", str(folder))
 

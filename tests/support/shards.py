@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 _LONGEST_TEST_SECONDS = 240
 _BROKEN_DEVICE = 70
@@ -60,7 +59,8 @@ class _Shard:
         worst = max(self.reports, key=lambda report: (report.failed, report.skipped))
         seconds = round(sum(report.duration for report in self.reports), 2)
         self.write(nodeid, worst.outcome, seconds=seconds, message=worst.longreprtext[-4000:])
-        if worst.failed and torch.cuda.is_initialized():
+        torch = sys.modules.get("torch")
+        if worst.failed and torch and torch.cuda.is_initialized():
             try:
                 torch.cuda.synchronize()
             except RuntimeError:

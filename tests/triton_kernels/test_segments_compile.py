@@ -25,11 +25,16 @@ def forward_and_backward(formula, dtype, features, batch=()):
 
 
 def cells():
-    """Each formula on each target, and each reduction in each dtype. The other combinations are slow tests."""
+    """Each reduction on each target and in each dtype, and each other formula once. The rest are slow tests.
+
+    A mean is the sum's kernel with a division, and a minimum the maximum's with a sign, so each pair takes turns.
+    """
+    turns = {"sum": (0, 2), "mean": (1, 3), "max": (0, 2), "min": (1, 3), "prod": range(4)}
     for row, formula in enumerate((*REDUCTIONS, "softmax", "log_softmax", "logsumexp", "extremum")):
         for column, target in enumerate(TARGETS):
             for position, dtype in enumerate(DTYPES):
-                is_quick = position == (row + column) % 4 and (formula in REDUCTIONS or column == row % 4)
+                shift = row // 2 * 2 if formula in REDUCTIONS else row
+                is_quick = position == (shift + column) % 4 and column in turns.get(formula, [row % 4])
                 yield pytest.param(
                     target, formula, dtype, marks=[pytest.mark.slow] * (not is_quick), id=f"{target}-{formula}-{dtype}"
                 )
