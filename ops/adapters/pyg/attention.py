@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._core.dtypes import FLOATS
+from ..._torch_private.symbolic import holds
 from ...graphs.edges import Edges
 from ...graphs.gat import gat_weights
 from ...graphs.gather import edge_dot
@@ -78,7 +79,7 @@ class GatScores(_Scoring):
             of_targets = of_sources.new_zeros(edges.by_target.offsets.size(0) - 1, of_sources.size(1))
         of_edges = None
         # Without edges PyG does not read `edge_attr`, so it may be edited before the backward.
-        if edge_attr is not None and self.lin_edge is not None and edges.by_target.order.size(0) != 0:
+        if edge_attr is not None and self.lin_edge is not None and not holds(edges.by_target.order.size(0) == 0):
             of_edges = (self._of_edges(edge_attr, edges) * self.att_edge).sum(-1)
         return self._dropped(gat_weights(of_sources, of_targets, of_edges, edges, self.negative_slope), edges)
 
