@@ -90,16 +90,11 @@ def _masked(name: str) -> Any:
     return _reader(name, parts, _in_place(32 // bits), shifts=(*shifts, 0), offset=offset)
 
 
-def _placed(codes: Value, to: int) -> Iterator[Value]:
-    """Each of a word's four bytes in turn, as the byte `to` of a word of zeros."""
-    for byte in range(4):
-        order = [index - to + byte if index % 4 == to else STEP_BYTES for index in range(STEP_BYTES)]
-        yield shuffled(bitcast(codes, _BYTES), constant(0, _BYTES), order)
-
-
 def _int8(words: Value) -> Iterator[Value]:
-    """Each byte goes to the top of its word, where its sign counts."""
-    return (bitcast(each, _INTEGERS) for each in _placed(words, 3))
+    """Each of a word's four bytes in turn goes to the top of a word of zeros, where its sign counts."""
+    for byte in range(4):
+        order = [index - 3 + byte if index % 4 == 3 else STEP_BYTES for index in range(STEP_BYTES)]
+        yield bitcast(shuffled(bitcast(words, _BYTES), constant(0, _BYTES), order), _INTEGERS)
 
 
 def _int32(words: Value) -> Iterator[Value]:
@@ -128,10 +123,10 @@ def _nibbles(words: Value, shift: int) -> Value:
 
 
 def _e2m1(words: Value) -> Iterator[Value]:
-    """A table gives the one byte that is not 0 in the float32 `(code + 22) * 2**-130`, which is a normal number."""
-    table = [int(8 * (code + 22)) for code in E2M1]
+    """A table gives twice the value, which is an int8."""
+    table = [int(2 * value) & 0xFF for value in E2M1]
     for shift in (0, 4):
-        yield from (bitcast(each, F32.of(WIDTH)) for each in _placed(look_up(table, _nibbles(words, shift)), 2))
+        yield from _int8(look_up(table, _nibbles(words, shift)))
 
 
 # The magnitudes of float8_e4m3fn that are no normal numbers lie in a row: NaN, which is -1, zero, and the subnormals.
@@ -181,7 +176,7 @@ PART_READERS = {
     **{name: _masked(name) for name in ("uint8", "int4", "uint4", "uint2")},
     "int8": _reader("int8", _int8, _in_place(4), shifts=(24,) * 4),
     "int32": _reader("int32", _int32, _in_place(1)),
-    "float4_e2m1fn": _reader("float4_e2m1fn", _e2m1, _E2M1_ORDER, offset=22, shifts=(-130,) * 8),
+    "float4_e2m1fn": _reader("float4_e2m1fn", _e2m1, _E2M1_ORDER, shifts=(25,) * 8),
     "float8_e4m3fn": _reader("float8_e4m3fn", _e4m3, _BYTES_ORDER, together=4, shortcut=_NORMAL),
     "float8_e5m2": _reader("float8_e5m2", _e5m2, _E5M2_ORDER, together=2),
 }
