@@ -1,10 +1,11 @@
-"""Two faults in how Inductor compiles any control flow, patched for that of `switch` alone.
+"""Faults of Inductor, patched for our ops alone: two in any control flow, and one in writes to float8_e8m0fnu.
 
-Both fixes only take a liberty away from Inductor.
+The first two fixes only take a liberty away from Inductor.
 """
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -55,3 +56,23 @@ def _lower(lower: Callable[..., Any], *args: Any) -> Any:
         ]
     with mock.patch.object(graph, "get_donated_idxs", list) if OVERWRITES_INPUTS else contextlib.nullcontext():
         return lower(*head, inputs)
+
+
+def allow_e8m0_writes() -> None:
+    """Call it while an op that writes to such a tensor is traced. Inductor has been imported by then, if it is to run.
+
+    Its patterns skip every node with that dtype, also the one that undoes a write's functionalization, and it raises.
+    """
+    if matcher := sys.modules.get("torch._inductor.pattern_matcher"):
+        _wrap_matcher(matcher)
+
+
+@functools.cache
+def _wrap_matcher(matcher: Any) -> None:
+    is_unsupported = matcher.fallback_node_due_to_unsupported_type
+
+    def is_skipped(node: Any, **options: Any) -> bool:
+        is_our_write = bool(node.args) and node.args[0] is torch.ops.fanout.quantize_into.default
+        return not is_our_write and is_unsupported(node, **options)
+
+    matcher.fallback_node_due_to_unsupported_type = is_skipped

@@ -14,10 +14,11 @@ from autotune.gpus import on_host
 
 from .._core import checks as _checks
 from .._core.backends import backend, backend_for
-from .._core.dtypes import FLOATS, INDICES, wide
+from .._core.dtypes import E8M0, FLOATS, INDICES, wide
 from .._core.jit_trace import refuse, traced_whole
 from .._core.op import Arguments, Result, define
 from .._core.steps import in_order, step
+from .._torch_private.inductor import allow_e8m0_writes
 from .._torch_private.symbolic import holds
 from .._torch_private.tensors import increment_versions
 from . import checks, slices
@@ -217,6 +218,8 @@ def _declare_into(args: Arguments) -> _Call:
         raise RuntimeError(
             f"{_INTO}: zero_point has dtype {zero_point.dtype}, expected one that holds any {format.name} code"
         )
+    if args.scale.dtype == E8M0:
+        allow_e8m0_writes()
     return _Call(_INTO, shape, x.dtype, format.name, tuple(args.block_shape), symmetric, args.scale.dtype, dim, length)
 
 

@@ -144,9 +144,7 @@ def test_traced(tracer, without_kernels, fresh_compiler):
             program = torch.export.load(io.BytesIO(file.getvalue()))
         traced = program.module()
     else:
-        # Inductor raises for a write to scales of this dtype, as the manual says.
-        others = {name: function for name, function in FUNCTIONS.items() if name != "quantize_into"}
-        traced = torch.compile(lambda q: {name: function(q) for name, function in others.items()}, fullgraph=True)
+        traced = torch.compile(Everything(), fullgraph=True)
     for name, result in traced(q).items():
         assert_right(result, FUNCTIONS[name], q)
 

@@ -124,13 +124,16 @@ def test_autograd_notices_a_write_to_what_it_has_saved():
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.parametrize("as_tensor", [False, True])
-def test_a_compiled_step_is_one_graph_and_does_not_copy_the_cache(as_tensor):
+@pytest.mark.parametrize(
+    ("as_tensor", "scale_dtype"), [(False, torch.float32), (True, torch.float32), (True, torch.float8_e8m0fnu)], ids=str
+)
+def test_a_compiled_step_is_one_graph_and_does_not_copy_the_cache(as_tensor, scale_dtype):
     def step(cache, token, start):
         ops.quantize_into(cache, token, 2, start)
         return ops.quantized_attention(token.repeat(1, 4, 1, 1), cache, cache, lengths=(torch.ones(1) + start).long())
 
-    ours, eager = (ops.QTensor.zeros((1, 2, 8192, 32), "int8", block_shape=(1, 1, 1, -1)) for _ in range(2))
+    ours = ops.QTensor.zeros((1, 2, 8192, 32), "int8", block_shape=(1, 1, 1, -1), scale_dtype=scale_dtype)
+    eager = ours.clone()
     counter = CompileCounterWithBackend("inductor")
     compiled = torch.compile(step, backend=counter, fullgraph=True, dynamic=True)
     for start in torch.arange(5, 8) if as_tensor else range(5, 8):
