@@ -66,7 +66,7 @@ def check(x, q, bias=None):
     wide = torch.promote_types(x.dtype, torch.float32)
     is_paired = x.dtype == torch.bfloat16 and target.processor_has("avx512bf16")  # The tiles then round the weight.
     finite = [each.double().nan_to_num(0, 0, 0) for each in (x, weights, expected)]
-    has_offset = q.zero_point is not None or FORMATS[q.format].bits < 8  # Then a weight of 0 is a difference.
+    has_offset = q.zero_point is not None or q.format == "int4"  # Then a weight of 0 is a difference.
     steps = q.scale.double().abs().max() * has_offset
     terms = finite[0].norm(dim=1, keepdim=True) * (finite[1].abs().amax((1, 2)) + steps)[:, None]
     tolerance = (
@@ -143,6 +143,16 @@ def test_rows_and_scales_of_any_size(types, row, scale):
     check(x, q)
 
 
+@pytest.mark.parametrize("name", ["float4_e2m1fn", "float8_e4m3fn"])
+def test_a_float_code_of_zero_takes_nothing_from_a_huge_feature(name):
+    q = codes(name, 19, 256, (1, 1, 32), E8M0)
+    q.data.view(torch.uint8)[:, :, 0] = 0
+    x = torch.randn(len(INDEX), 256)
+    expected = ops.switch_linear(INDEX, x, q)
+    x[:, 0] = 1e6
+    assert torch.equal(ops.switch_linear(INDEX, x, q), expected)
+
+
 def check_this_processor(names):
     importlib.import_module("ops.experts.backends.cpu")._WORTH_A_PASS = 0
     for name in names:
@@ -151,18 +161,16 @@ def check_this_processor(names):
             check_each_code(name)
 
 
-def check_as_wide_as_avx512(names):
-    """The kernels take their widths when they are imported, and LLVM splits the vectors for the processor at hand."""
-    host = target.current
-    target.current = host._replace(features=f"{host.features},+avx512f")
-    assert importlib.import_module("ops.experts.backends.cpu.parts").WIDTH == 16
-    target.current = host
-    check_this_processor(names)
-
-
-@pytest.mark.parametrize("names", [["int4"], pytest.param([*FORMATS], marks=pytest.mark.slow)], ids=len)
-def test_the_vector_widths_of_avx512(names, tmp_path):
-    python("-c", f"import {__name__} as tests; tests.check_as_wide_as_avx512({names})", FANOUT_CACHE_DIR=tmp_path)
+@pytest.mark.parametrize(
+    "selection",
+    [
+        [f"{__file__}::test_published_formats_in_ragged_layouts[int4]"],
+        pytest.param([__file__, "-m", "slow or not slow", "-k", "not emulated and not shuffles"], marks=pytest.mark.slow),
+    ],
+    ids=["int4", "all"],
+)
+def test_with_emulated_avx512(selection):
+    python("-m", "pytest", "-p", "tests.support.avx512", *selection, PYTEST_XDIST_WORKER=None, timeout=1800)
 
 
 @pytest.mark.slow
