@@ -92,8 +92,9 @@ class _Part(NamedTuple):
     shape: tuple[int, ...]
 
     def is_uniform(self, dim: int) -> bool:
-        """Whether `dim` has one block."""
-        return self.block_shape[dim] == WHOLE or holds(self.scale.size(dim) == 1)
+        """Whether `dim` has one block that may grow. One of 1 does not, so that each slice keeps its own scales."""
+        block = self.block_shape[dim]
+        return block == WHOLE or (block != 1 and holds(self.scale.size(dim) == 1))
 
 
 def _parts(args: Arguments) -> tuple[list[_Part], int, tuple[int, ...]]:
@@ -130,7 +131,7 @@ def _but(sizes: Sequence[int], dim: int, size: int) -> tuple[int, ...]:
 
 
 def _declare_layout(args: Arguments) -> tuple[tuple[int, ...], int]:
-    """The blocks and the padding. Parts that have the very same scales, with one block along `dim`, keep that one."""
+    """The blocks and the padding. Parts that have the very same scales, and are uniform along `dim`, keep those."""
     parts, dim, shape = _parts(args)
     padding = padding_of(shape, FORMATS[args.format].packing)
     shared = _but(parts[0].block_shape, dim, WHOLE)
@@ -149,7 +150,7 @@ def _common_block(parts: Sequence[_Part], dim: int, starts: Sequence[int]) -> in
     if not starts and len(set(blocks)) == 1:
         return blocks[0]
     # A part with one block fits any, but keeping a block that the others use keeps the layout of a growing cache.
-    bounds = [block for part, block in zip(parts, blocks, strict=True) if block == 1 or not part.is_uniform(dim)]
+    bounds = [block for part, block in zip(parts, blocks, strict=True) if not part.is_uniform(dim)]
     bounds += starts
     if not bounds:
         return WHOLE

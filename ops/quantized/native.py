@@ -142,19 +142,30 @@ def _converted(op: str, q: AnyQTensor, quantizer: tuple[float, int] | int, advic
     return native.set_(data.untyped_storage(), 0, shape, torch.empty(shape, device="meta").stride())
 
 
+def _without_copies(*parts: Tensor) -> Sequence[Tensor]:
+    """Scales and zero points that lie along several dimensions, less those along which they are all alike."""
+    for dim, count in enumerate(parts[0].shape):
+        if count > 1 and parts[0].numel() > count:
+            firsts = tuple(part.narrow(dim, 0, 1) for part in parts)
+            if all(part.equal(first.expand_as(part)) for part, first in zip(parts, firsts, strict=True)):
+                parts = firsts
+    return parts
+
+
 def _channels(op: str, q: AnyQTensor, shape: Sequence[int], axis: int, advice: str) -> tuple[Tensor, Tensor, int]:
     """A scale and a zero point for each channel, and the channels' axis."""
-    counts = q.scale.shape
-    if len(counts) - counts.count(1) > 1 or not shape:
-        raise RuntimeError(
-            f"{op}: the scales have shape {list(counts)}, but PyTorch's quantized tensors hold one scale with a "
-            f"zero point among the codes, or one for each channel along one dimension; {advice}"
-        )
-    if q.scale.numel() != 1:
-        axis = counts.index(q.scale.numel())
-    block = shape[axis] if q.block_shape[axis] == WHOLE else min(q.block_shape[axis], shape[axis])
     zero_point = torch.zeros_like(q.scale, dtype=torch.int64) if q.zero_point is None else q.zero_point
     scale = q.scale.float() if q.scale.dtype == E8M0 else q.scale
+    scale, zero_point = _without_copies(scale, zero_point)
+    counts = scale.shape
+    if len(counts) - counts.count(1) > 1 or not shape:
+        raise RuntimeError(
+            f"{op}: the scales have shape {list(q.scale.shape)}, but PyTorch's quantized tensors hold one scale with a "
+            f"zero point among the codes, or one for each channel along one dimension; {advice}"
+        )
+    if scale.numel() != 1:
+        axis = counts.index(scale.numel())
+    block = shape[axis] if q.block_shape[axis] == WHOLE else min(q.block_shape[axis], shape[axis])
     scale = scale.detach().flatten().repeat_interleave(block)[: shape[axis]]
     zero_point = zero_point.detach().flatten().repeat_interleave(block)[: shape[axis]]
     format = FORMATS[q.format]

@@ -139,11 +139,11 @@ def quantize_into(q: QTensor, x: Tensor, dim: int, start: int | Tensor) -> None:
     """Quantizes `x` in the scheme of `q`, and writes it over `q.narrow(dim, start, x.size(dim))`.
 
     The write shows in the views of `q`, and in the tensor that `q` is a view of. A write that is refused changes
-    nothing, and none has a gradient.
+    nothing.
 
     Args:
         q: Its format, blocks, dtype of scale and symmetry make the scheme.
-        x: Floats in the shape of `q`, but along `dim`.
+        x: Floats in the shape of `q`, but along `dim`. As in `quantize`, no gradient reaches them.
         dim: The dimension.
         start: An int, or an int32 or int64 tensor without dimensions, which is read on the device.
 

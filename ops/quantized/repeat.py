@@ -38,7 +38,7 @@ def quantized_repeat(q: Quantized, *repeats: int | Sequence[int]) -> Quantized:
     """
     source = as_qtensor(_REPEAT, q)
     counts = repeats[0] if len(repeats) == 1 and isinstance(repeats[0], (tuple, list)) else repeats
-    blocks, padding = _repeated_layout(source, counts)
+    blocks, padding = _repeated_layout(source, counts, is_native=source is not q)
     scale, zero_point, data = _repeat(
         source.data, source.scale, source.zero_point, source.padding, source.format, source.block_shape, counts, blocks
     )
@@ -46,15 +46,18 @@ def quantized_repeat(q: Quantized, *repeats: int | Sequence[int]) -> Quantized:
     return result if source is q else native.restore(_REPEAT, result, q, len(counts) - source.data.ndim)
 
 
-def _repeated_layout(q: QTensor, counts: Sequence[Any]) -> tuple[tuple[int, ...], int]:
-    """The result's blocks and padding. A dimension with one block keeps one; otherwise each copy must start a block."""
+def _repeated_layout(q: QTensor, counts: Sequence[Any], is_native: bool) -> tuple[tuple[int, ...], int]:
+    """The result's blocks and padding. A block of 1 stays, as does an only block; otherwise each copy must start one.
+
+    New dimensions have a block of 1 if the first has. PyTorch's tensors have scales along one dimension alone.
+    """
     new_dims = len(counts) - len(q.block_shape)
     if new_dims < 0:
         checks.repeats(_REPEAT, _checks.integers(_REPEAT, "repeats", counts), len(q.block_shape))
     packing = FORMATS[q.format].packing
     blocks = [*map(operator.index, q.block_shape)]
     for dim, block in enumerate(blocks):
-        if block == WHOLE:
+        if block in (WHOLE, 1):
             continue
         count = counts[new_dims + dim]
         if (count if type(count) is int else _checks.integer(_REPEAT, _COUNT, count)) == 1:
@@ -68,7 +71,8 @@ def _repeated_layout(q: QTensor, counts: Sequence[Any]) -> tuple[tuple[int, ...]
                 size = size * packing - q.padding
             blocks[dim] = (common_divisor if is_traced else math.gcd)(block, size)
     padding = q.padding * _checks.integer(_REPEAT, _COUNT, counts[-1]) % packing if packing > 1 else 0
-    return (WHOLE,) * new_dims + tuple(blocks), padding
+    new_block = 1 if new_dims and blocks[:1] == [1] and not is_native else WHOLE
+    return (new_block,) * new_dims + tuple(blocks), padding
 
 
 def _tiles(args: Arguments) -> list[int]:
@@ -141,7 +145,7 @@ def quantized_repeat_interleave(
     dim = _checks.dimension(_INTERLEAVE, "dim", dim, source.data.ndim)
     count = repeats if type(repeats) is int else _checks.integer(_INTERLEAVE, "repeats", repeats)
     blocks = [*map(operator.index, source.block_shape)]
-    if blocks[dim] != WHOLE and count != 1:
+    if blocks[dim] not in (WHOLE, 1) and count != 1:
         blocks[dim] = WHOLE if holds(source.scale.shape[dim] == 1) else blocks[dim] * max(operator.index(count), 1)
     parts = (source.data, source.scale, source.zero_point, source.padding, source.format, source.block_shape)
     scale, zero_point, data = _interleave(*parts, dim, count, output_size, blocks)
@@ -169,20 +173,26 @@ def _declare_interleave(args: Arguments) -> Copy:
     shape = copy.source_shape(_INTERLEAVE, args)
     dim = _checks.dimension(_INTERLEAVE, "dim", args.dim, len(shape))
     checks.interleaving(_INTERLEAVE, shape[dim], args.repeats, args.output_size)
+    codes = index_map.interleave(shape, {dim: args.repeats})
     counts = list(args.scale.shape)
     block = args.block_shape[dim]
+    if block == 1 and 1 in args.result_blocks[dim : dim + 1]:
+        scales = index_map.interleave(counts, {dim: args.repeats})
+        return Copy(_INTERLEAVE, args, codes, dim, finer=_finer_along(_INTERLEAVE, args, dim, 1), scales=scales)
     if WHOLE not in args.result_blocks[dim : dim + 1]:
         if args.repeats == 0:
             counts[dim] = 0
         else:
             block *= args.repeats
     finer = _finer_along(_INTERLEAVE, args, dim, block)
-    codes = index_map.interleave(shape, {dim: args.repeats})
     return Copy(_INTERLEAVE, args, codes, dim, finer=finer, scales=index_map.identity(counts))
 
 
 def _interleave_reduction(args: Arguments, shape: Sequence[int]) -> copy.Reduction:
-    """The scales were copied as they are, unless the result has none."""
+    """Those of larger blocks than 1 were copied as they are, unless the result has none."""
+    if args.result_blocks[args.dim] == 1:
+        counts = scale_shape(shape, args.block_shape)
+        return lambda grad: gradients.sum_interleaved(grad, counts, args.dim, args.repeats)
     if args.result_blocks[args.dim] == WHOLE or args.repeats != 0:
         return lambda grad: grad
     return lambda grad: grad.sum(args.dim, keepdim=True).expand(scale_shape(shape, args.block_shape))
@@ -219,7 +229,7 @@ def quantized_index_select(q: Quantized, dim: int, index: Tensor) -> Quantized:
 
 def _selected(q: QTensor, dim: int, index: Tensor) -> QTensor:
     blocks = [*map(operator.index, q.block_shape)]
-    if blocks[dim] != WHOLE:
+    if blocks[dim] not in (WHOLE, 1):
         is_one_block = q.scale.shape[dim] == 1
         blocks[dim] = WHOLE if is_one_block is not False and holds(is_one_block) else 1
     scale, zero_point, data = _select(

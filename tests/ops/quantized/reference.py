@@ -99,6 +99,8 @@ def assert_same_bits(actual, expected):
     actual = actual.detach().cpu()
     expected = expected.detach().cpu()
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    if actual.dtype == E8M0:  # It has neither a sign nor a zero.
+        return
     assert torch.equal(actual.signbit() & (actual == 0), expected.signbit() & (expected == 0))
 
 

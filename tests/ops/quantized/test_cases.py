@@ -78,7 +78,10 @@ INDEX = torch.tensor([1, 0, 1])
         ((1, -1), lambda q: ops.quantized_repeat(q, 1, 5), (1, -1), (4, 1)),
         ((1, 4), lambda q: ops.quantized_repeat(q, 1, 2), (1, 4), (4, 6)),
         ((3, 8), lambda q: ops.quantized_repeat(q, 1, 2), (3, 4), (2, 6)),
-        ((1, 4), lambda q: ops.quantized_repeat_interleave(q, 5, 0), (5, 4), (4, 3)),
+        ((1, 4), lambda q: ops.quantized_repeat_interleave(q, 5, 0), (1, 4), (20, 3)),
+        ((2, 4), lambda q: ops.quantized_repeat_interleave(q, 5, 0), (10, 4), (2, 3)),
+        ((1, 4), lambda q: ops.quantized_repeat(q, 2, 1, 1), (1, 1, 4), (2, 4, 3)),
+        ((2, 4), lambda q: ops.quantized_repeat(q, 2, 1, 1), (-1, 2, 4), (1, 2, 3)),
         ((4, 4), lambda q: ops.quantized_index_select(q, 0, INDEX), (-1, 4), (1, 3)),
         ((2, 4), lambda q: ops.quantized_index_select(q, 0, INDEX), (1, 4), (3, 3)),
         ((-1, -1), lambda q: ops.quantized_cat([q, q], 0), (-1, -1), (1, 1)),
@@ -123,12 +126,12 @@ def test_the_blocks_of_a_copy_do_not_depend_on_the_calls_before(format, block):
     for size in (*range(10), 0, 32, 33):
         q = random_qtensor(format, (3, size), (1, block))
         values = reference.dequantize(q)
-        is_one_block = 0 < size <= block
+        is_one_block = block > 1 and 0 < size <= block
         repeated = ops.quantized_repeat(q, 1, 2)
         assert repeated.block_shape == (1, -1 if is_one_block else math.gcd(block, size))
         assert_same_bits(reference.dequantize(repeated), values.repeat(1, 2))
         interleaved = ops.quantized_repeat_interleave(q, 2, 1)
-        assert interleaved.block_shape == (1, -1 if is_one_block else 2 * block)
+        assert interleaved.block_shape == (1, -1 if is_one_block else 2 * block if block > 1 else 1)
         assert_same_bits(reference.dequantize(interleaved), values.repeat_interleave(2, 1))
         assert_same_bits(
             reference.dequantize(ops.quantized_repeat(q[:, : size // 2], 4, 1)), values[:, : size // 2].repeat(4, 1)

@@ -63,6 +63,38 @@ def through_export(function, *args):
     return torch.export.load(io.BytesIO(file.getvalue())).module()
 
 
+BEAMS = {
+    "a repeat": lambda q: ops.quantized_repeat(q, 3, 1, 1),
+    "a repeat along a new dimension": lambda q: ops.quantized_repeat(q[0], 3, 1, 1),
+    "an interleave": lambda q: ops.quantized_repeat_interleave(q, 3, 0),
+    "an interleave of two": lambda q: ops.quantized_repeat_interleave(ops.quantized_cat([q, q], 0), 2, 0)[:3],
+    "an interleave by counts": lambda q: ops.quantized_repeat_interleave(q, torch.tensor([3]), 0),
+    "a selection": lambda q: ops.quantized_index_select(q, 0, torch.tensor([0, 0, 0])),
+    "a concatenation": lambda q: ops.quantized_cat([q, q, q], 0),
+}
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("name", BEAMS)
+def test_a_nan_or_an_outlier_stays_in_its_own_beam(name, symmetric):
+    scheme = {"format": "int4", "block_shape": (1, 1, -1), "symmetric": symmetric}
+    beams = BEAMS[name](ops.QTensor.zeros((1, 4, 6), **scheme))
+    token = torch.rand(3, 1, 6) * torch.tensor([1.0, 1e6, torch.nan]).view(3, 1, 1)
+    ops.quantize_into(beams, token, 1, 2)
+    assert_same_bits(dequantize(beams[:2, 2:3]), dequantize(ops.quantize(token[:2], **scheme)))
+
+
+@pytest.mark.parametrize("name", ["a repeat", "a repeat along a new dimension", "a selection", "a concatenation"])
+def test_beams_with_equal_scales_convert_to_one_scale_for_each_channel(name):
+    beams = BEAMS[name](ops.quantize(torch.randn(1, 4, 6), block_shape=(1, 1, -1), symmetric=False))
+    native = beams.to_torch()
+    assert native.q_per_channel_axis() == 1
+    assert_same_bits(native.dequantize(), dequantize(beams))
+    ops.quantize_into(beams, torch.randn(3, 1, 6), 1, 2)
+    with pytest.raises(RuntimeError, match=r"scales have shape \[3, 4, 1\]"):
+        beams.to_torch()
+
+
 @pytest.mark.parametrize("symmetric", [True, False])
 @pytest.mark.parametrize("name", COPIES)
 def test_a_copy_and_its_source_take_writes_apart(name, symmetric):
