@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from tests.support.optional import needs
 
-from .test_transformers_cache import FIXED, PADDED, PROMPT, held, model_of, one_layer, rows
+from .transformers_caches import FIXED, PADDED, PROMPT, held, model_of, one_layer, rows
 
 transformers = needs("transformers")
 adapter = needs("ops.adapters.transformers")

@@ -10,7 +10,7 @@ import torch
 from tests.adapters.transformers_models import build, tiny_config, tiny_model
 from tests.support.optional import needs
 
-from .test_transformers_cache import PROMPT, counting
+from .transformers_caches import PROMPT, counting
 
 transformers = needs("transformers")
 adapter = needs("ops.adapters.transformers")

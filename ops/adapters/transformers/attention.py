@@ -12,7 +12,7 @@ from transformers.masking_utils import sdpa_mask
 
 from ..._core.dtypes import autocast_dtype, wide
 from ...attention.cache_attention import cache_attention
-from .layers import notice_reader
+from .forward_pass import notice_reader
 from .options import NAME
 from .states import LazyStates, Visible, as_floats, gradient_guard
 from .support import is_served

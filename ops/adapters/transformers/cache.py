@@ -25,7 +25,8 @@ from transformers.generation.configuration_utils import ALL_STATIC_CACHE_IMPLEME
 from ..._core import checks
 from ..._torch_private.tensors import pytree
 from .fixed_layer import FixedLayer
-from .layers import OP, ForwardPass, QuantizedLayer, Scheme, crop_layers, read_beams
+from .forward_pass import ForwardPass
+from .layers import OP, QuantizedLayer, Scheme, crop_layers, read_beams
 from .options import NAME, grouped
 from .support import switch_attention
 

@@ -12,7 +12,8 @@ from ..._torch_private.tensors import assert_on_device, mark_static_address
 from ...attention.backends import MAX_DECODE_QUERIES
 from ...attention.backends.cache import BLOCK, RECENT, coded
 from ...attention.cache_write import full_cache
-from .layers import OP, ForwardPass, QuantizedLayer, Scheme, read_lengths, token_count
+from .forward_pass import ForwardPass
+from .layers import OP, QuantizedLayer, Scheme, read_lengths, token_count
 from .storage import lasting, writable
 
 _DRAFT_TOKENS = 64  # That a sliding window can take back, unless it is asked for more.

@@ -8,54 +8,28 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 from transformers.cache_utils import CacheLayerMixin
 
 from ..._core import checks
 from ..._core.dtypes import FLOATS
 from ...attention.backends import MAX_DECODE_QUERIES
-from ...attention.backends.cache import BLOCK, FIRST_CODED, RECENT, coded
+from ...attention.backends.cache import BLOCK, coded
 from ...attention.backends.portable_cache import read
 from ...attention.cache_buffers import cache_layout
 from ...attention.cache_write import cache_write, check_tokens
 from ...quantized.dequantize import dequantize
+from .capacity import make_room
+from .forward_pass import FLOAT_KEYS, ForwardPass
 from .states import READ_ONLY, LazyStates, ReadOnly, Visible, gradient_guard
 from .storage import Storage
 
 OP = "QuantizedCache"
-_SPARE_BYTES = 32 * 1024  # The most by which a short cache grows ahead of its needs, in blocks and in slots each.
-_SPARE_FRACTION = 16  # A long one grows by a sixteenth.
 
 
 class Scheme(NamedTuple):
     format: str
     group_size: int | None
     symmetric: bool
-
-
-class ForwardPass(NamedTuple):
-    """What the latest forward pass has told the cache, as it made its mask."""
-
-    takes_codes: bool = False  # Whether the model's attention is ours.
-    queries: int = 0
-    live: Tensor | None = None  # `[batch, positions]`, false for padding.
-
-
-_FLOAT_KEYS: Any = WeakIdKeyDictionary()  # Those of layers that no mask has told who attends, each with its layer.
-
-
-def notice_reader(keys: Tensor) -> None:
-    """Our attention calls this with its floats. If they are a layer's own, it gets that layer's codes from now on.
-
-    This serves code that calls a model's layers by itself, or makes its own masks.
-    """
-    if not torch.compiler.is_compiling() and _FLOAT_KEYS and keys in _FLOAT_KEYS:
-        _FLOAT_KEYS.pop(keys).forward_pass = ForwardPass(takes_codes=True)
-
-
-def _capacity(current: int, needed: int, spare: int, most: int) -> int:
-    """It stays as it is, unless that is too little or has twice the spare room."""
-    return current if needed <= current <= needed + 2 * spare else min(needed + spare, most)
 
 
 def token_count(keys: Any, values: Any) -> int:
@@ -230,7 +204,7 @@ class QuantizedLayer(CacheLayerMixin):
         if floats is None and self.forward_pass.takes_codes:
             return lazy_keys, lazy_values
         if not (self.forward_pass.takes_codes or self.forward_pass.queries or torch.compiler.is_compiling()):
-            _FLOAT_KEYS[lazy_keys.floats()] = self
+            FLOAT_KEYS[lazy_keys.floats()] = self
         return lazy_keys.floats(), lazy_values.floats()
 
     def _window_blocks(self) -> int:
@@ -245,25 +219,9 @@ class QuantizedLayer(CacheLayerMixin):
         self.storage.forget(self._window_start())
 
     def _fit(self, length: int) -> None:
-        """Makes room for `length` tokens, and frees capacity that is out of proportion to them."""
-        storage = self.storage
         self._slide()
-        batch, heads, _, features = storage.buffers.recent.shape
-        numbers = max(batch * heads * features, 1)  # Of a token.
         most = sys.maxsize if self.record_past else self._window_blocks()
-        needed = min(max(coded(length) // BLOCK - storage.first // BLOCK, int(length >= FIRST_CODED)), most)
-        affordable = _SPARE_BYTES * 8 // (numbers * BLOCK * (storage.layout.bits + 2))  # Scales add about 2 bits.
-        spare = max(needed // _SPARE_FRACTION, min(needed // 4, affordable, 2), int(self.is_sliding and needed > 0))
-        blocks = _capacity(storage.blocks, needed, spare, most)
-        spare = min(length, _SPARE_BYTES // (numbers * storage.layout.dtype.itemsize))
-        slots = _capacity(storage.slots, min(length, RECENT), spare, RECENT)
-        storage.resize(blocks, slots)
-        if slots < RECENT:
-            self.room = min(slots, blocks * BLOCK + FIRST_CODED - 1)
-        elif blocks < most:
-            self.room = (storage.first // BLOCK + blocks) * BLOCK + FIRST_CODED - 1 if blocks else FIRST_CODED - 1
-        else:
-            self.room = sys.maxsize
+        self.room = make_room(self.storage, length, most, self.is_sliding)
 
     def _live(self, side: int) -> Tensor | None:
         if not self.is_initialized:
