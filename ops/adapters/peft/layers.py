@@ -60,8 +60,8 @@ def _dense_product(index: Tensor, low_rank: Tensor, b: Tensor, gates: Tensor | N
     is_chosen = index[..., None] == torch.arange(b.shape[1] // low_rank.shape[2], device=index.device)
     weights = (is_chosen if gates is None else gates[..., None].where(is_chosen, 0)).to(b.dtype)
     rows = low_rank.to(b.dtype)
-    spread = rows[..., None] * weights[:, :, None] if gates is None else rows.mT @ weights
-    return torch.nn.functional.linear(spread.flatten(-2), b).to(low_rank.dtype)
+    by_expert = rows[..., None] * weights[:, :, None] if gates is None else rows.mT @ weights
+    return torch.nn.functional.linear(by_expert.flatten(-2), b).to(low_rank.dtype)
 
 
 class ParamWrapper(lora.ParamWrapper):

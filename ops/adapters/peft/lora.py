@@ -11,11 +11,10 @@ from peft.tuners import lora
 
 from ..._core import checks
 from ..transformers.expert_weights import LORA_LAYERS, codes_of, experts_in, is_experts, weight_names
+from ..transformers.options import hub_options
 from .layers import CANNOT_MERGE, ExpertParallel, ParamWrapper
 from .refusals import refuse_initialisations_of_matrices, refuse_to_copy_or_read
 from .stand_ins import as_floats
-
-_HUB_OPTIONS = ("subfolder", "revision", "cache_dir", "token", "local_files_only")
 
 
 def add_lora(model: torch.nn.Module, config: peft.LoraConfig, **options: Any) -> peft.PeftModel:
@@ -78,8 +77,7 @@ def load_lora(model: torch.nn.Module, folder: str | os.PathLike[str], **options:
     """
     op = "load_lora"
     folder = os.fspath(folder)
-    hub_options = {name: options[name] for name in _HUB_OPTIONS if name in options}
-    config = options.get("config") or peft.PeftConfig.from_pretrained(folder, **hub_options)
+    config = options.get("config") or peft.PeftConfig.from_pretrained(folder, **hub_options(options))
     _check(op, model, config)
     with _injection(op, model, config, options.get("adapter_name", "default")):
         return _adopted(peft.PeftModel.from_pretrained(model, folder, **{"strict_adapter_check": "error"} | options))

@@ -26,12 +26,10 @@ from .codes import Storage
 from .expert_weights import codes_of, experts_in, storages_of, store_codes, weight_names, weight_of
 from .experts import refuse_unknown_flags
 from .files import OP, Lazy, in_memory, open_files
-from .options import NAME
+from .options import NAME, hub_options
 from .published import Coded
 from .rounding import Rounding
 from .schemes import Loader, Scheme, note_scheme
-
-_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
 def load_quantized(
@@ -94,9 +92,7 @@ def _class_of(name: str | os.PathLike[str], options: dict[str, Any]) -> Any:
     if isinstance(config, PreTrainedConfig):
         fields = vars(config)
     else:
-        fields, _ = PreTrainedConfig.get_config_dict(
-            name, **{key: options[key] for key in options.keys() & _HUB_OPTIONS}
-        )
+        fields, _ = PreTrainedConfig.get_config_dict(name, **hub_options(options))
     found = getattr(transformers, (fields.get("architectures") or [""])[0], None)
     is_remote = "auto_map" in fields and options.get("trust_remote_code")
     is_model = isinstance(found, type) and issubclass(found, PreTrainedModel)

@@ -1,4 +1,4 @@
-"""What the cache and the experts share: the name that transformers knows us by, and the scheme of their codes."""
+"""What the adapters share: the name that transformers knows us by, the Hub's options, and the scheme of codes."""
 
 from typing import Any
 
@@ -9,6 +9,12 @@ from ...quantized import checks
 from ...quantized.formats import WHOLE
 
 NAME = "fanout"
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+
+def hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Those of a `from_pretrained` that say where its files are, and so also hold for its config."""
+    return {name: options[name] for name in _HUB_OPTIONS if name in options}
 
 
 def grouped(op: str, ndim: int, format: str, group_size: int | None, symmetric: bool) -> dict[str, Any]:
