@@ -165,7 +165,9 @@ def check_this_processor(names):
     "selection",
     [
         [f"{__file__}::test_published_formats_in_ragged_layouts[int4]"],
-        pytest.param([__file__, "-m", "slow or not slow", "-k", "not emulated and not shuffles"], marks=pytest.mark.slow),
+        pytest.param(
+            [__file__, "-m", "slow or not slow", "-k", "not emulated and not shuffles"], marks=pytest.mark.slow
+        ),
     ],
     ids=["int4", "all"],
 )

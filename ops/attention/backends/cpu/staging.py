@@ -12,7 +12,8 @@ from ...._cpu.pointer import pointer_to
 from ...._cpu.simd import LANES
 
 DTYPE_IDS = {dtype: number for number, dtype in enumerate((*SCALES, *INTEGERS, torch.bool))}
-_FLOAT32, _BFLOAT16, _FLOAT16, _FLOAT64, _E8M0, _INT64, _INT32, _INT16, _INT8, _UINT8, _BOOL = DTYPE_IDS.values()
+_ELEMENTS = tuple((number, str(dtype).removeprefix("torch.")) for dtype, number in DTYPE_IDS.items())
+_BOOL = DTYPE_IDS[torch.bool]
 
 
 class Strided(NamedTuple):
@@ -47,26 +48,11 @@ def stage(target: Any, address: int, dtype: int, start: int, stride: int, count:
     if not address:
         for index in range(0, count, LANES):
             simd.store(target + index, 0, LANES)
-    elif dtype == _FLOAT32:
-        _convert(target, pointer_to(address, "float32") + start, stride, count)
-    elif dtype == _BFLOAT16:
-        _convert(target, pointer_to(address, "bfloat16") + start, stride, count)
-    elif dtype == _FLOAT16:
-        _convert(target, pointer_to(address, "float16") + start, stride, count)
-    elif dtype == _FLOAT64:
-        _convert(target, pointer_to(address, "float64") + start, stride, count)
-    elif dtype == _E8M0:
-        _convert(target, pointer_to(address, "float8_e8m0fnu") + start, stride, count)
-    elif dtype == _INT64:
-        _convert(target, pointer_to(address, "int64") + start, stride, count)
-    elif dtype == _INT32:
-        _convert(target, pointer_to(address, "int32") + start, stride, count)
-    elif dtype == _INT16:
-        _convert(target, pointer_to(address, "int16") + start, stride, count)
-    elif dtype == _INT8:
-        _convert(target, pointer_to(address, "int8") + start, stride, count)
-    else:
-        _convert(target, pointer_to(address, "uint8") + start, stride, count)
-        for index in range(0, count if dtype == _BOOL else 0, LANES):
-            is_visible = simd.load(target + index, LANES) != 0
-            simd.store(target + index, simd.where(is_visible, simd.cast(0, target), -np.inf), LANES)
+        return
+    for number, element in _ELEMENTS:
+        if dtype == number:
+            _convert(target, pointer_to(address, element) + start, stride, count)
+            break
+    for index in range(0, count if dtype == _BOOL else 0, LANES):
+        is_visible = simd.load(target + index, LANES) != 0
+        simd.store(target + index, simd.where(is_visible, simd.cast(0, target), -np.inf), LANES)

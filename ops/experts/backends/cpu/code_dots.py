@@ -97,7 +97,7 @@ def _stage(target: Any, values: Any, stride: int, blocks: int, added: int) -> No
 
 
 @primitive
-def _spread(staged: Value, offsets: list[Value]) -> Value:
+def _broadcast(staged: Value, offsets: list[Value]) -> Value:
     """For each piece of a step, its number in its lanes."""
     first, *others = (convert(read(staged + offset), staged.type.value.of(WIDTH)) for offset in offsets)
     for piece, other in enumerate(others, 1):
@@ -130,7 +130,7 @@ def _add_step(totals: Any, lines: Any, rows: Any, scales: _Scales, weight: Weigh
     if reader.offset or weight.zero_point is not None:
         initial = [[load_as(row + len(reader.order) * WIDTH, vector) for row in rows]] * STREAMS
     if weight.zero_point is not None:
-        centres = [_spread(each + _ZERO_POINTS, offsets) for each in staged]
+        centres = [_broadcast(each + _ZERO_POINTS, offsets) for each in staged]
         initial = [[total * centre for total in initial[0]] for centre in centres]
 
     def by(way: Any) -> Callable[[], Any]:
@@ -138,7 +138,7 @@ def _add_step(totals: Any, lines: Any, rows: Any, scales: _Scales, weight: Weigh
 
     shortcut = reader.shortcut
     sums = choose(shortcut.applies(words), by(shortcut), by(reader), likely=True) if shortcut else by(reader)()
-    factors = [_spread(each, offsets) for each in staged]
+    factors = [_broadcast(each, offsets) for each in staged]
     return tuple(
         tuple(simd.multiply_add(factors[line], *pair) for pair in zip(sums[line], totals[line], strict=True))
         for line in NUMBERS
