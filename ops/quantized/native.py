@@ -156,7 +156,8 @@ def _channels(op: str, q: AnyQTensor, shape: Sequence[int], axis: int, advice: s
     """A scale and a zero point for each channel, and the channels' axis."""
     zero_point = torch.zeros_like(q.scale, dtype=torch.int64) if q.zero_point is None else q.zero_point
     scale = q.scale.float() if q.scale.dtype == E8M0 else q.scale
-    scale, zero_point = _without_copies(scale, zero_point)
+    if scale.ndim - scale.shape.count(1) > 1:
+        scale, zero_point = _without_copies(scale, zero_point)
     counts = scale.shape
     if len(counts) - counts.count(1) > 1 or not shape:
         raise RuntimeError(
