@@ -66,9 +66,9 @@ def multiply_add(left: Value, right: Any, addend: Any) -> Value:
 
 
 @primitive
-def lane_numbers(lanes: int) -> Value:
-    """0, 1, 2 and so on, in a vector of a constant number of `lanes`."""
-    return constant(list(range(lanes)), I32.of(lanes))
+def lane_numbers(lanes: int, period: int = 1) -> Value:
+    """0, 1, 2 and so on, each in `period` lanes of a vector of so many `lanes`. Both are constants."""
+    return constant([i // period for i in range(lanes)], I32.of(lanes))
 
 
 @primitive
@@ -86,7 +86,7 @@ def look_up(table: Value, indices: Value) -> Value:
 
 
 def _reduced_to(vector: Value, lanes: int) -> Value:
-    """Adds its halves until so many lanes are left."""
+    """Adds a vector's halves, for as long as they have at least so many `lanes`."""
     while (half := vector.type.lanes // 2) >= lanes:
         vector = shuffled(vector, vector, range(half)) + shuffled(vector, vector, range(half, 2 * half))
     return vector
@@ -96,6 +96,13 @@ def _reduced_to(vector: Value, lanes: int) -> Value:
 def total(vector: Value) -> Value:
     """The horizontal sum of the lanes, as a tree."""
     return lane(_reduced_to(vector, 1), 0)
+
+
+@primitive
+def may_hold_nan(vector: Value) -> Value:
+    """True if a lane is NaN. It looks at sums of lanes, so infinities of both signs can make it true too."""
+    sums = _reduced_to(vector, 8)
+    return call(f"llvm.vector.reduce.or.v{sums.type.lanes}i1", BOOL, sums != sums)
 
 
 @primitive
@@ -113,10 +120,10 @@ def four_totals(*vectors: Value) -> Value:
 
 
 @primitive
-def swap_lanes(vector: Value, distance: int) -> Value:
-    """Lane `i` takes lane `i ^ distance`: one step of a butterfly reduction."""
+def swap_lanes(vector: Value, distance: int, period: int = 1) -> Value:
+    """In groups of `period` lanes, group `i` takes group `i ^ distance`: one step of a butterfly reduction."""
     lanes = vector.type.lanes
-    return shuffled(vector, vector, [(i ^ distance) % lanes for i in range(lanes)])
+    return shuffled(vector, vector, [((i // period ^ distance) * period + i % period) % lanes for i in range(lanes)])
 
 
 @primitive

@@ -40,6 +40,7 @@ def call_every_kernel():
         function(*[torch.ones(shape, dtype=dtype, requires_grad=True) for shape in shapes]).sum().backward()
 
     train(lambda data: ops.segment_reduce(data, "max", lengths=lengths), (8, 5), dtype=torch.float16)
+    train(lambda data: ops.segment_reduce(data, "max", lengths=lengths), (8, 3), dtype=torch.bfloat16)
     ops.segment_reduce_backward(torch.ones(2), torch.ones(2), torch.ones(8), "max", lengths=lengths)
     ops.segment_softmax(torch.ones(8, dtype=torch.float64), indices=ids, num_segments=9)
     train(lambda data, weights: ops.gather_reduce(data, edges, "sum", weights=weights), (2, 40), (8,))

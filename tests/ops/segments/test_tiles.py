@@ -24,6 +24,14 @@ def candidate(compiler, number):
         yield
 
 
+@contextlib.contextmanager
+def on_the_cpu_with(**settings):
+    with contextlib.ExitStack() as stack:
+        for each in (kernel(f"{name}.llvmlite") for name in KERNEL_NAMES):
+            stack.enter_context(each.forced(each.candidates[0] | settings))
+        yield
+
+
 def check_all_passes(lengths, features, device, kinds=("mean", "max"), batches=()):
     spans = reference.spans_of(lengths, first=2)
     offsets = torch.tensor([2] + [end for _, end in spans], device=device)
@@ -41,7 +49,7 @@ def check_all_passes(lengths, features, device, kinds=("mean", "max"), batches=(
 CANDIDATES = [
     (name, compiler, number)
     for name, compiler in (("cpu", "llvmlite"), ("triton", "triton"))
-    for number in range(len(kernel(f"segment_broadcast.{compiler}").candidates))
+    for number in range(max(len(kernel(f"{each}.{compiler}").candidates) for each in KERNEL_NAMES))
 ]
 
 
@@ -73,13 +81,36 @@ def test_every_tiling(backend, device, features):
 def test_every_width_of_the_cpu_with_and_without_streaming(features, monkeypatch):
     monkeypatch.setattr("ops._cpu.memory.is_paged_in", lambda tensor: True)
     for stream_bytes in (0, 1 << 62):
-        with contextlib.ExitStack() as stack:
-            for each in (kernel(f"{name}.llvmlite") for name in KERNEL_NAMES):
-                stack.enter_context(each.forced(each.candidates[0] | {"stream_bytes": stream_bytes}))
+        with on_the_cpu_with(stream_bytes=stream_bytes):
             check_all_passes([*range(40), 300, 0, 1], features, "cpu", ["max" if features % 3 == 2 else "mean"])
 
 
-@pytest.mark.parametrize(("features", "kind"), [(1, "max"), (2, "mean"), (4, "min"), (8, "sum")])
+@pytest.mark.parametrize("features", [16, 33, 128, 200, 1088])
+def test_interleaved_rows_of_the_cpu_are_each_read_once(features):
+    lengths = [*range(20), 127, 128, 129, 0, 517, 3000]
+    with on_the_cpu_with(interleave_bytes=0):
+        check_all_passes(lengths, features, "cpu", ["max" if features % 3 == 2 else "mean"], batches=(2,))
+
+
+@pytest.mark.parametrize("features", [16, 200])
+def test_the_first_of_tied_rows_wins_when_they_are_interleaved(features):
+    data = torch.randint(3, (4000, features)).float()
+    with on_the_cpu_with(interleave_bytes=0):
+        rows = ops.compat.segment_max_csr(data, torch.arange(0, 4001, 10))[1]
+    assert torch.equal(rows, data.view(400, 10, -1).argmax(1) + torch.arange(0, 4000, 10)[:, None])
+
+
+@pytest.mark.parametrize(("features", "kind"), [(1, "max"), (3, "max"), (4, "min")])
+def test_a_nan_wins_from_every_lane_and_opposite_infinities_are_none(features, kind):
+    data = torch.randn(40 * features + 1, 40, features)
+    data[:, 0] = torch.inf
+    data[:, 32] = -torch.inf
+    data.flatten(1).diagonal().fill_(torch.nan)
+    output = ops.segment_reduce(data.flatten(0, 1), kind, lengths=torch.full((len(data),), 40))
+    assert_close(output, data.amax(1) if kind == "max" else data.amin(1), equal_nan=True)
+
+
+@pytest.mark.parametrize(("features", "kind"), [(1, "max"), (2, "mean"), (3, "max"), (4, "min"), (8, "sum")])
 def test_runs_of_short_segments_on_the_cpu(features, kind):
     lengths = [*range(70), 0, 0, 4096 // features, 1, 4096 // features + 1, *[2, 0, 1] * 20]
     check_all_passes(lengths, features, "cpu", [kind], batches=(2,))
@@ -102,7 +133,7 @@ def test_a_run_stops_at_trusted_offsets_that_are_bad(bad):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("features", [1, 4, 5, 40])
+@pytest.mark.parametrize("features", [1, 3, 4, 5, 40])
 def test_the_cpu_copies_every_16_bit_float_exactly(features, dtype):
     bits = torch.arange(-(2**15), 2**15).short()[:, None].repeat(1, features)
     lengths = torch.arange(len(bits)) % 2 + 1
@@ -118,7 +149,7 @@ def test_bounds_that_several_threads_check(form, needs_grad):
     offsets = F.pad(lengths.cumsum(0), (1, 0))
     bounds = {"lengths": lengths, "offsets": offsets}[form]
     assert torch.equal(ops.segment_reduce(data, "sum", **{form: bounds}), lengths.float())
-    for place in (1, 100_000, 100_001, 199_998):
+    for place in (1, 100_015, 100_016, 199_998):
         for change in (-5, 2**62):  # The next entry makes up for it, so the total stays.
             bad = bounds.clone()
             bad[place : place + 2] += torch.tensor([change, -change * (form == "lengths")])

@@ -110,6 +110,7 @@ class Config(NamedTuple):
     lookahead_bytes: int = 4096  # Between a prefetch and its use.
     stream_bytes: int = memory.STREAM_BYTES  # Results from this size on get non-temporal stores.
     byte_cost: int = 4  # In quarters of a plain copy's. The higher, the sooner another thread joins.
+    interleave_bytes: int = 1 << 62  # A segment from this size on is read in several streams at once.
 
 
 def _prepare(
@@ -141,7 +142,7 @@ def _prepare(
         index_type,
         *_least_end(bounds),
     )
-    facts += (config.tile_bytes, lookahead_bytes)
+    facts += (config.tile_bytes, lookahead_bytes, config.interleave_bytes)
     row_bytes = batches * features * dtype.itemsize
     row_cost = row_bytes * config.byte_cost // 4 + (_LEAST_ROW_COST if table_rows is None else _INDEXED_COST) * batches
     may_use_threads = _team(most_rows, most_segments, row_cost) > threads.ALONE
@@ -203,29 +204,31 @@ def _for_any_bounds(layout: Layout, reduction: Any, broadcast: Any, bounds: Boun
 
 
 _NEAR = Config(lookahead_bytes=512)
-_PREFETCHES_BY_ITSELF = ("znver3", "znver4")
+_INTERLEAVED = _NEAR._replace(interleave_bytes=64 << 10)  # Streams of under 16 KiB are slower than one.
+_INTERLEAVED_UNAIDED = _INTERLEAVED._replace(lookahead_bytes=0)
 _MEMORY_BOUND = ("sum", "mean", "mean_from_initial", "max", "min", "ties+extremum_grad")
 
 
 def _default(bucket: Mapping[str, Any]) -> Config:
-    """Where wide rows are only read in order, a far prefetch slows a Zen's own prefetcher. An Ice Lake needs it."""
-    is_stream = bucket["formula"] in _MEMORY_BOUND and "heads" not in bucket and bucket["features"] >= 16
+    """Where wide rows are only read in order, a far prefetch slows a Zen's own prefetcher. An Ice Lake needs it.
+
+    Interleaving has been measured on a Zen 3 alone. Elsewhere, tuning finds out whether it pays.
+    """
+    if bucket["formula"] not in _MEMORY_BOUND or "heads" in bucket or bucket["features"] < 16:
+        return Config()
+    if target.current.cpu == "znver3":
+        return _INTERLEAVED_UNAIDED if bucket["features"] > 128 else _INTERLEAVED
     is_widened = str(bucket["dtype"]).endswith("float16")  # That is more work for each line.
-    return _NEAR if is_stream and not is_widened and target.current.cpu in _PREFETCHES_BY_ITSELF else Config()
+    return _NEAR if target.current.cpu == "znver4" and not is_widened else Config()
 
 
-_REDUCTIONS = (
-    Config(),
-    _NEAR,
-    Config(byte_cost=1),
-    Config(byte_cost=16),
-    Config(tile_bytes=1 << 18),
-    Config(lookahead_bytes=0),
-)
-_BROADCASTS = (*_REDUCTIONS, Config(stream_bytes=0), Config(stream_bytes=1 << 62))
+_EITHER = (Config(), _NEAR, Config(byte_cost=1), Config(byte_cost=16))
+_READS = (_INTERLEAVED, _INTERLEAVED_UNAIDED, Config(interleave_bytes=64 << 10), Config(tile_bytes=1 << 18))
+_WRITES = (Config(lookahead_bytes=0), Config(stream_bytes=0), Config(stream_bytes=1 << 62))
+_CANDIDATES = (_EITHER + _READS, _EITHER + _WRITES, _EITHER + _READS + _WRITES)
 _KERNELS = {
     name: tuned_by("llvmlite", kernels)(name, _prepare, candidates, default=_default, variants=_for_any_bounds)
-    for name, candidates in zip(tuning.KERNEL_NAMES, (_REDUCTIONS, _BROADCASTS, _BROADCASTS), strict=True)
+    for name, candidates in zip(tuning.KERNEL_NAMES, _CANDIDATES, strict=True)
 }
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...._cpu import simd
 from ...._cpu.jit import inline, kernel
 from ...._cpu.pointer import on_stack
 from ...._cpu.threads import Team, parallel
@@ -20,10 +21,10 @@ _LEAST_CHUNK = 1 << 15  # Segments. Fewer are not worth another thread.
 def _add_up(first: int, last: int, lengths: Any, totals: Any, chunk_size: int) -> None:
     """Writes each chunk's sum into the next chunk's entry of `totals`."""
     for chunk in range(first, last):
-        total = 0
-        for segment in range(chunk * chunk_size, (chunk + 1) * chunk_size):
-            total += lengths[segment]
-        totals[chunk + 1] = total
+        sums = simd.cast(0, totals)
+        for segment in range(chunk * chunk_size, (chunk + 1) * chunk_size, simd.LANES):
+            sums += simd.cast(simd.load(lengths + segment, simd.LANES), totals)
+        totals[chunk + 1] = simd.total(sums)
 
 
 @inline
@@ -56,7 +57,7 @@ def _from_runs(team: Team, given: Any, offsets: Any, batches: int, segments: int
     are_offsets = least_end == AS_OFFSETS
     totals = on_stack(_MOST_CHUNKS, rows)
     chunks = max(min(team, segments // _LEAST_CHUNK, _MOST_CHUNKS), 1)
-    chunk_size = -(-segments // chunks)
+    chunk_size = -(-segments // (chunks * simd.LANES)) * simd.LANES
     for batch in range(batches):
         source = given + (batch * (segments + are_offsets) + are_offsets)
         target = offsets + batch * (segments + 1)

@@ -14,7 +14,7 @@ import numpy as np
 from ...._cpu import floats
 from ...._cpu.generic import Strategy, mapped
 from ...._cpu.jit import inline
-from ...._cpu.simd import cast, encoded, maximum, multiply_add, opaque, swap_lanes, where
+from ...._cpu.simd import cast, encoded, maximum, may_hold_nan, multiply_add, opaque, swap_lanes, where
 from .messages import message, rounded_message, score_terms, weighted, where_active
 
 _swap_each = mapped(swap_lanes)
@@ -22,16 +22,10 @@ _swap_each = mapped(swap_lanes)
 
 @inline
 def _across(formula: Any, state: Any, packing: Any) -> Any:
-    """Combines the lanes that are a multiple of the packing's period apart, and leaves the result in each of them."""
-    period = packing.period
-    state = formula.combine(state, _swap_each(state, 16))
-    state = formula.combine(state, _swap_each(state, 8))
-    if period <= 4:
-        state = formula.combine(state, _swap_each(state, 4))
-    if period <= 2:
-        state = formula.combine(state, _swap_each(state, 2))
-    if period == 1:
-        state = formula.combine(state, _swap_each(state, 1))
+    """Combines the rows of a packed vector, and leaves the result in each of them."""
+    for distance in (16, 8, 4, 2, 1):
+        if distance < packing.rows:
+            state = formula.combine(state, _swap_each(state, distance, packing.period))
     return state
 
 
@@ -116,11 +110,25 @@ class ScoreGrads(ScoreGrad):
     combine = inline(lambda a, b: (a[0] + b[0], a[1] + b[1]))
 
 
+class _MaxOfNumbers(Strategy):
+    combine = inline(lambda a, b: (maximum(b[0], a[0]),))
+
+
+_MAX_OF_NUMBERS = _MaxOfNumbers()
+
+
 class Max(Sum):
     along_edge = inline(lambda edge, row, segment: (rounded_message(edge, row[0]),))
     identity = inline(lambda zero, rows: (zero - np.inf,))
     combine = inline(lambda a, b: (_larger(a[0], b[0]),))
     finish = inline(lambda state, length, initial: (_larger(state[0], initial),))
+
+    @inline
+    def across(formula: Any, state: Any, packing: Any) -> Any:
+        """One look for NaNs takes a third of the work of letting them win at each step."""
+        if may_hold_nan(state[0]):
+            return _across(formula, state, packing)
+        return _across(_MAX_OF_NUMBERS, state, packing)
 
 
 class Min(Max):
@@ -134,6 +142,7 @@ class MaxAndTies(Max):
     identity = inline(lambda zero, rows: (zero - np.inf, cast(0, rows)))
     lift = inline(lambda row, segment, index: (row[0], opaque(cast(1, index))))
     finish = inline(lambda state, length, initial: (_larger(state[0], initial), state[1]))
+    across = _across
 
     @inline
     def combine(a: Any, b: Any) -> Any:

@@ -11,7 +11,7 @@ from ...._cpu import simd, threads
 from ...._cpu.jit import inline, kernel, outline
 from ...._cpu.pointer import allocate, on_stack, release
 from .rows import identity, vectors_in
-from .tiles import first_strip, make_grid, span, tile_at, tile_count
+from .tiles import first_strip, make_grid, span, tile_at, tile_count, tiles_in_panel
 
 
 class _Reduction(NamedTuple):
@@ -77,7 +77,7 @@ def _fix_up(packing: Any, grid: Any, reduction: Any, partials: Any) -> None:
     carried = on_stack(packing.most_vectors, identity(packing, grid, reduction))
     is_open = False
     for number in range(tile_count(grid) if partials.is_used[0] else 0):
-        tile = tile_at(grid, number)
+        tile = tile_at(grid, number, 1)
         for is_tail in (False, True):
             if tile.tail < tile.end if is_tail else tile.closes:
                 for vector in range(vectors_in(packing, tile)):
@@ -123,15 +123,17 @@ def _broadcast_rows(
 @inline
 def _reduce_tiles(begin: int, end: int, packing: Any, grid: Any, reduction: Any, partials: Any) -> None:
     for number in range(begin, end):
-        _reduce_tile(packing, grid, reduction, partials, number, tile_at(grid, number))
+        _reduce_tile(packing, grid, reduction, partials, number, tile_at(grid, number, 1))
     simd.end_streaming()
 
 
 @threads.parallel
 @inline
 def _broadcast_tiles(begin: int, end: int, packing: Any, grid: Any, broadcast: Any) -> None:
-    for number in range(begin, end):
-        tile = tile_at(grid, number)
+    while begin < end:  # No result depends on the cuts, and each costs a search.
+        count = min(end - begin, tiles_in_panel(grid) - begin % tiles_in_panel(grid))
+        tile = tile_at(grid, begin, count)
+        begin += count
         first = tile.first - tile.closes
         last = tile.last + (tile.tail < tile.end)
         _broadcast_rows(packing, grid, broadcast, tile, first, last, tile.head, tile.end)
@@ -144,7 +146,7 @@ def _reduce_and_broadcast_bodies(
     begin: int, end: int, packing: Any, grid: Any, reduction: Any, partials: Any, broadcast: Any
 ) -> None:
     for number in range(begin, end):
-        rest = tile_at(grid, number)
+        rest = tile_at(grid, number, 1)
         is_last = False
         while not is_last:
             strip, rest, is_last = first_strip(grid, rest)
@@ -157,7 +159,7 @@ def _reduce_and_broadcast_bodies(
 @inline
 def _broadcast_heads_and_tails(begin: int, end: int, packing: Any, grid: Any, broadcast: Any) -> None:
     for number in range(begin, end):
-        tile = tile_at(grid, number)
+        tile = tile_at(grid, number, 1)
         if tile.closes:
             _broadcast_rows(packing, grid, broadcast, tile, tile.first - 1, tile.first, tile.head, tile.body)
         if tile.tail < tile.end:

@@ -30,6 +30,7 @@ _opaque_each = mapped(simd.opaque)
 _as_stored_each = mapped(as_stored)
 
 _SEGMENTS_AHEAD = 8
+_STREAMS = 4
 _CHAIN = 128  # Hierarchical summation: a sum starts afresh after so many steps, which keeps long ones accurate.
 
 _prefetch_each = mapped(prefetch_vector)
@@ -91,11 +92,57 @@ def _prepared(packing: Any, grid: Any, broadcast: Any, offset: int, length: int)
     return broadcast.formula.prepare(of_segment, length, broadcast.result)
 
 
+@inline
+def _joined(packing: Any, grid: Any, reduction: Any, state: Any, segment: int, found: Any, column: int) -> Any:
+    """`state` with one vector of the row that was `found`."""
+    number, first, later, edges = found
+    formula = reduction.formula
+    index = _filled(packing, number, grid.index_type)
+    offset = first + column
+    segment_offset = segment * grid.features + column
+    _prefetch_each(reduction.per_row, later + column, packing)
+    values = _load_each(reduction.per_row, offset, _readable(packing, grid, grid.table_rows, offset), packing)
+    count = _readable(packing, grid, grid.segments, segment_offset)
+    of_segment = _load_each(reduction.per_segment, segment_offset, count, packing)
+    if grid.reader.has_message:
+        edge = grid.reader.edge(packing, grid, reduction, edges, column)
+        return formula.join_edge(formula, state, edge, values, of_segment, index)
+    return formula.combine(state, formula.lift(values, of_segment, index))
+
+
+@inline
+def _join_row(packing: Any, grid: Any, reduction: Any, tile: Any, piece: Any, states: Any, row: int) -> None:
+    segment, base = piece[:2]
+    found = _located(grid, tile, reduction.per_row, base, row)
+    for vector in range(vectors_in(packing, tile)):
+        column = _column(packing, tile, vector)
+        states[vector] = _joined(packing, grid, reduction, states[vector], segment, found, column)
+
+
+@inline
+def _join_rows(
+    packing: Any, grid: Any, reduction: Any, tile: Any, piece: Any, states: Any, first: int, stride: int
+) -> None:
+    """Joins every `stride`th row from the `first`, a vector of each in turn."""
+    segment, base, _, _, high = piece
+    for vector in range(vectors_in(packing, tile)):
+        column = _column(packing, tile, vector)
+        state = states[vector]
+        row = first
+        while row < high:
+            state = _joined(packing, grid, reduction, state, segment, grid.reader.locate(grid, base, row), column)
+            row += stride
+        states[vector] = state
+
+
 class _Wide(Strategy):
     """A vector holds features of one row. Rows are walked in memory order, or in that of an index.
 
     A short row has a constant number of vectors, whose states LLVM keeps in registers. A long row's are in the cache.
     `piece` is `(segment, its batch's first row, its length, low, high)`, for the rows `[low, high)`.
+
+    A core gets more from memory in several streams than in one. So a reduction may *interleave* a long piece: it cuts
+    that into `_STREAMS` parts, which take turns after each short row, or after each vector of a long one.
     """
 
     is_full = 1
@@ -104,32 +151,32 @@ class _Wide(Strategy):
 
     @inline
     def reduce(packing: Any, grid: Any, reduction: Any, tile: Any, piece: Any, states: Any) -> None:
-        segment, base, _, low, high = piece
-        features = grid.features
+        low, high = piece[3:]
         formula = reduction.formula
         nothing = identity(packing, grid, reduction)
         vectors = vectors_in(packing, tile)
         chains = on_stack(packing.most_vectors, nothing)
-        for start in range(low, max(high, low + 1), _CHAIN):  # An empty piece still sets its states.
+        may_interleave = packing.is_full and grid.reader.is_direct
+        is_interleaved = may_interleave and high - low >= grid.least_interleaved
+        stream_rows = -(-(high - low) // _STREAMS) if is_interleaved else high - low
+        steps_by_vector = may_interleave and packing.is_long
+        stop = low + stream_rows if steps_by_vector else high
+        chain_steps = _CHAIN // _STREAMS if steps_by_vector else _CHAIN
+        stride = stream_rows if is_interleaved else 1
+        lead = low  # The first stream's row.
+        row = low
+        for start in range(low, max(stop, low + 1), chain_steps):  # An empty piece still sets its states.
             for vector in range(vectors):
                 chains[vector] = nothing
-            for row in range(start, min(start + _CHAIN, high)):
-                number, first, later, edges = _located(grid, tile, reduction.per_row, base, row)
-                index = _filled(packing, number, grid.index_type)
-                for vector in range(vectors):
-                    column = _column(packing, tile, vector)
-                    offset = first + column
-                    segment_offset = segment * features + column
-                    _prefetch_each(reduction.per_row, later + column, packing)
-                    count = _readable(packing, grid, grid.table_rows, offset)
-                    values = _load_each(reduction.per_row, offset, count, packing)
-                    count = _readable(packing, grid, grid.segments, segment_offset)
-                    of_segment = _load_each(reduction.per_segment, segment_offset, count, packing)
-                    if grid.reader.has_message:
-                        edge = grid.reader.edge(packing, grid, reduction, edges, column)
-                        chains[vector] = formula.join_edge(formula, chains[vector], edge, values, of_segment, index)
-                    else:
-                        chains[vector] = formula.combine(chains[vector], formula.lift(values, of_segment, index))
+            for step in range(start, min(start + chain_steps, stop)):
+                if steps_by_vector:
+                    _join_rows(packing, grid, reduction, tile, piece, chains, step, stream_rows)
+                else:
+                    _join_row(packing, grid, reduction, tile, piece, chains, row if may_interleave else step)
+                    row += stride
+                    if row >= high:
+                        lead += 1
+                        row = lead
             if start == low:
                 for vector in range(vectors):
                     states[vector] = chains[vector]
@@ -180,62 +227,72 @@ class _Wide(Strategy):
 
 
 @inline
-def _indices(packing: Any, grid: Any, row: int) -> Any:
-    return cast(simd.lane_numbers(packing.lanes) >> packing.shift, grid.index_type) + row
+def _row_of_lanes(packing: Any) -> Any:
+    return simd.lane_numbers(packing.lanes, packing.period)
 
 
 @inline
-def _lifted(packing: Any, grid: Any, reduction: Any, of_segment: Any, base: int, offset: int, count: int) -> Any:
+def _indices(packing: Any, grid: Any, row: int) -> Any:
+    return cast(_row_of_lanes(packing), grid.index_type) + row
+
+
+@inline
+def _lifted(packing: Any, grid: Any, reduction: Any, of_segment: Any, base: int, row: int, count: int) -> Any:
+    offset = row * packing.period
     _prefetch_each(reduction.per_row, offset + grid.lookahead, packing)
     values = _load_each(reduction.per_row, offset, count, packing)
-    return reduction.formula.lift(values, of_segment, _indices(packing, grid, (offset >> packing.shift) - base))
+    return reduction.formula.lift(values, of_segment, _indices(packing, grid, row - base))
 
 
 @inline
-def _chain(packing: Any, grid: Any, reduction: Any, segment: int, base: int, offset: int, size: int, count: int) -> Any:
-    """The state of `size` elements. Only its first vector, of which `count` lanes can be read, is not a full one."""
-    of_segment = _repeat_each(reduction.per_segment, segment << packing.shift, packing)
-    kept = min((size - 1 & packing.lanes - 1) + 1, size)
-    state = _opaque_each(_lifted(packing, grid, reduction, of_segment, base, offset, count))  # Keeps two masks apart.
-    state = _where_each(simd.lane_numbers(packing.lanes) < kept, state, identity(packing, grid, reduction))
-    while kept < size:
-        item = _lifted(packing, grid, reduction, of_segment, base, offset + kept, packing.lanes)
+def _chain(packing: Any, grid: Any, reduction: Any, segment: int, base: int, row: int, length: int, count: int) -> Any:
+    """The state of `length` rows. Only its first vector, of which `count` lanes can be read, is not a full one."""
+    of_segment = _repeat_each(reduction.per_segment, segment * packing.period, packing)
+    kept = min((length - 1 & packing.rows - 1) + 1, length)
+    state = _opaque_each(_lifted(packing, grid, reduction, of_segment, base, row, count))  # Keeps two masks apart.
+    state = _where_each(_row_of_lanes(packing) < kept, state, identity(packing, grid, reduction))
+    while kept < length:
+        item = _lifted(packing, grid, reduction, of_segment, base, row + kept, packing.lanes)
         state = reduction.formula.combine(state, item)
-        kept += packing.lanes
+        kept += packing.rows
     return state
 
 
 @inline
 def _initials(packing: Any, reduction: Any) -> Any:
+    """That of an empty segment, and that of the others. To choose between two registers would take a branch."""
     like = reduction.per_row[0]
-    return _filled(packing, reduction.initial, like), _filled(packing, reduction.empty, like)
+    initials = on_stack(2, _filled(packing, 0, like))
+    initials[0] = _filled(packing, reduction.empty, like)
+    initials[1] = _filled(packing, reduction.initial, like)
+    return initials
 
 
 @inline
 def _finish_packed(packing: Any, reduction: Any, segment: int, length: int, state: Any, initials: Any) -> None:
     state = reduction.formula.across(reduction.formula, state, packing)
-    has_rows = simd.lane_numbers(packing.lanes) < min(length << packing.shift, packing.lanes)  # A scalar would branch.
-    results = reduction.formula.finish(state, length, simd.where(has_rows, *initials))
-    _store_row_each(reduction.results, segment << packing.shift, results, packing)
+    results = reduction.formula.finish(state, length, initials[min(length, 1)])
+    _store_row_each(reduction.results, segment * packing.period, results, packing)
 
 
 @inline
 def _prepare_packed(packing: Any, broadcast: Any, segment: int, length: int) -> Any:
-    of_segment = _repeat_each(_of_segments(broadcast), segment << packing.shift, packing)
+    of_segment = _repeat_each(_of_segments(broadcast), segment * packing.period, packing)
     return broadcast.formula.prepare(of_segment, length, broadcast.result)
 
 
 @inline
-def _write_packed(packing: Any, grid: Any, broadcast: Any, prepared: Any, base: int, offset: int, count: int) -> None:
-    index = _indices(packing, grid, (offset >> packing.shift) - base)
-    result = broadcast.formula.apply(_load_each(broadcast.per_row, offset, count, packing), prepared, index)
+def _write_packed(packing: Any, grid: Any, broadcast: Any, prepared: Any, base: int, row: int, count: int) -> None:
+    offset = row * packing.period
+    values = _load_each(broadcast.per_row, offset, count, packing)
+    result = broadcast.formula.apply(values, prepared, _indices(packing, grid, row - base))
     _prefetch_each(broadcast.per_row, offset + grid.lookahead, packing)
     prefetch_vector(broadcast.result, offset + grid.lookahead, packing)
     simd.store(broadcast.result + offset, result, count)
 
 
 class _Packed(Strategy):
-    """A vector holds several rows of `period` features.
+    """A vector holds so many `rows`, a power of two, of `period` features.
 
     Masked stores are slow on many processors. So a broadcast writes full vectors up to the row `room`, past its own
     rows, and the later rows overwrite the excess. Narrow rows of `_Wide` do the same, unless they go through an index.
@@ -244,7 +301,6 @@ class _Packed(Strategy):
     a tight loop, for as long as they need no clamp and no masked access. It gives the segment at which it stopped.
     """
 
-    lanes = 32  # Most short segments take one step, so their branches are predicted.
     most_vectors = 1
     is_long = 0
     has_runs = 1
@@ -252,12 +308,11 @@ class _Packed(Strategy):
     @inline
     def reduce(packing: Any, grid: Any, reduction: Any, tile: Any, piece: Any, states: Any) -> None:
         segment, base, _, low, high = piece
-        stop = high << packing.shift
         state = identity(packing, grid, reduction)
-        for offset in range(low << packing.shift, stop, _CHAIN * packing.lanes):
-            size = min(stop - offset, _CHAIN * packing.lanes)
-            count = (grid.batches * grid.rows << packing.shift) - offset
-            chain = _chain(packing, grid, reduction, segment, base, offset, size, count)
+        for row in range(low, high, _CHAIN * packing.rows):
+            length = min(high - row, _CHAIN * packing.rows)
+            count = (grid.batches * grid.rows - row) * packing.period
+            chain = _chain(packing, grid, reduction, segment, base, row, length, count)
             state = reduction.formula.combine(state, chain)
         states[0] = state
 
@@ -269,7 +324,7 @@ class _Packed(Strategy):
     def reduce_run(packing: Any, grid: Any, reduction: Any, segment: int, last: int) -> int:
         offsets, base, batch_end = batch_of(grid, segment)
         last = min(last, batch_end)
-        limit = min(grid.rows, grid.batches * grid.rows - base - (packing.lanes >> packing.shift))
+        limit = min(grid.rows, grid.batches * grid.rows - base - packing.rows)
         initials = _initials(packing, reduction)
         start = offsets[segment]
         if not 0 <= start <= limit:
@@ -277,10 +332,9 @@ class _Packed(Strategy):
         while segment < last:
             end = offsets[segment + 1]
             length = end - start
-            if end > limit or np.uint64(length) > np.uint64(_CHAIN * packing.lanes >> packing.shift):
+            if end > limit or np.uint64(length) > np.uint64(_CHAIN * packing.rows):
                 break
-            offset = base + start << packing.shift
-            state = _chain(packing, grid, reduction, segment, base, offset, length << packing.shift, packing.lanes)
+            state = _chain(packing, grid, reduction, segment, base, base + start, length, packing.lanes)
             _finish_packed(packing, reduction, segment, length, state, initials)
             start = end
             segment += 1
@@ -290,15 +344,15 @@ class _Packed(Strategy):
     def broadcast(packing: Any, grid: Any, broadcast: Any, tile: Any, piece: Any, room: int) -> None:
         segment, base, length, low, high = piece
         prepared = _prepare_packed(packing, broadcast, segment, length)
-        for offset in range(low << packing.shift, high << packing.shift, packing.lanes):
-            _write_packed(packing, grid, broadcast, prepared, base, offset, (room << packing.shift) - offset)
+        for row in range(low, high, packing.rows):
+            _write_packed(packing, grid, broadcast, prepared, base, row, (room - row) * packing.period)
 
     @outline
     def broadcast_run(packing: Any, grid: Any, broadcast: Any, segment: int, last: int, row: int, room: int) -> Any:
         """It also gives the row up to which it has written."""
         offsets, base, batch_end = batch_of(grid, segment)
         last = min(last, batch_end)
-        limit = min(grid.rows, room - base - (packing.lanes >> packing.shift))
+        limit = min(grid.rows, room - base - packing.rows)
         start = row - base
         if start < 0 or start != offsets[segment]:
             return segment, row
@@ -307,15 +361,21 @@ class _Packed(Strategy):
             if end > limit or end < start:
                 break
             prepared = _prepare_packed(packing, broadcast, segment, end - start)
-            offset = base + start << packing.shift
+            row = base + start
             while True:  # An empty segment writes one vector too, which spares a branch.
-                _write_packed(packing, grid, broadcast, prepared, base, offset, packing.lanes)
-                offset += packing.lanes
-                if offset >= base + end << packing.shift:
+                _write_packed(packing, grid, broadcast, prepared, base, row, packing.lanes)
+                row += packing.rows
+                if row >= base + end:
                     break
             start = end
             segment += 1
         return segment, base + start
+
+
+def _packed(period: int) -> Any:
+    """With up to 32 lanes, most short segments take one step, so their branches are predicted."""
+    rows = 1 << (32 // period).bit_length() - 1
+    return _Packed.make(__name__, f"Packed{period}", period=period, rows=rows, lanes=rows * period)
 
 
 @functools.cache
@@ -325,7 +385,7 @@ def _wide(lanes: int, vectors: int = 0, is_full: int = 1) -> Any:
     return _Wide.make(__name__, f"Wide{lanes}x{vectors}x{is_full}", lanes=lanes, is_full=is_full, **counts)
 
 
-_PACKED = {1 << shift: _Packed.make(__name__, f"Packed{shift}", period=1 << shift, shift=shift) for shift in range(4)}
+_PACKED = {period: _packed(period) for period in (1, 2, 3, 4, 8)}  # Rows of 5 to 7 are no quicker so.
 _NARROW = [_wide(lanes, 1, is_full=0) for lanes in (8, 16)]
 _SHORT = {**{vectors: _wide(16, vectors) for vectors in range(1, 8)}, 8: _wide(64, 2)}
 _LONG = [_wide(lanes) for lanes in (32, 64)]
@@ -341,7 +401,7 @@ def packing_for(features: int) -> Any:
 
 def indexed_packing_for(features: int, heads: int) -> Any:
     """Rows that are found through an index are not neighbours, and a vector lies in one of the `heads`."""
-    if heads > 1 or features in _PACKED:
+    if heads > 1 or features in (1, 2, 4, 8):
         lanes = math.gcd(features // heads, 16)
         return _wide(lanes, features // lanes if features <= 8 * lanes else 0)
-    return packing_for(features)
+    return _NARROW[features > 8] if features < 16 else packing_for(features)

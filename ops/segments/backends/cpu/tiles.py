@@ -35,6 +35,7 @@ class Grid(NamedTuple):
     links: Any
     table_rows: int
     rows_ahead: int  # The lookahead through an index.
+    least_interleaved: int  # So many rows of one segment are read in several streams.
 
 
 @inline
@@ -49,7 +50,7 @@ def make_grid(call: Any) -> tuple[Any, Any, Grid, Any]:
     """The team, the packing, the grid and the scratch memory for its offsets. Bad bounds give a grid of no batches."""
     team, given, rows, segments, facts, reader, table_rows, links = call
     packing, batches, is_shared, features, element_bytes, index_type, least_end, covered = facts[:8]
-    tile_bytes, lookahead_bytes = facts[8:]
+    tile_bytes, lookahead_bytes, interleave_bytes = facts[8:]
     lists = 0 if least_end == TRUSTED else 1 if is_shared else batches
     scratch = allocate(lists * (segments + 1), rows)
     is_valid = to_offsets(team, given, scratch, lists, segments, least_end + covered * rows, rows)
@@ -62,7 +63,9 @@ def make_grid(call: Any) -> tuple[Any, Any, Grid, Any]:
     lookahead += -lookahead % features if features > PANEL else 0  # A panel goes on in the next row.
     links = with_sorted_weights(team, links, rows) if reader.sorts_weights else links
     sizes = (batches * is_valid, rows, segments, features, index_type, tile_items, lookahead)
-    grid = Grid(offsets, stride, *sizes, reader, links, table_rows, rows_ahead(lookahead_bytes, item_bytes))
+    ahead = rows_ahead(lookahead_bytes, item_bytes)
+    least_interleaved = max(interleave_bytes // item_bytes, 1)
+    grid = Grid(offsets, stride, *sizes, reader, links, table_rows, ahead, least_interleaved)
     return team, packing, grid, scratch
 
 
@@ -139,10 +142,11 @@ def _cut(grid: Any, item: int) -> tuple[int, int, int, int]:
 
 
 @outline
-def tile_at(grid: Any, number: int) -> Tile:
+def tile_at(grid: Any, number: int, count: int) -> Tile:
+    """`count` tiles of one panel, as one."""
     panel, position = divmod(number, tiles_in_panel(grid))
     first, head, first_start, first_end = _cut(grid, position * grid.tile_items)
-    last, end, last_start, _ = _cut(grid, (position + 1) * grid.tile_items)
+    last, end, last_start, _ = _cut(grid, (position + count) * grid.tile_items)
     closes = first_start < head and first < last
     body = max(min(first_end, end), head) if closes else head
     tail = min(max(last_start, body), end)
