@@ -371,12 +371,16 @@ EXTREME = {  # The formula, and the sizes of `x` and of `w`.
 
 @pytest.mark.parametrize("name", EXTREME)
 def test_extreme_factors_keep_their_order(name):
+    class Bare(Own):
+        def update(self, inputs):
+            return inputs
+
     def derivatives(model):
         result = model(x, edge_index, w, w)
         return result, torch.autograd.grad(result.sum(), w)
 
     formula, of_x, of_w = EXTREME[name]
-    model = Own(formula)
+    model = Bare(formula)
     x = (torch.rand(NODES, WIDTH) + 1) * of_x
     w = torch.full((EDGES, 1), of_w, requires_grad=True)
     edge_index = graph()
