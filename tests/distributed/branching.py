@@ -5,6 +5,8 @@ import itertools
 
 import pytest
 import torch
+from torch.distributed.tensor import DTensor
+from torch.testing import assert_close
 
 import ops
 
@@ -160,6 +162,39 @@ def switch_passes_dtensors_through(mesh):
         compare(mesh, function, inputs, (where, placement, placement), gives=placement, collectives=(0, 0))
 
 
+def switch_has_the_values_and_gradients_of_one_process(mesh):
+    x = torch.randn(5, 4).to(mesh.device_type)
+    w = torch.randn(4, 4).to(mesh.device_type)
+
+    def function(index, x, w):
+        branches = [lambda x: torch.nn.functional.linear(x, w), lambda x: x, lambda x: (x * x).sum(0).expand(5, 4)]
+        return ops.switch(index, branches, (x,))
+
+    def outcome(run, index, inputs, gathered):
+        leaves = [each.detach().requires_grad_() for each in inputs]
+        result = gathered(run(torch.tensor(index), *leaves))
+        result.sin().sum().backward()
+        grads = [None if leaf.grad is None else gathered(leaf.grad) for leaf in leaves]
+        return result, *(torch.zeros_like(full) if g is None else g for g, full in zip(grads, (x, w), strict=True))
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    for placement, run, index in itertools.product((S(0), P), (function, compiled), range(3)):
+        actual = outcome(run, index, (distribute(x, mesh, placement), distribute(w, mesh, R)), DTensor.full_tensor)
+        assert_close(actual, outcome(function, index, (x, w), lambda tensor: tensor))
+
+
+def a_compiled_switch_keeps_its_placement(mesh):
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def function(index, x):
+        return ops.switch(index, [torch.sin, torch.cos], (x,))
+
+    x = torch.randn(5, 4)
+    result = function(distribute(torch.tensor(1), mesh, R), distribute(x, mesh, S(1)))
+    assert result.placements == (S(1),)
+    assert_close(result.full_tensor().cpu(), x.cos())
+
+
 CHECKS = {
     f"branching: {check.__name__}": check
     for check in (
@@ -174,5 +209,7 @@ CHECKS = {
         a_plain_weight_is_refused,
         route_and_switch_rows_gather,
         switch_passes_dtensors_through,
+        switch_has_the_values_and_gradients_of_one_process,
+        a_compiled_switch_keeps_its_placement,
     )
 }
