@@ -161,18 +161,23 @@ def check_this_processor(names):
             check_each_code(name)
 
 
+def test_tiles_of_codes_that_no_panel_takes():
+    """Blocks that end inside a panel's step, with an odd K for the pairs of bfloat16."""
+    check_layouts("uint4", torch.bfloat16, torch.float32, torch.uint8, [(70, 531, (1, 1, 5))])
+
+
 @pytest.mark.parametrize(
     "selection",
     [
-        [f"{__file__}::test_published_formats_in_ragged_layouts[int4]"],
-        pytest.param(
-            [__file__, "-m", "slow or not slow", "-k", "not emulated and not shuffles"], marks=pytest.mark.slow
-        ),
+        "ragged and int4 and not uint4",
+        pytest.param("not (emulated or shuffles or every_format) or -1]", marks=pytest.mark.slow),
     ],
-    ids=["int4", "all"],
+    ids=["int4", "every format"],
 )
 def test_with_emulated_avx512(selection):
-    python("-m", "pytest", "-p", "tests.support.avx512", *selection, PYTEST_XDIST_WORKER=None, timeout=1800)
+    """Of `test_every_format_with_every_dtype` it takes bfloat16, which is then multiplied in pairs."""
+    options = ["-p", "tests.support.avx512", "-m", "slow or not slow", "-k", selection]
+    python("-m", "pytest", __file__, *options, PYTEST_XDIST_WORKER=None, timeout=1800)
 
 
 @pytest.mark.slow
