@@ -247,7 +247,8 @@ def cases(options: Options) -> Iterator[Case]:
         ],
     ]
     for op, label, build, argument in rows:
-        yield Case(op, _OPS, f"{op}, {label}", functools.partial(build, options, argument), None, missing, _OPS)
+        bound = functools.partial(build, options, argument)
+        yield Case(op, _OPS, f"{op}, {label}", bound, None, missing, _OPS, sorts=build in (_scatter, _softmax))
     for is_batched, name in itertools.product((False, True), ("GCN", "GraphSAGE", "GAT") if has_pyg else ()):
         build = functools.partial(_training, options, name, is_batched)
         label = f"{name}, a new mini-batch at each step" if is_batched else name

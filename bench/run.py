@@ -110,7 +110,8 @@ def _select(options: Options, arguments: argparse.Namespace) -> list[Case]:
     if only == "branching":  # The flag covers the experts too.
         families = ["experts", *families]
     cases = [case for family in families for case in importlib.import_module(f"bench.{family}").cases(options)]
-    cases = [case for case in cases if case.op != "accelerate" or not arguments.model]  # Much of a step is torch's.
+    if arguments.model:  # Much of a model's step is torch's.
+        cases = [case for case in cases if case.op != "accelerate" and not (case.sorts and arguments.quick)]
     if only is not None and only not in offered:
         known = dict.fromkeys([*offered, *(case.op for case in cases)])
         if only not in known:

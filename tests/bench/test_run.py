@@ -184,6 +184,11 @@ def test_the_model_is_labelled_and_checks_the_result(tmp_path):
     )
 
 
+def test_a_sampled_model_leaves_out_the_calls_that_sort():
+    done = python("bench/run.py", "--model", "--quick", "--only", "graphs", "--match", "with its sort", check=False)
+    assert (done.returncode, "no row has this" in done.stderr) == (2, True)
+
+
 def test_the_segment_checks_can_fail():
     cases = [case for case in segments.cases(Options(CPU, True, torch.tensor([3, 5]))) if "× 1 " in case.name]
     assert len(cases) == 9
