@@ -62,7 +62,7 @@ class Case:
         headline: The figure of the summary that the row counts towards.
         is_first_look: Whether a plain `--quick` shows it.
         lacks: What the row needs and this machine does not have. Such a row is named, and not measured.
-        sorts: Whether the call sorts its index. A sample of a grid leaves that order unfinished, and so cannot model it.
+        sorts: Whether the call sorts its index. A sample of a grid leaves that order unfinished, so cannot model it.
     """
 
     op: str
