@@ -66,7 +66,8 @@ def check(x, q, bias=None):
     wide = torch.promote_types(x.dtype, torch.float32)
     is_paired = x.dtype == torch.bfloat16 and target.processor_has("avx512bf16")  # The tiles then round the weight.
     finite = [each.double().nan_to_num(0, 0, 0) for each in (x, weights, expected)]
-    has_offset = q.zero_point is not None or q.format == "int4"  # Then a weight of 0 is a difference.
+    offset_formats = ("int4", "float4_e2m1fn") if x.dtype.itemsize == 2 else ("int4",)
+    has_offset = q.zero_point is not None or q.format in offset_formats  # Then a weight of 0 is a difference.
     steps = q.scale.double().abs().max() * has_offset
     terms = finite[0].norm(dim=1, keepdim=True) * (finite[1].abs().amax((1, 2)) + steps)[:, None]
     tolerance = (
@@ -159,6 +160,10 @@ def check_this_processor(names):
         check_layouts(name, torch.float32, torch.float32, torch.int8 if name[0] == "u" else None, LAYOUTS[1:4])
         if name != "int32":
             check_each_code(name)
+
+
+def test_float4_in_ragged_layouts_with_float32_rows():
+    check_layouts("float4_e2m1fn", torch.float32, E8M0, None)
 
 
 def test_tiles_of_codes_that_no_panel_takes():

@@ -24,7 +24,7 @@ from .code_dots import BY_QUARTERS, BY_STEPS
 from .halves import PANEL_READERS
 from .panel_runs import PANELS
 from .panels import STEP
-from .parts import PART_READERS, QUARTER, STEP_BYTES
+from .parts import QUARTER, STEP_BYTES, part_reader
 from .tiles import TILE_M, TILE_N
 
 _MULTIPLICATIONS_PER_BYTE = 4  # They take as long as moving a byte.
@@ -140,8 +140,9 @@ def _tiers(weight: Weight, dtype: torch.dtype, config: GemmConfig) -> list[_Tier
     tiers = []
     reader = readers.CODES[weight.format]
     if weight.k_major and is_contiguous and weight.K:
-        if gemv := _code_dots(weight, PART_READERS[weight.format]):
-            tiers.append(_Tier(gemv, PART_READERS[weight.format], config.few_rows))
+        parts = part_reader(weight.format, dtype)
+        if gemv := _code_dots(weight, parts):
+            tiers.append(_Tier(gemv, parts, config.few_rows))
         if weight.format in PANEL_READERS and (weight.blocks[2] % STEP == 0 or weight.blocks[2] == weight.K):
             reader = PANEL_READERS[weight.format]
             tiers.append(_Tier(PANELS, reader, config.panel_rows))

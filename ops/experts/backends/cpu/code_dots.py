@@ -52,8 +52,21 @@ def _packed_step(reader: Any) -> int:
 
 @primitive
 def _gain(reader: Any) -> float:
-    """So much too large are the sums. Rows are only scaled up, so none of their numbers underflows."""
-    return 2.0 ** max(reader.shifts)
+    """So much too large are the sums. Rows are only scaled up, and by no more than float32 holds."""
+    return 2.0 ** min(max(*reader.shifts, 0), min(reader.shifts) + 126)
+
+
+@inline
+def _unit(row: Any, K: int, reader: Any) -> Any:
+    """What a row is divided by: for tiny parts the power of two below its largest number, and otherwise 1."""
+    if _gain(reader) >= 1:
+        return 1
+    largest = simd.cast(2.0**-126, row)
+    for first in range(0, K, LANES):
+        numbers = load(row + first, K - first)
+        largest = simd.maximum(simd.maximum(numbers, 0 - numbers), largest)
+    bits = simd.to_bits(simd.cast(simd.greatest(largest), np.float32(0)))
+    return simd.lane(simd.from_bits(bits & 0x7F800000), 0)
 
 
 @primitive
@@ -69,14 +82,16 @@ def _pack_step(target: Value, source: Value, weight: Weight) -> None:
 
 @inline
 def _pack_row(packed: Any, row: Any, K: int, weight: Weight) -> None:
-    """With zeros beyond K."""
+    """With zeros beyond K. Its unit stands before it."""
+    unit = _unit(row, K, weight.reader)
+    packed[-1] = unit
     codes = len(weight.reader.order) * WIDTH
     widened = on_stack(_MOST_CODES, packed[0])
     for first in range(0, K, codes):
         for offset in range(0, codes, LANES):
             count = K - first - offset
             numbers = load(row + (first + offset), count) if count > 0 else simd.cast(0, row)
-            simd.store(widened + offset, numbers, LANES)
+            simd.store(widened + offset, numbers / unit, LANES)
         _pack_step(packed, widened, weight)
         packed = packed + _packed_step(weight.reader)
 
@@ -258,7 +273,7 @@ def _by_code_dots(scratch: Any, rows: Rows, weight: Weight, job: Job, sizes: Siz
                     lines, length, advanced(tile, packed + (position - start) * stride, stride), scales, weight
                 )
                 for row in tile:
-                    dots = _line_totals(totals, row) * (1 / _gain(reader))
+                    dots = _line_totals(totals, row) * (1 / _gain(reader)) * packed[(position - start) * stride - 1]
                     _write(dots, rows, position, expert, columns, sizes)
                     position += 1
 

@@ -12,6 +12,8 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from ...._cpu import simd
 from ...._cpu.compiler import halves
 from ...._cpu.compiler.types import BOOL, F32, I32, U8, U16, U32
@@ -56,12 +58,12 @@ def look_up(table: Sequence[int], indices: Value) -> Value:
     return shuffled(low, high, range(lanes))
 
 
-def _reader(name: str, parts: Parts, order: Sequence[Sequence[int]], **others: Any) -> Any:
+def _reader(name: str, parts: Parts, order: Sequence[Sequence[int]], variant: str = "", **others: Any) -> Any:
     in_quarter = 4 * len(order)
     defaults = {"offset": 0, "shifts": (0,) * len(order), "together": 1, "shortcut": None}
     return Strategy.make(
         __name__,
-        name,
+        f"{name}{variant}",
         bits=FORMATS[name].bits,
         parts=staticmethod(parts),
         order=tuple(map(tuple, order)),
@@ -90,11 +92,16 @@ def _masked(name: str) -> Any:
     return _reader(name, parts, _in_place(32 // bits), shifts=(*shifts, 0), offset=offset)
 
 
-def _int8(words: Value) -> Iterator[Value]:
-    """Each of a word's four bytes in turn goes to the top of a word of zeros, where its sign counts."""
+def _placed(codes: Value, to: int) -> Iterator[Value]:
+    """Each of a word's four bytes in turn, as the byte `to` of a word of zeros."""
     for byte in range(4):
-        order = [index - 3 + byte if index % 4 == 3 else STEP_BYTES for index in range(STEP_BYTES)]
-        yield bitcast(shuffled(bitcast(words, _BYTES), constant(0, _BYTES), order), _INTEGERS)
+        order = [index - to + byte if index % 4 == to else STEP_BYTES for index in range(STEP_BYTES)]
+        yield shuffled(bitcast(codes, _BYTES), constant(0, _BYTES), order)
+
+
+def _int8(words: Value) -> Iterator[Value]:
+    """Each byte goes to the top of its word, where its sign counts."""
+    return (bitcast(each, _INTEGERS) for each in _placed(words, 3))
 
 
 def _int32(words: Value) -> Iterator[Value]:
@@ -127,6 +134,13 @@ def _e2m1(words: Value) -> Iterator[Value]:
     table = [int(2 * value) & 0xFF for value in E2M1]
     for shift in (0, 4):
         yield from _int8(look_up(table, _nibbles(words, shift)))
+
+
+def _offset_e2m1(words: Value) -> Iterator[Value]:
+    """A table gives the one byte that is not 0 in the float32 `(code + 22) * 2**-130`, which is a normal number."""
+    table = [int(8 * (code + 22)) for code in E2M1]
+    for shift in (0, 4):
+        yield from (bitcast(each, F32.of(WIDTH)) for each in _placed(look_up(table, _nibbles(words, shift)), 2))
 
 
 # The magnitudes of float8_e4m3fn that are no normal numbers lie in a row: NaN, which is -1, zero, and the subnormals.
@@ -172,7 +186,7 @@ _E5M2_ORDER = [
 ]
 _NORMAL = Shortcut(_are_normal, functools.partial(_e4m3, is_normal=True))
 
-PART_READERS = {
+_READERS = {
     **{name: _masked(name) for name in ("uint8", "int4", "uint4", "uint2")},
     "int8": _reader("int8", _int8, _in_place(4), shifts=(24,) * 4),
     "int32": _reader("int32", _int32, _in_place(1)),
@@ -180,3 +194,9 @@ PART_READERS = {
     "float8_e4m3fn": _reader("float8_e4m3fn", _e4m3, _BYTES_ORDER, together=4, shortcut=_NORMAL),
     "float8_e5m2": _reader("float8_e5m2", _e5m2, _E5M2_ORDER, together=2),
 }
+_OFFSET_E2M1 = _reader("float4_e2m1fn", _offset_e2m1, _E2M1_ORDER, "_offset", offset=22, shifts=(-130,) * 8)
+
+
+def part_reader(format: str, dtype: torch.dtype) -> Any:
+    """An offset spares float4 its conversion. It costs the float32 sums four bits, which only 16-bit rows can spare."""
+    return _OFFSET_E2M1 if format == "float4_e2m1fn" and dtype.itemsize == 2 else _READERS[format]
