@@ -4,6 +4,7 @@ Exported programs and AOTInductor packages name ops by their schemas, saved trac
 modules. Those that no call uses any more are defined here, in terms of today's.
 """
 
+import dataclasses
 import functools
 import math
 import sys
@@ -17,7 +18,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ._core.dtypes import wide
-from ._core.jit_trace import TRACED
+from ._core.jit_trace import AS_RELEASED, TRACED
 from ._core.op import LIBRARY
 from ._torch_private import dispatcher
 
@@ -255,6 +256,57 @@ def segment_call(
 
 
 TRACED["segment_call"] = segment_call
+
+# Copies of a `QTensor` merged blocks of 1, and a trace holds its results' blocks.
+
+
+def _with_one_block(q: Any, dims: Sequence[int]) -> Any:
+    """Along those of `dims` that have one scale."""
+    blocks = list(q.block_shape)
+    for dim in dims:
+        if q.scale.size(dim) == 1:
+            blocks[dim] = -1
+    return dataclasses.replace(q, block_shape=tuple(blocks))
+
+
+def _merged(q: Any, dim: int, block: int) -> Any:
+    """For blocks of 1 along `dim` whose scales are copies within each `block`."""
+    blocks = list(q.block_shape)
+    blocks[dim] = block
+    firsts = (*[slice(None)] * (dim % q.ndim), slice(1) if block == -1 else slice(None, None, block))
+    zero_point = None if q.zero_point is None else q.zero_point[firsts].contiguous()
+    return dataclasses.replace(q, scale=q.scale[firsts].contiguous(), zero_point=zero_point, block_shape=tuple(blocks))
+
+
+def _merging_repeat(q: Any, *repeats: Any) -> Any:
+    counts = repeats[0] if isinstance(repeats[0], (tuple, list)) else repeats
+    moved = [dim for dim in range(-q.ndim, 0) if counts[dim] != 1]
+    result = TRACED["quantized_repeat"](_with_one_block(q, moved), counts)
+    for dim in range(len(counts) - q.ndim):
+        result = _merged(result, dim, -1)
+    return result
+
+
+def _merging_interleave(q: Any, repeats: Any, dim: int, **options: Any) -> Any:
+    is_tensor = isinstance(repeats, Tensor)
+    q = _with_one_block(q, [dim] if is_tensor or repeats != 1 else [])
+    result = TRACED["quantized_repeat_interleave"](q, repeats, dim, **options)
+    return result if is_tensor or q.block_shape[dim] != 1 else _merged(result, dim, max(repeats, 1))
+
+
+def _merging_select(q: Any, dim: int, index: Tensor) -> Any:
+    return TRACED["quantized_index_select"](_with_one_block(q, [dim]), dim, index)
+
+
+def _merging_cat(qs: Sequence[Any], dim: int) -> Any:
+    have_one_scale = all(q.scale is qs[0].scale and q.zero_point is qs[0].zero_point for q in qs)
+    return TRACED["quantized_cat"]([_with_one_block(q, [dim] * have_one_scale) for q in qs], dim)
+
+
+AS_RELEASED["quantized_repeat"] = _merging_repeat
+AS_RELEASED["quantized_repeat_interleave"] = _merging_interleave
+AS_RELEASED["quantized_index_select"] = _merging_select
+AS_RELEASED["quantized_cat"] = _merging_cat
 
 
 # Pickles

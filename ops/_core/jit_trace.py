@@ -21,6 +21,7 @@ from .op import LIBRARY
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 TRACED: dict[str, Callable[..., Any]] = {}
+AS_RELEASED: dict[str, Callable[..., Any]] = {}  # Forms of those whose results an older trace has in another layout.
 
 
 def traced_whole(function: _Function) -> _Function:
@@ -94,8 +95,11 @@ def _decode(tensors: Sequence[Tensor], fields: dict[str, Any]) -> Any:
 
 def _replay(text: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     name, args, kwargs, traced = json.loads(text, object_hook=functools.partial(_decode, tensors))
+    expected = pytree.treespec_loads(traced)
     leaves, structure = pytree.tree_flatten(TRACED[name](*args, **kwargs))
-    if structure != pytree.treespec_loads(traced):
+    if structure != expected and name in AS_RELEASED:
+        leaves, structure = pytree.tree_flatten(AS_RELEASED[name](*args, **kwargs))
+    if structure != expected:
         raise RuntimeError(
             f"{name}: a torch.jit.trace holds for one layout of a QTensor, but these sizes give other blocks or "
             "another filling of each row's last byte; trace again, or use torch.export"

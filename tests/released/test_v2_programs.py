@@ -7,6 +7,9 @@ import re
 import pytest
 import torch
 
+import ops
+from ops._core.jit_trace import AS_RELEASED
+
 from .schemas import released_schemas
 from .v2_calls import EXPORTED, FOLDER, SIZES, STATIC, TRACED, Calls, opened, trainable, with_gradients
 
@@ -101,3 +104,23 @@ def test_the_traces_hold_every_name():
     nodes = [node for graph in graphs for node in graph.findAllNodes("fanout::traced_call")]
     names = {json.loads(node.inputsAt(0).toIValue())[0] for node in nodes}
     assert names == set((FOLDER / "traced-names.txt").read_text().split())
+
+
+@pytest.mark.usefixtures("without_kernels")
+@pytest.mark.parametrize(
+    ("name", "arguments", "blocks"),
+    [
+        ("quantized_repeat", lambda q: (q, 2, 3, 2, 1), (-1, -1, 1, 2)),
+        ("quantized_repeat", lambda q: (q, [2, 1, 1, 1]), (-1, 1, 1, 2)),
+        ("quantized_repeat_interleave", lambda q: (q, 3, -2), (1, 3, 2)),
+        ("quantized_repeat_interleave", lambda q: (q, 3, 0), (-1, 1, 2)),
+        ("quantized_repeat_interleave", lambda q: (q, torch.tensor([3]), 0), (-1, 1, 2)),
+        ("quantized_index_select", lambda q: (q, 0, torch.tensor([0, 0])), (-1, 1, 2)),
+        ("quantized_cat", lambda q: ([q, q], 0), (-1, 1, 2)),
+    ],
+)
+def test_a_traced_copy_has_the_blocks_that_the_release_merged(name, arguments, blocks):
+    q = ops.quantize(torch.randn(1, 3, 4), "uint4", block_shape=(1, 1, 2), symmetric=False)
+    result = AS_RELEASED[name](*arguments(q))
+    assert result.block_shape == blocks
+    assert torch.equal(ops.dequantize(result), ops.dequantize(getattr(ops, name)(*arguments(q))))
