@@ -50,8 +50,8 @@ def quantized_attention(
         `[batch, heads, queries, features of values]`, in the dtype of `query`.
 
     Raises:
-        RuntimeError: The shapes do not fit, or a length is out of range. On a GPU that is a device-side assertion.
-        ValueError: `softcap` is not positive and finite.
+        RuntimeError: The shapes do not fit, `softcap` is not positive and finite, or a length is out of range. On a GPU
+            the last is a device-side assertion.
         NotImplementedError: From a second derivative.
 
     Example:

@@ -108,7 +108,7 @@ def declare(args: Arguments) -> Call:
 def check_softmax(op: str, query: Tensor, softcap: float | None, sinks: Tensor | None) -> None:
     limits = torch.finfo(torch.float32)
     if softcap is not None and not limits.tiny <= softcap <= limits.max:
-        raise ValueError(f"{op}: softcap is {softcap}, expected a positive number within the range of float32")
+        raise RuntimeError(f"{op}: softcap is {softcap}, expected a positive number within the range of float32")
     if sinks is not None:
         checks.dtype(op, "sinks", sinks, FLOATS)
         checks.same_device(op, "sinks", sinks, "query", query)
