@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from autotune import Kernel, agreement, tuning
-from autotune.entries import Config
+from autotune.entries import Config, Key
 from autotune.kernel import chosen_by
 from autotune.workloads import Workload
 from ops.segments.workloads import Reduce, ReduceBackward
@@ -39,8 +39,8 @@ def _tuned_against_default(call: str, name: str, device: torch.device) -> Contes
     """The tuner chooses, and the benchmark then times its choice afresh."""
     reached: list[Any] = []
 
-    def note(kernel: Kernel, *launch: Any) -> Config:
-        reached.append((kernel, *launch))
+    def note(kernel: Kernel, key: Key, *launch: Any) -> Config:
+        reached.append((kernel, key, *launch))
         return kernel.default(key.bucket)
 
     with chosen_by(note):

@@ -12,7 +12,7 @@ import torch
 from rich.console import Console
 from torch.utils._pytree import tree_map_only
 
-from bench import calls, experts, layers, quantized, report, segment_data, segments
+from bench import calls, experts, layers, quantized, report, segment_data, segments, tuning
 from bench.case import Case, Contest, Options
 from bench.headlines import headlines
 from bench.lengths import read_lengths
@@ -161,6 +161,12 @@ def test_a_gpus_figure_is_wall_time_and_its_kernels_time_leaves_out_the_host(mon
     assert (sample.device_seconds, sample.seconds >= 0.002, sample.host_seconds >= 0.002) == (0.25e-3, True, True)
     steps = [call[0].rpartition(".")[2] for call in calls.mock_calls]
     assert steps[steps.index("_sleep") :][:5] == ["_sleep", "record", "run", "record", "synchronize"]
+
+
+def test_a_tuned_config_is_timed_against_the_default():
+    case = next(tuning.cases(Options(CPU, True, None, 1)))
+    row = measure(case, CPU, quick=True)
+    assert (row.fastest_peer, row.wrong) == ("default config", {})
 
 
 def test_a_scale_multiplies_the_large_cases():
