@@ -25,7 +25,7 @@ from .. import Launch, ToOffsets, tuning
 from ..offsets import count_segments, fault
 from . import bounds as conversions
 from . import formulas, kernels, readers
-from .rows import indexed_packing_for, packing_for
+from .packings import MOST_SHORT, indexed_packing_for, packing_for
 
 _LEAST_ROW_COST = 4  # A narrow row takes as long as so many more bytes.
 _SEGMENT_COST = 16  # Bytes that the prefix sum moves.
@@ -217,7 +217,7 @@ def _default(bucket: Mapping[str, Any]) -> Config:
     if bucket["formula"] not in _MEMORY_BOUND or "heads" in bucket or bucket["features"] < 16:
         return Config()
     if target.current.cpu == "znver3":
-        return _INTERLEAVED_UNAIDED if bucket["features"] > 128 else _INTERLEAVED
+        return _INTERLEAVED_UNAIDED if bucket["features"] > MOST_SHORT else _INTERLEAVED
     is_widened = str(bucket["dtype"]).endswith("float16")  # That is more work for each line.
     return _NEAR if target.current.cpu == "znver4" and not is_widened else Config()
 
