@@ -29,7 +29,7 @@ from .routing.route import Route, route
 from .segments.reduce import segment_expand, segment_reduce, segment_reduce_backward
 from .segments.softmax import segment_log_softmax, segment_logsumexp, segment_softmax
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Edges",
