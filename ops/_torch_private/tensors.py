@@ -104,9 +104,14 @@ def next_node_number() -> int:
     return torch._C._autograd._get_sequence_nr()
 
 
-def is_recorded_since(tensor: Tensor, number: int) -> bool:
-    """Whether autograd has recorded an op that made or edited it, since `next_node_number` gave `number`."""
-    return any(each.grad_fn is not None and each.grad_fn._sequence_nr() >= number for each in unwrappings(tensor))
+def grad_fns(tensor: Tensor) -> list[Any]:
+    """Its node in plain autograd's graph, and in that of each `torch.func` transform."""
+    return [each.grad_fn for each in unwrappings(tensor) if each.grad_fn is not None]
+
+
+def is_recorded_since(node: Any, number: int) -> bool:
+    """Whether it is that of an op which ran after `next_node_number` gave `number`. A leaf's node is no op's."""
+    return not isinstance(node, torch._C._functions.AccumulateGrad) and node._sequence_nr() >= number  # type: ignore[attr-defined]
 
 
 def transform_level(tensor: Tensor | None = None) -> int:

@@ -4,7 +4,7 @@ Every branch runs on every element, and `where` keeps each element's own result.
 elements share is a sum over them, in which an untaken one would add 0 × NaN, so what a branch reads is gated.
 """
 
-import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from .._torch_private.tensors import (
+    grad_fns,
     is_batched,
     is_recorded_since,
     next_node_number,
@@ -49,10 +50,10 @@ def run_all_and_select(
     gates_closures = has_closures and torch.is_grad_enabled()
     for number, (branch, given) in enumerate(zip(branches, inputs, strict=True)):
         is_taken = index == number
-        mode = _GatedClosures(is_taken) if gates_closures else contextlib.nullcontext()
-        copies = [_gated(is_taken, value) if isinstance(value, Tensor) else value for value in given]
-        with mode:
-            result = branch(*copies)
+        if gates_closures:
+            result = _GatedClosures(is_taken).run(number, branch, given)
+        else:
+            result = branch(*[_gated(is_taken, value) if isinstance(value, Tensor) else value for value in given])
         leaves, spec = pytree.tree_flatten(result)
         if number == 0:
             selected = leaves
@@ -76,6 +77,16 @@ def _gated(is_taken: Tensor, tensor: Tensor) -> Tensor:
     return _where(is_taken, tensor, tensor.detach())
 
 
+def _refuse_nan(number: int, positions: list[int], grad_inputs: Sequence[Any], grad_outputs: Any) -> None:
+    grads = [unwrappings(grad_inputs[position])[-1] for position in positions if grad_inputs[position] is not None]
+    if any(grad.isnan().any() for grad in grads):
+        raise RuntimeError(
+            f"switch: under vmap, branch{number} gives a NaN gradient to a tensor that it reads in code which Python "
+            "does not see, such as TorchScript. The NaN may be from an element that took another branch. Pass that "
+            "tensor as an operand, or do not script the branch"
+        )
+
+
 class _GatedClosures(TorchFunctionMode):
     """Gates each tensor that a branch reads from outside, and each shared one where it meets the elements.
 
@@ -89,6 +100,29 @@ class _GatedClosures(TorchFunctionMode):
         self._level = transform_level()
         self._start = next_node_number()
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # By id, a tensor and the copy that the branch reads.
+        self._gates: set[Any] = set()  # The nodes that made those copies, and those of the inputs.
+
+    def run(self, number: int, branch: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+        copies = [self._copy(self._is_taken, tensor) for tensor in inputs]
+        with self:
+            result = branch(*copies)
+        self._guard_ungated_reads(number, [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)])
+        return result
+
+    def _guard_ungated_reads(self, number: int, results: Sequence[Tensor]) -> None:
+        """TorchScript bypasses the mode. A gradient that leaves the branch by no gate is right unless it has a NaN."""
+        nodes = [node for result in results for node in grad_fns(result) if is_recorded_since(node, self._start)]
+        seen = set(self._gates)
+        while nodes:
+            node = nodes.pop()
+            if node in seen:
+                continue
+            seen.add(node)
+            inputs = {position: each for position, (each, _) in enumerate(node.next_functions) if each is not None}
+            ungated = [position for position, each in inputs.items() if not is_recorded_since(each, self._start)]
+            nodes += [each for position, each in inputs.items() if position not in ungated]
+            if ungated:
+                node.register_hook(functools.partial(_refuse_nan, number, ungated))
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -127,12 +161,17 @@ class _GatedClosures(TorchFunctionMode):
         return bool(levels) and max(levels) <= self._level
 
     def _read(self, tensor: Tensor) -> Tensor:
-        if is_recorded_since(tensor, self._start):
+        if any(is_recorded_since(node, self._start) for node in grad_fns(tensor)):
             return tensor
         if id(tensor) not in self._copies:
-            copy = _gated(self._is_taken if self._varies(tensor) else self._is_ever_taken, tensor)
+            copy = self._copy(self._is_taken if self._varies(tensor) else self._is_ever_taken, tensor)
             self._copies[id(tensor)] = (tensor, copy)
         return self._copies[id(tensor)][1]
+
+    def _copy(self, is_taken: Tensor, tensor: Tensor) -> Tensor:
+        copy = _gated(is_taken, tensor)
+        self._gates.update(grad_fns(copy))
+        return copy
 
     def _zeroed(self, tensor: Tensor) -> Tensor:
         return _where(self._is_taken, tensor, 0) if tensor.is_floating_point() or tensor.is_complex() else tensor

@@ -156,6 +156,49 @@ def test_vmap_lets_no_nan_into_the_gradient_of_a_closure(name):
     )
 
 
+@pytest.mark.usefixtures("without_kernels")
+@pytest.mark.parametrize("name", CLOSURES)
+def test_vmap_passes_on_the_nan_of_a_taken_branch(name):
+    def function(index, x):
+        return ops.switch(index, [lambda x: CLOSURES[name](x, weight), torch.neg], (x,)).sum()
+
+    weight = (torch.rand(2, 2) + 1).requires_grad_()
+    total = torch.vmap(function)(torch.arange(2), torch.tensor([[-1.0, -2], [1, 2]])).sum()
+    assert torch.autograd.grad(total, weight)[0].isnan().any()
+
+
+def root_of_product(x, w):
+    return (x * w).sqrt()
+
+
+@pytest.mark.parametrize("is_leaf", [True, False])
+def test_a_closure_that_torchscript_reads_has_the_right_gradient_or_raises(is_leaf):
+    def by_closure(weight, index, x):
+        weight = weight if is_leaf else weight * 1
+        return ops.switch(index, [lambda x: scripted(x, weight), torch.mul(2, weight).add], (x,))
+
+    def by_operand(weight, index, x):
+        return ops.switch(index, [scripted, lambda x, w: x + 2 * w], (x, weight))
+
+    def by_autograd(function, x):
+        return torch.autograd.grad(torch.vmap(function, (None, 0, 0))(weight, index, x).sum(), weight)[0]
+
+    def by_element(function, x):
+        return torch.vmap(torch.func.grad(function), (None, 0, 0))(weight, index, x).sum()
+
+    def scripted(x, w):
+        with torch.jit.optimized_execution(False):  # Torch's optimized graphs raise under `vmap`.
+            return torch.jit.script(root_of_product)(x, w)
+
+    weight = torch.tensor(1.0, requires_grad=True)
+    index = torch.arange(2)
+    for gradient in (by_autograd, by_element):
+        assert gradient(by_closure, torch.tensor([4.0, 9])) == 3
+        assert gradient(by_operand, torch.tensor([4.0, -9])) == 3
+        with pytest.raises(RuntimeError, match=r"branch0 gives a NaN gradient.*TorchScript"):
+            gradient(by_closure, torch.tensor([4.0, -9]))
+
+
 @pytest.mark.parametrize("edit", [torch.Tensor.add_, lambda shared, x: shared.__setitem__(0, x[0])], ids=["add", "set"])
 def test_as_in_any_vmap_elements_cannot_be_written_into_what_they_share(edit):
     weight = torch.ones(2, requires_grad=True)
