@@ -206,7 +206,8 @@ def _for_any_bounds(layout: Layout, reduction: Any, broadcast: Any, bounds: Boun
 _NEAR = Config(lookahead_bytes=512)
 _INTERLEAVED = _NEAR._replace(interleave_bytes=64 << 10)  # Streams of under 16 KiB are slower than one.
 _INTERLEAVED_UNAIDED = _INTERLEAVED._replace(lookahead_bytes=0)
-_MEMORY_BOUND = ("sum", "mean", "mean_from_initial", "max", "min", "ties+extremum_grad")
+_SUMS = ("sum", "mean", "mean_from_initial")
+_MEMORY_BOUND = (*_SUMS, "max", "min", "ties+extremum_grad")
 
 
 def _default(bucket: Mapping[str, Any]) -> Config:
@@ -217,7 +218,8 @@ def _default(bucket: Mapping[str, Any]) -> Config:
     if bucket["formula"] not in _MEMORY_BOUND or "heads" in bucket or bucket["features"] < 16:
         return Config()
     if target.current.cpu == "znver3":
-        return _INTERLEAVED_UNAIDED if bucket["features"] > MOST_SHORT else _INTERLEAVED
+        runs_ahead = bucket["formula"] in _SUMS and bucket["features"] > MOST_SHORT  # Few instructions for each line.
+        return _INTERLEAVED_UNAIDED if runs_ahead else _INTERLEAVED
     is_widened = str(bucket["dtype"]).endswith("float16")  # That is more work for each line.
     return _NEAR if target.current.cpu == "znver4" and not is_widened else Config()
 
