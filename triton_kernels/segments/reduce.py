@@ -219,7 +219,8 @@ def prepare(config: Config, sizes: Sizes, formula: str, neutral: float | None) -
     is_heavy = traits.is_product and size == 2  # Eight wide states a thread leave few registers.
     has_addend, relu, has_vector = sizes.message or (False, False, False)
     edge_rows = has_addend + (1 < sizes.heads == features)  # They take registers too.
-    unroll = max(config.unroll >> edge_rows, 1)
+    is_wide_score = has_vector and size == 2  # So do the vector and the target's row, in eight floats each.
+    unroll = max(config.unroll >> max(edge_rows, is_wide_score), 1)
     chunk = chunk_rows(sizes, min(unroll, 2) if is_heavy else unroll)
     lanes, block_features, blocks, row_vectors, tiling_constants = tiling(sizes, size, config.num_warps)
     wide = tl.float64 if sizes.dtype == torch.float64 else tl.float32
