@@ -23,7 +23,7 @@ class ReductionTraits(NamedTuple):
 
     negates: str | None = None  # The formula that it is, with a `SIGN` of -1.
     is_product: bool = False  # Its state is a float and an int64, which leaves few registers.
-    is_plain_sum: bool = False  # It never spills, and would only waste more registers.
+    is_plain_sum: bool = False  # Into the rows' own dtype it never spills, and would only waste more registers.
 
 
 REDUCTIONS = {

@@ -208,9 +208,10 @@ def chunk_rows(sizes: Sizes, unroll: int) -> int:
     return min(max(unroll, SECTOR_BYTES // power_of_two(sizes.features * sizes.dtype.itemsize)), _LONGEST_CHUNK)
 
 
-def prepare(config: Config, sizes: Sizes, formula: str, neutral: float | None) -> Callable[..., None]:
+def prepare(config: Config, sizes: Sizes, formula: str, neutral: float | None, widens: bool) -> Callable[..., None]:
     """The launcher that fills `results`. With `neutral`, `initial` is for empty segments alone.
 
+    `widens` says that a result has another dtype than the rows.
     `reading` is `(links, table_rows)`, and `validation` is `(error_flag, least_end, unwritten)`.
     """
     size = sizes.dtype.itemsize
@@ -235,7 +236,7 @@ def prepare(config: Config, sizes: Sizes, formula: str, neutral: float | None) -
     packed = is_direct and features * size < VECTOR_BYTES and features == block_features and VECTOR_BYTES // size
     reads = {"PACKED": packed, "HEADS": sizes.heads, "HEAD_FEATURES": sizes.heads > 1 and features // sizes.heads}
     reads |= {"ADDEND": has_addend and 2 + (sizes.heads > 0), "RELU": relu, "HAS_VECTOR": has_vector}
-    registers = {} if traits.is_plain_sum and is_direct else all_registers()
+    registers = {} if traits.is_plain_sum and is_direct and not widens else all_registers()
     start = Launcher(_reduce_tiles, **reads, LANES=lanes, **constants, **tiling_constants, **registers)
     fix_up = fixup.prepare(sizes, TILE_LANES=lanes, **constants)
     per_tile = fixup.scratch_per_tile(features)

@@ -105,8 +105,8 @@ def _prepare(config: Any, layout: Layout, reduction: Reduction | None, broadcast
         chunk = kernels.reduce.chunk_rows(sizes, config.unroll)
     if reduction:
         neutral = reduction.neutral if reduction.only_if_empty else None
-        start_reduction = kernels.reduce.prepare(config, sizes, reduction.name, neutral)
         dtypes = reduction.dtypes(dtype)
+        start_reduction = kernels.reduce.prepare(config, sizes, reduction.name, neutral, dtypes != [dtype])
     if broadcast:
         start_broadcast = kernels.broadcast.prepare(config, sizes, broadcast.name, broadcast.outside, chunk)
 
