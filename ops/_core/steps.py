@@ -55,6 +55,11 @@ def inlined(launch: Callable[Concatenate[Run, _Parameters], _Value]) -> Callable
     return _Inlined(launch, operator.call)
 
 
+def after(run: Run, write: Any, result: _Value) -> _Value:
+    """`in_order` for an inlined launcher, whose kernel has filled `result`."""
+    return run(operator.getitem, (write, result), 1)
+
+
 def checked(is_valid: bool, value: _Value, error: Callable[..., Exception], *args: Any) -> _Value:
     """`value`, or else it raises `error(*args)`. As a step it is an `if` of the plan, and takes no frame."""
     if not is_valid:

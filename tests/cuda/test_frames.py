@@ -17,7 +17,12 @@ QUICK = (
     "quantized_attention-int8",
     "switch_linear-one token",
 )
-OWN_BOUNDS = {"switch_linear-torch.complex64": 32}  # Its complex gates take each of the backward's five launches twice.
+# A launch of these families takes two or three frames.
+OWN_BOUNDS = {
+    "switch_linear-torch.complex64": 34,  # Its complex gates take each of the backward's five launches twice.
+    "switch_linear-quantized": 26,  # Its scales are trained, which takes a second backward and three more ops.
+    "compat-scatter_std": 30,  # A sort, two reductions with their fix-ups, and a broadcast.
+}
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in FORMS])
@@ -32,4 +37,4 @@ def test_a_form(name):
 @outside_interpreter
 def test_a_call_of_the_contract(name):
     with stand_in("cuda:90", counts_syncs=False), default_settings():
-        check_call(name)
+        check_call(name, OWN_BOUNDS.get(name, MOST_FRAMES))

@@ -11,7 +11,7 @@ from .process import ROOT
 MOST_FRAMES = 25
 
 _OURS = ("<fanout", *(f"{ROOT / package}/" for package in ("ops", "autotune", "triton_kernels")))
-_WARM_SIZES = (33, 34, 35, 36, 39)  # Each remainder by 4, and both sides of the new size.
+_WARM_SIZES = (33, 34, 35, 36, 39, 42)  # Each remainder by 4. The new size's is on both sides, where a bucket may end.
 _NEW_SIZE = 38
 
 

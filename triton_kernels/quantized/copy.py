@@ -1,7 +1,7 @@
 """Repeats and gathers words: whole bytes as they are, or codes as their values."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -128,8 +128,8 @@ def _any_sizes(sizes: Any) -> Any:
 
 
 @functools.cache
-def prepare(config: tiling.Config, variant: Variant) -> Callable[..., torch.Tensor]:
-    """The launcher. Its `source` has an integer dtype: uint8 for any codes but those of `int32`."""
+def prepare(config: tiling.Config, variant: Variant) -> tuple[Launcher, int]:
+    """The launcher, and the positions of one program. `source` is of integers: uint8 for any codes but `int32`'s."""
     dtype = variant.dtype
     word = variant.word
     word_bytes = word if variant.format is None else word * dtype.itemsize
@@ -148,19 +148,4 @@ def prepare(config: tiling.Config, variant: Variant) -> Callable[..., torch.Tens
             drifting = {"positions": _any_sizes, "steps": _any_sizes}
     if variant.indexed >= 0:
         constants.update(tiling.ASSERTING)
-    start = Launcher(_copy_words, drifting, num_warps=config.num_warps, **constants)
-
-    def launch(
-        source: torch.Tensor,
-        scales: tuple[torch.Tensor, ...],
-        index: torch.Tensor | None,
-        shape: tuple[int, ...],
-        sizes: Sizes,
-    ) -> torch.Tensor:
-        _, positions, fan_out, _ = sizes
-        result = source.new_empty(shape, dtype=dtype)
-        target = result if scales or dtype == source.dtype else result.view(source.dtype)
-        start(-(-positions // block) * -(-fan_out[2] // config.copies), target, source, scales, index, *sizes)
-        return result
-
-    return launch
+    return Launcher(_copy_words, drifting, num_warps=config.num_warps, **constants), block

@@ -6,10 +6,9 @@ word of 32 bits together from the runs that reach into it, so it looks for a sou
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
@@ -150,15 +149,6 @@ def tile(
 
 
 @functools.cache
-def prepare(config: tiling.PackedConfig, variant: Variant) -> Callable[..., torch.Tensor]:
+def prepare(config: tiling.PackedConfig, variant: Variant) -> Launcher:
     options = tiling.ASSERTING if variant.INDEXED >= 0 else {}
-    start = Launcher(_copy_codes, **variant._asdict(), BLOCK=config.block // 4, num_warps=config.num_warps, **options)
-
-    def launch(
-        source: torch.Tensor, index: torch.Tensor | None, shape: tuple[int, ...], sizes: tuple[Any, ...]
-    ) -> torch.Tensor:
-        result = source.new_empty(shape)
-        start(-(-sizes[0] // config.block), result, source, index, *sizes)
-        return result
-
-    return launch
+    return Launcher(_copy_codes, **variant._asdict(), BLOCK=config.block // 4, num_warps=config.num_warps, **options)

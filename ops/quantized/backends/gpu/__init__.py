@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from autotune import Bucket
+from autotune import Bucket, Launcher
 
 from ...._core.backends import tuned_by
 from ...._core.dtypes import INTEGER_OF_SIZE
 from ...._core.gpu import quantized as kernels
-from ...._core.steps import step
+from ...._core.steps import Run, after, inlined, step
 from ...formats import Format, stored_shape
 from ...index_map import Axis, IndexMap, to_axes
 from ..portable import plan_empty, plan_index  # noqa: F401
@@ -30,10 +31,35 @@ def _as_integers(source: Source) -> Tensor:
     return source.tensor if source.dtype == dtype else step(Tensor.view, source.tensor, dtype)  # type: ignore[arg-type]
 
 
+def _prepare_copy(config: Any, variant: Any) -> Launcher:
+    start, block = kernels.copy.prepare(config, variant)
+    dtype = variant.dtype
+    stored = INTEGER_OF_SIZE[dtype.itemsize] if variant.format is None else dtype
+
+    def launch(run: Run, source: Tensor, scales: Any, index: Tensor | None, shape: Any, sizes: Any) -> Tensor:
+        _, positions, fan_out, _ = sizes
+        programs = -(-positions // block) * -(-fan_out[2] // config.copies)
+        result = run(Tensor.new_empty, source, shape, dtype=dtype)
+        target = result if stored == dtype else run(Tensor.view, result, stored)
+        return after(run, run(start, programs, target, source, scales, index, *sizes), result)
+
+    return inlined(launch)
+
+
+def _prepare_packed_copy(config: Any, variant: Any) -> Launcher:
+    start = kernels.packed.prepare(config, variant)
+
+    def launch(run: Run, source: Tensor, index: Tensor | None, shape: Any, sizes: Any) -> Tensor:
+        result = run(Tensor.new_empty, source, shape)
+        return after(run, run(start, -(-sizes[0] // config.block), result, source, index, *sizes), result)
+
+    return inlined(launch)
+
+
 def plan_copy(source: Source, index_map: IndexMap, index: Tensor | None, bucket: Bucket | None) -> Tensor:
     axes = to_axes(index_map, source.strides, source.dtype.itemsize)
     variant, sizes = kernels.copy.tile_bytes(axes, _limit(index_map), source.address, source.dtype)
-    launch = _COPY.bind(bucket, variant) if bucket else kernels.copy.prepare(_COPIES[0], variant)
+    launch = _COPY.bind(bucket, variant) if bucket else _prepare_copy(_COPIES[0], variant)
     return step(launch, _as_integers(source), (), index, index_map.result, sizes)
 
 
@@ -43,7 +69,7 @@ def plan_packed_copy(
     source, strides = source.in_codes(packing)
     axes = to_axes(index_map, strides)
     variant, sizes = kernels.packed.tile(axes, _limit(index_map), index_map.result, packing, index_map.skipped)
-    launch = _PACKED_COPY.bind(bucket, variant) if bucket else kernels.packed.prepare(_PACKINGS[0], variant)
+    launch = _PACKED_COPY.bind(bucket, variant) if bucket else _prepare_packed_copy(_PACKINGS[0], variant)
     return step(launch, source.tensor, index, stored_shape(index_map.result, packing), sizes)
 
 
@@ -99,7 +125,7 @@ _PACKINGS = (
 )
 
 _tuned = tuned_by("triton", kernels)
-_COPY = _tuned("quantized_copy", kernels.copy.prepare, _COPIES)
-_PACKED_COPY = _tuned("quantized_copy_packed", kernels.packed.prepare, _PACKINGS)
+_COPY = _tuned("quantized_copy", _prepare_copy, _COPIES)
+_PACKED_COPY = _tuned("quantized_copy_packed", _prepare_packed_copy, _PACKINGS)
 _PACKED_CAT = _tuned("quantized_cat_packed", kernels.cat.prepare, _PACKINGS[1:])
-_DEQUANTIZE = _tuned("dequantize", kernels.copy.prepare, _COPIES)
+_DEQUANTIZE = _tuned("dequantize", _prepare_copy, _COPIES)
