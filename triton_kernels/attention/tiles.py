@@ -9,7 +9,7 @@ from ..targets import LEAST_SIDE, gpu_of
 
 MAX_FEATURES = 256
 _QUERY_BYTES = 8192  # Of a tile of rows with 128 features or more. With more, registers spill.
-_MAX_SCALES = 64  # And zero points, of a token. More take half of those registers.
+_MAX_SCALES = 64  # And zero points, of a token. More take half of those registers, and twice as many half the tokens.
 _MAX_SCALAR_ROWS = 4
 _SCALAR_PRODUCTS = 32  # That a thread holds at once, without tensor cores.
 _LEAST_TOKENS = 4  # The codes of one byte.
@@ -69,7 +69,7 @@ def fit(config: Config, queries: Queries, features: int, scales: int, token_byte
     precision = "tf32x3" if gpu.has_tf32 else "ieee"
     operand_bytes = 8 if itemsize == 4 and gpu.has_tf32 else itemsize
     rows = min(max(rows, LEAST_SIDE), max_rows)
-    tokens = max(config.tile * max_rows // (2 * rows), LEAST_SIDE)
+    tokens = max(config.tile * max_rows // (2 * rows) >> (scales > 2 * _MAX_SCALES), LEAST_SIDE)
     if features < width:  # Their masks take registers too.
         rows = LEAST_SIDE
     stages = 3 if gpu.has_tf32 else 2  # Triton's defaults, for NVIDIA and for AMD.
