@@ -21,7 +21,9 @@ QUICK = (
 OWN_BOUNDS = {
     "switch_linear-torch.complex64": 34,  # Its complex gates take each of the backward's five launches twice.
     "switch_linear-quantized": 26,  # Its scales are trained, which takes a second backward and three more ops.
-    "compat-scatter_std": 30,  # A sort, two reductions with their fix-ups, and a broadcast.
+    "compat-scatter_std": 27,  # A sort, two reductions with their fix-ups, and a broadcast.
+    "scatter_log_softmax-eps": 27,  # A sort, and six passes.
+    "from_offsets-bags": 29,  # It expands and checks the offsets, and sorts twice.
 }
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import threading
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from autotune import Launcher, gpus
 from ..._core import checks
 from ..._core.backends import tuned_by
 from ..._core.gpu import segments as kernels
-from ..._core.steps import in_order, step
+from ..._core.steps import Run, after, in_order, inlined, step
 from ..._core.symbols import pinned
 from .. import passes
 from ..layout import MOST_ROWS, Bounds, Layout
@@ -98,7 +99,7 @@ def _prepare(config: Any, layout: Layout, reduction: Reduction | None, broadcast
     _, dtype, leading, _, _, trailing, shares_offsets, *_ = layout
     batches = layout.batches
     sizes = kernel_sizes(layout, reduction.message if reduction else None)
-    chunk = None
+    chunk: Any = None
     if reduction is passes.TIES:  # It leaves a bit for each tie, so the data is read only once.
         reduction = Reduction("grad_per_tie", segment_inputs=2)
         broadcast = Broadcast("marked")
@@ -110,7 +111,12 @@ def _prepare(config: Any, layout: Layout, reduction: Reduction | None, broadcast
     if broadcast:
         start_broadcast = kernels.broadcast.prepare(config, sizes, broadcast.name, broadcast.outside, chunk)
 
+    def new_marks(like: Tensor, rows: int, segments: int) -> Tensor:
+        shape = (batches * rows // chunk + batches * segments, sizes.features)
+        return like.new_empty(shape, dtype=torch.uint8 if chunk <= 8 else torch.int16)
+
     def launch(
+        run: Run,
         offsets: Tensor,
         rows: int,
         segments: int,
@@ -120,25 +126,25 @@ def _prepare(config: Any, layout: Layout, reduction: Reduction | None, broadcast
         links: Tensors,
         validation: tuple[Tensor, int, int] | None = None,
     ) -> Tensors:
-        bounds = (offsets, 0 if shares_offsets else segments + 1, batches, rows, segments)
+        bounds = (offsets, 0 if shares_offsets else run(operator.add, segments, 1), batches, rows, segments)
+        marks = run(new_marks, offsets, rows, segments) if chunk else None
         results: Tensors = ()
-        marks = None
-        if chunk:
-            shape = (batches * rows // chunk + batches * segments, sizes.features)
-            marks = offsets.new_empty(shape, dtype=torch.uint8 if chunk <= 8 else torch.int16)
         if reduction:
-            for each in dtypes:
-                results += (offsets.new_empty((*leading, segments, *trailing), dtype=each),)
+            results = tuple(
+                run(Tensor.new_empty, offsets, (*leading, segments, *trailing), dtype=each) for each in dtypes
+            )
             inputs = (per_row[: reduction.row_inputs], per_segment[: reduction.segment_inputs])
-            reading = (links, per_row[0].shape[len(leading)] if links else rows)
-            start_reduction(bounds, *inputs, results, initial, reading, marks, validation or (offsets, _UNCHECKED, 0))
-        if broadcast:
-            inputs = ((), results) if chunk else (per_row, per_segment + results)
-            results = (offsets.new_empty((*leading, rows, *trailing), dtype=dtype),)
-            start_broadcast(bounds, *inputs, *results, links, marks)
-        return results
+            reading = (links, run(Tensor.size, per_row[0], len(leading)) if links else rows)
+            validation = validation or (offsets, _UNCHECKED, 0)
+            write = run(start_reduction, bounds, *inputs, results, initial, reading, marks, validation)
+            if not broadcast:
+                return after(run, write, results)
+            results = tuple(after(run, write, each) for each in results)
+        inputs = ((), results) if chunk else (per_row, per_segment + results)
+        result = run(Tensor.new_empty, offsets, (*leading, rows, *trailing), dtype=dtype)
+        return after(run, run(start_broadcast, bounds, *inputs, result, links, marks), (result,))
 
-    return launch
+    return inlined(launch)
 
 
 _REDUCTIONS = (
