@@ -241,7 +241,7 @@ def main() -> int:
             if arguments.rehearse:
                 from tests.support.driver import stand_in
 
-                stack.enter_context(stand_in("cuda:90"))
+                stack.enter_context(stand_in("cuda:90", counts_syncs=False))
                 console.print("A rehearsal: no kernel of ours runs, so no result is checked and no time counts.")
             cases = _select(options, arguments)
         except ValueError as error:
