@@ -47,6 +47,12 @@ class Graph:
         shape = (self.nodes, self.nodes)
         return torch.sparse_coo_tensor(self.edge_index.flip(0), weights, shape).coalesce().to_sparse_csr()
 
+    def multigraph_matrix(self, weights: Tensor) -> Tensor:
+        """Repeated edges stay apart, which `coalesce` would add up. Torch sorts, since a rehearsal's kernels don't."""
+        order = self.target.argsort(stable=True)
+        offsets = functional.pad(self.target.bincount(minlength=self.nodes).cumsum(0), (1, 0))
+        return torch.sparse_csr_tensor(offsets, self.source[order], weights[order], (self.nodes, self.nodes))
+
     def scatter(self, messages: Tensor, reduce: str) -> Tensor:
         """What PyG's `scatter` does without torch_scatter."""
         zeros = messages.new_zeros(self.nodes, messages.size(1))
@@ -98,9 +104,8 @@ def _gather(options: Options, reduce: str) -> Contest:
     peers = {"PyG": lambda x: graph.scatter(weights[:, None] * x.index_select(0, graph.source), reduce)}
     if reduce == "sum":
         peers["sparse.mm"] = functools.partial(torch.sparse.mm, graph.matrix(weights))
-    elif not is_gpu(graph.device):  # Repeated edges stay apart, which `coalesce` would add up.
-        order, _, offsets = edges.by_target
-        matrix = torch.sparse_csr_tensor(offsets, graph.source[order], weights[order], (graph.nodes,) * 2)
+    elif not is_gpu(graph.device):
+        matrix = graph.multigraph_matrix(weights)
         peers["sparse.mm"] = lambda x: torch.sparse.mm(matrix, x, "amax")
     # Each way reads a row, an id and a weight for each edge. A maximum's backward also reads the data and the output.
     read = 2 * graph.edges * (4 * _FEATURES + 8) + (0 if reduce == "sum" else 2 * data.nbytes)
@@ -220,8 +225,7 @@ def _training(options: Options, name: str, is_batched: bool) -> Contest:
 
     peers = {"PyG": functools.partial(step, theirs)}
     if name == "GraphSAGE" and not is_batched:
-        order, _, offsets = graph.sorted().by_target
-        matrix = torch.sparse_csr_tensor(offsets, graph.source[order], x.new_ones(graph.edges), (graph.nodes,) * 2)
+        matrix = graph.multigraph_matrix(x.new_ones(graph.edges))
         peers["PyG with a sorted sparse matrix"] = functools.partial(step, theirs, matrix)
     if is_gpu(graph.device) and not is_batched:
         torch.compiler.reset()
