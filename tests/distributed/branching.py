@@ -1,6 +1,5 @@
 """Checks of the branching ops on DTensors."""
 
-import contextlib
 import itertools
 
 import pytest
@@ -111,20 +110,10 @@ def codes_stay_where_shards_start_on_blocks_and_bytes(mesh):
             compare(mesh, function, inputs, (*placements, of_scales, of_scales), **expected)
 
 
-def _makes_complex(mesh):
-    """Whether DTensor has a rule for `torch.complex`. That of torch 2.11 has none."""
-    try:
-        torch.complex(*[distribute(torch.ones(2), mesh, R)] * 2)
-    except NotImplementedError:
-        return False
-    return True
-
-
 def complex_data_and_autocast(mesh):
     index, *floats = list(_calls())[-2]
     for placements in [(PLAIN, S(0), R, R, S(0)), (PLAIN, R, S(1), S(1), R), (PLAIN, S(1), S(2), R, R)]:
-        with contextlib.nullcontext() if _makes_complex(mesh) else pytest.raises(NotImplementedError, match="complex"):
-            compare(mesh, _linear, [index, *(torch.complex(part, part.flip(0)) for part in floats)], placements)
+        compare(mesh, _linear, [index, *(torch.complex(part, part.flip(0)) for part in floats)], placements)
 
     def in_bfloat16(*inputs):
         with torch.autocast(inputs[1].device.type, torch.bfloat16):
