@@ -49,7 +49,7 @@ TESTS = {
 _REHEARSED = {
     _KERNELS: ["tests/triton_kernels/test_execution.py", "-m", "smoke", "-k", "routing"],
     _JOBS: ["tests/cuda/test_jobs.py", "-k", "40"],
-    TESTS["suite"][0]: ["tests/cuda/test_graphs.py", "-k", "edits_that"],
+    TESTS["suite"][0]: ["tests/cuda/test_stand_in.py", "-k", "in_a_cuda_graph"],
     TESTS["slow"][0]: ["tests/triton_kernels/test_execution.py", "-m", "slow", "-k", "routing-777-5-1"],
 }
 _SANITIZERS = ("memcheck", "racecheck")
