@@ -3,6 +3,7 @@
 import pytest
 
 from tests.ops.test_frames import CALLS, FORMS, check_call, check_form
+from tests.ops.test_frames import OWN_BOUNDS as CPU_BOUNDS
 from tests.support.compiled import outside_interpreter
 from tests.support.driver import stand_in
 from tests.support.frames import MOST_FRAMES
@@ -18,7 +19,7 @@ QUICK = (
     "switch_linear-one token",
 )
 # A launch of these families takes two or three frames.
-OWN_BOUNDS = {
+OWN_BOUNDS = CPU_BOUNDS | {
     "switch_linear-torch.complex64": 34,  # Its complex gates take each of the backward's five launches twice.
     "switch_linear-quantized": 26,  # Its scales are trained, which takes a second backward and three more ops.
     "compat-scatter_std": 27,  # A sort, two reductions with their fix-ups, and a broadcast.

@@ -20,7 +20,7 @@ def check_form(name, most=MOST_FRAMES):
     assert_few_frames(lambda size, trains: FORMS[name](Inputs(size, trains)), is_one_call=True, most=most)
 
 
-def check_call(name, most=MOST_FRAMES):
+def check_call(name, most):
     """Such a call may chain several public ones, each of which is counted by itself."""
     call = CALLS[name]
 
@@ -29,7 +29,7 @@ def check_call(name, most=MOST_FRAMES):
         inputs = [each.detach().requires_grad_(needs_grad and each.is_floating_point()) for each in call.inputs(size)]
         return partial(call.function, *inputs)
 
-    assert_few_frames(make_call, is_one_call=False, most=OWN_BOUNDS.get(name, most))
+    assert_few_frames(make_call, is_one_call=False, most=most)
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")
@@ -40,7 +40,7 @@ def test_a_form(name):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_call_of_the_contract(name):
-    check_call(name)
+    check_call(name, OWN_BOUNDS.get(name, MOST_FRAMES))
 
 
 def test_atens_op_once_it_is_replaced():

@@ -1,6 +1,9 @@
 import importlib
 
 import pytest
+import torch
+
+needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 
 def needs(name):

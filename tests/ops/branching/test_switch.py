@@ -7,6 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import ops
+from tests.support.optional import needs_script
 
 BRANCHES = [torch.sin, torch.cos, torch.exp]
 
@@ -171,7 +172,7 @@ def root_of_product(x, w):
     return (x * w).sqrt()
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@needs_script
 @pytest.mark.parametrize("is_leaf", [True, False])
 def test_a_closure_that_torchscript_reads_has_the_right_gradient_or_raises(is_leaf):
     def by_closure(weight, index, x):

@@ -15,11 +15,10 @@ from ops import compat
 from tests.support.compiled import outside_interpreter
 from tests.support.driver import stand_in
 from tests.support.keys import keys_of
-from tests.support.optional import needs
+from tests.support.optional import needs, needs_script
 from tests.support.process import python
 
 pytestmark = [pytest.mark.usefixtures("without_kernels"), pytest.mark.filterwarnings("ignore:.*torch.jit")]
-needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 every_function = pytest.mark.parametrize("name", [name for name in compat.__all__ if name != "install"])
 
 INDEX = torch.tensor([0, 0, 0, 2, 3, 3])
