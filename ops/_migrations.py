@@ -224,9 +224,19 @@ OPS: dict[str, Callable[..., Any]] = {
 }
 """By their released schemas. As composite ops, they have the derivatives, fakes and rules of those that they call."""
 
+
+def _define(schema: str, function: Callable[..., Any]) -> None:
+    op = getattr(_fanout, LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])).default
+
+    def call(*args: Any) -> Any:
+        return function(*dispatcher.with_empty_lists(op, args))
+
+    dispatcher.hide_from_dynamo(call)
+    LIBRARY.impl(op, call if "[]" in schema else function, "CompositeImplicitAutograd")
+
+
 for _schema, _function in OPS.items():
-    _op = getattr(_fanout, LIBRARY.define(_schema, tags=[torch.Tag.pt2_compliant_tag])).default
-    LIBRARY.impl(_op, dispatcher.with_empty_lists(_op, _function), "CompositeImplicitAutograd")
+    _define(_schema, _function)
 
 # Saved traces
 

@@ -116,7 +116,8 @@ class PlanCache:
         return self._schema.op(*self._schema.converted(values))
 
     def _miss(self, *given: Any) -> Any:
-        values = self._schema.converted(given if self._skips_dispatcher else self._with_empty_lists(given))
+        filled = given if self._skips_dispatcher else dispatcher.with_empty_lists(self._schema.op, given)
+        values = self._schema.converted(filled)
         if self._skips_dispatcher and not dispatcher.is_idle(_flattened(values)):
             return self._dispatcher(*values)
         if not all(map(_is_unconverted, given, values)):
@@ -159,13 +160,6 @@ class PlanCache:
 
     def _joined(self, templates: Sequence[Template]) -> Callable[..., Any]:
         return joined(f"{self._schema.name} plan", self._schema.names, templates)
-
-    def _with_empty_lists(self, values: Sequence[Any]) -> list[Any]:
-        """AOTInductor passes `None` for an empty list."""
-        return [
-            [] if value is None and parameter.type.endswith("[]") and not parameter.is_optional else value
-            for parameter, value in zip(self._schema.parameters, values, strict=True)
-        ]
 
 
 def _flattened(values: Sequence[Any]) -> list[Any]:

@@ -209,15 +209,12 @@ def argument_defaults(op: Any) -> tuple[Any, ...]:
     return tuple(argument.default_value for argument in op._schema.arguments)
 
 
-def with_empty_lists(op: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+def with_empty_lists(op: Any, values: Sequence[Any]) -> list[Any]:
     """AOTInductor passes `None` for an empty list."""
-    is_list = [isinstance(argument.type, torch.ListType) for argument in op._schema.arguments]
-
-    def call(*args: Any) -> Any:
-        return run(*[[] if arg is None and listed else arg for arg, listed in zip(args, is_list, strict=True)])
-
-    hide_from_dynamo(call)
-    return call if any(is_list) else run
+    return [
+        [] if value is None and isinstance(argument.type, torch.ListType) else value
+        for argument, value in zip(op._schema.arguments, values, strict=True)
+    ]
 
 
 def unregister(library: torch.library.Library) -> None:

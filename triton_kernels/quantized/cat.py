@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -74,13 +74,5 @@ def tile(
 
 
 @functools.cache
-def prepare(config: tiling.PackedConfig, packing: int, is_huge: bool) -> Callable[..., torch.Tensor]:
-    start = Launcher(_join_codes, PACKING=packing, BLOCK=config.block, HUGE=is_huge, num_warps=config.num_warps)
-
-    def launch(first: torch.Tensor, shape: tuple[int, ...], launches: Sequence[tuple[Any, ...]]) -> torch.Tensor:
-        result = first.new_empty(shape)
-        for arguments in launches:
-            start(-(-arguments[0] // config.block), result, *arguments)
-        return result
-
-    return launch
+def prepare(config: tiling.PackedConfig, packing: int, is_huge: bool) -> Launcher:
+    return Launcher(_join_codes, PACKING=packing, BLOCK=config.block, HUGE=is_huge, num_warps=config.num_warps)

@@ -56,6 +56,17 @@ def _prepare_packed_copy(config: Any, variant: Any) -> Launcher:
     return inlined(launch)
 
 
+def _prepare_packed_cat(config: Any, packing: int, is_huge: bool) -> Launcher:
+    start = kernels.cat.prepare(config, packing, is_huge)
+
+    def launch(run: Run, first: Tensor, shape: Any, launches: Sequence[tuple[Any, ...]]) -> Tensor:
+        result = run(Tensor.new_empty, first, shape)
+        writes = tuple(run(start, -(-sizes[0] // config.block), result, *sizes) for sizes in launches)
+        return after(run, writes, result)
+
+    return inlined(launch)
+
+
 def plan_copy(source: Source, index_map: IndexMap, index: Tensor | None, bucket: Bucket | None) -> Tensor:
     axes = to_axes(index_map, source.strides, source.dtype.itemsize)
     variant, sizes = kernels.copy.tile_bytes(axes, _limit(index_map), source.address, source.dtype)
@@ -127,5 +138,5 @@ _PACKINGS = (
 _tuned = tuned_by("triton", kernels)
 _COPY = _tuned("quantized_copy", _prepare_copy, _COPIES)
 _PACKED_COPY = _tuned("quantized_copy_packed", _prepare_packed_copy, _PACKINGS)
-_PACKED_CAT = _tuned("quantized_cat_packed", kernels.cat.prepare, _PACKINGS[1:])
+_PACKED_CAT = _tuned("quantized_cat_packed", _prepare_packed_cat, _PACKINGS[1:])
 _DEQUANTIZE = _tuned("dequantize", _prepare_copy, _COPIES)
