@@ -130,16 +130,15 @@ def _prepare(config: Any, layout: Layout, reduction: Reduction | None, broadcast
         marks = run(new_marks, offsets, rows, segments) if chunk else None
         results: Tensors = ()
         if reduction:
-            results = tuple(
-                run(Tensor.new_empty, offsets, (*leading, segments, *trailing), dtype=each) for each in dtypes
-            )
+            for each in dtypes:
+                results += (run(Tensor.new_empty, offsets, (*leading, segments, *trailing), dtype=each),)
             inputs = (per_row[: reduction.row_inputs], per_segment[: reduction.segment_inputs])
             reading = (links, run(Tensor.size, per_row[0], len(leading)) if links else rows)
             validation = validation or (offsets, _UNCHECKED, 0)
             write = run(start_reduction, bounds, *inputs, results, initial, reading, marks, validation)
             if not broadcast:
                 return after(run, write, results)
-            results = tuple(after(run, write, each) for each in results)
+            results = tuple(map(functools.partial(after, run, write), results))
         inputs = ((), results) if chunk else (per_row, per_segment + results)
         result = run(Tensor.new_empty, offsets, (*leading, rows, *trailing), dtype=dtype)
         return after(run, run(start_broadcast, bounds, *inputs, result, links, marks), (result,))
