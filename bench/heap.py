@@ -17,6 +17,8 @@ DEFAULT = "default"
 
 _VARIABLE = "GLIBC_TUNABLES"
 _TUNABLES = ("glibc.malloc.mmap_max=0", f"glibc.malloc.trim_threshold={1 << 34}", "glibc.malloc.hugetlb=1")
+# Each thread's cache keeps the scraps around an aligned block, so the next block of that size does not fit its hole.
+_NO_THREAD_CACHE = "glibc.malloc.tcache_count=0"
 
 OPTIONS = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
 OPTIONS.add_argument(
@@ -30,13 +32,22 @@ def current() -> str:
     return WARM if is_tuned and platform.libc_ver()[0] == "glibc" else DEFAULT
 
 
+def _wanted_tunables() -> list[str]:
+    """Results of gigabytes would grow the heap at each call, until the system ends the process."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, parents=[OPTIONS])
+    parser.add_argument("--only")
+    parser.add_argument("--scale", default="1")
+    arguments = parser.parse_known_args()[0]
+    has_huge_results = arguments.only == "scaling" or arguments.scale != "1"
+    return [*_TUNABLES, *[_NO_THREAD_CACHE] * has_huge_results] if arguments.heap == WARM else []
+
+
 def arrange() -> None:
-    """Starts this command again if it asks for the other heap, as glibc reads its settings only at the start."""
-    wanted = OPTIONS.parse_known_args()[0].heap
-    if wanted != current() and platform.libc_ver()[0] == "glibc":
-        others = [each for each in os.environ.get(_VARIABLE, "").split(":") if each and each not in _TUNABLES]
-        tunables = ":".join([*others, *(_TUNABLES if wanted == WARM else ())])
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {_VARIABLE: tunables})
+    """Starts this command again if it asks for another heap, as glibc reads its settings only at the start."""
+    given = [each for each in os.environ.get(_VARIABLE, "").split(":") if each]
+    tunables = [each for each in given if each not in (*_TUNABLES, _NO_THREAD_CACHE)] + _wanted_tunables()
+    if set(tunables) != set(given) and platform.libc_ver()[0] == "glibc":
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {_VARIABLE: ":".join(tunables)})
 
 
 def release(above: int = 0) -> bool:

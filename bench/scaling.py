@@ -13,7 +13,7 @@ from . import graphs, heap, quantized, segment_data
 from .case import Case, Contest, Implementation, Options, lacking_memory
 
 _COPIES = 10
-_GIGABYTES = 8
+_GIGABYTES = 10
 _TABLE = "Ten times the size, against ten calls"
 
 Maker = Callable[[int, torch.device], Implementation]

@@ -77,6 +77,21 @@ print(heap.page_faults() - before)
     assert int(python("-c", script, "--heap", heap_mode).stdout) in faults
 
 
+@pytest.mark.parametrize("option", ["--only=scaling", "--scale=10"])
+def test_a_heap_for_huge_results_uses_their_memory_again(option):
+    script = """
+from bench import heap
+heap.arrange()
+import torch
+torch.ones(16 << 20)
+before = heap.resident()
+for _ in range(8):
+    torch.ones(16 << 20)
+print((heap.resident() - before) >> 20)
+"""
+    assert int(python("-c", script, option).stdout) < 128
+
+
 def test_a_headline_is_the_middle_run_and_no_mix_of_runs():
     def run(*ratios):
         timings = [{"ours": Timing(1, 1, 1, 3), "peer": Timing(ratio, ratio, ratio, 3)} for ratio in ratios]
