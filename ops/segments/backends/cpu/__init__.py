@@ -206,6 +206,7 @@ def _for_any_bounds(layout: Layout, reduction: Any, broadcast: Any, bounds: Boun
 _NEAR = Config(lookahead_bytes=512)
 _INTERLEAVED = _NEAR._replace(interleave_bytes=64 << 10)  # Streams of under 16 KiB are slower than one.
 _INTERLEAVED_UNAIDED = _INTERLEAVED._replace(lookahead_bytes=0)
+_STREAMED_SOONER = Config(stream_bytes=12 << 20)  # Below that, the op that reads the result loses what we gain.
 _SUMS = ("sum", "mean", "mean_from_initial")
 _MEMORY_BOUND = (*_SUMS, "max", "min", "ties+extremum_grad")
 
@@ -224,13 +225,19 @@ def _default(bucket: Mapping[str, Any]) -> Config:
     return _NEAR if target.current.cpu == "znver4" and not is_widened else Config()
 
 
+def _broadcast_default(bucket: Mapping[str, Any]) -> Config:
+    """Rows that are written through an index miss the caches sooner. That too has been measured on a Zen 3 alone."""
+    return _STREAMED_SOONER if "heads" in bucket and target.current.cpu == "znver3" else _default(bucket)
+
+
 _EITHER = (Config(), _NEAR, Config(byte_cost=1), Config(byte_cost=16))
 _READS = (_INTERLEAVED, _INTERLEAVED_UNAIDED, Config(interleave_bytes=64 << 10), Config(tile_bytes=1 << 18))
-_WRITES = (Config(lookahead_bytes=0), Config(stream_bytes=0), Config(stream_bytes=1 << 62))
+_WRITES = (Config(lookahead_bytes=0), Config(stream_bytes=0), _STREAMED_SOONER, Config(stream_bytes=1 << 62))
 _CANDIDATES = (_EITHER + _READS, _EITHER + _WRITES, _EITHER + _READS + _WRITES)
+_DEFAULTS = (_default, _broadcast_default, _default)  # A softmax through an index loses by it on some runs.
 _KERNELS = {
-    name: tuned_by("llvmlite", kernels)(name, _prepare, candidates, default=_default, variants=_for_any_bounds)
-    for name, candidates in zip(tuning.KERNEL_NAMES, _CANDIDATES, strict=True)
+    name: tuned_by("llvmlite", kernels)(name, _prepare, candidates, default=default, variants=_for_any_bounds)
+    for name, candidates, default in zip(tuning.KERNEL_NAMES, _CANDIDATES, _DEFAULTS, strict=True)
 }
 
 
